@@ -1,0 +1,25 @@
+"""Attention kernels for LLM inference. `get_kernel` gives each call to the first kernel that runs it correctly."""
+
+from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
+from kernelcat.registry.errors import FallbackWarning, NoKernelError
+from kernelcat.registry.op import Feature, Op
+from kernelcat.registry.settings import batch_invariant, use_backend
+from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
+
+__all__ = [
+    "CapabilityRequirement",
+    "FallbackWarning",
+    "Feature",
+    "FormatSignature",
+    "KernelBackend",
+    "KernelSpec",
+    "NoKernelError",
+    "Op",
+    "Rule",
+    "batch_invariant",
+    "get_kernel",
+    "list_kernels",
+    "register_kernel",
+    "register_op",
+    "use_backend",
+]

@@ -1,0 +1,1 @@
+"""The command line, and the verification and timing behind it."""

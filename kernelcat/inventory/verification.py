@@ -1,0 +1,112 @@
+"""Running one spec on one case against the float64 reference. `kernelcat verify` and the tests share this."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from kernelcat.inventory.comparison import bits, difference, tolerance_for
+from kernelcat.ops.cases import Cases, Inputs
+from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.dtypes import oracle
+from kernelcat.registry.op import Op
+from kernelcat.registry.spec import KernelSpec
+
+
+def refusal(spec: KernelSpec, call: dict[str, Any]) -> str | None:
+    """The selector's reasons why `spec`, pinned, cannot run `call` here; None if it can."""
+    decision = CATALOG.decide(CATALOG.op(spec.op), (), call, pin=spec.backend, name=spec.name)
+    return "; ".join(decision.reasons[spec]) or None
+
+
+def tensors_of(op: Op, call: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {path: t for name, value in call.items() for path, t in CATALOG.host.tensors(name, value, op.attributes)}
+
+
+def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (tuple, list)):
+        for place, item in enumerate(value):
+            yield from _flattened(f"{path}[{place}]", item)
+    elif dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+        for name, item in vars(value).items():
+            yield from _flattened(f"{path}.{name}", item)
+    else:
+        yield path, value
+
+
+def results_of(op: Op, cases: Cases, call: dict[str, Any], returned: Any) -> dict[str, Any]:
+    """What a finished call produced, by name."""
+    results = {name: call[name] for name in op.writes if call.get(name) is not None}
+    results.update(_flattened("return", returned))
+    return cases.observe(op.bind((), call), results) if cases.observe else results
+
+
+def expected_results(op: Op, cases: Cases, call: dict[str, Any]) -> dict[str, Any]:
+    with oracle():
+        return results_of(op, cases, call, op.reference(**call))
+
+
+def differences(op: Op, cases: Cases, call: dict[str, Any], got: dict[str, Any], want: dict[str, Any]) -> list[str]:
+    if got.keys() != want.keys():
+        return [f"gives {', '.join(got)}, not {', '.join(want)}"]
+    inputs = {tensor.dtype for tensor in tensors_of(op, call).values()}
+    faults = []
+    for name, value in want.items():
+        tolerance = tolerance_for(value.dtype, inputs) if isinstance(value, torch.Tensor) else 0.0
+        tolerance = min(tolerance, cases.tolerances.get(name, 1.0), cases.tolerances.get("*", 1.0))
+        if fault := difference(got[name], value, tolerance):
+            faults.append(f"{name} {fault}")
+    return faults
+
+
+@contextlib.contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """Within the block `torch.empty` gives NaN, which exposes results and scratch that a kernel fails to write."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public setter also imports the whole compiler stack, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def _padding(inputs: Inputs) -> list[torch.Tensor]:
+    """The bits of each buffer behind a strided view, with the view itself blanked."""
+    copies = [buffer.clone() for buffer, _ in inputs.padded]
+    for copy, (_, view) in zip(copies, inputs.padded, strict=True):
+        copy.as_strided(view.shape, view.stride(), view.storage_offset()).zero_()
+    return [bits(copy) for copy in copies]
+
+
+def verify(
+    spec: KernelSpec, cases: Cases, case: str, device: str, run: Callable[..., Any] | None = None
+) -> list[str] | str:
+    """Return the faults of `spec` on a case, none if it passes; or as a string, why it cannot run the case here.
+
+    `run(kernel, call)` replaces the plain call, for instance by a capture and a replay.
+    """
+    op = CATALOG.op(spec.op)
+    call, inputs = cases.make(case, device)
+    if reason := refusal(spec, call):
+        return reason
+    tensors = tensors_of(op, call)
+    mutable = {tensors[name].untyped_storage().data_ptr() for name in (*op.writes, *op.scratch) if name in tensors}
+    before = {path: bits(t) for path, t in tensors.items() if t.untyped_storage().data_ptr() not in mutable}
+    padding = _padding(inputs)
+
+    kernel = CATALOG.get_kernel(spec.op, spec.backend, name=spec.name)
+    with poisoned_allocations():
+        returned = run(kernel, call) if run else kernel(**call)
+
+    want = expected_results(op, cases, cases.make(case, device)[0])
+    faults = differences(op, cases, call, results_of(op, cases, call, returned), want)
+    faults += [f"{path} was changed" for path, old in before.items() if not torch.equal(bits(tensors[path]), old)]
+    if not all(map(torch.equal, _padding(inputs), padding)):
+        faults.append("wrote outside a strided view")
+    return faults

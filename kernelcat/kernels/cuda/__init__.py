@@ -1,0 +1,1 @@
+"""Adapters that give FlashInfer the catalog's signatures and conventions."""

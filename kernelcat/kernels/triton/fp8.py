@@ -1,0 +1,43 @@
+"""Reading and writing e4m3 on every card. Before sm89 Triton has no such type, so the kernels handle its bytes."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.hardware import Gpu
+
+
+def storage(tensor: torch.Tensor, gpu: Gpu) -> torch.Tensor:
+    """`tensor` as this card's kernels take it. `widen` and `narrow` read a uint8 tile as e4m3."""
+    return tensor.view(torch.uint8) if tensor.dtype is torch.float8_e4m3fn and not gpu.has_e4m3 else tensor
+
+
+@triton.jit
+def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Convert a loaded tile of any float type, or of e4m3 bytes, to `dtype`."""
+    if x.dtype == tl.uint8:
+        # Moved into an fp16's fields, the bits are the value times 2^-8, subnormals included.
+        bits = x.to(tl.uint16)
+        half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
+        return tl.where((bits & 0x7F) == 0x7F, float("nan"), half).to(dtype)
+    elif x.dtype.is_fp8():
+        return x.to(tl.float16).to(dtype)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest `dtype`, ties to even, saturating in fp8. uint8 stands for e4m3."""
+    if dtype == tl.uint8:
+        size = tl.minimum(tl.abs(x), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        # Below 2^-6 the step is 2^-9, which is one unit in the last place of 2^14.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(x != x, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    else:
+        return x.to(dtype)

@@ -1,0 +1,43 @@
+"""The one place where launchers learn about the GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from triton.runtime import driver
+
+from kernelcat.kernels.triton import INTERPRETED
+
+
+class Gpu(NamedTuple):
+    sm: int
+    shared_bytes: int
+    sm_count: int
+
+    @property
+    def has_e4m3(self) -> bool:
+        """Older cards cannot compile a pointer to e4m3; their kernels take bytes."""
+        return self.sm >= 89
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel may start before the previous one ends (programmatic dependent launch)."""
+        return self.sm >= 90 and not INTERPRETED
+
+
+# Few enough SMs for the interpreter to be quick, and enough for small cases to be split between programs.
+_INTERPRETER = Gpu(sm=90, shared_bytes=232448, sm_count=4)
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if INTERPRETED:
+        return _INTERPRETER
+    if device.type == "cuda":
+        card: Any = torch.cuda.get_device_properties(device)
+        return Gpu(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
+    # Tensors on no GPU: kernels are being compiled for the card that a stand-in driver describes.
+    limits = driver.active.utils.get_device_properties(0)
+    return Gpu(driver.active.get_current_target().arch, limits["max_shared_mem"], limits["multiprocessor_count"])

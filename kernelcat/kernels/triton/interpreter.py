@@ -1,0 +1,103 @@
+"""Repairs to Triton's interpreter, so that a kernel gives the same answer there as on a GPU.
+
+Left alone it adds and multiplies the bit patterns of bf16 values, truncates where hardware rounds, converts to fp8
+wrongly, and with NumPy 2.4 cannot loop to a run-time bound. Only a process that runs interpreted is changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+# Types that the interpreter stores as raw bits: PyTorch's dtype, and the integer dtype of the same width.
+_RAW = {
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "fp8e5": (torch.float8_e5m2, torch.uint8),
+}
+
+
+def _is_raw(value: Any) -> bool:
+    return isinstance(value, interpreter.TensorHandle) and value.dtype.scalar.name in _RAW
+
+
+def _decoded(handle: Any) -> Any:
+    if not _is_raw(handle):
+        return handle
+    values = torch.from_numpy(handle.data.copy()).view(_RAW[handle.dtype.scalar.name][0])
+    return interpreter.TensorHandle(values.float().numpy(), tl.float32)
+
+
+def _encoded(data: np.ndarray, dtype: Any) -> Any:
+    if dtype.name not in _RAW:
+        return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(dtype)), dtype)
+    real, bits = _RAW[dtype.name]
+    values = torch.from_numpy(data.astype(np.float32))
+    if real.itemsize == 1:
+        values = values.clamp(-torch.finfo(real).max, torch.finfo(real).max)
+    return interpreter.TensorHandle(values.to(real).view(bits).numpy(), dtype)
+
+
+def _repair_arithmetic() -> None:
+    builder = interpreter.InterpreterBuilder
+    plain_binary, plain_dot = builder.binary_op, builder.create_dot
+
+    def convert(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def cast(self: Any, source: Any, target: Any, *rounding: Any) -> Any:
+            if _is_raw(source) or target.scalar.name in _RAW:
+                return _encoded(_decoded(source).data, target.scalar)
+            return plain(self, source, target, *rounding)
+
+        return cast
+
+    def binary_op(self: Any, left: Any, right: Any, op: Callable[..., Any]) -> Any:
+        result = plain_binary(self, _decoded(left), _decoded(right), op)
+        return _encoded(result.data, left.dtype.scalar) if _is_raw(left) and result.data.dtype != bool else result
+
+    builder.cast_impl = convert(builder.cast_impl)
+    builder.create_fp_to_fp = convert(builder.create_fp_to_fp)
+    builder.binary_op = binary_op
+    builder.create_dot = lambda self, a, b, *rest: plain_dot(self, _decoded(a), _decoded(b), *rest)
+    builder.get_bf16 = lambda self, value: _encoded(np.array([value]), tl.bfloat16)
+
+
+def _repair_loops() -> None:
+    plain = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        plain(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
+def _repair_calls() -> None:
+    """Patch the language once a launch. Doing so at every nested call takes most of a small kernel's time."""
+    plain_patch, plain_launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: set[int] = set()
+
+    def patch(function: Any) -> Any:
+        if id(function.__globals__) in patched:
+            return None
+        patched.add(id(function.__globals__))
+        return plain_patch(function)
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        # Masked-off lanes divide by zero and subtract infinities, which a GPU does in silence.
+        with np.errstate(all="ignore"):
+            return plain_launch(self, *args, **kwargs)
+
+    interpreter._patch_lang = patch
+    interpreter.GridExecutor.__call__ = launch
+
+
+def repair() -> None:
+    _repair_arithmetic()
+    _repair_loops()
+    _repair_calls()

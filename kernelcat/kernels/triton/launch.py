@@ -1,0 +1,120 @@
+"""Launching a Triton kernel on its tensors' device, in little host time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import driver
+
+from kernelcat.kernels.triton import INTERPRETED
+
+_MEMO_SIZE = 8192
+_compiled: dict[tuple[Any, ...], tuple[Callable[..., None], int, Any, tuple[Any, ...]]] = {}
+_Tensor = torch.Tensor
+_runtime = triton.knobs.runtime
+
+
+def cdiv(a: int, b: int) -> int:
+    """Like Triton's own, which takes microseconds on the host; so does its `next_power_of_2`."""
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length() if n > 1 else 1
+
+
+class Constants:
+    """Compile-time values that travel together as one `tl.constexpr` argument. Make them with `constants`."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        vars(self).update({name: tl.constexpr(value) for name, value in values.items()})
+        # Triton's cache on disk and its function names are both derived from this text.
+        self._text = "_".join(f"{name}_{value}" for name, value in values.items())
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"no constant named {name}")
+
+
+@functools.cache
+def constants(**values: Any) -> Constants:
+    """Equal values give the same object, so looking up a compiled kernel compares one pointer."""
+    return Constants(values)
+
+
+def prepare(*_: Any, **__: Any) -> None:
+    """Raise now, while another backend can still take the call, if Triton cannot launch in this process."""
+    if _runtime.interpret != INTERPRETED:
+        raise RuntimeError("TRITON_INTERPRET has changed since Triton was imported")
+    if not INTERPRETED:
+        driver.active.get_current_device()  # loading the driver needs a C compiler and libcuda
+
+
+def _lower(args: Iterable[Any], key: list[Any]) -> list[Any]:
+    """Replace tensors by addresses, and add to `key` all that Triton could specialise on."""
+    lowered = []
+    for arg in args:
+        kind = type(arg)
+        if kind is int or arg is None:
+            key.append(arg)
+        elif kind is float:
+            key.append(float)
+        elif kind is _Tensor or isinstance(arg, _Tensor):
+            key.append(arg.dtype)
+            arg = arg.data_ptr()
+            key.append(arg & 15)
+        elif isinstance(arg, tuple):
+            key.append(kind)
+            arg = tuple(_lower(arg, key))
+        else:
+            key.append(arg)
+        lowered.append(arg)
+    return lowered
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: Any, **options: Any) -> None:
+    """Run `kernel[grid](*args, **options)` on `device`'s current stream. An empty grid does nothing.
+
+    `options` are the launch options and the kernel's trailing `tl.constexpr` parameters. A float constant must be
+    among them: as one of `args` it would not be told from other floats.
+
+    A repeat of an earlier launch skips Triton's argument binding, which is most of its host time.
+    """
+    if 0 in grid:
+        return
+    index = device.index
+    if index is None or INTERPRETED or index != torch._C._cuda_getDevice() or _runtime.launch_enter_hook.calls:
+        with _on(device):
+            kernel.run(*args, grid=grid, warmup=False, **options)
+        return
+    key = [kernel.fn, index, *options, *options.values()]
+    lowered = _lower(args, key)
+    known = _compiled.get(tuple(key))
+    if known is None:
+        compiled = kernel.run(*args, grid=grid, warmup=False, **options)
+        trailing = tuple(options.get(p.name, p.default) for p in kernel.params[len(args) :])
+        if len(_compiled) >= _MEMO_SIZE:
+            _compiled.clear()
+        _compiled[tuple(key)] = compiled.run, compiled.function, compiled.packed_metadata, trailing
+        return
+    run, function, metadata, trailing = known
+    x, y, z = (*grid, 1, 1)[:3]
+    run(x, y, z, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *lowered, *trailing)
+
+
+def compile_ahead(kernel: Any, device: torch.device, /, *args: Any, **options: Any) -> None:
+    """Compile what `launch` would run, so that a later call with other lengths does not have to."""
+    with _on(device):
+        kernel.run(*args, grid=(1,), warmup=True, **options)

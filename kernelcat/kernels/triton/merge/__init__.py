@@ -1,0 +1,1 @@
+"""Kernels that merge partial attention results."""

@@ -1,0 +1,65 @@
+"""Compiling launchers' kernels for a GPU that is absent, to read what they would need on it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+
+
+class Usage(NamedTuple):
+    name: str
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+
+
+def usage(kernel: Any) -> Usage:
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.cubin")
+        binary.write_bytes(kernel.asm["cubin"])
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+    counts = dict(re.findall(r"(REG|STACK):(\d+)", report))
+    return Usage(kernel.name, kernel.metadata.shared, int(counts["REG"]), int(counts["STACK"]))
+
+
+@contextlib.contextmanager
+def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
+    """Within the block, launchers given CPU or meta tensors run nothing. Yields the distinct kernels they compile."""
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
+    limits = {"max_shared_mem": gpu.shared_bytes, "multiprocessor_count": gpu.sm_count}
+    stand_in = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", gpu.sm, 32),
+        get_current_device=lambda: gpu,  # Triton keeps one target for each device key
+        get_current_stream=lambda _: 0,
+        utils=SimpleNamespace(get_device_properties=lambda _: limits),
+    )
+    kernels: list[Any] = []
+    plain_run = JITFunction.run
+
+    def run(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        kernel = plain_run(self, *args, warmup=True, **kwargs)
+        if kernel not in kernels:
+            kernels.append(kernel)
+        return kernel
+
+    with mock.patch.object(driver, "_active", stand_in), mock.patch.object(JITFunction, "run", run):
+        gpu_of.cache_clear()
+        try:
+            yield kernels
+        finally:
+            gpu_of.cache_clear()

@@ -1,0 +1,1 @@
+"""Merging attention results over disjoint sets of keys."""

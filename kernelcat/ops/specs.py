@@ -1,0 +1,50 @@
+"""What the built-in specs of each backend have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from kernelcat.ops.catalog import register_kernel
+from kernelcat.registry.op import Op
+from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec
+
+Dtypes = Collection[Any]
+"""PyTorch dtypes, or their names."""
+
+
+def _register(
+    op: Op, backend: KernelBackend, target: str, dtypes: Dtypes, roles: Mapping[str, Dtypes], fields: dict[str, Any]
+) -> KernelSpec:
+    signature = FormatSignature(dtypes, roles=roles)
+    target = f"kernelcat.kernels.{backend}.{target}"
+    return register_kernel(KernelSpec(op.name, backend, target, format_signature=signature, **fields))
+
+
+def register_triton(
+    op: Op, target: str, dtypes: Dtypes = (), roles: Mapping[str, Dtypes] | None = None, **fields: Any
+) -> KernelSpec:
+    """Declare a launcher in `kernelcat.kernels.triton`. By default it is portable and safe in CUDA graphs."""
+    defaults = {
+        "name": "portable",
+        "priority": 10,
+        "capabilities": {CapabilityRequirement.cuda(min_sm=(8, 0))},
+        "requires": ("triton>=3.6",),
+        "prepare": "kernelcat.kernels.triton.launch:prepare",
+        "graph_safe": True,
+    }
+    return _register(op, KernelBackend.TRITON, target, dtypes, roles or {}, defaults | fields)
+
+
+def register_flashinfer(
+    op: Op, target: str, dtypes: Dtypes, roles: Mapping[str, Dtypes] | None = None, *, prepare: str, **fields: Any
+) -> KernelSpec:
+    """Declare an adapter in `kernelcat.kernels.cuda`, with the function there that loads its FlashInfer module."""
+    defaults = {
+        "name": "flashinfer",
+        "priority": 10,
+        "capabilities": {CapabilityRequirement.cuda(min_sm=(7, 5), max_sm=(12, 1))},
+        "requires": ("flashinfer-python>=0.7.8,<0.8",),
+        "prepare": f"kernelcat.kernels.cuda.{prepare}",
+    }
+    return _register(op, KernelBackend.CUDA, target, dtypes, roles or {}, defaults | fields)

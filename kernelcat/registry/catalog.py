@@ -1,0 +1,171 @@
+"""The registered ops and specs, and the decision among them for one call."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from kernelcat.registry import settings
+from kernelcat.registry.device import Device
+from kernelcat.registry.handle import Kernel
+from kernelcat.registry.host import Host
+from kernelcat.registry.op import Op
+from kernelcat.registry.selector import Call, Decision, Situation, call_reasons, machine_reasons, ranked
+from kernelcat.registry.spec import KernelBackend, KernelSpec
+from kernelcat.registry.targets import resolve
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+class Catalog:
+    """Ops and their specs. Every method may be called from any thread."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._lock = threading.Lock()
+        self._ops: dict[str, Op] = {}
+        self._specs: dict[str, tuple[KernelSpec, ...]] = {}
+        self._references: dict[str, Callable[..., Any]] = {}
+        self._handles: dict[tuple[str, KernelBackend | None, str | None], Kernel] = {}
+        self._import_failures: dict[str, str] = {}
+        self._seen: set[Hashable] = set()
+
+    def register_op(self, op: Op) -> Op:
+        """Add an op, with its reference as the last fallback. Adding an equal op again does nothing."""
+        with self._lock:
+            if op.name not in self._ops:
+                self._specs[op.name] = (op.reference_spec,)
+                self._references[op.name] = self.host.without_gradients(op.reference)
+                self._ops[op.name] = op
+            elif self._ops[op.name] != op:
+                raise ValueError(f"a different op is already registered as {op.name}")
+            return self._ops[op.name]
+
+    def register_kernel(self, spec: KernelSpec) -> KernelSpec:
+        """Add a spec; existing handles see it at their next call. Adding an equal spec again does nothing."""
+        op = self.op(spec.op)
+        for what, given, known in (
+            ("feature", spec.features, op.feature_names),
+            ("tensor role", spec.format_signature.roles, op.roles),
+        ):
+            if unknown := sorted(set(given) - set(known)):
+                raise ValueError(f"{op.name} has no {what} {unknown[0]!r}; it has {', '.join(sorted(known)) or 'none'}")
+        with self._lock:
+            for other in self._specs[op.name]:
+                if (other.backend, other.name) == (spec.backend, spec.name):
+                    if other != spec:
+                        raise ValueError(f"{op.name} already has a different spec named {spec.label}")
+                    return other
+            self._specs[op.name] += (spec,)
+            for handle in self._handles.values():
+                if handle.op is op:
+                    handle._forget()
+        return spec
+
+    def get_kernel(self, op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
+        """The callable for `op`. Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises."""
+        key = (op, None if backend is None else KernelBackend(backend), name)
+        if handle := self._handles.get(key):
+            return handle
+        declared = self.op(op)
+        if name is not None:
+            if backend is None:
+                raise ValueError(f"{op}: a spec name needs its backend too")
+            if name not in (names := [spec.name for spec in self._specs[op] if spec.backend is key[1]]):
+                raise LookupError(f"{op} has no {key[1]} spec named {name!r}; it has {', '.join(names) or 'none'}")
+        with self._lock:
+            return self._handles.setdefault(key, Kernel(self, declared, *key[1:]))
+
+    def list_kernels(self, pattern: str | None = None, backend: KernelBackend | str | None = None) -> list[KernelSpec]:
+        """The specs of the ops that `pattern` names (in full, by a part or by a glob), in the order tried."""
+        wanted = None if backend is None else KernelBackend(backend)
+        return [
+            spec for op in self.ops(pattern) for spec in ranked(self._specs[op.name]) if wanted in (None, spec.backend)
+        ]
+
+    def op(self, name: str) -> Op:
+        if name in self._ops:
+            return self._ops[name]
+        # Most names share their prefix, which would make every one of them look close.
+        endings = {known: known.rpartition(".")[2] for known in list(self._ops)}
+        word = str(name).rpartition(".")[2].lower()
+        close = difflib.get_close_matches(word, list(endings.values()), cutoff=0.6)
+        close += [ending for ending in endings.values() if word and word in ending]
+        nearest = list(dict.fromkeys(known for ending in close for known in endings if endings[known] == ending))[:3]
+        hint = f"did you mean {' or '.join(nearest)}?" if nearest else "`kernelcat list` shows them all"
+        raise LookupError(f"unknown op {name!r}; {hint}")
+
+    def ops(self, pattern: str | None = None) -> list[Op]:
+        names = sorted(self._ops)
+        if pattern:
+            exact = [name for name in names if pattern in (name, name.rpartition(".")[2])]
+            globs = (pattern, f"*.{pattern}")
+            names = exact or [n for n in names if pattern in n or any(fnmatch.fnmatchcase(n, glob) for glob in globs)]
+        return [self._ops[name] for name in names]
+
+    def specs(self, op: str) -> tuple[KernelSpec, ...]:
+        return self._specs[op]
+
+    def decide(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        pin: KernelBackend | None = None,
+        name: str | None = None,
+        device: Device | None = None,
+        capturing: bool | None = None,
+        stop_at_winner: bool = False,
+    ) -> Decision:
+        """Check a call, then judge its candidates in order. For a made-up `device` nothing is imported or built."""
+        arguments = op.bind(args, kwargs)
+        op.enforce(op.check, arguments)
+        actual = self.host.device_of(op, arguments)
+        if capturing is None:
+            capturing = actual.is_gpu and self.host.capturing()
+        situation = Situation(device or actual, settings.current(), pin, capturing)
+        call = Call.of(op, arguments)
+        winner, verdicts = None, {}
+        for spec in ranked(self._specs[op.name], situation.settings.preferred):
+            if pin not in (None, spec.backend) or name not in (None, spec.name):
+                continue
+            reasons = verdicts[spec] = machine_reasons(spec, situation) + call_reasons(spec, call)
+            if reasons or winner:
+                continue
+            if device is None and (failure := self._load(spec, args, kwargs)):
+                reasons.append(failure)
+                continue
+            winner = spec
+            if stop_at_winner:
+                break
+        return Decision(op, str(call), situation, winner, verdicts)
+
+    def launcher(self, spec: KernelSpec) -> Callable[..., Any]:
+        return self._references[spec.op] if spec is self._ops[spec.op].reference_spec else resolve(spec.target)
+
+    def first_time(self, event: Hashable) -> bool:
+        with self._lock:
+            new = event not in self._seen
+            self._seen.add(event)
+            return new
+
+    def _load(self, spec: KernelSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """Import the spec's launcher and build what it needs; return why that failed, or None."""
+        if spec.target in self._import_failures:
+            return self._import_failures[spec.target]
+        try:
+            self.launcher(spec)
+        except Exception as error:
+            return self._import_failures.setdefault(spec.target, f"cannot be imported: {_cause(error)}")
+        try:
+            if spec.prepare:
+                resolve(spec.prepare)(*args, **kwargs)
+        except Exception as error:
+            return f"cannot be built: {_cause(error)}"
+        return None

@@ -1,0 +1,61 @@
+"""Hardware as a value, so that selection can be asked about cards that are not present."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+SM = tuple[int, int]
+
+# Shared bytes per block, and the SM count of a typical card of that generation.
+_NVIDIA: dict[SM, tuple[int, int]] = {
+    (7, 0): (98304, 80),
+    (7, 5): (65536, 40),
+    (8, 0): (166912, 108),
+    (8, 6): (101376, 84),
+    (8, 7): (166912, 16),
+    (8, 9): (101376, 142),
+    (9, 0): (232448, 132),
+    (10, 0): (232448, 148),
+    (10, 3): (232448, 160),
+    (11, 0): (232448, 20),
+    (12, 0): (101376, 170),
+    (12, 1): (101376, 48),
+}
+
+
+def sm_name(sm: SM) -> str:
+    return f"sm{sm[0]}{sm[1]}"
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a call's tensors live. `kind` is "cuda" for NVIDIA, "hip" for AMD, or PyTorch's device type."""
+
+    kind: str
+    sm: SM | None = None
+    shared_bytes: int = 0
+    sm_count: int = 0
+    name: str = ""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind not in ("cpu", "meta")
+
+    @classmethod
+    def named(cls, text: str) -> Device:
+        """Make up a device from "86", "8.6", "sm86", "sm_90a", "gfx942" or "cpu"."""
+        word = text.strip().lower()
+        if word == "cpu":
+            return cls("cpu")
+        if re.fullmatch(r"gfx[0-9a-f]{3,4}", word):
+            return cls("hip", shared_bytes=65536, sm_count=304, name=word)
+        match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", word)
+        if match and (sm := (int(match[1]), int(match[2]))) in _NVIDIA:
+            return cls("cuda", sm, *_NVIDIA[sm])
+        known = ", ".join(sm_name(sm)[2:] for sm in _NVIDIA)
+        raise ValueError(f"unknown device {text!r}; use one of {known}, an AMD name such as gfx942, or cpu")
+
+    def __str__(self) -> str:
+        model = sm_name(self.sm) if self.sm else self.kind
+        return f"{self.name} ({model})" if self.name else model

@@ -1,0 +1,13 @@
+"""What the catalog raises and warns."""
+
+
+class NoKernelError(RuntimeError):
+    """No candidate can run the call. The message lists each one with its reasons."""
+
+
+class MalformedCallError(ValueError, TypeError):
+    """The call breaks its op's contract. Nothing has been written."""
+
+
+class FallbackWarning(UserWarning):
+    """A call on a GPU was given to the PyTorch reference, which is slow."""

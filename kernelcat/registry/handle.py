@@ -1,0 +1,137 @@
+"""The callable that `get_kernel` returns: it checks a call, selects a kernel, and remembers both."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kernelcat.registry import settings
+from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
+from kernelcat.registry.op import Op
+from kernelcat.registry.selector import Decision
+from kernelcat.registry.spec import KernelBackend, KernelSpec
+
+if TYPE_CHECKING:
+    from kernelcat.registry.catalog import Catalog
+
+# A server repeats each step's shapes in every layer and then moves on, so old entries are simply dropped.
+_MEMO_SIZE = 1024
+
+
+class _Choice(NamedTuple):
+    spec: KernelSpec
+    launcher: Callable[..., Any]
+    yields_to_capture: bool
+    checks_values: bool
+    fallback: Decision | None
+
+
+class Kernel:
+    """An op, ready to call. Each call goes to the first spec that can run it correctly on its tensors' device."""
+
+    def __init__(self, catalog: Catalog, op: Op, pin: KernelBackend | None, name: str | None) -> None:
+        self.op = op
+        self.__doc__ = op.reference.__doc__
+        self.__signature__ = op.signature
+        self._catalog = catalog
+        self._host = catalog.host
+        self._pin = pin
+        self._name = name
+        self._memo: dict[tuple[Any, ...], _Choice] = {}
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.op.name}{f' pinned to {self._pin}' if self._pin else ''}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        choice = self._choose(args, kwargs)
+        if choice.checks_values and not self._host.capturing():
+            self.op.enforce(self.op.check_values, self.op.bind(args, kwargs))
+        if choice.fallback:
+            self._warn(choice.fallback)
+        return choice.launcher(*args, **kwargs)
+
+    def __getitem__(self, grid: Sequence[int]) -> Callable[..., Any]:
+        """`op[grid](...)`, for the ops that are also launched like bare Triton kernels."""
+        implied = self.op.grid
+        if implied is None:
+            raise TypeError(f"{self.op.name} takes no launch grid; call it directly")
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            self._choose(args, kwargs)
+            expected = implied(self.op.bind(args, kwargs))
+            if not isinstance(grid, (tuple, list)) or (*grid, 1, 1)[:3] != (*expected, 1, 1)[:3]:
+                raise MalformedCallError(f"{self.op.name}: grid: expected {expected}, got {grid!r}")
+            return self(*args, **kwargs)
+
+        return launch
+
+    def select(self, /, *args: Any, **kwargs: Any) -> KernelSpec:
+        """The spec that would run this call."""
+        return self._choose(args, kwargs).spec
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        """The launcher that would run this call. It checks nothing, and serves equal dtypes, dims and options."""
+        choice = self._choose(args, kwargs)
+        if choice.fallback:
+            self._warn(choice.fallback)
+        return choice.launcher
+
+    def can_use(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Whether a spec other than the reference accepts the call. Never raises."""
+        try:
+            if self._choose(args, kwargs).spec.backend is not KernelBackend.REFERENCE:
+                return True
+            # The reference may have won only because the user prefers it.
+            preferred = settings.current().preferred is KernelBackend.REFERENCE
+            if preferred and self._pin is None:
+                with settings.use_backend(KernelBackend.TRITON):
+                    return self.can_use(*args, **kwargs)
+        except Exception:
+            pass
+        return False
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Which spec would run this call, and why each other one would not."""
+        return str(self._catalog.decide(self.op, args, kwargs, pin=self._pin, name=self._name))
+
+    def _forget(self) -> None:
+        # A new dictionary, so that a decision that another thread is still making is stored in the old one.
+        self._memo = {}
+
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], capturing: bool = False) -> _Choice:
+        values = (*args, *kwargs.values()) if kwargs else args
+        key = (self._host.fingerprint(values, self.op.attributes), tuple(kwargs), settings.token(), capturing)
+        memo = self._memo
+        choice = memo.get(key)
+        if choice is None:
+            choice = self._settle(args, kwargs, capturing)
+            if len(memo) >= _MEMO_SIZE:
+                memo.clear()
+            memo[key] = choice
+        if choice.yields_to_capture and self._host.capturing():
+            return self._choose(args, kwargs, capturing=True)
+        return choice
+
+    def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any], capturing: bool) -> _Choice:
+        decision = self._catalog.decide(
+            self.op, args, kwargs, pin=self._pin, name=self._name, capturing=capturing, stop_at_winner=True
+        )
+        spec, situation = decision.winner, decision.situation
+        if spec is None:
+            raise NoKernelError(f"no kernel can run {decision}")
+        on_gpu = situation.device.is_gpu
+        fell_back = on_gpu and spec.backend is KernelBackend.REFERENCE and len(decision.reasons) > 1
+        return _Choice(
+            spec,
+            self._catalog.launcher(spec),
+            yields_to_capture=on_gpu and not spec.graph_safe,
+            checks_values=self.op.check_values is not None
+            and (situation.device.kind == "cpu" or (on_gpu and situation.settings.check_values)),
+            fallback=decision if fell_back else None,
+        )
+
+    def _warn(self, decision: Decision) -> None:
+        reasons = tuple(reason for reasons in decision.reasons.values() for reason in reasons)
+        if self._catalog.first_time((self.op.name, reasons)):
+            warnings.warn(f"falling back to the slow PyTorch reference for {decision}", FallbackWarning, stacklevel=3)

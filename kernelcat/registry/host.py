@@ -1,0 +1,87 @@
+"""What the registry asks of the tensor library, and how it summarises a call's arguments."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelcat.registry.device import Device
+from kernelcat.registry.errors import MalformedCallError
+from kernelcat.registry.op import Arguments, Op
+
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+
+
+@dataclass(frozen=True)
+class Host:
+    """The tensor library, as far as selection needs it.
+
+    Attributes:
+        tensor: the tensor class.
+        values: other hashable classes whose instances are compared by value, such as dtypes.
+        describe: turns a tensor's device, or None for a call without tensors, into a `Device`.
+        capturing: whether the current stream is recording a CUDA graph.
+        without_gradients: wraps a reference, so that like a kernel it records no gradients.
+    """
+
+    tensor: type
+    values: tuple[type, ...]
+    describe: Callable[[Any], Device]
+    capturing: Callable[[], bool]
+    without_gradients: Callable[[Callable[..., Any]], Callable[..., Any]]
+
+    def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:
+        """All the metadata that a check or a rule can read. Equal fingerprints get equal decisions."""
+        tensor: Any = self.tensor
+        return tuple(
+            [
+                (value.shape, value.stride(), value.dtype, value.device)
+                if (kind := type(value)) is tensor
+                else (kind, value)
+                if kind in _PLAIN
+                else self._fingerprint_other(value, attributes)
+                for value in values
+            ]
+        )
+
+    def _fingerprint_other(self, value: Any, attributes: Sequence[str]) -> tuple[Any, ...]:
+        kind = type(value)
+        if isinstance(value, self.tensor):
+            tensor: Any = value
+            return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        if isinstance(value, (list, tuple)):
+            return kind, self.fingerprint(value, attributes)
+        if isinstance(value, Mapping):
+            return kind, tuple(value), self.fingerprint(value.values(), attributes)
+        if isinstance(value, (numbers.Number, str, *self.values)) or (callable(value) and kind.__hash__ is not None):
+            return kind, value
+        # Ellipsis tells an attribute that is missing from one that is None.
+        return kind, self.fingerprint([getattr(value, name, ...) for name in attributes], ())
+
+    def tensors(self, path: str, value: Any, attributes: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
+        """Every tensor in `value`, with the path that leads to it."""
+        if isinstance(value, self.tensor):
+            yield path, value
+        elif isinstance(value, (list, tuple)):
+            for place, item in enumerate(value):
+                if type(item) not in _PLAIN:
+                    yield from self.tensors(f"{path}[{place}]", item, attributes)
+        elif type(value) not in _PLAIN:
+            for name in attributes:
+                yield from self.tensors(f"{path}.{name}", getattr(value, name, None))
+
+    def device_of(self, op: Op, arguments: Arguments) -> Device:
+        """The device that the call's tensors share."""
+        first_path, first = "", None
+        for name, value in vars(arguments).items():
+            if name not in op.anywhere:
+                for path, tensor in self.tensors(name, value, op.attributes):
+                    if first is None:
+                        first_path, first = path, tensor.device
+                    elif tensor.device != first:
+                        raise MalformedCallError(
+                            f"{op.name}: {path}: expected a tensor on {first}, like {first_path}, got {tensor.device}"
+                        )
+        return self.describe(first)

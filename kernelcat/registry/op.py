@@ -1,0 +1,107 @@
+"""An Op: what a name in the catalog means, whichever kernel runs it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from kernelcat.registry.errors import MalformedCallError
+from kernelcat.registry.spec import KernelBackend, KernelSpec, Rule
+
+Arguments = SimpleNamespace
+"""A call's arguments as attributes, defaults included."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """An option that a kernel must declare before it is given a call that uses it.
+
+    `off` holds the arguments that switch it off; the tests use them to show that it changes the answer.
+    """
+
+    name: str
+    used: Callable[[Arguments], bool] = field(compare=False)
+    off: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation, defined by its reference, whose signature and docstring are the API.
+
+    Attributes:
+        check: raises ValueError or TypeError if the arguments' metadata breaks the contract.
+        check_values: the same for index values. It runs on the CPU, and everywhere under `KERNELCAT_CHECK=1`.
+        writes: arguments that hold results afterwards.
+        scratch: arguments whose contents are undefined afterwards.
+        roles: for each tensor role that specs may restrict by dtype, the argument that stands for it.
+        attributes: what is read from arguments that are objects. Selection notices changes in these alone.
+        anywhere: tensor arguments that need not be on the device of the others.
+        grid: for ops that also take `op[grid](...)`, the grid that the arguments imply.
+        reference_rules: conditions under which the reference can run.
+        reference_graph_safe: whether the reference reads no device values on the host.
+        cases: "module:attribute" of the op's `Cases`: inputs for tests and benchmarks, and byte and FLOP counts.
+    """
+
+    name: str
+    reference: Callable[..., Any]
+    _: KW_ONLY
+    check: Callable[[Arguments], None] | None = None
+    check_values: Callable[[Arguments], None] | None = None
+    writes: Sequence[str] = ()
+    scratch: Sequence[str] = ()
+    roles: Mapping[str, str] = field(default_factory=dict, hash=False)
+    features: Sequence[Feature] = ()
+    attributes: Sequence[str] = ()
+    anywhere: Sequence[str] = ()
+    grid: Callable[[Arguments], tuple[int, ...]] | None = None
+    reference_rules: Sequence[Rule] = ()
+    reference_graph_safe: bool = False
+    cases: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in (*self.writes, *self.scratch, *self.roles.values(), *self.anywhere):
+            if name not in self.signature.parameters:
+                raise ValueError(f"{self.name}: the reference has no argument {name!r}")
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.reference)
+
+    @functools.cached_property
+    def feature_names(self) -> frozenset[str]:
+        return frozenset(feature.name for feature in self.features)
+
+    @functools.cached_property
+    def reference_spec(self) -> KernelSpec:
+        function = inspect.unwrap(self.reference)
+        return KernelSpec(
+            self.name,
+            KernelBackend.REFERENCE,
+            f"{function.__module__}:{getattr(function, '__qualname__', 'reference')}",
+            description="PyTorch, on any device",
+            name="reference",
+            priority=0,
+            features=self.feature_names,
+            can_use=self.reference_rules,
+            graph_safe=self.reference_graph_safe,
+        )
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise MalformedCallError(f"{self.name}: {error}") from None
+        bound.apply_defaults()
+        return Arguments(**bound.arguments)
+
+    def enforce(self, check: Callable[[Arguments], None] | None, arguments: Arguments) -> None:
+        """Run one of the op's checks, and put the op's name in front of what it raises."""
+        try:
+            if check is not None:
+                check(arguments)
+        except (ValueError, TypeError) as error:
+            raise MalformedCallError(f"{self.name}: {error}").with_traceback(error.__traceback__) from None

@@ -1,0 +1,21 @@
+"""The same tests run on any machine: on its GPU if it has one, otherwise with Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+# A FlashInfer module that is not built yet would take minutes to compile; its spec is skipped instead.
+os.environ.setdefault("FLASHINFER_DISABLE_JIT", "1")
+torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

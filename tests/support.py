@@ -1,0 +1,49 @@
+"""Helpers for tests that hold every backend of an op to the same answer."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernelcat import get_kernel, list_kernels
+from kernelcat.inventory.verification import refusal
+from kernelcat.ops.cases import cases_of
+from kernelcat.ops.catalog import CATALOG
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ROOT = Path(__file__).parent.parent
+
+
+def case(op, name=None, device=DEVICE, **overrides):
+    """The keyword arguments of one of an op's cases."""
+    return cases_of(CATALOG.op(f"attention.{op}")).make(name, device, **overrides)[0]
+
+
+def pinned(spec):
+    """Call one spec, or skip the test with the selector's reason if it declines the call."""
+    op, kernel = CATALOG.op(spec.op), get_kernel(spec.op, spec.backend, name=spec.name)
+
+    def run(*args, **kwargs):
+        if reason := refusal(spec, dict(op.signature.bind_partial(*args).arguments, **kwargs)):
+            pytest.skip(f"{spec.label} {reason}")
+        return kernel(*args, **kwargs)
+
+    return run
+
+
+def each_spec(op, argument="kernel"):
+    """Parametrise a test over the specs of an op."""
+    specs = list_kernels(f"attention.{op}")
+    assert specs, f"no op is named {op}"
+    return pytest.mark.parametrize(argument, [pytest.param(pinned(spec), id=spec.label) for spec in specs])
+
+
+def python(*args, **environment):
+    """Run a fresh interpreter in the checkout, with Triton's interpreter off unless `environment` turns it on."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.run(
+        [sys.executable, *args], cwd=ROOT, env=inherited | environment, capture_output=True, text=True, check=False
+    )
