@@ -1,0 +1,1 @@
+"""Kernels that write keys and values into a KV cache."""

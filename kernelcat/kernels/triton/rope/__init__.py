@@ -1,0 +1,1 @@
+"""Kernels that rotate and normalise queries and keys."""

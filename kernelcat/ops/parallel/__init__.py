@@ -1,0 +1,1 @@
+"""Context parallelism: dealing tokens to ranks, and combining the ranks' partial attention results."""

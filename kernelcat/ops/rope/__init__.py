@@ -1,0 +1,1 @@
+"""Rotary position embeddings, and the norms that come just before them."""
