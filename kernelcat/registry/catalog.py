@@ -10,16 +10,13 @@ from typing import Any
 
 from kernelcat.registry import settings
 from kernelcat.registry.device import Device
+from kernelcat.registry.errors import cause
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Call, Decision, Situation, call_reasons, machine_reasons, ranked
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 from kernelcat.registry.targets import resolve
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 class Catalog:
@@ -162,10 +159,10 @@ class Catalog:
         try:
             self.launcher(spec)
         except Exception as error:
-            return self._import_failures.setdefault(spec.target, f"cannot be imported: {_cause(error)}")
+            return self._import_failures.setdefault(spec.target, f"cannot be imported: {cause(error)}")
         try:
             if spec.prepare:
                 resolve(spec.prepare)(*args, **kwargs)
         except Exception as error:
-            return f"cannot be built: {_cause(error)}"
+            return f"cannot be built: {cause(error)}"
         return None

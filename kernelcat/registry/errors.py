@@ -11,3 +11,8 @@ class MalformedCallError(ValueError, TypeError):
 
 class FallbackWarning(UserWarning):
     """A call on a GPU was given to the PyTorch reference, which is slow."""
+
+
+def cause(error: Exception) -> str:
+    """An exception on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -37,7 +37,8 @@ class Op:
         check_values: the same for index values. It runs on the CPU, and everywhere under `KERNELCAT_CHECK=1`.
         writes: arguments that hold results afterwards.
         scratch: arguments whose contents are undefined afterwards.
-        roles: for each tensor role that specs may restrict by dtype, the argument that stands for it.
+        roles: for each tensor role that specs may restrict by dtype, the argument that stands for it. Without any,
+            a spec's dtypes apply to each floating-point tensor, or to each tensor if there are none of those.
         attributes: what is read from arguments that are objects. Selection notices changes in these alone.
         anywhere: tensor arguments that need not be on the device of the others.
         grid: for ops that also take `op[grid](...)`, the grid that the arguments imply.
@@ -63,6 +64,10 @@ class Op:
     cases: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("writes", "scratch", "features", "attributes", "anywhere", "reference_rules"):
+            if isinstance(values := getattr(self, name), str):
+                raise TypeError(f"{self.name}: {name}: expected a sequence, got the string {values!r}")
+            object.__setattr__(self, name, tuple(values))
         for name in (*self.writes, *self.scratch, *self.roles.values(), *self.anywhere):
             if name not in self.signature.parameters:
                 raise ValueError(f"{self.name}: the reference has no argument {name!r}")

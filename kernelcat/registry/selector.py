@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from kernelcat.registry.device import Device
@@ -12,6 +13,21 @@ from kernelcat.registry.spec import KernelBackend, KernelSpec
 from kernelcat.registry.targets import unmet
 
 _ORDER = {backend: place for place, backend in enumerate(KernelBackend)}
+
+
+def _listed(words: Collection[str], conjunction: str) -> str:
+    *first, last = words
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
+
+
+def _is_array(value: object) -> bool:
+    # NumPy's scalars have a dtype too, but no length.
+    return hasattr(value, "dtype") and hasattr(value, "__len__")
+
+
+@functools.cache
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -34,8 +50,11 @@ class Call:
 
     @classmethod
     def of(cls, op: Op, arguments: Arguments) -> Call:
-        tensors = {role: getattr(arguments, name) for role, name in op.roles.items()}
-        dtypes = {role: str(t.dtype).removeprefix("torch.") for role, t in tensors.items() if t is not None}
+        values = vars(arguments)
+        tensors = {role: values[name] for role, name in op.roles.items()} or values
+        dtypes = {role: _dtype_name(t.dtype) for role, t in tensors.items() if _is_array(t)}
+        if not op.roles:
+            dtypes = {name: dtype for name, dtype in dtypes.items() if "float" in dtype} or dtypes
         return cls(arguments, dtypes, tuple(feature.name for feature in op.features if feature.used(arguments)))
 
     def __str__(self) -> str:
@@ -54,11 +73,13 @@ class Decision:
     winner: KernelSpec | None
     reasons: Mapping[KernelSpec, list[str]]
 
+    def verdict(self, spec: KernelSpec) -> str:
+        return "selected" if spec is self.winner else "declines" if self.reasons[spec] else "ranks lower"
+
     def __str__(self) -> str:
         lines = [f"{self.op.name} on {self.situation.device}" + (f" ({self.call})" if self.call else "")]
         for spec, reasons in self.reasons.items():
-            verdict = "selected" if spec is self.winner else "declines" if reasons else "accepts, but ranks lower"
-            lines += [f"  {spec.label}: {verdict}", *(f"    - {reason}" for reason in reasons)]
+            lines += [f"  {spec.label}: {self.verdict(spec)}", *(f"    - {reason}" for reason in reasons)]
         if not self.reasons:
             lines.append(f"  it has no {self.situation.pin} kernel")
         return "\n".join(lines)
@@ -95,10 +116,14 @@ def machine_reasons(spec: KernelSpec, situation: Situation) -> list[str]:
 
 def call_reasons(spec: KernelSpec, call: Call) -> list[str]:
     """Why `spec` cannot run this call on any machine."""
-    reasons = []
+    refused: dict[tuple[Collection[str], str], list[str]] = {}
     for role, dtype in call.dtypes.items():
         if (taken := spec.format_signature.dtypes_for(role)) and dtype not in taken:
-            reasons.append(f"takes {role} in {' or '.join(taken)}, not {dtype}")
+            refused.setdefault((taken, dtype), []).append(role)
+    reasons = [
+        f"takes {_listed(roles, 'and')} in {_listed(taken, 'or')}, not {dtype}"
+        for (taken, dtype), roles in refused.items()
+    ]
     reasons += (f"does not honour {feature}" for feature in call.features if feature not in spec.features)
     reasons += (f"needs {rule.text}" for rule in spec.can_use if not rule.holds(call.arguments))
     return reasons
