@@ -24,6 +24,15 @@ def refusal(spec: KernelSpec, call: dict[str, Any]) -> str | None:
     return "; ".join(decision.reasons[spec]) or None
 
 
+def still_works(device: str) -> bool:
+    """False after a fault such as an illegal address, which makes every later CUDA call in the process fail."""
+    try:
+        torch.zeros(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
 def tensors_of(op: Op, call: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {path: t for name, value in call.items() for path, t in CATALOG.host.tensors(name, value, op.attributes)}
 

@@ -1,0 +1,137 @@
+"""`kernelcat explain`: which kernel a call would get, and why no other."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from kernelcat.inventory import options
+from kernelcat.inventory.options import Sm, UsageError, parsed, unknown
+from kernelcat.inventory.terminal import DTYPE_NAMES, bullets, print_table, say, short_dtype
+from kernelcat.inventory.verification import tensors_of
+from kernelcat.ops.cases import Cases, cases_of
+from kernelcat.ops.catalog import CATALOG
+from kernelcat.registry.errors import cause
+from kernelcat.registry.op import Op
+from kernelcat.registry.selector import Call, Decision
+
+
+def _one_op(pattern: str) -> Op:
+    ops = options.matching_ops(pattern)
+    if len(ops) > 1:
+        names = ", ".join(op.name for op in ops[:3]) + (", ..." if len(ops) > 3 else "")
+        raise UsageError(f"{pattern!r} matches {len(ops)} ops; name one of {names}")
+    return ops[0]
+
+
+def _dtype(word: str) -> torch.dtype:
+    long_names = {short: long for long, short in DTYPE_NAMES.items()}
+    name = word.lower().removeprefix("torch.")
+    if not isinstance(dtype := vars(torch).get(long_names.get(name, name)), torch.dtype):
+        raise unknown("dtype", word, long_names)
+    return dtype
+
+
+def _shape(text: str) -> dict[str, Any]:
+    """The values in "heads=32,lengths=[5,9]"."""
+    try:
+        call = ast.parse(f"shape({text})", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args and all(keyword.arg for keyword in call.keywords):
+            return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError):
+        pass
+    raise UsageError(f"--shape: expected names and numbers such as heads=32,head_dim=128, got {text!r}")
+
+
+def _check_parameters(cases: Cases, given: dict[str, Any]) -> None:
+    known = list(inspect.signature(cases.build).parameters.values())[1:]
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in known):
+        names = [parameter.name for parameter in known]
+        for name in given:
+            if name not in (*names, "strided"):
+                raise unknown("parameter", name, names)
+
+
+def _feature_parameters(op: Op, cases: Cases, features: Sequence[str]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {}
+    for name in features:
+        if name not in op.feature_names or name not in cases.tests:
+            raise unknown("feature", name, (feature.name for feature in op.features if feature.name in cases.tests))
+        parameters |= cases.tests[name]
+    return parameters
+
+
+def _build(cases: Cases, name: str, parameters: dict[str, Any], devices: Sequence[str]) -> dict[str, Any]:
+    """The case on the first of `devices` where it builds; some small cases compute values, which "meta" cannot."""
+    for device in devices:
+        try:
+            return cases.make(name, device, **parameters)[0]
+        except Exception as error:
+            failure = cause(error)
+    raise UsageError(f"case {name} cannot be built with these parameters: {failure}")
+
+
+def _report(decision: Decision, case: str, call: dict[str, Any]) -> None:
+    tensors = tensors_of(decision.op, call)
+    shapes = (f"{path}:{short_dtype(t.dtype)}[{','.join(map(str, t.shape))}]" for path, t in tensors.items())
+    rows = [(spec.label, decision.verdict(spec), bullets(why)) for spec, why in decision.reasons.items()]
+    say(f"Device:    {decision.situation.device}")
+    for title, text in (
+        ("Case:", case),
+        ("Tensors:", " ".join(shapes)),
+        ("Features:", " ".join(Call.of(decision.op, decision.op.bind((), call)).features)),
+    ):
+        say(f"{title:11}{text or 'none'}", indent=" " * 11)
+    say()
+    print_table(("kernel", "verdict", "reasons"), {decision.op.name: rows})
+
+
+def explain(
+    name: Annotated[str, typer.Argument(metavar="OP", help="An op's name, or a part that only it has.")],
+    sm: Sm = None,
+    case: Annotated[
+        str | None, typer.Option("--case", metavar="NAME", help="A test or benchmark case. By default, the first.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="Of the activations: bf16, ...")] = None,
+    kv_dtype: Annotated[str | None, typer.Option(metavar="DTYPE", help="Of the cache: e4m3, ...")] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="K=V,...", help="Sizes, such as heads=32,head_dim=128.")
+    ] = None,
+    feature: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Use this feature. Repeatable.")] = None,
+    backend: options.Backend = None,
+    capture: Annotated[bool, typer.Option("--capture", help="As during the capture of a CUDA graph.")] = False,
+) -> None:
+    """Say which kernel would run a call, and why each other one would not."""
+    op, device, pin = _one_op(name), options.device_named(sm), options.backend_named(backend)
+    if (cases := cases_of(op)) is None:
+        raise UsageError(f"{op.name} declares no cases; call get_kernel({op.name!r}).explain(...) with your tensors")
+    if pin and not CATALOG.list_kernels(op.name, pin):
+        raise UsageError(f"{op.name} has no {pin} kernel")
+    named = {**cases.tests, **cases.benchmarks}
+    if case is not None and case not in named:
+        raise unknown("case", case, named)
+
+    given = {key: value for text in shape or () for key, value in _shape(text).items()}
+    given |= {key: _dtype(word) for key, word in (("dtype", dtype), ("kv_dtype", kv_dtype)) if word is not None}
+    _check_parameters(cases, given)
+    # A case that was asked for by name keeps its sizes when a feature's case has others.
+    parameters = {**_feature_parameters(op, cases, feature or ()), **(named[case] if case else {}), **given}
+    case = case or next(iter(named))
+
+    # With real tensors the winner is also imported and built, which reveals a broken installation.
+    real = sm is None and not shape and case in cases.tests
+    devices = [options.local_device()] if real else ["meta", "cpu"] if case in cases.tests else ["meta"]
+    call = _build(cases, case, parameters, devices)
+    decision = parsed(lambda: CATALOG.decide(op, (), call, pin=pin, device=None if real else device, capturing=capture))
+    if unused := sorted(set(feature or ()) - set(Call.of(op, op.bind((), call)).features)):
+        raise UsageError(f"{unused[0]} cannot be combined with case {case} and the other options")
+
+    _report(decision, case, call)
+    if decision.winner is None:
+        say("No kernel can run this call.")
+        raise typer.Exit(1)

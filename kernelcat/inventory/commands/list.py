@@ -1,0 +1,74 @@
+"""`kernelcat list`: every spec, and whether a device can run it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from kernelcat.inventory.options import Backend, Json, Pattern, Sm, device_named, matching_specs
+from kernelcat.inventory.terminal import Row, print_table, say, short_dtype
+from kernelcat.registry.op import Op
+from kernelcat.registry.selector import Situation, machine_reasons
+from kernelcat.registry.spec import FormatSignature, KernelSpec
+
+
+def _record(spec: KernelSpec, reasons: list[str]) -> dict[str, Any]:
+    return {
+        "op": spec.op,
+        "backend": spec.backend.value,
+        "name": spec.name,
+        "target": spec.target,
+        "description": spec.description,
+        "priority": spec.priority,
+        "devices": spec.devices,
+        "dtypes": spec.format_signature.supported_dtypes,
+        "role_dtypes": spec.format_signature.roles,
+        "features": sorted(spec.features),
+        "requires": spec.requires,
+        "rules": [rule.text for rule in spec.can_use],
+        "graph_safe": spec.graph_safe,
+        "batch_invariant": spec.batch_invariant,
+        "runs": not reasons,
+        "reasons": reasons,
+    }
+
+
+def _dtypes(signature: FormatSignature) -> str:
+    """The common dtypes, then a line for each role that differs: "kv: +e4m3" if it only adds to them."""
+    common = signature.supported_dtypes
+    lines = [" ".join(map(short_dtype, common)) or "any"]
+    for role, dtypes in signature.roles.items():
+        adds = bool(common) and set(common) < set(dtypes)
+        words = [f"+{short_dtype(d)}" for d in dtypes if d not in common] if adds else map(short_dtype, dtypes)
+        if set(dtypes) != set(common):
+            lines.append(f"{role}: {' '.join(words) or 'any'}")
+    return "\n".join(lines)
+
+
+def _features(op: Op, spec: KernelSpec) -> str:
+    if spec is op.reference_spec and spec.features:
+        return "all"
+    return " ".join(feature.name for feature in op.features if feature.name in spec.features) or "-"
+
+
+def list_specs(pattern: Pattern = None, backend: Backend = None, sm: Sm = None, as_json: Json = False) -> None:
+    """Show each op's kernels in the order tried, and whether they can run here."""
+    specs_by_op, device = matching_specs(pattern, backend), device_named(sm)
+    reasons = {spec: machine_reasons(spec, Situation(device)) for specs in specs_by_op.values() for spec in specs}
+    if as_json:
+        print(json.dumps([_record(spec, why) for spec, why in reasons.items()], indent=2))
+        return
+
+    notes: dict[str, int] = {}
+
+    def row(op: Op, spec: KernelSpec) -> Row:
+        marks = ",".join(str(notes.setdefault(reason, len(notes) + 1)) for reason in reasons[spec])
+        runs = f"no[{marks}]" if marks else "yes"
+        return spec.label, spec.devices, runs, _dtypes(spec.format_signature), _features(op, spec)
+
+    groups = {op.name: [row(op, spec) for spec in specs] for op, specs in specs_by_op.items()}
+    print_table(("kernel", "devices", "runs", "dtypes", "features"), groups)
+    say()
+    say(f"Kernels that can run on {device}: {sum(not why for why in reasons.values())} of {len(reasons)}.")
+    for reason, number in notes.items():
+        say(f"[{number}] {reason}", indent="    ")

@@ -1,0 +1,86 @@
+"""`kernelcat verify`: every kernel that can run here, against its op's float64 reference."""
+
+from __future__ import annotations
+
+import collections
+import os
+import sys
+from dataclasses import dataclass, field
+
+import typer
+
+from kernelcat.inventory import options, verification
+from kernelcat.inventory.options import Backend, CaseNames, Pattern
+from kernelcat.inventory.terminal import Row, bullets, print_table, progress, say
+from kernelcat.ops.cases import Cases, cases_of
+from kernelcat.registry import settings
+from kernelcat.registry.errors import cause
+from kernelcat.registry.spec import KernelSpec
+
+
+@dataclass
+class _Tally:
+    """How one spec fared on its op's cases."""
+
+    passed: int = 0
+    faults: dict[str, str] = field(default_factory=dict)
+    refusals: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def run(self, spec: KernelSpec, cases: Cases, case: str, device: str) -> None:
+        try:
+            outcome = verification.verify(spec, cases, case, device)
+        except Exception as error:
+            outcome = [f"raised {cause(error)}"]
+        if isinstance(outcome, str):
+            self.refusals.update(outcome.split("; "))
+        elif outcome:
+            self.faults[case] = "; ".join(outcome)
+        else:
+            self.passed += 1
+
+    def row(self, spec: KernelSpec, count: int) -> Row:
+        if not count:
+            return spec.label, "skipped", "the op declares no cases"
+        if not self.passed and not self.faults:
+            # What rules out every case matters more than what rules out some.
+            always = [reason for reason, times in self.refusals.items() if times >= count]
+            return spec.label, "skipped", bullets(always or self.refusals)
+        notes = [f"{case}: {fault}" for case, fault in self.faults.items()]
+        notes += (f"{times} skipped: {reason}" for reason, times in self.refusals.items())
+        return spec.label, "FAILED" if self.faults else "ok", f"{self.passed} of {count} cases passed\n{bullets(notes)}"
+
+
+def _prepare(device: str) -> None:
+    # Triton reads this once, on import.
+    if device == "cpu" and "triton" not in sys.modules:
+        os.environ["TRITON_INTERPRET"] = "1"
+    where = "No GPU: verifying on the CPU" if device == "cpu" else f"Verifying on {options.device_named(None)}"
+    say(f"{where}, with Triton's interpreter." if settings.current().interpreter else f"{where}.")
+
+
+def verify(pattern: Pattern = None, backend: Backend = None, case: CaseNames = None) -> None:
+    """Check every kernel that can run here against its float64 reference."""
+    specs_by_op = options.matching_specs(pattern, backend)
+    declared = {op: cases for op in specs_by_op if (cases := cases_of(op))}
+    names = options.chosen_cases({op: list(declared[op].tests) if op in declared else [] for op in specs_by_op}, case)
+    steps = [(op, spec, name) for op in names for spec in specs_by_op[op] for name in names[op]]
+    device = options.local_device()
+    _prepare(device)
+
+    tallies: dict[KernelSpec, _Tally] = collections.defaultdict(_Tally)
+    with progress(len(steps)) as begin:
+        for op, spec, name in steps:
+            begin(op.name, f"{spec.label} {name}")
+            tallies[spec].run(spec, declared[op], name, device)
+            if name in tallies[spec].faults and not verification.still_works(device):
+                say(f"{op.name} {spec.label} left the GPU unusable on case {name}: {tallies[spec].faults[name]}")
+                raise typer.Exit(1)
+
+    groups = {op.name: [tallies[spec].row(spec, len(names[op])) for spec in specs_by_op[op]] for op in names}
+    say()
+    print_table(("kernel", "result", "details"), groups)
+    results = collections.Counter(row[1] for rows in groups.values() for row in rows)
+    say()
+    say(f"Kernels: {results['ok']} passed, {results['FAILED']} failed, {results['skipped']} skipped.")
+    if results["FAILED"] or not results["ok"]:
+        raise typer.Exit(1)
