@@ -1,0 +1,160 @@
+"""Any number of partial results into one. Each output is read once, after a look at the LSEs."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.fp8 import storage
+from kernelcat.kernels.triton.hardware import gpu_of
+from kernelcat.kernels.triton.launch import Constants, cdiv, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.lse import LN2, LOG2E, NEG_INF, canonical, pivot, reciprocal, weighted
+from kernelcat.kernels.triton.rows import in_units, load_floats, rows_at, store_columns, tile_rows
+
+# Elements of one part that a program takes.
+_TILE = 2048
+_WARPS = 4
+_MAX_WIDTH = 1024
+# Parts whose LSEs are read together, and parts whose outputs are in flight together.
+_LSE_BLOCK = tl.constexpr(8)
+_UNROLL = tl.constexpr(4)
+
+_NATURAL_LOG = constants(base_e=True, nan_is_empty=False)
+
+
+@triton.jit
+def _load_lse(pointers: tl.tensor, live: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
+    lse = canonical(tl.load(pointers, live, other=NEG_INF))
+    if LSE.nan_is_empty:
+        lse = tl.where(lse != lse, NEG_INF, lse)
+    return lse
+
+
+@triton.jit
+def _lse_block(lses: tl.tuple, start: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
+    pointers, part_stride, parts, live = lses
+    part = start + tl.arange(0, _LSE_BLOCK)[None, :]
+    return _load_lse(pointers[:, None] + part.to(tl.int64) * part_stride, live[:, None] & (part < parts), LSE)
+
+
+@triton.jit
+def _mass(lse: tl.tensor, top: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
+    # The base is changed after the subtraction, which is exact however large the LSEs are.
+    return tl.exp2((lse - top) * (LOG2E if LSE.base_e else 1.0))
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("part_stride", "token_stride", "head_stride", "out_token", "out_head"),
+        *("lse_part", "lse_token", "lse_head", "total_token", "total_head"),
+        *("tokens", "parts", "first", "end"),
+    ],
+    do_not_specialize_on_alignment=["lses", "total"],
+)
+def _merge_states(
+    outputs: tl.tensor,
+    UNIT: tl.constexpr,
+    part_stride: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    column_stride: tl.tensor,
+    out: tl.tensor,
+    OUT_UNIT: tl.constexpr,
+    out_token: tl.tensor,
+    out_head: tl.tensor,
+    out_column: tl.tensor,
+    lses: tl.tensor,
+    lse_part: tl.tensor,
+    lse_token: tl.tensor,
+    lse_head: tl.tensor,
+    total: tl.tensor,
+    total_token: tl.tensor,
+    total_head: tl.tensor,
+    tokens: tl.tensor,
+    parts: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    LSE: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    token, head, live = tile_rows(tl.program_id(0), tokens, HEADS, ROWS)
+    lse_rows = lses + token * lse_token + head * lse_head
+    top = tl.full([ROWS], NEG_INF, tl.float32)
+    for start in range(0, parts, _LSE_BLOCK):
+        top = tl.maximum(top, tl.max(_lse_block((lse_rows, lse_part, parts, live), start, LSE), 1))
+    top = pivot(top)
+    mass = tl.zeros([ROWS], tl.float32)
+    for start in range(0, parts, _LSE_BLOCK):
+        mass += tl.sum(_mass(_lse_block((lse_rows, lse_part, parts, live), start, LSE), top[:, None], LSE), 1)
+
+    target = rows_at((out, out_token, out_head, out_column), token * OUT_UNIT, head * OUT_UNIT, live)
+    for column in tl.static_range(0, DIM, WIDTH):
+        merged = tl.zeros([ROWS, WIDTH], tl.float32)
+        for index in tl.range(first, end, loop_unroll_factor=_UNROLL):
+            part = tl.cast(index, tl.int64)
+            base = outputs + part * UNIT * part_stride
+            source = rows_at((base, token_stride, head_stride, column_stride), token * UNIT, head * UNIT, live)
+            lse = _load_lse(lse_rows + part * lse_part, live, LSE)
+            merged += weighted(load_floats(source, column, DIM, WIDTH), lse, _mass(lse, top, LSE))
+        store_columns(target, column, DIM, merged * reciprocal(mass)[:, None])
+    if total is not None:
+        # The merged LSE may replace one of the inputs, which other warps of this program are still to read.
+        tl.debug_barrier()
+        merged_lse = top + tl.log2(mass) * (LN2 if LSE.base_e else 1.0)
+        tl.store(total + token * total_token + head * total_head, merged_lse, live)
+
+
+def merge_into(
+    out: Tensor, total: Tensor | None, outputs: Tensor, lses: Tensor, convention: Constants, only: int | None = None
+) -> None:
+    """Merge `outputs [N, T, H, D]` with `lses [N, T, H]` into `out [T, H, D]`, and the LSE into `total [T, H]`.
+
+    `convention` holds `base_e` and `nan_is_empty`. With `only`, `outputs` is `[T, H, D]`, the output of that one part,
+    and `out` receives its term of the sum.
+    """
+    parts, tokens, heads = lses.shape
+    dim, gpu = out.shape[2], gpu_of(out.device)
+    width = min(next_power_of_2(dim), _MAX_WIDTH)
+    rows = min(_TILE // width, 128)
+    strides = outputs.stride() if only is None else (0, *outputs.stride())
+    out_strides = out.stride()
+    launch(
+        _merge_states,
+        (cdiv(tokens * heads, rows),),
+        out.device,
+        storage(outputs, gpu),
+        *in_units(*strides[:3]),
+        strides[3],
+        storage(out, gpu),
+        *in_units(*out_strides[:2]),
+        out_strides[2],
+        lses,
+        *lses.stride(),
+        total,
+        *((0, 0) if total is None else total.stride()),
+        tokens,
+        parts,
+        *((0, parts) if only is None else (only, only + 1)),
+        convention,
+        heads,
+        dim,
+        rows,
+        width,
+        num_warps=_WARPS,
+    )
+
+
+def merge_states(
+    outputs: Tensor, lses: Tensor, *, output: Tensor | None = None, output_lse: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if output is None:
+        output = torch.empty(outputs.shape[1:], dtype=outputs.dtype, device=outputs.device)
+    if output_lse is None:
+        output_lse = torch.empty(lses.shape[1:], dtype=lses.dtype, device=lses.device)
+    merge_into(output, output_lse, outputs, lses, _NATURAL_LOG)
+    return output, output_lse
