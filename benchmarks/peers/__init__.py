@@ -1,0 +1,6 @@
+"""The libraries that we are timed against. Each is imported only when one of its tasks runs."""
+
+from benchmarks.peers import cudnn, fla, flashinfer, sglang
+from benchmarks.peers.base import Peer
+
+PEERS: dict[str, Peer] = {"SGLang": sglang, "FlashInfer": flashinfer, "cuDNN": cudnn, "FLA": fla}
