@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,9 +14,11 @@ import triton.language as tl
 from triton.runtime import driver
 
 from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.hardware import Gpu
 
 _MEMO_SIZE = 8192
 _compiled: dict[tuple[Any, ...], tuple[Callable[..., None], int, Any, tuple[Any, ...]]] = {}
+_launched: set[Any] = set()
 _Tensor = torch.Tensor
 _runtime = triton.knobs.runtime
 
@@ -29,16 +32,11 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length() if n > 1 else 1
 
 
-class Constants:
-    """Compile-time values that travel together as one `tl.constexpr` argument. Make them with `constants`."""
+class Constants(str):
+    """Compile-time values that travel together as one `tl.constexpr` argument. Make them with `constants`.
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        vars(self).update({name: tl.constexpr(value) for name, value in values.items()})
-        # Triton's cache on disk and its function names are both derived from this text.
-        self._text = "_".join(f"{name}_{value}" for name, value in values.items())
-
-    def __repr__(self) -> str:
-        return self._text
+    It is a string, a digest of the values, because Triton hashes, compares and serialises its constants.
+    """
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"no constant named {name}")
@@ -46,8 +44,11 @@ class Constants:
 
 @functools.cache
 def constants(**values: Any) -> Constants:
-    """Equal values give the same object, so looking up a compiled kernel compares one pointer."""
-    return Constants(values)
+    # A device function counts by its source, so that editing one does not leave a stale kernel in Triton's cache.
+    text = repr({name: getattr(value, "cache_key", value) for name, value in values.items()})
+    bundle = Constants(hashlib.sha256(text.encode()).hexdigest()[:24])
+    vars(bundle).update({name: tl.constexpr(value) for name, value in values.items()})
+    return bundle
 
 
 def prepare(*_: Any, **__: Any) -> None:
@@ -84,21 +85,27 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: Any, **options: Any) -> None:
+def _is_new(compiled: Any) -> bool:
+    new = compiled is not None and compiled not in _launched
+    _launched.add(compiled)
+    return new
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: Any, **options: Any) -> bool:
     """Run `kernel[grid](*args, **options)` on `device`'s current stream. An empty grid does nothing.
 
     `options` are the launch options and the kernel's trailing `tl.constexpr` parameters. A float constant must be
     among them: as one of `args` it would not be told from other floats.
 
     A repeat of an earlier launch skips Triton's argument binding, which is most of its host time.
+    Returns whether this compiled kernel ran for the first time.
     """
     if 0 in grid:
-        return
+        return False
     index = device.index
     if index is None or INTERPRETED or index != torch._C._cuda_getDevice() or _runtime.launch_enter_hook.calls:
         with _on(device):
-            kernel.run(*args, grid=grid, warmup=False, **options)
-        return
+            return _is_new(kernel.run(*args, grid=grid, warmup=False, **options))
     key = [kernel.fn, index, *options, *options.values()]
     lowered = _lower(args, key)
     known = _compiled.get(tuple(key))
@@ -108,13 +115,27 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
         if len(_compiled) >= _MEMO_SIZE:
             _compiled.clear()
         _compiled[tuple(key)] = compiled.run, compiled.function, compiled.packed_metadata, trailing
-        return
+        return _is_new(compiled)
     run, function, metadata, trailing = known
     x, y, z = (*grid, 1, 1)[:3]
     run(x, y, z, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *lowered, *trailing)
+    return False
 
 
-def compile_ahead(kernel: Any, device: torch.device, /, *args: Any, **options: Any) -> None:
-    """Compile what `launch` would run, so that a later call with other lengths does not have to."""
+def compile_ahead(kernel: Any, device: torch.device, /, *args: Any, **options: Any) -> Any:
+    """Compile and load what `launch` would run, so that a later call with other lengths does not have to."""
     with _on(device):
-        kernel.run(*args, grid=(1,), warmup=True, **options)
+        compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+        if compiled is not None and device.type == "cuda":
+            compiled._init_handles()
+    return compiled
+
+
+def resident_programs(compiled: Any, gpu: Gpu) -> int:
+    """How many programs of a kernel from `compile_ahead` one SM holds at a time."""
+    if getattr(compiled, "module", None) is None:  # interpreted, or compiled for an absent card
+        return 2
+    threads = 32 * compiled.metadata.num_warps
+    # The driver keeps 1 KiB of shared memory for each program, and grants registers in eights.
+    by_memory = (gpu.shared_bytes + 1024) // (compiled.metadata.shared + 1024)
+    return max(min(by_memory, 65536 // (threads * 8 * cdiv(compiled.n_regs, 8)), 1536 // threads), 1)

@@ -1,0 +1,6 @@
+"""The attention core, and the ops that are thin launchers over it.
+
+An op describes its requests with two device functions, `sizes` and `body` (see `schedules`). The body loads its
+queries (`queries`) and sweeps (`sweep`) over one or more runs of keys (`keys`), which applies `scores`, `masks` and
+`softmax`. `plan` picks `tiles`, compiles and launches; `output` and `splits` write the result.
+"""

@@ -1,0 +1,41 @@
+"""Turning the arguments that several attention ops share into the core's tuples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention.keys import Keys
+from kernelcat.kernels.triton.attention.plan import Dims, heads
+from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.fp8 import storage
+from kernelcat.kernels.triton.hardware import gpu_of
+
+_NO_STEPS = Scoring()
+
+
+def cache(q: Tensor, k: Tensor, v: Tensor, slots: Tensor | None) -> tuple[Keys, Dims]:
+    """Whether the values are a view of the keys is read off the tensors, so no promise about it can be wrong."""
+    if k.itemsize == 1:
+        gpu = gpu_of(q.device)
+        k, v = storage(k, gpu), storage(v, gpu)
+    keys = Keys(heads(k), heads(v), None if slots is None else slots.contiguous())
+    (_, query_heads, head_dim), (_, kv_heads, v_dim) = q.shape, v.shape
+    address = k.data_ptr()
+    # Empty tensors all have the address 0. Either answer is right for them, so take a full cache's.
+    shared = address == v.data_ptr() and keys.k[1:] == keys.v[1:] and (address != 0 or v_dim < head_dim)
+    return keys, Dims(query_heads, kv_heads, head_dim, v_dim, q.itemsize, k.itemsize, shared)
+
+
+def scoring(
+    logit_cap: float, xai_temperature_len: int, score_mod: Any, aux_tensors: Sequence[Tensor] | None
+) -> Scoring:
+    if logit_cap <= 0 and xai_temperature_len <= 0 and score_mod is None:
+        return _NO_STEPS
+    cap = float(logit_cap) if logit_cap > 0 else None
+    length = float(xai_temperature_len) if xai_temperature_len > 0 else None
+    if score_mod is None or not aux_tensors:
+        return Scoring(cap, length)
+    return Scoring(cap, length, heads(aux_tensors[0]), aux_tensors[0].shape[-1])

@@ -1,0 +1,74 @@
+"""Decode attention on the core. It splits the keys by its own rule, in scratch of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention import arguments, ragged
+from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
+
+
+def _launcher(split: bool) -> Callable[..., None]:
+    def decode(
+        q: Tensor,
+        k_buffer: Tensor,
+        v_buffer: Tensor,
+        o: Tensor,
+        kv_indptr: Tensor,
+        kv_indices: Tensor,
+        attn_logits: Tensor,
+        attn_lse: Tensor,
+        num_kv_splits: Tensor,
+        max_kv_splits: int,
+        sm_scale: float,
+        k_scale: float,
+        v_scale: float,
+        logit_cap: float = 0.0,
+        sinks: Tensor | None = None,
+        xai_temperature_len: int = -1,
+        has_mla: bool = False,
+        use_pdl: bool = False,
+        page_size: int = 1,
+        score_mod: Any = None,
+        aux_tensors: Sequence[Tensor] | None = None,
+        enable_lean: bool | None = None,
+        lean_Mp: Tensor | None = None,
+        lean_Lp: Tensor | None = None,
+        lean_Op: Tensor | None = None,
+        lean_locks: Tensor | None = None,
+    ) -> None:
+        cached, dims = arguments.cache(q, k_buffer, v_buffer, kv_indices)
+        scale = float(sm_scale) * float(k_scale)
+        problem = ragged.Ragged(
+            q=heads(q),
+            kv_offsets=kv_indptr.contiguous(),
+            cached=cached,
+            cached_scale=scale,
+            v_scale=float(v_scale),
+            scoring=arguments.scoring(logit_cap, xai_temperature_len, score_mod, aux_tensors),
+        )
+        plan = plan_for(
+            q.device,
+            dims,
+            ragged,
+            one_token=True,
+            positive_scale=scale > 0,
+            score_mod=score_mod,
+            sink_in_lse=False,
+            masked_prefix=False,
+        )
+        # The whole LSE goes to the first of each head's entries.
+        out, batch = destination(o, sinks, attn_lse), q.shape[0]
+        if split:
+            plan.run(problem, out, batch, batch, 1, kv_indices.numel())
+        else:
+            plan.run_unsplit(problem, out, batch, batch)
+
+    return decode
+
+
+decode = _launcher(split=True)
+decode_unsplit = _launcher(split=False)

@@ -1,0 +1,60 @@
+"""Where keys and values lie.
+
+A reader is a device function `(keys, span, kv_head, j, inside, C) -> (k, k_tail, v, present)` that loads the keys
+`j` of a span, one to a row. `inside` is None, or false for the rows past the span's end, which must not be touched
+and must come back as 0: a weight of 0 does not cancel a NaN. `present` is the mask of the keys that exist.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.queries import Heads, load_rows, load_split, row_starts
+
+
+class Keys(NamedTuple):
+    """Keys and values `[rows, kv_heads, width]`, and the list of rows to take, or None to take them in order."""
+
+    k: Heads
+    v: Heads
+    slots: tl.tensor
+
+
+class Span(NamedTuple):
+    """The keys `lo .. hi` of one request, whose key 0 is at `origin` in its list and has the position `position`."""
+
+    origin: tl.tensor
+    position: tl.tensor
+    lo: tl.tensor
+    hi: tl.tensor
+
+
+@triton.jit
+def load_pair(
+    k_starts: tl.tensor, v_starts: tl.tensor, live: tl.tensor, SHARED: tl.constexpr, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """With `SHARED`, the values are the main part of the keys, and one read serves both."""
+    k, k_tail = load_split(k_starts, live, C)
+    if SHARED:
+        return k, k_tail, k
+    else:
+        return k, k_tail, load_rows(v_starts, live, C.v_width, C.v_tile)
+
+
+@triton.jit
+def read_rows(
+    keys: Keys, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The reader for a slot list, or for consecutive rows."""
+    if keys.slots is None:
+        row = span.origin.to(tl.int32) + j
+    elif inside is None:
+        row = tl.load(keys.slots + span.origin + j).to(tl.int32)
+    else:
+        row = tl.load(keys.slots + span.origin + j, inside, 0).to(tl.int32)
+    SHARED: tl.constexpr = C.shared_kv and keys.slots is not None
+    k, k_tail, v = load_pair(row_starts(keys.k, row, kv_head), row_starts(keys.v, row, kv_head), inside, SHARED, C)
+    return k, k_tail, v, j < span.hi

@@ -1,0 +1,36 @@
+"""Writing a finished result. The sink joins here, so it counts once however the keys were split."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
+from kernelcat.kernels.triton.lse import merge_two
+
+
+class Output(NamedTuple):
+    """`lse` is `[rows, heads]`. It and `sinks` may be None."""
+
+    o: Heads
+    sinks: tl.tensor
+    lse: tl.tensor
+    lse_row_stride: tl.tensor
+    lse_head_stride: tl.tensor
+
+
+@triton.jit
+def write(output: Output, rows: Rows, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
+    if output.sinks is not None:
+        sinks = tl.load(output.sinks + rows.head).to(tl.float32)
+        values, total = merge_two(values, lse, tl.zeros_like(values), sinks)
+        if C.sink_in_lse:
+            lse = total
+    column = tl.arange(0, C.v_tile)[None, :]
+    starts = row_starts(output.o, rows.q_row, rows.head)
+    tl.store(starts[:, None] + column, values, rows.live[:, None] & (column < C.v_width))
+    if output.lse is not None:
+        lses = Heads(output.lse, output.lse_row_stride, output.lse_head_stride)
+        tl.store(row_starts(lses, rows.q_row, rows.head), lse, rows.live)

@@ -1,0 +1,71 @@
+"""From dot products to scores: the scale, the logit cap, the length-dependent temperature, and `score_mod`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.queries import Heads, Rows
+from kernelcat.kernels.triton.lse import LOG2E
+
+
+class Scoring(NamedTuple):
+    """The steps after the scale. Each is None when it is off."""
+
+    cap: tl.tensor = None
+    temperature_len: tl.tensor = None
+    aux: Heads | None = None
+    aux_len: tl.tensor = None
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    # Near 0 the exponential form cancels, and a large cap would magnify that error.
+    square = x * x
+    series = x * (1.0 + square * (square * (2.0 / 15.0) - 1.0 / 3.0))
+    return tl.where(square < 1.0 / 64.0, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2E)) + 1.0))
+
+
+@triton.jit
+def score(
+    dots: tl.tensor,
+    scale: tl.tensor,
+    scoring: Scoring,
+    rows: Rows,
+    q_pos: tl.tensor,
+    kv_pos: tl.tensor,
+    seen: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a tile and a positive factor for each row, whose product is the score in units of ln 2.
+
+    The factor is kept apart because the softmax applies it for free, in the multiply-add before each exponential.
+    """
+    s, factor = dots, scale
+    if not C.positive_scale:
+        s, factor = s * factor[:, None], tl.full(factor.shape, 1.0, tl.float32)
+    if scoring.cap is not None:
+        s, factor = _tanh(s * (factor / scoring.cap)[:, None]), tl.full(factor.shape, 1.0, tl.float32) * scoring.cap
+    if scoring.temperature_len is not None:
+        length = scoring.temperature_len
+        factor = (
+            factor * tl.log(tl.maximum(q_pos.to(tl.float32), length)) / tl.log(tl.full([1], 1.0, tl.float32) * length)
+        )
+    if scoring.aux is not None:
+        aux = scoring.aux
+        s = C.score_mod(
+            s * factor[:, None],
+            q_pos[:, None],
+            kv_pos[None, :],
+            rows.q_row[:, None],
+            rows.head[:, None].to(tl.int64),
+            seen & rows.live[:, None],
+            aux.base,
+            aux.row_stride,
+            aux.head_stride,
+            scoring.aux_len,
+        )
+        factor = tl.full(factor.shape, 1.0, tl.float32)
+    return s, factor * LOG2E

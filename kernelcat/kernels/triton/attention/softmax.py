@@ -1,0 +1,55 @@
+"""The online softmax: attention accumulated one tile of keys at a time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.lse import LN2, NEG_INF, pivot, reciprocal
+
+
+class State(NamedTuple):
+    """For each row: the largest score so far (in units of ln 2), and the weighted values and weights relative to it."""
+
+    values: tl.tensor
+    top: tl.tensor
+    mass: tl.tensor
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b`. fp32 operands keep their precision, which the default of one tf32 product would not."""
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="tf32x3")
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def empty_state(C: tl.constexpr) -> State:
+    values = tl.zeros([C.rows, C.v_tile], tl.float32)
+    return State(values, tl.full([C.rows], NEG_INF, tl.float32), tl.zeros([C.rows], tl.float32))
+
+
+@triton.jit
+def absorb(state: State, s: tl.tensor, factor: tl.tensor, v: tl.tensor) -> State:
+    """Add the keys whose scores are `s * factor`, with -inf for hidden ones."""
+    top = tl.maximum(state.top, tl.max(s, 1) * factor)
+    shift = pivot(top)
+    weights = tl.exp2(s * factor[:, None] - shift[:, None])
+    shrink = tl.exp2(state.top - shift)
+    values = product(weights.to(v.dtype), v, state.values * shrink[:, None])
+    return State(values, top, state.mass * shrink + tl.sum(weights, 1))
+
+
+@triton.jit
+def scale_values(state: State, factor: tl.tensor) -> State:
+    return State(state.values * factor, state.top, state.mass)
+
+
+@triton.jit
+def normalise(state: State) -> tuple[tl.tensor, tl.tensor]:
+    """The output and the natural-log LSE: 0 and -inf for a row that saw no key."""
+    return state.values * reciprocal(state.mass)[:, None], (state.top + tl.log2(state.mass)) * LN2
