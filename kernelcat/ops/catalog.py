@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +29,16 @@ def _capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-CATALOG = Catalog(Host(torch.Tensor, (torch.dtype, torch.device), describe, _capturing, torch.no_grad()))
+def _like_a_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(reference)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return reference(*args, **kwargs)
+
+    return run
+
+
+CATALOG = Catalog(Host(torch.Tensor, (torch.dtype, torch.device), describe, _capturing, _like_a_kernel))
 
 get_kernel = CATALOG.get_kernel
 list_kernels = CATALOG.list_kernels

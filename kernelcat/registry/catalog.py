@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernelcat.registry import settings
@@ -30,14 +30,15 @@ class Catalog:
         self._references: dict[str, Callable[..., Any]] = {}
         self._handles: dict[tuple[str, KernelBackend | None, str | None], Kernel] = {}
         self._import_failures: dict[str, str] = {}
-        self._seen: set[Hashable] = set()
+        self.warned: set[tuple[str, ...]] = set()
+        self.warning_lock = threading.RLock()
 
     def register_op(self, op: Op) -> Op:
         """Add an op, with its reference as the last fallback. Adding an equal op again does nothing."""
         with self._lock:
             if op.name not in self._ops:
                 self._specs[op.name] = (op.reference_spec,)
-                self._references[op.name] = self.host.without_gradients(op.reference)
+                self._references[op.name] = self.host.like_a_kernel(op.reference)
                 self._ops[op.name] = op
             elif self._ops[op.name] != op:
                 raise ValueError(f"a different op is already registered as {op.name}")
@@ -145,12 +146,6 @@ class Catalog:
 
     def launcher(self, spec: KernelSpec) -> Callable[..., Any]:
         return self._references[spec.op] if spec is self._ops[spec.op].reference_spec else resolve(spec.target)
-
-    def first_time(self, event: Hashable) -> bool:
-        with self._lock:
-            new = event not in self._seen
-            self._seen.add(event)
-            return new
 
     def _load(self, spec: KernelSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         """Import the spec's launcher and build what it needs; return why that failed, or None."""

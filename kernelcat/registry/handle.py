@@ -43,6 +43,13 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self.op.name}{f' pinned to {self._pin}' if self._pin else ''}>"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        """A copy of a model shares its handles, as it shares functions."""
+        return self
+
+    # Python would otherwise iterate through `__getitem__`, without end.
+    __iter__ = None
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         choice = self._choose(args, kwargs)
         if choice.checks_values and not self._host.capturing():
@@ -121,7 +128,8 @@ class Kernel:
         if spec is None:
             raise NoKernelError(f"no kernel can run {decision}")
         on_gpu = situation.device.is_gpu
-        fell_back = on_gpu and spec.backend is KernelBackend.REFERENCE and len(decision.reasons) > 1
+        passed_over = any(other.backend is not KernelBackend.REFERENCE for other in decision.reasons)
+        fell_back = on_gpu and spec.backend is KernelBackend.REFERENCE and passed_over
         return _Choice(
             spec,
             self._catalog.launcher(spec),
@@ -132,6 +140,10 @@ class Kernel:
         )
 
     def _warn(self, decision: Decision) -> None:
-        reasons = tuple(reason for reasons in decision.reasons.values() for reason in reasons)
-        if self._catalog.first_time((self.op.name, reasons)):
-            warnings.warn(f"falling back to the slow PyTorch reference for {decision}", FallbackWarning, stacklevel=3)
+        event = (self.op.name, *(reason for reasons in decision.reasons.values() for reason in reasons))
+        with self._catalog.warning_lock:
+            if event not in self._catalog.warned:
+                message = f"falling back to the slow PyTorch reference for {decision}"
+                warnings.warn(message, FallbackWarning, stacklevel=3)
+                # Not reached if the user has made the warning an error, which then refuses every such call.
+                self._catalog.warned.add(event)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from kernelcat.registry.device import Device
@@ -23,14 +24,14 @@ class Host:
         values: other hashable classes whose instances are compared by value, such as dtypes.
         describe: turns a tensor's device, or None for a call without tensors, into a `Device`.
         capturing: whether the current stream is recording a CUDA graph.
-        without_gradients: wraps a reference, so that like a kernel it records no gradients.
+        like_a_kernel: wraps a reference, so that it records no gradients and ignores autocast.
     """
 
     tensor: type
     values: tuple[type, ...]
     describe: Callable[[Any], Device]
     capturing: Callable[[], bool]
-    without_gradients: Callable[[Callable[..., Any]], Callable[..., Any]]
+    like_a_kernel: Callable[[Callable[..., Any]], Callable[..., Any]]
 
     def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:
         """All the metadata that a check or a rule can read. Equal fingerprints get equal decisions."""
@@ -55,19 +56,25 @@ class Host:
             return kind, self.fingerprint(value, attributes)
         if isinstance(value, Mapping):
             return kind, tuple(value), self.fingerprint(value.values(), attributes)
-        if isinstance(value, (numbers.Number, str, *self.values)) or (callable(value) and kind.__hash__ is not None):
+        if isinstance(value, (numbers.Number, str, bytes, range, Enum, *self.values)):
             return kind, value
+        if isinstance(interface := getattr(value, "__array_interface__", None), dict):
+            return kind, interface["shape"], interface["typestr"], value.tobytes()
         # Ellipsis tells an attribute that is missing from one that is None.
-        return kind, self.fingerprint([getattr(value, name, ...) for name in attributes], ())
+        read = [getattr(value, name, ...) for name in attributes]
+        # A function stands for itself, but a callable layer is judged by its attributes, which may change.
+        if callable(value) and kind.__hash__ is not None and all(item is ... for item in read):
+            return kind, value
+        return kind, self.fingerprint(read, ())
 
     def tensors(self, path: str, value: Any, attributes: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
         """Every tensor in `value`, with the path that leads to it."""
         if isinstance(value, self.tensor):
             yield path, value
-        elif isinstance(value, (list, tuple)):
-            for place, item in enumerate(value):
+        elif isinstance(value, (list, tuple, dict)):
+            for place, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if type(item) not in _PLAIN:
-                    yield from self.tensors(f"{path}[{place}]", item, attributes)
+                    yield from self.tensors(f"{path}[{place!r}]", item, attributes)
         elif type(value) not in _PLAIN:
             for name in attributes:
                 yield from self.tensors(f"{path}.{name}", getattr(value, name, None))
@@ -76,12 +83,13 @@ class Host:
         """The device that the call's tensors share."""
         first_path, first = "", None
         for name, value in vars(arguments).items():
-            if name not in op.anywhere:
-                for path, tensor in self.tensors(name, value, op.attributes):
-                    if first is None:
-                        first_path, first = path, tensor.device
-                    elif tensor.device != first:
-                        raise MalformedCallError(
-                            f"{op.name}: {path}: expected a tensor on {first}, like {first_path}, got {tensor.device}"
-                        )
+            if type(value) in _PLAIN or name in op.anywhere:
+                continue
+            for path, tensor in self.tensors(name, value, op.attributes):
+                if first is None:
+                    first_path, first = path, tensor.device
+                elif tensor.device != first:
+                    raise MalformedCallError(
+                        f"{op.name}: {path}: expected a tensor on {first}, like {first_path}, got {tensor.device}"
+                    )
         return self.describe(first)

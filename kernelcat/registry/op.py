@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelcat.registry.errors import MalformedCallError
 from kernelcat.registry.spec import KernelBackend, KernelSpec, Rule
@@ -26,6 +26,12 @@ class Feature:
     name: str
     used: Callable[[Arguments], bool] = field(compare=False)
     off: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+class _Parameters(NamedTuple):
+    defaults: dict[str, Any]
+    positional: tuple[str, ...]
+    required: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,26 @@ class Op:
             graph_safe=self.reference_graph_safe,
         )
 
+    @functools.cached_property
+    def _parameters(self) -> _Parameters | None:
+        """None if the signature has positional-only or variadic parameters."""
+        parameters = self.signature.parameters.values()
+        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
+            return None
+        return _Parameters(
+            {p.name: p.default for p in parameters},
+            tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
+            frozenset(p.name for p in parameters if p.default is p.empty),
+        )
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        # Every new batch size comes through here, and `Signature.bind` takes ten times as long.
+        if parameters := self._parameters:
+            given = dict(zip(parameters.positional, args, strict=False), **kwargs)
+            values = parameters.defaults | given
+            each_once = len(given) == len(args) + len(kwargs)
+            if each_once and len(values) == len(parameters.defaults) and given.keys() >= parameters.required:
+                return Arguments(**values)
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -35,6 +35,13 @@ def _strings(values: Collection[str], what: str) -> tuple[str, ...]:
     if isinstance(values, str):
         raise TypeError(f"{what}: expected a collection of strings, got the string {values!r}")
     return tuple(str(value).removeprefix("torch.") for value in values)
+
+
+def _instances(values: Any, kind: type, what: str) -> tuple[Any, ...]:
+    items = tuple(values) if isinstance(values, Iterable) else None
+    if items is None or not all(isinstance(item, kind) for item in items):
+        raise TypeError(f"{what}: expected a collection of {kind.__name__}, got {values!r}")
+    return items
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,11 @@ class FormatSignature:
 
 @dataclass(frozen=True)
 class Rule:
-    """One clause of a kernel's contract. `holds` gets the call's arguments as attributes and reads metadata only."""
+    """One clause of a kernel's contract.
+
+    `holds` gets the call's arguments as attributes. Of a tensor it may read the shape, strides, dtype and device: the
+    answer is remembered for those, so it must not depend on values or addresses.
+    """
 
     text: str
     holds: Callable[[Any], bool] = field(compare=False)
@@ -137,11 +148,11 @@ class KernelSpec:
             check_target(self.prepare)
         normalised = {
             "backend": KernelBackend(self.backend),
-            "capabilities": frozenset(self.capabilities),
+            "capabilities": frozenset(_instances(self.capabilities, CapabilityRequirement, "capabilities")),
             "name": self.name or self.target,
             "features": frozenset(_strings(self.features, "features")),
             "requires": tuple(str(Requirement(text)) for text in _strings(self.requires, "requires")),
-            "can_use": tuple(self.can_use),
+            "can_use": _instances(self.can_use, Rule, "can_use"),
         }
         for name, value in normalised.items():
             object.__setattr__(self, name, value)

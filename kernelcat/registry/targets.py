@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.version import InvalidVersion
 
 
 def check_target(target: str) -> None:
@@ -31,6 +33,7 @@ def unmet(requirement: str) -> str | None:
         version = importlib.metadata.version(wanted.name)
     except importlib.metadata.PackageNotFoundError:
         return f"needs {requirement}, which is not installed"
-    if wanted.specifier.contains(version, prereleases=True):
-        return None
+    with contextlib.suppress(InvalidVersion):
+        if wanted.specifier.contains(version, prereleases=True):
+            return None
     return f"needs {requirement}, but {version} is installed"

@@ -1,0 +1,107 @@
+"""What is imported when, by whom, and what happens when it is missing."""
+
+import ast
+import sys
+
+import pytest
+
+from tests.registry.toy import X
+from tests.support import ROOT, python
+
+PACKAGE = ROOT / "kernelcat"
+
+# Beside the standard library and itself.
+MAY_IMPORT = {
+    "registry": ["packaging"],
+    "ops": ["kernelcat.registry", "torch", "numpy"],
+    "kernels/triton": ["torch", "triton", "numpy"],
+    "kernels/cuda": ["torch", "flashinfer", "numpy"],
+    "inventory": ["kernelcat.ops", "kernelcat.registry", "torch", "typer", "rich"],
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_point_one_way(folder):
+    allowed = (*MAY_IMPORT[folder], f"kernelcat.{folder.replace('/', '.')}", *sys.stdlib_module_names)
+    prefixes = tuple(f"{name}." for name in allowed)
+    found = [(path, name) for path in (PACKAGE / folder).rglob("*.py") for name in imports_of(path)]
+    assert [f"{path.relative_to(ROOT)}: {name}" for path, name in found if not f"{name}.".startswith(prefixes)] == []
+
+
+def test_every_folder_has_its_import_rule():
+    folders = {path.parent for path in PACKAGE.rglob("*.py")} - {PACKAGE, PACKAGE / "kernels"}
+    assert [path for path in folders if not any(path.is_relative_to(PACKAGE / name) for name in MAY_IMPORT)] == []
+
+
+def test_importing_listing_and_a_cpu_call_load_no_backend_and_leave_cuda_alone():
+    run = python(
+        "-c",
+        """
+import sys, torch
+before = set(sys.modules)
+import kernelcat
+assert all(kernelcat.get_kernel(spec.op) for spec in kernelcat.list_kernels())
+assert not [name for name in sys.modules if name.startswith("kernelcat.ops.") and ".cases." in name]
+part = torch.ones(1, 1, 8), torch.zeros(1, 1)
+merge = kernelcat.get_kernel("attention.merge_state_triton")
+merge(*part, *part), merge.explain(*part, *part), merge.can_use(*part, *part)
+lazy = ("triton", "flashinfer", "kernelcat.kernels", "typer", "rich", "torch._dynamo")
+print(sorted(name for name in set(sys.modules) - before if name.startswith(lazy)), torch.cuda.is_initialized())
+""",
+    )
+    assert run.stdout == "[] False\n", run.stderr
+
+
+def test_every_op_runs_on_the_cpu_without_triton_or_flashinfer():
+    run = python(
+        "-c",
+        """
+import sys
+sys.modules["triton"] = sys.modules["flashinfer"] = None
+import torch, kernelcat
+from kernelcat.ops.cases import cases_of
+from kernelcat.ops.catalog import CATALOG
+for op in CATALOG.ops():
+    kernelcat.get_kernel(op.name)(**cases_of(op).make(None, "cpu")[0])
+part = torch.ones(1, 1, 8), torch.zeros(1, 1)
+print(kernelcat.get_kernel("attention.merge_state_triton", "triton").explain(*part, *part))
+""",
+        TRITON_INTERPRET="1",
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert run.returncode == 0, run.stderr
+    assert "import of triton halted" in run.stdout or "triton>=3.6, which is not installed" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("version", "requirement", "reason"),
+    [
+        ("1.10.0", ">=1.9", None),
+        ("1.10.0", ">=1.2,<1.9", "but 1.10.0 is installed"),
+        ("2.1.0.dev3+git5", ">=2", None),
+        ("2.0.0+cu130", "==2.0.0", None),
+        ("1.0", ">=2; python_version < '3'", None),
+        ("1.0", ">=2; python_version >= '3'", "but 1.0 is installed"),
+        ("unknown", ">=1", "but unknown is installed"),
+        (None, ">=1", "which is not installed"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::kernelcat.FallbackWarning")
+def test_requirements_are_read_from_metadata_alone(world, tmp_path, monkeypatch, version, requirement, reason):
+    name = tmp_path.name
+    (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    if version:
+        (tmp_path / f"{name}-0.dist-info").mkdir()
+        (tmp_path / f"{name}-0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    world.add(requires=[name + requirement])
+    assert world.kernel()(X) == ("reference" if reason else "triton")
+    assert reason is None or reason in world.kernel().explain(X)
