@@ -13,6 +13,7 @@ from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
 
 # Positions are 32-bit, and none is this far from another.
 _WIDEST_WINDOW = 2**30
+_NO_TABLE = ragged.Table()
 
 
 def _launcher(split: bool) -> Callable[..., None]:
@@ -51,7 +52,7 @@ def _launcher(split: bool) -> Callable[..., None]:
         cached, dims = arguments.cache(q_extend, k_buffer, v_buffer, kv_indices)
         scale = float(sm_scale or dims.head_dim**-0.5)
         window = min(int(sliding_window_size), _WIDEST_WINDOW) if sliding_window_size > 0 else None
-        table = None
+        table = _NO_TABLE
         if custom_mask is not None and mask_indptr is not None:
             skipped = window_kv_offsets.contiguous() if window and window_kv_offsets is not None else None
             table = ragged.Table(custom_mask.contiguous(), mask_indptr.contiguous(), skipped)
@@ -60,10 +61,10 @@ def _launcher(split: bool) -> Callable[..., None]:
             q_offsets=qo_indptr.contiguous(),
             kv_offsets=kv_indptr.contiguous(),
             cached=None if skip_prefix else cached,
-            cached_scale=scale * float(k_scale),
+            cached_scale=None if skip_prefix else scale * float(k_scale),
             v_scale=float(v_scale),
             fresh=None if skip_extend else Keys(heads(k_extend), heads(v_extend), None),
-            fresh_scale=scale,
+            fresh_scale=None if skip_extend else scale,
             scoring=arguments.scoring(logit_cap, xai_temperature_len, score_mod, aux_tensors),
             window=window,
             table=table,
@@ -74,8 +75,8 @@ def _launcher(split: bool) -> Callable[..., None]:
             ragged,
             positive_scale=bool(scale > 0 and k_scale > 0),
             score_mod=score_mod,
-            causal=bool(is_causal) and table is None,
-            masked_prefix=table is not None and not skip_prefix_custom_mask,
+            causal=bool(is_causal) and custom_mask is None,
+            masked_prefix=custom_mask is not None and not skip_prefix_custom_mask,
         )
         out, batch, tokens = destination(o_extend, sinks, lse_extend), qo_indptr.numel() - 1, q_extend.shape[0]
         if split:

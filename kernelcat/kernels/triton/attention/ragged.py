@@ -18,16 +18,17 @@ from kernelcat.kernels.triton.attention.sweep import sweep
 class Table(NamedTuple):
     """A custom mask: each request's offset into it, and how many leading columns each row has for unlisted keys."""
 
-    entries: tl.tensor
-    offsets: tl.tensor
-    skipped: tl.tensor
+    entries: tl.tensor = None
+    offsets: tl.tensor = None
+    skipped: tl.tensor = None
 
 
 class Ragged(NamedTuple):
     """Whatever a call does not have is None.
 
     Without `q_offsets`, request `b` is row `b`, and its own key is the last cached one. Without `q_lengths`, a request
-    ends where the next begins. The scales `cached_scale` and `fresh_scale` multiply dot products.
+    ends where the next begins. `cached_scale` and `fresh_scale` multiply dot products, and are None with their
+    keys: Triton cannot compare with None a tuple that holds one.
     """
 
     q: Heads
@@ -41,7 +42,7 @@ class Ragged(NamedTuple):
     fresh_scale: tl.tensor = None
     scoring: Scoring = Scoring()
     window: tl.tensor = None
-    table: Table | None = None
+    table: Table = Table()
 
 
 @triton.jit
@@ -64,7 +65,7 @@ def _prefix(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, 
     else:
         origin = tl.load(p.kv_offsets + request, live, 0)
         length = (tl.load(p.kv_offsets + request + 1, live, 0) - origin).to(tl.int32)
-        if p.cached is None:
+        if p.cached_scale is None:
             return origin, length, length
         elif p.window is None:
             return origin, length, length * 0
@@ -77,7 +78,7 @@ def sizes(p: Ragged, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tu
     first_row, tokens = _queries(p, request, live)
     _, length, oldest = _prefix(p, request, live)
     tiles = tl.cdiv(length - oldest, C.keys)
-    if p.fresh is not None:
+    if p.fresh_scale is not None:
         tiles += tl.cdiv(tokens, C.keys)
     return first_row, tokens, tiles
 
@@ -99,16 +100,16 @@ def body(
     query, state = load_query(p.q, rows, C), empty_state(C)
     unmasked = Mask(length - 1 if p.q_offsets is None else length, p.window, None)
     masked = unmasked
-    if p.table is not None:
+    if p.table.entries is not None:
         masked = Mask(length, p.window, _table_rows(p.table, request, rows, length + tokens))
 
-    if p.cached is not None:
+    if p.cached_scale is not None:
         span = Span(origin, 0, oldest + first_tile * C.keys, tl.minimum(oldest + last_tile * C.keys, length))
         wide = for_keys(query, p.cached.k.base.dtype.element_ty)
         mask = masked if C.masked_prefix else unmasked
         state = sweep(state, wide, rows, p.cached, span, mask, p.cached_scale, p.scoring, read_rows, False, C)
         state = scale_values(state, p.v_scale)
-    if p.fresh is not None:
+    if p.fresh_scale is not None:
         before = tl.cdiv(length - oldest, C.keys)
         lo, hi = tl.maximum(first_tile - before, 0) * C.keys, tl.minimum((last_tile - before) * C.keys, tokens)
         span = Span(first_row, length, lo, hi)

@@ -13,7 +13,7 @@ from kernelcat.kernels.triton.lse import LN2, NEG_INF, pivot, reciprocal
 class State(NamedTuple):
     """For each row: the largest score so far (in units of ln 2), and the weighted values and weights relative to it."""
 
-    values: tl.tensor
+    acc: tl.tensor
     top: tl.tensor
     mass: tl.tensor
 
@@ -40,16 +40,16 @@ def absorb(state: State, s: tl.tensor, factor: tl.tensor, v: tl.tensor) -> State
     shift = pivot(top)
     weights = tl.exp2(s * factor[:, None] - shift[:, None])
     shrink = tl.exp2(state.top - shift)
-    values = product(weights.to(v.dtype), v, state.values * shrink[:, None])
+    values = product(weights.to(v.dtype), v, state.acc * shrink[:, None])
     return State(values, top, state.mass * shrink + tl.sum(weights, 1))
 
 
 @triton.jit
 def scale_values(state: State, factor: tl.tensor) -> State:
-    return State(state.values * factor, state.top, state.mass)
+    return State(state.acc * factor, state.top, state.mass)
 
 
 @triton.jit
 def normalise(state: State) -> tuple[tl.tensor, tl.tensor]:
     """The output and the natural-log LSE: 0 and -inf for a row that saw no key."""
-    return state.values * reciprocal(state.mass)[:, None], (state.top + tl.log2(state.mass)) * LN2
+    return state.acc * reciprocal(state.mass)[:, None], (state.top + tl.log2(state.mass)) * LN2
