@@ -51,7 +51,12 @@ class Plan:
         main, tail = options.pop("split", None) or tiles.split_width(dims.head_dim)
         v_tile = tiles.padded(dims.v_dim)
         shared_kv = dims.shared_kv and v_tile == tiles.padded(main) and dims.v_dim <= main
-        widths = tiles.Widths(tiles.padded(main), tail and tiles.padded(tail), v_tile, *dims[4:6], shared_kv)
+        main_tile, tail_tile = tiles.padded(main), tail and tiles.padded(tail)
+        # New tokens' keys come in the queries' dtype, with values of their own.
+        row_bytes = (main_tile + tail_tile + v_tile) * dims.q_bytes
+        if self._one_token:
+            row_bytes = (main_tile + tail_tile + v_tile * (not shared_kv)) * dims.kv_bytes
+        widths = tiles.Widths(main_tile + tail_tile, v_tile, dims.q_bytes, dims.kv_bytes, row_bytes)
         result = {
             "kv_heads": dims.kv_heads,
             "group": self._group,
@@ -62,16 +67,25 @@ class Plan:
         }
         keys = {
             "main_width": main,
-            "main": widths.main,
+            "main": main_tile,
             "tail_width": tail,
-            "tail": widths.tail,
+            "tail": tail_tile,
             "shared_kv": shared_kv,
         }
 
         def launch_options(tile: tiles.Tile) -> dict[str, Any]:
-            fixed = constants(**result, **keys, **options, rows=tile.rows, keys=tile.keys, style=tile.style)
+            fixed = constants(
+                **result,
+                **keys,
+                **options,
+                rows=tile.rows,
+                keys=tile.keys,
+                ahead=tile.ahead,
+                one_loop=tile.one_loop,
+                edge_stages=tile.edge_stages,
+            )
             limit = {"maxnreg": tile.registers} if tile.registers else {}
-            return {"C": fixed, "num_warps": tile.warps, "num_stages": tile.stages, **limit}
+            return {"C": fixed, "num_warps": tile.warps, "num_stages": 1, **limit}
 
         self._key_tile = tiles.key_tile(self._gpu, widths, self._group if self._one_token else 64)
         self._query_tile = self._key_tile if self._one_token else tiles.query_tile(self._gpu, widths)

@@ -106,12 +106,13 @@ def body(
     if p.cached_scale is not None:
         span = Span(origin, 0, oldest + first_tile * C.keys, tl.minimum(oldest + last_tile * C.keys, length))
         wide = for_keys(query, p.cached.k.base.dtype.element_ty)
+        LEVELS: tl.constexpr = 1 if p.cached.slots is None else 2
         mask = masked if C.masked_prefix else unmasked
-        state = sweep(state, wide, rows, p.cached, span, mask, p.cached_scale, p.scoring, read_rows, False, C)
+        state = sweep(state, wide, rows, p.cached, span, mask, p.cached_scale, p.scoring, read_rows, LEVELS, False, C)
         state = scale_values(state, p.v_scale)
     if p.fresh_scale is not None:
         before = tl.cdiv(length - oldest, C.keys)
         lo, hi = tl.maximum(first_tile - before, 0) * C.keys, tl.minimum((last_tile - before) * C.keys, tokens)
         span = Span(first_row, length, lo, hi)
-        state = sweep(state, query, rows, p.fresh, span, masked, p.fresh_scale, p.scoring, read_rows, C.causal, C)
+        state = sweep(state, query, rows, p.fresh, span, masked, p.fresh_scale, p.scoring, read_rows, 1, C.causal, C)
     return state

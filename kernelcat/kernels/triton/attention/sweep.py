@@ -19,7 +19,6 @@ def _step(
     state: State,
     fixed: tl.tuple,
     start: tl.tensor,
-    edge: tl.tensor,
     READ: tl.constexpr,
     CAUSAL: tl.constexpr,
     EDGE: tl.constexpr,
@@ -38,10 +37,7 @@ def _step(
     kv_pos = span.position + j
     seen = visible(rows, kv_pos, present, mask, CAUSAL)
     s, factor = score(dots, scale * query.gain, scoring, rows, mask.position + rows.token, kv_pos, seen, C)
-    if edge is not None:
-        if edge:
-            s = tl.where(visible(rows, kv_pos, present, mask, CAUSAL), s, NEG_INF)
-    elif EDGE:
+    if EDGE:
         s = tl.where(seen, s, NEG_INF)
     return absorb(state, s, factor, widen(v, DTYPE))
 
@@ -57,26 +53,29 @@ def sweep(
     scale: tl.tensor,
     scoring: Scoring,
     READ: tl.constexpr,
+    LEVELS: tl.constexpr,
     CAUSAL: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
-    """Add a span's keys to `state`. Tiles outside the window or above the diagonal are never visited."""
+    """Add a span's keys to `state`. Tiles outside the window or above the diagonal are never visited.
+
+    `READ` is a reader (see `keys`), which makes `LEVELS` dependent loads in turn: 1 for consecutive rows, 2 for a list.
+    """
     lo, hi, clear_lo, clear_hi = key_bounds(rows, span, mask, CAUSAL)
     fixed = (query, rows, keys, Span(span.origin, span.position, lo, hi), mask, scale, scoring)
-    if C.style == 0 or mask.table is not None:
-        for start in range(lo, hi, C.keys):
-            state = _step(state, fixed, start, None, READ, CAUSAL, True, C)
-    elif C.style == 2:
-        for start in range(lo, hi, C.keys):
-            state = _step(state, fixed, start, (start < clear_lo) | (start + C.keys > clear_hi), READ, CAUSAL, True, C)
+    # Triton divides a loop's stages between the levels of its loads.
+    STAGES: tl.constexpr = C.ahead * LEVELS + 1
+    if C.one_loop or mask.table is not None:
+        for start in tl.range(lo, hi, C.keys, num_stages=STAGES):
+            state = _step(state, fixed, start, READ, CAUSAL, True, C)
     else:
         # The tiles that every row sees whole need no masks. One further loop takes the edges on both sides of them.
         tiles = tl.cdiv(tl.maximum(hi - lo, 0), C.keys)
         before = tl.minimum(tl.cdiv(clear_lo - lo, C.keys), tiles)
         clear = tl.maximum((clear_hi - lo) // C.keys - before, 0)
-        for tile in range(before, before + clear):
-            state = _step(state, fixed, lo + tile * C.keys, None, READ, CAUSAL, False, C)
-        for edge in range(tiles - clear):
+        for tile in tl.range(before, before + clear, num_stages=STAGES):
+            state = _step(state, fixed, lo + tile * C.keys, READ, CAUSAL, False, C)
+        for edge in tl.range(tiles - clear, num_stages=C.edge_stages):
             start = lo + tl.where(edge < before, edge, edge + clear) * C.keys
-            state = _step(state, fixed, start, None, READ, CAUSAL, True, C)
+            state = _step(state, fixed, start, READ, CAUSAL, True, C)
     return state

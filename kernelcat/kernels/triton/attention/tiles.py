@@ -9,24 +9,26 @@ from kernelcat.kernels.triton.launch import next_power_of_2
 
 
 class Widths(NamedTuple):
-    """The padded widths of a tile, and the bytes of one element of the queries and of the stored keys."""
+    """Padded widths, and bytes: of an element of the queries, of a cached one, and of a row of K and V as loaded."""
 
-    main: int
-    tail: int
+    keys: int
     values: int
     q_bytes: int
     kv_bytes: int
-    shared_kv: bool
+    row_bytes: int
 
 
 class Tile(NamedTuple):
+    """Rows of queries by keys. The loads of `ahead` tiles of keys are in flight while one is used."""
+
     rows: int
     keys: int
     warps: int
-    stages: int
-    style: int = 0
-    resident: int = 8
+    ahead: int
+    one_loop: bool = True
+    resident: int = 16
     registers: int | None = None
+    edge_stages: int = 1
 
 
 def padded(width: int) -> int:
@@ -40,15 +42,43 @@ def split_width(width: int) -> tuple[int, int]:
     return (main, width - main) if main >= 32 and padded(width - main) < main else (width, 0)
 
 
+def _shared_bytes(tile: Tile, gpu: Gpu, widths: Widths) -> int:
+    """An upper estimate. Hopper and sm100 multiply straight from shared memory, which takes one more buffer."""
+    in_place = gpu.sm // 10 in (9, 10, 11) and tile.rows >= 64
+    buffers = max(tile.ahead + in_place, 1) * tile.keys * (widths.row_bytes + 8)
+    widened = tile.keys * widths.keys * widths.q_bytes if in_place and widths.kv_bytes == 1 else 0
+    return tile.rows * (widths.keys * widths.q_bytes + 4 * tile.keys * (not in_place)) + buffers + widened
+
+
+def _fitted(tile: Tile, gpu: Gpu, widths: Widths) -> Tile:
+    """Shrink a tile until it fits in shared memory, giving up first what matters least."""
+    for field, least in (
+        ("keys", 64),
+        ("ahead", 1),
+        ("keys", 32),
+        ("rows", 64),
+        ("rows", 16),
+        ("keys", 16),
+        ("ahead", 0),
+    ):
+        while getattr(tile, field) > least and _shared_bytes(tile, gpu, widths) > gpu.shared_bytes:
+            tile = tile._replace(**{field: getattr(tile, field) // 2})
+    return tile._replace(warps=min(tile.warps, 4)) if tile.rows * widths.values <= 64 * 128 else tile
+
+
 def query_tile(gpu: Gpu, widths: Widths) -> Tile:
-    if widths.q_bytes == 4 or widths.values > 256:
-        return Tile(16, 16, 4, 1)
-    return Tile(128, 64, 8, 3, 1)
+    """For many queries, where the matrix units are the limit."""
+    if widths.q_bytes == 4:
+        return _fitted(Tile(32, 32, 4, 0), gpu, widths)
+    if widths.values > 256:
+        return _fitted(Tile(32, 32, 8, 1), gpu, widths)
+    return _fitted(Tile(128, 64, 8, 2, one_loop=False), gpu, widths)
 
 
 def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
+    """For requests of about `rows` rows, where reading the keys is the limit."""
     if widths.q_bytes == 4:
-        return Tile(16, 16, 4, 1)
+        return _fitted(Tile(16, 32, 4, 0), gpu, widths)
     if widths.values > 256:
-        return Tile(16, 32, 4, 3)
-    return Tile(min(padded(rows), 64), 64, 4, 3)
+        return _fitted(Tile(min(padded(rows), 32), 32, 4 if rows <= 16 else 8, 2), gpu, widths)
+    return _fitted(Tile(min(padded(rows), 64), 64, 4, 1), gpu, widths)
