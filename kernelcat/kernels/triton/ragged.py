@@ -60,19 +60,25 @@ def row_splits(device: torch.device, rows: int, tiles: int) -> int:
     return max(min(tiles, max(wanted, _LEAST_SPLITS)), 1)
 
 
-def token_spans(device: torch.device, tokens: int, tile: int) -> tuple[int, int]:
-    """Cut packed tokens into runs of whole tiles, one a program. Returns their number and their length.
+def token_programs(device: torch.device, tokens: int, tile: int) -> int:
+    """How many programs take turns at the tiles of a packed batch, finding their requests with `locate`.
 
-    Each program scans the requests before its run, so a bound on their number keeps the work linear in the batch.
+    Each of them scans the requests once, so a bound on their number keeps the work linear in the batch.
     """
-    span = tile * max(cdiv(tokens, tile * gpu_of(device).sm_count * _PROGRAMS_PER_SM), 1)
-    return cdiv(tokens, span), span
+    return min(cdiv(tokens, tile), gpu_of(device).sm_count * _PROGRAMS_PER_SM)
 
 
 @triton.jit
 def read(source: Vector, index: tl.tensor, live: tl.tensor = True) -> tl.tensor:
     """`source[index]` as int64, or 0 where not `live`."""
     return tl.load(source.base + tl.cast(index, tl.int64) * source.stride, live, other=0).to(tl.int64)
+
+
+@triton.jit
+def read_plus(source: tl.tuple, index: tl.tensor, live: tl.tensor = True) -> tl.tensor:
+    """Like `read`, of a vector and a number that is added to each of its entries."""
+    values, added = source
+    return tl.where(live, read(values, index, live) + added, 0)
 
 
 @triton.jit

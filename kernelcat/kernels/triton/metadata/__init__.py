@@ -1,0 +1,1 @@
+"""Kernels for lengths, offsets, positions and page tables."""

@@ -1,0 +1,228 @@
+"""One kernel for the metadata of every kind of DSA step.
+
+Each request ends in some queries: one in decode, a fixed number in verify, a number of its own in draft extend. One
+program scans the requests, one scans the queries, and the others share the queries' table rows.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.metadata.pages import copy_pages, tile_for
+from kernelcat.kernels.triton.ragged import (
+    Table,
+    Vector,
+    cells,
+    first_cursor,
+    locate,
+    read,
+    read_plus,
+    row_splits,
+    table,
+    token_programs,
+    vector,
+    write,
+    write_scan,
+)
+
+_QUERY_TILE = tl.constexpr(256)
+
+
+class _Outputs(NamedTuple):
+    """Those that an op lacks are None."""
+
+    lengths: Any
+    offsets: Any
+    slots: Any
+    visible: Any
+    selected: Any
+    selected_offsets: Any
+    pages: Any
+    context_lens: Any
+
+
+@triton.jit
+def _find(
+    new_lens: Vector, each: tl.tensor, count: tl.tensor, cursor: tl.tuple, first: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
+    """Like `locate`; without `new_lens`, every request has `each` queries."""
+    if new_lens is None:
+        query = first + tl.arange(0, TILE)
+        return query // each, query % each, cursor
+    else:
+        return locate(read, new_lens, count, cursor, first, TILE)
+
+
+@triton.jit
+def _write_query_lengths(
+    out: _Outputs,
+    lengths: tl.tuple,
+    new_lens: Vector,
+    each: tl.tensor,
+    count: tl.tensor,
+    queries: tl.tensor,
+    topk: tl.tensor,
+) -> None:
+    cursor, before = first_cursor(), tl.cast(0, tl.int32)
+    for first in range(0, queries + 1, _QUERY_TILE):
+        query = first + tl.arange(0, _QUERY_TILE)
+        owner, place, cursor = _find(new_lens, each, count, cursor, first, _QUERY_TILE)
+        live = (query < queries) & (owner < count)
+        length = read_plus(lengths, owner, live)
+        if new_lens is None:
+            cached = length - each
+        else:
+            cached = length - read(new_lens, owner, live)
+        visible = tl.where(live, tl.maximum(cached + place + 1, 0), 0)
+        selected = tl.minimum(visible, topk).to(tl.int32)
+        if out.visible is not None:
+            write(out.visible, query, visible, live)
+        if out.context_lens is not None:
+            tl.store(cells(out.context_lens, owner, place), length, live)
+        write(out.selected, query, selected, live)
+        write(out.selected_offsets, query, before + tl.cumsum(selected, 0) - selected, query <= queries)
+        before += tl.sum(selected, 0)
+
+
+@triton.jit(do_not_specialize=["each", "added", "count", "queries", "width", "topk"])
+def _dsa_step(
+    out: _Outputs,
+    req_to_token: Table,
+    pool_rows: Vector,
+    seq_lens: Vector,
+    new_lens: Vector,
+    each: tl.tensor,
+    added: tl.tensor,
+    count: tl.tensor,
+    queries: tl.tensor,
+    width: tl.tensor,
+    topk: tl.tensor,
+    PAGE: tl.constexpr,
+    SLOT_TILE: tl.constexpr,
+    PAGE_TILE: tl.constexpr,
+) -> None:
+    if tl.program_id(0) == 0:
+        if tl.program_id(1) == 0:
+            _write_query_lengths(out, (seq_lens, added), new_lens, each, count, queries, topk)
+    elif tl.program_id(0) == 1:
+        if tl.program_id(1) == 0:
+            write_scan(out.offsets, out.lengths, read_plus, (seq_lens, added), count, count)
+    else:
+        cursor = first_cursor()
+        for query in range(tl.program_id(0) - 2, queries, tl.num_programs(0) - 2):
+            owners, _, cursor = _find(new_lens, each, count, cursor, query, 1)
+            owner = tl.max(owners, 0)
+            pool_row = read(pool_rows, owner, owner < count)
+            used = tl.minimum(read_plus((seq_lens, added), owner, owner < count), width)
+            if out.slots is not None:
+                copy_pages(out.slots, query, 0, req_to_token, pool_row, 0, used, 1, SLOT_TILE)
+            if out.pages is not None:
+                pages = tl.cdiv(used, PAGE)
+                copy_pages(out.pages, query, 0, req_to_token, pool_row, 0, pages, PAGE, PAGE_TILE, LAST_FIRST=True)
+
+
+def _refresh(
+    a: dict[str, Any], queries: int, width: int, *, each: int = 0, added: int = 0, new_lens: Tensor | None = None
+) -> None:
+    """`a` holds a launcher's arguments. Requests are `added` longer than `seq_lens` says."""
+    device, page, queries, width = a["seq_lens"].device, int(a["real_page_size"]), int(queries), int(width)
+    out = _Outputs(
+        vector(a["cache_seqlens"]),
+        vector(a["cu_seqlens_k"]),
+        table(a["page_table_1"]),
+        vector(a.get("seqlens_expanded")),
+        vector(a["dsa_cache_seqlens"]),
+        vector(a["dsa_cu_seqlens_k"]),
+        table(a["real_page_table"]) if page > 1 else None,
+        table(a.get("paged_mqa_ctx_lens_2d")),
+    )
+    slot_tile, page_tile = tile_for(1), tile_for(page)
+    programs = token_programs(device, queries, 1)
+    tiles = cdiv(width, page * page_tile if out.slots is None else slot_tile)
+    launch(
+        _dsa_step,
+        (2 + programs, row_splits(device, programs, tiles)),
+        device,
+        out,
+        table(a["req_to_token"]),
+        vector(a["req_pool_indices"]),
+        vector(a["seq_lens"]),
+        vector(new_lens),
+        int(each),
+        int(added),
+        int(a["bs"]),
+        queries,
+        width,
+        int(a["dsa_index_topk"]),
+        page,
+        slot_tile,
+        page_tile,
+    )
+
+
+def fused_dsa_decode_metadata(
+    seq_lens: Tensor,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    cache_seqlens: Tensor,
+    cu_seqlens_k: Tensor,
+    page_table_1: Tensor | None,
+    dsa_cache_seqlens: Tensor,
+    dsa_cu_seqlens_k: Tensor,
+    real_page_table: Tensor | None,
+    bs: int,
+    max_len: int,
+    dsa_index_topk: int,
+    real_page_size: int,
+) -> None:
+    _refresh(locals(), bs, max_len, each=1)
+
+
+def fused_dsa_target_verify_metadata(
+    seq_lens: Tensor,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    cache_seqlens: Tensor,
+    cu_seqlens_k: Tensor,
+    page_table_1: Tensor | None,
+    seqlens_expanded: Tensor,
+    dsa_cache_seqlens: Tensor,
+    dsa_cu_seqlens_k: Tensor,
+    real_page_table: Tensor | None,
+    bs: int,
+    max_seqlen_k: int,
+    dsa_index_topk: int,
+    real_page_size: int,
+    next_n: int,
+    paged_mqa_ctx_lens_2d: Tensor | None = None,
+) -> None:
+    _refresh(locals(), bs * next_n, max_seqlen_k, each=next_n, added=next_n)
+
+
+def fused_dsa_draft_extend_metadata(
+    seq_lens: Tensor,
+    extend_seq_lens: Tensor,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    cache_seqlens: Tensor,
+    cu_seqlens_k: Tensor,
+    page_table_1: Tensor | None,
+    seqlens_expanded: Tensor,
+    dsa_cache_seqlens: Tensor,
+    dsa_cu_seqlens_k: Tensor,
+    real_page_table: Tensor | None,
+    bs: int,
+    total_len: int,
+    max_seqlen_k: int,
+    dsa_index_topk: int,
+    real_page_size: int,
+    max_extend_len: int,
+    max_total_len: int,
+    static_extend_len: bool = False,
+) -> None:
+    _refresh(locals(), total_len, max_seqlen_k, new_lens=extend_seq_lens)

@@ -1,0 +1,80 @@
+"""Each request's number of KV splits, from two passes over the lengths."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.ragged import (
+    Vector,
+    read,
+    vector,
+    write,
+)
+
+_TILE = 512
+_INT32_MAX = 2**31 - 1
+
+
+@triton.jit
+def _chunks(length: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """`cdiv` of positive values that cannot overflow."""
+    return (length - 1) // chunk + 1
+
+
+@triton.jit(do_not_specialize=["count", "work", "most", "cores"])
+def _kv_splits(
+    out: Vector,
+    seq_lens: Vector,
+    count: tl.tensor,
+    work: tl.tensor,
+    most: tl.tensor,
+    cores: tl.tensor,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    longs, shorts = tl.full([TILE], 1, tl.int32), tl.full([TILE], 2**31 - 1, tl.int32)
+    for first in range(0, count, TILE):
+        request = tl.minimum(first + tl.arange(0, TILE), count - 1)
+        length = tl.maximum(read(seq_lens, request), 1).to(tl.int32)
+        longs, shorts = tl.maximum(longs, length), tl.minimum(shorts, length)
+    longest, shortest = tl.max(longs, 0), tl.min(shorts, 0)
+    even = 8 * longest.to(tl.int64) < 10 * shortest.to(tl.int64)
+    to_balance = tl.where(even, 1, _chunks(longest, shortest))
+    # Rounded from float64, the logarithm is the same float32 on every device.
+    growth = tl.maximum(tl.log2((longest.to(tl.float32) * (1 / 64)).to(tl.float64)).to(tl.float32), 1.0)
+    to_occupy = _chunks((cores * growth).to(tl.int32), work)
+    chunk = _chunks(longest, tl.minimum(tl.maximum(to_balance, to_occupy), most))
+    for first in range(0, count * GROUP, TILE):
+        row = first + tl.arange(0, TILE)
+        live = row < count * GROUP
+        write(out, row, _chunks(tl.maximum(read(seq_lens, row // GROUP, live), 1).to(tl.int32), chunk), live)
+
+
+def get_num_kv_splits_triton(
+    num_kv_splits_ptr: Tensor,
+    seq_lens_ptr: Tensor,
+    num_seq: int,
+    num_group: int,
+    num_head: int,
+    num_kv_head: int,
+    max_kv_splits: int,
+    device_core_count: int,
+    MAX_NUM_SEQ: int,
+) -> None:
+    work = int(num_seq) * int(num_group) * cdiv(int(num_head), min(16, int(num_head // num_kv_head)))
+    launch(
+        _kv_splits,
+        (1 if num_seq else 0,),
+        seq_lens_ptr.device,
+        vector(num_kv_splits_ptr),
+        vector(seq_lens_ptr),
+        int(num_seq),
+        min(work, _INT32_MAX),
+        int(max_kv_splits),
+        int(device_core_count),
+        int(num_group),
+        _TILE,
+    )

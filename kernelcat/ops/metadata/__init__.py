@@ -1,0 +1,1 @@
+"""Integer bookkeeping round attention: lengths, offsets, positions and page tables."""

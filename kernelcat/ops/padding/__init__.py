@@ -1,0 +1,1 @@
+"""Moving rows between packed and padded batches."""
