@@ -1,0 +1,38 @@
+# Every target first sets up .venv. With `VENV=` it uses the current environment and installs nothing.
+# ARGS goes to the example or to pytest: make test ARGS="-k decode"
+PYTHON ?= python3
+VENV ?= .venv
+
+RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+READY := $(if $(VENV),$(VENV)/.ready)
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: help setup demo test lint
+
+help:
+	@echo "make demo    run a language model on the kernels, and compare it with transformers"
+	@echo "make test    run the tests: on the GPU, or without one in Triton's interpreter"
+	@echo "make lint    run ruff and mypy"
+	@echo "make setup   only set up $(VENV)"
+
+setup: $(READY)
+
+demo: setup
+	$(RUN) examples/generate.py --compare $(ARGS)
+
+test: setup
+	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: setup
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+# A CUDA build of PyTorch brings its own Triton. Beside a CPU build, take the oldest that is supported.
+$(VENV)/.ready: pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Needs Python 3.10+; set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install -r requirements-dev.txt
+	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install "triton==3.6.0; sys_platform == 'linux'"
+	$(RUN) -m pip install -e .
+	touch $@
