@@ -1,0 +1,82 @@
+"""Merges of partial attention results, on FlashInfer's cascade kernels."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from kernelcat.kernels.cuda.layout import packed
+from kernelcat.kernels.cuda.paged import LN2
+
+# FlashInfer gives a token one thread block, which overflows with many heads. Rows are independent, so they are
+# regrouped into tokens of at most this many.
+_ROWS_PER_BLOCK = 8
+
+
+def _relative_lses(lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Natural-log LSEs `[parts, ...]` as base-2 distances below their maximum, and that maximum.
+
+    Empty parts become -inf. Changing the base of a large LSE directly would round away the digits that set the weights.
+    """
+    lses = lses.masked_fill(lses.isinf(), -torch.inf)
+    top = lses.amax(0).nan_to_num_(torch.nan, neginf=0)
+    return lses.sub_(top).div_(LN2), top
+
+
+def merge_pair(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """New merged outputs `[T, H, D]` and natural-log LSEs. An empty side's output must be finite."""
+    import flashinfer
+
+    lses, top = _relative_lses(torch.stack([a_lse, b_lse]))
+    group = math.gcd(top.numel(), _ROWS_PER_BLOCK)
+    lses = lses.reshape(2, -1, group).contiguous()
+    first, second = (packed(side).view(-1, group, side.shape[2]) for side in (a, b))
+    merged, lse = flashinfer.merge_state(first, lses[0], second, lses[1])
+    return merged.view(a.shape), lse.view(top.shape).mul_(LN2).add_(top)
+
+
+def _delivered(merged: Tensor, lse: Tensor, output: Tensor | None, output_lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    return merged if output is None else output.copy_(merged), lse if output_lse is None else output_lse.copy_(lse)
+
+
+def _empty_state(like: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    return like.new_zeros(shape), like.new_full(shape[:2], -torch.inf, dtype=torch.float32)
+
+
+def merge_state(
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
+    output: Tensor | None = None,
+    output_lse: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if not prefix_output.numel():
+        return _delivered(*_empty_state(prefix_output, prefix_output.shape), output, output_lse)
+    # FlashInfer multiplies an empty side by 0, which keeps its NaN.
+    prefix = prefix_output.masked_fill(prefix_lse.isinf()[..., None], 0)
+    suffix = suffix_output.masked_fill(suffix_lse.isinf()[..., None], 0)
+    return _delivered(*merge_pair(prefix, prefix_lse, suffix, suffix_lse), output, output_lse)
+
+
+def merge_states(
+    outputs: Tensor, lses: Tensor, *, output: Tensor | None = None, output_lse: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    import flashinfer
+
+    if not outputs.numel():
+        return _delivered(*_empty_state(outputs, outputs.shape[1:]), output, output_lse)
+    group = math.gcd(outputs.shape[2], _ROWS_PER_BLOCK)
+
+    def regrouped(parts: Tensor) -> Tensor:
+        """A packed copy of `[N, T, H, ...]` as `[T * H / group, N, group, ...]`."""
+        view = parts.unflatten(2, (-1, group)).movedim(0, 2)
+        return view.new_empty(view.shape).copy_(view).flatten(0, 1)
+
+    relative, top = _relative_lses(lses)
+    parts = regrouped(outputs).masked_fill_(regrouped(lses.isinf())[..., None], 0)
+    merged, lse = flashinfer.merge_states(parts, regrouped(relative))
+    lse = lse.view(top.shape).mul_(LN2).add_(top)
+    return _delivered(merged.view(outputs.shape[1:]), lse, output, output_lse)
