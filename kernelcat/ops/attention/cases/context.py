@@ -62,6 +62,7 @@ CASES = Cases(
         "long": {"lengths": (300,), "heads": 2, "kv_heads": 1, "head_dim": 128},
         "vision": {**_VISION, "heads": 2, "kv_heads": 2, "lengths": (140, 64), "dtype": torch.float16},
         "narrow_values": {"heads": 5, "kv_heads": 1, "head_dim": 192, "v_dim": 128},
+        "float16": {"dtype": torch.float16},
         "float32": {"dtype": torch.float32, "head_dim": 8},
         "no_sequences": {"lengths": ()},
     },
