@@ -1,0 +1,72 @@
+"""Calls that take the adapters' slower paths, which the ops' own cases do not reach."""
+
+import pytest
+import torch
+
+from kernelcat import list_kernels
+from kernelcat.inventory.verification import differences, expected_results, results_of
+from kernelcat.ops.cases import cases_of
+from kernelcat.ops.catalog import CATALOG
+from tests.support import case, pinned
+
+pytestmark = pytest.mark.gpu
+
+EXTEND, DECODE, CONTEXT = "extend_attention_fwd", "decode_attention_fwd", "context_attention_fwd"
+MLA = {"heads": 16, "kv_heads": 1, "head_dim": 576, "v_dim": 512, "shared": True}
+
+
+def check(name, change=lambda call: call, **parameters):
+    op = CATALOG.op(f"attention.{name}")
+    spec_name = "flashinfer_mla" if parameters.get("shared") else "flashinfer"
+    [spec] = [spec for spec in list_kernels(op.name, "cuda") if spec.name == spec_name]
+    cases, call = cases_of(op), change(case(name, **parameters))
+    got = results_of(op, cases, call, pinned(spec)(**call))
+    assert differences(op, cases, call, got, expected_results(op, cases, change(case(name, **parameters)))) == []
+
+
+def misaligned(call):
+    """The same shapes and strides, so the same choice of kernel, one element off a 16-byte boundary."""
+
+    def shifted(t):
+        return t.new_empty(t.numel() + 1)[1:].view(t.shape).copy_(t) if isinstance(t, torch.Tensor) else t
+
+    call = {name: shifted(value) for name, value in call.items()}
+    return call | {"v_buffer": call["k_buffer"][..., :512]} if call.get("has_mla") else call
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        (EXTEND, {}),
+        (EXTEND, {"kv_dtype": torch.float8_e4m3fn, "head_dim": 128}),
+        (EXTEND, {"sliding_window_size": 9}),
+        (DECODE, {}),
+        (DECODE, MLA),
+        (CONTEXT, {}),
+        ("merge_state_triton", {"out_dtype": torch.bfloat16}),
+        ("merge_states", {"out_dtype": torch.bfloat16}),
+        ("apply_rope", {"inplace": True}),
+    ],
+)
+def test_misaligned_tensors(name, parameters):
+    check(name, misaligned, **parameters)
+
+
+def test_offsets_need_not_start_at_zero():
+    check(EXTEND, lambda call: call | {name: call[name][1:] for name in ("qo_indptr", "kv_indptr")}, lse=True)
+
+
+@pytest.mark.parametrize("parameters", [{"skip_extend": True}, {"skip_extend": True, "skip_prefix": True}])
+def test_a_query_without_keys_gets_the_sink_as_its_lse(parameters):
+    check(EXTEND, sinks=True, lse=True, **parameters)
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_window_over_keys_long_enough_to_be_split(is_causal):
+    check(EXTEND, requests=((900, 700),), kv_heads=1, sliding_window_size=300, is_causal=is_causal, lse=True)
+
+
+@pytest.mark.parametrize("lengths", [(0, 70, 0, 3, 0), (0, 0), (5, 1, 300, 2, 9)])
+def test_mla_with_empty_requests_or_more_than_one_plan_holds(lengths, monkeypatch):
+    monkeypatch.setattr("kernelcat.kernels.cuda.mla._TILES_PER_PLAN", 2)
+    check(DECODE, **MLA, lengths=lengths)

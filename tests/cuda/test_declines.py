@@ -1,0 +1,47 @@
+"""What FlashInfer would drop or get wrong is declined, with a reason."""
+
+import pytest
+import torch
+
+from kernelcat import list_kernels
+from kernelcat.ops.catalog import CATALOG
+from kernelcat.registry.selector import Call, call_reasons
+from tests.support import case
+
+EXTEND, DECODE = "extend_attention_fwd", "decode_attention_fwd"
+
+
+def reasons(name, spec_name="flashinfer", **parameters):
+    op = CATALOG.op(f"attention.{name}")
+    [spec] = [spec for spec in list_kernels(op.name, "cuda") if spec.name == spec_name]
+    return "; ".join(call_reasons(spec, Call.of(op, op.bind((), case(name, device="meta", **parameters)))))
+
+
+@pytest.mark.parametrize(
+    ("op", "parameters", "reason"),
+    [
+        (EXTEND, {"mask": True}, "custom_mask"),
+        (EXTEND, {"xai_temperature_len": 8}, "xai_temperature"),
+        (EXTEND, {"sliding_window_size": 4, "k_scale": 0.5}, "with a window"),
+        (EXTEND, {"sliding_window_size": 4, "skip_extend": True}, "with a window"),
+        (EXTEND, {"k_scale": -1.0}, "positive scales"),
+        (EXTEND, {"spare_rows": 2**23}, "2^31 elements in q_extend"),
+        (DECODE, {"sm_scale": -0.1}, "positive scales"),
+        (DECODE, {"head_dim": 96}, "head dims among"),
+        (DECODE, {"out_dtype": torch.float32}, "not float32"),
+        (DECODE, {"kv_dtype": torch.float8_e4m3fn}, "for an fp8 cache"),
+        ("context_attention_fwd", {"sm_scale": 0.0}, "positive scales"),
+        ("merge_state_triton", {"out_dtype": torch.float16}, "one dtype"),
+        ("merge_state_triton", {"tokens": 2**23}, "2^31 elements"),
+    ],
+)
+def test_declines(op, parameters, reason):
+    assert reasons(op) == ""
+    assert reason in reasons(op, **parameters)
+
+
+def test_the_mla_kernel_needs_values_that_are_a_slice_of_the_keys():
+    dims = {"kv_heads": 1, "head_dim": 576, "v_dim": 512}
+    assert reasons(DECODE, "flashinfer_mla", **dims, shared=True) == ""
+    assert reasons(DECODE, "flashinfer_mla", **dims) == "needs has_mla and one KV head"
+    assert reasons(DECODE, "flashinfer_mla", **dims, shared=True, logit_cap=30.0) == "does not honour logit_cap"
