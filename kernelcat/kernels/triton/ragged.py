@@ -3,7 +3,8 @@
 A launcher wraps its tensors with `vector` and `table`. Every value read and every address formed is 64-bit.
 
 Scans take the requests' sizes as `SIZES(source, request, live)`, a jit function that gives 0 where `live` is false.
-For sizes that are stored in a vector, that function is `read` and `source` is the vector.
+For sizes that are stored in a vector, that function is `read` and `source` is the vector. It may also be a tuple of
+vectors, but of nothing else: Triton 3.6 loses a stride of 1 in a tuple that holds both tuples and plain values.
 """
 
 from __future__ import annotations
@@ -75,13 +76,6 @@ def read(source: Vector, index: tl.tensor, live: tl.tensor = True) -> tl.tensor:
 
 
 @triton.jit
-def read_plus(source: tl.tuple, index: tl.tensor, live: tl.tensor = True) -> tl.tensor:
-    """Like `read`, of a vector and a number that is added to each of its entries."""
-    values, added = source
-    return tl.where(live, read(values, index, live) + added, 0)
-
-
-@triton.jit
 def write(target: Vector, index: tl.tensor, value: tl.tensor, live: tl.tensor = True) -> None:
     tl.store(target.base + tl.cast(index, tl.int64) * target.stride, value, live)
 
@@ -95,13 +89,22 @@ def cells(source: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def write_scan(
-    offsets: Vector, sizes: Vector, SIZES: tl.constexpr, source: tl.tuple, count: tl.tensor, last: tl.tensor
+    offsets: Vector,
+    sizes: Vector,
+    SIZES: tl.constexpr,
+    source: tl.tuple,
+    count: tl.tensor,
+    last: tl.tensor,
+    added: tl.tensor = 0,
 ) -> None:
-    """In one program, write entries 0 to `last` of `[0, s0, s0 + s1, ...]`, and the `count` sizes unless None."""
+    """In one program, write entries 0 to `last` of `[0, s0, s0 + s1, ...]`, and the `count` sizes unless None.
+
+    Every size is first increased by `added`.
+    """
     before = tl.cast(0, tl.int64)
     for first in range(0, last + 1, _STEP):
         request = first + tl.arange(0, _STEP)
-        size = SIZES(source, request, request < count)
+        size = tl.where(request < count, SIZES(source, request, request < count) + added, 0)
         if sizes is not None:
             write(sizes, request, size, request < count)
         write(offsets, request, before + tl.cumsum(size, 0) - size, request <= last)

@@ -15,7 +15,6 @@ from kernelcat.kernels.triton.ragged import (
     Vector,
     cells,
     read,
-    read_plus,
     row_splits,
     table,
     vector,
@@ -42,7 +41,7 @@ def _decode_step(
     request = tl.program_id(0) - 1
     if request < 0:
         if tl.program_id(1) == 0:
-            write_scan(offsets, lengths, read_plus, (seq_lens, delta), count, count)
+            write_scan(offsets, lengths, read, seq_lens, count, count, delta)
     elif pages is not None:
         pool_row = read(pool_rows, request)
         used = tl.minimum(tl.cdiv(read(seq_lens, request) + delta, PAGE), most_pages)

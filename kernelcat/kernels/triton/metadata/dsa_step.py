@@ -6,7 +6,7 @@ program scans the requests, one scans the queries, and the others share the quer
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -21,7 +21,6 @@ from kernelcat.kernels.triton.ragged import (
     first_cursor,
     locate,
     read,
-    read_plus,
     row_splits,
     table,
     token_programs,
@@ -31,19 +30,6 @@ from kernelcat.kernels.triton.ragged import (
 )
 
 _QUERY_TILE = tl.constexpr(256)
-
-
-class _Outputs(NamedTuple):
-    """Those that an op lacks are None."""
-
-    lengths: Any
-    offsets: Any
-    slots: Any
-    visible: Any
-    selected: Any
-    selected_offsets: Any
-    pages: Any
-    context_lens: Any
 
 
 @triton.jit
@@ -60,10 +46,14 @@ def _find(
 
 @triton.jit
 def _write_query_lengths(
-    out: _Outputs,
-    lengths: tl.tuple,
+    visible_lens: Vector,
+    selected_lens: Vector,
+    selected_offsets: Vector,
+    context_lens: Table,
+    seq_lens: Vector,
     new_lens: Vector,
     each: tl.tensor,
+    added: tl.tensor,
     count: tl.tensor,
     queries: tl.tensor,
     topk: tl.tensor,
@@ -73,25 +63,32 @@ def _write_query_lengths(
         query = first + tl.arange(0, _QUERY_TILE)
         owner, place, cursor = _find(new_lens, each, count, cursor, first, _QUERY_TILE)
         live = (query < queries) & (owner < count)
-        length = read_plus(lengths, owner, live)
+        length = read(seq_lens, owner, live) + added
         if new_lens is None:
             cached = length - each
         else:
             cached = length - read(new_lens, owner, live)
         visible = tl.where(live, tl.maximum(cached + place + 1, 0), 0)
         selected = tl.minimum(visible, topk).to(tl.int32)
-        if out.visible is not None:
-            write(out.visible, query, visible, live)
-        if out.context_lens is not None:
-            tl.store(cells(out.context_lens, owner, place), length, live)
-        write(out.selected, query, selected, live)
-        write(out.selected_offsets, query, before + tl.cumsum(selected, 0) - selected, query <= queries)
+        if visible_lens is not None:
+            write(visible_lens, query, visible, live)
+        if context_lens is not None:
+            tl.store(cells(context_lens, owner, place), length, live)
+        write(selected_lens, query, selected, live)
+        write(selected_offsets, query, before + tl.cumsum(selected, 0) - selected, query <= queries)
         before += tl.sum(selected, 0)
 
 
 @triton.jit(do_not_specialize=["each", "added", "count", "queries", "width", "topk"])
 def _dsa_step(
-    out: _Outputs,
+    lengths: Vector,
+    offsets: Vector,
+    visible_lens: Vector,
+    selected_lens: Vector,
+    selected_offsets: Vector,
+    context_lens: Table,
+    slots: Table,
+    pages: Table,
     req_to_token: Table,
     pool_rows: Vector,
     seq_lens: Vector,
@@ -108,22 +105,34 @@ def _dsa_step(
 ) -> None:
     if tl.program_id(0) == 0:
         if tl.program_id(1) == 0:
-            _write_query_lengths(out, (seq_lens, added), new_lens, each, count, queries, topk)
+            _write_query_lengths(
+                visible_lens,
+                selected_lens,
+                selected_offsets,
+                context_lens,
+                seq_lens,
+                new_lens,
+                each,
+                added,
+                count,
+                queries,
+                topk,
+            )
     elif tl.program_id(0) == 1:
         if tl.program_id(1) == 0:
-            write_scan(out.offsets, out.lengths, read_plus, (seq_lens, added), count, count)
+            write_scan(offsets, lengths, read, seq_lens, count, count, added)
     else:
         cursor = first_cursor()
         for query in range(tl.program_id(0) - 2, queries, tl.num_programs(0) - 2):
             owners, _, cursor = _find(new_lens, each, count, cursor, query, 1)
             owner = tl.max(owners, 0)
             pool_row = read(pool_rows, owner, owner < count)
-            used = tl.minimum(read_plus((seq_lens, added), owner, owner < count), width)
-            if out.slots is not None:
-                copy_pages(out.slots, query, 0, req_to_token, pool_row, 0, used, 1, SLOT_TILE)
-            if out.pages is not None:
-                pages = tl.cdiv(used, PAGE)
-                copy_pages(out.pages, query, 0, req_to_token, pool_row, 0, pages, PAGE, PAGE_TILE, LAST_FIRST=True)
+            used = tl.minimum(read(seq_lens, owner, owner < count) + added, width)
+            if slots is not None:
+                copy_pages(slots, query, 0, req_to_token, pool_row, 0, used, 1, SLOT_TILE)
+            if pages is not None:
+                live = tl.cdiv(used, PAGE)
+                copy_pages(pages, query, 0, req_to_token, pool_row, 0, live, PAGE, PAGE_TILE, LAST_FIRST=True)
 
 
 def _refresh(
@@ -131,24 +140,21 @@ def _refresh(
 ) -> None:
     """`a` holds a launcher's arguments. Requests are `added` longer than `seq_lens` says."""
     device, page, queries, width = a["seq_lens"].device, int(a["real_page_size"]), int(queries), int(width)
-    out = _Outputs(
-        vector(a["cache_seqlens"]),
-        vector(a["cu_seqlens_k"]),
-        table(a["page_table_1"]),
-        vector(a.get("seqlens_expanded")),
-        vector(a["dsa_cache_seqlens"]),
-        vector(a["dsa_cu_seqlens_k"]),
-        table(a["real_page_table"]) if page > 1 else None,
-        table(a.get("paged_mqa_ctx_lens_2d")),
-    )
     slot_tile, page_tile = tile_for(1), tile_for(page)
     programs = token_programs(device, queries, 1)
-    tiles = cdiv(width, page * page_tile if out.slots is None else slot_tile)
+    tiles = cdiv(width, page * page_tile if a["page_table_1"] is None else slot_tile)
     launch(
         _dsa_step,
         (2 + programs, row_splits(device, programs, tiles)),
         device,
-        out,
+        vector(a["cache_seqlens"]),
+        vector(a["cu_seqlens_k"]),
+        vector(a.get("seqlens_expanded")),
+        vector(a["dsa_cache_seqlens"]),
+        vector(a["dsa_cu_seqlens_k"]),
+        table(a.get("paged_mqa_ctx_lens_2d")),
+        table(a["page_table_1"]),
+        table(a["real_page_table"]) if page > 1 else None,
         table(a["req_to_token"]),
         vector(a["req_pool_indices"]),
         vector(a["seq_lens"]),
