@@ -1,0 +1,161 @@
+"""DeepSeek-V4's attention prologue in one launch: norm and RoPE on Q and the shared KV head, and the cache write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.cache.packed_page import store_packed
+from kernelcat.kernels.triton.hardware import gpu_of
+from kernelcat.kernels.triton.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.rope.norm_rope import head_tile, load_head, normalised, rotated, store_head
+from kernelcat.kernels.triton.rope.rotation import rotary, table_lanes
+from kernelcat.kernels.triton.rows import in_units, rows_at, strided, tile_rows
+
+
+@triton.jit
+def _angles(lookup: tl.tuple, token: tl.tensor, live: tl.tensor, ROTARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    positions, position_stride, cos, sin = lookup
+    mask = live[:, None]
+    position = tl.load(positions + token[:, None] * position_stride, mask, other=0)
+    return table_lanes(cos, position, mask, 0, ROTARY), table_lanes(sin, position, mask, 0, ROTARY)
+
+
+@triton.jit(
+    do_not_specialize=["split_stride", "splits", "position_stride", "slot_stride", "tokens"],
+    do_not_specialize_on_alignment=["positions", "slots"],
+)
+def _swa_store(
+    q: tl.tuple,
+    SPLIT_UNIT: tl.constexpr,
+    split_stride: tl.tensor,
+    splits: tl.tensor,
+    q_out: tl.tuple,
+    q_weight: tl.tuple,
+    q_eps: tl.tensor,
+    kv: tl.tuple,
+    kv_weight: tl.tuple,
+    kv_eps: tl.tensor,
+    cos_table: tl.tuple,
+    sin_table: tl.tuple,
+    positions: tl.tensor,
+    position_stride: tl.tensor,
+    cache: tl.tuple,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    STORE: tl.constexpr,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+    ROTARY: tl.constexpr,
+) -> None:
+    lookup = (positions, position_stride, cos_table, sin_table)
+    # The KV programs go first, since theirs is the longer job.
+    tile, kv_tiles = tl.program_id(0), tl.cdiv(tokens, TILE.rows)
+    if tile < kv_tiles:
+        token, head, live = tile_rows(tile, tokens, 1, TILE.rows)
+        rows = rows_at(kv, token, head, live)
+        x = load_head(rows, TILE, ROTARY)
+        cos, sin = _angles(lookup, token, live, ROTARY)
+        if cache is not None:
+            slot = tl.load(slots + token * slot_stride, live, other=-1).to(tl.int64)
+        whole, a, b = rotated(normalised(x, kv_weight, kv_eps, 0.0, TILE, ROTARY), cos, sin)
+        # The result replaces its input, which other warps of this program may still be to read.
+        tl.debug_barrier()
+        store_head(rows, (whole, a, b), TILE, ROTARY)
+        if cache is not None:
+            if STORE.packed:
+                rounded = whole.to(kv[0].dtype.element_ty).to(tl.float32)
+                store_packed(cache, slot, slot >= 0, (rounded, a, b), STORE.page_size, STORE.e4m3)
+            else:
+                store_head(
+                    rows_at((cache[0], cache[1], 0, cache[2]), slot, head, slot >= 0), (whole, a, b), TILE, ROTARY
+                )
+    else:
+        token, head, live = tile_rows(tile - kv_tiles, tokens, HEADS, TILE.rows)
+        rows = rows_at(q, token, head, live)
+        whole, a, b = load_head(rows, TILE, ROTARY)
+        cos, sin = _angles(lookup, token, live, ROTARY)
+        if splits is not None:
+            for split in range(1, splits):
+                offset = tl.cast(split, tl.int64) * SPLIT_UNIT * split_stride
+                more = load_head((rows[0] + offset, rows[1], rows[2]), TILE, ROTARY)
+                whole, a, b = whole + more[0], a + more[1], b + more[2]
+        y = rotated(normalised((whole, a, b), q_weight, q_eps, 0.0, TILE, ROTARY), cos, sin)
+        store_head(rows_at(q_out, token, head, live), y, TILE, ROTARY)
+
+
+def _table(table: Tensor) -> tuple[Any, ...]:
+    strides = table.stride()
+    return table, strides[0], strides[-1]
+
+
+def _destination(cache: Tensor | None, slots: Tensor | None, page_size: int, plain_rows: bool) -> tuple[Any, ...]:
+    """The kernel's arguments from `cache` to `STORE`."""
+    if cache is None or slots is None:
+        return None, None, 0, None
+    if plain_rows:
+        store = constants(packed=False)
+    else:
+        e4m3 = tl.float8e4nv if gpu_of(cache.device).has_e4m3 else tl.uint8
+        store = constants(packed=True, page_size=int(page_size), e4m3=e4m3)
+    return strided(cache), slots, slots.stride(0), store
+
+
+def swa_store(
+    q: Tensor,
+    kv: Tensor,
+    q_norm_weight: Tensor | None,
+    kv_norm_weight: Tensor | None,
+    q_rms_eps: float,
+    kv_rms_eps: float,
+    rope_head_dim: int,
+    cos_cache: Tensor,
+    sin_cache: Tensor,
+    positions: Tensor,
+    swa_cache: Tensor | None = None,
+    swa_loc: Tensor | None = None,
+    swa_page_size: int = 128,
+    q_out: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    bf16_store: bool = False,
+    fp8_2buff: bool = False,
+    swa_rope_cache: Tensor | None = None,
+    k_nope_out: Tensor | None = None,
+    k_rope_out: Tensor | None = None,
+    q_rope_out: Tensor | None = None,
+) -> Tensor:
+    tokens, dim = kv.shape
+    heads = q.shape[-1] // dim
+    if q_out is None:
+        q_out = torch.empty(tokens, heads, dim, dtype=dtype, device=q.device)
+    *split_stride, token_stride, column_stride = q.stride()
+    rows, warps, tile = head_tile(dim)
+    launch(
+        _swa_store,
+        (cdiv(tokens, rows) + cdiv(tokens * heads, rows),),
+        q.device,
+        (q, token_stride, dim * column_stride, column_stride),
+        *((*in_units(*split_stride), q.shape[0]) if split_stride else (1, 0, None)),
+        strided(q_out),
+        strided(q_norm_weight),
+        float(q_rms_eps),
+        (kv, kv.stride(0), 0, kv.stride(1)),
+        strided(kv_norm_weight),
+        float(kv_rms_eps),
+        _table(cos_cache),
+        _table(sin_cache),
+        positions,
+        positions.stride(0),
+        *_destination(swa_cache, swa_loc, swa_page_size, bf16_store),
+        tokens,
+        heads,
+        tile,
+        rotary(rope_head_dim, False, dim - rope_head_dim),
+        num_warps=warps,
+    )
+    return q_out
