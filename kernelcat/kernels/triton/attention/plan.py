@@ -48,6 +48,7 @@ class Plan:
         self._device, self._gpu, self._dims = device, gpu_of(device), dims
         self._group = dims.heads // dims.kv_heads
         self._one_token = options["one_token"]
+        key_tile = options.pop("key_tile", tiles.key_tile)
         main, tail = options.pop("split", None) or tiles.split_width(dims.head_dim)
         v_tile = tiles.padded(dims.v_dim)
         shared_kv = dims.shared_kv and v_tile == tiles.padded(main) and dims.v_dim <= main
@@ -87,7 +88,7 @@ class Plan:
             limit = {"maxnreg": tile.registers} if tile.registers else {}
             return {"C": fixed, "num_warps": tile.warps, "num_stages": 1, **limit}
 
-        self._key_tile = tiles.key_tile(self._gpu, widths, self._group if self._one_token else 64)
+        self._key_tile = key_tile(self._gpu, widths, self._group if self._one_token else 64)
         self._query_tile = self._key_tile if self._one_token else tiles.query_tile(self._gpu, widths)
         self._by_keys, self._by_queries = launch_options(self._key_tile), launch_options(self._query_tile)
         self._merge = {"C": constants(**result, merge_parts=_MERGE_TILE // v_tile), "launch_pdl": result["overlap"]}
@@ -182,8 +183,8 @@ def plan_for(
 ) -> Plan:
     """The plan for an op whose `sizes` and `body` are those of the module `requests`.
 
-    `one_token` says that request `b` is row `b`. `split` fixes the widths of the main part and the tail. Other
-    `options` become constants for the op's own device functions.
+    `one_token` says that request `b` is row `b`. `split` fixes the widths of the main part and the tail, and
+    `key_tile` replaces the rule `tiles.key_tile`. Other `options` become constants for the op's own device functions.
     """
     named = {
         "one_token": one_token,
