@@ -14,29 +14,22 @@ from kernelcat.kernels.triton.lse import LN2, LOG2E, NEG_INF, canonical, pivot, 
 from kernelcat.kernels.triton.rows import in_units, load_floats, rows_at, store_columns, tile_rows
 
 # Elements of one part that a program takes.
-_TILE = 2048
-_WARPS = 4
+_TILE = 1024
+_WARPS = 1
 _MAX_WIDTH = 1024
-# Parts whose LSEs are read together, and parts whose outputs are in flight together.
-_LSE_BLOCK = tl.constexpr(8)
-_UNROLL = tl.constexpr(4)
+# Parts that are in flight together.
+_UNROLL = 4
 
 _NATURAL_LOG = constants(base_e=True, nan_is_empty=False)
 
 
 @triton.jit
-def _load_lse(pointers: tl.tensor, live: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
-    lse = canonical(tl.load(pointers, live, other=NEG_INF))
+def _load_lse(lses: tl.tuple, part: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
+    pointers, part_stride, live = lses
+    lse = canonical(tl.load(pointers + tl.cast(part, tl.int64) * part_stride, live, other=NEG_INF))
     if LSE.nan_is_empty:
         lse = tl.where(lse != lse, NEG_INF, lse)
     return lse
-
-
-@triton.jit
-def _lse_block(lses: tl.tuple, start: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
-    pointers, part_stride, parts, live = lses
-    part = start + tl.arange(0, _LSE_BLOCK)[None, :]
-    return _load_lse(pointers[:, None] + part.to(tl.int64) * part_stride, live[:, None] & (part < parts), LSE)
 
 
 @triton.jit
@@ -49,7 +42,7 @@ def _mass(lse: tl.tensor, top: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
     do_not_specialize=[
         *("part_stride", "token_stride", "head_stride", "out_token", "out_head"),
         *("lse_part", "lse_token", "lse_head", "total_token", "total_head"),
-        *("tokens", "parts", "first", "end"),
+        *("tokens", "parts", "only"),
     ],
     do_not_specialize_on_alignment=["lses", "total"],
 )
@@ -74,33 +67,38 @@ def _merge_states(
     total_head: tl.tensor,
     tokens: tl.tensor,
     parts: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
+    only: tl.tensor,
     LSE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     token, head, live = tile_rows(tl.program_id(0), tokens, HEADS, ROWS)
-    lse_rows = lses + token * lse_token + head * lse_head
-    top = tl.full([ROWS], NEG_INF, tl.float32)
-    for start in range(0, parts, _LSE_BLOCK):
-        top = tl.maximum(top, tl.max(_lse_block((lse_rows, lse_part, parts, live), start, LSE), 1))
-    top = pivot(top)
-    mass = tl.zeros([ROWS], tl.float32)
-    for start in range(0, parts, _LSE_BLOCK):
-        mass += tl.sum(_mass(_lse_block((lse_rows, lse_part, parts, live), start, LSE), top[:, None], LSE), 1)
-
+    lse_rows = (lses + token * lse_token + head * lse_head, lse_part, live)
+    source = rows_at((outputs, token_stride, head_stride, column_stride), token * UNIT, head * UNIT, live)
     target = rows_at((out, out_token, out_head, out_column), token * OUT_UNIT, head * OUT_UNIT, live)
-    for column in tl.static_range(0, DIM, WIDTH):
-        merged = tl.zeros([ROWS, WIDTH], tl.float32)
-        for index in tl.range(first, end, loop_unroll_factor=_UNROLL):
-            part = tl.cast(index, tl.int64)
-            base = outputs + part * UNIT * part_stride
-            source = rows_at((base, token_stride, head_stride, column_stride), token * UNIT, head * UNIT, live)
-            lse = _load_lse(lse_rows + part * lse_part, live, LSE)
-            merged += weighted(load_floats(source, column, DIM, WIDTH), lse, _mass(lse, top, LSE))
+    # LSEs are read a part at a time. Reducing a tile of them would send every weight through shared memory.
+    for column in tl.static_range(0, max(DIM, 1), WIDTH):
+        if only is not None:
+            x = load_floats(source, column, DIM, WIDTH)
+        if column == 0:
+            top = tl.full([ROWS], NEG_INF, tl.float32)
+            for part in tl.range(parts, loop_unroll_factor=UNROLL):
+                top = tl.maximum(top, _load_lse(lse_rows, part, LSE))
+            top = pivot(top)
+        mass, merged = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+        for part in tl.range(parts, loop_unroll_factor=UNROLL):
+            lse = _load_lse(lse_rows, part, LSE)
+            mass += _mass(lse, top, LSE)
+            if only is None:
+                pointers = source[0] + tl.cast(part, tl.int64) * UNIT * part_stride
+                x = load_floats((pointers, source[1], source[2]), column, DIM, WIDTH)
+                merged += weighted(x, lse, _mass(lse, top, LSE))
+        if only is not None:
+            lse = _load_lse(lse_rows, only, LSE)
+            merged = weighted(x, lse, _mass(lse, top, LSE))
         store_columns(target, column, DIM, merged * reciprocal(mass)[:, None])
     if total is not None:
         # The merged LSE may replace one of the inputs, which other warps of this program are still to read.
@@ -139,12 +137,13 @@ def merge_into(
         *((0, 0) if total is None else total.stride()),
         tokens,
         parts,
-        *((0, parts) if only is None else (only, only + 1)),
+        only,
         convention,
         heads,
         dim,
         rows,
         width,
+        _UNROLL,
         num_warps=_WARPS,
     )
 

@@ -14,8 +14,8 @@ from kernelcat.kernels.triton.rope.norm import rms_scale, weight_row
 from kernelcat.kernels.triton.rope.rotation import load_pairs, rotate, store_pairs
 from kernelcat.kernels.triton.rows import load_floats, store_columns
 
-_TILE = 2048
-_WARPS = 4
+_TILE = 1024
+_WARPS = 1
 
 
 def head_tile(dim: int) -> tuple[int, int, Constants]:
