@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ _BACKEND, _CHECK, _INTERPRET = (
     os.environ.encodekey(name) if _environment is not os.environ else name
     for name in ("KERNELCAT_BACKEND", "KERNELCAT_CHECK", "TRITON_INTERPRET")
 )
+_TRUE = ("1", "true", "on", "yes", "y")
 
 
 class Settings(NamedTuple):
@@ -35,18 +37,19 @@ def token() -> tuple[Any, ...]:
     return _preferred.get(), _invariant.get(), read(_BACKEND), read(_CHECK), read(_INTERPRET)
 
 
-def _flag(name: str) -> bool:
-    return os.environ.get(name, "").strip().lower() in ("1", "true", "on", "yes", "y")
-
-
 def current() -> Settings:
-    preferred = _preferred.get()
-    if preferred is None and (word := os.environ.get("KERNELCAT_BACKEND", "").strip()):
+    return _decoded(*token())
+
+
+@functools.lru_cache(maxsize=64)
+def _decoded(preferred: KernelBackend | None, invariant: bool, *variables: bytes | str | None) -> Settings:
+    backend, check, interpret = (os.fsdecode(value or "").strip().lower() for value in variables)
+    if preferred is None and backend:
         try:
-            preferred = KernelBackend(word)
+            preferred = KernelBackend(backend)
         except ValueError as error:
             raise ValueError(f"KERNELCAT_BACKEND: {error}") from None
-    return Settings(preferred, _invariant.get(), _flag("KERNELCAT_CHECK"), _flag("TRITON_INTERPRET"))
+    return Settings(preferred, invariant, check in _TRUE, interpret in _TRUE)
 
 
 @contextlib.contextmanager

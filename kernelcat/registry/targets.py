@@ -18,9 +18,13 @@ def check_target(target: str) -> None:
         raise ValueError(f'expected a target of the form "module:attribute", got {target!r}')
 
 
+# Even for a loaded module, `import_module` takes microseconds.
+_module = functools.cache(importlib.import_module)
+
+
 def resolve(target: str) -> Any:
     module, _, attribute = target.partition(":")
-    return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    return functools.reduce(getattr, attribute.split("."), _module(module))
 
 
 @functools.cache
