@@ -70,3 +70,10 @@ def test_every_op_can_be_explained_with_each_feature_and_at_full_size(kernelcat,
         assert (run.status, run.err) == (0, ""), options
         assert run.out.count(" selected") == 1
         assert max(map(len, run.out.splitlines())) <= 80
+
+
+def test_a_builder_that_hands_on_its_keywords_still_names_the_known_ones(kernelcat):
+    run = kernelcat("explain extend_attention_fwd --shape head_size=64")
+    assert run.status == 2
+    assert "unknown parameter 'head_size'" in run.err
+    assert "head_dim" in run.err

@@ -11,12 +11,12 @@ import torch
 import typer
 
 from kernelcat.inventory import options
-from kernelcat.inventory.options import Sm, UsageError, parsed, unknown
+from kernelcat.inventory.options import Sm, UsageError, unknown
 from kernelcat.inventory.terminal import DTYPE_NAMES, bullets, print_table, say, short_dtype
 from kernelcat.inventory.verification import tensors_of
 from kernelcat.ops.cases import Cases, cases_of
 from kernelcat.ops.catalog import CATALOG
-from kernelcat.registry.errors import cause
+from kernelcat.registry.errors import MalformedCallError, cause
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Call, Decision
 
@@ -48,13 +48,14 @@ def _shape(text: str) -> dict[str, Any]:
     raise UsageError(f"--shape: expected names and numbers such as heads=32,head_dim=128, got {text!r}")
 
 
-def _check_parameters(cases: Cases, given: dict[str, Any]) -> None:
-    known = list(inspect.signature(cases.build).parameters.values())[1:]
-    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in known):
-        names = [parameter.name for parameter in known]
-        for name in given:
-            if name not in (*names, "strided"):
-                raise unknown("parameter", name, names)
+def _blame_unknown_parameter(cases: Cases, given: dict[str, Any]) -> None:
+    """For after a failure: a builder may hand on names that it does not list, so none can be refused beforehand."""
+    listed = list(inspect.signature(cases.build).parameters.values())[1:]
+    names = [parameter.name for parameter in listed if parameter.kind is not parameter.VAR_KEYWORD]
+    names += (name for case in (*cases.tests.values(), *cases.benchmarks.values()) for name in case)
+    for name in given:
+        if name not in names:
+            raise unknown("parameter", name, names)
 
 
 def _feature_parameters(op: Op, cases: Cases, features: Sequence[str]) -> dict[str, Any]:
@@ -118,7 +119,6 @@ def explain(
 
     given = {key: value for text in shape or () for key, value in _shape(text).items()}
     given |= {key: _dtype(word) for key, word in (("dtype", dtype), ("kv_dtype", kv_dtype)) if word is not None}
-    _check_parameters(cases, given)
     # A case that was asked for by name keeps its sizes when a feature's case has others.
     parameters = {**_feature_parameters(op, cases, feature or ()), **(named[case] if case else {}), **given}
     case = case or next(iter(named))
@@ -126,8 +126,12 @@ def explain(
     # With real tensors the winner is also imported and built, which reveals a broken installation.
     real = sm is None and not shape and case in cases.tests
     devices = [options.local_device()] if real else ["meta", "cpu"] if case in cases.tests else ["meta"]
-    call = _build(cases, case, parameters, devices)
-    decision = parsed(lambda: CATALOG.decide(op, (), call, pin=pin, device=None if real else device, capturing=capture))
+    try:
+        call = _build(cases, case, parameters, devices)
+        decision = CATALOG.decide(op, (), call, pin=pin, device=None if real else device, capturing=capture)
+    except (UsageError, MalformedCallError) as error:
+        _blame_unknown_parameter(cases, given)
+        raise UsageError(str(error)) from None
     if unused := sorted(set(feature or ()) - set(Call.of(op, op.bind((), call)).features)):
         raise UsageError(f"{unused[0]} cannot be combined with case {case} and the other options")
 

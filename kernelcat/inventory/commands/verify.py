@@ -50,22 +50,26 @@ class _Tally:
         return spec.label, "FAILED" if self.faults else "ok", f"{self.passed} of {count} cases passed\n{bullets(notes)}"
 
 
-def _prepare(device: str) -> None:
-    # Triton reads this once, on import.
-    if device == "cpu" and "triton" not in sys.modules:
-        os.environ["TRITON_INTERPRET"] = "1"
+def _setting(device: str) -> str:
     where = "No GPU: verifying on the CPU" if device == "cpu" else f"Verifying on {options.device_named(None)}"
-    say(f"{where}, with Triton's interpreter." if settings.current().interpreter else f"{where}.")
+    if settings.current().interpreter:
+        return f"{where}, with Triton's interpreter."
+    return (
+        f"{where}; Triton was imported before its interpreter could be turned on." if device == "cpu" else f"{where}."
+    )
 
 
 def verify(pattern: Pattern = None, backend: Backend = None, case: CaseNames = None) -> None:
     """Check every kernel that can run here against its float64 reference."""
+    device = options.local_device()
+    # Triton reads this once, on import, which loading an op's cases may cause.
+    if device == "cpu" and sys.modules.get("triton") is None:
+        os.environ["TRITON_INTERPRET"] = "1"
     specs_by_op = options.matching_specs(pattern, backend)
     declared = {op: cases for op in specs_by_op if (cases := cases_of(op))}
     names = options.chosen_cases({op: list(declared[op].tests) if op in declared else [] for op in specs_by_op}, case)
     steps = [(op, spec, name) for op in names for spec in specs_by_op[op] for name in names[op]]
-    device = options.local_device()
-    _prepare(device)
+    say(_setting(device))
 
     tallies: dict[KernelSpec, _Tally] = collections.defaultdict(_Tally)
     with progress(len(steps)) as begin:
