@@ -34,5 +34,5 @@ $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install -r requirements-dev.txt
 	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install "triton==3.6.0; sys_platform == 'linux'"
-	$(RUN) -m pip install -e .
+	$(RUN) -m pip install --quiet -e .
 	touch $@
