@@ -1,0 +1,1 @@
+"""Linear-attention kernels: the delta rule and fixed decay."""

@@ -1,0 +1,166 @@
+"""Launchers of the delta rule with checkpoints: chunked on tensor cores, or stepped for what those cannot take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.linear import delta_solve
+from kernelcat.kernels.triton.linear.addressing import dot_size, number_chunks, strided, vector
+from kernelcat.kernels.triton.linear.delta_scan import scan_chunks
+from kernelcat.kernels.triton.linear.delta_step import count_sequences, step_tokens
+
+_CHUNK: int = delta_solve.CHUNK.value
+
+
+class _Checkpoints:
+    """Room for the checkpoints of any lengths, so that the kernels are queued before the host knows their number."""
+
+    def __init__(self, q: Tensor, v: Tensor, bounds: Tensor | None) -> None:
+        batch, tokens, _, key_dim = q.shape
+        self.firsts: Tensor | None = None
+        self._total: Tensor | None = None
+        self._copied: Any = None
+        room = cdiv(tokens, _CHUNK)
+        if bounds is not None:
+            room = min(tokens, (tokens + (_CHUNK - 1) * max(bounds.shape[0] - 1, 1)) // _CHUNK)
+            self.firsts = number_chunks(bounds, _CHUNK, bounds=True)
+            self._fetch(self.firsts[-1])
+        self.states = q.new_empty((batch, room, *v.shape[2:], key_dim))
+
+    def _fetch(self, total: Tensor) -> None:
+        if total.is_cpu:
+            self._total = total
+        elif total.is_cuda and not torch.cuda.is_current_stream_capturing():
+            self._total = total.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(total.device).record_event()
+
+    def used(self) -> Tensor:
+        """Waits for the count, not for the kernels. A CUDA graph, whose lengths may change, keeps all the room."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self.states if self._total is None else self.states[:, : int(self._total)]
+
+
+def _solve_options(width: int) -> dict[str, int]:
+    return {"num_warps": 4}
+
+
+def _scan_options(gpu: Gpu, width: int, value_dim: int) -> dict[str, int]:
+    rows = min(dot_size(value_dim), 128 if gpu.sm == 90 and width <= 128 else 64 if width <= 128 else 32)
+    # A stage holds q, k, v and the two matrices of a chunk; the rest is for changes of layout.
+    stage = 2 * _CHUNK * (2 * width + rows + 2 * _CHUNK)
+    stages = max(min((gpu.shared_bytes - 2 * rows * width) // stage, 3), 1)
+    return {"BV": rows, "STAGES": stages, "num_warps": 8 if rows == 128 else 4}
+
+
+def chunked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    inplace_update: bool = True,
+) -> tuple[Tensor, None, Tensor]:
+    batch, tokens, heads, key_dim = q.shape
+    _, _, value_heads, value_dim = v.shape
+    sequences, width, device = count_sequences(q, cu_seqlens), dot_size(key_dim), q.device
+    checkpoints = _Checkpoints(q, v, cu_seqlens)
+    entries = batch * checkpoints.states.shape[1] * value_heads
+    o = q.new_empty(v.shape)
+    matrices = q.new_empty((entries, 2, _CHUNK, _CHUNK))
+    factors = q.new_empty((entries, delta_solve.FACTORS.value), dtype=torch.float32)
+    dims = constants(
+        HV=value_heads,
+        GROUP=value_heads // heads,
+        K=key_dim,
+        V=value_dim,
+        BK=width,
+        NORMALISE=bool(use_qk_l2norm_in_kernel),
+        # Folded into W, the 1 / |k| of a short key could take the updates out of fp16's range.
+        SCALES_KEYS=bool(use_qk_l2norm_in_kernel) and q.dtype == torch.float16,
+    )
+    launch(
+        delta_solve.solve_chunks,
+        (entries,),
+        device,
+        strided(q),
+        strided(k),
+        g,
+        *g.stride(),
+        beta,
+        *beta.stride(),
+        *vector(cu_seqlens),
+        checkpoints.firsts,
+        sequences,
+        tokens,
+        key_dim**-0.5 if scale is None else float(scale),
+        matrices,
+        factors,
+        o,
+        dims,
+        **_solve_options(width),
+    )
+    options = _scan_options(gpu_of(device), width, value_dim)
+    launch(
+        scan_chunks,
+        (sequences * value_heads * cdiv(value_dim, options["BV"]),),
+        device,
+        strided(q),
+        strided(k),
+        strided(v),
+        strided(initial_state),
+        *vector(initial_state_indices),
+        *vector(cu_seqlens),
+        checkpoints.firsts,
+        tokens,
+        matrices,
+        factors,
+        o,
+        checkpoints.states,
+        dims,
+        UPDATE=initial_state is not None and bool(inplace_update),
+        **options,
+    )
+    return o, None, checkpoints.used()
+
+
+def stepped(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    inplace_update: bool = True,
+) -> tuple[Tensor, None, Tensor]:
+    checkpoints = _Checkpoints(q, v, cu_seqlens)
+    o = q.new_zeros(v.shape)
+    step_tokens(
+        (q, k, v, g, beta),
+        o,
+        initial_state,
+        initial_state if inplace_update else None,
+        cu_seqlens,
+        scale,
+        use_qk_l2norm_in_kernel,
+        slots=initial_state_indices,
+        checkpoints=checkpoints.states,
+        firsts=checkpoints.firsts,
+    )
+    return o, None, checkpoints.used()

@@ -1,0 +1,95 @@
+"""The part of the chunked delta rule that carries the state: one pass that writes checkpoints and outputs.
+
+A program keeps some rows of one head's `[V, K]` state in registers and evaluates the formulas of `delta_solve`
+transposed. Every product then has its computed operand on the left, where tensor cores take registers, and a loaded
+one on the right. R never reaches memory, and the checkpoints are never read back.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.linear.addressing import element, span, state_at, tile, tokens_at
+from kernelcat.kernels.triton.linear.delta_solve import (
+    CHUNK,
+    DIAGONAL,
+    FACTORS,
+    KEY_FACTOR,
+    KEY_NORM,
+    QUERY_FACTOR,
+    STATE_FACTOR,
+)
+
+
+@triton.jit(
+    do_not_specialize=["slots_stride", "bounds_stride", "tokens"], do_not_specialize_on_alignment=["slots", "bounds"]
+)
+def scan_chunks(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    pool: tl.tuple,
+    slots: tl.tensor,
+    slots_stride: tl.tensor,
+    bounds: tl.tensor,
+    bounds_stride: tl.tensor,
+    firsts: tl.tensor,
+    tokens: tl.tensor,
+    matrices: tl.tensor,
+    factors: tl.tensor,
+    o: tl.tensor,
+    checkpoints: tl.tensor,
+    C: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    UPDATE: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (C.V + BV - 1) // BV
+    program = tl.program_id(0)
+    sequence, head = (program // (PARTS * C.HV)).to(tl.int64), (program // PARTS % C.HV).to(tl.int64)
+    row, channel, value = tl.arange(0, CHUNK), tl.arange(0, C.BK), program % PARTS * BV + tl.arange(0, BV)
+    has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % BV == 0)
+    in_state = has_value[:, None] & has_channel[None, :]
+    batch, begin, length = span(bounds, bounds_stride, sequence, tokens)
+    length = length.to(tl.int32)
+    first = sequence * tl.cdiv(tokens, CHUNK) if bounds is None else tl.load(firsts + sequence)
+
+    if pool is None:
+        state = tl.zeros((BV, C.BK), tl.float32)
+    else:
+        slot = sequence if slots is None else element(slots, slots_stride, sequence)
+        state = tl.load(tile(state_at(pool, slot, head), value, channel), in_state & (slot >= 0), 0.0).to(tl.float32)
+
+    dtype: tl.constexpr = o.dtype.element_ty
+    square = row[:, None] * CHUNK + row[None, :]
+    for step in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
+        entry, token = (first + step) * C.HV + head, begin + step * CHUNK
+        live = row < length - step * CHUNK
+        in_keys, in_values = live[:, None] & has_channel[None, :], live[:, None] & has_value[None, :]
+        keys = tl.load(tile(tokens_at(k, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
+        queries = tl.load(tile(tokens_at(q, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
+        values = tl.load(tile(tokens_at(v, batch, token, head), row, value), in_values, 0.0)
+        solved = tl.load(matrices + entry * (2 * CHUNK * CHUNK) + square)
+        mixing = tl.load(matrices + (entry * 2 + 1) * (CHUNK * CHUNK) + square)
+        factor = factors + entry * FACTORS
+
+        rounded = state.to(dtype)
+        tl.store(checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :]), rounded, in_state)
+        recalled = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
+        residual = tl.trans(values).to(tl.float32) - recalled
+        updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
+        residual = residual.to(dtype)
+        updates = tl.dot(residual, tl.trans(solved), updates).to(dtype)
+
+        out = tl.dot(rounded, tl.trans(queries)) * tl.load(factor + QUERY_FACTOR + row)[None, :]
+        out = tl.dot(residual, tl.trans(mixing), out)
+        outputs = o + ((batch * tokens + token) * C.HV + head) * C.V
+        tl.store(outputs + (row[:, None] * (C.HV * C.V) + value[None, :]), tl.trans(out.to(dtype)), in_values)
+
+        if C.SCALES_KEYS:
+            keys = (keys * tl.load(factor + KEY_NORM + row)[:, None]).to(dtype)
+        state = tl.dot(updates, keys, state * tl.load(factor + STATE_FACTOR))
+
+    if UPDATE:
+        tl.store(tile(state_at(pool, slot, head), value, channel), state, in_state & (slot >= 0))

@@ -1,0 +1,158 @@
+"""The part of the chunked delta rule that needs no state, for all chunks at once.
+
+With G the running sum of a chunk's gates, S its start state, and q and k normalised, the chunk is
+
+    R = V - exp(G) K Sᵀ              D[i, j] = exp(G[i] - G[j]) for j <= i, else 0
+    O = scale exp(G) Q Sᵀ + P R      P = scale (Q Kᵀ * D) T,  T = (I + tril(beta K Kᵀ * D, -1))⁻¹ diag(beta)
+    S = exp(G[-1]) S + (W R)ᵀ K      W = diag(exp(G[-1] - G)) T
+
+This kernel stores W, P and a few factors per token. The norms go into those, so q and k are never rewritten.
+W's diagonal, which carries most of an update, is kept apart in fp32.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.linear.addressing import LOG2_E, element, owner, span, tile, tokens_at
+
+CHUNK = tl.constexpr(64)
+# Rows of a chunk's factors: on K Sᵀ, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
+KEY_FACTOR, QUERY_FACTOR, DIAGONAL, KEY_NORM, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(5))
+FACTORS = tl.constexpr(5 * CHUNK.value)
+# exp() of anything lower is 0 in fp32. Stopping here keeps differences of running sums finite and accurate.
+_LOWEST_GATE = tl.constexpr(-104.0)
+
+
+@triton.jit
+def _invert_unit_lower(lower: tl.tensor) -> tl.tensor:
+    """(I + lower)⁻¹ for a strictly lower triangle, by doubling the inverted diagonal blocks.
+
+    Unlike a power series, no intermediate is larger than the result. fp16 has tf32's precision at twice its rate.
+    """
+    index = tl.arange(0, CHUNK)
+    apart = index[:, None] ^ index[None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    negated = (-lower).to(tl.float16)
+    for level in tl.static_range(1, 6):
+        blocks = inverse.to(tl.float16)
+        corners = tl.where(apart >> level == 1, tl.dot(blocks, negated), 0.0)
+        inverse = tl.dot(corners.to(tl.float16), blocks, inverse)
+    return inverse
+
+
+@triton.jit
+def _decay(running: tl.tensor) -> tl.tensor:
+    """D, from the running sum of base-2 gates."""
+    index = tl.arange(0, CHUNK)
+    return tl.where(index[:, None] >= index[None, :], tl.exp2(running[:, None] - running[None, :]), 0.0)
+
+
+@triton.jit
+def _inverse_norms(gram: tl.tensor, NORMALISE: tl.constexpr) -> tl.tensor:
+    if NORMALISE:
+        index = tl.arange(0, CHUNK)
+        factors = tl.rsqrt(tl.sum(tl.where(index[:, None] == index[None, :], gram, 0.0), 1) + 1e-6)
+    else:
+        factors = tl.full((CHUNK,), 1.0, tl.float32)
+    return factors
+
+
+@triton.jit
+def _clear_tail(
+    o: tl.tensor, start: tl.tensor, end: tl.tensor, tokens: tl.tensor, head: tl.tensor, C: tl.constexpr
+) -> None:
+    """Zero those of the CHUNK rows from `start` that come after the last sequence's `end`."""
+    if start + CHUNK > end:
+        token = start + tl.arange(0, CHUNK)
+        for first in range(0, C.V, 32):
+            column = first + tl.arange(0, 32)
+            inside = ((token >= end) & (token < tokens))[:, None] & (column < C.V)[None, :]
+            tl.store(o + (token[:, None] * C.HV + head) * C.V + column[None, :], 0.0, inside)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("g_batch", "g_token", "g_head", "beta_batch", "beta_token", "beta_head"),
+        *("bounds_stride", "sequences", "tokens"),
+    ],
+    do_not_specialize_on_alignment=["g", "beta", "bounds"],
+)
+def solve_chunks(
+    q: tl.tuple,
+    k: tl.tuple,
+    g: tl.tensor,
+    g_batch: tl.tensor,
+    g_token: tl.tensor,
+    g_head: tl.tensor,
+    beta: tl.tensor,
+    beta_batch: tl.tensor,
+    beta_token: tl.tensor,
+    beta_head: tl.tensor,
+    bounds: tl.tensor,
+    bounds_stride: tl.tensor,
+    firsts: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
+    matrices: tl.tensor,  # [chunks, HV, 2, CHUNK, CHUNK]: W, P
+    factors: tl.tensor,  # [chunks, HV, FACTORS]
+    o: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    chunk, head = program // C.HV, program % C.HV
+    if bounds is None:
+        sequence = (chunk.to(tl.int32) // tl.cdiv(tokens, CHUNK)).to(tl.int64)
+        first = sequence * tl.cdiv(tokens, CHUNK)
+    else:
+        _clear_tail(o, chunk * CHUNK, element(bounds, bounds_stride, sequences), tokens, head, C)
+        if chunk >= tl.load(firsts + sequences):
+            return
+        sequence = owner(firsts, sequences, chunk)
+        first = tl.load(firsts + sequence)
+    batch, begin, length = span(bounds, bounds_stride, sequence, tokens)
+    done = (chunk - first) * CHUNK
+    begin += done
+
+    row, channel = tl.arange(0, CHUNK), tl.arange(0, C.BK)
+    live = row < tl.minimum(length - done, CHUNK).to(tl.int32)
+    inside = live[:, None] & (channel < C.K)[None, :]
+    keys = tl.load(tile(tokens_at(k, batch, begin, head // C.GROUP), row, channel), inside, 0.0)
+    queries = tl.load(tile(tokens_at(q, batch, begin, head // C.GROUP), row, channel), inside, 0.0)
+    gate = tl.load(g + batch * g_batch + (begin + row) * g_token + head * g_head, live, 0.0).to(tl.float32)
+    rate = tl.load(beta + batch * beta_batch + (begin + row) * beta_token + head * beta_head, live, 0.0).to(tl.float32)
+
+    query_norm = _inverse_norms(tl.dot(queries, tl.trans(queries)), C.NORMALISE) * scale
+    overlaps = tl.dot(keys, tl.trans(keys))
+    key_norm = _inverse_norms(overlaps, C.NORMALISE)
+    running = tl.cumsum(tl.where(gate < _LOWEST_GATE, _LOWEST_GATE, gate) * LOG2_E, 0)
+    total = tl.sum(tl.where(row == CHUNK - 1, running, 0.0))
+    factors += program * FACTORS + row
+    tl.store(factors + KEY_FACTOR, tl.exp2(running) * key_norm)
+    tl.store(factors + QUERY_FACTOR, tl.exp2(running) * query_norm)
+    remaining = tl.exp2(total - running)
+    if C.SCALES_KEYS:
+        tl.store(factors + KEY_NORM, key_norm)
+    else:
+        remaining *= key_norm
+    tl.store(factors + DIAGONAL, remaining * rate)
+    tl.store(factors + STATE_FACTOR, tl.exp2(total))
+
+    # D commutes with the products and the inversion. Applied before them it shrinks the entries; if a gate is
+    # positive it could take them out of fp16's range, so it is applied afterwards.
+    grows = tl.max(gate) > 0
+    before = _decay(tl.where(grows, 0.0, running)) * key_norm[None, :]
+    lower = tl.where(row[:, None] > row[None, :], overlaps * before * (rate * key_norm)[:, None], 0.0)
+    scores = tl.dot(queries, tl.trans(keys)) * before
+    largest = tl.maximum(tl.max(tl.abs(scores), 1), 1e-30)
+    scores = (scores * (1 / largest)[:, None]).to(tl.float16)
+    inverse = _invert_unit_lower(lower)
+    mixing = tl.dot(scores, inverse.to(tl.float16)) * (largest * query_norm)[:, None]
+    if grows:
+        after = _decay(running)
+        inverse, mixing = inverse * after, mixing * after
+    matrices += program * (2 * CHUNK * CHUNK) + row[:, None] * CHUNK + row[None, :]
+    tl.store(matrices, tl.where(row[:, None] > row[None, :], inverse * remaining[:, None] * rate[None, :], 0.0))
+    tl.store(matrices + CHUNK * CHUNK, mixing * rate[None, :])

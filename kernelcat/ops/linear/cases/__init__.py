@@ -1,0 +1,1 @@
+"""Inputs for the linear-attention ops."""
