@@ -107,7 +107,8 @@ register_triton(
     KERNEL_FLOATS,
     name="stepped",
     priority=5,
-    description="One token at a time, for fp32 inputs and K above 256",
+    description="One token at a time, for what the chunked kernel declines",
+    can_use=(Rule("q is fp32, or K is above 256", lambda a: a.q.dtype == torch.float32 or a.q.shape[3] > 256),),
     features=CHUNK_GATED_DELTA_RULE.feature_names,
     batch_invariant=True,
 )

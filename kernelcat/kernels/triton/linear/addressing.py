@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import launch, next_power_of_2
+from kernelcat.kernels.triton.launch import constants, launch, next_power_of_2
+from kernelcat.kernels.triton.ragged import Vector, read, write_scan
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -22,8 +23,8 @@ def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (tensor, *tensor.stride())
 
 
-def vector(tensor: Tensor | None) -> tuple[Tensor | None, int]:
-    """An optional 1-D tensor as two arguments."""
+def indices(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """An optional index tensor as two arguments: in a tuple, each alignment of a slice would be compiled anew."""
     return (None, 0) if tensor is None else (tensor, tensor.stride(0))
 
 
@@ -34,7 +35,7 @@ def dot_size(size: int) -> int:
 
 @triton.jit
 def element(values: tl.tensor, stride: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.load(values + index.to(tl.int64) * stride).to(tl.int64)
+    return read(Vector(values, stride), index)
 
 
 @triton.jit
@@ -70,25 +71,18 @@ def span(bounds: tl.tensor, stride: tl.tensor, sequence: tl.tensor, tokens: tl.t
     return batch, begin, length
 
 
+@triton.jit
+def _chunks(source: tl.tuple, sequence: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """`source` is a vector of lengths or bounds, then the constants of `number_chunks`."""
+    length = read(source[0], sequence, live)
+    if source[1].BOUNDS:
+        length = read(source[0], sequence + 1, live) - length
+    return tl.maximum(tl.cdiv(length, source[1].SIZE) - source[1].SKIP, 0)
+
+
 @triton.jit(do_not_specialize=["stride", "count"], do_not_specialize_on_alignment=["values"])
-def _count_chunks(
-    values: tl.tensor,
-    stride: tl.tensor,
-    firsts: tl.tensor,
-    count: tl.tensor,
-    SIZE: tl.constexpr,
-    BOUNDS: tl.constexpr,
-    SKIP: tl.constexpr,
-) -> None:
-    total = tl.zeros((), tl.int64)
-    for start in range(0, count + 1, 1024):
-        index = start + tl.arange(0, 1024).to(tl.int64)
-        length = tl.load(values + index * stride, index < count, 0)
-        if BOUNDS:
-            length = tl.load(values + (index + 1) * stride, index < count, 0) - length
-        chunks = tl.maximum(tl.cdiv(length.to(tl.int64), SIZE) - SKIP, 0)
-        tl.store(firsts + index, total + tl.cumsum(chunks, 0) - chunks, index <= count)
-        total += tl.sum(chunks)
+def _number_chunks(values: tl.tensor, stride: tl.tensor, firsts: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
+    write_scan(Vector(firsts, 1), None, _chunks, (Vector(values, stride), C), count, count)
 
 
 def number_chunks(values: Tensor, size: int, *, bounds: bool, skip: int = 0) -> Tensor:
@@ -98,16 +92,6 @@ def number_chunks(values: Tensor, size: int, *, bounds: bool, skip: int = 0) -> 
     """
     count = values.shape[0] - bounds
     firsts = torch.empty(count + 1, dtype=torch.int64, device=values.device)
-    launch(_count_chunks, (1,), values.device, *vector(values), firsts, count, size, bounds, skip)
+    rule = constants(SIZE=size, BOUNDS=bounds, SKIP=skip)
+    launch(_number_chunks, (1,), values.device, *indices(values), firsts, count, rule)
     return firsts
-
-
-@triton.jit
-def owner(firsts: tl.tensor, count: tl.tensor, chunk: tl.tensor) -> tl.tensor:
-    """The sequence that `number_chunks` gave the number `chunk`, which must be below the total."""
-    low, high = tl.zeros((), tl.int64), count.to(tl.int64)
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(firsts + middle) <= chunk
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low

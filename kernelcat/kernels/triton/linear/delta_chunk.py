@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch
 from kernelcat.kernels.triton.linear import delta_solve
-from kernelcat.kernels.triton.linear.addressing import dot_size, number_chunks, strided, vector
+from kernelcat.kernels.triton.linear.addressing import dot_size, indices, number_chunks, strided
 from kernelcat.kernels.triton.linear.delta_scan import scan_chunks
 from kernelcat.kernels.triton.linear.delta_step import count_sequences, step_tokens
 
@@ -100,7 +100,7 @@ def chunked(
         *g.stride(),
         beta,
         *beta.stride(),
-        *vector(cu_seqlens),
+        *indices(cu_seqlens),
         checkpoints.firsts,
         sequences,
         tokens,
@@ -120,8 +120,8 @@ def chunked(
         strided(k),
         strided(v),
         strided(initial_state),
-        *vector(initial_state_indices),
-        *vector(cu_seqlens),
+        *indices(initial_state_indices),
+        *indices(cu_seqlens),
         checkpoints.firsts,
         tokens,
         matrices,

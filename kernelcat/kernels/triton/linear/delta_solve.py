@@ -15,7 +15,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.linear.addressing import LOG2_E, element, owner, span, tile, tokens_at
+from kernelcat.kernels.triton.linear.addressing import LOG2_E, element, span, tile, tokens_at
+from kernelcat.kernels.triton.ragged import Vector, owner_in
 
 CHUNK = tl.constexpr(64)
 # Rows of a chunk's factors: on K Sᵀ, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
@@ -110,7 +111,7 @@ def solve_chunks(
         _clear_tail(o, chunk * CHUNK, element(bounds, bounds_stride, sequences), tokens, head, C)
         if chunk >= tl.load(firsts + sequences):
             return
-        sequence = owner(firsts, sequences, chunk)
+        sequence = owner_in(Vector(firsts, 1), sequences, chunk)
         first = tl.load(firsts + sequence)
     batch, begin, length = span(bounds, bounds_stride, sequence, tokens)
     done = (chunk - first) * CHUNK

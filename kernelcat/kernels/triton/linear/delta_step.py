@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.linear.addressing import element, line, span, state_at, strided, tile, tokens_at, vector
+from kernelcat.kernels.triton.linear.addressing import element, indices, line, span, state_at, strided, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_solve import CHUNK
 
 
@@ -140,8 +140,8 @@ def step_tokens(
         *_gate(beta),
         strided(start),
         strided(final),
-        *vector(slots),
-        *vector(bounds),
+        *indices(slots),
+        *indices(bounds),
         tokens,
         key_dim**-0.5 if scale is None else float(scale),
         o,

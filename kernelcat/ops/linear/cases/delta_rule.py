@@ -210,6 +210,7 @@ CHUNKED = Cases(
             "v_dim": 72,
         },
         "wide_keys": {"heads": 1, "head_dim": 256, "v_dim": 48, "gate_dtype": torch.bfloat16},
+        "float32_packed": {"lengths": [65, 0, 2], "spare": 1, "dtype": torch.float32, "heads": 1, "slots": [2, 0, -1]},
         "very_wide_keys": {"heads": 1, "head_dim": 320, "v_dim": 8},
         **_SHARED_TESTS,
     },
