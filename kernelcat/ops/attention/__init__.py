@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from kernelcat.ops.attention.qsa import can_use_kda_qwen38_qsa_sm121, qwen38_qsa_sm121_varlen
 from kernelcat.registry.targets import resolve
 
-__all__ = ["relative_bias"]
+__all__ = ["can_use_kda_qwen38_qsa_sm121", "qwen38_qsa_sm121_varlen", "relative_bias"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,118 @@
+"""Attention on the core over a few listed slots for each query, merged into an earlier result."""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention import tiles
+from kernelcat.kernels.triton.attention.keys import Span
+from kernelcat.kernels.triton.attention.masks import Mask
+from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
+from kernelcat.kernels.triton.attention.queries import Heads, Rows, for_keys, load_query
+from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.attention.softmax import State, empty_state, normalise
+from kernelcat.kernels.triton.attention.sweep import sweep
+from kernelcat.kernels.triton.attention.variants.scalars import dense_rows, stride_of, table_rows, varying
+from kernelcat.kernels.triton.fp8 import storage
+from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.lse import canonical, merge_two
+from kernelcat.kernels.triton.rows import load_columns, rows_at, strided
+
+
+class Suffixes(NamedTuple):
+    """`k`, `v` and `prefix` are tensors as in `rows`, with any strides. The other strides are encoded by `varying`."""
+
+    q: Heads
+    k: tl.tuple
+    v: tl.tuple
+    table: tl.tensor
+    table_stride: tl.tensor
+    lengths: tl.tensor
+    scale: tl.tensor
+    prefix: tl.tuple
+    lse: tl.tensor
+    lse_head_stride: tl.tensor
+    lse_row_stride: tl.tensor
+
+
+@triton.jit
+def _read_strided(
+    p: Suffixes, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The reader for a slot list into caches whose last axis need not be dense."""
+    present = j < span.hi
+    slot, head = tl.load(p.table + span.origin + j, present, 0).to(tl.int64), kv_head.to(tl.int64)
+    keys = rows_at(p.k, slot, head, present)
+    k = load_columns(keys, 0, C.main_width, C.main)
+    k_tail = load_columns(keys, C.main_width, C.main_width + C.tail_width, C.tail) if C.tail > 0 else k
+    return k, k_tail, load_columns(rows_at(p.v, slot, head, present), 0, C.v_width, C.v_tile), present
+
+
+@triton.jit
+def sizes(p: Suffixes, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return request, live.to(tl.int32), tl.cdiv(tl.load(p.lengths + request, live, 0).to(tl.int32), C.keys)
+
+
+@triton.jit
+def body(
+    p: Suffixes, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+) -> State:
+    """The prefix joins whichever part is asked for, so this serves only the schedule that never splits."""
+    length, head = tl.load(p.lengths + request).to(tl.int32), rows.head.to(tl.int64)
+    query = for_keys(load_query(p.q, rows, C), p.k[0].dtype.element_ty)
+    prefix = load_columns(rows_at(p.prefix, rows.q_row, head, rows.live), 0, C.v_width, C.v_tile)
+    lses = p.lse + head * stride_of(p.lse_head_stride) + rows.q_row * stride_of(p.lse_row_stride)
+    prefix_lse = canonical(tl.load(lses, rows.live, 0.0))
+    span = Span(request * stride_of(p.table_stride), 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, length))
+    mask = Mask(length, None, None)
+    state = sweep(empty_state(C), query, rows, p, span, mask, p.scale, Scoring(), _read_strided, 2, False, C)
+    suffix, suffix_lse = normalise(state)
+    merged, _ = merge_two(prefix.to(tl.float32), prefix_lse, suffix, suffix_lse)
+    # The result is final, and nobody reads its LSE.
+    return State(merged, tl.zeros([C.rows], tl.float32), tl.full([C.rows], 1.0, tl.float32))
+
+
+def _short_tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
+    """A suffix is mostly one tile of keys, so latency is hidden by many small programs and not by loading ahead."""
+    tile = tiles.key_tile(gpu, widths, rows)
+    return tile._replace(keys=16, ahead=0, one_loop=True, warps=min(max(tile.rows * widths.values // 1024, 1), 8))
+
+
+def suffix(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    suffix_page_table: Tensor,
+    suffix_cache_seqlens: Tensor,
+    prefix: Tensor,
+    prefix_lse: Tensor,
+    softmax_scale: float,
+) -> Tensor:
+    if suffix_page_table.numel() == 0:
+        return prefix
+    (tokens, query_heads, head_dim), (_, kv_heads, v_dim) = q.shape, v_cache.shape
+    gpu, scale = gpu_of(q.device), float(softmax_scale)
+    problem = Suffixes(
+        heads(dense_rows(q)),
+        strided(storage(k_cache, gpu)),
+        strided(storage(v_cache, gpu)),
+        *table_rows(suffix_page_table),
+        suffix_cache_seqlens.contiguous(),
+        scale,
+        strided(prefix),
+        prefix_lse,
+        *map(varying, prefix_lse.stride()),
+    )
+    dims = Dims(query_heads, kv_heads, head_dim, v_dim, q.itemsize, k_cache.itemsize)
+    plan = plan_for(
+        q.device, dims, sys.modules[__name__], one_token=True, positive_scale=scale > 0, key_tile=_short_tile
+    )
+    out = prefix if prefix.stride(2) == 1 else torch.empty_like(prefix, memory_format=torch.contiguous_format)
+    plan.run_unsplit(problem, destination(out), tokens, tokens)
+    return prefix if out is prefix else prefix.copy_(out)

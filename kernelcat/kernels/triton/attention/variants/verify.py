@@ -1,0 +1,133 @@
+"""Draft verification on the core: causal extend attention whose cache scales may live on the device."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention import arguments, ragged
+from kernelcat.kernels.triton.attention.keys import Keys
+from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
+from kernelcat.kernels.triton.attention.queries import Rows
+from kernelcat.kernels.triton.attention.ragged import Ragged
+from kernelcat.kernels.triton.attention.softmax import State
+from kernelcat.kernels.triton.attention.variants.scalars import times
+
+
+class Chains(NamedTuple):
+    """`k_scale` and `v_scale` point at further factors of the cache, or are None."""
+
+    requests: Ragged
+    k_scale: tl.tensor
+    v_scale: tl.tensor
+
+
+@triton.jit
+def sizes(p: Chains, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return ragged.sizes(p.requests, request, live, C)
+
+
+@triton.jit
+def body(
+    p: Chains, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+) -> State:
+    given = p.requests
+    scaled = Ragged(
+        q=given.q,
+        q_offsets=given.q_offsets,
+        kv_offsets=given.kv_offsets,
+        cached=given.cached,
+        cached_scale=times(given.cached_scale, p.k_scale),
+        v_scale=times(given.v_scale, p.v_scale),
+        fresh=given.fresh,
+        fresh_scale=given.fresh_scale,
+        scoring=given.scoring,
+        table=given.table,
+    )
+    return ragged.body(scaled, request, rows, first_tile, last_tile, C)
+
+
+def _factors(scale: Tensor | float | None, q: Tensor) -> tuple[float, Tensor | None]:
+    """A scale as the product of a number on the host and an optional one on the device."""
+    if isinstance(scale, Tensor) and scale.device == q.device:
+        return 1.0, scale
+    return 1.0 if scale is None else float(scale), None
+
+
+def _are_chains(q: Tensor, keys_and_values: tuple[Tensor, ...], batch: int, drafts: Any) -> bool:
+    """Whether every request has `drafts` queries, and all keys and values have one shape that suits them."""
+    row = keys_and_values[0].shape[1:]
+    if q.dim() != 3 or len(row) != 2 or any(tensor.shape[1:] != row for tensor in keys_and_values):
+        return False
+    if not isinstance(drafts, numbers.Integral) or isinstance(drafts, bool) or min(int(drafts), batch, row[0]) < 1:
+        return False
+    tokens, query_heads, width = q.shape
+    return tokens == batch * int(drafts) and query_heads % row[0] == 0 and width == row[1]
+
+
+def _launcher(split: bool) -> Callable[..., bool]:
+    def verify(
+        q_extend: Tensor,
+        k_extend: Tensor,
+        v_extend: Tensor,
+        o_extend: Tensor,
+        k_buffer: Tensor,
+        v_buffer: Tensor,
+        qo_indptr: Tensor,
+        kv_indptr: Tensor,
+        kv_indices: Tensor,
+        custom_mask: Tensor | None,
+        is_causal: bool,
+        mask_indptr: Tensor | None,
+        max_len_extend: int,
+        k_scale: Tensor | float | None,
+        v_scale: Tensor | float | None,
+        sm_scale: float | None = None,
+        logit_cap: float | None = 0.0,
+        skip_prefix_custom_mask: bool = True,
+        sliding_window_size: int | None = -1,
+        sinks: Tensor | None = None,
+        window_kv_offsets: Tensor | None = None,
+        xai_temperature_len: int | None = -1,
+        max_bs: int | None = None,
+    ) -> bool:
+        batch = qo_indptr.numel() - 1
+        if sinks is not None or max(sliding_window_size or 0, logit_cap or 0, xai_temperature_len or 0) > 0:
+            return False
+        if not (is_causal and _are_chains(q_extend, (k_extend, v_extend, k_buffer, v_buffer), batch, max_len_extend)):
+            return False
+        cached, dims = arguments.cache(q_extend, k_buffer, v_buffer, kv_indices)
+        scale = float(sm_scale or dims.head_dim**-0.5)
+        (k_host, k_device), (v_host, v_device) = _factors(k_scale, q_extend), _factors(v_scale, q_extend)
+        requests = Ragged(
+            q=heads(q_extend),
+            q_offsets=qo_indptr.contiguous(),
+            kv_offsets=kv_indptr.contiguous(),
+            cached=cached,
+            cached_scale=scale * k_host,
+            v_scale=v_host,
+            fresh=Keys(heads(k_extend), heads(v_extend), None),
+            fresh_scale=scale,
+        )
+        positive = scale > 0 and k_host > 0 and k_device is None
+        plan = plan_for(
+            q_extend.device, dims, sys.modules[__name__], positive_scale=positive, causal=True, masked_prefix=False
+        )
+        problem, out, tokens = Chains(requests, k_device, v_device), destination(o_extend), q_extend.shape[0]
+        if split:
+            plan.run(problem, out, batch, tokens, int(max_len_extend), kv_indices.numel())
+        else:
+            plan.run_unsplit(problem, out, batch, tokens)
+        return True
+
+    return verify
+
+
+verify = _launcher(split=True)
+verify_unsplit = _launcher(split=False)
