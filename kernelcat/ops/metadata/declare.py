@@ -23,7 +23,7 @@ def exact_op(reference: Callable[..., Any], **fields: Any) -> Op:
 def exact_kernel(op: Op, description: str, **fields: Any) -> None:
     """Register the launcher of the reference's name in `kernels/triton/<family>/<module>.py`, with every feature."""
     target = f"{op.reference.__module__.removeprefix('kernelcat.ops.')}:{op.reference.__name__}"
-    defaults = {"features": op.feature_names, "batch_invariant": True}
+    defaults: dict[str, Any] = {"features": op.feature_names, "batch_invariant": True}
     register_triton(op, target, description=description, **defaults | fields)
 
 
