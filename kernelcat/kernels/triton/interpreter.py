@@ -97,7 +97,21 @@ def _repair_calls() -> None:
     interpreter.GridExecutor.__call__ = launch
 
 
+def _repair_arguments() -> None:
+    """An integer from 2^31 to 2^32 is typed int64 but stored as uint32, which spoils arithmetic on it."""
+    plain = interpreter._implicit_cvt
+
+    def convert(argument: Any) -> Any:
+        value = plain(argument)
+        if isinstance(argument, int) and value.dtype == tl.int64:
+            value.handle.data = value.handle.data.astype(np.int64)
+        return value
+
+    interpreter._implicit_cvt = convert
+
+
 def repair() -> None:
+    _repair_arguments()
     _repair_arithmetic()
     _repair_loops()
     _repair_calls()
