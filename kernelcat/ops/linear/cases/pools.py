@@ -1,7 +1,8 @@
-"""State pools whose unused slots hold NaN."""
+"""State pools whose unused slots hold NaN, and rates of decay."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,3 +24,9 @@ def pool_of(
     for slot in set(range(size)) - set(used):
         pool[slot] = torch.nan
     return pool.mT.contiguous().mT if transposed else pool
+
+
+def decay_rates(make: Inputs, heads: int, ends: tuple[float, float], axes: int = 1) -> Tensor:
+    """A geometric series, shaped `[H]`, `[H, 1, 1]` or `[1, H, 1, 1]`."""
+    rates = torch.logspace(math.log10(ends[0]), math.log10(ends[1]), heads)
+    return make.place(rates.view({1: (-1,), 3: (-1, 1, 1), 4: (1, -1, 1, 1)}[axes]))

@@ -1,0 +1,139 @@
+"""What the fixed-decay kernels know about a call, and how they find a request's tokens and start state in it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.linear.addressing import LOG2_E, state_at, tile, tokens_at
+from kernelcat.kernels.triton.ragged import Vector, read
+
+
+class Batch(NamedTuple):
+    """Strided tensors as in `addressing`, and a `Vector` or None for each fact about the requests.
+
+    Without `slots`, request b is row b of the batch axis and has slot b. Without `offsets`, requests follow one
+    another; without `lengths`, they have the kernel's `tokens` each; without `resumes`, all start from their slot.
+    """
+
+    q: Any
+    k: Any
+    v: Any
+    o: Any
+    pool: Any
+    rates: Any
+    slots: Any = None
+    offsets: Any = None
+    lengths: Any = None
+    resumes: Any = None
+
+
+class Request(NamedTuple):
+    index: Any
+    head: Any
+    row: Any
+    begin: Any
+    length: Any
+    slot: Any
+    resumes: Any
+    rate: Any  # base 2
+
+
+class Dims(NamedTuple):
+    requests: int
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
+def launch_tiles(
+    kernel: Any,
+    outer: int,
+    dims: Dims,
+    shape: tuple[int, int],
+    batch: Batch,
+    *args: Any,
+    extra: Any = None,
+    **options: Any,
+) -> None:
+    """Launch `outer` programs for each tile of `shape` in each head's state; the kernel finds its own with `place`."""
+    _, heads, key_dim, value_dim = dims
+    programs = outer * heads * cdiv(key_dim, shape[0]) * cdiv(value_dim, shape[1])
+    sizes = constants(H=heads, K=key_dim, V=value_dim, BK=shape[0], BV=shape[1], **extra or {})
+    launch(kernel, (programs,), batch.q[0].device, batch, *args, sizes, **options)
+
+
+def rates_of(rates: Tensor) -> Vector:
+    """Of `[H]`, `[H, 1, 1]` or `[1, H, 1, 1]`."""
+    return Vector(rates, rates.stride(1 if rates.dim() == 4 else 0))
+
+
+@triton.jit
+def request_of(batch: Batch, index: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> Request:
+    """A request with a negative slot has no tokens."""
+    index, head = index.to(tl.int64), head.to(tl.int64)
+    if batch.slots is None:
+        row, begin, slot = index, index * 0, index
+    else:
+        row, slot = index * 0, read(batch.slots, index)
+        begin = index * tokens if batch.offsets is None else read(batch.offsets, index)
+    length = tokens if batch.lengths is None else read(batch.lengths, index)
+    resumes = slot >= 0
+    if batch.resumes is not None:
+        resumes &= read(batch.resumes, index) > 0
+    rate = tl.load(batch.rates.base + head * batch.rates.stride).to(tl.float32) * LOG2_E
+    return Request(index, head, row, begin, tl.where(slot >= 0, length, 0).to(tl.int32), slot, resumes, rate)
+
+
+@triton.jit
+def matrix_of(tensor: tl.tuple, request: Request) -> tl.tuple:
+    return tokens_at(tensor, request.row, request.begin, request.head)
+
+
+@triton.jit
+def load_tokens(
+    tensor: tl.tuple, request: Request, token: tl.tensor, end: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Rows `token` of a request, with zeros from `end` on."""
+    inside = (token < end)[:, None] & (column < WIDTH)[None, :]
+    return tl.load(tile(matrix_of(tensor, request), token, column), inside, 0.0)
+
+
+@triton.jit
+def in_state(channel: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return (channel < C.K)[:, None] & (value < C.V)[None, :]
+
+
+@triton.jit
+def start_state(batch: Batch, request: Request, channel: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    cells = tile(state_at(batch.pool, request.slot, request.head), channel, value)
+    return tl.load(cells, in_state(channel, value, C) & request.resumes, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_state(
+    batch: Batch,
+    request: Request,
+    slot: tl.tensor,
+    state: tl.tensor,
+    channel: tl.tensor,
+    value: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    tl.store(tile(state_at(batch.pool, slot, request.head), channel, value), state, in_state(channel, value, C))
+
+
+@triton.jit
+def place(C: tl.constexpr) -> tl.tuple:
+    """Split the grid: (the outer index, head, key channels, value channels) of this program's `[BK, BV]` tile."""
+    K_PARTS: tl.constexpr = (C.K + C.BK - 1) // C.BK
+    V_PARTS: tl.constexpr = (C.V + C.BV - 1) // C.BV
+    program = tl.program_id(0)
+    channel = program // V_PARTS % K_PARTS * C.BK + tl.arange(0, C.BK)
+    value = program % V_PARTS * C.BV + tl.arange(0, C.BV)
+    program //= K_PARTS * V_PARTS
+    return program // C.H, program % C.H, channel, value

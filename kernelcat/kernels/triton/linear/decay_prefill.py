@@ -1,0 +1,258 @@
+"""Fixed-decay prefill, parallel over segments of 256 tokens.
+
+Each segment that has a successor is summed into a state of its own; a short elementwise scan turns those into the
+states between segments; and every row of output is then masked attention within its segment, plus that segment's
+start state. No decay is ever raised to a negative power. The pool is written last, once nothing reads it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.launch import cdiv
+from kernelcat.kernels.triton.linear.addressing import dot_size, tile
+from kernelcat.kernels.triton.linear.decay_batch import (
+    Batch,
+    Dims,
+    Request,
+    in_state,
+    launch_tiles,
+    load_tokens,
+    matrix_of,
+    place,
+    request_of,
+    start_state,
+    store_state,
+)
+from kernelcat.kernels.triton.linear.products import product, scores
+from kernelcat.kernels.triton.ragged import Vector, owner_in, read
+
+SEGMENT = tl.constexpr(256)
+_COUNTS = ["requests", "tokens", "row_stride", "head_stride"]
+
+
+class Joints(NamedTuple):
+    """The fp32 states between consecutive segments of a request, as `[row, head, joint, K, V]`, dense from `joint` on.
+
+    Packed requests share row 0, and `firsts` numbers their joints. Otherwise it is None and each has a row.
+    """
+
+    states: Tensor
+    firsts: Tensor | None = None
+
+
+@triton.jit
+def _joint_owner(firsts: tl.tensor, requests: tl.tensor, tokens: tl.tensor, joint: tl.tensor) -> tl.tuple:
+    """The request of the batch's `joint`-th joint, and which of its own that is; -1 if there are not so many."""
+    if firsts is None:
+        each = tl.maximum((tokens - 1) // SEGMENT, 1)
+        index, own = joint // each, tl.where(tokens > SEGMENT, joint % each, -1)
+    else:
+        index = owner_in(Vector(firsts, 1), requests, joint)
+        own = tl.where(joint < tl.load(firsts + requests), joint - tl.load(firsts + index), -1)
+    return index.to(tl.int32), own.to(tl.int32)
+
+
+@triton.jit
+def _joint_cells(
+    joints: tl.tuple, request: Request, own: tl.tensor, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """`joints` is (states, firsts, row stride, head stride). Both strides count whole states."""
+    entry = request.row * joints[2] + request.head * joints[3] + own
+    if joints[1] is not None:
+        entry += tl.load(joints[1] + request.index)
+    return joints[0] + entry * (C.K * C.V) + (channel[:, None] * C.V + value[None, :])
+
+
+@triton.jit
+def _state_before(
+    batch: Batch,
+    joints: tl.tuple,
+    request: Request,
+    segment: tl.tensor,
+    channel: tl.tensor,
+    value: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    if segment == 0:
+        state = start_state(batch, request, channel, value, C)
+    else:
+        state = tl.load(_joint_cells(joints, request, segment - 1, channel, value, C), in_state(channel, value, C), 0.0)
+    return state
+
+
+@triton.jit
+def _absorb(
+    batch: Batch,
+    request: Request,
+    state: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    channel: tl.tensor,
+    value: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Add tokens `begin` to `end` to a state that is already decayed to `end`."""
+    for first in range(begin, end, C.BN):
+        token = first + tl.arange(0, C.BN)
+        keys = load_tokens(batch.k, request, token, end, channel, C.K)
+        values = load_tokens(batch.v, request, token, end, value, C.V)
+        weights = tl.exp2(-request.rate * tl.maximum(end - 1 - token, 0))
+        state = product(tl.trans(keys * weights[:, None]), values, state, keys.dtype)
+    return state
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _sum_segments(
+    batch: Batch,
+    states: tl.tensor,
+    firsts: tl.tensor,
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    requests: tl.tensor,
+    tokens: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    joint, head, channel, value = place(C)
+    index, own = _joint_owner(firsts, requests, tokens, joint)
+    if own >= 0:
+        request, state = request_of(batch, index, head, tokens), tl.zeros((C.BK, C.BV), tl.float32)
+        end = tl.minimum((own + 1) * SEGMENT, request.length)
+        state = _absorb(batch, request, state, own * SEGMENT, end, channel, value, C)
+        cells = _joint_cells((states, firsts, row_stride, head_stride), request, own, channel, value, C)
+        tl.store(cells, state, in_state(channel, value, C))
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _carry_states(
+    batch: Batch,
+    states: tl.tensor,
+    firsts: tl.tensor,
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    requests: tl.tensor,
+    tokens: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    index, head, channel, value = place(C)
+    request = request_of(batch, index, head, tokens)
+    if request.length > SEGMENT:
+        state, decay = start_state(batch, request, channel, value, C), tl.exp2(-request.rate * SEGMENT)
+        cells = _joint_cells((states, firsts, row_stride, head_stride), request, 0, channel, value, C)
+        for own in tl.range((request.length - 1) // SEGMENT, num_stages=6):
+            joint = cells + tl.cast(own, tl.int64) * (C.K * C.V)
+            state = state * decay + tl.load(joint, in_state(channel, value, C), 0.0)
+            tl.store(joint, state, in_state(channel, value, C))
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _attend_segments(
+    batch: Batch,
+    states: tl.tensor,
+    firsts: tl.tensor,
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    requests: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    outer, head, channel, value = place(C)
+    # Each request's first segment, then the one after each joint. A segment's longest rows start first.
+    index, part, segment = outer // (SEGMENT // C.BM), SEGMENT // C.BM - 1 - outer % (SEGMENT // C.BM), outer * 0
+    if index >= requests:
+        index, own = _joint_owner(firsts, requests, tokens, index - requests)
+        if own < 0:
+            return
+        segment = own + 1
+    request, begin = request_of(batch, index, head, tokens), segment * SEGMENT
+    if begin + part * C.BM >= request.length:
+        return
+    row, end = begin + part * C.BM + tl.arange(0, C.BM), tl.minimum(begin + (part + 1) * C.BM, request.length)
+    queries = load_tokens(batch.q, request, row, end, channel, C.K)
+    state = _state_before(batch, (states, firsts, row_stride, head_stride), request, segment, channel, value, C)
+    out = product(queries, state, tl.zeros((C.BM, C.BV), tl.float32), queries.dtype)
+    out *= tl.exp2(-request.rate * (row - begin + 1))[:, None]
+    for first in range(begin, end, C.BN):
+        token = first + tl.arange(0, C.BN)
+        keys = load_tokens(batch.k, request, token, end, channel, C.K)
+        values = load_tokens(batch.v, request, token, end, value, C.V)
+        distance = row[:, None] - token[None, :]
+        weights = tl.where(distance >= 0, scores(queries, keys) * tl.exp2(-request.rate * distance), 0.0)
+        out = product(weights, values, out, queries.dtype)
+    tl.store(tile(matrix_of(batch.o, request), row, value), out * scale, (row < end)[:, None] & (value < C.V)[None, :])
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _store_states(
+    batch: Batch,
+    states: tl.tensor,
+    firsts: tl.tensor,
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    requests: tl.tensor,
+    tokens: tl.tensor,
+    track: tl.tuple,
+    C: tl.constexpr,
+) -> None:
+    """Write each request's final state, or with `track`, the one after that many tokens to that slot."""
+    index, head, channel, value = place(C)
+    request = request_of(batch, index, head, tokens)
+    end, slot = request.length, request.slot
+    if track is not None:
+        wanted = read(track[0], index)
+        end, slot = wanted.to(tl.int32), tl.where((wanted >= 1) & (wanted <= end), read(track[1], index), -1)
+    if slot >= 0:
+        segment = tl.maximum(end - 1, 0) // SEGMENT
+        joints = (states, firsts, row_stride, head_stride)
+        state = _state_before(batch, joints, request, segment, channel, value, C)
+        state *= tl.exp2(-request.rate * (end - segment * SEGMENT))
+        state = _absorb(batch, request, state, segment * SEGMENT, end, channel, value, C)
+        if firsts is None:
+            cells = _joint_cells(joints, request, segment, channel, value, C)
+            tl.store(cells, state, in_state(channel, value, C))
+        else:
+            store_state(batch, request, slot, state, channel, value, C)
+
+
+def _sum_tile(gpu: Gpu, dims: Dims) -> tuple[tuple[int, int], dict[str, Any]]:
+    shape = min(dot_size(dims.key_dim), 64), min(dot_size(dims.value_dim), 128)
+    return shape, {"extra": {"BN": 32}, "num_warps": 4, "num_stages": 3}
+
+
+def _attend_tile(gpu: Gpu, dims: Dims, dtype: torch.dtype) -> tuple[tuple[int, int], dict[str, Any]]:
+    width = dot_size(dims.key_dim)
+    # Elements in a tile of whole queries, keys or state columns. Their pieces all pass through shared memory.
+    budget = 16384 if gpu.shared_bytes > 160_000 else 8192
+    rows, columns = min(budget // width, 128), min(budget // width, dot_size(dims.value_dim), 128)
+    extra = {"BM": max(rows if width <= 128 else rows // 2, 16), "BN": 32 if width <= 128 else 16}
+    return (width, columns), {
+        "extra": extra,
+        "num_warps": 8 if rows == 128 else 4,
+        "num_stages": 2 if width <= 128 else 1,
+    }
+
+
+def prefill(batch: Batch, dims: Dims, joints: Joints, tokens: int, scale: float, track: Any = None) -> None:
+    """`tokens` counts one row. Final states go to the pool if requests are packed, else after each row's joints."""
+    states, size = joints.states, dims.key_dim * dims.value_dim
+    gpu = gpu_of(states.device)
+    shared = batch, states, joints.firsts, states.stride(0) // size, states.stride(1) // size, dims.requests, tokens
+    # At least one, so that the first long request does not have to wait for the compiler.
+    most = max(len(states) * (cdiv(tokens, SEGMENT.value) - 1), 1)
+
+    sum_shape, sum_options = _sum_tile(gpu, dims)
+    launch_tiles(_sum_segments, most, dims, sum_shape, *shared, **sum_options)
+    width = min(dot_size(dims.value_dim), 128)
+    launch_tiles(_carry_states, dims.requests, dims, (min(1024 // width, dot_size(dims.key_dim)), width), *shared)
+    shape, options = _attend_tile(gpu, dims, batch.q[0].dtype)
+    tiles = (dims.requests + most) * (SEGMENT.value // options["extra"]["BM"])
+    launch_tiles(_attend_segments, tiles, dims, shape, *shared, scale, **options)
+    for target in (None,) if track is None else (track, None):
+        launch_tiles(_store_states, dims.requests, dims, sum_shape, *shared, target, **sum_options)

@@ -1,0 +1,69 @@
+"""Fixed decay one token at a time, for decode and for chains of drafts: each state is read once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.launch import next_power_of_2
+from kernelcat.kernels.triton.linear.addressing import line, state_at, tile
+from kernelcat.kernels.triton.linear.decay_batch import (
+    Batch,
+    Dims,
+    in_state,
+    launch_tiles,
+    matrix_of,
+    place,
+    request_of,
+    start_state,
+    store_state,
+)
+from kernelcat.kernels.triton.ragged import read
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _step_decay(
+    batch: Batch, tokens: tl.tensor, scale: tl.tensor, track: tl.tuple, chain: tl.tuple, C: tl.constexpr
+) -> None:
+    index, head, channel, value = place(C)
+    request = request_of(batch, index, head, tokens)
+    if request.slot < 0:
+        return
+    state = start_state(batch, request, channel, value, C)
+    decay = tl.exp2(-request.rate)
+    for step in range(request.length):
+        token = tl.cast(step, tl.int64)
+        query = tl.load(line(matrix_of(batch.q, request), token, channel), channel < C.K, 0.0).to(tl.float32)
+        key = tl.load(line(matrix_of(batch.k, request), token, channel), channel < C.K, 0.0).to(tl.float32)
+        update = tl.load(line(matrix_of(batch.v, request), token, value), value < C.V, 0.0).to(tl.float32)
+        state = state * decay + key[:, None] * update[None, :]
+        if chain is not None:
+            caches, row = chain[0], read(chain[1], index)
+            kept = state_at(
+                (caches[0] + row * caches[1], caches[2], caches[3], caches[4], caches[5]), token, request.head
+            )
+            tl.store(tile(kept, channel, value), state, in_state(channel, value, C) & (row >= 0))
+        if track is not None:
+            if (read(track[0], index) == token + 1) & (read(track[1], index) >= 0):
+                store_state(batch, request, read(track[1], index), state, channel, value, C)
+        tl.store(
+            line(matrix_of(batch.o, request), token, value), tl.sum(state * query[:, None], 0) * scale, value < C.V
+        )
+    if chain is None:
+        store_state(batch, request, request.slot, state, channel, value, C)
+
+
+def _tile(width: int, value_dim: int) -> tuple[int, int]:
+    """State columns and warps per program."""
+    return min(max(4096 // width, 1), next_power_of_2(value_dim)), 4
+
+
+def step(batch: Batch, dims: Dims, tokens: int, scale: float, *, track: Any = None, chain: Any = None) -> None:
+    """`track` is (lengths, slots). With `chain`, (strided caches, rows), states go there instead of the pool."""
+    width = next_power_of_2(dims.key_dim)
+    columns, warps = _tile(width, dims.value_dim)
+    launch_tiles(
+        _step_decay, dims.requests, dims, (width, columns), batch, tokens, scale, track, chain, num_warps=warps
+    )
