@@ -25,3 +25,7 @@ def within_32_bits(*names: str) -> Rule:
         f"fewer than 2^31 elements in {_listed(names)}",
         lambda a: all(getattr(a, name).numel() < 2**31 for name in names),
     )
+
+
+def head_size_64_to_512(name: str) -> Rule:
+    return Rule("a head size of 64, 128, 256 or 512", lambda a: getattr(a, name).shape[-1] in (64, 128, 256, 512))

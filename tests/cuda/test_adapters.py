@@ -46,6 +46,8 @@ def misaligned(call):
         ("merge_state_triton", {"out_dtype": torch.bfloat16}),
         ("merge_states", {"out_dtype": torch.bfloat16}),
         ("apply_rope", {"inplace": True}),
+        ("mla_quantize_and_rope_for_fp8", {}),
+        ("launch_reshape_and_cache_flash", {}),
     ],
 )
 def test_misaligned_tensors(name, parameters):

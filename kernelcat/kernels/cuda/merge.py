@@ -15,14 +15,14 @@ from kernelcat.kernels.cuda.paged import LN2
 _ROWS_PER_BLOCK = 8
 
 
-def _relative_lses(lses: Tensor) -> tuple[Tensor, Tensor]:
-    """Natural-log LSEs `[parts, ...]` as base-2 distances below their maximum, and that maximum.
+def _relative_lses(lses: Tensor, unit: float = LN2) -> tuple[Tensor, Tensor]:
+    """LSEs `[parts, ...]` as base-2 distances below their maximum, and that maximum. `unit` is log 2 in their base.
 
     Empty parts become -inf. Changing the base of a large LSE directly would round away the digits that set the weights.
     """
     lses = lses.masked_fill(lses.isinf(), -torch.inf)
     top = lses.amax(0).nan_to_num_(torch.nan, neginf=0)
-    return lses.sub_(top).div_(LN2), top
+    return lses.sub_(top).div_(unit), top
 
 
 def merge_pair(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,13 +61,11 @@ def merge_state(
     return _delivered(*merge_pair(prefix, prefix_lse, suffix, suffix_lse), output, output_lse)
 
 
-def merge_states(
-    outputs: Tensor, lses: Tensor, *, output: Tensor | None = None, output_lse: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def _merge_parts(outputs: Tensor, lses: Tensor, base_2: bool) -> tuple[Tensor, Tensor]:
     import flashinfer
 
     if not outputs.numel():
-        return _delivered(*_empty_state(outputs, outputs.shape[1:]), output, output_lse)
+        return _empty_state(outputs, outputs.shape[1:])
     group = math.gcd(outputs.shape[2], _ROWS_PER_BLOCK)
 
     def regrouped(parts: Tensor) -> Tensor:
@@ -75,8 +73,22 @@ def merge_states(
         view = parts.unflatten(2, (-1, group)).movedim(0, 2)
         return view.new_empty(view.shape).copy_(view).flatten(0, 1)
 
-    relative, top = _relative_lses(lses)
+    unit = 1.0 if base_2 else LN2
+    relative, top = _relative_lses(lses, unit)
     parts = regrouped(outputs).masked_fill_(regrouped(lses.isinf())[..., None], 0)
     merged, lse = flashinfer.merge_states(parts, regrouped(relative))
-    lse = lse.view(top.shape).mul_(LN2).add_(top)
-    return _delivered(merged.view(outputs.shape[1:]), lse, output, output_lse)
+    return merged.view(outputs.shape[1:]), lse.view(top.shape).mul_(unit).add_(top)
+
+
+def merge_states(
+    outputs: Tensor, lses: Tensor, *, output: Tensor | None = None, output_lse: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return _delivered(*_merge_parts(outputs, lses, base_2=False), output, output_lse)
+
+
+def lse_combine(
+    recv_output: Tensor, recv_lse: Tensor, is_lse_base_on_e: bool = True, return_lse: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    lses = recv_lse.masked_fill(recv_lse.isnan(), -torch.inf)
+    merged, lse = _merge_parts(recv_output, lses, base_2=not is_lse_base_on_e)
+    return merged, lse if return_lse else None

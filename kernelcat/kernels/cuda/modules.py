@@ -65,3 +65,7 @@ def load_merge(*_: Any, **__: Any) -> None:
 
 def load_rope(*_: Any, **__: Any) -> None:
     load("RoPE", "rope", "get_rope_module")
+
+
+def load_page(*_: Any, **__: Any) -> None:
+    load("cache", "page", "get_page_module")

@@ -33,3 +33,31 @@ def apply_rope(
     else:
         pair = flashinfer.apply_rope_with_cos_sin_cache(positions, *pair, q.shape[2], table, bool(is_neox))
     return result(q, pair[0]), None if k is None else result(k, pair[1])
+
+
+def mla_rope_to_fp8(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    k_nope: Tensor,
+    k_rope: Tensor,
+    pos_ids: Tensor,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    kv_lora_rank: int,
+    qk_rope_head_dim: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    from flashinfer.rope import mla_rope_quantize_fp8
+
+    shapes = (*q_nope.shape[:2], kv_lora_rank + qk_rope_head_dim), k_nope.shape, k_rope.shape
+    q, nope, rope = (q_nope.new_empty(shape, dtype=torch.float8_e4m3fn) for shape in shapes)
+    if len(q):
+        mla_rope_quantize_fp8(
+            *map(readable, (q_rope, k_rope, q_nope, k_nope)),
+            *_lookup(cos_sin_cache, pos_ids),
+            is_neox=bool(is_neox),
+            q_nope_out=q[..., :kv_lora_rank],
+            q_rope_out=q[..., kv_lora_rank:],
+            k_nope_out=nope,
+            k_rope_out=rope,
+        )
+    return q, nope, rope

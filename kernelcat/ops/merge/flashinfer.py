@@ -5,14 +5,8 @@ from __future__ import annotations
 from kernelcat.ops.dtypes import HALVES
 from kernelcat.ops.merge.merge_state import MERGE_STATE
 from kernelcat.ops.merge.merge_states import MERGE_STATES
-from kernelcat.ops.rules import one_dtype, within_32_bits
+from kernelcat.ops.rules import head_size_64_to_512, one_dtype, within_32_bits
 from kernelcat.ops.specs import register_flashinfer
-from kernelcat.registry.spec import Rule
-
-
-def _head_sizes(name: str) -> Rule:
-    return Rule("a head size of 64, 128, 256 or 512", lambda a: getattr(a, name).shape[-1] in (64, 128, 256, 512))
-
 
 register_flashinfer(
     MERGE_STATE,
@@ -21,7 +15,7 @@ register_flashinfer(
     prepare="modules:load_merge",
     description="FlashInfer's merge_state",
     can_use=(
-        _head_sizes("prefix_output"),
+        head_size_64_to_512("prefix_output"),
         one_dtype("prefix_output", "suffix_output", "output"),
         within_32_bits("prefix_output"),
     ),
@@ -35,6 +29,6 @@ register_flashinfer(
     HALVES,
     prepare="modules:load_merge",
     description="FlashInfer's merge_states",
-    can_use=(_head_sizes("outputs"), one_dtype("outputs", "output"), within_32_bits("outputs")),
+    can_use=(head_size_64_to_512("outputs"), one_dtype("outputs", "output"), within_32_bits("outputs")),
     graph_safe=True,
 )

@@ -1,0 +1,19 @@
+"""What FlashInfer can do of the context-parallel ops."""
+
+from __future__ import annotations
+
+from kernelcat.ops.dtypes import HALVES
+from kernelcat.ops.parallel.combine import COMBINE
+from kernelcat.ops.rules import head_size_64_to_512, within_32_bits
+from kernelcat.ops.specs import register_flashinfer
+
+register_flashinfer(
+    COMBINE,
+    "merge:lse_combine",
+    HALVES,
+    prepare="modules:load_merge",
+    description="FlashInfer's merge_states",
+    features=("base_2",),
+    can_use=(head_size_64_to_512("recv_output"), within_32_bits("recv_output")),
+    graph_safe=True,
+)
