@@ -57,7 +57,10 @@ def _repair_arithmetic() -> None:
 
     def binary_op(self: Any, left: Any, right: Any, op: Callable[..., Any]) -> Any:
         result = plain_binary(self, _decoded(left), _decoded(right), op)
-        return _encoded(result.data, left.dtype.scalar) if _is_raw(left) and result.data.dtype != bool else result
+        if result.data.dtype == bool:
+            # A comparison keeps its operands' type, so broadcasting it would give a mask of integers.
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return _encoded(result.data, left.dtype.scalar) if _is_raw(left) else result
 
     builder.cast_impl = convert(builder.cast_impl)
     builder.create_fp_to_fp = convert(builder.create_fp_to_fp)
