@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
-from kernelcat.kernels.triton.lse import merge_two
+from kernelcat.kernels.triton.lse import NEG_INF, merge_two
+
+_LARGEST = tl.constexpr(3.4e38)
 
 
 class Output(NamedTuple):
@@ -25,6 +27,8 @@ class Output(NamedTuple):
 def write(output: Output, rows: Rows, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
     if output.sinks is not None:
         sinks = tl.load(output.sinks + rows.head).to(tl.float32)
+        # A sink of +inf takes all the weight, but would give inf - inf.
+        sinks = tl.where(sinks > _LARGEST, _LARGEST, sinks)
         values, total = merge_two(values, lse, tl.zeros_like(values), sinks)
         if C.sink_in_lse:
             lse = total
@@ -32,5 +36,7 @@ def write(output: Output, rows: Rows, values: tl.tensor, lse: tl.tensor, C: tl.c
     starts = row_starts(output.o, rows.q_row, rows.head)
     tl.store(starts[:, None] + column, values, rows.live[:, None] & (column < C.v_width))
     if output.lse is not None:
+        if C.empty_lse_is_positive:
+            lse = tl.where(lse == NEG_INF, float("inf"), lse)
         lses = Heads(output.lse, output.lse_row_stride, output.lse_head_stride)
         tl.store(row_starts(lses, rows.q_row, rows.head), lse, rows.live)

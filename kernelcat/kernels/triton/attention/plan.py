@@ -64,6 +64,7 @@ class Plan:
             "v_width": dims.v_dim,
             "v_tile": v_tile,
             "sink_in_lse": options.pop("sink_in_lse"),
+            "empty_lse_is_positive": options.pop("empty_lse_is_positive", False),
             "overlap": self._gpu.overlaps_launches,
         }
         keys = {
@@ -184,7 +185,8 @@ def plan_for(
     """The plan for an op whose `sizes` and `body` are those of the module `requests`.
 
     `one_token` says that request `b` is row `b`. `split` fixes the widths of the main part and the tail, and
-    `key_tile` replaces the rule `tiles.key_tile`. Other `options` become constants for the op's own device functions.
+    `key_tile` replaces the rule `tiles.key_tile`. `empty_lse_is_positive` gives a row without keys the LSE +inf.
+    Other `options` become constants for the op's own device functions.
     """
     named = {
         "one_token": one_token,
