@@ -1,0 +1,58 @@
+"""What the sparse kernels share: queries of any stride, counts that cause no compilation, and the latent tile rule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys
+from kernelcat.kernels.triton.attention.tiles import Tile, Widths
+from kernelcat.kernels.triton.fp8 import storage, widen
+from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.rows import load_columns, rows_at
+
+
+def operand(tensor: Tensor, gpu: Gpu) -> tuple[Any, ...]:
+    """A `[rows, heads, width]` tensor as `rows_at` takes it. e4m3fnuz, which no NVIDIA card has, goes as int8."""
+    stored = tensor.view(torch.int8) if tensor.dtype is torch.float8_e4m3fnuz else storage(tensor, gpu)
+    return stored, *tensor.stride()
+
+
+def coded(count: int) -> int:
+    """A count for a tuple, where Triton would specialise on a 1 or a multiple of 16. `decoded` gives it back."""
+    return 2 * count + 3
+
+
+@triton.jit
+def decoded(code: tl.tensor) -> tl.tensor:
+    return (code >> 1) - 1
+
+
+@triton.jit
+def load_heads(tensor: tl.tuple, rows: Rows, first: tl.constexpr, end: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Columns of the queries' rows. e4m3 comes back as fp16, which holds it exactly."""
+    tile = load_columns(rows_at(tensor, rows.q_row, rows.head.to(tl.int64), rows.live), first, end, WIDTH)
+    if tile.dtype.primitive_bitwidth == 8:
+        return widen(tile, tl.float16)
+    else:
+        return tile
+
+
+@triton.jit
+def as_query(main: tl.tensor, tail: tl.tensor, KEY_TYPE: tl.constexpr) -> Query:
+    return for_keys(Query(main, tail, tl.full([main.shape[0]], 1.0, tl.float32)), KEY_TYPE)
+
+
+def latent_tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
+    """For heads that share rows up to 640 wide. Every tile is masked, since a filler may stand anywhere in a list."""
+    roomy = gpu.shared_bytes >= 160 << 10
+    if heads > 32 and gpu.sm == 90:
+        # Hopper's matrix instructions take 64 rows, and two warp groups share their 512 columns of output.
+        return Tile(64, 64 if widths.keys <= 576 else 32, 8, 1, one_loop=True)
+    if heads > 16 and roomy:
+        return Tile(32, 32, 8, 2, one_loop=True)
+    return Tile(16, 32, 4, 2 if roomy else 1, one_loop=True)

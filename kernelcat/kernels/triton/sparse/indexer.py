@@ -1,0 +1,109 @@
+"""The requests of block selection, and their index attention on the attention core."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.keys import Span
+from kernelcat.kernels.triton.attention.masks import Mask
+from kernelcat.kernels.triton.attention.queries import Query, Rows
+from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
+from kernelcat.kernels.triton.attention.sweep import sweep
+from kernelcat.kernels.triton.fp8 import widen
+from kernelcat.kernels.triton.lse import LOG2E
+from kernelcat.kernels.triton.ragged import Table, Vector, cells, read
+from kernelcat.kernels.triton.rows import load_columns, rows_at
+from kernelcat.kernels.triton.sparse.common import as_query, load_heads
+
+
+class Indexer(NamedTuple):
+    """In decode, request `b` is row `b` and `lengths` includes its token. In prefill, `lengths` are the prefixes."""
+
+    q: tl.tuple
+    k: tl.tuple
+    slots: Table
+    slot_ids: Vector
+    lengths: Vector
+    q_offsets: Vector | None
+    scale: tl.tensor
+    scoring: Scoring = Scoring()
+    seal: None = None
+
+
+class Valued(NamedTuple):
+    """What the output needs besides. `sink` may be None."""
+
+    indexer: Indexer
+    v: tl.tuple
+    v_scale: tl.tensor
+    sink: tl.tuple
+    sink_scale: tl.tensor
+    seal: None = None
+
+
+@triton.jit
+def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The request's first row of q, its number of tokens, and the position of the first."""
+    length = read(p.lengths, request, live).to(tl.int32)
+    if p.q_offsets is None:
+        return request, live.to(tl.int32), length - 1
+    else:
+        first_row = read(p.q_offsets, request, live).to(tl.int32)
+        return first_row, read(p.q_offsets, request + 1, live).to(tl.int32) - first_row, length
+
+
+@triton.jit
+def load_query(p: Indexer, rows: Rows, C: tl.constexpr) -> Query:
+    q = load_heads(p.q, rows, 0, C.main_width, C.main)
+    return as_query(q, q, p.k[0].dtype.element_ty)
+
+
+@triton.jit
+def load_cached(
+    cache: tl.tuple, slot: tl.tensor, kv_head: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    tile = load_columns(rows_at(cache, slot.to(tl.int64), kv_head.to(tl.int64), live), 0, WIDTH, PADDED)
+    if tile.dtype == tl.int8:
+        # e4m3fnuz. Moved into an fp16's fields, the bits are the value times 2^-7. Its NaN stands where -0 would.
+        bits = tile.to(tl.uint8, bitcast=True).to(tl.uint16)
+        half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 128.0
+        return tl.where(bits == 0x80, float("nan"), half).to(tl.float16)
+    else:
+        return tile
+
+
+@triton.jit
+def _read(p: Valued, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    present = j < span.hi
+    slot = tl.load(cells(p.indexer.slots, span.origin, j), present, 0)
+    k = load_cached(p.indexer.k, slot, kv_head, present, C.main_width, C.main)
+    return k, k, load_cached(p.v, slot, kv_head, present, C.v_width, C.v_tile), present
+
+
+@triton.jit
+def sizes(p: Valued, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    first_row, tokens, position = extent(p.indexer, request, live)
+    return first_row, tokens, tl.cdiv(position + tokens, C.keys)
+
+
+@triton.jit
+def body(
+    p: Valued, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+) -> State:
+    indexer = p.indexer
+    _, tokens, position = extent(indexer, request, request >= 0)
+    query, state = load_query(indexer, rows, C), empty_state(C)
+    if p.sink is not None:
+        # The sink is a key with the value 0. It goes with tile 0, so it counts once however the keys are split.
+        sink = load_heads(p.sink, rows, 0, C.main_width, C.main)
+        z = tl.sum(widen(query.main, tl.float32) * sink.to(tl.float32), 1) * query.gain * (p.sink_scale * LOG2E)
+        opens = (first_tile == 0) & (last_tile > 0)
+        state = State(state.acc, tl.where(opens, z, state.top), tl.where(opens, 1.0, state.mass))
+    end = tl.minimum(last_tile * C.keys, position + tokens)
+    span, mask = Span(read(indexer.slot_ids, request), 0, first_tile * C.keys, end), Mask(position, None, None)
+    state = sweep(state, query, rows, p, span, mask, indexer.scale, indexer.scoring, _read, 2, not C.one_token, C)
+    return scale_values(state, p.v_scale)

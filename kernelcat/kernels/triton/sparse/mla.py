@@ -1,0 +1,81 @@
+"""Sparse MLA on the attention core. Each token is a request, whose keys are the rows that it lists."""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention.keys import Span
+from kernelcat.kernels.triton.attention.masks import Mask
+from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
+from kernelcat.kernels.triton.attention.queries import Rows
+from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.attention.softmax import State, empty_state
+from kernelcat.kernels.triton.attention.sweep import sweep
+from kernelcat.kernels.triton.hardware import gpu_of
+from kernelcat.kernels.triton.ragged import Table, cells, table
+from kernelcat.kernels.triton.rows import load_columns, rows_at
+from kernelcat.kernels.triton.sparse.common import as_query, coded, decoded, latent_tile, load_heads, operand
+
+
+class Listed(NamedTuple):
+    q_nope: tl.tuple
+    q_rope: tl.tuple
+    kv: tl.tuple
+    indices: Table
+    entries_code: tl.tensor
+    scale: tl.tensor
+    scoring: Scoring = Scoring()
+    seal: None = None
+
+
+@triton.jit
+def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    slot = tl.load(cells(p.indices, span.origin, j), inside, 0)
+    present = inside & (slot >= 0)
+    rows = rows_at(p.kv, slot.to(tl.int64), 0, present)
+    latent = load_columns(rows, 0, C.main_width, C.main)
+    if C.tail > 0:
+        return latent, load_columns(rows, C.main_width, C.main_width + C.tail_width, C.tail), latent, present
+    else:
+        return latent, latent, latent, present
+
+
+@triton.jit
+def sizes(p: Listed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    return request, live.to(tl.int32), request * 0 + tl.cdiv(decoded(p.entries_code), C.keys)
+
+
+@triton.jit
+def body(
+    p: Listed, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+) -> State:
+    nope = load_heads(p.q_nope, rows, 0, C.main_width, C.main)
+    rope = load_heads(p.q_rope, rows, 0, C.tail_width, C.tail) if C.tail > 0 else nope
+    query = as_query(nope, rope, p.kv[0].dtype.element_ty)
+    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, decoded(p.entries_code)))
+    return sweep(empty_state(C), query, rows, p, span, Mask(0, None, None), p.scale, p.scoring, _read, 2, False, C)
+
+
+def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512) -> Tensor:
+    (tokens, heads, rotary), v_dim, device = q_rope.shape, int(d_v), kv.device
+    gpu, entries, scale = gpu_of(device), indices.shape[-1], float(sm_scale)
+    lists = table(indices if indices.dim() == 2 else indices[:, 0])
+    problem = Listed(operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu), lists, coded(entries), scale)
+    plan = plan_for(
+        device,
+        Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True),
+        sys.modules[__name__],
+        one_token=True,
+        positive_scale=scale > 0,
+        split=(v_dim, rotary),
+        key_tile=latent_tile,
+    )
+    out = torch.empty(tokens, heads, v_dim, dtype=torch.bfloat16, device=device)
+    plan.run(problem, destination(out), tokens, tokens, 1, tokens * entries)
+    return out[None]

@@ -1,0 +1,201 @@
+"""Sparse decode over DeepSeek-V4's packed cache, on the attention core.
+
+Each query is a request. Its keys are the used entries of the first scope followed by those of the second, so one loop
+serves both and no tile is left half empty between them.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention.keys import Span
+from kernelcat.kernels.triton.attention.masks import Mask
+from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
+from kernelcat.kernels.triton.attention.queries import Rows
+from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.attention.softmax import State, empty_state
+from kernelcat.kernels.triton.attention.sweep import sweep
+from kernelcat.kernels.triton.fp8 import widen
+from kernelcat.kernels.triton.hardware import gpu_of
+from kernelcat.kernels.triton.ragged import Table, cells, table
+from kernelcat.kernels.triton.sparse.common import as_query, coded, decoded, latent_tile, load_heads, operand
+
+_WIDTH = tl.constexpr(512)
+# A row is eight groups. All but the last are e4m3, with an exponent each; the last is bf16.
+_GROUPS, _GROUP = tl.constexpr(8), tl.constexpr(64)
+_QUANTISED, _ROW_BYTES = tl.constexpr(448), tl.constexpr(576)
+
+
+class Scope(NamedTuple):
+    """`length` may be None."""
+
+    cache: tl.tensor
+    page_stride: tl.tensor
+    indices: Table
+    entries_code: tl.tensor
+    length: tl.tensor
+    length_stride: tl.tensor
+    seal: None = None
+
+
+class Packed(NamedTuple):
+    """`queries_code` counts the queries that share a length. Without a second scope, `extra` repeats the first."""
+
+    q: tl.tuple
+    queries_code: tl.tensor
+    first: Scope
+    extra: Scope
+    scale: tl.tensor
+    scoring: Scoring = Scoring()
+    seal: None = None
+
+
+@triton.jit
+def _used(scope: Scope, owner: tl.tensor, live: tl.tensor) -> tl.tensor:
+    entries = owner * 0 + decoded(scope.entries_code)
+    if scope.length is not None:
+        length = tl.load(scope.length + owner.to(tl.int64) * scope.length_stride, live, 0)
+        entries = tl.minimum(tl.maximum(length, 0), entries).to(tl.int32)
+    return entries
+
+
+@triton.jit
+def _counts(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The query's keys in the first scope, and in both."""
+    owner = request // decoded(p.queries_code)
+    first = _used(p.first, owner, live)
+    return first, first + _used(p.extra, owner, live) if C.extra_page_size > 0 else first
+
+
+@triton.jit
+def _places(scope: Scope, slot: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
+    """Where the slots' rows and exponents lie."""
+    slot = slot.to(tl.uint32) if slot.dtype == tl.int32 else slot
+    page, offset = scope.cache + (slot // PAGE_SIZE).to(tl.int64) * scope.page_stride, (slot % PAGE_SIZE).to(tl.int32)
+    return page + offset * _ROW_BYTES, page + (PAGE_SIZE * _ROW_BYTES + offset * _GROUPS)
+
+
+@triton.jit
+def _unpack(row: tl.tensor, exponents: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The bf16 rows `[keys, 512]`. An e4m3 value times a power of two is exact in bf16."""
+    row, exponents, present = row[:, None, None], exponents[:, None, None], present[:, None, None]
+    group, column = tl.arange(0, _GROUPS)[None, :, None], tl.arange(0, _GROUP)[None, None, :]
+    codes = tl.load(row + (group * _GROUP + column), present & (group < _GROUPS - 1), 0)
+    if C.has_e4m3:
+        codes = codes.to(tl.float8e4nv, bitcast=True)
+    # The exponent 0 stands for 2^-127, which is subnormal.
+    scales = tl.maximum(tl.load(exponents + group, present, 0).to(tl.int32) << 23, 1 << 22)
+    scaled = (widen(codes, tl.float32) * scales.to(tl.float32, bitcast=True)).to(tl.bfloat16)
+    if C.even_addresses:
+        plain = tl.load((row + _QUANTISED).to(tl.pointer_type(tl.bfloat16)) + column, present, 0.0)
+    else:
+        pairs = row + _QUANTISED + 2 * column
+        low, high = tl.load(pairs, present, 0).to(tl.uint16), tl.load(pairs + 1, present, 0).to(tl.uint16)
+        plain = (low | (high << 8)).to(tl.bfloat16, bitcast=True)
+    return tl.reshape(tl.where(group < _GROUPS - 1, scaled, plain), [C.keys, _WIDTH])
+
+
+@triton.jit
+def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    p, boundary = keys
+    entry = cells(p.first.indices, span.origin, j)
+    if C.extra_page_size > 0:
+        entry = tl.where(j < boundary, entry, cells(p.extra.indices, span.origin, j - boundary))
+    slot = tl.load(entry, inside, 0)
+    row, exponents = _places(p.first, slot, C.page_size)
+    if C.extra_page_size > 0:
+        extra_row, extra_exponents = _places(p.extra, slot, C.extra_page_size)
+        row, exponents = tl.where(j < boundary, row, extra_row), tl.where(j < boundary, exponents, extra_exponents)
+    present = inside & (slot >= 0)
+    k = _unpack(row, exponents, present, C)
+    return k, k, k, present
+
+
+@triton.jit
+def sizes(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    _, keys = _counts(p, request, live, C)
+    return request, live.to(tl.int32), tl.cdiv(keys, C.keys)
+
+
+@triton.jit
+def body(
+    p: Packed, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+) -> State:
+    boundary, count = _counts(p, request, request >= 0, C)
+    q = load_heads(p.q, rows, 0, _WIDTH, _WIDTH).to(tl.bfloat16)
+    query, mask = as_query(q, q, tl.bfloat16), Mask(0, None, None)
+    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, count))
+    return sweep(empty_state(C), query, rows, (p, boundary), span, mask, p.scale, p.scoring, _read, 2, False, C)
+
+
+def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
+    stored = cache if cache.dtype is torch.uint8 else cache.view(torch.uint8)
+    stride = 0 if length is None else length.stride(0)
+    return Scope(stored, cache.stride(0), table(indices.flatten(0, 1)), coded(indices.shape[2]), length, stride)
+
+
+def _attend(
+    q: Tensor, given: list[tuple[Any, ...]], scale: float, v_dim: int, sinks: Tensor | None, empty_is_positive: bool
+) -> tuple[Tensor, Tensor]:
+    """`given` holds each scope's cache, indices and length."""
+    (batch, queries, heads, width), device = q.shape, q.device
+    gpu, tokens = gpu_of(device), batch * queries
+    if given[0][1].dtype != given[-1][1].dtype:
+        given = [(cache, indices.long(), length) for cache, indices, length in given]
+    scopes = [_scope(*scope) for scope in given]
+    plan = plan_for(
+        device,
+        Dims(heads, 1, width, width, 2, 2, shared_kv=True),
+        sys.modules[__name__],
+        one_token=True,
+        positive_scale=scale > 0,
+        sink_in_lse=False,
+        empty_lse_is_positive=empty_is_positive,
+        key_tile=latent_tile,
+        page_size=scopes[0].cache.shape[1],
+        extra_page_size=scopes[1].cache.shape[1] if len(scopes) > 1 else 0,
+        even_addresses=not any((scope.cache.data_ptr() | scope.page_stride) & 1 for scope in scopes),
+        has_e4m3=gpu.has_e4m3,
+    )
+    problem = Packed(operand(q.flatten(0, 1), gpu), coded(queries), scopes[0], scopes[-1], scale)
+    out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=device)
+    lse = torch.empty(tokens, heads, dtype=torch.float32, device=device)
+    keys = sum(indices.numel() for _, indices, _ in given)
+    plan.run(problem, destination(out, sinks, lse), tokens, tokens, 1, keys)
+    out = out.view(q.shape)
+    return out if v_dim == width else out[..., :v_dim].contiguous(), lse.view(batch, queries, heads).mT
+
+
+def flash_mla(
+    *,
+    q: Tensor,
+    k_cache: Tensor,
+    indices: Tensor,
+    head_dim_v: int,
+    softmax_scale: float | None = None,
+    topk_length: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    scopes = [(k_cache, indices, topk_length)]
+    if extra_k_cache is not None and extra_indices_in_kvcache is not None:
+        scopes.append((extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
+    scale = q.shape[3] ** -0.5 if softmax_scale is None else float(softmax_scale)
+    return _attend(q, scopes, scale, int(head_dim_v), attn_sink, False)
+
+
+def scoped_decode(
+    q: Tensor, kv_scope: Any, extra_kv_scope: Any, sm_scale: float, d_v: int = 512, attn_sink: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    holders = (kv_scope,) if extra_kv_scope is None else (kv_scope, extra_kv_scope)
+    scopes = [(holder.blocked_k_quantized, holder.indices_in_kvcache, holder.topk_length) for holder in holders]
+    return _attend(q, scopes, float(sm_scale), int(d_v), attn_sink, True)

@@ -1,0 +1,126 @@
+"""MiniMax block selection. The scores and the choice are kernels of their own; the output is the attention core's."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
+from kernelcat.kernels.triton.hardware import gpu_of
+from kernelcat.kernels.triton.ragged import table, vector
+from kernelcat.kernels.triton.sparse import indexer
+from kernelcat.kernels.triton.sparse.block_scores import Choice, score_blocks
+from kernelcat.kernels.triton.sparse.common import operand
+from kernelcat.kernels.triton.sparse.page_table import page_table
+from kernelcat.kernels.triton.sparse.top_blocks import top_blocks
+
+
+def _factor(scale: float | None, default: float = 1.0) -> float:
+    return default if scale is None else float(scale)
+
+
+def _indexer(
+    q: Tensor, k_cache: Tensor, req_to_token: Tensor, vectors: tuple[Tensor, Tensor, Tensor | None], scale: float
+) -> indexer.Indexer:
+    gpu = gpu_of(q.device)
+    slot_ids, lengths, offsets = map(vector, vectors)
+    return indexer.Indexer(
+        operand(q, gpu), operand(k_cache, gpu), table(req_to_token), slot_ids, lengths, offsets, scale
+    )
+
+
+def _output(
+    p: indexer.Indexer, v: Tensor, v_scale: float, sink: Tensor | None, sink_scale: float, queries: int, keys: int
+) -> Tensor:
+    """`queries` and `keys` bound those of a request."""
+    q, gpu, batch = p.q[0], gpu_of(v.device), p.slot_ids.base.shape[0]
+    (tokens, heads, head_dim), (_, kv_heads, v_dim) = q.shape, v.shape
+    out = torch.empty(tokens, heads, v_dim, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype, device=q.device)
+    sinks = None if sink is None else operand(sink.expand(2, -1, -1), gpu)
+    dims = Dims(heads, kv_heads, head_dim, v_dim, 2, v.itemsize)
+    plan = plan_for(
+        q.device, dims, indexer, one_token=p.q_offsets is None, positive_scale=p.scale > 0, split=(head_dim, 0)
+    )
+    problem = indexer.Valued(p, operand(v, gpu), v_scale, sinks, sink_scale)
+    plan.run(problem, destination(out), batch, tokens, queries, batch * keys)
+    return out
+
+
+def decode(
+    q: Tensor,
+    sink: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    req_to_token: Tensor,
+    seq_lens: Tensor,
+    max_seqlen: int,
+    slot_ids: Tensor,
+    block_size: int,
+    topk: int,
+    init_blocks: int,
+    local_blocks: int,
+    sm_scale: float | None = None,
+    use_tma: bool = True,
+    score_type: str = "max",
+    disable_index_value: bool = False,
+    use_dense_main_attn: bool = False,
+    page_size: int = 1,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> tuple[Tensor | None, Tensor, Tensor | None]:
+    scale = _factor(sm_scale, q.shape[2] ** -0.5) * _factor(q_scale)
+    p = _indexer(q, k_cache, req_to_token, (slot_ids, seq_lens, None), scale * _factor(k_scale))
+    choice = Choice(int(block_size), int(topk), int(init_blocks), int(local_blocks), score_type == "lse")
+    longest = min(int(max_seqlen), req_to_token.shape[1])
+    selection = top_blocks(score_blocks(p, choice, longest, q.shape[0]), p.lengths, choice, True)
+    out = None
+    if v_cache is not None and not disable_index_value:
+        out = _output(p, v_cache, _factor(v_scale), sink, scale, 1, longest)
+    if use_dense_main_attn:
+        return out, *page_table(p, selection, choice.block_size, int(page_size))
+    return out, selection, None
+
+
+def prefill(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    sink: Tensor | None,
+    req_to_token: Tensor,
+    slot_ids: Tensor,
+    cu_seqlens: Tensor,
+    seq_lens: Tensor,
+    prefix_lens: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    block_size_q: int,
+    block_size_k: int,
+    topk: int,
+    init_blocks: int = 1,
+    local_blocks: int = 2,
+    sm_scale: float | None = None,
+    use_tma: bool = False,
+    score_type: str = "max",
+    disable_index_value: bool = False,
+    cu_seqblocks_q: Tensor | None = None,
+    max_seqblock_q: int | None = None,
+    all_seqblock_q: int | None = None,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> tuple[Tensor | None, Tensor]:
+    scale, every = _factor(sm_scale, q.shape[2] ** -0.5) * _factor(q_scale), int(block_size_q)
+    p = _indexer(q, k_cache, req_to_token, (slot_ids, prefix_lens, cu_seqlens), scale * _factor(k_scale))
+    choice = Choice(int(block_size_k), int(topk), int(init_blocks), int(local_blocks), score_type == "lse", every)
+    if cu_seqblocks_q is None or max_seqblock_q is None or all_seqblock_q is None:
+        counts = (cu_seqlens.diff(prepend=cu_seqlens[:1]) + (every - 1)) // every
+        cu_seqblocks_q = counts.cumsum(0, dtype=torch.int32)
+        all_seqblock_q = int(cu_seqblocks_q[-1])
+    count, longest = int(all_seqblock_q), min(int(max_seqlen_k), req_to_token.shape[1])
+    lengths = torch.empty(count, dtype=torch.int32, device=q.device)
+    scores = score_blocks(p, choice, longest, count, vector(cu_seqblocks_q), lengths)
+    selection = top_blocks(scores, vector(lengths), choice, False)
+    if v_cache is None or disable_index_value:
+        return None, selection
+    return _output(p, v_cache, _factor(v_scale), sink, scale, int(max_seqlen_q), longest), selection

@@ -1,0 +1,1 @@
+"""Attention over listed keys, and the indexers that make the lists."""
