@@ -38,10 +38,10 @@ def core_limits(q: str, v: str) -> tuple[Rule, ...]:
     )
 
 
-def register_core(op: Op, target: str, *, q: str, v: str, rules: tuple[Rule, ...] = ()) -> None:
+def register_core(op: Op, target: str, *, q: str, v: str, **fields: Any) -> None:
     """Declare a launcher over the Triton core that honours all of `op`, and its batch-invariant twin."""
     roles = {"kv": KERNEL_FLOATS + FP8} if "kv" in op.roles else {}
-    shared: dict[str, Any] = {"features": op.feature_names, "can_use": core_limits(q, v) + rules}
+    shared: dict[str, Any] = {"features": op.feature_names, "can_use": core_limits(q, v), **fields}
     register_triton(op, target, KERNEL_FLOATS, roles, description="Shares the keys evenly between SMs", **shared)
     register_triton(
         op,

@@ -111,6 +111,7 @@ _NARROW_TAIL = Rule(
     lambda a: not a.use_rope or (a.q.shape[2] - a.kv_lora_rank) * a.q.itemsize <= 256,
 )
 
+_LIMITS = (*contract.core_limits("q", "v_buffer"), _NARROW_TAIL)
 contract.register_core(
-    GROUPED_ROPE, "attention.variants.grouped_rope:grouped_rope", q="q", v="v_buffer", rules=(_NARROW_TAIL,)
+    GROUPED_ROPE, "attention.variants.grouped_rope:grouped_rope", q="q", v="v_buffer", can_use=_LIMITS
 )

@@ -13,6 +13,7 @@ from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, INDICES
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.spec import Rule
 
 
 def verify_splitkv_fwd(
@@ -139,4 +140,11 @@ VERIFY = register_op(
     )
 )
 
-contract.register_core(VERIFY, "attention.variants.verify:verify", q="q_extend", v="v_buffer")
+
+def _unless_declined(rule: Rule) -> Rule:
+    """A kernel's limits do not keep it from answering False."""
+    return Rule(rule.text, lambda a: _declines(a) or rule.holds(a))
+
+
+_LIMITS = tuple(map(_unless_declined, contract.core_limits("q_extend", "v_buffer")))
+contract.register_core(VERIFY, "attention.variants.verify:verify", q="q_extend", v="v_buffer", can_use=_LIMITS)
