@@ -72,3 +72,21 @@ def test_a_window_over_keys_long_enough_to_be_split(is_causal):
 def test_mla_with_empty_requests_or_more_than_one_plan_holds(lengths, monkeypatch):
     monkeypatch.setattr("kernelcat.kernels.cuda.mla._TILES_PER_PLAN", 2)
     check(DECODE, **MLA, lengths=lengths)
+
+
+def test_mla_with_a_negative_scale():
+    check(DECODE, **MLA, sm_scale=-0.05)
+
+
+@pytest.mark.parametrize("descales", [(0.6, 1.7), (-0.6, 1.0), None])
+def test_drafts_on_fp8_pages_where_some_requests_have_more_queries_than_keys(descales):
+    requests = ((700, 4), (0, 4), (9, 0), (1, 3), (130, 200))
+    check("unified_attention_3d_mtp_func", head_dim=128, requests=requests, descales=descales)
+
+
+def test_packed_decode_with_permuted_queries():
+    check("kda_qwen38_qsa_sm121", head_dim=64, lengths=(5, 400, 0), q_rows=(2, 0, 1))
+
+
+def test_verify_with_scales_on_the_device():
+    check("verify_splitkv_fwd", device_scales=(-0.6, 1.7))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.kernels.cuda.layout import expand_ranges, gathered, host_offsets, key_value_pair
+from kernelcat.kernels.cuda.layout import expand_ranges, gathered, host_offsets, key_value_pair, offsets_of
 from kernelcat.kernels.cuda.merge import merge_pair
 from kernelcat.kernels.cuda.modules import arguments_of, load_attention, load_merge
 from kernelcat.kernels.cuda.paged import Keys, attend, finish
@@ -26,7 +26,7 @@ def _joined(prefix: Keys, new: Keys, window: int) -> Keys:
     assert prefix.slots is not None
     device = new.k.device
     kept, fresh = prefix.offsets.diff().clamp_max(window), new.offsets.diff()
-    offsets = torch.nn.functional.pad((kept + fresh).cumsum(0), (1, 0)).int()
+    offsets = offsets_of(kept + fresh)
 
     def ranges(starts: Tensor, lengths: Tensor) -> Tensor:
         return expand_ranges(starts.to(device), lengths.to(device), int(lengths.sum()))

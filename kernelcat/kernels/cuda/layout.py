@@ -53,6 +53,11 @@ def host_offsets(indptr: Tensor) -> tuple[slice, Tensor]:
     return slice(first, last), (offsets - first).int()
 
 
+def offsets_of(lengths: Tensor) -> Tensor:
+    """[0, l0, l0 + l1, ...] as int32 on the host."""
+    return torch.nn.functional.pad(lengths.cpu().cumsum(0), (1, 0)).int()
+
+
 def expand_ranges(starts: Tensor, lengths: Tensor, total: int) -> Tensor:
     """The ranges `starts[i] .. starts[i] + lengths[i] - 1`, one after another. `total` is the sum of the lengths."""
     shifts = starts - (lengths.cumsum(0) - lengths)

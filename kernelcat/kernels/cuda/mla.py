@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelcat.kernels.cuda.layout import is_vectorised, packed, readable, writable
 from kernelcat.kernels.cuda.modules import load
-from kernelcat.kernels.cuda.paged import Keys
+from kernelcat.kernels.cuda.paged import Keys, with_positive_scale
 
 LATENT, ROTARY = 512, 64
 
@@ -69,12 +69,13 @@ def attend_latent(q: Tensor, keys: Keys, out: Tensor, *, scale: float) -> Tensor
 
     if not is_vectorised(cache):
         cache, slots = packed(cache[slots]), torch.arange(len(slots), device=q.device)
+    q, scale = with_positive_scale(q, scale)
     q, result, slots = readable(q), writable(out), slots.int().contiguous()
     step = max(_TILES_PER_PLAN // -(-q.shape[1] // _HEADS_PER_TILE), 1)
     with torch.cuda.device(q.device):
         for first in range(0, len(q), step):
             rows, bounds = slice(first, first + step), offsets[first : first + step + 1]
             listed = slots[int(bounds[0]) : int(bounds[-1])]
-            _run(q[rows], cache, bounds - bounds[0], listed, result[rows], lse[rows], float(scale))
+            _run(q[rows], cache, bounds - bounds[0], listed, result[rows], lse[rows], scale)
     out.copy_(result)
     return lse

@@ -59,6 +59,10 @@ def load_attention(
     load(description, "prefill", "get_batch_prefill_module", "fa2", *arguments)
 
 
+def load_for_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, **__: Any) -> None:
+    load_attention(q.dtype, k.dtype, q.shape[-1], v.shape[-1])
+
+
 def load_merge(*_: Any, **__: Any) -> None:
     load("merge", "cascade", "get_cascade_module")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,11 @@ def _as_pages(keys: Keys) -> tuple[tuple[Tensor, ...], Tensor]:
     return tuple(t.as_strided((len(t), 1, *t.shape[1:]), (t.stride(0), *t.stride())) for t in (k, v)), pages
 
 
+def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The same scores. FlashInfer masks and takes the row maximum before it scales, which is right only above 0."""
+    return (q, float(scale)) if scale > 0 else (-q, -float(scale)) if scale < 0 else (torch.zeros_like(q), 1.0)
+
+
 def attend(
     q: Tensor,
     q_offsets: Tensor,
@@ -56,12 +61,13 @@ def attend(
         return q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
 
     cache, pages = _as_pages(keys)
+    q, scale = with_positive_scale(q, scale)
     last_page_lengths = lengths.clamp_max(1)
     batch = (q_offsets, keys.offsets, pages, last_page_lengths, q.shape[1], keys.k.shape[1], q.shape[2], 1)
     options = {
         "head_dim_vo": out.shape[2],
         "causal": bool(causal),
-        "sm_scale": float(scale),
+        "sm_scale": scale,
         "window_left": int(window),
         "logits_soft_cap": max(float(cap), 0.0),
         "q_data_type": q.dtype,
@@ -84,6 +90,13 @@ def attend(
         lse.masked_fill_(keyless, -torch.inf)
     out.copy_(result)
     return lse.mul_(LN2)
+
+
+def attend_rows(q: Tensor, rows: Tensor, q_offsets: Tensor, keys: Keys, out: Tensor, **options: Any) -> None:
+    """`attend` for the listed rows of `q` and `out`. FlashInfer's own have no gaps between requests."""
+    result = out.new_empty(len(rows), *out.shape[1:])
+    attend(q[rows], q_offsets, keys, result, **options)
+    out[rows] = result
 
 
 def finish(out: Tensor, lse: Tensor, v_scale: float, sinks: Tensor | None) -> None:

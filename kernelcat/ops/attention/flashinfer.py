@@ -2,85 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import Any
 
 import torch
 
+from kernelcat.ops.attention import verify
 from kernelcat.ops.attention.context import CONTEXT
 from kernelcat.ops.attention.decode import DECODE
 from kernelcat.ops.attention.extend import EXTEND
+from kernelcat.ops.attention.mtp import MTP
+from kernelcat.ops.attention.qsa import QSA
+from kernelcat.ops.attention.suffix import SUFFIX
 from kernelcat.ops.dtypes import FP8, HALVES
 from kernelcat.ops.rules import one_dtype, within_32_bits
 from kernelcat.ops.specs import register_flashinfer
-from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.op import Op
 from kernelcat.registry.spec import CapabilityRequirement, Rule
 
+Dims = Collection[tuple[int, int]]
+
 _FROM_SM80 = {CapabilityRequirement.cuda(min_sm=(8, 0), max_sm=(12, 1))}
-_SM75 = {CapabilityRequirement.cuda(min_sm=(7, 5), max_sm=(7, 5))}
-
-_SLOTS = Rule("fewer than 2^31 cache slots and listed slots", lambda a: max(len(a.k_buffer), len(a.kv_indices)) < 2**31)
-
-
-def _positive(scale: Callable[[Arguments], float]) -> Rule:
-    """FlashInfer masks and takes the row maximum before it scales."""
-    return Rule("positive scales on the scores", lambda a: scale(a) > 0 and getattr(a, "k_scale", 1) > 0)
+_NARROW_DIMS = ((64, 64), (128, 128))
+_DIMS = (*_NARROW_DIMS, (192, 128), (256, 256))
 
 
-def _dims(q: str, out: str, pairs: Collection[tuple[int, int]]) -> Rule:
-    text = ", ".join(str(dim) if dim == v_dim else f"{dim}/{v_dim}" for dim, v_dim in pairs)
-    return Rule(f"head dims among {text}", lambda a: (getattr(a, q).shape[2], getattr(a, out).shape[2]) in pairs)
+def _limits(op: Op, v: str, pairs: Dims = _DIMS) -> list[Rule]:
+    """What every kernel demands of the queries, the values `v` and the output."""
+    q, text = op.roles["q"], ", ".join(str(dim) if dim == v_dim else f"{dim}/{v_dim}" for dim, v_dim in pairs)
+    return [
+        Rule(f"head dims among {text}", lambda a: (getattr(a, q).shape[-1], getattr(a, v).shape[-1]) in pairs),
+        Rule(
+            "head dim 128 or 256 for an fp8 cache",
+            lambda a: getattr(a, v).dtype not in FP8 or getattr(a, q).shape[-1] in (128, 256),
+        ),
+        Rule("fewer than 2^31 rows of keys", lambda a: getattr(a, v).shape[:-2].numel() < 2**31),
+        within_32_bits(q),
+        *([one_dtype(q, op.roles["out"])] if "out" in op.roles else []),
+    ]
 
 
-def _register_fa2(op: Op, module: str, function: str, *rules: Rule, features: Collection[str] = ()) -> None:
-    """Declare an adapter twice: sm75 has no bf16, and too little shared memory for the widest heads."""
-    q, out = op.roles["q"], op.roles["out"]
-    rules = (one_dtype(q, out), within_32_bits(q), *rules)
-    narrow = [(64, 64), (128, 128)]
+def _register(op: Op, target: str, prepare: str, rules: list[Rule], **fields: Any) -> None:
+    roles = {"kv": (*HALVES, torch.float8_e4m3fn)} if "kv" in op.roles else {}
+    fields |= {"capabilities": _FROM_SM80, "description": "FlashInfer's fa2 kernel with page size 1"}
+    register_flashinfer(op, target, HALVES, roles, prepare=prepare, can_use=rules, **fields)
+
+
+_WINDOW_ALONE = Rule(
+    "no cache scales and no skip_extend with a window",
+    lambda a: a.sliding_window_size <= 0 or (a.k_scale == a.v_scale == 1 and not a.skip_extend),
+)
+_CORE = (
+    (EXTEND, "extend:extend", "extend:prepare", "v_buffer"),
+    (DECODE, "decode:decode", "decode:prepare", "v_buffer"),
+    (CONTEXT, "context:context_attention", "modules:load_for_qkv", "v"),
+)
+_HONOURED = {"kv_scales", "logit_cap", "lse", "sinks", "skip_extend", "skip_prefix", "window"}
+
+for _op, _target, _prepare, _v in _CORE:
+    _rules = _limits(_op, _v) + [_WINDOW_ALONE] * (_op is EXTEND)
+    _register(_op, _target, _prepare, _rules, features=_HONOURED & _op.feature_names)
+    # sm75 has no bf16, too little shared memory for the widest heads, and no Triton kernel.
     register_flashinfer(
-        op,
-        f"{module}:{function}",
-        HALVES,
-        {"kv": (*HALVES, torch.float8_e4m3fn)} if "kv" in op.roles else {},
-        prepare=f"{module}:prepare",
-        capabilities=_FROM_SM80,
-        description="FlashInfer's fa2 kernel with page size 1",
-        features=features,
-        can_use=(_dims(q, out, [*narrow, (192, 128), (256, 256)]), *rules),
-    )
-    register_flashinfer(
-        op,
-        f"{module}:{function}",
+        _op,
+        _target,
         (torch.float16,),
-        prepare=f"{module}:prepare",
-        capabilities=_SM75,
+        prepare=_prepare,
+        capabilities={CapabilityRequirement.cuda(min_sm=(7, 5), max_sm=(7, 5))},
         name="flashinfer_sm75",
         priority=5,
-        description="The same without options; never run on sm75",
-        can_use=(_dims(q, out, narrow), *rules),
+        description="FlashInfer's fa2 kernel without options; never run on sm75",
+        can_use=_limits(_op, _v, _NARROW_DIMS),
     )
-
-
-_FP8_DIMS = Rule(
-    "head dim 128 or 256 for an fp8 cache", lambda a: a.k_buffer.dtype not in FP8 or a.k_buffer.shape[2] in (128, 256)
-)
-
-_register_fa2(
-    EXTEND,
-    "extend",
-    "extend",
-    _positive(lambda a: a.sm_scale or 1),
-    _FP8_DIMS,
-    _SLOTS,
-    Rule(
-        "no cache scales and no skip_extend with a window",
-        lambda a: a.sliding_window_size <= 0 or (a.k_scale == a.v_scale == 1 and not a.skip_extend),
-    ),
-    features=("kv_scales", "logit_cap", "lse", "sinks", "skip_extend", "skip_prefix", "window"),
-)
-
-_DECODE_RULES = (_positive(lambda a: a.sm_scale), _SLOTS)
-
-_register_fa2(DECODE, "decode", "decode", *_DECODE_RULES, _FP8_DIMS, features=("kv_scales", "logit_cap", "sinks"))
 
 register_flashinfer(
     DECODE,
@@ -92,11 +85,26 @@ register_flashinfer(
     priority=8,
     description="FlashInfer's MLA kernel: fa3 on sm90, and elsewhere fa2, which has never run",
     can_use=(
-        _dims("q", "o", [(576, 512)]),
+        *_limits(DECODE, "v_buffer", [(576, 512)]),
         Rule("has_mla and one KV head", lambda a: bool(a.has_mla) and a.k_buffer.shape[1] == 1),
-        within_32_bits("q"),
-        *_DECODE_RULES,
     ),
 )
 
-_register_fa2(CONTEXT, "context", "context_attention", _positive(lambda a: 1 if a.sm_scale is None else a.sm_scale))
+
+def _unless_turned_down(rule: Rule) -> Rule:
+    """The shapes of a call that verify_splitkv_fwd turns down are unchecked."""
+    return Rule(rule.text, lambda a: verify._declines(a) or rule.holds(a))
+
+
+_VERIFY_RULES = [
+    Rule("a call that the op does not turn down", lambda a: not verify._declines(a)),
+    *map(_unless_turned_down, _limits(verify.VERIFY, "v_buffer")),
+]
+_FLAT_PAGES = Rule(
+    "pages that lie end to end", lambda a: all(t.stride(0) == t.shape[1] * t.stride(1) for t in (a.k, a.v))
+)
+
+_register(verify.VERIFY, "variants:verify", "variants:prepare_verify", _VERIFY_RULES, features=("kv_scales",))
+_register(MTP, "variants:mtp", "modules:load_for_qkv", [*_limits(MTP, "v"), _FLAT_PAGES], features=("kv_scales",))
+_register(QSA, "variants:qsa", "modules:load_for_qkv", _limits(QSA, "v"))
+_register(SUFFIX, "variants:suffix", "variants:prepare_suffix", _limits(SUFFIX, "v_cache"))
