@@ -120,15 +120,36 @@ def _extend(a: Arguments, backend: str) -> Prepared:
     return _attention(functools.partial(wrapper.run, q, cache, out=a.o_extend), "o_extend", a.sinks)
 
 
+def _merge(function: Callable[..., Any], *tensors: Tensor) -> Prepared:
+    heads, dim = tensors[0].shape[-2:]
+    require(heads * min(dim // 8, 32) <= 1024)  # one thread block holds a token
+    return Prepared(
+        functools.partial(function, *tensors), lambda merged: {"return[0]": merged[0], "return[1]": merged[1] * _LN2}
+    )
+
+
 def _merge_state(a: Arguments, _: str) -> Prepared:
     import flashinfer
 
-    _, heads, dim = a.prefix_output.shape
-    require(heads * min(dim // 8, 32) <= 1024)  # one thread block holds a token
-    sides = a.prefix_output, a.prefix_lse / _LN2, a.suffix_output, a.suffix_lse / _LN2
+    return _merge(flashinfer.merge_state, a.prefix_output, a.prefix_lse / _LN2, a.suffix_output, a.suffix_lse / _LN2)
+
+
+def _merge_states(a: Arguments, _: str) -> Prepared:
+    import flashinfer
+
+    return _merge(flashinfer.merge_states, *(t.transpose(0, 1).contiguous() for t in (a.outputs, a.lses / _LN2)))
+
+
+def _rope(a: Arguments, _: str) -> Prepared:
+    import flashinfer
+
+    require(a.k is not None, a.table.dtype == torch.float32)
+    function = (
+        flashinfer.apply_rope_with_cos_sin_cache_inplace if a.inplace else flashinfer.apply_rope_with_cos_sin_cache
+    )
     return Prepared(
-        functools.partial(flashinfer.merge_state, *sides),
-        lambda merged: {"return[0]": merged[0], "return[1]": merged[1] * _LN2},
+        functools.partial(function, a.positions, a.q, a.k, a.q.shape[2], a.table, a.is_neox),
+        lambda turned: dict(zip(("return[0]", "return[1]"), turned or (a.q, a.k), strict=True)),
     )
 
 
@@ -136,6 +157,8 @@ _OPS: dict[str, tuple[Callable[[Arguments, str], Prepared], tuple[str, ...]]] = 
     DECODE: (_decode, ("fa2", "fa3")),
     EXTEND: (_extend, ("fa2", "fa3")),
     "attention.merge_state_triton": (_merge_state, ("",)),
+    "attention.merge_states": (_merge_states, ("",)),
+    "attention.apply_rope": (_rope, ("",)),
 }
 
 
