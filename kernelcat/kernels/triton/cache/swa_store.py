@@ -140,7 +140,7 @@ def swa_store(
         (cdiv(tokens, rows) + cdiv(tokens * heads, rows),),
         q.device,
         (q, token_stride, dim * column_stride, column_stride),
-        *((*in_units(*split_stride), q.shape[0]) if split_stride else (1, 0, None)),
+        *((*in_units(split_stride[0], token_stride)[:2], q.shape[0]) if split_stride else (1, 0, None)),
         strided(q_out),
         strided(q_norm_weight),
         float(q_rms_eps),
