@@ -111,5 +111,5 @@ def _count_slots(counts: tl.tensor, slots: Table, k: tl.tensor, TILE: tl.constex
 def prepare_trtllm_nope_sparse_metadata(page_table: Tensor) -> Tensor:
     rows, k = page_table.shape
     counts = page_table.new_empty(rows)
-    launch(_count_slots, (rows,), counts.device, counts, table(page_table), k, _COUNT_TILE, num_warps=8)
+    launch(_count_slots, (rows,), counts.device, counts, table(page_table), k, _COUNT_TILE)
     return counts

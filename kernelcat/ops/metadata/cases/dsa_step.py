@@ -136,7 +136,8 @@ FUSED_DSA_DECODE_METADATA = Cases(
 FUSED_DSA_TARGET_VERIFY_METADATA = Cases(
     build_verify,
     tests={"context_lens": {"context_lens": True}, **_TESTS},
-    benchmarks={"deepseek_v32": {"batch": 32, "drafts": 4, **_MODEL}},
+    # The requests are 8192 long with their drafts.
+    benchmarks={"deepseek_v32": _MODEL | {"batch": 32, "drafts": 4, "lengths": (8188,)}},
     cost=lambda a: _cost(a, a.max_seqlen_k, a.next_n, a.next_n),
     malformed=(
         *_MALFORMED,
