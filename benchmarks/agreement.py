@@ -13,6 +13,8 @@ from kernelcat.ops.dtypes import FP8
 
 # Both sides carry rounding errors, and the worst of up to a million rows decides.
 _SLACK = 4
+# Peers may multiply fp32 inputs in tf32.
+_TF32_TOLERANCE = 1e-2
 # On an fp8 cache SGLang also rounds queries and softmax weights to fp8.
 _FP8_TOLERANCE = 0.15
 
@@ -34,7 +36,8 @@ def compare(theirs: dict[str, Any], ours: dict[str, Any], inputs: Collection[tor
     for name, error in errors.items():
         tolerance = 0.0
         if isinstance(ours[name], torch.Tensor) and (ours[name].is_floating_point() or ours[name].is_complex()):
-            tolerance = max(_SLACK * tolerance_for(ours[name].dtype, inputs), _FP8_TOLERANCE * bool({*FP8} & {*inputs}))
+            least = _FP8_TOLERANCE if {*FP8} & {*inputs} else _TF32_TOLERANCE
+            tolerance = max(_SLACK * tolerance_for(ours[name].dtype, inputs), least)
         if error > tolerance:
             faults.append(f"{name} differs " + (f"by {error:.1e}" if error < math.inf else "in size, NaNs or zeros"))
     worst = max(errors.values())

@@ -112,13 +112,14 @@ def _waits_for_the_gpu(prepared: Prepared) -> bool:
     return False
 
 
-def _time(result: Measurement, prepared: Prepared) -> bool:
+def _time(result: Measurement, call: dict[str, Any], prepared: Prepared) -> bool:
     """Fill in the time and the timer. Return whether the process is still fit for use."""
     if _is_headline(result.case) and result.case.startswith("H"):
         result.timer, result.seconds = "host", timing.host_time(prepared.run)
         return True
     fit = True
-    if not _waits_for_the_gpu(prepared):
+    # An op that takes no tensors builds a table on the host or remembers one, and would leave the graph empty.
+    if tensors_of(CATALOG.op(result.op), call) and not _waits_for_the_gpu(prepared):
         try:
             result.seconds = timing.graph_time(prepared.run)
             return True
@@ -135,7 +136,7 @@ def _fill(result: Measurement, task: Task) -> bool:
         result.kernel = get_kernel(task.op).select(**call).label
         result.bytes, result.flops = map(int, _cases(task.op).cost(op.bind((), call)))
         prepared.run()
-        return _time(result, prepared)
+        return _time(result, call, prepared)
     theirs = _first_results(task.op, call, prepared)
     try:
         dtypes = {tensor.dtype for tensor in tensors_of(op, call).values()}
@@ -144,7 +145,7 @@ def _fill(result: Measurement, task: Task) -> bool:
         result.note = f"not compared with ours: {one_line(error)}"
         if not _context_is_alive():
             return False
-    return _time(result, prepared)
+    return _time(result, call, prepared)
 
 
 def measure(task: Task) -> Measurement | Last | None:

@@ -34,7 +34,7 @@ class Row:
     def share(self, run: Run) -> str:
         """Of the limit that binds: memory bandwidth or matmul rate."""
         ours = self.fastest(OURS)
-        if not ours or not ours.seconds or ours.timer == "host":
+        if not ours or not ours.seconds or ours.timer != "graph":
             return ""
         least, name = max((ours.bytes / run.bytes_per_second, "mem"), (ours.flops / run.flops_per_second, "mma"))
         return f"{least / ours.seconds:.0%} {name}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -64,20 +63,17 @@ def _extend_as_served(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"kv_indptr": offsets(lists), "kv_indices": torch.cat(lists).long()}
 
 
-def _uncached(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.__wrapped__ if hasattr(function, "cache_info") else function  # type: ignore[attr-defined]
-
-
 def prepare(op: str, variant: str, call: dict[str, Any]) -> Prepared:
     require(sglang_loader.has(op))
     if op == DECODE:
         return _decode(call, int(variant))
-    function = _uncached(sglang_loader.function(op, **_KERNEL_BEHIND.get(op, {})))
+    function = sglang_loader.function(op, **_KERNEL_BEHIND.get(op, {}))
     if op == EXTEND:
         call = _extend_as_served(call)
     elif op in _KERNEL_BEHIND:
         given = vars(arguments_of(op, call))
         call = {name: given[name] for name in inspect.signature(function).parameters}
     elif grid := CATALOG.op(op).grid:
-        function = function[grid(arguments_of(op, call))]
+        # A bare launch returns the compiled kernel, which is no result.
+        return Prepared(functools.partial(function[grid(arguments_of(op, call))], **call), plain=lambda _: None)
     return Prepared(functools.partial(function, **call), plain=_plain)

@@ -8,7 +8,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +18,7 @@ _SKIPPED_INITIALISERS = (
     "sglang",
     "sglang.kernels",
     "sglang.kernels.ops",
-    *(f"sglang.kernels.ops.{name}" for name in ("attention", "attention.dsv4", "kvcache", "quantization")),
+    *(f"sglang.kernels.ops.{name}" for name in ("attention", "attention.dsv4", "kvcache")),
     "sglang.srt",
     "sglang.srt.layers",
 )
@@ -92,6 +92,8 @@ def _targets() -> dict[str, str]:
         _install(f"sglang.srt.{name}", **_platform())
     _install("sglang.utils", __getattr__=_answer_no)
     _install("sglang.srt.runtime_context", get_exec=_no_server, get_resources=_no_server)
+    # One op asserts the class of a cache pool, and then reads one attribute of it.
+    _install("sglang.srt.mem_cache.swa_memory_pool", SWAKVPool=SimpleNamespace)
     # The real module insists on C++ sources, which no Triton kernel needs.
     _install(
         "sglang.kernels.jit.utils.compile.paths",
