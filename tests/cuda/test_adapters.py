@@ -74,6 +74,14 @@ def test_mla_with_empty_requests_or_more_than_one_plan_holds(lengths, monkeypatc
     check(DECODE, **MLA, lengths=lengths)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_lse_is_within_one_rounding_of_the_weights(dtype):
+    calls = [case(DECODE, lengths=[2, 3, 5] * 40, dtype=dtype, splits=1) for _ in range(2)]
+    for call, backend in zip(calls, ("cuda", "reference"), strict=True):
+        pinned(list_kernels(f"attention.{DECODE}", backend)[0])(**call)
+    torch.testing.assert_close(calls[0]["attn_lse"], calls[1]["attn_lse"], rtol=0, atol=torch.finfo(dtype).eps / 2)
+
+
 def test_mla_with_a_negative_scale():
     check(DECODE, **MLA, sm_scale=-0.05)
 

@@ -1,4 +1,8 @@
-"""What FlashInfer can do of the attention ops. It plans on the host, so none of these can be captured in a graph."""
+"""What FlashInfer can do of the attention ops. It plans on the host, so none of these can be captured in a graph.
+
+Its fa2 kernel rounds the softmax weights to q's dtype before it sums them, so an LSE can be off by one rounding: 2^-8
+in bf16 and 2^-11 in fp16, absolute. Context-parallel decode, which reads the LSE, wants fp32 output and is declined.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ def _limits(op: Op, v: str, pairs: Dims = _DIMS) -> list[Rule]:
 
 def _register(op: Op, target: str, prepare: str, rules: list[Rule], **fields: Any) -> None:
     roles = {"kv": (*HALVES, torch.float8_e4m3fn)} if "kv" in op.roles else {}
-    fields |= {"capabilities": _FROM_SM80, "description": "FlashInfer's fa2 kernel with page size 1"}
+    fields |= {"capabilities": _FROM_SM80, "description": "FlashInfer's fa2 kernel; LSEs to the precision of q"}
     register_flashinfer(op, target, HALVES, roles, prepare=prepare, can_use=rules, **fields)
 
 
