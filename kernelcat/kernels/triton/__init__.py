@@ -2,9 +2,13 @@
 
 import triton
 
+from kernelcat.kernels.triton.cache_keys import make_independent_of_order
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 if INTERPRETED:
     from kernelcat.kernels.triton.interpreter import repair
 
     repair()
+else:
+    make_independent_of_order()
