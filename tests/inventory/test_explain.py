@@ -18,7 +18,7 @@ def two_kernels(toy_catalog):
 def test_the_report(kernelcat, two_kernels):
     assert kernelcat("explain scale --sm 75 --feature bias --shape head_dim=64").out.splitlines() == [
         "Device:    sm75",
-        "Case:      plain",
+        "Case:      bias",
         "Tensors:   x:fp32[5,64] cache:fp32[2,64] out:fp32[5,64]",
         "Features:  bias",
         "",

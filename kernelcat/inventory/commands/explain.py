@@ -121,7 +121,7 @@ def explain(
     given |= {key: _dtype(word) for key, word in (("dtype", dtype), ("kv_dtype", kv_dtype)) if word is not None}
     # A case that was asked for by name keeps its sizes when a feature's case has others.
     parameters = {**_feature_parameters(op, cases, feature or ()), **(named[case] if case else {}), **given}
-    case = case or next(iter(named))
+    case = case or next(iter(feature or named))
 
     # With real tensors the winner is also imported and built, which reveals a broken installation.
     real = sm is None and not shape and case in cases.tests
