@@ -35,7 +35,7 @@ def reciprocal(mass: tl.tensor) -> tl.tensor:
 @triton.jit
 def weighted(output: tl.tensor, lse: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """Rows of `output` times their weights, with an empty part's rows taken as 0."""
-    return tl.where((lse == NEG_INF)[:, None], 0.0, output) * weight[:, None]
+    return tl.where(tl.expand_dims(lse == NEG_INF, -1), 0.0, output) * tl.expand_dims(weight, -1)
 
 
 @triton.jit
