@@ -111,7 +111,6 @@ def test_more_tokens_than_the_short_grid_axes_hold(op):
 
 def test_the_batch_size_causes_no_recompilation():
     words = [f"{op}:{name}:{parameter}" for op, (parameter, *names) in OPS.items() for name in names]
-    words.append("merge_states:given_outputs:parts")
     finished = python("-m", "tests.rope.count_variants", *words)
     assert finished.returncode == 0, finished.stderr
     assert json.loads(finished.stdout) == dict.fromkeys(words, 1)

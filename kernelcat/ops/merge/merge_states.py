@@ -56,6 +56,6 @@ register_triton(
     MERGE_STATES,
     "merge.merge_states:merge_states",
     KERNEL_FLOATS + FP8,
-    description="One pass, any strides; one compilation for every number of parts",
+    description="One pass, any strides",
     batch_invariant=True,
 )

@@ -16,6 +16,8 @@ from kernelcat.kernels.triton.rows import converted, load_columns, rows_at, stri
 # Elements of the keys, and as many of the values, that a program takes.
 _TILE = 1024
 _WARPS = 4
+# Triton lays a scattered store's threads along the rows first, so with few rows a warp touches fewer cache lines.
+_SCATTERED_TILE = 256
 
 
 @triton.jit
@@ -95,13 +97,14 @@ def _write(
     sources: tuple[Tensor, Tensor],
     caches: tuple[Tensor, Tensor],
     layouts: tuple[Constants, Constants],
+    tile: int,
     slots: Tensor,
     remap: Tensor | None,
     scales: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
     key, value = sources
     (tokens, heads, dim), gpu = key.shape, gpu_of(key.device)
-    rows = min(cdiv(_TILE, next_power_of_2(max(dim, value.shape[2]))), 64)
+    rows = min(cdiv(tile, next_power_of_2(max(dim, value.shape[2]))), 64)
     launch(
         _paged_write,
         (cdiv(tokens * heads, rows),),
@@ -139,7 +142,7 @@ def write_flash(
     v_scale: Tensor | None = None,
 ) -> None:
     layouts = _flash_layout(key_cache), _flash_layout(value_cache)
-    _write((key, value), (key_cache, value_cache), layouts, slot_mapping, swa_slot_mapping, (k_scale, v_scale))
+    _write((key, value), (key_cache, value_cache), layouts, _TILE, slot_mapping, swa_slot_mapping, (k_scale, v_scale))
 
 
 def write_shuffled(
@@ -155,4 +158,4 @@ def write_shuffled(
     keys = _layout(page, head, _plain_axis(page_size, slot), (key.shape[2], run, outer, inner))
     page, head, outer, feature, inner = value_cache.stride()
     values = _layout(page, head, (page_size, run, outer, inner), _plain_axis(value.shape[2], feature))
-    _write((key, value), (key_cache, value_cache), (keys, values), slot_mapping, swa_slot_mapping)
+    _write((key, value), (key_cache, value_cache), (keys, values), _SCATTERED_TILE, slot_mapping, swa_slot_mapping)

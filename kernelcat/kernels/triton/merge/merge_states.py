@@ -1,4 +1,4 @@
-"""Any number of partial results into one. Each output is read once, after a look at the LSEs."""
+"""Any number of partial results into one. Each is read once, and several are in flight together."""
 
 from __future__ import annotations
 
@@ -14,19 +14,18 @@ from kernelcat.kernels.triton.lse import LN2, LOG2E, NEG_INF, canonical, pivot, 
 from kernelcat.kernels.triton.rows import in_units, load_floats, rows_at, store_columns, tile_rows
 
 # Elements of one part that a program takes.
-_TILE = 1024
+_TILE = 512
 _WARPS = 1
-_MAX_WIDTH = 1024
+_MAX_WIDTH = 512
 # Parts that are in flight together.
-_UNROLL = 4
+_MAX_PARTS = 8
 
 _NATURAL_LOG = constants(base_e=True, nan_is_empty=False)
 
 
 @triton.jit
-def _load_lse(lses: tl.tuple, part: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
-    pointers, part_stride, live = lses
-    lse = canonical(tl.load(pointers + tl.cast(part, tl.int64) * part_stride, live, other=NEG_INF))
+def _load_lse(pointers: tl.tensor, live: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
+    lse = canonical(tl.load(pointers, live, other=NEG_INF))
     if LSE.nan_is_empty:
         lse = tl.where(lse != lse, NEG_INF, lse)
     return lse
@@ -35,7 +34,7 @@ def _load_lse(lses: tl.tuple, part: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _mass(lse: tl.tensor, top: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
     # The base is changed after the subtraction, which is exact however large the LSEs are.
-    return tl.exp2((lse - top) * (LOG2E if LSE.base_e else 1.0))
+    return tl.exp2((lse - pivot(top)) * (LOG2E if LSE.base_e else 1.0))
 
 
 @triton.jit(
@@ -73,37 +72,40 @@ def _merge_states(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     token, head, live = tile_rows(tl.program_id(0), tokens, HEADS, ROWS)
-    lse_rows = (lses + token * lse_token + head * lse_head, lse_part, live)
+    lse_rows = lses + token * lse_token + head * lse_head
     source = rows_at((outputs, token_stride, head_stride, column_stride), token * UNIT, head * UNIT, live)
     target = rows_at((out, out_token, out_head, out_column), token * OUT_UNIT, head * OUT_UNIT, live)
-    # LSEs are read a part at a time. Reducing a tile of them would send every weight through shared memory.
     for column in tl.static_range(0, max(DIM, 1), WIDTH):
         if only is not None:
-            x = load_floats(source, column, DIM, WIDTH)
-        if column == 0:
-            top = tl.full([ROWS], NEG_INF, tl.float32)
-            for part in tl.range(parts, loop_unroll_factor=UNROLL):
-                top = tl.maximum(top, _load_lse(lse_rows, part, LSE))
-            top = pivot(top)
-        mass, merged = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
-        for part in tl.range(parts, loop_unroll_factor=UNROLL):
-            lse = _load_lse(lse_rows, part, LSE)
-            mass += _mass(lse, top, LSE)
+            own = load_floats(source, column, DIM, WIDTH)
+            own_lse = _load_lse(lse_rows + only.to(tl.int64) * lse_part, live, LSE)
+        top, mass = tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32)
+        merged = tl.zeros([ROWS, WIDTH], tl.float32)
+        for start in range(0, parts, PARTS):
+            # Triton lays threads along the columns and then the first axis, so each thread holds all the parts.
+            part = (start + tl.arange(0, PARTS)[None, :]).to(tl.int64)
+            present = (part < parts) & live[:, None]
+            lse = _load_lse(lse_rows[:, None] + part * lse_part, present, LSE)
             if only is None:
-                pointers = source[0] + tl.cast(part, tl.int64) * UNIT * part_stride
-                x = load_floats((pointers, source[1], source[2]), column, DIM, WIDTH)
-                merged += weighted(x, lse, _mass(lse, top, LSE))
-        if only is not None:
-            lse = _load_lse(lse_rows, only, LSE)
-            merged = weighted(x, lse, _mass(lse, top, LSE))
-        store_columns(target, column, DIM, merged * reciprocal(mass)[:, None])
+                pointers = source[0][:, :, None] + (part * UNIT * part_stride)[:, :, None]
+                x = load_floats((pointers, source[1], present[:, :, None]), column, DIM, WIDTH)
+            new_top = tl.maximum(top, tl.max(lse, 1))
+            kept, masses = _mass(top, new_top, LSE), _mass(lse, new_top[:, None], LSE)
+            top, mass = new_top, mass * kept + tl.sum(masses, 1)
+            if only is None:
+                merged = merged * kept[:, None] + tl.sum(weighted(x, lse, masses), 1)
+        if only is None:
+            merged *= reciprocal(mass)[:, None]
+        else:
+            merged = weighted(own, own_lse, _mass(own_lse, top, LSE) * reciprocal(mass))
+        store_columns(target, column, DIM, merged)
     if total is not None:
         # The merged LSE may replace one of the inputs, which other warps of this program are still to read.
         tl.debug_barrier()
-        merged_lse = top + tl.log2(mass) * (LN2 if LSE.base_e else 1.0)
+        merged_lse = pivot(top) + tl.log2(mass) * (LN2 if LSE.base_e else 1.0)
         tl.store(total + token * total_token + head * total_head, merged_lse, live)
 
 
@@ -143,7 +145,7 @@ def merge_into(
         dim,
         rows,
         width,
-        _UNROLL,
+        min(next_power_of_2(parts), _MAX_PARTS),
         num_warps=_WARPS,
     )
 

@@ -16,7 +16,7 @@ from kernelcat.kernels.triton.rope.rotation import cos_sin, load_pairs, rotary, 
 from kernelcat.kernels.triton.rows import load_columns, rows_at, store_columns, strided, tile_rows
 
 # Unrotated elements a program.
-_TILE = 4096
+_TILE = 2048
 _WARPS = 4
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
 from kernelcat.kernels.triton.rows import load_floats, store_columns, strided
 
-_TILE = 2048
-_WARPS = 4
+# Elements a warp. One warp takes whole rows where it can, so that their sums need no shared memory.
+_TILE = 1024
 # A row longer than this is read twice, since it does not fit in registers.
 _MAX_WIDTH = 8192
 
@@ -99,6 +99,6 @@ def rms_normalize(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor
         dim,
         rows,
         width,
-        num_warps=_WARPS if width <= _TILE else 8,
+        num_warps=cdiv(width, _TILE),
     )
     return x

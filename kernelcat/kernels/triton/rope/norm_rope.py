@@ -14,15 +14,17 @@ from kernelcat.kernels.triton.rope.norm import rms_scale, weight_row
 from kernelcat.kernels.triton.rope.rotation import load_pairs, rotate, store_pairs
 from kernelcat.kernels.triton.rows import load_floats, store_columns
 
-_TILE = 1024
-_WARPS = 1
+# One warp takes whole rows where it can, so that their sums need no shared memory.
+_TILE = 512
+_MIN_ROWS = 2
+_PER_WARP = 1024
 
 
 def head_tile(dim: int) -> tuple[int, int, Constants]:
     """Rows a program, warps a program, and the `TILE` argument of these functions."""
     width = next_power_of_2(dim)
-    rows = min(cdiv(_TILE, width), 64)
-    return rows, _WARPS, constants(dim=dim, width=width, rows=rows)
+    rows = min(max(_TILE // width, _MIN_ROWS), 64)
+    return rows, min(cdiv(rows * width, _PER_WARP), 8), constants(dim=dim, width=width, rows=rows)
 
 
 @triton.jit
