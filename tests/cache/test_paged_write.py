@@ -92,3 +92,13 @@ def test_bytes_are_copied_as_they_are_and_floats_become_e4m3_bytes(kernel):
     kernel(tensor([[raw]], dtype=torch.uint8), tensor([[[1.0, -2, 1000, 0]]]), keys, values, tensor([0]))
     assert keys[0, 0, 0, 0].tolist() == raw
     assert values[0, 0, 0, :, 0].tolist() == [0x38, 0xC0, 0x7E, 0]
+
+
+@flash
+@pytest.mark.parametrize(("stored", "dtype"), [(torch.uint8, E4M3), (E4M3, E4M3), (torch.float8_e5m2,) * 2])
+def test_every_float16_value_is_converted_as_pytorch_converts_it_after_clamping(kernel, stored, dtype):
+    values = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.float16).view(16, 1, 4096)
+    caches, limit = zeros(2, 1, 16, 1, 4096, dtype=stored), torch.finfo(dtype).max
+    kernel(values, values, *caches, torch.arange(16, device=DEVICE))
+    expected = values.float().clamp(-limit, limit).to(dtype)
+    torch.testing.assert_close(caches[0, 0].view(dtype).float(), expected.float(), rtol=0, atol=0, equal_nan=True)

@@ -39,5 +39,14 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
         code = tl.where(x != x, 0x7F, tl.where(size < 0.015625, subnormal, normal))
         return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    elif dtype == tl.float8e5:
+        # Before sm89 Triton's own conversion rounds ties away from zero and overflows to infinity.
+        size = tl.minimum(tl.abs(x), 57344.0)
+        binade = tl.maximum(size.to(tl.int32, bitcast=True) & 0x7F800000, 113 << 23)
+        # A number whose last place is e5m2's step at this size. The rounded value is then the top byte of its fp16.
+        offset = (binade + (21 << 23)).to(tl.float32, bitcast=True)
+        code = ((size + offset) - offset).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32) >> 8
+        code = tl.where(x != x, 0x7F, code) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)
+        return code.to(tl.uint8).to(dtype, bitcast=True)
     else:
         return x.to(dtype)
