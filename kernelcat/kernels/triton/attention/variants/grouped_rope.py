@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ from kernelcat.kernels.triton.attention.keys import Keys, Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Heads, Query, Rows, load_query, load_rows, row_starts
-from kernelcat.kernels.triton.attention.ragged import Ragged
+from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
@@ -32,9 +32,20 @@ _HEADS_AT_ONCE = tl.constexpr(16)
 class Rotated(NamedTuple):
     """Decode requests, with the rotated tails of their queries and of their last keys, a row for each request."""
 
-    requests: Ragged
+    q: Heads
+    kv_offsets: tl.tensor
+    cached: Keys
+    scale: tl.tensor
+    scoring: Scoring
     q_tails: Heads
     k_tails: Heads
+
+
+@triton.jit
+def _slot_list(p: Rotated, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where the request's list starts, and its length."""
+    origin = tl.load(p.kv_offsets + request, live, 0)
+    return origin, (tl.load(p.kv_offsets + request + 1, live, 0) - origin).to(tl.int32)
 
 
 @triton.jit
@@ -53,15 +64,15 @@ def _turn(
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _rotate_tails(p: Rotated, table: tl.tuple, positions: tl.tensor, ROTARY: tl.constexpr, C: tl.constexpr) -> None:
     """One program for each request and tile of heads. A request without keys has no newest one to write."""
-    request, cached = tl.program_id(0), p.requests.cached
+    request = tl.program_id(0)
     head = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)
-    begin, end = tl.load(p.requests.kv_offsets + request), tl.load(p.requests.kv_offsets + request + 1)
-    slot = tl.load(cached.slots + end - 1, end > begin, 0)
+    origin, length = _slot_list(p, request, request >= 0)
+    slot = tl.load(p.cached.slots + origin + length - 1, length > 0, 0)
     angles = cos_sin(table, tl.load(positions + request + tl.zeros([1, 1], tl.int32)), True, ROTARY)
-    queries, q_tails = row_starts(p.requests.q, request, head), row_starts(p.q_tails, request, head)
+    queries, q_tails = row_starts(p.q, request, head), row_starts(p.q_tails, request, head)
     _turn(queries, q_tails, head < C.heads, angles, ROTARY, C)
-    keys, k_tails = row_starts(cached.k, slot, head), row_starts(p.k_tails, request, head)
-    _turn(keys, k_tails, (head < C.kv_heads) & (end > begin), angles, ROTARY, C)
+    keys, k_tails = row_starts(p.cached.k, slot, head), row_starts(p.k_tails, request, head)
+    _turn(keys, k_tails, (head < C.kv_heads) & (length > 0), angles, ROTARY, C)
 
 
 @triton.jit
@@ -81,42 +92,32 @@ def _read_with_newest(
 
 @triton.jit
 def sizes(p: Rotated, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return ragged.sizes(p.requests, request, live, C)
+    _, length = _slot_list(p, request, live)
+    return request, live.to(tl.int32), tl.cdiv(length, C.keys)
 
 
 @triton.jit
 def body(
     p: Rotated, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
-    given = p.requests
-    origin = tl.load(given.kv_offsets + request)
-    length = (tl.load(given.kv_offsets + request + 1) - origin).to(tl.int32)
-    plain = load_query(given.q, rows, C)
+    origin, length = _slot_list(p, request, request >= 0)
+    plain = load_query(p.q, rows, C)
     tail = load_rows(row_starts(p.q_tails, rows.q_row, rows.head), rows.live, C.tail_width, C.tail)
     query = Query(plain.main, tail, plain.gain)
-    keys = (given.cached, length - 1, row_starts(p.k_tails, request, rows.kv_head))
+    keys = (p.cached, length - 1, row_starts(p.k_tails, request, rows.kv_head))
     span = Span(origin, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, length))
-    mask, scale = Mask(length - 1, None, None), given.cached_scale
-    return sweep(empty_state(C), query, rows, keys, span, mask, scale, given.scoring, _read_with_newest, 2, False, C)
+    mask = Mask(length - 1, None, None)
+    return sweep(empty_state(C), query, rows, keys, span, mask, p.scale, p.scoring, _read_with_newest, 2, False, C)
 
 
-def _rotated(
-    requests: Ragged, cached: Keys, k_pe_tokens: Tensor, table: Tensor, positions: Tensor, neox: bool
-) -> Rotated:
-    q, tail = requests.q.base, k_pe_tokens.shape[-1]
-    batch, query_heads, width = q.shape
-    k_tails = heads(k_pe_tokens) if k_pe_tokens.dim() == 3 else Heads(k_pe_tokens, k_pe_tokens.stride(0), tail)
-    problem = Rotated(requests, heads(q.new_empty(batch, query_heads, tail)), k_tails)
+def _rotate(problem: Rotated, table: Tensor, positions: Tensor, neox: bool) -> None:
+    """Fill the problem's tails."""
+    (batch, query_heads, tail), (_, kv_heads, width) = problem.q_tails.base.shape, problem.cached.k.base.shape
     fixed = constants(
-        heads=query_heads,
-        kv_heads=cached.k.base.shape[1],
-        rank=width - tail,
-        tail_width=tail,
-        tail=next_power_of_2(tail),
+        heads=query_heads, kv_heads=kv_heads, rank=width - tail, tail_width=tail, tail=next_power_of_2(tail)
     )
     grid, turned = (batch, cdiv(query_heads, _HEADS_AT_ONCE.value)), rotary(table.shape[1], neox)
-    launch(_rotate_tails, grid, q.device, problem, strided(table), positions.contiguous(), ROTARY=turned, C=fixed)
-    return problem
+    launch(_rotate_tails, grid, table.device, problem, strided(table), positions.contiguous(), ROTARY=turned, C=fixed)
 
 
 def _launcher(split: bool) -> Callable[..., None]:
@@ -140,23 +141,21 @@ def _launcher(split: bool) -> Callable[..., None]:
         is_neox_style: bool = False,
     ) -> None:
         cached, dims = arguments.cache(q, k_buffer, v_buffer, kv_indices)
-        batch, scale, rank = q.shape[0], float(sm_scale), int(kv_lora_rank)
-        problem: Any = Ragged(
-            q=heads(q),
-            kv_offsets=kv_indptr.contiguous(),
-            cached=cached,
-            cached_scale=scale,
-            v_scale=1.0,
-            scoring=arguments.scoring(logit_cap, -1, None, None),
-        )
-        if use_rope and rank < dims.head_dim:
+        batch, scale, tail = q.shape[0], float(sm_scale), dims.head_dim - int(kv_lora_rank)
+        offsets, scoring = kv_indptr.contiguous(), arguments.scoring(logit_cap, -1, None, None)
+        problem: Rotated | ragged.Ragged
+        if use_rope and tail:
             assert k_pe_tokens is not None and cos_sin_cache is not None and positions is not None
-            problem = _rotated(problem, cached, k_pe_tokens, cos_sin_cache, positions, is_neox_style)
-            widths = rank, dims.head_dim - rank
-            plan = plan_for(
-                q.device, dims, sys.modules[__name__], one_token=True, positive_scale=scale > 0, split=widths
-            )
+            q_tails = heads(q.new_empty(batch, dims.heads, tail))
+            k_tails = heads(k_pe_tokens) if k_pe_tokens.dim() == 3 else Heads(k_pe_tokens, k_pe_tokens.stride(0), tail)
+            problem = Rotated(heads(q), offsets, cached, scale, scoring, q_tails, k_tails)
+            _rotate(problem, cos_sin_cache, positions, is_neox_style)
+            requests, widths = sys.modules[__name__], (dims.head_dim - tail, tail)
+            plan = plan_for(q.device, dims, requests, one_token=True, positive_scale=scale > 0, split=widths)
         else:
+            problem = ragged.Ragged(
+                heads(q), kv_offsets=offsets, cached=cached, cached_scale=scale, v_scale=1.0, scoring=scoring
+            )
             plan = plan_for(q.device, dims, ragged, one_token=True, positive_scale=scale > 0, masked_prefix=False)
         if split:
             plan.run(problem, destination(o), batch, batch, 1, kv_indices.numel())
