@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def body(
     return ragged.body(p.requests, request, rows, first_tile, last_tile, C)
 
 
-def _launcher(splits: Callable[[Gpu, int], bool], **options: Any) -> Callable[..., Tensor]:
+def _launcher(splits: Callable[[Gpu, int], bool], tile: Callable[..., tiles.Tile]) -> Callable[..., Tensor]:
     """`splits(gpu, programs)` says whether to split the keys of a batch that has so many programs without it."""
 
     def qsa(
@@ -61,7 +61,7 @@ def _launcher(splits: Callable[[Gpu, int], bool], **options: Any) -> Callable[..
             one_token=True,
             positive_scale=scale > 0,
             masked_prefix=False,
-            **options,
+            key_tile=tile,
         )
         if splits(gpu_of(q.device), batch * dims.kv_heads):
             plan.run(problem, destination(out), batch, batch, 1, min(k.shape[0], batch * int(max_seqlen_k)))
@@ -72,6 +72,14 @@ def _launcher(splits: Callable[[Gpu, int], bool], **options: Any) -> Callable[..
     return qsa
 
 
+def _tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
+    """Selections are short. Halving a tile of wide keys lets a small batch be cut into twice as many parts."""
+    tile = tiles.key_tile(gpu, widths, rows)
+    if tile.keys > 32 and tile.keys * widths.row_bytes > 32 * 1024:
+        return tile._replace(keys=tile.keys // 2, ahead=min(2 * tile.ahead, 2))
+    return tile
+
+
 def _sm121_tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
     """For 12 query heads of width 256 in bf16, in 99 KiB of shared memory.
 
@@ -80,8 +88,8 @@ def _sm121_tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
     return tiles.Tile(rows=16, keys=32, warps=4, ahead=2, one_loop=False)
 
 
-qsa = _launcher(lambda gpu, programs: True)
-qsa_unsplit = _launcher(lambda gpu, programs: False)
+qsa = _launcher(lambda gpu, programs: True, _tile)
+qsa_unsplit = _launcher(lambda gpu, programs: False, _tile)
 # No request has more than 2055 keys, so none can hold up the rest for long. Once each SM has a program, the call is
 # one launch without scratch or a merge.
-qsa_sm121 = _launcher(lambda gpu, programs: programs < gpu.sm_count, key_tile=_sm121_tile)
+qsa_sm121 = _launcher(lambda gpu, programs: programs < gpu.sm_count, _sm121_tile)

@@ -81,7 +81,7 @@ def body(
 def _short_tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
     """A suffix is mostly one tile of keys, so latency is hidden by many small programs and not by loading ahead."""
     tile = tiles.key_tile(gpu, widths, rows)
-    return tile._replace(keys=16, ahead=0, one_loop=True, warps=min(max(tile.rows * widths.values // 1024, 1), 8))
+    return tile._replace(keys=16, ahead=0, one_loop=True, warps=min(max(tile.rows * widths.values // 2048, 1), 8))
 
 
 def suffix(
