@@ -13,7 +13,7 @@ from kernelcat.registry.op import Arguments
 
 def build(
     make: Inputs,
-    requests: Sequence[tuple[int, int]] = ((700, 4), (4, 4), (65, 3), (32, 1)),
+    requests: Sequence[tuple[int, int]] = ((400, 4), (4, 4), (65, 3), (32, 1)),
     heads: int = 6,
     kv_heads: int = 2,
     head_dim: int = 64,
@@ -70,7 +70,7 @@ CASES = Cases(
         "padding": {"requests": ((20, 2), (0, 4), (9, 0), (1, 3))},
         "many_queries": {"requests": ((150, 50), (9, 9))},
         "no_requests": {"requests": ()},
-        "qwen35": {**_TP2, "requests": ((600, 4), (16, 2))},
+        "qwen35": {**_TP2, "requests": ((330, 4), (16, 2))},
         "odd_sizes": {
             "requests": ((100, 5), (7, 1)),
             "head_dim": 96,

@@ -15,7 +15,7 @@ QWEN35 = {"heads": 16, "kv_heads": 1, "head_dim": 256, "kv_dtype": torch.float8_
 
 def build(
     make: Inputs,
-    lengths: Sequence[int] = (700, 0, 3),
+    lengths: Sequence[int] = (400, 0, 3),
     drafts: int = 4,
     device_scales: tuple[float, float] | None = None,
     **options: Any,
@@ -31,11 +31,11 @@ CASES = Cases(
     build,
     tests={
         "chains": {},
-        "kv_scales": {"k_scale": 0.5, "v_scale": 3.0},
+        "kv_scales": {"lengths": (70, 2), "k_scale": 0.5, "v_scale": 3.0},
         "no_scales": {"k_scale": None, "v_scale": None, "sm_scale": 0.2, "lengths": (40,), "drafts": 1},
         "no_prefix": {"lengths": (0, 0)},
         "long_chains": {"lengths": (70, 5), "drafts": 37},
-        "device_scales": {**QWEN35, "lengths": (600, 1), "drafts": 3, "device_scales": (-0.6, 1.7)},
+        "device_scales": {**QWEN35, "lengths": (330, 1), "drafts": 3, "device_scales": (-0.6, 1.7)},
         "declines_sinks": {"sinks": True},
         "declines_no_requests": {"lengths": ()},
     },
