@@ -13,6 +13,7 @@ KERNEL_FLOATS = (*HALVES, torch.float32)
 FLOATS = (*KERNEL_FLOATS, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
 
 _oracle: ContextVar[bool] = ContextVar("kernelcat_oracle", default=False)
 

@@ -80,7 +80,7 @@ def test_keys_and_values_may_share_pages_and_differ_in_width(kernel):
 def test_the_vectorised_layout_groups_features_of_keys_and_places_of_values(kernel):
     keys, values = zeros(2, 1, 2, 4, 2), zeros(2, 1, 2, 4, 2)
     row = tensor([[[1.0, 2, 3, 4]], [[9, 9, 9, 9]]])
-    kernel(row, -row, keys, values, tensor([1, -1]), tensor([0, 7, 0]))
+    kernel(row, -row, keys, values, tensor([1, -1]), tensor([0, 7, 0], dtype=torch.uint8))
     assert keys.flatten().tolist() == [0] * 16 + [0, 0, 0, 0, 0, 0, 1, 2] + [0, 0, 0, 0, 0, 0, 3, 4]
     assert values.flatten().tolist() == [0] * 24 + [0, -1, 0, -2, 0, -3, 0, -4]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, FP8, INDICES, KERNEL_FLOATS, narrow
+from kernelcat.ops.dtypes import FLOATS, FP8, INDICES, INTEGERS, KERNEL_FLOATS, narrow
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 
@@ -85,7 +85,7 @@ def _check_tokens(arguments: Arguments) -> Checker:
     c.tensor("key", "T H D", _STORED)
     c.tensor("value", "T H Dv", _STORED)
     c.tensor("slot_mapping", "T", INDICES)
-    c.tensor("swa_slot_mapping", "_", INDICES, optional=True)
+    c.tensor("swa_slot_mapping", "_", INTEGERS, optional=True)
     return c
 
 

@@ -173,7 +173,7 @@ def read_settings(config: Any, layer_type: str | None) -> RopeSettings:
             raise ValueError(f"config: unknown key {key!r} for rope_type {spelled!r}")
 
     dim = _rotary_dim(values, block)
-    parameters = {key: block.get(key) for key in (*needed, *optional) if key in needed or key in block}
+    parameters: dict[str, Any] = {key: block.get(key) for key in (*needed, *optional) if key in needed or key in block}
     for name, value in parameters.items():
         _check_parameter(name, value, dim)
     if kind == "llama3" and parameters["high_freq_factor"] < parameters["low_freq_factor"]:

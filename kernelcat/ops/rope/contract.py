@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import numbers
 
-import torch
 from torch import Tensor
 
 from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES
-
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
+from kernelcat.ops.dtypes import FLOATS, INTEGERS
 
 
 def check_rotary_dim(c: Checker, name: str, head_dim: int | None = None) -> int:
@@ -27,7 +24,7 @@ def check_table(c: Checker, name: str) -> None:
 
 
 def check_axis_map(c: Checker, name: str) -> None:
-    c.tensor(name, "lanes", _INTEGERS)
+    c.tensor(name, "lanes", INTEGERS)
 
 
 def check_eps(c: Checker, name: str) -> None:

@@ -62,8 +62,8 @@ def _pack(
 def _as_words(out: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
     """Both as integers, which copy bit for bit: 4 bytes wide if every row allows it, or else as wide as they do."""
     size = out.element_size()
-    spacings = (out.shape[2], out.storage_offset(), dst.storage_offset(), *out.stride()[:2], *dst.stride()[:3])
-    word = _WORDS[size * math.gcd(max(4 // size, 1), *spacings)]
+    starts = (out.storage_offset(), dst.storage_offset(), out.data_ptr() // size, dst.data_ptr() // size)
+    word = _WORDS[size * math.gcd(max(4 // size, 1), out.shape[2], *starts, *out.stride()[:2], *dst.stride()[:3])]
     return out.view(word), dst.view(word)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -120,10 +119,17 @@ def apply_rope(
 
 
 def _rotate_flat(
-    q: Tensor, k: Tensor, table: Tensor, positions: Tensor, head_size: int, neox: bool, axes: Constants, axis_map: Any
+    q: Tensor,
+    k: Tensor,
+    table: Tensor,
+    positions: Tensor,
+    head_size: int,
+    turn: Constants,
+    axes: Constants,
+    axis_map: Tensor | None,
 ) -> None:
-    head_size, rotary_dim = int(head_size), table.shape[1]
-    blocks, warps, shape = _plan(q.shape[1] // head_size, k.shape[1] // head_size, rotary_dim, 0)
+    head_size = int(head_size)
+    blocks, warps, shape = _plan(q.shape[1] // head_size, k.shape[1] // head_size, table.shape[1], 0)
     queries, keys = by_heads(q, head_size), by_heads(k, head_size)
     launch(
         _apply_rope,
@@ -137,7 +143,7 @@ def _rotate_flat(
         strided(axis_map),
         *position_arguments(positions),
         axes,
-        rotary(rotary_dim, neox),
+        turn,
         shape,
         num_warps=warps,
     )
@@ -160,7 +166,7 @@ def mrope(
         axes = MAPPED
     else:
         axes, axis_map = sectioned("interleaved" if mrope_interleaved else "blocks", mrope_section), None
-    _rotate_flat(q, k, cos_sin_cache, positions, head_size, is_neox_style, axes, axis_map)
+    _rotate_flat(q, k, cos_sin_cache, positions, head_size, rotary(rotary_dim, is_neox_style), axes, axis_map)
 
 
 def ernie_rope(
@@ -174,4 +180,4 @@ def ernie_rope(
     is_neox_style: bool,
 ) -> None:
     axes = sectioned("alternating", mrope_section)
-    _rotate_flat(q, k, cos_sin_cache.to(q.device), positions, head_size, is_neox_style, axes, None)
+    _rotate_flat(q, k, cos_sin_cache.to(q.device), positions, head_size, rotary(rotary_dim, is_neox_style), axes, None)
