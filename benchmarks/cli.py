@@ -81,7 +81,7 @@ def _time(tasks: Sequence[Task], run: Run, options: argparse.Namespace) -> None:
     start = time.monotonic()
     for task, result in each_result(functools.partial(_in_worker, "measure"), tasks, 1, options.timeout):
         if result is not None:
-            result = Measurement(*task, note=result.reason) if isinstance(result, Lost) else result
+            result = Measurement.failed(task, result.reason) if isinstance(result, Lost) else result
             run.measurements.append(result)
             _report(task, (f"{result.seconds * 1e6:.1f} µs " if result.seconds else "") + result.note, start)
             if options.json:
@@ -113,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.compile_only:
             return 0
     run = _ask(options.timeout, "describe_machine")
-    run.measurements += (Measurement(*task, note=reason) for task, reason in lost.items())
+    run.measurements += (Measurement.failed(task, reason) for task, reason in lost.items())
     try:
         _time([task for task in tasks if task not in lost], run, options)
     finally:

@@ -43,6 +43,10 @@ class Measurement:
     bytes: int = 0
     flops: int = 0
 
+    @classmethod
+    def failed(cls, task: Task, reason: str) -> Measurement:
+        return cls(**task._asdict(), note=reason)
+
 
 @dataclass
 class Run:
@@ -66,4 +70,5 @@ class Run:
         saved = json.loads(path.read_text())
         if not isinstance(saved, dict) or saved.pop("format", None) != FORMAT:
             raise ValueError(f"{path} is not a benchmark file of format {FORMAT}")
-        return cls(**saved | {"measurements": [Measurement(**fields) for fields in saved["measurements"]]})
+        saved["measurements"] = [Measurement(**fields) for fields in saved["measurements"]]
+        return cls(**saved)

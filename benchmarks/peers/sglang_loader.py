@@ -61,7 +61,7 @@ def _platform() -> dict[str, Any]:
         "__getattr__": _answer_no,
         "cdiv": lambda a, b: (a + b - 1) // b,
         "ceil_align": lambda a, b: triton.cdiv(a, b) * b,
-        "get_bool_env_var": lambda name, default="false": os.environ.get(name, default).lower() in ("1", "true"),
+        "get_bool_env_var": lambda name, default="false": str(os.environ.get(name, default)).lower() in ("1", "true"),
         "get_cuda_version": lambda: pair(torch.version.cuda or "0.0"),
         "get_device_core_count": lambda index=0: torch.cuda.get_device_properties(index).multi_processor_count,
         "get_device_name": lambda index=0: torch.cuda.get_device_name(index),
