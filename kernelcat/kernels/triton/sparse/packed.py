@@ -82,22 +82,34 @@ def _places(scope: Scope, slot: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _load_bytewise(starts: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Unsigned integers at addresses that need not be multiples of their size."""
+    value = tl.zeros(starts.shape, DTYPE)
+    for byte in tl.static_range(DTYPE.primitive_bitwidth // 8):
+        value |= tl.load(starts + byte, live, 0).to(DTYPE) << (8 * byte)
+    return value
+
+
+@triton.jit
 def _unpack(row: tl.tensor, exponents: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The bf16 rows `[keys, 512]`. An e4m3 value times a power of two is exact in bf16."""
-    row, exponents, present = row[:, None, None], exponents[:, None, None], present[:, None, None]
+    # Loaded as one word a key, the exponents leave the tile's layout to the wide loads.
+    if C.aligned:
+        word = tl.load(exponents.to(tl.pointer_type(tl.uint64)), present, 0)
+    else:
+        word = _load_bytewise(exponents, present, tl.uint64)
+    row, word, present = row[:, None, None], word[:, None, None], present[:, None, None]
     group, column = tl.arange(0, _GROUPS)[None, :, None], tl.arange(0, _GROUP)[None, None, :]
     codes = tl.load(row + (group * _GROUP + column), present & (group < _GROUPS - 1), 0)
     if C.has_e4m3:
         codes = codes.to(tl.float8e4nv, bitcast=True)
     # The exponent 0 stands for 2^-127, which is subnormal.
-    scales = tl.maximum(tl.load(exponents + group, present, 0).to(tl.int32) << 23, 1 << 22)
+    scales = tl.maximum(((word >> (8 * group).to(tl.uint64)).to(tl.int32) & 0xFF) << 23, 1 << 22)
     scaled = (widen(codes, tl.float32) * scales.to(tl.float32, bitcast=True)).to(tl.bfloat16)
-    if C.even_addresses:
+    if C.aligned:
         plain = tl.load((row + _QUANTISED).to(tl.pointer_type(tl.bfloat16)) + column, present, 0.0)
     else:
-        pairs = row + _QUANTISED + 2 * column
-        low, high = tl.load(pairs, present, 0).to(tl.uint16), tl.load(pairs + 1, present, 0).to(tl.uint16)
-        plain = (low | (high << 8)).to(tl.bfloat16, bitcast=True)
+        plain = _load_bytewise(row + _QUANTISED + 2 * column, present, tl.uint16).to(tl.bfloat16, bitcast=True)
     return tl.reshape(tl.where(group < _GROUPS - 1, scaled, plain), [C.keys, _WIDTH])
 
 
@@ -160,7 +172,7 @@ def _attend(
         key_tile=latent_tile,
         page_size=scopes[0].cache.shape[1],
         extra_page_size=scopes[1].cache.shape[1] if len(scopes) > 1 else 0,
-        even_addresses=not any((scope.cache.data_ptr() | scope.page_stride) & 1 for scope in scopes),
+        aligned=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),
         has_e4m3=gpu.has_e4m3,
     )
     problem = Packed(operand(q.flatten(0, 1), gpu), coded(queries), scopes[0], scopes[-1], scale)
