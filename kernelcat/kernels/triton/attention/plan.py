@@ -85,6 +85,7 @@ class Plan:
                 ahead=tile.ahead,
                 one_loop=tile.one_loop,
                 edge_stages=tile.edge_stages,
+                tight=tile.tight,
             )
             limit = {"maxnreg": tile.registers} if tile.registers else {}
             return {"C": fixed, "num_warps": tile.warps, "num_stages": 1, **limit}

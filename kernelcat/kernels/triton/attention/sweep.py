@@ -66,7 +66,7 @@ def sweep(
     # Triton divides a loop's stages between the levels of its loads.
     STAGES: tl.constexpr = C.ahead * LEVELS + 1
     if C.one_loop or mask.table is not None:
-        for start in tl.range(lo, hi, C.keys, num_stages=STAGES):
+        for start in tl.range(lo, hi, C.keys, num_stages=STAGES, disable_licm=C.tight):
             state = _step(state, fixed, start, READ, CAUSAL, True, C)
     else:
         # The tiles that every row sees whole need no masks. One further loop takes the edges on both sides of them.

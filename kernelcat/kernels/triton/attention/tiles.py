@@ -29,6 +29,8 @@ class Tile(NamedTuple):
     resident: int = 16
     registers: int | None = None
     edge_stages: int = 1
+    # With `one_loop`: compute loop invariants anew in each step, since holding them would spill registers.
+    tight: bool = False
 
 
 def padded(width: int) -> int:
