@@ -25,6 +25,7 @@ from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.lse import NEG_INF, pivot
 from kernelcat.kernels.triton.ragged import Vector, cells, first_cursor, locate, read
+from kernelcat.kernels.triton.sparse.common import clamped
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent, load_cached, load_query
 
 # The scratch's rows are padded to this many scores, so that they can be read in wide loads.
@@ -90,7 +91,7 @@ def _score_steps(
     """Of the steps that cover the keys before `end`, take those from `first` to `last`."""
     first, last, end = work
     query, origin, lane = load_query(p, rows, C), read(p.slot_ids, request), tl.arange(0, C.keys)
-    pooled = tl.full([C.rows, C.blocks], NEG_INF, tl.float32)
+    pooled, everywhere = tl.full([C.rows, C.blocks], NEG_INF, tl.float32), tl.full([C.keys], True, tl.int1)
     for step in tl.range(first, last, num_stages=2 * C.ahead + 1):
         block = step // C.steps * C.blocks
         piece = step - step // C.steps * C.steps
@@ -99,8 +100,8 @@ def _score_steps(
         present = position < end
         if C.block_size % C.span != 0:
             present &= offset < C.block_size
-        slot = tl.load(cells(p.slots, origin, position), present, 0)
-        k = widen(load_cached(p.k, slot, rows.kv_head, present, C.main_width, C.main), query.main.dtype)
+        slot = tl.load(cells(p.slots, origin, clamped(position, end)))
+        k = widen(load_cached(p.k, slot, rows.kv_head, everywhere, C.main_width, C.main), query.main.dtype)
         dots = product(query.main, tl.trans(k), tl.zeros([C.rows, C.keys], tl.float32))
         seen = present[None, :] & (position[None, :] < visible[:, None])
         s, factor = score(dots, p.scale * query.gain, p.scoring, rows, visible - 1, position, seen, C)

@@ -33,6 +33,12 @@ def decoded(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def clamped(j: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Lanes past the end repeat the last entry. That takes far fewer instructions than masking their loads."""
+    return tl.minimum(j, end - 1)
+
+
+@triton.jit
 def load_heads(tensor: tl.tuple, rows: Rows, first: tl.constexpr, end: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Columns of the queries' rows. e4m3 comes back as fp16, which holds it exactly."""
     tile = load_columns(rows_at(tensor, rows.q_row, rows.head.to(tl.int64), rows.live), first, end, WIDTH)
@@ -52,7 +58,7 @@ def latent_tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     roomy = gpu.shared_bytes >= 160 << 10
     if heads > 32 and gpu.sm == 90:
         # Hopper's matrix instructions take 64 rows, and two warp groups share their 512 columns of output.
-        return Tile(64, 64 if widths.keys <= 576 else 32, 8, 1, one_loop=True)
+        return Tile(64, 64 if widths.keys <= 576 else 32, 8, 1, one_loop=True, tight=True)
     if heads > 16 and roomy:
         return Tile(32, 32, 8, 2, one_loop=True)
     return Tile(16, 32, 4, 2 if roomy else 1, one_loop=True)

@@ -20,7 +20,7 @@ from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
 from kernelcat.kernels.triton.rows import load_columns, rows_at
-from kernelcat.kernels.triton.sparse.common import as_query, coded, decoded, latent_tile, load_heads, operand
+from kernelcat.kernels.triton.sparse.common import as_query, clamped, coded, decoded, latent_tile, load_heads, operand
 
 
 class Listed(NamedTuple):
@@ -36,9 +36,8 @@ class Listed(NamedTuple):
 
 @triton.jit
 def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    slot = tl.load(cells(p.indices, span.origin, j), inside, 0)
-    present = inside & (slot >= 0)
-    rows = rows_at(p.kv, slot.to(tl.int64), 0, present)
+    slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
+    rows, present = rows_at(p.kv, slot.to(tl.int64), 0, slot >= 0), inside & (slot >= 0)
     latent = load_columns(rows, 0, C.main_width, C.main)
     if C.tail > 0:
         return latent, load_columns(rows, C.main_width, C.main_width + C.tail_width, C.tail), latent, present

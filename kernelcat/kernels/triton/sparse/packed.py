@@ -21,10 +21,11 @@ from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
+from kernelcat.kernels.triton.attention.tiles import Tile, Widths
 from kernelcat.kernels.triton.fp8 import widen
-from kernelcat.kernels.triton.hardware import gpu_of
+from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
-from kernelcat.kernels.triton.sparse.common import as_query, coded, decoded, latent_tile, load_heads, operand
+from kernelcat.kernels.triton.sparse.common import as_query, clamped, coded, decoded, latent_tile, load_heads, operand
 
 _WIDTH = tl.constexpr(512)
 # A row is eight groups. All but the last are e4m3, with an exponent each; the last is bf16.
@@ -116,17 +117,17 @@ def _unpack(row: tl.tensor, exponents: tl.tensor, present: tl.tensor, C: tl.cons
 @triton.jit
 def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     p, boundary = keys
+    j = clamped(j, span.hi)
     entry = cells(p.first.indices, span.origin, j)
     if C.extra_page_size > 0:
         entry = tl.where(j < boundary, entry, cells(p.extra.indices, span.origin, j - boundary))
-    slot = tl.load(entry, inside, 0)
+    slot = tl.load(entry)
     row, exponents = _places(p.first, slot, C.page_size)
     if C.extra_page_size > 0:
         extra_row, extra_exponents = _places(p.extra, slot, C.extra_page_size)
         row, exponents = tl.where(j < boundary, row, extra_row), tl.where(j < boundary, exponents, extra_exponents)
-    present = inside & (slot >= 0)
-    k = _unpack(row, exponents, present, C)
-    return k, k, k, present
+    k = _unpack(row, exponents, slot >= 0, C)
+    return k, k, k, inside & (slot >= 0)
 
 
 @triton.jit
@@ -144,6 +145,12 @@ def body(
     query, mask = as_query(q, q, tl.bfloat16), Mask(0, None, None)
     span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, count))
     return sweep(empty_state(C), query, rows, (p, boundary), span, mask, p.scale, p.scoring, _read, 2, False, C)
+
+
+def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
+    """Packed rows are smaller than the rows that they become, so more of them can be in flight."""
+    tile = latent_tile(gpu, widths, heads)
+    return tile._replace(ahead=2) if tile.rows == 64 else tile
 
 
 def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
@@ -169,7 +176,7 @@ def _attend(
         positive_scale=scale > 0,
         sink_in_lse=False,
         empty_lse_is_positive=empty_is_positive,
-        key_tile=latent_tile,
+        key_tile=_tile,
         page_size=scopes[0].cache.shape[1],
         extra_page_size=scopes[1].cache.shape[1] if len(scopes) > 1 else 0,
         aligned=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),

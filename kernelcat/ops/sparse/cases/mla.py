@@ -29,7 +29,9 @@ def build(
 ) -> dict[str, Any]:
     width, lists = v_dim + rotary_dim, slot_lists(make, tokens, entries, slots, fillers)
     q = make.normal(tokens, heads, width, dtype=dtype)
-    kv = spoil(make.normal(slots, 1, width, dtype=kv_dtype or dtype), unlisted(slots, lists))
+    kv = make.normal(slots, 1, width, dtype=kv_dtype or dtype)
+    if fillers:
+        spoil(kv, unlisted(slots, lists))
     indices = make.ints(lists[:, None])
     if transposed:
         q, kv, indices = (t.transpose(0, -1).contiguous().transpose(0, -1) for t in (q, kv, indices[:, 0]))
