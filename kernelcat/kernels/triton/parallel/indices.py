@@ -108,5 +108,5 @@ def dsa_cp_interleave_q_seqs_kernel(
         int(cp_rank),
         int(cp_size),
         _REQUEST_TILE,
-        num_warps=1,  # its scans then need no shared memory
+        num_warps=1,  # a scan is quickest within one warp
     )
