@@ -25,7 +25,7 @@ from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.lse import NEG_INF, pivot
 from kernelcat.kernels.triton.ragged import Vector, cells, first_cursor, locate, read
-from kernelcat.kernels.triton.sparse.common import clamped
+from kernelcat.kernels.triton.sparse.common import clamped, is_roomy
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent, load_cached, load_query
 
 # The scratch's rows are padded to this many scores, so that they can be read in wide loads.
@@ -166,7 +166,7 @@ def _tile(gpu: Gpu, width: int, group: int, one_token: bool) -> Tile:
     keys = 128 if width <= 128 else 64
     if one_token:
         return Tile(min(padded(group), 32), keys, 4, 1, resident=16)
-    if gpu.shared_bytes >= 160 << 10:
+    if is_roomy(gpu):
         return Tile(128, keys, 4 if gpu.sm == 90 else 8, 1, resident=8)
     return Tile(64, keys, 4, 1, resident=8)
 

@@ -53,9 +53,14 @@ def as_query(main: tl.tensor, tail: tl.tensor, KEY_TYPE: tl.constexpr) -> Query:
     return for_keys(Query(main, tail, tl.full([main.shape[0]], 1.0, tl.float32)), KEY_TYPE)
 
 
+def is_roomy(gpu: Gpu) -> bool:
+    """Data-centre cards have 163 KiB of shared memory or more, and the others 99."""
+    return gpu.shared_bytes >= 160 << 10
+
+
 def latent_tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     """For heads that share rows up to 640 wide. Every tile is masked, since a filler may stand anywhere in a list."""
-    roomy = gpu.shared_bytes >= 160 << 10
+    roomy = is_roomy(gpu)
     if heads > 32 and gpu.sm == 90:
         # Hopper's matrix instructions take 64 rows, and two warp groups share their 512 columns of output.
         return Tile(64, 64 if widths.keys <= 576 else 32, 8, 1, one_loop=True, tight=True)

@@ -148,8 +148,10 @@ def body(
 
 
 def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
-    """Packed rows are smaller than the rows that they become, so more of them can be in flight."""
+    """Rows lie in shared memory both packed and decoded, but those in flight only packed."""
     tile = latent_tile(gpu, widths, heads)
+    if not is_roomy(gpu):
+        return tile._replace(keys=16, ahead=2)
     return tile._replace(ahead=2) if tile.rows == 64 else tile
 
 

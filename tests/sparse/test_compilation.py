@@ -1,0 +1,55 @@
+"""New batch sizes, lengths and table widths compile nothing.
+
+The count is taken in a process of its own, since the tests run interpreted. Triton's hook stops each compilation at
+its cache key.
+"""
+
+import json
+from unittest import mock
+
+import triton
+
+from kernelcat import list_kernels
+from kernelcat.kernels.triton import launch
+from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.offline import compiling_for
+from kernelcat.ops.catalog import CATALOG
+from tests.support import case, python
+
+# Triton specialises integers that are 1 or a multiple of 16. A case's table is 5 wider than its longest request.
+SIZES = ((1, 1), (3, 11), (16, 16), (17, 1000), (32, 27), (2, 3001))
+CALLS = {
+    "triton_sparse_mla_fwd": lambda batch, n: {"tokens": batch, "entries": n},
+    "triton_sparse_attn_decode": lambda batch, n: {"batch": batch, "scopes": ((n % 50 + 1, 16), (n % 50, 2))},
+    "quantize_fp4_indexer_tensor": lambda batch, n: {"tokens": n},
+    "store_fp4_index_k_cache": lambda batch, n: {"tokens": n},
+    "flash_decode_with_topk_idx": lambda batch, n: {
+        "lengths": (n,) * batch,
+        "values": True,
+        "use_dense_main_attn": True,
+    },
+    "flash_prefill_with_topk_index": lambda batch, n: {"requests": ((n // 2, n - n // 2),) * batch, "values": True},
+}
+
+
+def compiled_after_each_call(op):
+    keys, counts = set(), []
+    triton.knobs.runtime.jit_cache_hook = lambda *, fn, key, **_: keys.add((fn.name, key)) or True
+    launcher = CATALOG.launcher(list_kernels(f"attention.{op}", "triton")[0])
+    # A kernel that was stopped never counts as launched, which is when the core compiles its other schedule.
+    with compiling_for(Gpu(90, 232448, 132)), mock.patch.object(launch, "_is_new", return_value=True):
+        for size in SIZES:
+            launcher(**case(op, device="cpu", **CALLS[op](*size)))
+            counts.append(len(keys))
+    return counts
+
+
+def test_only_the_first_call_compiles():
+    finished = python("-m", "tests.sparse.test_compilation")
+    assert finished.returncode == 0, finished.stderr
+    counts = json.loads(finished.stdout)
+    assert counts == {op: [max(counts[op][0], 1)] * len(SIZES) for op in CALLS}
+
+
+if __name__ == "__main__":
+    print(json.dumps({op: compiled_after_each_call(op) for op in CALLS}))
