@@ -124,7 +124,8 @@ def store_state(
     value: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    tl.store(tile(state_at(batch.pool, slot, request.head), channel, value), state, in_state(channel, value, C))
+    cells = tile(state_at(batch.pool, slot, request.head), channel, value)
+    tl.store(cells, state, in_state(channel, value, C) & (slot >= 0))
 
 
 @triton.jit

@@ -235,7 +235,7 @@ def _attend_tile(gpu: Gpu, dims: Dims, dtype: torch.dtype) -> tuple[tuple[int, i
     return (width, columns), {
         "extra": extra,
         "num_warps": 8 if rows == 128 else 4,
-        "num_stages": 2 if width <= 128 else 1,
+        "num_stages": 3 if width <= 128 else 1,
     }
 
 

@@ -12,6 +12,7 @@ from kernelcat.kernels.triton.linear.addressing import line, state_at, tile
 from kernelcat.kernels.triton.linear.decay_batch import (
     Batch,
     Dims,
+    Request,
     in_state,
     launch_tiles,
     matrix_of,
@@ -23,22 +24,30 @@ from kernelcat.kernels.triton.linear.decay_batch import (
 from kernelcat.kernels.triton.ragged import read
 
 
+@triton.jit
+def _token(
+    batch: Batch, request: Request, token: tl.tensor, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """Its q, k and v, or zeros if the request has ended."""
+    live = token < request.length
+    query = tl.load(line(matrix_of(batch.q, request), token, channel), live & (channel < C.K), 0.0)
+    key = tl.load(line(matrix_of(batch.k, request), token, channel), live & (channel < C.K), 0.0)
+    return query, key, tl.load(line(matrix_of(batch.v, request), token, value), live & (value < C.V), 0.0)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _step_decay(
     batch: Batch, tokens: tl.tensor, scale: tl.tensor, track: tl.tuple, chain: tl.tuple, C: tl.constexpr
 ) -> None:
     index, head, channel, value = place(C)
     request = request_of(batch, index, head, tokens)
-    if request.slot < 0:
-        return
-    state = start_state(batch, request, channel, value, C)
-    decay = tl.exp2(-request.rate)
+    state, decay = start_state(batch, request, channel, value, C), tl.exp2(-request.rate)
+    # Loads run one token ahead, so the first travels together with the state.
+    query, key, update = _token(batch, request, tl.zeros((), tl.int64), channel, value, C)
     for step in range(request.length):
         token = tl.cast(step, tl.int64)
-        query = tl.load(line(matrix_of(batch.q, request), token, channel), channel < C.K, 0.0).to(tl.float32)
-        key = tl.load(line(matrix_of(batch.k, request), token, channel), channel < C.K, 0.0).to(tl.float32)
-        update = tl.load(line(matrix_of(batch.v, request), token, value), value < C.V, 0.0).to(tl.float32)
-        state = state * decay + key[:, None] * update[None, :]
+        following = _token(batch, request, token + 1, channel, value, C)
+        state = state * decay + key.to(tl.float32)[:, None] * update.to(tl.float32)[None, :]
         if chain is not None:
             caches, row = chain[0], read(chain[1], index)
             kept = state_at(
@@ -46,11 +55,11 @@ def _step_decay(
             )
             tl.store(tile(kept, channel, value), state, in_state(channel, value, C) & (row >= 0))
         if track is not None:
-            if (read(track[0], index) == token + 1) & (read(track[1], index) >= 0):
+            if read(track[0], index) == token + 1:
                 store_state(batch, request, read(track[1], index), state, channel, value, C)
-        tl.store(
-            line(matrix_of(batch.o, request), token, value), tl.sum(state * query[:, None], 0) * scale, value < C.V
-        )
+        out = tl.sum(state * query.to(tl.float32)[:, None], 0) * scale
+        tl.store(line(matrix_of(batch.o, request), token, value), out, value < C.V)
+        query, key, update = following
     if chain is None:
         store_state(batch, request, request.slot, state, channel, value, C)
 

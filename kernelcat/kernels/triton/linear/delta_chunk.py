@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
-from kernelcat.kernels.triton.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
 from kernelcat.kernels.triton.linear import delta_solve
 from kernelcat.kernels.triton.linear.addressing import dot_size, indices, number_chunks, strided
 from kernelcat.kernels.triton.linear.delta_scan import scan_chunks
@@ -46,16 +46,26 @@ class _Checkpoints:
         return self.states if self._total is None else self.states[:, : int(self._total)]
 
 
-def _solve_options(width: int) -> dict[str, int]:
-    return {"num_warps": 4}
+def _solve_options(gpu: Gpu, width: int) -> dict[str, int]:
+    """On Hopper three programs fit on an SM at the price of a few spills, and hide each other's latency."""
+    return {"maxnreg": 168} if gpu.sm == 90 and width <= 128 else {}
 
 
-def _scan_options(gpu: Gpu, width: int, value_dim: int) -> dict[str, int]:
-    rows = min(dot_size(value_dim), 128 if gpu.sm == 90 and width <= 128 else 64 if width <= 128 else 32)
+def _scan_options(gpu: Gpu, width: int, rows: int) -> dict[str, int]:
     # A stage holds q, k, v and the two matrices of a chunk; the rest is for changes of layout.
     stage = 2 * _CHUNK * (2 * width + rows + 2 * _CHUNK)
     stages = max(min((gpu.shared_bytes - 2 * rows * width) // stage, 3), 1)
-    return {"BV": rows, "STAGES": stages, "num_warps": 8 if rows == 128 else 4}
+    return {"BV": rows, "STAGES": stages, "num_warps": 8 if rows == 128 or width > 128 else 4}
+
+
+def _scan(device: torch.device, states: int, width: int, value_dim: int, *args: Any) -> None:
+    """Wide programs share more of their loads; narrow ones finish sooner while each has an SM to itself."""
+    gpu = gpu_of(device)
+    narrow = min(dot_size(value_dim), 64 if width <= 128 else 32)
+    wide = min(dot_size(value_dim), 128) if gpu.sm == 90 and width <= 128 else narrow
+    rows, other = (narrow, wide) if states * cdiv(value_dim, narrow) <= gpu.sm_count else (wide, narrow)
+    if launch(scan_chunks, (states * cdiv(value_dim, rows),), device, *args, **_scan_options(gpu, width, rows)):
+        compile_ahead(scan_chunks, device, *args, **_scan_options(gpu, width, other))
 
 
 def chunked(
@@ -109,13 +119,13 @@ def chunked(
         factors,
         o,
         dims,
-        **_solve_options(width),
+        **_solve_options(gpu_of(device), width),
     )
-    options = _scan_options(gpu_of(device), width, value_dim)
-    launch(
-        scan_chunks,
-        (sequences * value_heads * cdiv(value_dim, options["BV"]),),
+    _scan(
         device,
+        sequences * value_heads,
+        width,
+        value_dim,
         strided(q),
         strided(k),
         strided(v),
@@ -129,8 +139,7 @@ def chunked(
         o,
         checkpoints.states,
         dims,
-        UPDATE=initial_state is not None and bool(inplace_update),
-        **options,
+        initial_state is not None and bool(inplace_update),
     )
     return o, None, checkpoints.used()
 

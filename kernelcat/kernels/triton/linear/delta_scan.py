@@ -41,9 +41,9 @@ def scan_chunks(
     o: tl.tensor,
     checkpoints: tl.tensor,
     C: tl.constexpr,
+    UPDATE: tl.constexpr,
     BV: tl.constexpr,
     STAGES: tl.constexpr,
-    UPDATE: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (C.V + BV - 1) // BV
     program = tl.program_id(0)

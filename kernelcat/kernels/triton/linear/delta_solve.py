@@ -33,12 +33,12 @@ def _invert_unit_lower(lower: tl.tensor) -> tl.tensor:
     Unlike a power series, no intermediate is larger than the result. fp16 has tf32's precision at twice its rate.
     """
     index = tl.arange(0, CHUNK)
-    apart = index[:, None] ^ index[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    row, column = index[:, None], index[None, :]
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ 1 == column, -lower, 0.0))
     negated = (-lower).to(tl.float16)
     for level in tl.static_range(1, 6):
         blocks = inverse.to(tl.float16)
-        corners = tl.where(apart >> level == 1, tl.dot(blocks, negated), 0.0)
+        corners = tl.where((row >> level) ^ 1 == column >> level, tl.dot(blocks, negated), 0.0)
         inverse = tl.dot(corners.to(tl.float16), blocks, inverse)
     return inverse
 

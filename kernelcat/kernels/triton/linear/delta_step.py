@@ -103,7 +103,7 @@ def _gate(tensor: Tensor | None) -> tuple[tuple[Tensor | int, ...] | None, int]:
 
 def _tile(width: int, value_dim: int) -> tuple[int, int]:
     """State rows and warps per program. Within one warp, sums over the key channels need no shared memory."""
-    return min(max(2048 // width, 1), next_power_of_2(value_dim)), min(max(width // 1024, 1), 8)
+    return min(max(1024 // width, 1), next_power_of_2(value_dim)), min(max(width // 1024, 1), 8)
 
 
 def count_sequences(q: Tensor, bounds: Tensor | None) -> int:
