@@ -60,8 +60,9 @@ def _step_tokens(
     batch, begin, length = span(bounds, bounds_stride, sequence, tokens)
     queries, keys = tokens_at(q, batch, begin, head // C.GROUP), tokens_at(k, batch, begin, head // C.GROUP)
     values = tokens_at(v, batch, begin, head)
-    for token in range(begin, begin + length):
-        step = token - begin
+    for count in range(length):
+        step = tl.cast(count, tl.int64)
+        token = begin + step
         if checkpoints is not None:
             if step % CHUNK == 0:
                 first = sequence * tl.cdiv(tokens, CHUNK) if bounds is None else tl.load(firsts + sequence)

@@ -150,6 +150,7 @@ def _defined_rows(a: Arguments, results: dict[str, Any]) -> dict[str, Any]:
 
 _QWEN3_NEXT = {"heads": 32, "kv_heads": 16, "head_dim": 128, "v_dim": 128}
 _KIMI_LINEAR = {**_QWEN3_NEXT, "kv_heads": 32, "spare_states": 0}
+_ONE_HEAD = {"heads": 1, "head_dim": 128, "v_dim": 128}
 _ODD_DIMS = {"heads": 3, "kv_heads": 3, "head_dim": 20, "v_dim": 24}
 
 _SHARED_TESTS: dict[str, dict[str, Any]] = {
@@ -194,13 +195,14 @@ CHUNKED = Cases(
         "packed": {"lengths": [65], "spare": 70},
         "empty_sequences": {"lengths": [0, 64, 0, 1, 7, 0], "slots": [5, 0, 3, -1, 2, -1], "spare": 1},
         "strided": {"lengths": [3, 66]},
+        **_SHARED_TESTS,
         "defaults": {"batch": 2, "state_dtype": None, "indexed": False, "l2norm": False},
         "no_indices": {"batch": 2, "indexed": False, "scale": -0.3},
         "shared_read_only_slot": {"lengths": [5, 2], "slots": [1, 1], "inplace": False},
         "strong_decay": {"tokens": 70, "gates": (-200.0, -30.0)},
         "positive_gates": {"tokens": 70, "gates": (-0.2, 0.7)},
-        "similar_keys": {"tokens": 70, "key_mean": 1.0, "gates": (0.0, 0.0), "betas": (0.5, 1.0)},
-        "model_dims": {"tokens": 130, "head_dim": 128, "v_dim": 128, "heads": 1},
+        "similar_keys": {**_ONE_HEAD, "tokens": 70, "key_mean": 1.0, "gates": (0.0, 0.0), "betas": (0.5, 1.0)},
+        "model_dims": {**_ONE_HEAD, "tokens": 130},
         "half_odd_dims": {
             "tokens": 70,
             "dtype": torch.float16,
@@ -212,7 +214,6 @@ CHUNKED = Cases(
         "wide_keys": {"heads": 1, "head_dim": 256, "v_dim": 48, "gate_dtype": torch.bfloat16},
         "float32_packed": {"lengths": [65, 0, 2], "spare": 1, "dtype": torch.float32, "heads": 1, "slots": [2, 0, -1]},
         "very_wide_keys": {"heads": 1, "head_dim": 320, "v_dim": 8},
-        **_SHARED_TESTS,
     },
     benchmarks={
         "L1": {**_QWEN3_NEXT, "batch": 4, "tokens": 4096},
