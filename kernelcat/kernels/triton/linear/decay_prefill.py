@@ -30,7 +30,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     start_state,
     store_state,
 )
-from kernelcat.kernels.triton.linear.products import product, scores
+from kernelcat.kernels.triton.linear.products import attend, bounded, product
 from kernelcat.kernels.triton.ragged import Vector, owner_in, read
 
 SEGMENT = tl.constexpr(256)
@@ -119,10 +119,13 @@ def _sum_segments(
     tokens: tl.tensor,
     C: tl.constexpr,
 ) -> None:
+    """Store what each segment adds to the state. A request's first sum includes its start state, and so is final."""
     joint, head, channel, value = place(C)
     index, own = _joint_owner(firsts, requests, tokens, joint)
     if own >= 0:
         request, state = request_of(batch, index, head, tokens), tl.zeros((C.BK, C.BV), tl.float32)
+        if own == 0:
+            state = start_state(batch, request, channel, value, C) * tl.exp2(-request.rate * SEGMENT)
         end = tl.minimum((own + 1) * SEGMENT, request.length)
         state = _absorb(batch, request, state, own * SEGMENT, end, channel, value, C)
         cells = _joint_cells((states, firsts, row_stride, head_stride), request, own, channel, value, C)
@@ -142,10 +145,10 @@ def _carry_states(
 ) -> None:
     index, head, channel, value = place(C)
     request = request_of(batch, index, head, tokens)
-    if request.length > SEGMENT:
-        state, decay = start_state(batch, request, channel, value, C), tl.exp2(-request.rate * SEGMENT)
+    if request.length > 2 * SEGMENT:
         cells = _joint_cells((states, firsts, row_stride, head_stride), request, 0, channel, value, C)
-        for own in tl.range((request.length - 1) // SEGMENT, num_stages=6):
+        state, decay = tl.load(cells, in_state(channel, value, C), 0.0), tl.exp2(-request.rate * SEGMENT)
+        for own in tl.range(1, (request.length - 1) // SEGMENT, num_stages=6):
             joint = cells + tl.cast(own, tl.int64) * (C.K * C.V)
             state = state * decay + tl.load(joint, in_state(channel, value, C), 0.0)
             tl.store(joint, state, in_state(channel, value, C))
@@ -175,7 +178,7 @@ def _attend_segments(
     if begin + part * C.BM >= request.length:
         return
     row, end = begin + part * C.BM + tl.arange(0, C.BM), tl.minimum(begin + (part + 1) * C.BM, request.length)
-    queries = load_tokens(batch.q, request, row, end, channel, C.K)
+    queries, size = bounded(load_tokens(batch.q, request, row, end, channel, C.K))
     state = _state_before(batch, (states, firsts, row_stride, head_stride), request, segment, channel, value, C)
     out = product(queries, state, tl.zeros((C.BM, C.BV), tl.float32), queries.dtype)
     out *= tl.exp2(-request.rate * (row - begin + 1))[:, None]
@@ -184,9 +187,12 @@ def _attend_segments(
         keys = load_tokens(batch.k, request, token, end, channel, C.K)
         values = load_tokens(batch.v, request, token, end, value, C.V)
         distance = row[:, None] - token[None, :]
-        weights = tl.where(distance >= 0, scores(queries, keys) * tl.exp2(-request.rate * distance), 0.0)
-        out = product(weights, values, out, queries.dtype)
-    tl.store(tile(matrix_of(batch.o, request), row, value), out * scale, (row < end)[:, None] & (value < C.V)[None, :])
+        out = attend(queries, keys, values, tl.where(distance >= 0, tl.exp2(-request.rate * distance), 0.0), out)
+    tl.store(
+        tile(matrix_of(batch.o, request), row, value),
+        out * (size * scale),
+        (row < end)[:, None] & (value < C.V)[None, :],
+    )
 
 
 @triton.jit(do_not_specialize=_COUNTS)

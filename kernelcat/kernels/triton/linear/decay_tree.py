@@ -18,7 +18,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     request_of,
     start_state,
 )
-from kernelcat.kernels.triton.linear.products import product, scores
+from kernelcat.kernels.triton.linear.products import attend, bounded, product
 
 _NODES = tl.constexpr(16)
 
@@ -54,7 +54,7 @@ def _attend_tree(
     tree = (mask + request.index * mask_request, mask_row, mask_column)
     node = outer % tl.cdiv(tokens, _NODES) * _NODES + tl.arange(0, _NODES)
     path = _path_lengths(tree, node, tokens)
-    queries = load_tokens(batch.q, request, node, tokens, channel, C.K)
+    queries, size = bounded(load_tokens(batch.q, request, node, tokens, channel, C.K))
     state = start_state(batch, request, channel, value, C)
     out = product(queries, state, tl.zeros((_NODES, C.BV), tl.float32), queries.dtype)
     out *= tl.exp2(-request.rate * path)[:, None]
@@ -63,10 +63,9 @@ def _attend_tree(
         keys = load_tokens(batch.k, request, other, tokens, channel, C.K)
         values = load_tokens(batch.v, request, other, tokens, value, C.V)
         decay = tl.exp2(-request.rate * (path[:, None] - _path_lengths(tree, other, tokens)[None, :]))
-        weights = tl.where(_ancestors(tree, node, other, tokens), scores(queries, keys) * decay, 0.0)
-        out = product(weights, values, out, queries.dtype)
+        out = attend(queries, keys, values, tl.where(_ancestors(tree, node, other, tokens), decay, 0.0), out)
     inside = (node < tokens)[:, None] & (value < C.V)[None, :]
-    tl.store(tile(matrix_of(batch.o, request), node, value), out * scale, inside)
+    tl.store(tile(matrix_of(batch.o, request), node, value), out * (size * scale), inside)
 
 
 def attend_tree(batch: Batch, dims: Dims, mask: Tensor, scale: float) -> None:

@@ -1,7 +1,7 @@
-"""Matrix products on bf16 tensor cores that keep the precision and the range of wider inputs.
+"""Matrix products on 16-bit tensor cores that keep the precision and the range of wider inputs.
 
-An fp32 operand is cut into bf16 pieces of 8 bits each, and the products that matter are summed. Three of them cost
-half as much again as one in tf32, and are a hundred times as accurate.
+An fp32 operand is cut into a high and a low piece, and the three products that matter are summed. They cost half as
+much again as one in tf32, and give 16 bits from bf16 pieces or 22 from fp16 ones, against tf32's 11.
 """
 
 from __future__ import annotations
@@ -11,12 +11,19 @@ import triton.language as tl
 
 
 @triton.jit
-def _cut(x: tl.tensor) -> tl.tuple:
-    """The nearest bf16, and the rest in fp32. On the bits, since a conversion and its reverse run at a quarter rate."""
+def _cut(x: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
+    """Rounds on the bits, since a conversion that is followed by its reverse runs at a quarter of the rate."""
     wide = x.to(tl.float32)
-    bits = wide.to(tl.uint32, bitcast=True) + 0x8000
-    piece = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    return piece, wide - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
+    STEP: tl.constexpr = 1 << (23 - PIECE.fp_mantissa_width)
+    high = ((wide.to(tl.int32, bitcast=True) + STEP // 2) & -STEP).to(tl.float32, bitcast=True)
+    return high.to(PIECE), (wide - high).to(PIECE)
+
+
+@triton.jit
+def _in_pieces(a: tl.tensor, b: tl.tensor, total: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    a_high, a_low = _cut(a, PIECE)
+    b_high, b_low = _cut(b, PIECE)
+    return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high, total)))
 
 
 @triton.jit
@@ -25,28 +32,31 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr) -
     if DTYPE.is_bf16():
         total = tl.dot(a.to(DTYPE), b.to(DTYPE), total)
     else:
-        a_high, a_rest = _cut(a)
-        b_high, b_rest = _cut(b)
-        a_low, b_low = a_rest.to(tl.bfloat16), b_rest.to(tl.bfloat16)
-        total = tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high, total)))
+        total = _in_pieces(a, b, total, tl.bfloat16)
     return total
 
 
 @triton.jit
-def scores(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """`queries @ keysᵀ` to fp32's precision: one score that nearly cancels may be all there is to a row of output."""
-    if queries.dtype == tl.float32:
-        q_high, q_rest = _cut(queries)
-        q_middle, q_low = _cut(q_rest)
-        k_high, k_rest = _cut(keys)
-        k_middle, k_low = _cut(k_rest)
-        q_low, k_low = q_low.to(tl.bfloat16), k_low.to(tl.bfloat16)
-        total = tl.dot(q_low, tl.trans(k_high))
-        total = tl.dot(q_high, tl.trans(k_low), total)
-        total = tl.dot(q_middle, tl.trans(k_middle), total)
-        total = tl.dot(q_middle, tl.trans(k_high), total)
-        total = tl.dot(q_high, tl.trans(k_middle), total)
-        total = tl.dot(q_high, tl.trans(k_high), total)
+def bounded(rows: tl.tensor) -> tl.tuple:
+    """Rows within fp16's range, and the factor that restores them."""
+    if rows.dtype.is_fp32():
+        size = tl.maximum(tl.max(tl.abs(rows), 1, keep_dims=True), 1e-30)
+        rows *= 1 / size
     else:
-        total = tl.dot(queries, tl.trans(keys))
-    return total
+        size = 1.0
+    return rows, size
+
+
+@triton.jit
+def attend(queries: tl.tensor, keys: tl.tensor, values: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + (queries @ keysᵀ * weights) @ values`, for `bounded` queries.
+
+    Scores get the finer pieces: one that nearly cancels may be all there is to a row of output.
+    """
+    if queries.dtype.is_fp32():
+        keys, size = bounded(keys)
+        scores = _in_pieces(queries, tl.trans(keys), tl.zeros(weights.shape, tl.float32), tl.float16)
+        values *= size
+    else:
+        scores = tl.dot(queries, tl.trans(keys))
+    return product(scores * weights, values, total, queries.dtype)
