@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from kernelcat.registry import settings
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
@@ -19,9 +20,13 @@ if TYPE_CHECKING:
 _MEMO_SIZE = 1024
 
 
-class _Choice(NamedTuple):
+@dataclass(slots=True)
+class _Choice:
+    """`runner` is the launcher, or the quicker form that it offers through `specialised()` for one fingerprint."""
+
     spec: KernelSpec
     launcher: Callable[..., Any]
+    runner: Callable[..., Any]
     yields_to_capture: bool
     checks_values: bool
     fallback: Decision | None
@@ -56,7 +61,7 @@ class Kernel:
             self.op.enforce(self.op.check_values, self.op.bind(args, kwargs))
         if choice.fallback:
             self._warn(choice.fallback)
-        return choice.launcher(*args, **kwargs)
+        return choice.runner(*args, **kwargs)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., Any]:
         """`op[grid](...)`, for the ops that are also launched like bare Triton kernels."""
@@ -130,9 +135,12 @@ class Kernel:
         on_gpu = situation.device.is_gpu
         passed_over = any(other.backend is not KernelBackend.REFERENCE for other in decision.reasons)
         fell_back = on_gpu and spec.backend is KernelBackend.REFERENCE and passed_over
+        launcher = self._catalog.launcher(spec)
+        specialised = getattr(launcher, "specialised", None) if on_gpu else None
         return _Choice(
             spec,
-            self._catalog.launcher(spec),
+            launcher,
+            specialised() if specialised else launcher,
             yields_to_capture=on_gpu and not spec.graph_safe,
             checks_values=self.op.check_values is not None
             and (situation.device.kind == "cpu" or (on_gpu and situation.settings.check_values)),

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from threading import get_ident
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,6 +22,21 @@ _compiled: dict[tuple[Any, ...], tuple[Callable[..., None], int, Any, tuple[Any,
 _launched: set[Any] = set()
 _Tensor = torch.Tensor
 _runtime = triton.knobs.runtime
+
+
+class Launch(NamedTuple):
+    """A launch that went straight to the driver."""
+
+    run: Callable[..., None]
+    grid: tuple[int, int, int]
+    device_index: int
+    function: int
+    metadata: Any
+    args: tuple[Any, ...]
+
+
+recordings: dict[int, list[Any]] = {}
+"""What each recording thread has done so far (see `replay`). A launch that cannot be repeated ends the recording."""
 
 
 def cdiv(a: int, b: int) -> int:
@@ -85,6 +101,11 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def can_launch_directly(index: int) -> bool:
+    """Triton's own path is needed to switch devices, and to call a profiler's hooks."""
+    return index == torch._C._cuda_getDevice() and not _runtime.launch_enter_hook.calls
+
+
 def _is_new(compiled: Any) -> bool:
     new = compiled is not None and compiled not in _launched
     _launched.add(compiled)
@@ -103,13 +124,15 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
     if 0 in grid:
         return False
     index = device.index
-    if index is None or INTERPRETED or index != torch._C._cuda_getDevice() or _runtime.launch_enter_hook.calls:
+    if index is None or INTERPRETED or not can_launch_directly(index):
+        recordings.pop(get_ident(), None)
         with _on(device):
             return _is_new(kernel.run(*args, grid=grid, warmup=False, **options))
     key = [kernel.fn, index, *options, *options.values()]
     lowered = _lower(args, key)
     known = _compiled.get(tuple(key))
     if known is None:
+        recordings.pop(get_ident(), None)
         compiled = kernel.run(*args, grid=grid, warmup=False, **options)
         trailing = tuple(options.get(p.name, p.default) for p in kernel.params[len(args) :])
         if len(_compiled) >= _MEMO_SIZE:
@@ -118,6 +141,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
         return _is_new(compiled)
     run, function, metadata, trailing = known
     x, y, z = (*grid, 1, 1)[:3]
+    if recordings and (steps := recordings.get(get_ident())) is not None:
+        steps.append(Launch(run, (x, y, z), index, function, metadata, (*args, *trailing)))
     run(x, y, z, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *lowered, *trailing)
     return False
 
@@ -135,7 +160,9 @@ def resident_programs(compiled: Any, gpu: Gpu) -> int:
     """How many programs of a kernel from `compile_ahead` one SM holds at a time."""
     if getattr(compiled, "module", None) is None:  # interpreted, or compiled for an absent card
         return 2
-    threads = 32 * compiled.metadata.num_warps
-    # The driver keeps 1 KiB of shared memory for each program, and grants registers in eights.
+    warps = compiled.metadata.num_warps
+    # The driver keeps 1 KiB of shared memory for each program. Each quarter of an SM has 512 registers a thread for
+    # its warps, and grants them in eights.
     by_memory = (gpu.shared_bytes + 1024) // (compiled.metadata.shared + 1024)
-    return max(min(by_memory, 65536 // (threads * 8 * cdiv(compiled.n_regs, 8)), 1536 // threads), 1)
+    by_registers = 4 * (512 // (8 * cdiv(compiled.n_regs, 8))) // warps
+    return max(min(by_memory, by_registers, 48 // warps), 1)

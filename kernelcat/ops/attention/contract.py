@@ -25,6 +25,11 @@ HAS_TWIN = Rule(
 )
 
 
+def addressable(v: str) -> Rule:
+    """Offsets are 64-bit, but the row numbers that they are formed from are not."""
+    return Rule("fewer than 2^31 rows of keys", lambda a: getattr(a, v).shape[0] < 2**31)
+
+
 def core_limits(q: str, v: str) -> tuple[Rule, ...]:
     """What the Triton attention core can hold in the shared memory of every card, for the arguments so named."""
 
@@ -34,7 +39,7 @@ def core_limits(q: str, v: str) -> tuple[Rule, ...]:
 
     return (
         Rule("head dims of at most 640/512, or 320/256 in fp32", lambda a: fits(getattr(a, q), getattr(a, v))),
-        Rule("fewer than 2^31 rows of keys", lambda a: getattr(a, v).shape[0] < 2**31),
+        addressable(v),
     )
 
 

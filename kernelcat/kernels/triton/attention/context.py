@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention import arguments, ragged
-from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
+from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, plan_for
+from kernelcat.kernels.triton.replay import replayable
 
 
-def context(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    o: Tensor,
-    b_start_loc: Tensor,
-    b_seq_len: Tensor,
-    max_input_len: int,
-    is_causal: bool = True,
-    sm_scale: float | None = None,
-) -> None:
-    keys, dims = arguments.cache(q, k, v, None)
-    scale = dims.head_dim**-0.5 if sm_scale is None else float(sm_scale)
-    problem = ragged.Ragged(heads(q), b_start_loc.contiguous(), b_seq_len.contiguous(), fresh=keys, fresh_scale=scale)
-    plan = plan_for(q.device, dims._replace(shared_kv=False), ragged, positive_scale=scale > 0, causal=bool(is_causal))
-    plan.run_unsplit(problem, destination(o), b_seq_len.numel(), q.shape[0])
+def launcher(kind: type[Plan] = Plan) -> Callable[..., None]:
+    @replayable
+    def context(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        o: Tensor,
+        b_start_loc: Tensor,
+        b_seq_len: Tensor,
+        max_input_len: int,
+        is_causal: bool = True,
+        sm_scale: float | None = None,
+    ) -> None:
+        keys, dims = arguments.cache(q, k, v, None)
+        scale = dims.head_dim**-0.5 if sm_scale is None else float(sm_scale)
+        problem = ragged.Ragged(
+            heads(q), b_start_loc.contiguous(), b_seq_len.contiguous(), fresh=keys, fresh_scale=scale
+        )
+        plan = plan_for(
+            q.device,
+            dims._replace(shared_kv=False),
+            ragged,
+            kind=kind,
+            positive_scale=scale > 0,
+            causal=bool(is_causal),
+        )
+        plan.run_unsplit(problem, destination(o), b_seq_len.numel(), q.shape[0])
+
+    return context
+
+
+context = launcher()

@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention import arguments, ragged
-from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
+from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, plan_for
+from kernelcat.kernels.triton.replay import replayable
 
 
-def _launcher(split: bool) -> Callable[..., None]:
+def launcher(split: bool = True, kind: type[Plan] = Plan) -> Callable[..., None]:
+    @replayable
     def decode(
         q: Tensor,
         k_buffer: Tensor,
@@ -54,6 +56,7 @@ def _launcher(split: bool) -> Callable[..., None]:
             q.device,
             dims,
             ragged,
+            kind=kind,
             one_token=True,
             positive_scale=scale > 0,
             score_mod=score_mod,
@@ -70,5 +73,5 @@ def _launcher(split: bool) -> Callable[..., None]:
     return decode
 
 
-decode = _launcher(split=True)
-decode_unsplit = _launcher(split=False)
+decode = launcher()
+decode_unsplit = launcher(split=False)

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.attention import arguments, ragged
 from kernelcat.kernels.triton.attention.keys import Keys
-from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
+from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, plan_for
+from kernelcat.kernels.triton.replay import replayable
 
 # Positions are 32-bit, and none is this far from another.
 _WIDEST_WINDOW = 2**30
+_NARROW_WINDOW = 256
 _NO_TABLE = ragged.Table()
 
 
-def _launcher(split: bool) -> Callable[..., None]:
+def launcher(split: bool = True, kind: type[Plan] = Plan) -> Callable[..., None]:
+    @replayable
     def extend(
         q_extend: Tensor,
         k_extend: Tensor,
@@ -73,6 +76,8 @@ def _launcher(split: bool) -> Callable[..., None]:
             q_extend.device,
             dims,
             ragged,
+            kind=kind,
+            narrow=window is not None and window <= _NARROW_WINDOW and bool(is_causal),
             positive_scale=bool(scale > 0 and k_scale > 0),
             score_mod=score_mod,
             causal=bool(is_causal) and custom_mask is None,
@@ -87,5 +92,5 @@ def _launcher(split: bool) -> Callable[..., None]:
     return extend
 
 
-extend = _launcher(split=True)
-extend_unsplit = _launcher(split=False)
+extend = launcher()
+extend_unsplit = launcher(split=False)

@@ -24,17 +24,16 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def write(output: Output, rows: Rows, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
+def write(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
     if output.sinks is not None:
         sinks = tl.load(output.sinks + rows.head).to(tl.float32)
         # A sink of +inf takes all the weight, but would give inf - inf.
         sinks = tl.where(sinks > _LARGEST, _LARGEST, sinks)
-        values, total = merge_two(values, lse, tl.zeros_like(values), sinks)
+        values, total = merge_two(values, lse, 0.0, sinks)
         if C.sink_in_lse:
             lse = total
-    column = tl.arange(0, C.v_tile)[None, :]
     starts = row_starts(output.o, rows.q_row, rows.head)
-    tl.store(starts[:, None] + column, values, rows.live[:, None] & (column < C.v_width))
+    tl.store(starts[:, None] + column[None, :], values, rows.live[:, None] & (column < C.v_width)[None, :])
     if output.lse is not None:
         if C.empty_lse_is_positive:
             lse = tl.where(lse == NEG_INF, float("inf"), lse)

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelcat.kernels.triton.attention import schedules, tiles
+from kernelcat.kernels.triton.attention import schedules, shares, tiles
 from kernelcat.kernels.triton.attention.queries import Heads
 from kernelcat.kernels.triton.attention.splits import merge_splits, scratch_size
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch, resident_programs
+from kernelcat.kernels.triton.replay import empty
 
 # The elements that one program of the merge holds at a time.
 _MERGE_TILE = 4096
+_START_COST, _SHORTEST_PART = shares.START_COST.value, shares.SHORTEST_PART.value
+
+Arguments = tuple[Any, ...]
 
 
 class Dims(NamedTuple):
@@ -35,7 +39,7 @@ def heads(tensor: Tensor) -> Heads:
     return Heads(tensor, row_stride, head_stride)
 
 
-def destination(o: Tensor, sinks: Tensor | None = None, lse: Tensor | None = None) -> tuple[Any, ...]:
+def destination(o: Tensor, sinks: Tensor | None = None, lse: Tensor | None = None) -> Arguments:
     """The kernels' output arguments. The first two axes of `lse` are rows and heads."""
     sinks = None if sinks is None else sinks.contiguous()
     return (heads(o), sinks, None, 0, 0) if lse is None else (heads(o), sinks, lse, *lse.stride()[:2])
@@ -44,131 +48,105 @@ def destination(o: Tensor, sinks: Tensor | None = None, lse: Tensor | None = Non
 class Plan:
     """How one kind of call runs on one device, at any batch size and lengths. Get it from `plan_for`."""
 
+    split_kernel = schedules.by_keys
+
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
-        self._device, self._gpu, self._dims = device, gpu_of(device), dims
-        self._group = dims.heads // dims.kv_heads
+        self.device, self.gpu, self.dims = device, gpu_of(device), dims
+        self.group = dims.heads // dims.kv_heads
         self._one_token = options["one_token"]
         key_tile = options.pop("key_tile", tiles.key_tile)
         main, tail = options.pop("split", None) or tiles.split_width(dims.head_dim)
-        v_tile = tiles.padded(dims.v_dim)
-        shared_kv = dims.shared_kv and v_tile == tiles.padded(main) and dims.v_dim <= main
-        main_tile, tail_tile = tiles.padded(main), tail and tiles.padded(tail)
+        main_tile, tail_tile, self._v_tile = tiles.padded(main), tail and tiles.padded(tail), tiles.padded(dims.v_dim)
+        shared_kv = dims.shared_kv and self._v_tile == main_tile and dims.v_dim <= main
         # New tokens' keys come in the queries' dtype, with values of their own.
-        row_bytes = (main_tile + tail_tile + v_tile) * dims.q_bytes
+        row_bytes = (main_tile + tail_tile + self._v_tile) * dims.q_bytes
         if self._one_token:
-            row_bytes = (main_tile + tail_tile + v_tile * (not shared_kv)) * dims.kv_bytes
-        widths = tiles.Widths(main_tile + tail_tile, v_tile, dims.q_bytes, dims.kv_bytes, row_bytes)
-        result = {
-            "kv_heads": dims.kv_heads,
-            "group": self._group,
-            "v_width": dims.v_dim,
-            "v_tile": v_tile,
-            "sink_in_lse": options.pop("sink_in_lse"),
-            "empty_lse_is_positive": options.pop("empty_lse_is_positive", False),
-            "overlap": self._gpu.overlaps_launches,
-        }
-        keys = {
-            "main_width": main,
-            "main": main_tile,
-            "tail_width": tail,
-            "tail": tail_tile,
-            "shared_kv": shared_kv,
-        }
+            row_bytes = (main_tile + tail_tile + self._v_tile * (not shared_kv)) * dims.kv_bytes
+        widths = tiles.Widths(main_tile + tail_tile, self._v_tile, dims.q_bytes, dims.kv_bytes, row_bytes)
 
-        def launch_options(tile: tiles.Tile) -> dict[str, Any]:
-            fixed = constants(
-                **result,
-                **keys,
-                **options,
-                rows=tile.rows,
-                keys=tile.keys,
-                ahead=tile.ahead,
-                one_loop=tile.one_loop,
-                edge_stages=tile.edge_stages,
-                tight=tile.tight,
-            )
-            limit = {"maxnreg": tile.registers} if tile.registers else {}
-            return {"C": fixed, "num_warps": tile.warps, "num_stages": 1, **limit}
+        result = {"kv_heads": dims.kv_heads, "group": self.group, "v_width": dims.v_dim, "v_tile": self._v_tile}
+        result |= {name: options.pop(name, False) for name in ("sink_in_lse", "empty_lse_is_positive")}
+        result["overlap"] = self.gpu.overlaps_launches
+        keys = {"main_width": main, "main": main_tile, "tail_width": tail, "tail": tail_tile, "shared_kv": shared_kv}
+        self.constants = result | keys | options
 
-        self._key_tile = key_tile(self._gpu, widths, self._group if self._one_token else 64)
-        self._query_tile = self._key_tile if self._one_token else tiles.query_tile(self._gpu, widths)
-        self._by_keys, self._by_queries = launch_options(self._key_tile), launch_options(self._query_tile)
-        self._merge = {"C": constants(**result, merge_parts=_MERGE_TILE // v_tile), "launch_pdl": result["overlap"]}
-        self._v_tile = v_tile
+        self._key_tile = key_tile(self.gpu, widths, self.group if self._one_token else 64)
+        narrow = options.get("narrow", False)
+        self._query_tile = self._key_tile if self._one_token else tiles.query_tile(self.gpu, widths, narrow)
+        self._by_keys, self._by_queries = self._options(self._key_tile), self._options(self._query_tile)
+        merge = constants(**result, merge_parts=_MERGE_TILE // self._v_tile)
+        self._merge = {"C": merge, "launch_pdl": self.gpu.overlaps_launches}
         self._programs = 0
 
-    def run_unsplit(self, problem: tuple[Any, ...], out: tuple[Any, ...], batch: int, tokens: int) -> bool:
-        """One program for each tile of queries, so a request's bits do not depend on the rest of the batch.
-
-        `tokens` bounds the batch's queries. Returns whether the kernel ran for the first time.
-        """
-        rows = self._query_tile.rows
-        count = (
-            batch * cdiv(self._group, rows)
-            if self._one_token
-            else min(tokens * self._group // rows + batch, tokens * self._group)
+    def _options(self, tile: tiles.Tile) -> dict[str, Any]:
+        fixed = constants(
+            **self.constants, rows=tile.rows, keys=tile.keys, ahead=tile.ahead, one_loop=tile.one_loop, tight=tile.tight
         )
-        grid = (count * self._dims.kv_heads if batch else 0,)
-        return launch(schedules.by_queries, grid, self._device, problem, *out, batch, **self._by_queries)
+        limit = {"maxnreg": tile.registers} if tile.registers else {}
+        return {"C": fixed, "num_warps": tile.warps, "num_stages": 1, **limit}
 
-    def run(
-        self, problem: tuple[Any, ...], out: tuple[Any, ...], batch: int, tokens: int, longest: int, keys: int
-    ) -> None:
+    def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
         if batch == 0 or tokens == 0:
             return
-        rows = max(min(longest, tokens), 1) * self._group
+        rows = max(min(longest, tokens), 1) * self.group
         if self._one_token or self._splits_pay(batch, tokens, rows, keys):
             first = self._run_split(problem, out, batch, rows, keys)
         else:
             first = self.run_unsplit(problem, out, batch, tokens)
         if first:
-            self._compile_all(problem, out)
+            # Other lengths need the other kernels. Compiling them now keeps that stall out of a running server.
+            self._compile_split(problem, out)
+            if not self._one_token:
+                self.compile_unsplit(problem, out)
+
+    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int) -> bool:
+        """One program for each tile of queries, so a request's bits do not depend on the rest of the batch.
+
+        `tokens` bounds the batch's queries. Returns whether the kernel ran for the first time.
+        """
+        grid = (self.count_tiles(batch, tokens, self._query_tile.rows),)
+        return launch(schedules.by_queries, grid, self.device, problem, *out, batch, **self._by_queries)
+
+    def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
+        compile_ahead(schedules.by_queries, self.device, problem, *out, 0, **self._by_queries)
+
+    def count_tiles(self, batch: int, tokens: int, rows: int) -> int:
+        """At least as many tiles of `rows` rows as the batch has, over all KV heads."""
+        if self._one_token:
+            return batch * cdiv(self.group, rows) * self.dims.kv_heads
+        return min(tokens * self.group // rows + batch, batch * tokens * self.group) * self.dims.kv_heads
 
     def _splits_pay(self, batch: int, tokens: int, rows: int, keys: int) -> bool:
         """Requests that fit one tile are bound by reading keys; a few longer ones would leave SMs idle."""
         if rows <= self._key_tile.rows:
             return True
-        programs = cdiv(tokens * self._group, self._query_tile.rows) * self._dims.kv_heads
-        return 2 * programs <= self._gpu.sm_count and keys >= batch * 4 * _SHORTEST_PART * self._key_tile.keys
+        programs = cdiv(tokens * self.group, 128) * self.dims.kv_heads
+        return 2 * programs <= self.gpu.sm_count and keys >= batch * 4 * _SHORTEST_PART * self._key_tile.keys
 
-    def _run_split(self, problem: tuple[Any, ...], out: tuple[Any, ...], batch: int, rows: int, keys: int) -> bool:
-        tile, kv_heads, device = self._key_tile, self._dims.kv_heads, self._device
+    def _run_split(self, problem: Arguments, out: Arguments, batch: int, rows: int, keys: int) -> bool:
+        tile, kv_heads, device = self._key_tile, self.dims.kv_heads, self.device
         if not self._programs:
             kernel = self._compile_split(problem, out)
-            self._programs = self._gpu.sm_count * min(resident_programs(kernel, self._gpu), tile.resident)
+            self._programs = self.gpu.sm_count * min(resident_programs(kernel, self.gpu), tile.resident)
         lanes = kv_heads * cdiv(rows, tile.rows)
         work = keys // tile.keys + batch * (_START_COST + 1)
         parts = max(min(self._programs // lanes, work // _SHORTEST_PART), 1)
         # At a small loss of programs, a batch of equal lengths is cut at its requests' ends and needs less merging.
-        if 16 * (parts % batch) <= parts:
-            parts -= parts % batch
-        elif batch > parts and 16 * (parts - cdiv(batch, cdiv(batch, parts))) <= parts:
-            parts = cdiv(batch, cdiv(batch, parts))
-        size = scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0
-        buffer = torch.empty(size, dtype=torch.float32, device=device)
-        first = launch(
-            schedules.by_keys, (parts * lanes,), device, problem, *out, batch, buffer, parts, rows, **self._by_keys
-        )
+        aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
+        if 16 * (parts - aligned) <= parts:
+            parts = aligned
+        buffer = empty(scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0, torch.float32, device)
+        split = (buffer, parts, rows)
+        first = launch(self.split_kernel, (parts * lanes,), device, problem, *out, batch, *split, **self._by_keys)
         if parts > 1:
-            launch(
-                merge_splits, (min(batch, parts) * kv_heads * rows,), device, *out, buffer, parts, rows, **self._merge
-            )
+            launch(merge_splits, (min(batch, parts) * kv_heads * rows,), device, *out, *split, **self._merge)
         return first
 
-    def _compile_split(self, problem: tuple[Any, ...], out: tuple[Any, ...]) -> Any:
-        buffer = torch.empty(0, dtype=torch.float32, device=self._device)
-        compile_ahead(merge_splits, self._device, *out, buffer, 0, 0, **self._merge)
-        return compile_ahead(schedules.by_keys, self._device, problem, *out, 0, buffer, 0, 0, **self._by_keys)
-
-    def _compile_all(self, problem: tuple[Any, ...], out: tuple[Any, ...]) -> None:
-        """Other lengths need the other kernels. Compiling them now keeps that stall out of a running server."""
-        self._compile_split(problem, out)
-        if not self._one_token:
-            compile_ahead(schedules.by_queries, self._device, problem, *out, 0, **self._by_queries)
-
-
-_START_COST, _SHORTEST_PART = schedules.START_COST.value, schedules.SHORTEST_PART.value
+    def _compile_split(self, problem: Arguments, out: Arguments) -> Any:
+        split = (torch.empty(0, dtype=torch.float32, device=self.device), 0, 0)
+        compile_ahead(merge_splits, self.device, *out, *split, **self._merge)
+        return compile_ahead(self.split_kernel, self.device, problem, *out, 0, *split, **self._by_keys)
 
 
 @functools.cache
@@ -177,6 +155,7 @@ def plan_for(
     dims: Dims,
     requests: Any,
     *,
+    kind: type[Plan] = Plan,
     one_token: bool = False,
     positive_scale: bool = True,
     score_mod: Any = None,
@@ -187,6 +166,7 @@ def plan_for(
 
     `one_token` says that request `b` is row `b`. `split` fixes the widths of the main part and the tail, and
     `key_tile` replaces the rule `tiles.key_tile`. `empty_lse_is_positive` gives a row without keys the LSE +inf.
+    `narrow` says that a query sees only a few tiles of keys.
     Other `options` become constants for the op's own device functions.
     """
     named = {
@@ -195,4 +175,4 @@ def plan_for(
         "score_mod": score_mod,
         "sink_in_lse": sink_in_lse,
     }
-    return Plan(device, dims, {"sizes": requests.sizes, "body": requests.body, **named, **options})
+    return kind(device, dims, {"sizes": requests.sizes, "body": requests.body, **named, **options})

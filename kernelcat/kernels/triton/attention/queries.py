@@ -46,15 +46,22 @@ class Query(NamedTuple):
 
 
 @triton.jit
+def rows_at(
+    first_row: tl.tensor, tokens: tl.tensor, kv_head: tl.tensor, start: tl.tensor, lane: tl.tensor, C: tl.constexpr
+) -> Rows:
+    """The rows `start + lane` of a request whose `tokens` queries begin at `first_row`. `lane` counts from 0."""
+    row = start + lane
+    token = row // C.group
+    last = tl.minimum((start + lane.shape[0] - 1) // C.group, tokens - 1)
+    head = kv_head * C.group + row % C.group
+    return Rows(kv_head, start // C.group, last, token, first_row.to(tl.int64) + token, head, token < tokens)
+
+
+@triton.jit
 def rows_of(
     first_row: tl.tensor, tokens: tl.tensor, kv_head: tl.tensor, start: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr
 ) -> Rows:
-    """Rows `start .. start + ROWS` of a request whose `tokens` queries begin at `first_row`."""
-    row = start + tl.arange(0, ROWS)
-    token = row // C.group
-    last = tl.minimum((start + ROWS - 1) // C.group, tokens - 1)
-    head = kv_head * C.group + row % C.group
-    return Rows(kv_head, start // C.group, last, token, first_row.to(tl.int64) + token, head, token < tokens)
+    return rows_at(first_row, tokens, kv_head, start, tl.arange(0, ROWS), C)
 
 
 @triton.jit

@@ -46,7 +46,7 @@ class Ragged(NamedTuple):
 
 
 @triton.jit
-def _queries(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def queries_of(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if p.q_offsets is None:
         return request, live.to(tl.int32)
     else:
@@ -58,7 +58,7 @@ def _queries(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor,
 
 
 @triton.jit
-def _prefix(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def prefix_of(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Where the request's slot list starts, its length, and the first of its keys that any query can see."""
     if p.kv_offsets is None:
         return request * 0, request * 0, request * 0
@@ -75,8 +75,8 @@ def _prefix(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, 
 
 @triton.jit
 def sizes(p: Ragged, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    first_row, tokens = _queries(p, request, live)
-    _, length, oldest = _prefix(p, request, live)
+    first_row, tokens = queries_of(p, request, live)
+    _, length, oldest = prefix_of(p, request, live)
     tiles = tl.cdiv(length - oldest, C.keys)
     if p.fresh_scale is not None:
         tiles += tl.cdiv(tokens, C.keys)
@@ -95,8 +95,8 @@ def _table_rows(table: Table, request: tl.tensor, rows: Rows, keys: tl.tensor) -
 def body(
     p: Ragged, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
-    first_row, tokens = _queries(p, request, request >= 0)
-    origin, length, oldest = _prefix(p, request, request >= 0)
+    first_row, tokens = queries_of(p, request, request >= 0)
+    origin, length, oldest = prefix_of(p, request, request >= 0)
     query, state = load_query(p.q, rows, C), empty_state(C)
     unmasked = Mask(length - 1 if p.q_offsets is None else length, p.window, None)
     masked = unmasked

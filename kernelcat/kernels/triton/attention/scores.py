@@ -44,15 +44,14 @@ def score(
     The factor is kept apart because the softmax applies it for free, in the multiply-add before each exponential.
     """
     s, factor = dots, scale
+    ones = (q_pos * 0 + 1).to(tl.float32)  # in the layout of the rows, which a Gluon kernel cannot infer
     if not C.positive_scale:
-        s, factor = s * factor[:, None], tl.full(factor.shape, 1.0, tl.float32)
+        s, factor = s * factor[:, None], ones
     if scoring.cap is not None:
-        s, factor = _tanh(s * (factor / scoring.cap)[:, None]), tl.full(factor.shape, 1.0, tl.float32) * scoring.cap
+        s, factor = _tanh(s * (factor / scoring.cap)[:, None]), ones * scoring.cap
     if scoring.temperature_len is not None:
         length = scoring.temperature_len
-        factor = (
-            factor * tl.log(tl.maximum(q_pos.to(tl.float32), length)) / tl.log(tl.full([1], 1.0, tl.float32) * length)
-        )
+        factor = factor * tl.log(tl.maximum(q_pos.to(tl.float32), length)) / tl.log(ones * length)
     if scoring.aux is not None:
         aux = scoring.aux
         s = C.score_mod(
@@ -67,5 +66,5 @@ def score(
             aux.head_stride,
             scoring.aux_len,
         )
-        factor = tl.full(factor.shape, 1.0, tl.float32)
+        factor = ones
     return s, factor * LOG2E

@@ -34,14 +34,22 @@ def empty_state(C: tl.constexpr) -> State:
 
 
 @triton.jit
-def absorb(state: State, s: tl.tensor, factor: tl.tensor, v: tl.tensor) -> State:
-    """Add the keys whose scores are `s * factor`, with -inf for hidden ones."""
-    top = tl.maximum(state.top, tl.max(s, 1) * factor)
-    shift = pivot(top)
+def weigh(
+    top: tl.tensor, mass: tl.tensor, s: tl.tensor, factor: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """For scores `s * factor`, -inf where hidden: their weights, what earlier sums shrink by, the new top and mass."""
+    higher = tl.maximum(top, tl.max(s, 1) * factor)
+    shift = pivot(higher)
     weights = tl.exp2(s * factor[:, None] - shift[:, None])
-    shrink = tl.exp2(state.top - shift)
-    values = product(weights.to(v.dtype), v, state.acc * shrink[:, None])
-    return State(values, top, state.mass * shrink + tl.sum(weights, 1))
+    shrink = tl.exp2(top - shift)
+    return weights, shrink, higher, mass * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def absorb(state: State, s: tl.tensor, factor: tl.tensor, v: tl.tensor) -> State:
+    """Add a tile of keys, with scores as for `weigh`."""
+    weights, shrink, top, mass = weigh(state.top, state.mass, s, factor)
+    return State(product(weights.to(v.dtype), v, state.acc * shrink[:, None]), top, mass)
 
 
 @triton.jit

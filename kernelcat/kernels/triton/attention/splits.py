@@ -52,15 +52,15 @@ def store_partial(
     part: tl.tensor,
     opens: tl.tensor,
     rows: Rows,
-    start: tl.tensor,
+    column: tl.tensor,
     values: tl.tensor,
     lse: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    row = start + tl.arange(0, C.rows)
+    row = rows.token * C.group + rows.head % C.group
     outputs, lses = _places(scratch, part, opens, rows.kv_head, row, C)
     live = rows.live & (row < scratch.rows)
-    tl.store(outputs[:, None] + tl.arange(0, C.v_tile)[None, :], values, live[:, None])
+    tl.store(outputs[:, None] + column[None, :], values, live[:, None])
     tl.store(lses, lse, live)
 
 
@@ -117,4 +117,4 @@ def merge_splits(
             more, more_lse = merge_rows(block, tl.load(lses, index < count, NEG_INF))
             values, total = merge_two(values, total, more, more_lse)
         output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-        write(output, rows_of(first_row, tokens, kv_head, row, 1, C), values, total, C)
+        write(output, rows_of(first_row, tokens, kv_head, row, 1, C), tl.arange(0, C.v_tile), values, total, C)

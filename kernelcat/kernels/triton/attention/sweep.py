@@ -61,7 +61,7 @@ def sweep(
 
     `READ` is a reader (see `keys`), which makes `LEVELS` dependent loads in turn: 1 for consecutive rows, 2 for a list.
     """
-    lo, hi, clear_lo, clear_hi = key_bounds(rows, span, mask, CAUSAL)
+    lo, hi, clear_lo, clear_hi = key_bounds(rows.first_token, rows.last_token, span, mask, CAUSAL)
     fixed = (query, rows, keys, Span(span.origin, span.position, lo, hi), mask, scale, scoring)
     # Triton divides a loop's stages between the levels of its loads.
     STAGES: tl.constexpr = C.ahead * LEVELS + 1
@@ -75,7 +75,7 @@ def sweep(
         clear = tl.maximum((clear_hi - lo) // C.keys - before, 0)
         for tile in tl.range(before, before + clear, num_stages=STAGES):
             state = _step(state, fixed, lo + tile * C.keys, READ, CAUSAL, False, C)
-        for edge in tl.range(tiles - clear, num_stages=C.edge_stages):
+        for edge in tl.range(tiles - clear, num_stages=1):
             start = lo + tl.where(edge < before, edge, edge + clear) * C.keys
             state = _step(state, fixed, start, READ, CAUSAL, True, C)
     return state

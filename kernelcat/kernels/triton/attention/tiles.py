@@ -28,7 +28,6 @@ class Tile(NamedTuple):
     one_loop: bool = True
     resident: int = 16
     registers: int | None = None
-    edge_stages: int = 1
     # With `one_loop`: compute loop invariants anew in each step, since holding them would spill registers.
     tight: bool = False
 
@@ -68,19 +67,34 @@ def _fitted(tile: Tile, gpu: Gpu, widths: Widths) -> Tile:
     return tile._replace(warps=min(tile.warps, 4)) if tile.rows * widths.values <= 64 * 128 else tile
 
 
-def query_tile(gpu: Gpu, widths: Widths) -> Tile:
-    """For many queries, where the matrix units are the limit."""
+def query_tile(gpu: Gpu, widths: Widths, narrow: bool) -> Tile:
+    """For many queries, where the matrix units are the limit, unless each sees only a `narrow` band of keys."""
     if widths.q_bytes == 4:
         return _fitted(Tile(32, 32, 4, 0), gpu, widths)
     if widths.values > 256:
-        return _fitted(Tile(32, 32, 8, 1), gpu, widths)
+        return _fitted(Tile(64 if gpu.sm == 90 else 32, 32, 8, 1), gpu, widths)
+    if narrow:
+        return _fitted(Tile(64, 32, 4, 2), gpu, widths)
+    if gpu.sm == 90 and widths.keys <= 128 and widths.values <= 128 and widths.kv_bytes == 2:
+        # Two programs then share an SM, and one's softmax runs beside the other's products.
+        return Tile(128, 64, 8, 1, one_loop=False, registers=128)
     return _fitted(Tile(128, 64, 8, 2, one_loop=False), gpu, widths)
 
 
 def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     """For requests of about `rows` rows, where reading the keys is the limit."""
+    rows = min(padded(rows), 64)
     if widths.q_bytes == 4:
-        return _fitted(Tile(16, 32, 4, 0), gpu, widths)
-    if widths.values > 256:
-        return _fitted(Tile(min(padded(rows), 32), 32, 4 if rows <= 16 else 8, 2), gpu, widths)
-    return _fitted(Tile(min(padded(rows), 64), 64, 4, 1), gpu, widths)
+        tile = Tile(16, 32, 4, 0)
+    elif widths.values > 256:
+        tile = Tile(rows if gpu.sm == 90 else min(rows, 32), 64, 4 if rows == 16 else 8, 1, tight=rows == 64)
+    elif rows > 16:
+        tile = Tile(rows, 64, 4, 2)
+    elif widths.kv_bytes == 1 and widths.values <= 128:
+        # With half the bytes to read, the barriers of a softmax across warps would be the limit. One warp needs none.
+        tile = Tile(16, 32, 1, 2)
+    elif widths.values <= 64:
+        tile = Tile(16, 64, 2, 2)
+    else:
+        tile = Tile(16, 64, 4, 1, registers=128 if widths.keys <= 128 and widths.values <= 128 else None)
+    return _fitted(tile, gpu, widths)

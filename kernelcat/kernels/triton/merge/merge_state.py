@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
 from kernelcat.kernels.triton.lse import canonical, merge_two
+from kernelcat.kernels.triton.replay import empty_like, replayable
 
 # Elements per program: with four warps, two 16-byte loads a thread from each 16-bit input.
 _TILE = 2048
@@ -58,6 +58,7 @@ def _merge_state(
     tl.store(out_lse + token * out_token + head * out_head, lse, live)
 
 
+@replayable
 def merge_state(
     prefix_output: Tensor,
     prefix_lse: Tensor,
@@ -67,9 +68,9 @@ def merge_state(
     output_lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     if output is None:
-        output = torch.empty_like(prefix_output)
+        output = empty_like(prefix_output)
     if output_lse is None:
-        output_lse = torch.empty_like(prefix_lse)
+        output_lse = empty_like(prefix_lse)
     tokens, heads, dim = prefix_output.shape
     width = min(next_power_of_2(dim), _MAX_WIDTH)
     rows = min(_TILE // width, 128)

@@ -73,6 +73,15 @@ CASES = Cases(
         "group_of_24": {"heads": 48, "lengths": (300, 5)},
         "mla": {**MLA, "lengths": (300, 5)},
         "mla_128_heads": {**MLA, "heads": 128, "lengths": (200, 5)},
+        "mla_options": {
+            **MLA,
+            "heads": 70,
+            "sinks": True,
+            "k_scale": 0.6,
+            "v_scale": 2.0,
+            "logit_cap": 4.0,
+            "xai_temperature_len": 64,
+        },
         "mla_96_64": {**MLA, "head_dim": 96, "v_dim": 64},
         "everything": {
             "kv_dtype": torch.float8_e4m3fn,
