@@ -9,7 +9,7 @@ vectors, but of nothing else: Triton 3.6 loses a stride of 1 in a tuple that hol
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 import triton
@@ -44,10 +44,18 @@ class Table(NamedTuple):
     column_stride: Any
 
 
+@overload
+def vector(tensor: Tensor) -> Vector: ...
+@overload
+def vector(tensor: Tensor | None) -> Vector | None: ...
 def vector(tensor: Tensor | None) -> Vector | None:
     return None if tensor is None else Vector(tensor, tensor.stride(0))
 
 
+@overload
+def table(tensor: Tensor) -> Table: ...
+@overload
+def table(tensor: Tensor | None) -> Table | None: ...
 def table(tensor: Tensor | None) -> Table | None:
     if tensor is None:
         return None
