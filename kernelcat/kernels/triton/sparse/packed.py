@@ -25,7 +25,16 @@ from kernelcat.kernels.triton.attention.tiles import Tile, Widths
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
-from kernelcat.kernels.triton.sparse.common import as_query, clamped, coded, decoded, latent_tile, load_heads, operand
+from kernelcat.kernels.triton.sparse.common import (
+    as_query,
+    clamped,
+    coded,
+    decoded,
+    is_roomy,
+    latent_tile,
+    load_heads,
+    operand,
+)
 
 _WIDTH = tl.constexpr(512)
 # A row is eight groups. All but the last are e4m3, with an exponent each; the last is bf16.

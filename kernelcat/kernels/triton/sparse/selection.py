@@ -22,8 +22,9 @@ def _factor(scale: float | None, default: float = 1.0) -> float:
 def _indexer(
     q: Tensor, k_cache: Tensor, req_to_token: Tensor, vectors: tuple[Tensor, Tensor, Tensor | None], scale: float
 ) -> indexer.Indexer:
+    """`vectors` are the requests' rows in the table, their lengths, and their offsets into q."""
     gpu = gpu_of(q.device)
-    slot_ids, lengths, offsets = map(vector, vectors)
+    slot_ids, lengths, offsets = vector(vectors[0]), vector(vectors[1]), vector(vectors[2])
     return indexer.Indexer(
         operand(q, gpu), operand(k_cache, gpu), table(req_to_token), slot_ids, lengths, offsets, scale
     )
