@@ -168,6 +168,29 @@ def test_random_batches_at_serving_size(seed):
         assert_matches_reference(op, call, output)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("op", "name", "size", "output"),
+    [
+        ("extend_attention_fwd", "long", {"requests": [(700, 3000), (0, 5), (9000, 1)] * 8}, "o_extend"),
+        ("extend_attention_fwd", "wide_window", {"requests": [(700, 3000), (0, 129)] * 8}, "o_extend"),
+        ("decode_attention_fwd", "mla_128_heads", {"lengths": [613 * i % 3001 for i in range(150)]}, "o"),
+    ],
+)
+def test_repeated_launches_under_load_give_the_same_bits(op, name, size, output):
+    kernel, call = get_kernel(f"attention.{op}", "triton"), case(op, name, **size)
+    kernel(**call)
+    first, noise, side = call[output].clone(), torch.ones(1 << 26, device=DEVICE), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for _ in range(100):
+        with torch.cuda.stream(side):
+            noise.neg_()
+        call[output].zero_()
+        kernel(**call)
+        assert torch.equal(call[output], first)
+    assert_matches_reference(op, call, output)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_a_call_runs_on_its_tensors_device():
     call = case("decode_attention_fwd", device="cuda:1")

@@ -1,0 +1,70 @@
+"""Checks on compiled kernels, which need a process where Triton is not interpreted: `python -m` this with a name."""
+
+import sys
+
+import torch
+
+from kernelcat import list_kernels
+from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.offline import compiling_for
+from kernelcat.ops.catalog import CATALOG
+from kernelcat.registry.device import Device
+from tests.fit import compiled_kernels
+from tests.support import case
+
+
+def spec_of(op, name="portable"):
+    return next(spec for spec in list_kernels(f"attention.{op}") if spec.name == name)
+
+
+def assert_one_call_compiles_all(spec, op, changes, **fixed):
+    device = Device.named("90")
+    with compiling_for(Gpu(90, device.shared_bytes, device.sm_count)) as kernels:
+        counts = []
+        for change in changes:
+            call = case(op, device="meta", **fixed, **change)
+            call |= {name: call[name].long() for name in ("kv_indices",) if name in call}
+            CATALOG.launcher(spec)(**call)
+            counts.append(len(kernels))
+    assert counts[0] > 0
+    assert set(counts) == {counts[0]}, (op, counts)
+
+
+def lengths_compile_nothing():
+    batches = [[1], [16] * 16, [17] * 3, [1000, 0], [100000], [3] * 1001]
+    op = "decode_attention_fwd"
+    assert_one_call_compiles_all(spec_of(op), op, [{"lengths": lengths} for lengths in batches])
+    op = "context_attention_fwd"
+    assert_one_call_compiles_all(spec_of(op, "hopper"), op, [{"lengths": lengths} for lengths in batches])
+    requests = [[(16, 4)], [(0, 1)], [(0, 4096)] * 3, [(30000, 64)], [(17, 16)] * 16, [(0, 3), (5, 1001)]]
+    op = "extend_attention_fwd"
+    assert_one_call_compiles_all(spec_of(op), op, [{"requests": batch} for batch in requests], lse=True)
+
+
+def tiles_fit_small_cards():
+    """sm86, sm89 and sm120 have 99 KiB a block, and sm86 has no e4m3."""
+    wanted = [
+        ("context_attention_fwd", {"head_dim": 128}, 89),
+        ("context_attention_fwd", {"head_dim": 256}, 86),
+        ("context_attention_fwd", {"head_dim": 256}, 120),
+        ("decode_attention_fwd", {"name": "mla_128_heads"}, 120),
+        ("decode_attention_fwd", {"head_dim": 256, "kv_dtype": torch.float8_e4m3fn}, 86),
+    ]
+    for op, parameters, sm in wanted:
+        kernels = compiled_kernels(spec_of(op), [case(op, device="meta", **parameters)], sm)
+        assert kernels
+        assert max(kernel.metadata.shared for kernel in kernels) <= 101376, (op, parameters, sm)
+
+
+def hopper_kernels_use_its_instructions():
+    for op, name, instructions in (
+        ("context_attention_fwd", "causal", ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg")),
+        ("decode_attention_fwd", "mla", ("wgmma.mma_async", "setmaxnreg")),
+    ):
+        kernel = compiled_kernels(spec_of(op, "hopper"), [case(op, name, device="meta")], 90)[-1]
+        assert kernel.metadata.shared <= Device.named("90").shared_bytes
+        assert all(instruction in kernel.asm["ptx"] for instruction in instructions), op
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
