@@ -79,7 +79,8 @@ def lightning_attention(
     kv = q.new_empty((rows, heads, cdiv(tokens, _SEGMENT) + 1, key_dim, value_dim), dtype=torch.float32)
     start = kv[:, :, 0].zero_() if kv_history is None else kv[:, :, 0].copy_(kv_history)
     if o.numel():
-        batch = Batch(*map(_heads_first, (q, k, v, o)), strided(start), rates_of(ed))
+        tensors = _heads_first(q), _heads_first(k), _heads_first(v), _heads_first(o)
+        batch = Batch(*tensors, strided(start), rates_of(ed))
         prefill(batch, Dims(rows, heads, key_dim, value_dim), Joints(kv[:, :, 1:]), tokens, 1.0)
     return o, kv
 

@@ -50,21 +50,24 @@ class Dims(NamedTuple):
     value_dim: int
 
 
-def launch_tiles(
-    kernel: Any,
-    outer: int,
-    dims: Dims,
-    shape: tuple[int, int],
-    batch: Batch,
-    *args: Any,
-    extra: Any = None,
-    **options: Any,
-) -> None:
-    """Launch `outer` programs for each tile of `shape` in each head's state; the kernel finds its own with `place`."""
+class Tiling(NamedTuple):
+    """A program's share of a state (BK, BV), its rows of output (BM), and the tokens that it loads at a time (BN)."""
+
+    channels: int
+    values: int
+    rows: int = 1
+    tokens: int = 1
+    warps: int = 4
+    stages: int = 1
+
+
+def launch_tiles(kernel: Any, outer: int, dims: Dims, tiling: Tiling, batch: Batch, *args: Any) -> None:
+    """Launch `outer` programs for each tile of each head's state; the kernel finds its own with `place`."""
     _, heads, key_dim, value_dim = dims
-    programs = outer * heads * cdiv(key_dim, shape[0]) * cdiv(value_dim, shape[1])
-    sizes = constants(H=heads, K=key_dim, V=value_dim, BK=shape[0], BV=shape[1], **extra or {})
-    launch(kernel, (programs,), batch.q[0].device, batch, *args, sizes, **options)
+    channels, values, rows, tokens, warps, stages = tiling
+    programs = outer * heads * cdiv(key_dim, channels) * cdiv(value_dim, values)
+    sizes = constants(H=heads, K=key_dim, V=value_dim, BK=channels, BV=values, BM=rows, BN=tokens)
+    launch(kernel, (programs,), batch.q[0].device, batch, *args, sizes, num_warps=warps, num_stages=stages)
 
 
 def rates_of(rates: Tensor) -> Vector:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,6 +20,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     Batch,
     Dims,
     Request,
+    Tiling,
     in_state,
     launch_tiles,
     load_tokens,
@@ -227,22 +227,18 @@ def _store_states(
             store_state(batch, request, slot, state, channel, value, C)
 
 
-def _sum_tile(gpu: Gpu, dims: Dims) -> tuple[tuple[int, int], dict[str, Any]]:
-    shape = min(dot_size(dims.key_dim), 64), min(dot_size(dims.value_dim), 128)
-    return shape, {"extra": {"BN": 32}, "num_warps": 4, "num_stages": 3}
+def _sum_tile(dims: Dims) -> Tiling:
+    return Tiling(min(dot_size(dims.key_dim), 64), min(dot_size(dims.value_dim), 128), tokens=32, stages=3)
 
 
-def _attend_tile(gpu: Gpu, dims: Dims, dtype: torch.dtype) -> tuple[tuple[int, int], dict[str, Any]]:
-    width = dot_size(dims.key_dim)
-    # Elements in a tile of whole queries, keys or state columns. Their pieces all pass through shared memory.
-    budget = 16384 if gpu.shared_bytes > 160_000 else 8192
-    rows, columns = min(budget // width, 128), min(budget // width, dot_size(dims.value_dim), 128)
-    extra = {"BM": max(rows if width <= 128 else rows // 2, 16), "BN": 32 if width <= 128 else 16}
-    return (width, columns), {
-        "extra": extra,
-        "num_warps": 8 if rows == 128 else 4,
-        "num_stages": 3 if width <= 128 else 1,
-    }
+def _attend_tile(gpu: Gpu, dims: Dims) -> Tiling:
+    """Queries, keys and state columns are held whole, so their numbers shrink as they get longer."""
+    width, columns = dot_size(dims.key_dim), dot_size(dims.value_dim)
+    if width > 128:
+        return Tiling(width, min(8192 // width, columns), rows=8192 // width, tokens=16, warps=8)
+    if gpu.sm == 90:
+        return Tiling(width, min(columns, 128), rows=128, tokens=32, warps=8, stages=3)
+    return Tiling(width, min(columns, 64), rows=64, tokens=16, stages=3)
 
 
 def prefill(batch: Batch, dims: Dims, joints: Joints, tokens: int, scale: float, track: Any = None) -> None:
@@ -253,12 +249,10 @@ def prefill(batch: Batch, dims: Dims, joints: Joints, tokens: int, scale: float,
     # At least one, so that the first long request does not have to wait for the compiler.
     most = max(len(states) * (cdiv(tokens, SEGMENT.value) - 1), 1)
 
-    sum_shape, sum_options = _sum_tile(gpu, dims)
-    launch_tiles(_sum_segments, most, dims, sum_shape, *shared, **sum_options)
-    width = min(dot_size(dims.value_dim), 128)
-    launch_tiles(_carry_states, dims.requests, dims, (min(1024 // width, dot_size(dims.key_dim)), width), *shared)
-    shape, options = _attend_tile(gpu, dims, batch.q[0].dtype)
-    tiles = (dims.requests + most) * (SEGMENT.value // options["extra"]["BM"])
-    launch_tiles(_attend_segments, tiles, dims, shape, *shared, scale, **options)
+    sums, attention, width = _sum_tile(dims), _attend_tile(gpu, dims), min(dot_size(dims.value_dim), 128)
+    launch_tiles(_sum_segments, most, dims, sums, *shared)
+    launch_tiles(_carry_states, dims.requests, dims, Tiling(min(1024 // width, dot_size(dims.key_dim)), width), *shared)
+    row_tiles = (dims.requests + most) * (SEGMENT.value // attention.rows)
+    launch_tiles(_attend_segments, row_tiles, dims, attention, *shared, scale)
     for target in (None,) if track is None else (track, None):
-        launch_tiles(_store_states, dims.requests, dims, sum_shape, *shared, target, **sum_options)
+        launch_tiles(_store_states, dims.requests, dims, sums, *shared, target)

@@ -13,6 +13,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     Batch,
     Dims,
     Request,
+    Tiling,
     in_state,
     launch_tiles,
     matrix_of,
@@ -64,15 +65,11 @@ def _step_decay(
         store_state(batch, request, request.slot, state, channel, value, C)
 
 
-def _tile(width: int, value_dim: int) -> tuple[int, int]:
-    """State columns and warps per program."""
-    return min(max(4096 // width, 1), next_power_of_2(value_dim)), 4
+def _tile(dims: Dims) -> Tiling:
+    width = next_power_of_2(dims.key_dim)
+    return Tiling(width, min(max(4096 // width, 1), next_power_of_2(dims.value_dim)))
 
 
 def step(batch: Batch, dims: Dims, tokens: int, scale: float, *, track: Any = None, chain: Any = None) -> None:
     """`track` is (lengths, slots). With `chain`, (strided caches, rows), states go there instead of the pool."""
-    width = next_power_of_2(dims.key_dim)
-    columns, warps = _tile(width, dims.value_dim)
-    launch_tiles(
-        _step_decay, dims.requests, dims, (width, columns), batch, tokens, scale, track, chain, num_warps=warps
-    )
+    launch_tiles(_step_decay, dims.requests, dims, _tile(dims), batch, tokens, scale, track, chain)

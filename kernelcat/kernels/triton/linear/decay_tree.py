@@ -11,6 +11,7 @@ from kernelcat.kernels.triton.linear.addressing import dot_size, tile
 from kernelcat.kernels.triton.linear.decay_batch import (
     Batch,
     Dims,
+    Tiling,
     launch_tiles,
     load_tokens,
     matrix_of,
@@ -70,6 +71,6 @@ def _attend_tree(
 
 def attend_tree(batch: Batch, dims: Dims, mask: Tensor, scale: float) -> None:
     tokens, width = mask.shape[1], dot_size(dims.key_dim)
-    shape = width, min(8192 // width, dot_size(dims.value_dim))
+    tiling = Tiling(width, min(8192 // width, dot_size(dims.value_dim)))
     tiles = dims.requests * cdiv(tokens, _NODES.value)
-    launch_tiles(_attend_tree, tiles, dims, shape, batch, mask, *mask.stride(), tokens, scale, num_stages=1)
+    launch_tiles(_attend_tree, tiles, dims, tiling, batch, mask, *mask.stride(), tokens, scale)

@@ -52,10 +52,12 @@ def _solve_options(gpu: Gpu, width: int) -> dict[str, int]:
 
 
 def _scan_options(gpu: Gpu, width: int, rows: int) -> dict[str, int]:
-    # A stage holds q, k, v and the two matrices of a chunk; the rest is for changes of layout.
-    stage = 2 * _CHUNK * (2 * width + rows + 2 * _CHUNK)
-    stages = max(min((gpu.shared_bytes - 2 * rows * width) // stage, 3), 1)
-    return {"BV": rows, "STAGES": stages, "num_warps": 8 if rows == 128 or width > 128 else 4}
+    # A buffer holds q, k, v and the two matrices of a chunk; the rest is for changes of layout.
+    buffers = (gpu.shared_bytes - 2 * rows * width) // (2 * _CHUNK * (2 * width + rows + 2 * _CHUNK))
+    # Cards whose tensor cores read registers alone keep one stage there, and need more warps not to spill.
+    from_registers = gpu.sm // 10 in (8, 12)
+    warps = 8 if rows * width > (4096 if from_registers or width > 128 else 8192) else 4
+    return {"BV": rows, "STAGES": max(min(buffers + from_registers, 3), 1), "num_warps": warps}
 
 
 def _scan(device: torch.device, states: int, width: int, value_dim: int, *args: Any) -> None:
