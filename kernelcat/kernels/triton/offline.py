@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.attention.plan import plan_for
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 
 
@@ -34,6 +35,12 @@ def usage(kernel: Any) -> Usage:
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
     counts = dict(re.findall(r"(REG|STACK):(\d+)", report))
     return Usage(kernel.name, kernel.metadata.shared, int(counts["REG"]), int(counts["STACK"]))
+
+
+def _forget_the_card() -> None:
+    """These caches go by device, and every absent card borrows the same one."""
+    gpu_of.cache_clear()
+    plan_for.cache_clear()
 
 
 @contextlib.contextmanager
@@ -58,8 +65,8 @@ def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
         return kernel
 
     with mock.patch.object(driver, "_active", stand_in), mock.patch.object(JITFunction, "run", run):
-        gpu_of.cache_clear()
+        _forget_the_card()
         try:
             yield kernels
         finally:
-            gpu_of.cache_clear()
+            _forget_the_card()
