@@ -27,6 +27,8 @@ _KERNEL_BEHIND = {
 
 def variants(op: str, case: str) -> tuple[str, ...]:
     """For decode, `max_kv_splits`: its default, and a setting for long contexts."""
+    if op == "attention.flash_decode_with_topk_idx" and not sglang_loader.has_cpp_sources():
+        return ("no C++",)  # its slower top-k in Triton
     return ("8", "64") if op == DECODE else ("",)
 
 

@@ -36,6 +36,11 @@ def version() -> str | None:
     return runpy.run_path(str(stamp))["__version__"] if stamp.exists() else "of unknown version"
 
 
+def has_cpp_sources() -> bool:
+    """False for a copy that holds only the wheel's Python files."""
+    return (folder := root()) is not None and (folder / "sglang/kernels/jit/csrc").is_dir()
+
+
 def _answer_no(name: str) -> Any:
     if name.partition("_")[0] not in ("is", "use", "cpu", "log"):
         raise AttributeError(name)
@@ -94,12 +99,14 @@ def _targets() -> dict[str, str]:
     _install("sglang.srt.runtime_context", get_exec=_no_server, get_resources=_no_server)
     # One op asserts the class of a cache pool, and then reads one attribute of it.
     _install("sglang.srt.mem_cache.swa_memory_pool", SWAKVPool=SimpleNamespace)
-    # The real module insists on C++ sources, which no Triton kernel needs.
-    _install(
-        "sglang.kernels.jit.utils.compile.paths",
-        KERNEL_PATH=folder / "sglang" / "kernels" / "jit",
-        **{f"DEFAULT_{name}": [] for name in ("INCLUDE", "CFLAGS", "LDFLAGS")},
-    )
+    if not has_cpp_sources():
+        # The real module insists on them, though just one op uses a C++ kernel, and that has a Triton fallback.
+        os.environ.setdefault("SGLANG_OPT_USE_MINIMAX_DECODE_TOPK_RADIX", "0")
+        _install(
+            "sglang.kernels.jit.utils.compile.paths",
+            KERNEL_PATH=folder / "sglang" / "kernels" / "jit",
+            **{f"DEFAULT_{name}": [] for name in ("INCLUDE", "CFLAGS", "LDFLAGS")},
+        )
     runpy.run_path(str(folder / "sglang/kernels/ops/attention/__init__.py"))
     return {spec.op: spec.target for spec in importlib.import_module("sglang.kernels.registry").registry.all_specs()}
 
