@@ -38,7 +38,7 @@ def version() -> str | None:
 
 def has_cpp_sources() -> bool:
     """False for a copy that holds only the wheel's Python files."""
-    return (folder := root()) is not None and (folder / "sglang/kernels/jit/csrc").is_dir()
+    return (folder := root()) is not None and (folder / "sglang/kernels/jit/include").is_dir()
 
 
 def _answer_no(name: str) -> Any:
