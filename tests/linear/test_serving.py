@@ -129,6 +129,26 @@ def test_more_than_65535_sequences(path):
     assert faults(name, call, returned, fresh) == []
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "which", "sizes"),
+    [
+        (CHUNKED, "L1", {"lengths": [1000, 3]}),
+        (CHUNKED, "L1", {"lengths": [700, 0, 65, 300, 1], "spare": 9, "dtype": torch.float16}),
+        ("fused_recurrent_kda_fwd", "kimi_linear_64x1", {"tokens": 3}),
+        (SEG_LA, "ring_mini_16x512", {"lengths": [1100, 0, 513, 70], "track_lens": [777, 0, 512, 1], "fresh": (2,)}),
+        (SEG_LA, "ring_mini_16x512", {"lengths": [800, 300], "dtype": torch.bfloat16}),
+        (SEG_LA, "ring_mini_decode_64", {}),
+        (SEG_LA, "ring_mini_chain_32x4", {}),
+        ("lightning_attention", "minimax_tp8_8192", {"tokens": 2500}),
+    ],
+)
+def test_model_sized_calls_match_the_reference(name, which, sizes):
+    """Pipelines reach their steady state, and programs share SMs."""
+    call = case(name, which, **sizes)
+    assert faults(name, call, launcher(name)(**call), case(name, which, **sizes)) == []
+
+
 @pytest.mark.parametrize("captured", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["eager", "captured"])
 @pytest.mark.parametrize(
     ("name", "which", "before", "after"),

@@ -153,6 +153,7 @@ def _check_values(a: Arguments) -> None:
             fail("meta.q_offsets", f"requests that lie apart within q's {len(a.q)} rows", f"rows {first} to {stop}")
         end = stop
     if _is_tree(a):
+        check_range("meta.q_lengths", meta.q_lengths[live], meta.mask.shape[1], meta.mask.shape[1])
         return
     check_distinct("meta.s_offsets", meta.s_offsets)
     if _is_tracked(a):

@@ -227,8 +227,9 @@ def _store_states(
             store_state(batch, request, slot, state, channel, value, C)
 
 
-def _sum_tile(dims: Dims) -> Tiling:
-    return Tiling(min(dot_size(dims.key_dim), 64), min(dot_size(dims.value_dim), 128), tokens=32, stages=3)
+def _sum_tile(gpu: Gpu, dims: Dims) -> Tiling:
+    channels, columns = min(dot_size(dims.key_dim), 128 if gpu.sm == 90 else 64), min(dot_size(dims.value_dim), 128)
+    return Tiling(channels, columns, tokens=32, warps=8 if channels == 128 else 4, stages=3)
 
 
 def _attend_tile(gpu: Gpu, dims: Dims) -> Tiling:
@@ -237,7 +238,7 @@ def _attend_tile(gpu: Gpu, dims: Dims) -> Tiling:
     if width > 128:
         return Tiling(width, min(8192 // width, columns), rows=8192 // width, tokens=16, warps=8)
     if gpu.sm == 90:
-        return Tiling(width, min(columns, 128), rows=128, tokens=32, warps=8, stages=3)
+        return Tiling(width, min(columns, 128), rows=128, tokens=64, warps=8, stages=2)
     return Tiling(width, min(columns, 64), rows=64, tokens=16, stages=3)
 
 
@@ -249,7 +250,7 @@ def prefill(batch: Batch, dims: Dims, joints: Joints, tokens: int, scale: float,
     # At least one, so that the first long request does not have to wait for the compiler.
     most = max(len(states) * (cdiv(tokens, SEGMENT.value) - 1), 1)
 
-    sums, attention, width = _sum_tile(dims), _attend_tile(gpu, dims), min(dot_size(dims.value_dim), 128)
+    sums, attention, width = _sum_tile(gpu, dims), _attend_tile(gpu, dims), min(dot_size(dims.value_dim), 128)
     launch_tiles(_sum_segments, most, dims, sums, *shared)
     launch_tiles(_carry_states, dims.requests, dims, Tiling(min(1024 // width, dot_size(dims.key_dim)), width), *shared)
     row_tiles = (dims.requests + most) * (SEGMENT.value // attention.rows)

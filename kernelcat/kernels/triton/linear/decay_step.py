@@ -65,11 +65,13 @@ def _step_decay(
         store_state(batch, request, request.slot, state, channel, value, C)
 
 
-def _tile(dims: Dims) -> Tiling:
+def step(
+    batch: Batch, dims: Dims, tokens: int, scale: float, elements: int, *, track: Any = None, chain: Any = None
+) -> None:
+    """Each program takes whole columns of a state, about `elements` in all.
+
+    `track` is (lengths, slots). With `chain`, (strided caches, rows), states go there instead of the pool.
+    """
     width = next_power_of_2(dims.key_dim)
-    return Tiling(width, min(max(4096 // width, 1), next_power_of_2(dims.value_dim)))
-
-
-def step(batch: Batch, dims: Dims, tokens: int, scale: float, *, track: Any = None, chain: Any = None) -> None:
-    """`track` is (lengths, slots). With `chain`, (strided caches, rows), states go there instead of the pool."""
-    launch_tiles(_step_decay, dims.requests, dims, _tile(dims), batch, tokens, scale, track, chain)
+    tiling = Tiling(width, min(max(elements // width, 1), next_power_of_2(dims.value_dim)))
+    launch_tiles(_step_decay, dims.requests, dims, tiling, batch, tokens, scale, track, chain)

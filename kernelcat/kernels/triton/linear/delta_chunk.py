@@ -56,7 +56,7 @@ def _scan_options(gpu: Gpu, width: int, rows: int) -> dict[str, int]:
     buffers = (gpu.shared_bytes - 2 * rows * width) // (2 * _CHUNK * (2 * width + rows + 2 * _CHUNK))
     # Cards whose tensor cores read registers alone keep one stage there, and need more warps not to spill.
     from_registers = gpu.sm // 10 in (8, 12)
-    warps = 8 if rows * width > (4096 if from_registers or width > 128 else 8192) else 4
+    warps = 8 if width > 128 or rows >= (64 if from_registers else 128) else 4
     return {"BV": rows, "STAGES": max(min(buffers + from_registers, 3), 1), "num_warps": warps}
 
 

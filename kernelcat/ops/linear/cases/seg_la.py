@@ -144,6 +144,7 @@ CASES = Cases(
         _meta_with("s_offsets", lambda slots: slots + 7, by_value=True),
         _meta_with("s_offsets", lambda slots: slots * 0, by_value=True),
         _meta_with("q_lengths", lambda lengths: lengths * 2, blames="q_offsets", by_value=True),
+        _meta_with("q_lengths", lambda lengths: lengths - 1, case="tree", by_value=True),
         Malformed("caches", lambda a: a.caches[:, :2], case="chain"),
         Malformed("cache_indices", lambda a: None, case="chain"),
         Malformed("cache_indices", lambda a: a.cache_indices + 6, case="chain", by_value=True),
