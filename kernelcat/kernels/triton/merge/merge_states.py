@@ -19,6 +19,8 @@ _WARPS = 1
 _MAX_WIDTH = 512
 # Parts that are in flight together.
 _MAX_PARTS = 8
+# Unless it is given this many, ptxas saves registers by putting off half of a full tile's loads until they are needed.
+_REGISTERS = 168
 
 _NATURAL_LOG = constants(base_e=True, nan_is_empty=False)
 
@@ -121,6 +123,7 @@ def merge_into(
     dim, gpu = out.shape[2], gpu_of(out.device)
     width = min(next_power_of_2(dim), _MAX_WIDTH)
     rows = min(_TILE // width, 128)
+    together = min(next_power_of_2(parts), _MAX_PARTS)
     strides = outputs.stride() if only is None else (0, *outputs.stride())
     out_strides = out.stride()
     launch(
@@ -145,8 +148,9 @@ def merge_into(
         dim,
         rows,
         width,
-        min(next_power_of_2(parts), _MAX_PARTS),
+        together,
         num_warps=_WARPS,
+        maxnreg=_REGISTERS if only is None and together == _MAX_PARTS else None,
     )
 
 
