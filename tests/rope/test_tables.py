@@ -86,7 +86,7 @@ SAVED = {
         {},
     ),
     "longrope_long": ("phi3.Phi3", scaled(type="longrope", **FACTORS) | ORIGINAL, {}),
-    "longrope_short": ("phi3.Phi3", scaled(type="su", **FACTORS) | ORIGINAL, {"length": 1000}),
+    "longrope_short": ("phi3.Phi3", scaled(type="su", **FACTORS, **ORIGINAL) | ORIGINAL, {"length": 1000}),
     "partial": ("phi3.Phi3", {**SIZES, "rope_theta": 20000.0, "partial_rotary_factor": 0.75}, {}),
     "rotary_pct": ("gpt_neox.GPTNeoX", {**SIZES, "rotary_pct": 0.25, "rotary_emb_base": 30000}, {}),
     **{
