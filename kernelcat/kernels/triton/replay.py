@@ -34,7 +34,7 @@ def _noted(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def empty(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty(size: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return _noted(torch.empty(size, dtype=dtype, device=device))
 
 
