@@ -80,9 +80,30 @@ def test_more_queries_than_a_grid_axis():
     values, indices = rows(levels, 2), ints(range(len(levels)))
     empty_prefix = nan(len(levels), 4, 64), torch.full((4, len(levels)), -torch.inf, device=DEVICE)
     suffix = get_kernel(f"attention.{SUFFIX}", "triton")
-    assert_levels(
-        suffix(rows(levels, 4), values, values, indices[:, None], indices * 0 + 1, *empty_prefix, 1.0), levels
-    )
+    out = suffix(rows(levels * 0, 4), values, values, indices[:, None], indices * 0 + 1, *empty_prefix, 1.0)
+    assert_levels(out, levels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [VERIFY, MTP, ROPE, SUFFIX, QSA])
+def test_a_much_repeated_call_follows_new_tensors(op):
+    for _ in range(20):
+        result(op, batch_of(op, [300, 5]), "triton")
+    got, want = (result(op, negated(batch_of(op, [300, 5])), backend) for backend in ("triton", "reference"))
+    assert_close(got, want)
+
+
+def negated(call):
+    return call | {name: -call[name] for name in ("q", "q_extend") if name in call}
+
+
+@pytest.mark.gpu
+def test_a_much_repeated_call_follows_a_scale_on_the_host():
+    call = case(VERIFY) | {"k_scale": torch.ones(()), "v_scale": torch.ones(())}
+    for _ in range(20):
+        result(VERIFY, call, "triton")
+    call["v_scale"].fill_(3.0)
+    assert_close(result(VERIFY, call, "triton").clone(), result(VERIFY, call, "reference"))
 
 
 @pytest.mark.gpu

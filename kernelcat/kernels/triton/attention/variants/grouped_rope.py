@@ -23,6 +23,7 @@ from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.replay import empty, replayable
 from kernelcat.kernels.triton.rope.rotation import cos_sin, load_pairs, rotary, rotate, store_pairs
 from kernelcat.kernels.triton.rows import load_columns, store_columns, strided
 
@@ -121,6 +122,7 @@ def _rotate(problem: Rotated, table: Tensor, positions: Tensor, neox: bool) -> N
 
 
 def _launcher(split: bool) -> Callable[..., None]:
+    @replayable
     def grouped_rope(
         q: Tensor,
         k_buffer: Tensor,
@@ -146,7 +148,7 @@ def _launcher(split: bool) -> Callable[..., None]:
         problem: Rotated | ragged.Ragged
         if use_rope and tail:
             assert k_pe_tokens is not None and cos_sin_cache is not None and positions is not None
-            q_tails = heads(q.new_empty(batch, dims.heads, tail))
+            q_tails = heads(empty((batch, dims.heads, tail), q.dtype, q.device))
             k_tails = heads(k_pe_tokens) if k_pe_tokens.dim() == 3 else Heads(k_pe_tokens, k_pe_tokens.stride(0), tail)
             problem = Rotated(heads(q), offsets, cached, scale, scoring, q_tails, k_tails)
             _rotate(problem, cos_sin_cache, positions, is_neox_style)

@@ -18,8 +18,10 @@ from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.attention.variants.scalars import stride_of, table_rows, times
+from kernelcat.kernels.triton.attention.variants.tile_rules import halved_if_wide
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
+from kernelcat.kernels.triton.replay import replayable
 
 
 class Pages(NamedTuple):
@@ -90,6 +92,7 @@ def _paged(cache: Tensor) -> tuple[Heads, int]:
 
 
 def _launcher(split: bool) -> Callable[..., Tensor]:
+    @replayable
     def mtp(
         q: Tensor,
         k: Tensor,
@@ -110,9 +113,13 @@ def _launcher(split: bool) -> Callable[..., Tensor]:
         problem = Paged(heads(q), cu_seqlens_q.contiguous(), seqused_k.contiguous(), pages, scale, k_descale, v_descale)
         dims = Dims(query_heads, kv_heads, head_dim, v_dim, q.itemsize, k.itemsize)
         positive = scale > 0 and k_descale is None
-        plan = plan_for(q.device, dims, sys.modules[__name__], positive_scale=positive, page=page)
+        plan = plan_for(
+            q.device, dims, sys.modules[__name__], positive_scale=positive, key_tile=halved_if_wide, page=page
+        )
         if split:
-            keys = batch * min(int(max_seqlen_k), block_table.shape[1] * page)
+            # A part's result, fp32 for every draft and head, weighs as much as several tiles of fp8 keys. Counting
+            # half the keys makes the shortest parts twice as long.
+            keys = batch * min(int(max_seqlen_k), block_table.shape[1] * page) // 2
             plan.run(problem, destination(out), batch, tokens, int(max_seqlen_q), keys)
         else:
             plan.run_unsplit(problem, destination(out), batch, tokens)

@@ -15,7 +15,9 @@ from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.ragged import Ragged
 from kernelcat.kernels.triton.attention.softmax import State
+from kernelcat.kernels.triton.attention.variants.tile_rules import halved_if_wide, qwen38_on_sm121
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.replay import empty, replayable
 
 
 class Packed(NamedTuple):
@@ -41,6 +43,7 @@ def body(
 def _launcher(splits: Callable[[Gpu, int], bool], tile: Callable[..., tiles.Tile]) -> Callable[..., Tensor]:
     """`splits(gpu, programs)` says whether to split the keys of a batch that has so many programs without it."""
 
+    @replayable
     def qsa(
         q: Tensor,
         k: Tensor,
@@ -51,7 +54,7 @@ def _launcher(splits: Callable[[Gpu, int], bool], tile: Callable[..., tiles.Tile
         softmax_scale: float,
     ) -> Tensor:
         keys, dims = arguments.cache(q, k, v, None)
-        batch, scale, out = q.shape[0], float(softmax_scale), q.new_empty(q.shape)
+        batch, scale, out = q.shape[0], float(softmax_scale), empty(q.shape, q.dtype, q.device)
         requests = Ragged(heads(q), kv_offsets=cu_seqlens_k.contiguous(), cached=keys, cached_scale=scale, v_scale=1.0)
         problem = Packed(requests, cu_seqlens_q.contiguous())
         plan = plan_for(
@@ -72,24 +75,8 @@ def _launcher(splits: Callable[[Gpu, int], bool], tile: Callable[..., tiles.Tile
     return qsa
 
 
-def _tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
-    """Selections are short. Halving a tile of wide keys lets a small batch be cut into twice as many parts."""
-    tile = tiles.key_tile(gpu, widths, rows)
-    if tile.keys > 32 and tile.keys * widths.row_bytes > 32 * 1024:
-        return tile._replace(keys=tile.keys // 2, ahead=min(2 * tile.ahead, 2))
-    return tile
-
-
-def _sm121_tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
-    """For 12 query heads of width 256 in bf16, in 99 KiB of shared memory.
-
-    A key and its value take 1 KiB, so two tiles of 32 can be in flight. All tiles but a request's last go unmasked.
-    """
-    return tiles.Tile(rows=16, keys=32, warps=4, ahead=2, one_loop=False)
-
-
-qsa = _launcher(lambda gpu, programs: True, _tile)
-qsa_unsplit = _launcher(lambda gpu, programs: False, _tile)
+qsa = _launcher(lambda gpu, programs: True, halved_if_wide)
+qsa_unsplit = _launcher(lambda gpu, programs: False, halved_if_wide)
 # No request has more than 2055 keys, so none can hold up the rest for long. Once each SM has a program, the call is
 # one launch without scratch or a merge.
-qsa_sm121 = _launcher(lambda gpu, programs: programs < gpu.sm_count, _sm121_tile)
+qsa_sm121 = _launcher(lambda gpu, programs: programs < gpu.sm_count, qwen38_on_sm121)

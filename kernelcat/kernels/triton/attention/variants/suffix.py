@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.attention import tiles
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
@@ -19,9 +18,11 @@ from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, normalise
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.attention.variants.scalars import dense_rows, stride_of, table_rows, varying
+from kernelcat.kernels.triton.attention.variants.tile_rules import few_keys
 from kernelcat.kernels.triton.fp8 import storage
-from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.lse import canonical, merge_two
+from kernelcat.kernels.triton.replay import replayable
 from kernelcat.kernels.triton.rows import load_columns, rows_at, strided
 
 
@@ -78,12 +79,7 @@ def body(
     return State(merged, tl.zeros([C.rows], tl.float32), tl.full([C.rows], 1.0, tl.float32))
 
 
-def _short_tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> tiles.Tile:
-    """A suffix is mostly one tile of keys, so latency is hidden by many small programs and not by loading ahead."""
-    tile = tiles.key_tile(gpu, widths, rows)
-    return tile._replace(keys=16, ahead=0, one_loop=True, warps=min(max(tile.rows * widths.values // 2048, 1), 8))
-
-
+@replayable
 def suffix(
     q: Tensor,
     k_cache: Tensor,
@@ -110,9 +106,7 @@ def suffix(
         *map(varying, prefix_lse.stride()),
     )
     dims = Dims(query_heads, kv_heads, head_dim, v_dim, q.itemsize, k_cache.itemsize)
-    plan = plan_for(
-        q.device, dims, sys.modules[__name__], one_token=True, positive_scale=scale > 0, key_tile=_short_tile
-    )
+    plan = plan_for(q.device, dims, sys.modules[__name__], one_token=True, positive_scale=scale > 0, key_tile=few_keys)
     out = prefix if prefix.stride(2) == 1 else torch.empty_like(prefix, memory_format=torch.contiguous_format)
     plan.run_unsplit(problem, destination(out), tokens, tokens)
     return prefix if out is prefix else prefix.copy_(out)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,6 +19,7 @@ from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.ragged import Ragged
 from kernelcat.kernels.triton.attention.softmax import State
 from kernelcat.kernels.triton.attention.variants.scalars import times
+from kernelcat.kernels.triton.replay import replayable
 
 
 class Chains(NamedTuple):
@@ -55,9 +57,10 @@ def body(
 
 def _factors(scale: Tensor | float | None, q: Tensor) -> tuple[float, Tensor | None]:
     """A scale as the product of a number on the host and an optional one on the device."""
-    if isinstance(scale, Tensor) and scale.device == q.device:
-        return 1.0, scale
-    return 1.0 if scale is None else float(scale), None
+    if not isinstance(scale, Tensor):
+        return 1.0 if scale is None else float(scale), None
+    # A host tensor's value is no part of the call's metadata. Passed as a number, it would go stale in a replay.
+    return 1.0, scale if scale.device == q.device else torch.full((1,), float(scale), device=q.device)
 
 
 def _are_chains(q: Tensor, keys_and_values: tuple[Tensor, ...], batch: int, drafts: Any) -> bool:
@@ -72,6 +75,7 @@ def _are_chains(q: Tensor, keys_and_values: tuple[Tensor, ...], batch: int, draf
 
 
 def _launcher(split: bool) -> Callable[..., bool]:
+    @replayable
     def verify(
         q_extend: Tensor,
         k_extend: Tensor,
