@@ -2,6 +2,8 @@
 # ARGS goes to the example or to pytest: make test ARGS="-k decode"
 PYTHON ?= python3
 VENV ?= .venv
+# With a GPU, the release that the kernels were tuned on. It brings Triton 3.6, which the Hopper kernels need.
+TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),2.11.0,2.13.0)
 
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/.ready)
@@ -32,7 +34,7 @@ lint: setup
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Needs Python 3.10+; set PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install -r requirements-dev.txt
+	$(RUN) -m pip install torch==$(TORCH) -r requirements-dev.txt
 	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install "triton==3.6.0; sys_platform == 'linux'"
 	$(RUN) -m pip install --quiet -e .
 	touch $@
