@@ -91,6 +91,8 @@ def _lower(args: Iterable[Any], key: list[Any]) -> list[Any]:
         elif isinstance(arg, tuple):
             key.append(kind)
             arg = tuple(_lower(arg, key))
+        elif hasattr(arg, "block_shape"):  # a tensor descriptor
+            key += (arg.base.dtype, *arg.block_shape, getattr(arg, "layout", None))
         else:
             key.append(arg)
         lowered.append(arg)

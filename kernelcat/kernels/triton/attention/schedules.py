@@ -6,6 +6,9 @@ An op supplies a tuple `problem` and two device functions among the constants `C
         for one request or a vector of them; where `live` is false, nothing is read and `tokens` is 0.
     C.body(problem, request, rows, first_tile, last_tile, C) -> State
         the attention of `rows` over the request's key tiles `first_tile .. last_tile`.
+
+Each kernel begins by assigning `problem` to itself. Triton 3.6 loses the value of an integer 1 in a nested tuple
+argument, and an assignment rebuilds the tuple with it.
 """
 
 from __future__ import annotations
@@ -37,6 +40,7 @@ def by_queries(
     C: tl.constexpr,
 ) -> None:
     """One program for each tile of queries and KV head. The grid may be longer than the work."""
+    problem = problem
     kv_head = tl.program_id(0) % C.kv_heads
     # Backwards, so that under a causal mask a request's longest tiles start first.
     unit = (tl.num_programs(0) - 1 - tl.program_id(0)) // C.kv_heads
@@ -72,6 +76,7 @@ def by_keys(
     """
     if C.overlap:
         gdc_launch_dependents()
+    problem = problem
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     run = take_run(problem, batch, scratch, tl.arange(0, _SCAN), C)
     request, start = run.request, run.start

@@ -96,5 +96,5 @@ def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     elif widths.values <= 64:
         tile = Tile(16, 64, 2, 2)
     else:
-        tile = Tile(16, 64, 4, 1, registers=128 if widths.keys <= 128 and widths.values <= 128 else None)
+        tile = Tile(16, 64, 2 if widths.values <= 128 else 4, 1)
     return _fitted(tile, gpu, widths)

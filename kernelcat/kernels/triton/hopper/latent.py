@@ -63,6 +63,18 @@ def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, live: tl.tensor) -> 
 
 
 @jit
+def _prefetch(starts: tl.tensor) -> None:
+    """Bring rows as far as L2 while both stages are still in use."""
+    LINES: tl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+    lines = (
+        gl.convert_layout(starts, gl.SliceLayout(1, LINES))[:, None]
+        + 64 * gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
+    )
+    text: tl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$1 + 128]; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(text, "=r,l", [lines], gl.int32, is_pure=False, pack=1)
+
+
+@jit
 def _load(
     p: Ragged, run: Run, scratch: Scratch, batch: tl.tensor, queries: Latents, keys: Latents, C: tl.constexpr
 ) -> None:
@@ -78,6 +90,8 @@ def _load(
             starts, live = row_starts(p.cached.k, ahead.to(gl.int32), run.kv_head), j < length
             j += C.keys
             ahead = gl.load(p.cached.slots + origin + j, j < length, 0)
+            if C.prefetch:
+                _prefetch(starts)
             _gather(keys, n, starts, live)
             n += 1
         record(scratch, run, request, piece, batch, C)
@@ -96,14 +110,14 @@ def _finish(
     C: tl.constexpr,
 ) -> None:
     values, lse = normalise(scale_values(state, p.v_scale))
-    rows = rows_at(piece.first_row, 1, run.kv_head, run.first_row, gl.arange(0, 64, _VALUE_ROWS), C)
+    rows = rows_at(piece.first_row, 1, run.kv_head, run.first_row, gl.arange(0, 64, lse.type.layout), C)
     deliver(
         output,
         scratch,
         run,
         piece,
         rows,
-        FIRST_COLUMN + gl.arange(0, _HALF, gl.SliceLayout(0, _VALUES)),
+        FIRST_COLUMN + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout)),
         values,
         lse,
         C,
@@ -133,7 +147,8 @@ def _lead(
         pipes.await_tile(queries.pipe, request - run.request)
         for tile in range(piece.first_tile, piece.last_tile):
             stage = pipes.await_tile(keys.pipe, n)
-            fence_async_shared()
+            if C.fence:
+                fence_async_shared()
             dots = gl.zeros([64, C.keys], gl.float32, SCORES)
             for part in gl.static_range(3):
                 k = keys[part].index(stage).permute((1, 0))
@@ -153,11 +168,12 @@ def _lead(
             fence_async_shared()
             pipes.signal(relay.pipe.filled.index(0))
 
-            acc = acc * gl.convert_layout(shrink, _VALUE_ROWS, assert_trivial=True)[:, None]
-            acc = warpgroup_mma(
-                gl.convert_layout(weights, gl.DotOperandLayout(0, _VALUES, 2)), keys.left.index(stage), acc
-            )
-            pipes.release(keys.pipe, n)
+            if not C.three:
+                acc = acc * gl.convert_layout(shrink, _VALUE_ROWS, assert_trivial=True)[:, None]
+                acc = warpgroup_mma(
+                    gl.convert_layout(weights, gl.DotOperandLayout(0, _VALUES, 2)), keys.left.index(stage), acc
+                )
+                pipes.release(keys.pipe, n)
             n, sent = n + 1, sent + 1
         pipes.release(queries.pipe, request - run.request)
         pipes.await_room(relay.pipe, sent)
@@ -165,31 +181,46 @@ def _lead(
         relay.numbers.index(1).store(mass)
         pipes.signal(relay.pipe.filled.index(0))
         state = State(acc, gl.convert_layout(top, _VALUE_ROWS), gl.convert_layout(mass, _VALUE_ROWS))
-        _finish(p, output, scratch, run, piece, state, 0, C)
+        if not C.three:
+            _finish(p, output, scratch, run, piece, state, 0, C)
         sent, request, start = sent + 1, request + 1, piece.stop
 
 
 @jit
 def _follow(
-    p: Ragged, output: Output, scratch: Scratch, run: Run, keys: Latents, relay: Relay, C: tl.constexpr
+    p: Ragged,
+    output: Output,
+    scratch: Scratch,
+    run: Run,
+    keys: Latents,
+    relay: Relay,
+    SIDE: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
+    # Two products of 128 columns: with four warpgroups, ptxas allows no instruction more than 128 registers.
+    VALUES: tl.constexpr = product_layout(128)
+    ROWS: tl.constexpr = gl.SliceLayout(1, VALUES)
     n, received, request, start = 0, 0, run.request, run.start
     while start < run.end:
         piece = piece_of(p, run, request, start, C)
-        acc = gl.zeros([64, _HALF], gl.float32, _VALUES)
+        low, high = gl.zeros([64, 128], gl.float32, VALUES), gl.zeros([64, 128], gl.float32, VALUES)
         for _tile in range(piece.first_tile, piece.last_tile):
-            stage = pipes.await_tile(keys.pipe, n)
+            v = keys[SIDE].index(pipes.await_tile(keys.pipe, n))
             pipes.await_tile(relay.pipe, received)
-            acc = acc * relay.numbers.index(0).load(_VALUE_ROWS)[:, None]
-            fence_async_shared()
-            acc = warpgroup_mma(relay.weights, keys.right.index(stage), acc)
+            shrink = relay.numbers.index(0).load(ROWS)[:, None]
+            if C.fence:
+                fence_async_shared()
+            low_later = warpgroup_mma(relay.weights, v.slice(0, 128, dim=1), low * shrink, is_async=True)
+            high_later = warpgroup_mma(relay.weights, v.slice(128, 128, dim=1), high * shrink, is_async=True)
+            low, high = warpgroup_mma_wait(0, [low_later, high_later])
             pipes.release(keys.pipe, n)
             pipes.release(relay.pipe, received)
             n, received = n + 1, received + 1
         pipes.await_tile(relay.pipe, received)
-        state = State(acc, relay.numbers.index(0).load(_VALUE_ROWS), relay.numbers.index(1).load(_VALUE_ROWS))
+        top, mass = relay.numbers.index(0).load(ROWS), relay.numbers.index(1).load(ROWS)
         pipes.release(relay.pipe, received)
-        _finish(p, output, scratch, run, piece, state, _HALF, C)
+        _finish(p, output, scratch, run, piece, State(low, top, mass), SIDE * _HALF, C)
+        _finish(p, output, scratch, run, piece, State(high, top, mass), SIDE * _HALF + 128, C)
         received, request, start = received + 1, request + 1, piece.stop
 
 
@@ -209,18 +240,31 @@ def latent_decode(
 ) -> None:
     """Takes the place of the core's `by_keys`, with the same runs and the same merge."""
     gdc_launch_dependents()
+    p = p  # see `schedules`
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     run = take_run(p, batch, scratch, gl.arange(0, 256, _SCAN), C)
     queries, keys = _new_latents(1, 64, 1, DTYPE), _new_latents(C.ahead + 1, C.keys, 2, DTYPE)
     numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    relay = Relay(pipes.new_tiles(1, 64, C.keys, DTYPE).index(0), numbers, pipes.new_pipe(1, 1, 1))
-    gl.warp_specialize(
-        [
-            (_lead, (p, output, scratch, run, queries, keys, relay, C)),
-            (_follow, (p, output, scratch, run, keys, relay, C)),
-            (_load, (p, run, scratch, batch, queries, keys, C)),
-        ],
-        [4, 4],
-        [192, 80],
-    )
+    relay = Relay(pipes.new_tiles(1, 64, C.keys, DTYPE).index(0), numbers, pipes.new_pipe(1, 1, 2 if C.three else 1))
+    if C.three:
+        gl.warp_specialize(
+            [
+                (_lead, (p, output, scratch, run, queries, keys, relay, C)),
+                (_follow, (p, output, scratch, run, keys, relay, 0, C)),
+                (_follow, (p, output, scratch, run, keys, relay, 1, C)),
+                (_load, (p, run, scratch, batch, queries, keys, C)),
+            ],
+            [4, 4, 4],
+            [168, 168, 72],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_lead, (p, output, scratch, run, queries, keys, relay, C)),
+                (_follow, (p, output, scratch, run, keys, relay, 1, C)),
+                (_load, (p, run, scratch, batch, queries, keys, C)),
+            ],
+            [4, 4],
+            [192, 80],
+        )

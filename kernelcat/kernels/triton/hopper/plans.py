@@ -80,12 +80,15 @@ class PrefillPlan(Plan):
             super().compile_unsplit(problem, out)
 
 
+LATENT = dict(prefetch=False, fence=True, three=False)
+
+
 class LatentPlan(Plan):
     split_kernel = latent_decode
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         self._portable = Plan(device, dims, dict(options))
-        super().__init__(device, dims, options | {"key_tile": lambda *_: Tile(64, 64, 4, 1, resident=1)})
+        super().__init__(device, dims, options | LATENT | {"key_tile": lambda *_: Tile(64, 64, 4, 1, resident=1)})
 
     def run(self, problem: Any, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         suits = self.dims.shared_kv and _aligned(problem.q.base, problem.cached.k.base)

@@ -165,7 +165,7 @@ def _start_values(weights: tl.tensor, acc: tl.tensor, v_ring: Ring, n: tl.tensor
     stage = pipes.await_tile(v_ring.pipe, n)
     if C.fence:
         fence_async_shared()
-    return warpgroup_mma(weights, v_ring.main.index(stage), acc, is_async=True)
+    return warpgroup_mma(_operand(weights, v_ring.main.dtype, C), v_ring.main.index(stage), acc, is_async=True)
 
 
 @jit
@@ -202,8 +202,19 @@ def _per_value_row(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _operand(weights: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, product_layout(C.v_tile), 2))
+def _packed(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounded, two to a register. Carried round a loop as 16-bit values, they would be unpacked and packed again."""
+    even, odd = gl.split(gl.reshape(weights, [64, weights.shape[1] // 2, 2]))
+    TEXT: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
+
+
+@jit
+def _operand(pairs: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(DTYPE, bitcast=True)
+    return gl.convert_layout(
+        gl.reshape(halves, [64, C.keys]), gl.DotOperandLayout(0, product_layout(C.v_tile), 2), assert_trivial=True
+    )
 
 
 @jit
@@ -236,7 +247,7 @@ def _multiply(
                     if tile == work.tiles - 1:
                         pipes.release(q_ring.pipe, turn)
                 s, shrink, top, mass = _weigh(p, work, rows, tile, dots, top, mass, C)
-                weights = _operand(s, DTYPE, C)
+                weights = _packed(s, DTYPE)
                 later = _start_values(weights, acc * _per_value_row(shrink, C)[:, None], v_ring, n, C)
                 acc = warpgroup_mma_wait(0, [later])
                 pipes.release(v_ring.pipe, n)
@@ -245,8 +256,8 @@ def _multiply(
             dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, C)])
             pipes.release(k_ring.pipe, n)
             s, shrink, top, mass = _weigh(p, work, rows, 0, dots, top, mass, C)
+            weights = _packed(s, DTYPE)
             for tile in range(1, work.tiles):
-                weights = _operand(s, DTYPE, C)
                 if C.pingpong:
                     mbarrier.wait(baton.filled.index(PART), (passes & 1) ^ (1 - PART))
                     passes += 1
@@ -263,6 +274,7 @@ def _multiply(
                     pipes.await_tile(v_ring.pipe, n)
                 acc, s = warpgroup_mma_wait(0, [later, s])
                 pipes.release(v_ring.pipe, n)
+                weights = _packed(s, DTYPE)
                 if C.order == 1:
                     acc = acc * _per_value_row(shrink, C)[:, None]
                 n += 1
@@ -270,7 +282,7 @@ def _multiply(
                 pipes.release(q_ring.pipe, turn)
             if C.order == 2:
                 acc = acc * _per_value_row(shrink, C)[:, None]
-            acc = warpgroup_mma_wait(0, [_start_values(_operand(s, DTYPE, C), acc, v_ring, n, C)])
+            acc = warpgroup_mma_wait(0, [_start_values(weights, acc, v_ring, n, C)])
             pipes.release(v_ring.pipe, n)
             n += 1
         values, lse = normalise(State(acc, _per_value_row(top, C), _per_value_row(mass, C)))
@@ -297,6 +309,7 @@ def prefill(
     C: tl.constexpr,
 ) -> None:
     """`counter` starts at 0. The maps describe the new keys and values to TMA, with all heads in one row."""
+    p = p  # see `schedules`
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     rings = (
         _new_ring(C.rows // 64, 64, C.main, C.tail, 1, DTYPE, C),
