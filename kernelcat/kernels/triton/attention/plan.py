@@ -68,7 +68,7 @@ class Plan:
         result |= {name: options.pop(name, False) for name in ("sink_in_lse", "empty_lse_is_positive")}
         result["overlap"] = self.gpu.overlaps_launches
         keys = {"main_width": main, "main": main_tile, "tail_width": tail, "tail": tail_tile, "shared_kv": shared_kv}
-        self.constants = result | keys | options
+        self.constants = result | keys | {"start_cost": _START_COST, "shortest_part": _SHORTEST_PART} | options
 
         self._key_tile = key_tile(self.gpu, widths, self.group if self._one_token else 64)
         narrow = options.get("narrow", False)
@@ -130,8 +130,8 @@ class Plan:
             kernel = self._compile_split(problem, out)
             self._programs = self.gpu.sm_count * min(resident_programs(kernel, self.gpu), tile.resident)
         lanes = kv_heads * cdiv(rows, tile.rows)
-        work = keys // tile.keys + batch * (_START_COST + 1)
-        parts = max(min(self._programs // lanes, work // _SHORTEST_PART), 1)
+        work = keys // tile.keys + batch * (self.constants["start_cost"] + 1)
+        parts = max(min(self._programs // lanes, work // self.constants["shortest_part"]), 1)
         # At a small loss of programs, a batch of equal lengths is cut at its requests' ends and needs less merging.
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
         if 16 * (parts - aligned) <= parts:

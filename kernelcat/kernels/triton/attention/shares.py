@@ -15,9 +15,10 @@ from kernelcat.kernels.triton.attention.output import Output, write
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.splits import Scratch, store_partial, store_record
 
-# Starting a request (its queries, the first loads, its result) takes about as long as this many tiles of keys.
+# The default `C.start_cost`: starting a request (its queries, the first loads, its result) takes about as long as this
+# many tiles of keys. It may be 0 only if every request has a tile.
 START_COST = tl.constexpr(2)
-# A part shorter than this many tiles would cost more to merge than it saves.
+# The default `C.shortest_part`: a part of fewer tiles would cost more to merge than it saves.
 SHORTEST_PART = tl.constexpr(4)
 
 
@@ -49,7 +50,7 @@ class Piece(NamedTuple):
 @triton.jit
 def _work(tokens: tl.tensor, key_tiles: tl.tensor, BY_KEYS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     if BY_KEYS:
-        return tl.where(tokens > 0, key_tiles + START_COST, 0)
+        return tl.where(tokens > 0, key_tiles + C.start_cost, 0)
     else:
         return tl.cdiv(tokens * C.group, C.rows)
 
@@ -84,7 +85,7 @@ def take_run(problem: tl.tuple, batch: tl.tensor, scratch: Scratch, scan: tl.ten
         work = _work(tokens, key_tiles, True, C)
     else:
         _request, _start, work = locate(problem, batch, 0, scan, True, C)
-    used = tl.maximum(tl.minimum(parts, work // SHORTEST_PART), 1).to(tl.int64)
+    used = tl.maximum(tl.minimum(parts, work // C.shortest_part), 1).to(tl.int64)
     begin = (tl.minimum(part, used) * work // used).to(tl.int32)
     end = (tl.minimum(part + 1, used) * work // used).to(tl.int32)
     request, start = part * 0, part * 0
@@ -104,8 +105,8 @@ def take_run(problem: tl.tuple, batch: tl.tensor, scratch: Scratch, scan: tl.ten
 def piece_of(problem: tl.tuple, run: Run, request: tl.tensor, start: tl.tensor, C: tl.constexpr) -> Piece:
     first_row, tokens, key_tiles = C.sizes(problem, request, request >= 0, C)
     stop = start + _work(tokens, key_tiles, True, C)
-    first_tile = tl.maximum(run.begin - start - START_COST, 0)
-    last_tile = tl.maximum(tl.minimum(run.end, stop) - start - START_COST, 0)
+    first_tile = tl.maximum(run.begin - start - C.start_cost, 0)
+    last_tile = tl.maximum(tl.minimum(run.end, stop) - start - C.start_cost, 0)
     return Piece(first_row, tokens, first_tile, last_tile, start >= run.begin, stop)
 
 
