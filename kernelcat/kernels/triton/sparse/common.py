@@ -9,11 +9,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys
 from kernelcat.kernels.triton.attention.tiles import Tile, Widths
 from kernelcat.kernels.triton.fp8 import storage, widen
 from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.kernels.triton.rows import load_columns, rows_at
+
+HAS_ASSEMBLY = tl.constexpr(not INTERPRETED)
+# A tile of gathered latent rows takes several microseconds, so a small batch is cut into single tiles.
+SPLITTING: dict[str, Any] = {"start_cost": 0, "shortest_part": 1}
+
+
+@triton.jit
+def tiles_for(keys: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """At least one: with no cost for starting, a query without tiles would fall to no program."""
+    return tl.maximum(tl.cdiv(keys, C.keys), 1)
 
 
 def operand(tensor: Tensor, gpu: Gpu) -> tuple[Any, ...]:
@@ -39,11 +50,23 @@ def clamped(j: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def untraced(x: tl.tensor) -> tl.tensor:
+    """A 16-bit `x`, by way of an instruction that Triton cannot see through.
+
+    Triton lays out a matrix operand for the narrowest load that it can trace it to, and a layout for bytes cannot use
+    the instructions that move and transpose 16-bit tiles.
+    """
+    if HAS_ASSEMBLY:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+    return x
+
+
+@triton.jit
 def load_heads(tensor: tl.tuple, rows: Rows, first: tl.constexpr, end: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Columns of the queries' rows. e4m3 comes back as fp16, which holds it exactly."""
     tile = load_columns(rows_at(tensor, rows.q_row, rows.head.to(tl.int64), rows.live), first, end, WIDTH)
     if tile.dtype.primitive_bitwidth == 8:
-        return widen(tile, tl.float16)
+        return untraced(widen(tile, tl.float16))
     else:
         return tile
 
@@ -60,10 +83,8 @@ def is_roomy(gpu: Gpu) -> bool:
 
 def latent_tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     """For heads that share rows up to 640 wide. Every tile is masked, since a filler may stand anywhere in a list."""
-    roomy = is_roomy(gpu)
+    ahead = 2 // widths.kv_bytes
     if heads > 32 and gpu.sm == 90:
         # Hopper's matrix instructions take 64 rows, and two warp groups share their 512 columns of output.
-        return Tile(64, 64 if widths.keys <= 576 else 32, 8, 1, one_loop=True, tight=True)
-    if heads > 16 and roomy:
-        return Tile(32, 32, 8, 2, one_loop=True)
-    return Tile(16, 32, 4, 2 if roomy else 1, one_loop=True)
+        return Tile(64, 64 if widths.keys <= 576 else 32, 8, ahead, one_loop=True, tight=True)
+    return Tile(16, 64 if is_roomy(gpu) else 32, 4, ahead, one_loop=True)

@@ -20,7 +20,18 @@ from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
 from kernelcat.kernels.triton.rows import load_columns, rows_at
-from kernelcat.kernels.triton.sparse.common import as_query, clamped, coded, decoded, latent_tile, load_heads, operand
+from kernelcat.kernels.triton.sparse.common import (
+    SPLITTING,
+    as_query,
+    clamped,
+    coded,
+    decoded,
+    latent_tile,
+    load_heads,
+    operand,
+    tiles_for,
+)
+from kernelcat.kernels.triton.sparse.pairs import sweep_pairs
 
 
 class Listed(NamedTuple):
@@ -47,7 +58,7 @@ def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
 
 @triton.jit
 def sizes(p: Listed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    return request, live.to(tl.int32), request * 0 + tl.cdiv(decoded(p.entries_code), C.keys)
+    return request, live.to(tl.int32), request * 0 + tiles_for(decoded(p.entries_code), C)
 
 
 @triton.jit
@@ -58,7 +69,15 @@ def body(
     rope = load_heads(p.q_rope, rows, 0, C.tail_width, C.tail) if C.tail > 0 else nope
     query = as_query(nope, rope, p.kv[0].dtype.element_ty)
     span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, decoded(p.entries_code)))
-    return sweep(empty_state(C), query, rows, p, span, Mask(0, None, None), p.scale, p.scoring, _read, 2, False, C)
+    if C.in_pairs:
+        return sweep_pairs(query, rows, p, span, C)
+    else:
+        return sweep(empty_state(C), query, rows, p, span, Mask(0, None, None), p.scale, p.scoring, _read, 2, False, C)
+
+
+def _reads_in_pairs(kv: Tensor, v_dim: int) -> bool:
+    """Each half of a row must be as wide as a matrix instruction."""
+    return kv.itemsize == 1 and v_dim > 16 and kv.stride(2) == 1 and not (kv.data_ptr() | kv.stride(0) | v_dim) & 1
 
 
 def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512) -> Tensor:
@@ -74,6 +93,8 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
         positive_scale=scale > 0,
         split=(v_dim, rotary),
         key_tile=latent_tile,
+        in_pairs=_reads_in_pairs(kv, v_dim),
+        **SPLITTING,
     )
     out = torch.empty(tokens, heads, v_dim, dtype=torch.bfloat16, device=device)
     plan.run(problem, destination(out), tokens, tokens, 1, tokens * entries)

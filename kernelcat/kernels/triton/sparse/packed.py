@@ -26,14 +26,16 @@ from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
 from kernelcat.kernels.triton.sparse.common import (
+    SPLITTING,
     as_query,
     clamped,
     coded,
     decoded,
-    is_roomy,
     latent_tile,
     load_heads,
     operand,
+    tiles_for,
+    untraced,
 )
 
 _WIDTH = tl.constexpr(512)
@@ -120,7 +122,7 @@ def _unpack(row: tl.tensor, exponents: tl.tensor, present: tl.tensor, C: tl.cons
         plain = tl.load((row + _QUANTISED).to(tl.pointer_type(tl.bfloat16)) + column, present, 0.0)
     else:
         plain = _load_bytewise(row + _QUANTISED + 2 * column, present, tl.uint16).to(tl.bfloat16, bitcast=True)
-    return tl.reshape(tl.where(group < _GROUPS - 1, scaled, plain), [C.keys, _WIDTH])
+    return tl.reshape(untraced(tl.where(group < _GROUPS - 1, scaled, plain)), [C.keys, _WIDTH])
 
 
 @triton.jit
@@ -142,7 +144,7 @@ def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: 
 @triton.jit
 def sizes(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
     _, keys = _counts(p, request, live, C)
-    return request, live.to(tl.int32), tl.cdiv(keys, C.keys)
+    return request, live.to(tl.int32), tiles_for(keys, C)
 
 
 @triton.jit
@@ -159,9 +161,7 @@ def body(
 def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     """Rows lie in shared memory both packed and decoded, but those in flight only packed."""
     tile = latent_tile(gpu, widths, heads)
-    if not is_roomy(gpu):
-        return tile._replace(keys=16, ahead=2)
-    return tile._replace(ahead=2) if tile.rows == 64 else tile
+    return tile._replace(ahead=2) if tile.rows == 64 else tile._replace(keys=32)
 
 
 def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
@@ -188,6 +188,7 @@ def _attend(
         sink_in_lse=False,
         empty_lse_is_positive=empty_is_positive,
         key_tile=_tile,
+        **SPLITTING,
         page_size=scopes[0].cache.shape[1],
         extra_page_size=scopes[1].cache.shape[1] if len(scopes) > 1 else 0,
         aligned=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),

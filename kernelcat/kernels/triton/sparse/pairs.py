@@ -1,0 +1,61 @@
+"""Attention over e4m3 latent rows, read two elements at a time.
+
+The rows are keys and, transposed, values. Shared memory transposes only 16-bit elements, and Triton does not prefetch
+a tile of bytes that is used both ways. So a row is loaded as 16-bit pairs, and its even and odd elements make two
+halves, each with its own half of the query and of the result.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.keys import Span
+from kernelcat.kernels.triton.attention.queries import Query, Rows, load_rows
+from kernelcat.kernels.triton.attention.scores import score
+from kernelcat.kernels.triton.attention.softmax import State, product, weigh
+from kernelcat.kernels.triton.fp8 import widen
+from kernelcat.kernels.triton.lse import NEG_INF
+from kernelcat.kernels.triton.ragged import cells
+from kernelcat.kernels.triton.sparse.common import HAS_ASSEMBLY, clamped
+
+# Bytes 0 and 2 of a register, or bytes 1 and 3, as two fp16 values.
+_CONVERT = "{{ .reg .b16 a, b; .reg .b32 c; prmt.b32 c, $1, 0, {}; mov.b32 {{a, b}}, c; cvt.rn.f16x2.e4m3x2 $0, a; }}"
+_EVEN, _ODD = tl.constexpr(_CONVERT.format("0x20")), tl.constexpr(_CONVERT.format("0x31"))
+
+
+@triton.jit
+def _halves(pairs: tl.tensor, STORED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The pairs' first and second elements, in fp16."""
+    if not HAS_ASSEMBLY or tl.uint8 == STORED:
+        return widen(pairs.to(tl.uint8), tl.float16), widen((pairs >> 8).to(tl.uint8), tl.float16)
+    else:
+        # Two instructions for two elements. By way of 8-bit values it takes several times as many.
+        even = tl.inline_asm_elementwise(_EVEN, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+        return even, tl.inline_asm_elementwise(_ODD, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+
+
+@triton.jit
+def sweep_pairs(query: Query, rows: Rows, p: tl.tuple, span: Span, C: tl.constexpr) -> State:
+    """The core's `sweep` from an empty state, for fp16 queries and dense rows at even addresses."""
+    HALF: tl.constexpr = C.main // 2
+    STORED: tl.constexpr = p.kv[0].dtype.element_ty
+    q_even, q_odd = tl.split(tl.reshape(query.main, [C.rows, HALF, 2]))
+    acc_even, acc_odd = tl.zeros([C.rows, HALF], tl.float32), tl.zeros([C.rows, HALF], tl.float32)
+    top, mass = tl.full([C.rows], NEG_INF, tl.float32), tl.zeros([C.rows], tl.float32)
+    for start in tl.range(span.lo, span.hi, C.keys, num_stages=2 * C.ahead + 1, disable_licm=C.tight):
+        j = start + tl.arange(0, C.keys)
+        slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
+        starts, listed = p.kv[0] + slot.to(tl.int64) * p.kv[1], slot >= 0
+        pairs = load_rows(starts.to(tl.pointer_type(tl.uint16)), listed, C.main_width // 2, HALF)
+        even, odd = _halves(pairs, STORED)
+        dots = product(q_odd, tl.trans(odd), product(q_even, tl.trans(even), tl.zeros([C.rows, C.keys], tl.float32)))
+        if C.tail > 0:
+            rotary = load_rows(starts + C.main_width, listed, C.tail_width, C.tail)
+            dots = product(query.tail, tl.trans(widen(rotary, tl.float16)), dots)
+        seen = (listed & (j < span.hi))[None, :]
+        s, factor = score(dots, p.scale * query.gain, p.scoring, rows, rows.token, j, seen, C)
+        weights, shrink, top, mass = weigh(top, mass, tl.where(seen, s, NEG_INF), factor)
+        acc_even = product(weights.to(tl.float16), even, acc_even * shrink[:, None])
+        acc_odd = product(weights.to(tl.float16), odd, acc_odd * shrink[:, None])
+    return State(tl.interleave(acc_even, acc_odd), top, mass)
