@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("patterns", nargs="*", metavar="PATTERN", help="ops, by name, part of a name or glob (default: all)")
     add("--case", nargs="+", action="extend", default=[], metavar="NAME", help="only these cases, such as D1 E2")
+    add("--draw", type=int, metavar="SEED", help="time 20 random shapes of real models instead of the fixed cases")
     add("--json", type=Path, metavar="FILE", help="save the run here, after every measurement")
     add("--ours-only", action="store_true", help="leave out the peers")
     add("--sglang", metavar="DIR", help="an unpacked SGLang wheel (default: the first on the import path)")
@@ -100,6 +101,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
 
+    if options.draw is not None:
+        os.environ["BENCHMARKS_DRAW"] = str(options.draw)
     if options.sglang:
         os.environ["BENCHMARKS_SGLANG"] = options.sglang
     os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
+import os
 import re
 import time
 import warnings
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks.agreement import compare
+from benchmarks.draw import drawn
 from benchmarks.peers import PEERS, sglang_loader
 from benchmarks.peers.base import NotApplicable, Prepared
 from benchmarks.results import OURS, Measurement, Run, Task
@@ -32,6 +35,8 @@ _ATTEMPTS_WHEN_MEMORY_IS_SHORT = 5
 def _cases(op: str) -> Cases:
     cases = cases_of(CATALOG.op(op))
     assert cases is not None
+    if seed := os.environ.get("BENCHMARKS_DRAW"):
+        return dataclasses.replace(cases, benchmarks=drawn(int(seed)).get(op, {}))
     return cases
 
 

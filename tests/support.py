@@ -31,6 +31,7 @@ def pinned(spec):
             pytest.skip(f"{spec.label} {reason}")
         return kernel(*args, **kwargs)
 
+    run.spec = spec
     return run
 
 

@@ -32,22 +32,22 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+def relative_error(got: torch.Tensor, want: torch.Tensor, slack: float = 0.0) -> float:
     """The largest relative error of any row; infinite if NaN or infinity stand in different places."""
     got, want = (torch.view_as_real(t).flatten(-2) if t.is_complex() else torch.atleast_1d(t) for t in (got, want))
     got, want = got.double(), want.double()
     if not all(torch.equal(kind(got), kind(want)) for kind in (torch.isnan, torch.isposinf, torch.isneginf)):
         return torch.inf
     got, want = got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0)
-    errors, norms = (got - want).norm(dim=-1), want.norm(dim=-1)
+    errors, norms = ((got - want).abs() - slack).clamp_min(0).norm(dim=-1), want.norm(dim=-1)
     if not errors.any():
         return 0.0
     typical = norms[norms > 0].median() if norms.any() else 0.0
     return float((errors / norms.clamp_min(_FLOOR * typical)).nan_to_num(0, torch.inf).max())
 
 
-def difference(got: Any, want: Any, tolerance: float) -> str | None:
-    """How `got` differs from `want`, or None if it does not."""
+def difference(got: Any, want: Any, tolerance: float, slack: float = 0.0) -> str | None:
+    """How `got` differs from `want`, or None if it does not. Each element may be off by `slack` at no cost."""
     if not isinstance(want, torch.Tensor):
         return None if type(got) is type(want) and got == want else f"is {got!r}, not {want!r}"
     if not isinstance(got, torch.Tensor):
@@ -57,7 +57,7 @@ def difference(got: Any, want: Any, tolerance: float) -> str | None:
     if not (want.is_floating_point() or want.is_complex()):
         wrong = int((got != want).sum())
         return f"has {wrong} of {want.numel()} entries wrong" if wrong else None
-    error = relative_error(got, want)
+    error = relative_error(got, want, slack)
     if error == torch.inf:
         return "has NaN, infinity or zeros in other places"
     return f"has a relative error of {error:.1e}, above {tolerance:.1e}" if error > tolerance else None

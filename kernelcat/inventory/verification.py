@@ -60,7 +60,16 @@ def expected_results(op: Op, cases: Cases, call: dict[str, Any]) -> dict[str, An
         return results_of(op, cases, call, op.reference(**call))
 
 
-def differences(op: Op, cases: Cases, call: dict[str, Any], got: dict[str, Any], want: dict[str, Any]) -> list[str]:
+def lse_slack(spec: KernelSpec, call: dict[str, Any]) -> float:
+    """FlashInfer adds up softmax weights after rounding them to the queries' dtype, and its LSE inherits that."""
+    queries = CATALOG.op(spec.op).roles.get("q")
+    adapted = spec.target.startswith("kernelcat.kernels.cuda.")
+    return torch.finfo(call[queries].dtype).eps / 2 if queries and adapted else 0.0
+
+
+def differences(
+    op: Op, cases: Cases, call: dict[str, Any], got: dict[str, Any], want: dict[str, Any], lse_slack: float = 0.0
+) -> list[str]:
     if got.keys() != want.keys():
         return [f"gives {', '.join(got)}, not {', '.join(want)}"]
     inputs = {tensor.dtype for tensor in tensors_of(op, call).values()}
@@ -68,7 +77,7 @@ def differences(op: Op, cases: Cases, call: dict[str, Any], got: dict[str, Any],
     for name, value in want.items():
         tolerance = tolerance_for(value.dtype, inputs) if isinstance(value, torch.Tensor) else 0.0
         tolerance = min(tolerance, cases.tolerances.get(name, 1.0), cases.tolerances.get("*", 1.0))
-        if fault := difference(got[name], value, tolerance):
+        if fault := difference(got[name], value, tolerance, lse_slack if "lse" in name.split("_") else 0.0):
             faults.append(f"{name} {fault}")
     return faults
 
@@ -114,7 +123,7 @@ def verify(
         returned = run(kernel, call) if run else kernel(**call)
 
     want = expected_results(op, cases, cases.make(case, device)[0])
-    faults = differences(op, cases, call, results_of(op, cases, call, returned), want)
+    faults = differences(op, cases, call, results_of(op, cases, call, returned), want, lse_slack(spec, call))
     faults += [f"{path} was changed" for path, old in before.items() if not torch.equal(bits(tensors[path]), old)]
     if not all(map(torch.equal, _padding(inputs), padding)):
         faults.append("wrote outside a strided view")

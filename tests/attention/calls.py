@@ -74,8 +74,8 @@ def extend_call(cached, new, kv_dtype=BF16, dim=DIM, **overrides):
     } | overrides
 
 
-def assert_levels(tensor, levels):
+def assert_levels(tensor, levels, slack=0.0):
     """Every element of row `i` is `levels[i]`, to the tensor's precision."""
     want = torch.as_tensor(levels, dtype=torch.float32, device=tensor.device)
     want = want.reshape(*want.shape, *[1] * (tensor.dim() - want.dim())).expand(tensor.shape)
-    torch.testing.assert_close(tensor.float(), want, rtol=5e-3 if tensor.itemsize == 2 else 1e-4, atol=1e-6)
+    torch.testing.assert_close(tensor.float(), want, rtol=5e-3 if tensor.itemsize == 2 else 1e-4, atol=1e-6 + slack)

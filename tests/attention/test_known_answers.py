@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from kernelcat.inventory.verification import lse_slack
 from kernelcat.ops import relative_bias
 from tests.attention.calls import assert_levels, decode_call, extend_call, ints, nan, rows
 from tests.support import DEVICE, each_spec
@@ -119,7 +120,7 @@ def test_skipping_hides_one_side(kernel, skip, want, counts):
 def test_the_logit_cap_is_applied_and_a_large_one_costs_no_precision(kernel, cap, top):
     kernel(**(call := decode_call([0, 1], **keys_scoring([0, top]), logit_cap=cap)))
     assert_levels(call["o"], [SIGMOID_1])
-    assert_levels(lse_of(call), [math.log(1 + math.e)])
+    assert_levels(lse_of(call), [math.log(1 + math.e)], lse_slack(kernel.spec, call))
 
 
 @each_decode

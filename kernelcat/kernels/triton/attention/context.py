@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, pl
 from kernelcat.kernels.triton.replay import replayable
 
 
-def launcher(kind: type[Plan] = Plan) -> Callable[..., None]:
+def launcher(kind: Any = Plan) -> Callable[..., None]:
     @replayable
     def context(
         q: Tensor,

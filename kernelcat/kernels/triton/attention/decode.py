@@ -12,7 +12,7 @@ from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, pl
 from kernelcat.kernels.triton.replay import replayable
 
 
-def launcher(split: bool = True, kind: type[Plan] = Plan) -> Callable[..., None]:
+def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
     @replayable
     def decode(
         q: Tensor,

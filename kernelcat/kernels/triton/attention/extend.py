@@ -18,7 +18,7 @@ _NARROW_WINDOW = 256
 _NO_TABLE = ragged.Table()
 
 
-def launcher(split: bool = True, kind: type[Plan] = Plan) -> Callable[..., None]:
+def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
     @replayable
     def extend(
         q_extend: Tensor,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,15 @@ def destination(o: Tensor, sinks: Tensor | None = None, lse: Tensor | None = Non
     return (heads(o), sinks, None, 0, 0) if lse is None else (heads(o), sinks, lse, *lse.stride()[:2])
 
 
+@dataclass
+class _Split:
+    """A tile for the schedule that splits keys, and how many of its programs the card holds at once."""
+
+    tile: tiles.Tile
+    options: dict[str, Any]
+    programs: int = 0
+
+
 class Plan:
     """How one kind of call runs on one device, at any batch size and lengths. Get it from `plan_for`."""
 
@@ -70,13 +80,15 @@ class Plan:
         keys = {"main_width": main, "main": main_tile, "tail_width": tail, "tail": tail_tile, "shared_kv": shared_kv}
         self.constants = result | keys | {"start_cost": _START_COST, "shortest_part": _SHORTEST_PART} | options
 
-        self._key_tile = key_tile(self.gpu, widths, self.group if self._one_token else 64)
+        # A few draft tokens fit the smallest tile, which reads keys fastest.
+        sizes = [self.group] if self._one_token else [16, 64] if self.group <= 8 else [64]
+        key_tiles = dict.fromkeys(key_tile(self.gpu, widths, rows) for rows in sizes)
+        self._splits = [_Split(tile, self._options(tile)) for tile in key_tiles]
         narrow = options.get("narrow", False)
-        self._query_tile = self._key_tile if self._one_token else tiles.query_tile(self.gpu, widths, narrow)
-        self._by_keys, self._by_queries = self._options(self._key_tile), self._options(self._query_tile)
+        self._query_tile = self._splits[0].tile if self._one_token else tiles.query_tile(self.gpu, widths, narrow)
+        self._by_queries = self._options(self._query_tile)
         merge = constants(**result, merge_parts=_MERGE_TILE // self._v_tile)
         self._merge = {"C": merge, "launch_pdl": self.gpu.overlaps_launches}
-        self._programs = 0
 
     def _options(self, tile: tiles.Tile) -> dict[str, Any]:
         fixed = constants(
@@ -96,7 +108,8 @@ class Plan:
             first = self.run_unsplit(problem, out, batch, tokens)
         if first:
             # Other lengths need the other kernels. Compiling them now keeps that stall out of a running server.
-            self._compile_split(problem, out)
+            for split in self._splits:
+                self._compile_split(split, problem, out)
             if not self._one_token:
                 self.compile_unsplit(problem, out)
 
@@ -119,34 +132,36 @@ class Plan:
 
     def _splits_pay(self, batch: int, tokens: int, rows: int, keys: int) -> bool:
         """Requests that fit one tile are bound by reading keys; a few longer ones would leave SMs idle."""
-        if rows <= self._key_tile.rows:
+        tile = self._splits[-1].tile
+        if rows <= tile.rows:
             return True
         programs = cdiv(tokens * self.group, 128) * self.dims.kv_heads
-        return 2 * programs <= self.gpu.sm_count and keys >= batch * 4 * _SHORTEST_PART * self._key_tile.keys
+        return 2 * programs <= self.gpu.sm_count and keys >= batch * 4 * _SHORTEST_PART * tile.keys
 
     def _run_split(self, problem: Arguments, out: Arguments, batch: int, rows: int, keys: int) -> bool:
-        tile, kv_heads, device = self._key_tile, self.dims.kv_heads, self.device
-        if not self._programs:
-            kernel = self._compile_split(problem, out)
-            self._programs = self.gpu.sm_count * min(resident_programs(kernel, self.gpu), tile.resident)
+        split = self._splits[0 if rows <= self._splits[0].tile.rows else -1]
+        tile, kv_heads, device = split.tile, self.dims.kv_heads, self.device
+        if not split.programs:
+            kernel = self._compile_split(split, problem, out)
+            split.programs = self.gpu.sm_count * min(resident_programs(kernel, self.gpu), tile.resident)
         lanes = kv_heads * cdiv(rows, tile.rows)
         work = keys // tile.keys + batch * (self.constants["start_cost"] + 1)
-        parts = max(min(self._programs // lanes, work // self.constants["shortest_part"]), 1)
+        parts = max(min(split.programs // lanes, work // self.constants["shortest_part"]), 1)
         # At a small loss of programs, a batch of equal lengths is cut at its requests' ends and needs less merging.
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
         if 16 * (parts - aligned) <= parts:
             parts = aligned
         buffer = empty(scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0, torch.float32, device)
-        split = (buffer, parts, rows)
-        first = launch(self.split_kernel, (parts * lanes,), device, problem, *out, batch, *split, **self._by_keys)
+        scratch = (buffer, parts, rows)
+        first = launch(self.split_kernel, (parts * lanes,), device, problem, *out, batch, *scratch, **split.options)
         if parts > 1:
-            launch(merge_splits, (min(batch, parts) * kv_heads * rows,), device, *out, *split, **self._merge)
+            launch(merge_splits, (min(batch, parts) * kv_heads * rows,), device, *out, *scratch, **self._merge)
         return first
 
-    def _compile_split(self, problem: Arguments, out: Arguments) -> Any:
-        split = (torch.empty(0, dtype=torch.float32, device=self.device), 0, 0)
-        compile_ahead(merge_splits, self.device, *out, *split, **self._merge)
-        return compile_ahead(self.split_kernel, self.device, problem, *out, 0, *split, **self._by_keys)
+    def _compile_split(self, split: _Split, problem: Arguments, out: Arguments) -> Any:
+        scratch = (torch.empty(0, dtype=torch.float32, device=self.device), 0, 0)
+        compile_ahead(merge_splits, self.device, *out, *scratch, **self._merge)
+        return compile_ahead(self.split_kernel, self.device, problem, *out, 0, *scratch, **split.options)
 
 
 @functools.cache
@@ -155,7 +170,7 @@ def plan_for(
     dims: Dims,
     requests: Any,
     *,
-    kind: type[Plan] = Plan,
+    kind: Any = Plan,
     one_token: bool = False,
     positive_scale: bool = True,
     score_mod: Any = None,
@@ -164,7 +179,7 @@ def plan_for(
 ) -> Plan:
     """The plan for an op whose `sizes` and `body` are those of the module `requests`.
 
-    `one_token` says that request `b` is row `b`. `split` fixes the widths of the main part and the tail, and
+    `kind` is a subclass of `Plan`. `one_token` says that request `b` is row `b`. `split` fixes the widths of the main part and the tail, and
     `key_tile` replaces the rule `tiles.key_tile`. `empty_lse_is_positive` gives a row without keys the LSE +inf.
     `narrow` says that a query sees only a few tiles of keys.
     Other `options` become constants for the op's own device functions.

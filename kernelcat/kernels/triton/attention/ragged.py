@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.keys import Keys, Span, read_rows
+from kernelcat.kernels.triton.attention.keys import Span, read_rows
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, for_keys, load_query
 from kernelcat.kernels.triton.attention.scores import Scoring
@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 
 class Ragged(NamedTuple):
-    """Whatever a call does not have is None.
+    """`cached` and `fresh` are `Keys`. Whatever a call does not have is None.
 
     Without `q_offsets`, request `b` is row `b`, and its own key is the last cached one. Without `q_lengths`, a request
     ends where the next begins. `cached_scale` and `fresh_scale` multiply dot products, and are None with their
@@ -35,10 +35,10 @@ class Ragged(NamedTuple):
     q_offsets: tl.tensor = None
     q_lengths: tl.tensor = None
     kv_offsets: tl.tensor = None
-    cached: Keys | None = None
+    cached: tl.tuple = None
     cached_scale: tl.tensor = None
     v_scale: tl.tensor = None
-    fresh: Keys | None = None
+    fresh: tl.tuple = None
     fresh_scale: tl.tensor = None
     scoring: Scoring = Scoring()
     window: tl.tensor = None

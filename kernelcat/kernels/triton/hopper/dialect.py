@@ -1,5 +1,7 @@
 """Gluon's names, which change between Triton versions. Nothing else in the project imports Gluon."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -13,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 
-def _either(module: object, newer: str, older: str) -> object:
+def _either(module: object, newer: str, older: str) -> Any:
     return getattr(module, newer if hasattr(module, newer) else older)
 
 

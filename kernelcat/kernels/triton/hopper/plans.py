@@ -34,7 +34,7 @@ def prefill_tile(dims: Dims) -> dict[str, Any]:
         tma=True,
         fence=True,
         split_block=True,
-        pingpong=False,
+        wide_store=False,
     )
 
 
@@ -55,27 +55,36 @@ class PrefillPlan(Plan):
         shape = [rows, (heads - 1) * head_stride + dim]
         return TensorDescriptor(tensor, shape, [row_stride, 1], [self._tile["keys"], width], SWIZZLED.value)
 
-    def _own_arguments(self, p: Any) -> Arguments:
+    def _own_arguments(self, p: Any, queued: bool) -> Arguments:
         k, v, tail = p.fresh.k.base, p.fresh.v.base, self.constants["tail"]
-        counter = torch.zeros(1, dtype=torch.int32, device=self.device)
+        counter = (torch.zeros if queued else torch.empty)(1, dtype=torch.int32, device=self.device)
         return (
             counter,
+            int(queued),
             self._map(k, self.constants["main"]),
             self._map(k, tail) if tail else None,
             self._map(v, self.dims.v_dim),
         )
 
     def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int) -> bool:
-        programs = min(self.count_tiles(batch, tokens, self._tile["rows"]), self.gpu.sm_count)
+        tiles = self.count_tiles(batch, tokens, self._tile["rows"])
+        programs = min(tiles, self.gpu.sm_count)
         if programs == 0 or not self._suits(problem):
             return super().run_unsplit(problem, out, batch, tokens)
         return launch(
-            prefill, (programs,), self.device, problem, *out, batch, *self._own_arguments(problem), **self._prefill
+            prefill,
+            (programs,),
+            self.device,
+            problem,
+            *out,
+            batch,
+            *self._own_arguments(problem, tiles > programs),
+            **self._prefill,
         )
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
         if self._suits(problem):
-            compile_ahead(prefill, self.device, problem, *out, 0, *self._own_arguments(problem), **self._prefill)
+            compile_ahead(prefill, self.device, problem, *out, 0, *self._own_arguments(problem, False), **self._prefill)
         else:
             super().compile_unsplit(problem, out)
 
@@ -92,7 +101,7 @@ class LatentPlan(Plan):
 
     def run(self, problem: Any, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         suits = self.dims.shared_kv and _aligned(problem.q.base, problem.cached.k.base)
-        (super() if suits else self._portable).run(problem, out, batch, tokens, longest, keys)
+        Plan.run(self if suits else self._portable, problem, out, batch, tokens, longest, keys)
 
 
 hopper_extend = extend.launcher(kind=PrefillPlan)

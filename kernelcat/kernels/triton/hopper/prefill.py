@@ -106,9 +106,10 @@ def _slots(p: Ragged, origin: tl.tensor, work: Work, tile: tl.tensor, C: tl.cons
 
 @jit
 def _load(
-    p: Ragged, maps: tl.tuple, rings: tl.tuple, note: tl.tensor, counter: tl.tensor, batch: tl.tensor, C: tl.constexpr
+    p: Ragged, maps: tl.tuple, rings: tl.tuple, note: tl.tensor, queue: tl.tuple, batch: tl.tensor, C: tl.constexpr
 ) -> None:
     q_ring, k_ring, v_ring = rings
+    counter, queued = queue
     cached = p.fresh if p.cached_scale is None else p.cached
     n, turn, request, before, unit = 0, 0, 0, 0, gl.program_id(0)
     while request < batch:
@@ -141,7 +142,11 @@ def _load(
                     pipes.signal(q_ring.pipe.filled.index(0))
                 _load_tile(v_ring, n, cached.v, p.fresh.v, (maps[2],), where, 0, C)
                 n += 1
-            turn, unit = turn + 1, gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+            turn += 1
+            if queued != 0:
+                unit = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+            else:
+                request = batch
     pipes.await_room(q_ring.pipe, turn)
     post(note, Work(0, 0, n * 0, 0, 0, 0, 0, 0), 0, C)
     pipes.signal_copies(q_ring.pipe.filled.index(0))
@@ -218,14 +223,12 @@ def _operand(pairs: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tenso
 
 
 @jit
-def _multiply(
-    p: Ragged, output: Output, rings: tl.tuple, baton: Pipe, note: tl.tensor, PART: tl.constexpr, C: tl.constexpr
-) -> None:
+def _multiply(p: Ragged, output: Output, rings: tl.tuple, note: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> None:
     q_ring, k_ring, v_ring = rings
     DTYPE: tl.constexpr = q_ring.main.dtype
     SCORES: tl.constexpr = product_layout(C.keys)
     VALUES: tl.constexpr = product_layout(C.v_tile)
-    n, turn, passes = 0, 0, 0
+    n, turn = 0, 0
     pipes.await_tile(q_ring.pipe, turn)
     work, kv_head = read(note, C)
     while work.tiles > 0:
@@ -258,15 +261,10 @@ def _multiply(
             s, shrink, top, mass = _weigh(p, work, rows, 0, dots, top, mass, C)
             weights = _packed(s, DTYPE)
             for tile in range(1, work.tiles):
-                if C.pingpong:
-                    mbarrier.wait(baton.filled.index(PART), (passes & 1) ^ (1 - PART))
-                    passes += 1
                 pending = _start_dots(q, k_ring, n + 1, C)
                 if C.order == 2:
                     acc = acc * _per_value_row(shrink, C)[:, None]
                 later = _start_values(weights, acc, v_ring, n, C)
-                if C.pingpong:
-                    mbarrier.arrive(baton.filled.index(1 - PART))
                 dots = warpgroup_mma_wait(1, [pending])
                 pipes.release(k_ring.pipe, n + 1)
                 s, shrink, top, mass = _weigh(p, work, rows, tile, dots, top, mass, C)
@@ -286,14 +284,17 @@ def _multiply(
             pipes.release(v_ring.pipe, n)
             n += 1
         values, lse = normalise(State(acc, _per_value_row(top, C), _per_value_row(mass, C)))
-        place = rows_at(work.first_row, work.tokens, kv_head, start, gl.arange(0, 64, gl.SliceLayout(1, VALUES)), C)
-        write(output, place, gl.arange(0, C.v_tile, gl.SliceLayout(0, VALUES)), values, lse, C)
+        if C.wide_store and output.sinks is None:
+            values = gl.convert_layout(values.to(output.o.base.dtype.element_ty), pipes.COPY)
+            lse = gl.convert_layout(lse, COPY_ROWS)
+        place = rows_at(work.first_row, work.tokens, kv_head, start, gl.arange(0, 64, lse.type.layout), C)
+        write(output, place, gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout)), values, lse, C)
         turn += 1
         pipes.await_tile(q_ring.pipe, turn)
         work, kv_head = read(note, C)
 
 
-@jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
+@jit(do_not_specialize=[*VARYING, "queued"], do_not_specialize_on_alignment=["lse"])
 def prefill(
     p: Ragged,
     o: Heads,
@@ -303,12 +304,15 @@ def prefill(
     lse_head_stride: tl.tensor,
     batch: tl.tensor,
     counter: tl.tensor,
+    queued: tl.tensor,
     k_map: tl.tensor,
     k_tail_map: tl.tensor,
     v_map: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """`counter` starts at 0. The maps describe the new keys and values to TMA, with all heads in one row."""
+    """If there may be more tiles than programs, `queued` is set and `counter` starts at 0.
+
+    The maps describe the new keys and values to TMA, with all heads in one row."""
     p = p  # see `schedules`
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     rings = (
@@ -317,15 +321,14 @@ def prefill(
         _new_ring(C.stages, C.keys, C.v_tile, 0, C.stages, DTYPE, C),
     )
     note, output = new_note(), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    baton = pipes.new_pipe(2, 1, 1)
     fence_async_shared()
     maps = (k_map, k_tail_map, v_map)
     if C.rows == 128:
         gl.warp_specialize(
             [
-                (_multiply, (p, output, rings, baton, note, 0, C)),
-                (_multiply, (p, output, rings, baton, note, 1, C)),
-                (_load, (p, maps, rings, note, counter, batch, C)),
+                (_multiply, (p, output, rings, note, 0, C)),
+                (_multiply, (p, output, rings, note, 1, C)),
+                (_load, (p, maps, rings, note, (counter, queued), batch, C)),
             ],
             [4, 4],
             [C.registers, 504 - 2 * C.registers],
@@ -333,10 +336,10 @@ def prefill(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (p, output, rings, baton, note, 0, C)),
-                (_multiply, (p, output, rings, baton, note, 1, C)),
-                (_multiply, (p, output, rings, baton, note, 2, C)),
-                (_load, (p, maps, rings, note, counter, batch, C)),
+                (_multiply, (p, output, rings, note, 0, C)),
+                (_multiply, (p, output, rings, note, 1, C)),
+                (_multiply, (p, output, rings, note, 2, C)),
+                (_load, (p, maps, rings, note, (counter, queued), batch, C)),
             ],
             [4, 4, 4],
             [C.registers, C.registers, 512 - 3 * C.registers],

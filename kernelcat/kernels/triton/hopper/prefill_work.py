@@ -77,7 +77,5 @@ def post(note: tl.tensor, work: Work, kv_head: tl.tensor, C: tl.constexpr) -> No
 @jit
 def read(note: tl.tensor, C: tl.constexpr) -> tuple[Work, tl.tensor]:
     numbers = note.load(_NOTE)
-    n = ()
-    for i in gl.static_range(8):
-        n += (gl.sum(gl.where(gl.arange(0, 8, _NOTE) == i, numbers, 0)),)
+    n = [gl.sum(gl.where(gl.arange(0, 8, _NOTE) == i, numbers, 0)) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
     return Work(n[0], n[1], n[2] // C.kv_heads * C.rows, n[3], n[4], n[5], n[6], n[7]), n[2] % C.kv_heads
