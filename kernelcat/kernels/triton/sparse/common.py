@@ -87,4 +87,6 @@ def latent_tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     if heads > 32 and gpu.sm == 90:
         # Hopper's matrix instructions take 64 rows, and two warp groups share their 512 columns of output.
         return Tile(64, 64 if widths.keys <= 576 else 32, 8, ahead, one_loop=True, tight=True)
-    return Tile(16, 64 if is_roomy(gpu) else 32, 4, ahead, one_loop=True)
+    # Decoding e4m3 without the hardware's help takes the registers of half the keys.
+    wide = is_roomy(gpu) and (widths.kv_bytes == 2 or gpu.has_e4m3)
+    return Tile(16, 64 if wide else 32, 4, ahead, one_loop=True)
