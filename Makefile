@@ -2,7 +2,7 @@
 # ARGS goes to the example or to pytest: make test ARGS="-k decode"
 PYTHON ?= python3
 VENV ?= .venv
-# With a GPU, the release that the kernels were tuned on. It brings Triton 3.6, which the Hopper kernels need.
+# With a GPU, the release that the kernels were tuned and tested on, which brings Triton 3.6.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),2.11.0,2.13.0)
 
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))

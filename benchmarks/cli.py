@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", type=float, default=180, metavar="S", help="seconds for one implementation on one case")
     add("--markdown", nargs="+", type=Path, metavar="FILE", help="print saved runs as Markdown, and run nothing")
     add("--show", nargs="+", type=Path, metavar="FILE", help="print saved runs as text, and run nothing")
+    add("--plot", type=Path, metavar="IMAGE", help="with --markdown or --show, also draw the first run (matplotlib)")
     return parser
 
 
@@ -94,10 +95,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if files := options.markdown or options.show:
         try:
-            print("\n\n".join((as_markdown if options.markdown else as_text)(Run.load(file)) for file in files))
-        except (OSError, ValueError) as error:
+            runs = [Run.load(file) for file in files]
+            for run in runs:
+                run.measurements = [m for m in run.measurements if not options.case or m.case in options.case]
+            print("\n\n".join(map(as_markdown if options.markdown else as_text, runs)))
+            if options.plot:
+                importlib.import_module("benchmarks.plot").save_plot(runs[0], options.plot)
+        except (OSError, ValueError, ImportError) as error:
             parser.error(str(error))
         return 0
+    if options.plot:
+        parser.error("--plot draws a saved run; give that with --show")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from benchmarks.results import OURS, Measurement, Run
 
-_PEERS = ("SGLang", "FlashInfer", "cuDNN", "FLA")
+PEER_NAMES = ("SGLang", "FlashInfer", "cuDNN", "FLA")
 _LEGEND = (
     "Times are in µs, each peer in its fastest variant; H rows are host time. A ratio above 1 means that we are "
     "faster. * timed eagerly, since it cannot be captured. ! its output differs from ours."
@@ -59,10 +59,10 @@ def _time(row: Row, peer: str) -> str:
 
 def _cells(run: Run, rows: Sequence[Row]) -> list[list[str]]:
     """The header and a line for each row, without the columns that are empty throughout."""
-    lines = [["case", "ours", *_PEERS, "vs SGLang", "vs best", "of limit"]]
+    lines = [["case", "ours", *PEER_NAMES, "vs SGLang", "vs best", "of limit"]]
     for row in rows:
-        ratios = [f"{ratio:.2f}" if ratio else "" for ratio in (row.speedup("SGLang"), row.speedup(*_PEERS))]
-        lines.append([row.case, *(_time(row, peer) for peer in (OURS, *_PEERS)), *ratios, row.share(run)])
+        ratios = [f"{ratio:.2f}" if ratio else "" for ratio in (row.speedup("SGLang"), row.speedup(*PEER_NAMES))]
+        lines.append([row.case, *(_time(row, peer) for peer in (OURS, *PEER_NAMES)), *ratios, row.share(run)])
     used = [column for column in zip(*lines, strict=True) if any(column[1:])]
     return [list(line) for line in zip(*used, strict=True)]
 

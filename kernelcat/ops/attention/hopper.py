@@ -23,7 +23,7 @@ _HOPPER: dict[str, Any] = {
     "priority": 20,
     # Compiling Gluon for another SM ends the process, and its names change between versions.
     "capabilities": {CapabilityRequirement.cuda(min_sm=(9, 0), max_sm=(9, 0))},
-    "requires": ("triton>=3.6,<3.7",),
+    "requires": ("triton>=3.6,<3.10",),
 }
 
 
