@@ -48,6 +48,8 @@ def tiles_fit_small_cards():
         ("context_attention_fwd", {"head_dim": 256}, 86),
         ("context_attention_fwd", {"head_dim": 256}, 120),
         ("decode_attention_fwd", {"name": "mla_128_heads"}, 120),
+        # The estimate is too low here, so the tile has to shrink after compiling.
+        ("decode_attention_fwd", {"name": "mla_128_heads", "kv_dtype": torch.float8_e4m3fn}, 86),
         ("decode_attention_fwd", {"head_dim": 256, "kv_dtype": torch.float8_e4m3fn}, 86),
     ]
     for op, parameters, sm in wanted:

@@ -15,6 +15,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
+from triton.runtime.errors import OutOfResources
 
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.attention.plan import plan_for
@@ -60,6 +61,8 @@ def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
 
     def run(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
         kernel = plain_run(self, *args, warmup=True, **kwargs)
+        if kernel.metadata.shared > gpu.shared_bytes:  # as loading it on the card would
+            raise OutOfResources(kernel.metadata.shared, gpu.shared_bytes, f"shared memory of {kernel.name}")
         if kernel not in kernels:
             kernels.append(kernel)
         return kernel

@@ -81,6 +81,8 @@ def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
             positive_scale=bool(scale > 0 and k_scale > 0),
             score_mod=score_mod,
             causal=bool(is_causal) and custom_mask is None,
+            # Masks take shared memory, and must not shrink the tiles of calls without one.
+            has_table=custom_mask is not None,
             masked_prefix=custom_mask is not None and not skip_prefix_custom_mask,
         )
         out, batch, tokens = destination(o_extend, sinks, lse_extend), qo_indptr.numel() - 1, q_extend.shape[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,9 @@ from torch import Tensor
 from kernelcat.kernels.triton.attention import schedules, shares, tiles
 from kernelcat.kernels.triton.attention.queries import Heads
 from kernelcat.kernels.triton.attention.splits import merge_splits, scratch_size
+from kernelcat.kernels.triton.attention.tiled import Tiled
 from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch, resident_programs
+from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
 from kernelcat.kernels.triton.replay import empty
 
 # The elements that one program of the merge holds at a time.
@@ -46,15 +46,6 @@ def destination(o: Tensor, sinks: Tensor | None = None, lse: Tensor | None = Non
     return (heads(o), sinks, None, 0, 0) if lse is None else (heads(o), sinks, lse, *lse.stride()[:2])
 
 
-@dataclass
-class _Split:
-    """A tile for the schedule that splits keys, and how many of its programs the card holds at once."""
-
-    tile: tiles.Tile
-    options: dict[str, Any]
-    programs: int = 0
-
-
 class Plan:
     """How one kind of call runs on one device, at any batch size and lengths. Get it from `plan_for`."""
 
@@ -82,20 +73,14 @@ class Plan:
 
         # A few draft tokens fit the smallest tile, which reads keys fastest.
         sizes = [self.group] if self._one_token else [16, 64] if self.group <= 8 else [64]
-        key_tiles = dict.fromkeys(key_tile(self.gpu, widths, rows) for rows in sizes)
-        self._splits = [_Split(tile, self._options(tile)) for tile in key_tiles]
-        narrow = options.get("narrow", False)
-        self._query_tile = self._splits[0].tile if self._one_token else tiles.query_tile(self.gpu, widths, narrow)
-        self._by_queries = self._options(self._query_tile)
+        key_tiles = list(dict.fromkeys(key_tile(self.gpu, widths, rows) for rows in sizes))
+        self._splits = [Tiled(self.split_kernel, tile, self.constants, device) for tile in key_tiles]
+        query_tile = (
+            key_tiles[0] if self._one_token else tiles.query_tile(self.gpu, widths, options.get("narrow", False))
+        )
+        self._unsplit = Tiled(schedules.by_queries, query_tile, self.constants, device)
         merge = constants(**result, merge_parts=_MERGE_TILE // self._v_tile)
         self._merge = {"C": merge, "launch_pdl": self.gpu.overlaps_launches}
-
-    def _options(self, tile: tiles.Tile) -> dict[str, Any]:
-        fixed = constants(
-            **self.constants, rows=tile.rows, keys=tile.keys, ahead=tile.ahead, one_loop=tile.one_loop, tight=tile.tight
-        )
-        limit = {"maxnreg": tile.registers} if tile.registers else {}
-        return {"C": fixed, "num_warps": tile.warps, "num_stages": 1, **limit}
 
     def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
@@ -118,11 +103,15 @@ class Plan:
 
         `tokens` bounds the batch's queries. Returns whether the kernel ran for the first time.
         """
-        grid = (self.count_tiles(batch, tokens, self._query_tile.rows),)
-        return launch(schedules.by_queries, grid, self.device, problem, *out, batch, **self._by_queries)
+
+        def attempt(tile: tiles.Tile, options: dict[str, Any]) -> bool:
+            grid = (self.count_tiles(batch, tokens, tile.rows),)
+            return launch(schedules.by_queries, grid, self.device, problem, *out, batch, **options)
+
+        return self._unsplit.fitted(attempt)
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
-        compile_ahead(schedules.by_queries, self.device, problem, *out, 0, **self._by_queries)
+        self._unsplit.compile(problem, *out, 0)
 
     def count_tiles(self, batch: int, tokens: int, rows: int) -> int:
         """At least as many tiles of `rows` rows as the batch has, over all KV heads."""
@@ -132,36 +121,42 @@ class Plan:
 
     def _splits_pay(self, batch: int, tokens: int, rows: int, keys: int) -> bool:
         """Requests that fit one tile are bound by reading keys; a few longer ones would leave SMs idle."""
-        tile = self._splits[-1].tile
+        tile = self._splits[-1].choice[0]
         if rows <= tile.rows:
             return True
         programs = cdiv(tokens * self.group, 128) * self.dims.kv_heads
         return 2 * programs <= self.gpu.sm_count and keys >= batch * 4 * _SHORTEST_PART * tile.keys
 
-    def _run_split(self, problem: Arguments, out: Arguments, batch: int, rows: int, keys: int) -> bool:
-        split = self._splits[0 if rows <= self._splits[0].tile.rows else -1]
-        tile, kv_heads, device = split.tile, self.dims.kv_heads, self.device
-        if not split.programs:
-            kernel = self._compile_split(split, problem, out)
-            split.programs = self.gpu.sm_count * min(resident_programs(kernel, self.gpu), tile.resident)
-        lanes = kv_heads * cdiv(rows, tile.rows)
+    def _count_parts(self, programs: int, tile: tiles.Tile, batch: int, keys: int) -> int:
+        """Into how many runs to cut the keys, if the card holds `programs` for each KV head and tile of rows."""
         work = keys // tile.keys + batch * (self.constants["start_cost"] + 1)
-        parts = max(min(split.programs // lanes, work // self.constants["shortest_part"]), 1)
+        parts = max(min(programs, work // self.constants["shortest_part"]), 1)
         # At a small loss of programs, a batch of equal lengths is cut at its requests' ends and needs less merging.
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
-        if 16 * (parts - aligned) <= parts:
-            parts = aligned
-        buffer = empty(scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0, torch.float32, device)
-        scratch = (buffer, parts, rows)
-        first = launch(self.split_kernel, (parts * lanes,), device, problem, *out, batch, *scratch, **split.options)
-        if parts > 1:
-            launch(merge_splits, (min(batch, parts) * kv_heads * rows,), device, *out, *scratch, **self._merge)
-        return first
+        return aligned if 16 * (parts - aligned) <= parts else parts
 
-    def _compile_split(self, split: _Split, problem: Arguments, out: Arguments) -> Any:
+    def _run_split(self, problem: Arguments, out: Arguments, batch: int, rows: int, keys: int) -> bool:
+        split = self._splits[0 if rows <= self._splits[0].choice[0].rows else -1]
+        kv_heads, device = self.dims.kv_heads, self.device
+        if not split.programs:
+            self._compile_split(split, problem, out)
+
+        def attempt(tile: tiles.Tile, options: dict[str, Any]) -> bool:
+            lanes = kv_heads * cdiv(rows, tile.rows)
+            parts = self._count_parts((split.programs or self.gpu.sm_count) // lanes, tile, batch, keys)
+            size = scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0
+            scratch = (empty(size, torch.float32, device), parts, rows)
+            first = launch(split.kernel, (parts * lanes,), device, problem, *out, batch, *scratch, **options)
+            if parts > 1:
+                launch(merge_splits, (min(batch, parts) * kv_heads * rows,), device, *out, *scratch, **self._merge)
+            return first
+
+        return split.fitted(attempt)
+
+    def _compile_split(self, split: Tiled, problem: Arguments, out: Arguments) -> None:
         scratch = (torch.empty(0, dtype=torch.float32, device=self.device), 0, 0)
         compile_ahead(merge_splits, self.device, *out, *scratch, **self._merge)
-        return compile_ahead(self.split_kernel, self.device, problem, *out, 0, *scratch, **split.options)
+        split.compile(problem, *out, 0, *scratch)
 
 
 @functools.cache
@@ -179,10 +174,10 @@ def plan_for(
 ) -> Plan:
     """The plan for an op whose `sizes` and `body` are those of the module `requests`.
 
-    `kind` is a subclass of `Plan`. `one_token` says that request `b` is row `b`. `split` fixes the widths of the main part and the tail, and
-    `key_tile` replaces the rule `tiles.key_tile`. `empty_lse_is_positive` gives a row without keys the LSE +inf.
-    `narrow` says that a query sees only a few tiles of keys.
-    Other `options` become constants for the op's own device functions.
+    `kind` is a subclass of `Plan`. `one_token` says that request `b` is row `b`. `split` fixes the widths of the main
+    part and the tail, and `key_tile` replaces the rule `tiles.key_tile`. `empty_lse_is_positive` gives a row without
+    keys the LSE +inf. `narrow` says that a query sees only a few tiles of keys. Other `options` become constants for
+    the op's own device functions.
     """
     named = {
         "one_token": one_token,

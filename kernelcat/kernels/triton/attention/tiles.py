@@ -44,26 +44,24 @@ def split_width(width: int) -> tuple[int, int]:
 
 
 def _shared_bytes(tile: Tile, gpu: Gpu, widths: Widths) -> int:
-    """An upper estimate. Hopper and sm100 multiply straight from shared memory, which takes one more buffer."""
+    """An estimate. Hopper and sm100 multiply straight from shared memory, which takes one more buffer."""
     in_place = gpu.sm // 10 in (9, 10, 11) and tile.rows >= 64
     buffers = max(tile.ahead + in_place, 1) * tile.keys * (widths.row_bytes + 8)
     widened = tile.keys * widths.keys * widths.q_bytes if in_place and widths.kv_bytes == 1 else 0
     return tile.rows * (widths.keys * widths.q_bytes + 4 * tile.keys * (not in_place)) + buffers + widened
 
 
+def smaller(tile: Tile) -> Tile | None:
+    """The next smaller tile, giving up first what matters least."""
+    for field, least in (("keys", 64), ("ahead", 1), ("keys", 32), ("rows", 16), ("keys", 16), ("ahead", 0)):
+        if getattr(tile, field) > least:
+            return tile._replace(**{field: getattr(tile, field) // 2})
+    return None
+
+
 def _fitted(tile: Tile, gpu: Gpu, widths: Widths) -> Tile:
-    """Shrink a tile until it fits in shared memory, giving up first what matters least."""
-    for field, least in (
-        ("keys", 64),
-        ("ahead", 1),
-        ("keys", 32),
-        ("rows", 64),
-        ("rows", 16),
-        ("keys", 16),
-        ("ahead", 0),
-    ):
-        while getattr(tile, field) > least and _shared_bytes(tile, gpu, widths) > gpu.shared_bytes:
-            tile = tile._replace(**{field: getattr(tile, field) // 2})
+    while _shared_bytes(tile, gpu, widths) > gpu.shared_bytes and (less := smaller(tile)):
+        tile = less
     return tile._replace(warps=min(tile.warps, 4)) if tile.rows * widths.values <= 64 * 128 else tile
 
 
