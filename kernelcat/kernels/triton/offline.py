@@ -61,6 +61,8 @@ def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
 
     def run(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
         kernel = plain_run(self, *args, warmup=True, **kwargs)
+        if kernel is None:  # a `jit_cache_hook` has skipped the compilation
+            return None
         if kernel.metadata.shared > gpu.shared_bytes:  # as loading it on the card would
             raise OutOfResources(kernel.metadata.shared, gpu.shared_bytes, f"shared memory of {kernel.name}")
         if kernel not in kernels:
