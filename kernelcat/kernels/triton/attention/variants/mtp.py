@@ -23,6 +23,9 @@ from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.replay import replayable
 
+# In tiles. A part's result, fp32 for every draft and head, weighs as much as several tiles of fp8 keys.
+_SHORTEST_PART = 8
+
 
 class Pages(NamedTuple):
     """`k` and `v` describe page 0. `table` lists each request's pages, and its stride is encoded by `varying`."""
@@ -114,12 +117,16 @@ def _launcher(split: bool) -> Callable[..., Tensor]:
         dims = Dims(query_heads, kv_heads, head_dim, v_dim, q.itemsize, k.itemsize)
         positive = scale > 0 and k_descale is None
         plan = plan_for(
-            q.device, dims, sys.modules[__name__], positive_scale=positive, key_tile=halved_if_wide, page=page
+            q.device,
+            dims,
+            sys.modules[__name__],
+            positive_scale=positive,
+            key_tile=halved_if_wide,
+            shortest_part=_SHORTEST_PART,
+            page=page,
         )
         if split:
-            # A part's result, fp32 for every draft and head, weighs as much as several tiles of fp8 keys. Counting
-            # half the keys makes the shortest parts twice as long.
-            keys = batch * min(int(max_seqlen_k), block_table.shape[1] * page) // 2
+            keys = batch * min(int(max_seqlen_k), block_table.shape[1] * page)
             plan.run(problem, destination(out), batch, tokens, int(max_seqlen_q), keys)
         else:
             plan.run_unsplit(problem, destination(out), batch, tokens)
