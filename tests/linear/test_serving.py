@@ -82,7 +82,7 @@ def plan(monkeypatch):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_first_call_compiles_all_that_other_batches_and_lengths_need(plan, path):
     _, first = plan(*sized(path, 3, 2))
-    for batch, tokens in [(1, 1), (1, 16), (16, 17), (1, 257), (3, 512 if path != "tree" else 32)]:
+    for batch, tokens in [(1, 1), (1, 16), (16, 17), (1, 257), (400, 1), (3, 512 if path != "tree" else 32)]:
         assert plan(*sized(path, batch, tokens))[1] == first
 
 

@@ -121,5 +121,14 @@ register_triton(
     "linear.decay:linear_decode_forward_triton",
     KERNEL_FLOATS,
     description="One pass over the states, any strides",
+)
+
+register_triton(
+    LINEAR_DECODE,
+    "linear.decay:linear_decode_invariant",
+    KERNEL_FLOATS,
+    name="invariant",
+    priority=5,
+    description="The same kernel, with one tile for every batch",
     batch_invariant=True,
 )

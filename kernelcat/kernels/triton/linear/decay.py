@@ -16,9 +16,6 @@ from kernelcat.kernels.triton.linear.decay_tree import attend_tree
 from kernelcat.kernels.triton.ragged import vector
 
 _SEGMENT: int = SEGMENT.value
-# State elements per decode program. Wide tiles move more bytes a second and spread the cost of reading a request's
-# metadata; narrow ones finish a small batch sooner.
-_WIDE_TILE, _NARROW_TILE = 8192, 4096
 
 
 def _packed(tensor: Tensor) -> tuple[Any, ...]:
@@ -55,7 +52,7 @@ def seg_la_fwd(
     tensors = _packed(q), _packed(k), _packed(v), _packed(o), strided(s), rates_of(decay_scales)
     batch = Batch(*tensors, slots=vector(meta.s_offsets), resumes=vector(meta.s_scales))
     if caches is not None:
-        step(batch, dims, tokens // dims.requests, scale, _WIDE_TILE, chain=(strided(caches), vector(cache_indices)))
+        step(batch, dims, tokens // dims.requests, scale, chain=(strided(caches), vector(cache_indices)))
         return o
     if getattr(meta, "mask", None) is not None:
         attend_tree(batch._replace(offsets=vector(meta.q_offsets)), dims, meta.mask, scale)
@@ -65,7 +62,7 @@ def seg_la_fwd(
     track = (vector(track_lens), vector(track_state_indices)) if tracked else None
     # Most likely decode. Either way is right for any lengths.
     if tokens <= dims.requests:
-        step(batch, dims, 0, scale, _WIDE_TILE, track=track)
+        step(batch, dims, 0, scale, track=track)
     else:
         states = q.new_empty((1, heads, max(tokens // _SEGMENT, 1), dim, dim), dtype=torch.float32)
         joints = Joints(states, number_chunks(meta.q_lengths, _SEGMENT, bounds=False, skip=1))
@@ -88,11 +85,21 @@ def lightning_attention(
     return o, kv
 
 
+def _decode(q: Tensor, k: Tensor, v: Tensor, pool: Tensor, rates: Tensor, slots: Tensor, *, invariant: bool) -> Tensor:
+    requests, heads, _, dim = q.shape
+    o = q.new_empty((requests, heads * dim))
+    tensors = _packed(q), _packed(k), _packed(v), (o, 0, heads * dim, dim, 1), strided(pool)
+    step(Batch(*tensors, rates_of(rates), vector(slots)), Dims(requests, heads, dim, dim), 1, 1.0, invariant=invariant)
+    return o
+
+
 def linear_decode_forward_triton(
     q: Tensor, k: Tensor, v: Tensor, kv_caches: Tensor, slope_rate: Tensor, slot_idx: Tensor, BLOCK_SIZE: int = 32
 ) -> Tensor:
-    requests, heads, _, dim = q.shape
-    o = q.new_empty((requests, heads * dim))
-    tensors = _packed(q), _packed(k), _packed(v), (o, 0, heads * dim, dim, 1), strided(kv_caches)
-    step(Batch(*tensors, rates_of(slope_rate), vector(slot_idx)), Dims(requests, heads, dim, dim), 1, 1.0, _NARROW_TILE)
-    return o
+    return _decode(q, k, v, kv_caches, slope_rate, slot_idx, invariant=False)
+
+
+def linear_decode_invariant(
+    q: Tensor, k: Tensor, v: Tensor, kv_caches: Tensor, slope_rate: Tensor, slot_idx: Tensor, BLOCK_SIZE: int = 32
+) -> Tensor:
+    return _decode(q, k, v, kv_caches, slope_rate, slot_idx, invariant=True)

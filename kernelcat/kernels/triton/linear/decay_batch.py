@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
 from kernelcat.kernels.triton.linear.addressing import LOG2_E, state_at, tile, tokens_at
 from kernelcat.kernels.triton.ragged import Vector, read
 
@@ -61,13 +62,24 @@ class Tiling(NamedTuple):
     stages: int = 1
 
 
-def launch_tiles(kernel: Any, outer: int, dims: Dims, tiling: Tiling, batch: Batch, *args: Any) -> None:
-    """Launch `outer` programs for each tile of each head's state; the kernel finds its own with `place`."""
-    _, heads, key_dim, value_dim = dims
+def launch_tiles(
+    kernel: Any, outer: int, dims: Dims, tiling: Tiling, batch: Batch, *args: Any, others: Iterable[Tiling] = ()
+) -> None:
+    """Launch `outer` programs for each tile of each head's state; the kernel finds its own with `place`.
+
+    `others`, which later calls may choose, are compiled together with the first launch.
+    """
+    programs = outer * dims.heads * cdiv(dims.key_dim, tiling.channels) * cdiv(dims.value_dim, tiling.values)
+    device = batch.q[0].device
+    if launch(kernel, (programs,), device, batch, *args, **_options(dims, tiling)):
+        for other in others:
+            compile_ahead(kernel, device, batch, *args, **_options(dims, other))
+
+
+def _options(dims: Dims, tiling: Tiling) -> dict[str, Any]:
     channels, values, rows, tokens, warps, stages = tiling
-    programs = outer * heads * cdiv(key_dim, channels) * cdiv(value_dim, values)
-    sizes = constants(H=heads, K=key_dim, V=value_dim, BK=channels, BV=values, BM=rows, BN=tokens)
-    launch(kernel, (programs,), batch.q[0].device, batch, *args, sizes, num_warps=warps, num_stages=stages)
+    sizes = constants(H=dims.heads, K=dims.key_dim, V=dims.value_dim, BK=channels, BV=values, BM=rows, BN=tokens)
+    return {"C": sizes, "num_warps": warps, "num_stages": stages}
 
 
 def rates_of(rates: Tensor) -> Vector:

@@ -7,6 +7,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import next_power_of_2
 from kernelcat.kernels.triton.linear.addressing import line, state_at, tile
 from kernelcat.kernels.triton.linear.decay_batch import (
@@ -23,6 +24,10 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     store_state,
 )
 from kernelcat.kernels.triton.ragged import read
+
+# State elements per program, in whole columns. Narrow tiles finish sooner while each has an SM to itself; wide ones
+# move more bytes a second once every SM has many.
+_NARROW, _MEDIUM, _WIDE = 2048, 4096, 8192
 
 
 @triton.jit
@@ -65,13 +70,28 @@ def _step_decay(
         store_state(batch, request, request.slot, state, channel, value, C)
 
 
-def step(
-    batch: Batch, dims: Dims, tokens: int, scale: float, elements: int, *, track: Any = None, chain: Any = None
-) -> None:
-    """Each program takes whole columns of a state, about `elements` in all.
-
-    `track` is (lengths, slots). With `chain`, (strided caches, rows), states go there instead of the pool.
-    """
+def _tiling(dims: Dims, elements: int) -> Tiling:
     width = next_power_of_2(dims.key_dim)
-    tiling = Tiling(width, min(max(elements // width, 1), next_power_of_2(dims.value_dim)))
-    launch_tiles(_step_decay, dims.requests, dims, tiling, batch, tokens, scale, track, chain)
+    return Tiling(width, min(max(elements // width, 1), next_power_of_2(dims.value_dim)))
+
+
+def step(
+    batch: Batch,
+    dims: Dims,
+    tokens: int,
+    scale: float,
+    *,
+    track: Any = None,
+    chain: Any = None,
+    invariant: bool = False,
+) -> None:
+    """`track` is (lengths, slots). With `chain`, (strided caches, rows), states go there instead of the pool.
+
+    The tile sets the order of the output's sums, so if `invariant` it does not follow the batch.
+    """
+    tiles = (_MEDIUM,) if invariant else (_NARROW, _MEDIUM, _WIDE)
+    written = dims.requests * dims.heads * dims.key_dim * dims.value_dim * (1 if chain is None else tokens)
+    per_sm = written // gpu_of(batch.q[0].device).sm_count
+    tiling = _tiling(dims, tiles[0] if per_sm <= _NARROW else tiles[-1] if per_sm > 8 * _WIDE else _MEDIUM)
+    others = (_tiling(dims, elements) for elements in tiles)
+    launch_tiles(_step_decay, dims.requests, dims, tiling, batch, tokens, scale, track, chain, others=others)
