@@ -19,7 +19,7 @@ from tests.support import case, python
 # Triton specialises integers that are 1 or a multiple of 16. A case's table is 5 wider than its longest request.
 SIZES = ((1, 1), (3, 11), (16, 16), (17, 1000), (32, 27), (2, 3001))
 CALLS = {
-    "triton_sparse_mla_fwd": lambda batch, n: {"tokens": batch, "entries": n},
+    "triton_sparse_mla_fwd": lambda batch, n: {"tokens": batch**2 * 2, "entries": n % 100},
     "triton_sparse_attn_decode": lambda batch, n: {"batch": batch, "scopes": ((n % 50 + 1, 16), (n % 50, 2))},
     "quantize_fp4_indexer_tensor": lambda batch, n: {"tokens": n},
     "store_fp4_index_k_cache": lambda batch, n: {"tokens": n},

@@ -35,6 +35,13 @@ def test_fillers_are_skipped_wherever_they_stand_and_repeats_count_twice(kernel)
 
 
 @each_spec("triton_sparse_mla_fwd")
+def test_a_batch_that_fills_the_card_many_times(kernel):
+    copies = 700 if DEVICE == "cuda" else 16
+    lists = ints([[4] + [-1] * 38 + [7], [-1] * 40, [7] * 40]).repeat(copies, 1)
+    assert mla(kernel, numbered_rows(4, 7), lists).flatten(1).unique(dim=1).tolist() == [[5.5], [0.0], [7.0]] * copies
+
+
+@each_spec("triton_sparse_mla_fwd")
 def test_the_rotary_part_scores_but_is_no_value(kernel):
     kv, q = torch.zeros(2, 1, 80, **BF16), torch.zeros(1, 4, 80, **BF16)
     kv[1, 0, 0] = kv[1, 0, 79] = q[0, 0, 79] = 1

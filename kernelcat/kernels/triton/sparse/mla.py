@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
-from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
+from kernelcat.kernels.triton.attention.plan import Dims, Plan, destination, plan_for
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
@@ -31,6 +31,7 @@ from kernelcat.kernels.triton.sparse.common import (
     operand,
     tiles_for,
 )
+from kernelcat.kernels.triton.sparse.few_heads import FewHeads
 from kernelcat.kernels.triton.sparse.pairs import sweep_pairs
 
 
@@ -85,10 +86,12 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
     gpu, entries, scale = gpu_of(device), indices.shape[-1], float(sm_scale)
     lists = table(indices if indices.dim() == 2 else indices[:, 0])
     problem = Listed(operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu), lists, coded(entries), scale)
+    dims = Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True)
     plan = plan_for(
         device,
-        Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True),
+        dims,
         sys.modules[__name__],
+        kind=FewHeads if FewHeads.suits(gpu, dims) else Plan,
         one_token=True,
         positive_scale=scale > 0,
         split=(v_dim, rotary),

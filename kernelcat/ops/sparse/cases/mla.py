@@ -60,6 +60,7 @@ CASES = Cases(
     tests={
         "fillers": {},
         "one_long_list": {"tokens": 1, "entries": 500},
+        "a_few_more_tokens": {"tokens": 6},
         "deepseek": {**_DEEPSEEK, "heads": 16},
         "deepseek_128_heads": {**_DEEPSEEK, "heads": 128, "tokens": 2},
         "e4m3": {**_DEEPSEEK, "heads": 16, "dtype": _E4M3},
