@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelcat.ops.catalog import register_kernel
 from kernelcat.registry.op import Op
-from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec
+from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
 
 Dtypes = Collection[Any]
 """PyTorch dtypes, or their names."""
@@ -34,6 +34,25 @@ def register_triton(
         "graph_safe": True,
     }
     return _register(op, KernelBackend.TRITON, target, dtypes, roles or {}, defaults | fields)
+
+
+def register_hopper(
+    op: Op, target: str, dtypes: Dtypes, roles: Mapping[str, Dtypes] | None = None, **fields: Any
+) -> KernelSpec:
+    """Declare a Gluon launcher in `kernelcat.kernels.triton.hopper`, ahead of the op's portable one."""
+    # Compiling it for another SM ends the process, and Gluon's names change between versions.
+    sm90 = {CapabilityRequirement.cuda(min_sm=(9, 0), max_sm=(9, 0))}
+    defaults = {"name": "hopper", "priority": 20, "capabilities": sm90, "requires": ("triton>=3.6,<3.10",)}
+    return register_triton(op, f"hopper.{target}", dtypes, roles, **defaults | fields)
+
+
+def aligned_strides(*names: str) -> Rule:
+    """For asynchronous copies of 16 bytes from 16-bit tensors `[rows, heads, width]`."""
+
+    def holds(tensor: Any) -> bool:
+        return tensor.stride(2) == 1 and tensor.stride(0) % 8 == tensor.stride(1) % 8 == 0
+
+    return Rule("dense rows at strides that are multiples of 8", lambda a: all(holds(getattr(a, n)) for n in names))
 
 
 def register_flashinfer(

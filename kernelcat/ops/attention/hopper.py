@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from kernelcat.ops.attention.context import CONTEXT
@@ -11,27 +9,10 @@ from kernelcat.ops.attention.contract import addressable
 from kernelcat.ops.attention.decode import DECODE
 from kernelcat.ops.attention.extend import EXTEND
 from kernelcat.ops.dtypes import HALVES, KERNEL_FLOATS
-from kernelcat.ops.specs import register_triton
-from kernelcat.registry.spec import CapabilityRequirement, Rule
+from kernelcat.ops.specs import aligned_strides, register_hopper
+from kernelcat.registry.spec import Rule
 
 _PREFILL_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
-
-_HOPPER: dict[str, Any] = {
-    "dtypes": HALVES,
-    "roles": {"out": KERNEL_FLOATS},
-    "name": "hopper",
-    "priority": 20,
-    # Compiling Gluon for another SM ends the process, and its names change between versions.
-    "capabilities": {CapabilityRequirement.cuda(min_sm=(9, 0), max_sm=(9, 0))},
-    "requires": ("triton>=3.6,<3.10",),
-}
-
-
-def _aligned_strides(*names: str) -> Rule:
-    return Rule(
-        "strides that are multiples of 8",
-        lambda a: all(stride % 8 == 0 for name in names for stride in getattr(a, name).stride()[:2]),
-    )
 
 
 def _token_major(tensor: Tensor) -> bool:
@@ -44,39 +25,42 @@ def _prefill_rules(q: str, k: str, v: str, *caches: str) -> tuple[Rule, ...]:
             f"head dims among {', '.join(f'{qk}/{vo}' for qk, vo in _PREFILL_DIMS)}",
             lambda a: (getattr(a, q).shape[2], getattr(a, v).shape[2]) in _PREFILL_DIMS,
         ),
-        _aligned_strides(q, k, v, *caches),
+        aligned_strides(q, k, v, *caches),
         Rule("new keys stored token by token", lambda a: _token_major(getattr(a, k)) and _token_major(getattr(a, v))),
         addressable(caches[-1] if caches else v),
     )
 
 
-register_triton(
+register_hopper(
     EXTEND,
-    "hopper.plans:hopper_extend",
+    "plans:hopper_extend",
+    HALVES,
+    {"out": KERNEL_FLOATS},
     description="Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel",
     features={"logit_cap", "xai_temperature", "sinks", "window", "lse", "skip_prefix"},
     can_use=_prefill_rules("q_extend", "k_extend", "v_extend", "k_buffer", "v_buffer"),
-    **_HOPPER,
 )
 
-register_triton(
+register_hopper(
     CONTEXT,
-    "hopper.plans:hopper_context",
+    "plans:hopper_context",
+    HALVES,
+    {"out": KERNEL_FLOATS},
     description="Warp-specialised Gluon",
     can_use=_prefill_rules("q", "k", "v"),
-    **_HOPPER,
 )
 
-register_triton(
+register_hopper(
     DECODE,
-    "hopper.plans:hopper_decode",
+    "plans:hopper_decode",
+    HALVES,
+    {"out": KERNEL_FLOATS},
     description="Warp-specialised Gluon for MLA: 64 heads share one read of the latent",
     features={"kv_scales", "logit_cap", "xai_temperature", "sinks"},
     can_use=(
         Rule("head dims 576/512", lambda a: (a.q.shape[2], a.o.shape[2]) == (576, 512)),
         Rule("values with the strides of the keys", lambda a: a.k_buffer.stride() == a.v_buffer.stride()),
-        _aligned_strides("q", "k_buffer"),
+        aligned_strides("q", "k_buffer"),
         addressable("v_buffer"),
     ),
-    **_HOPPER,
 )

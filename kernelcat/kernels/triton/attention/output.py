@@ -24,14 +24,21 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def write(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
+def with_sinks(
+    output: Output, rows: Rows, values: tl.tensor, lse: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if output.sinks is not None:
-        sinks = tl.load(output.sinks + rows.head).to(tl.float32)
+        sinks = tl.load(output.sinks + rows.head, rows.live, 0.0).to(tl.float32)
         # A sink of +inf takes all the weight, but would give inf - inf.
         sinks = tl.where(sinks > _LARGEST, _LARGEST, sinks)
         values, total = merge_two(values, lse, 0.0, sinks)
         if C.sink_in_lse:
             lse = total
+    return values, lse
+
+
+@triton.jit
+def store(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
     starts = row_starts(output.o, rows.q_row, rows.head)
     tl.store(starts[:, None] + column[None, :], values, rows.live[:, None] & (column < C.v_width)[None, :])
     if output.lse is not None:
@@ -39,3 +46,9 @@ def write(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse:
             lse = tl.where(lse == NEG_INF, float("inf"), lse)
         lses = Heads(output.lse, output.lse_row_stride, output.lse_head_stride)
         tl.store(row_starts(lses, rows.q_row, rows.head), lse, rows.live)
+
+
+@triton.jit
+def write(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
+    values, lse = with_sinks(output, rows, values, lse, C)
+    store(output, rows, column, values, lse, C)

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.attention import schedules, shares, tiles
 from kernelcat.kernels.triton.attention.queries import Heads
-from kernelcat.kernels.triton.attention.splits import merge_splits, scratch_size
+from kernelcat.kernels.triton.attention.splits import Merge, scratch_size
 from kernelcat.kernels.triton.attention.tiled import Tiled
 from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
+from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.replay import empty
 
-# The elements that one program of the merge holds at a time.
-_MERGE_TILE = 4096
+# With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
+_FEW_TILES = 16
+# The shortest prefix whose keys are worth splitting when its queries fill several tiles.
+_LONG_PREFIX = 1024
 _START_COST, _SHORTEST_PART = shares.START_COST.value, shares.SHORTEST_PART.value
 
 Arguments = tuple[Any, ...]
@@ -71,16 +73,15 @@ class Plan:
         keys = {"main_width": main, "main": main_tile, "tail_width": tail, "tail": tail_tile, "shared_kv": shared_kv}
         self.constants = result | keys | {"start_cost": _START_COST, "shortest_part": _SHORTEST_PART} | options
 
-        # A few draft tokens fit the smallest tile, which reads keys fastest.
-        sizes = [self.group] if self._one_token else [16, 64] if self.group <= 8 else [64]
-        key_tiles = list(dict.fromkeys(key_tile(self.gpu, widths, rows) for rows in sizes))
+        key_tiles = [key_tile(self.gpu, widths, self.group if self._one_token else 64)]
+        if key_tile is tiles.key_tile and (quick := tiles.quick_tile(key_tiles[0], self.gpu, widths)):
+            key_tiles.append(quick)
         self._splits = [Tiled(self.split_kernel, tile, self.constants, device) for tile in key_tiles]
         query_tile = (
             key_tiles[0] if self._one_token else tiles.query_tile(self.gpu, widths, options.get("narrow", False))
         )
         self._unsplit = Tiled(schedules.by_queries, query_tile, self.constants, device)
-        merge = constants(**result, merge_parts=_MERGE_TILE // self._v_tile)
-        self._merge = {"C": merge, "launch_pdl": self.gpu.overlaps_launches}
+        self._merge = Merge(device, result)
 
     def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
@@ -121,11 +122,11 @@ class Plan:
 
     def _splits_pay(self, batch: int, tokens: int, rows: int, keys: int) -> bool:
         """Requests that fit one tile are bound by reading keys; a few longer ones would leave SMs idle."""
-        tile = self._splits[-1].choice[0]
+        tile = self._splits[0].choice[0]
         if rows <= tile.rows:
             return True
         programs = cdiv(tokens * self.group, 128) * self.dims.kv_heads
-        return 2 * programs <= self.gpu.sm_count and keys >= batch * 4 * _SHORTEST_PART * tile.keys
+        return 2 * programs <= self.gpu.sm_count and keys >= batch * _LONG_PREFIX
 
     def _count_parts(self, programs: int, tile: tiles.Tile, batch: int, keys: int) -> int:
         """Into how many runs to cut the keys, if the card holds `programs` for each KV head and tile of rows."""
@@ -136,8 +137,8 @@ class Plan:
         return aligned if 16 * (parts - aligned) <= parts else parts
 
     def _run_split(self, problem: Arguments, out: Arguments, batch: int, rows: int, keys: int) -> bool:
-        split = self._splits[0 if rows <= self._splits[0].choice[0].rows else -1]
         kv_heads, device = self.dims.kv_heads, self.device
+        split = self._splits[-1 if keys * kv_heads < 64 * _FEW_TILES * self.gpu.sm_count else 0]
         if not split.programs:
             self._compile_split(split, problem, out)
 
@@ -148,14 +149,14 @@ class Plan:
             scratch = (empty(size, torch.float32, device), parts, rows)
             first = launch(split.kernel, (parts * lanes,), device, problem, *out, batch, *scratch, **options)
             if parts > 1:
-                launch(merge_splits, (min(batch, parts) * kv_heads * rows,), device, *out, *scratch, **self._merge)
+                self._merge.run(out, *scratch, batch)
             return first
 
         return split.fitted(attempt)
 
     def _compile_split(self, split: Tiled, problem: Arguments, out: Arguments) -> None:
         scratch = (torch.empty(0, dtype=torch.float32, device=self.device), 0, 0)
-        compile_ahead(merge_splits, self.device, *out, *scratch, **self._merge)
+        self._merge.compile(out, scratch[0])
         split.compile(problem, *out, 0, *scratch)
 
 

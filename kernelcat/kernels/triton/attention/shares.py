@@ -17,9 +17,9 @@ from kernelcat.kernels.triton.attention.splits import Scratch, store_partial, st
 
 # The default `C.start_cost`: starting a request (its queries, the first loads, its result) takes about as long as this
 # many tiles of keys. It may be 0 only if every request has a tile.
-START_COST = tl.constexpr(2)
+START_COST = tl.constexpr(1)
 # The default `C.shortest_part`: a part of fewer tiles would cost more to merge than it saves.
-SHORTEST_PART = tl.constexpr(4)
+SHORTEST_PART = tl.constexpr(2)
 
 
 class Run(NamedTuple):

@@ -66,7 +66,9 @@ def sweep(
     # Triton divides a loop's stages between the levels of its loads.
     STAGES: tl.constexpr = C.ahead * LEVELS + 1
     if C.one_loop or mask.table is not None:
-        for start in tl.range(lo, hi, C.keys, num_stages=STAGES, disable_licm=C.tight):
+        # A few new tokens are a single tile, and buffers for their masks would cost the SM one of its programs.
+        DEPTH: tl.constexpr = 1 if C.one_loop and LEVELS == 1 and mask.table is not None else STAGES
+        for start in tl.range(lo, hi, C.keys, num_stages=DEPTH, disable_licm=C.tight):
             state = _step(state, fixed, start, READ, CAUSAL, True, C)
     else:
         # The tiles that every row sees whole need no masks. One further loop takes the edges on both sides of them.

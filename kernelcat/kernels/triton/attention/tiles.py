@@ -96,3 +96,8 @@ def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     else:
         tile = Tile(16, 64, 2 if widths.values <= 128 else 4, 1)
     return _fitted(tile, gpu, widths)
+
+
+def quick_tile(tile: Tile, gpu: Gpu, widths: Widths) -> Tile | None:
+    """For a batch too small to fill the memory system: `tile` with more warps and loads, so that each step is short."""
+    return _fitted(Tile(16, 64, 4, 2), gpu, widths) if tile.warps < 4 else None

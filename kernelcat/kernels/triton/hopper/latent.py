@@ -13,7 +13,6 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelcat.kernels.triton.attention.output import Output
 from kernelcat.kernels.triton.attention.queries import Heads, row_starts, rows_at
-from kernelcat.kernels.triton.attention.ragged import Ragged, prefix_of
 from kernelcat.kernels.triton.attention.schedules import VARYING
 from kernelcat.kernels.triton.attention.scores import score
 from kernelcat.kernels.triton.attention.shares import Piece, Run, deliver, piece_of, record, take_run
@@ -54,45 +53,32 @@ def _new_latents(STAGES: tl.constexpr, ROWS: tl.constexpr, READERS: tl.constexpr
 
 
 @jit
-def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, live: tl.tensor) -> None:
+def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, live: tl.tensor) -> None:
     stage = pipes.await_room(ring.pipe, n)
     pipes.copy_rows(ring.left.index(stage), starts, live)
     pipes.copy_rows(ring.right.index(stage), starts + _HALF, live)
-    pipes.copy_rows(ring.tail.index(stage), starts + 2 * _HALF, live)
+    pipes.copy_rows(ring.tail.index(stage), tails, live)
     pipes.signal_copies(ring.pipe.filled.index(stage))
 
 
 @jit
-def _prefetch(starts: tl.tensor) -> None:
-    """Bring rows as far as L2 while both stages are still in use."""
-    LINES: tl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-    lines = (
-        gl.convert_layout(starts, gl.SliceLayout(1, LINES))[:, None]
-        + 64 * gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
-    )
-    text: tl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$1 + 128]; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(text, "=r,l", [lines], gl.int32, is_pure=False, pack=1)
-
-
-@jit
 def _load(
-    p: Ragged, run: Run, scratch: Scratch, batch: tl.tensor, queries: Latents, keys: Latents, C: tl.constexpr
+    p: tl.tuple, run: Run, scratch: Scratch, batch: tl.tensor, queries: Latents, keys: Latents, C: tl.constexpr
 ) -> None:
     n, request, start = 0, run.request, run.start
     while start < run.end:
         piece = piece_of(p, run, request, start, C)
-        origin, length, _oldest = prefix_of(p, request, request >= 0)
+        slots, length = C.listed(p, request)
         j = piece.first_tile * C.keys + gl.arange(0, C.keys, COPY_ROWS)
-        ahead = gl.load(p.cached.slots + origin + j, j < length, 0)
+        ahead = gl.load(slots + j, j < length, -1)
         rows = rows_at(request, 1, run.kv_head, run.first_row, gl.arange(0, 64, COPY_ROWS), C)
-        _gather(queries, request - run.request, row_starts(p.q, rows.q_row, rows.head), rows.live)
+        q_starts, q_tails = C.query_rows(p, rows)
+        _gather(queries, request - run.request, q_starts, q_tails, rows.live)
         for _tile in range(piece.first_tile, piece.last_tile):
-            starts, live = row_starts(p.cached.k, ahead.to(gl.int32), run.kv_head), j < length
+            starts, live = row_starts(p.cached.k, ahead.to(gl.int32), run.kv_head), ahead >= 0
             j += C.keys
-            ahead = gl.load(p.cached.slots + origin + j, j < length, 0)
-            if C.prefetch:
-                _prefetch(starts)
-            _gather(keys, n, starts, live)
+            ahead = gl.load(slots + j, j < length, -1)
+            _gather(keys, n, starts, starts + 2 * _HALF, live)
             n += 1
         record(scratch, run, request, piece, batch, C)
         request, start = request + 1, piece.stop
@@ -100,7 +86,7 @@ def _load(
 
 @jit
 def _finish(
-    p: Ragged,
+    p: tl.tuple,
     output: Output,
     scratch: Scratch,
     run: Run,
@@ -126,7 +112,7 @@ def _finish(
 
 @jit
 def _lead(
-    p: Ragged,
+    p: tl.tuple,
     output: Output,
     scratch: Scratch,
     run: Run,
@@ -140,15 +126,17 @@ def _lead(
     n, sent, request, start = 0, 0, run.request, run.start
     while start < run.end:
         piece = piece_of(p, run, request, start, C)
-        _origin, length, _oldest = prefix_of(p, request, request >= 0)
+        slots, length = C.listed(p, request)
         rows = rows_at(request, 1, run.kv_head, run.first_row, lane, C)
         top = gl.full([64], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
         mass, acc = gl.zeros_like(top), gl.zeros([64, _HALF], gl.float32, _VALUES)
         pipes.await_tile(queries.pipe, request - run.request)
         for tile in range(piece.first_tile, piece.last_tile):
+            present = column < length - tile * C.keys
+            if C.fillers:
+                present = gl.load(slots + tile * C.keys + column, present, -1) >= 0
             stage = pipes.await_tile(keys.pipe, n)
-            if C.fence:
-                fence_async_shared()
+            fence_async_shared()
             dots = gl.zeros([64, C.keys], gl.float32, SCORES)
             for part in gl.static_range(3):
                 k = keys[part].index(stage).permute((1, 0))
@@ -157,9 +145,7 @@ def _lead(
             s, factor = score(
                 dots, (mass * 0 + 1) * p.cached_scale, p.scoring, rows, lane * 0 + length - 1, column, None, C
             )
-            s, shrink, top, mass = weigh(
-                top, mass, gl.where((column < length - tile * C.keys)[None, :], s, NEG_INF), factor
-            )
+            s, shrink, top, mass = weigh(top, mass, gl.where(present[None, :], s, NEG_INF), factor)
             weights = s.to(keys.left.dtype)
 
             pipes.await_room(relay.pipe, sent)
@@ -188,7 +174,7 @@ def _lead(
 
 @jit
 def _follow(
-    p: Ragged,
+    p: tl.tuple,
     output: Output,
     scratch: Scratch,
     run: Run,
@@ -208,8 +194,7 @@ def _follow(
             v = keys[SIDE].index(pipes.await_tile(keys.pipe, n))
             pipes.await_tile(relay.pipe, received)
             shrink = relay.numbers.index(0).load(ROWS)[:, None]
-            if C.fence:
-                fence_async_shared()
+            fence_async_shared()
             low_later = warpgroup_mma(relay.weights, v.slice(0, 128, dim=1), low * shrink, is_async=True)
             high_later = warpgroup_mma(relay.weights, v.slice(128, 128, dim=1), high * shrink, is_async=True)
             low, high = warpgroup_mma_wait(0, [low_later, high_later])
@@ -226,7 +211,7 @@ def _follow(
 
 @jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
 def latent_decode(
-    p: Ragged,
+    p: tl.tuple,
     o: Heads,
     sinks: tl.tensor,
     lse: tl.tensor,

@@ -44,7 +44,9 @@ def new_pipe(STAGES: tl.constexpr, FILLERS: tl.constexpr, DRAINERS: tl.constexpr
 
 @jit
 def new_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], SWIZZLED)
+    return gl.allocate_shared_memory(
+        DTYPE, [COUNT, ROWS, WIDTH], SWIZZLED if WIDTH >= 64 else gl.NVMMASharedLayout(64, 16, rank=2)
+    )
 
 
 @jit
@@ -100,3 +102,11 @@ def signal_copies(barrier: tl.tensor) -> None:
 def pinned(value: tl.tensor) -> tl.tensor:
     """`value`, but not before this point: the compiler would otherwise run a branch that uses it on every pass."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
+
+
+class Ring(NamedTuple):
+    """Tiles as a main part and a tail. Without a tail, `tail` repeats `main`."""
+
+    main: tl.tensor
+    tail: tl.tensor
+    pipe: Pipe

@@ -5,10 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention import context, decode, extend
 from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Plan
+from kernelcat.kernels.triton.attention.queries import Rows, row_starts
+from kernelcat.kernels.triton.attention.ragged import Ragged, prefix_of
 from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.hopper.dialect import TensorDescriptor
 from kernelcat.kernels.triton.hopper.latent import latent_decode
@@ -17,25 +21,16 @@ from kernelcat.kernels.triton.hopper.prefill import prefill
 from kernelcat.kernels.triton.launch import compile_ahead, constants, launch
 
 
-def _aligned(*tensors: Tensor) -> bool:
+def aligned(*tensors: Tensor) -> bool:
     """Asynchronous copies move 16 bytes. Strides are the specs' concern, but addresses change from call to call."""
     return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
 
-def prefill_tile(dims: Dims) -> dict[str, Any]:
-    keys = 64 if dims.v_dim > 128 else 128
-    return dict(
-        rows=128,
-        keys=keys,
-        stages=2,
-        registers=216,
-        order=1,
-        q_in_registers=False,
-        tma=True,
-        fence=True,
-        split_block=True,
-        wide_store=False,
-    )
+def prefill_tile(dims: Dims, narrow: bool) -> dict[str, int]:
+    if narrow and dims.head_dim <= 128:
+        # A window wastes less of a short tile, and a third warpgroup hides the frequent starts and ends.
+        return {"rows": 192, "keys": 32, "stages": 6}
+    return {"rows": 128, "keys": 64 if dims.v_dim > 128 else 128, "stages": 4 if dims.head_dim == 64 else 2}
 
 
 class PrefillPlan(Plan):
@@ -43,12 +38,12 @@ class PrefillPlan(Plan):
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         super().__init__(device, dims, options)
-        self._tile = prefill_tile(dims)
+        self._tile = prefill_tile(dims, self.constants.get("narrow", False))
         self._prefill = {"C": constants(**self.constants, **self._tile), "num_warps": 4}
 
     def _suits(self, p: Any) -> bool:
         keys = (p.fresh,) if p.cached is None else (p.fresh, p.cached)
-        return _aligned(p.q.base, *(side.base for pair in keys for side in (pair.k, pair.v)))
+        return aligned(p.q.base, *(side.base for pair in keys for side in (pair.k, pair.v)))
 
     def _map(self, tensor: Tensor, width: int) -> Any:
         (rows, heads, dim), (row_stride, head_stride, _) = tensor.shape, tensor.stride()
@@ -89,7 +84,23 @@ class PrefillPlan(Plan):
             super().compile_unsplit(problem, out)
 
 
-LATENT = dict(prefetch=False, fence=True, three=False)
+LATENT = dict(three=False, lanes=8, nkeys=64)
+
+
+def latent_tile(*_: Any) -> Tile:
+    return Tile(64, LATENT["nkeys"], 4, 128 // LATENT["nkeys"] - 1, resident=1)
+
+
+@triton.jit
+def _listed(p: Ragged, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    origin, length, _oldest = prefix_of(p, request, request >= 0)
+    return p.cached.slots + origin, length
+
+
+@triton.jit
+def _query_rows(p: Ragged, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    starts = row_starts(p.q, rows.q_row, rows.head)
+    return starts, starts + 512
 
 
 class LatentPlan(Plan):
@@ -97,10 +108,11 @@ class LatentPlan(Plan):
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         self._portable = Plan(device, dims, dict(options))
-        super().__init__(device, dims, options | LATENT | {"key_tile": lambda *_: Tile(64, 64, 4, 1, resident=1)})
+        hooks = {"listed": _listed, "query_rows": _query_rows, "fillers": False}
+        super().__init__(device, dims, options | LATENT | hooks | {"key_tile": latent_tile})
 
     def run(self, problem: Any, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
-        suits = self.dims.shared_kv and _aligned(problem.q.base, problem.cached.k.base)
+        suits = self.dims.shared_kv and aligned(problem.q.base, problem.cached.k.base)
         Plan.run(self if suits else self._portable, problem, out, batch, tokens, longest, keys)
 
 

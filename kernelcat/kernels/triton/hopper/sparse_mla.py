@@ -1,0 +1,70 @@
+"""Sparse MLA on the Hopper MLA kernel. Each token is a request, whose list of rows may hold fillers anywhere."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention.keys import Keys
+from kernelcat.kernels.triton.attention.plan import Dims, Plan, destination, heads, plan_for
+from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
+from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.hopper import plans
+from kernelcat.kernels.triton.hopper.latent import latent_decode
+from kernelcat.kernels.triton.sparse import mla
+from kernelcat.kernels.triton.sparse.common import SPLITTING, coded, decoded
+
+
+class Lists(NamedTuple):
+    q: Heads
+    q_tail: Heads
+    cached: Keys
+    row_stride_code: tl.tensor
+    entries_code: tl.tensor
+    cached_scale: tl.tensor
+    v_scale: tl.tensor = 1.0
+    scoring: Scoring = Scoring()
+
+
+class _ListsPlan(Plan):
+    split_kernel = latent_decode
+
+
+@triton.jit
+def _listed(p: Lists, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return p.cached.slots + request.to(tl.int64) * decoded(p.row_stride_code), decoded(p.entries_code)
+
+
+@triton.jit
+def _query_rows(p: Lists, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    return row_starts(p.q, rows.q_row, rows.head), row_starts(p.q_tail, rows.q_row, rows.head)
+
+
+def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512) -> Tensor:
+    if not plans.aligned(q_nope, q_rope, kv):
+        return mla.sparse_mla(q_nope, q_rope, kv, indices, sm_scale, d_v)
+    (tokens, query_heads, _), entries, rows = q_nope.shape, indices.shape[-1], heads(kv)
+    counts = coded(indices.stride(0)), coded(entries)
+    problem = Lists(heads(q_nope), heads(q_rope), Keys(rows, rows, indices), *counts, float(sm_scale))
+    kind: Any = _ListsPlan
+    plan = plan_for(
+        kv.device,
+        Dims(query_heads, 1, 576, 512, 2, 2, shared_kv=True),
+        mla,
+        kind=kind,
+        one_token=True,
+        positive_scale=bool(sm_scale > 0),
+        key_tile=plans.latent_tile,
+        listed=_listed,
+        query_rows=_query_rows,
+        fillers=True,
+        **plans.LATENT,
+        **SPLITTING,
+    )
+    out = torch.empty(tokens, query_heads, 512, dtype=torch.bfloat16, device=kv.device)
+    plan.run(problem, destination(out), tokens, tokens, 1, tokens * entries)
+    return out[None]
