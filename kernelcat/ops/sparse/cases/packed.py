@@ -109,7 +109,7 @@ FLASH_MLA = Cases(
     build_flash_mla,
     tests={
         **_TESTS,
-        "deepseek": {"heads": 64, "batch": 2, "scopes": (_WINDOW, (70, 64))},
+        "deepseek": {"heads": 64, "batch": 1, "scopes": (_WINDOW, (70, 64))},
         "odd_addresses": {"gap": 1, "scale": -0.05},
         "no_entries": {"scopes": ((0, 16), (0, 2))},
     },

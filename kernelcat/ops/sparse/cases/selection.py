@@ -73,7 +73,7 @@ def build_decode(
 
 def build_prefill(
     make: Inputs,
-    requests: Sequence[tuple[int, int]] = ((150, 9), (7, 0), (0, 70)),
+    requests: Sequence[tuple[int, int]] = ((156, 7), (7, 0), (0, 3), (60, 8)),
     block_size: int = 16,
     every: int = 1,
     layout: bool = True,
@@ -184,7 +184,7 @@ PREFILL = Cases(
     build_prefill,
     tests={
         **_TESTS,
-        "minimax": {**_M3, "requests": ((2150, 40),)},
+        "minimax": {**_M3, "requests": ((2160, 34),)},
         "no_layout": {"layout": False, "every": 3, "values": True, "sink": True, "score_type": "lse", "v_dim": 48},
         "few_tokens_long_context": {"requests": ((1200, 3),), "values": True, "sink": True},
         "no_requests": {"requests": (), "layout": False, "values": True},
