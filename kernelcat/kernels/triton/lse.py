@@ -48,9 +48,9 @@ def merge_two(a: tl.tensor, a_lse: tl.tensor, b: tl.tensor, b_lse: tl.tensor) ->
 
 
 @triton.jit
-def merge_many(outputs: tl.tensor, lses: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Merge the parts `[N, rows, D]`, with LSEs `[N, rows]`, over their first axis."""
-    top = pivot(tl.max(lses, 0))
-    masses = tl.exp(lses - top[None, :])
-    total = tl.sum(masses, 0)
-    return tl.sum(weighted(outputs, lses, masses * reciprocal(total)[None, :]), 0), top + tl.log(total)
+def merge_rows(outputs: tl.tensor, lses: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Merge the parts `[N, D]` of one query, with LSEs `[N]`, into `[1, D]` and `[1]`."""
+    top = pivot(tl.max(lses, 0, keep_dims=True))
+    masses = tl.exp(lses - top)
+    total = tl.sum(masses, 0, keep_dims=True)
+    return tl.sum(weighted(outputs, lses, masses * reciprocal(total)), 0, keep_dims=True), top + tl.log(total)

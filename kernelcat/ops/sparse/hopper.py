@@ -16,6 +16,7 @@ register_hopper(
     description="Warp-specialised Gluon: 64 heads share one read of each listed row",
     can_use=(
         Rule("d_v 512 and R 64", lambda a: (a.d_v, a.q_rope.shape[2]) == (512, 64)),
+        Rule("more than 16 heads, below which the portable kernel is faster", lambda a: a.q_nope.shape[1] > 16),
         aligned_strides("q_nope", "q_rope", "kv"),
         Rule("dense lists", lambda a: a.indices.stride(-1) == 1),
         addressable("kv"),

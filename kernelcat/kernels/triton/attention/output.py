@@ -28,7 +28,7 @@ def with_sinks(
     output: Output, rows: Rows, values: tl.tensor, lse: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     if output.sinks is not None:
-        sinks = tl.load(output.sinks + rows.head, rows.live, 0.0).to(tl.float32)
+        sinks = tl.load(output.sinks + rows.head).to(tl.float32)
         # A sink of +inf takes all the weight, but would give inf - inf.
         sinks = tl.where(sinks > _LARGEST, _LARGEST, sinks)
         values, total = merge_two(values, lse, 0.0, sinks)

@@ -16,10 +16,10 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from kernelcat.kernels.triton.attention.output import Output, write
-from kernelcat.kernels.triton.attention.queries import Heads, Rows, rows_at
+from kernelcat.kernels.triton.attention.queries import Heads, Rows, load_rows, rows_of
 from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
-from kernelcat.kernels.triton.lse import NEG_INF, merge_many, merge_two
+from kernelcat.kernels.triton.launch import compile_ahead, constants, launch
+from kernelcat.kernels.triton.lse import NEG_INF, merge_rows, merge_two
 
 
 class Scratch(NamedTuple):
@@ -100,34 +100,29 @@ def merge_splits(
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """One program for each record, `C.merge_rows` of its rows over all KV heads, and `C.merge_width` columns."""
+    """One program for each record, KV head, row and block of `C.merge_width` columns."""
     scratch = Scratch(buffer, parts, rows)
     BLOCKS: tl.constexpr = C.v_tile // C.merge_width
-    column, program = (
-        tl.program_id(0) % BLOCKS * C.merge_width + tl.arange(0, C.merge_width),
-        tl.program_id(0) // BLOCKS,
-    )
-    groups = tl.cdiv(C.kv_heads * rows, C.merge_rows)
-    record, lane = _record(scratch, program // groups, C), program % groups * C.merge_rows + tl.arange(0, C.merge_rows)
-    kv_head, row = lane // rows, lane % rows
+    first_column, program = tl.program_id(0) % BLOCKS * C.merge_width, tl.program_id(0) // BLOCKS
+    row, lane = program % rows, program // rows
+    kv_head, record = lane % C.kv_heads, _record(scratch, lane // C.kv_heads, C)
     if C.overlap:
         gdc_wait()
     first_part, count = tl.load(record), tl.load(record + 1)
     first_row, tokens = tl.load(record + 2), tl.load(record + 3)
-    if count > 1:
-        place = rows_at(first_row, tl.where(kv_head < C.kv_heads, tokens, 0), kv_head, count * 0, row, C)
-        values, total = (
-            tl.zeros([C.merge_rows, C.merge_width], tl.float32),
-            tl.full([C.merge_rows], NEG_INF, tl.float32),
-        )
+    if (count > 1) & (row < tokens * C.group):
+        values, total = tl.zeros([1, C.merge_width], tl.float32), tl.full([1], NEG_INF, tl.float32)
         for start in range(0, count, C.merge_parts):
-            index = (start + tl.arange(0, C.merge_parts))[:, None]
-            outputs, lses = _places(scratch, first_part + index, index == 0, kv_head[None, :], row[None, :], C)
-            live = (index < count) & place.live[None, :]
-            block = tl.load(outputs[:, :, None] + column[None, None, :], live[:, :, None], 0.0)
-            more, more_lse = merge_many(block, tl.load(lses, live, NEG_INF))
+            index = start + tl.arange(0, C.merge_parts)
+            outputs, lses = _places(scratch, first_part + index, index == 0, kv_head, row, C)
+            block = load_rows(outputs + first_column, index < count, C.merge_width, C.merge_width)
+            more, more_lse = merge_rows(block, tl.load(lses, index < count, NEG_INF))
             values, total = merge_two(values, total, more, more_lse)
-        write(Output(o, sinks, lse, lse_row_stride, lse_head_stride), place, column, values, total, C)
+        output, column = (
+            Output(o, sinks, lse, lse_row_stride, lse_head_stride),
+            first_column + tl.arange(0, C.merge_width),
+        )
+        write(output, rows_of(first_row, tokens, kv_head, row, 1, C), column, values, total, C)
 
 
 class Merge:
@@ -135,24 +130,21 @@ class Merge:
 
     def __init__(self, device: torch.device, fixed: dict[str, Any]) -> None:
         self._device, self._kv_heads, self._sm_count = device, fixed["kv_heads"], gpu_of(device).sm_count
-        width = min(fixed["v_tile"], 128)
-        self._blocks, self._wide_rows = fixed["v_tile"] // width, 512 // width
 
-        def options(parts: int, rows: int) -> dict[str, Any]:
-            shape = {"merge_parts": parts, "merge_rows": rows, "merge_width": width}
-            return {"C": constants(**fixed, **shape), "launch_pdl": fixed["overlap"]}
+        def shape(elements: int, widest: int, warps: int) -> tuple[int, dict[str, Any]]:
+            width = min(fixed["v_tile"], widest)
+            block = constants(**fixed, merge_parts=elements // width, merge_width=width)
+            return fixed["v_tile"] // width, {"C": block, "num_warps": warps, "launch_pdl": fixed["overlap"]}
 
-        # Few rows in many parts are read in one step. Many rows would then take too many programs.
-        self._deep, self._wide = options(32, 1), options(8, self._wide_rows)
+        # The deep shape reads many parts in one step. With many rows, the card holds more programs of one warp.
+        self._deep, self._shallow = shape(4096, 128, 4), shape(1024, 256, 1)
 
     def run(self, out: tuple[Any, ...], buffer: Tensor, parts: int, rows: int, batch: int) -> None:
-        lanes, blocks = self._kv_heads * rows, min(batch, parts) * self._blocks
-        if lanes * blocks <= 4 * self._sm_count or parts > 16 * batch:
-            programs, options = lanes * blocks, self._deep
-        else:
-            programs, options = cdiv(lanes, self._wide_rows) * blocks, self._wide
-        launch(merge_splits, (programs,), self._device, *out, buffer, parts, rows, **options)
+        count = min(batch, parts) * self._kv_heads * rows
+        deep = count * self._deep[0] <= 16 * self._sm_count or parts > 16 * batch
+        blocks, options = self._deep if deep else self._shallow
+        launch(merge_splits, (count * blocks,), self._device, *out, buffer, parts, rows, **options)
 
     def compile(self, out: tuple[Any, ...], buffer: Tensor) -> None:
-        for options in (self._deep, self._wide):
+        for _, options in (self._deep, self._shallow):
             compile_ahead(merge_splits, self._device, *out, buffer, 0, 0, **options)

@@ -2,6 +2,11 @@
 
 A result of 64 by 512 is more than one warpgroup's registers hold. So the leader forms the scores and the left half,
 and passes its weights through shared memory to a follower, which forms the right half. A third warpgroup gathers.
+The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores, and
+prefetching into L2 are all slower.
+
+An op supplies `C.listed(p, request) -> (slots, length)` and `C.query_rows(p, rows) -> (starts, starts of the tails)`.
+With `C.fillers`, negative slots are skipped.
 """
 
 from __future__ import annotations
@@ -111,6 +116,11 @@ def _finish(
 
 
 @jit
+def _start_dots(q: tl.tensor, k: tl.tensor, stage: tl.tensor, dots: tl.tensor, ADD: tl.constexpr) -> tl.tensor:
+    return warpgroup_mma(q.index(0), k.index(stage).permute((1, 0)), dots, use_acc=ADD, is_async=True)
+
+
+@jit
 def _lead(
     p: tl.tuple,
     output: Output,
@@ -138,9 +148,9 @@ def _lead(
             stage = pipes.await_tile(keys.pipe, n)
             fence_async_shared()
             dots = gl.zeros([64, C.keys], gl.float32, SCORES)
-            for part in gl.static_range(3):
-                k = keys[part].index(stage).permute((1, 0))
-                dots = warpgroup_mma(queries[part].index(0), k, dots, use_acc=part > 0, is_async=True)
+            dots = _start_dots(queries.left, keys.left, stage, dots, False)
+            dots = _start_dots(queries.right, keys.right, stage, dots, True)
+            dots = _start_dots(queries.tail, keys.tail, stage, dots, True)
             dots = warpgroup_mma_wait(0, [dots])
             s, factor = score(
                 dots, (mass * 0 + 1) * p.cached_scale, p.scoring, rows, lane * 0 + length - 1, column, None, C
@@ -154,12 +164,10 @@ def _lead(
             fence_async_shared()
             pipes.signal(relay.pipe.filled.index(0))
 
-            if not C.three:
-                acc = acc * gl.convert_layout(shrink, _VALUE_ROWS, assert_trivial=True)[:, None]
-                acc = warpgroup_mma(
-                    gl.convert_layout(weights, gl.DotOperandLayout(0, _VALUES, 2)), keys.left.index(stage), acc
-                )
-                pipes.release(keys.pipe, n)
+            acc = acc * gl.convert_layout(shrink, _VALUE_ROWS, assert_trivial=True)[:, None]
+            operand = gl.convert_layout(weights, gl.DotOperandLayout(0, _VALUES, 2))
+            acc = warpgroup_mma(operand, keys.left.index(stage), acc)
+            pipes.release(keys.pipe, n)
             n, sent = n + 1, sent + 1
         pipes.release(queries.pipe, request - run.request)
         pipes.await_room(relay.pipe, sent)
@@ -167,45 +175,31 @@ def _lead(
         relay.numbers.index(1).store(mass)
         pipes.signal(relay.pipe.filled.index(0))
         state = State(acc, gl.convert_layout(top, _VALUE_ROWS), gl.convert_layout(mass, _VALUE_ROWS))
-        if not C.three:
-            _finish(p, output, scratch, run, piece, state, 0, C)
+        _finish(p, output, scratch, run, piece, state, 0, C)
         sent, request, start = sent + 1, request + 1, piece.stop
 
 
 @jit
 def _follow(
-    p: tl.tuple,
-    output: Output,
-    scratch: Scratch,
-    run: Run,
-    keys: Latents,
-    relay: Relay,
-    SIDE: tl.constexpr,
-    C: tl.constexpr,
+    p: tl.tuple, output: Output, scratch: Scratch, run: Run, keys: Latents, relay: Relay, C: tl.constexpr
 ) -> None:
-    # Two products of 128 columns: with four warpgroups, ptxas allows no instruction more than 128 registers.
-    VALUES: tl.constexpr = product_layout(128)
-    ROWS: tl.constexpr = gl.SliceLayout(1, VALUES)
     n, received, request, start = 0, 0, run.request, run.start
     while start < run.end:
         piece = piece_of(p, run, request, start, C)
-        low, high = gl.zeros([64, 128], gl.float32, VALUES), gl.zeros([64, 128], gl.float32, VALUES)
+        acc = gl.zeros([64, _HALF], gl.float32, _VALUES)
         for _tile in range(piece.first_tile, piece.last_tile):
-            v = keys[SIDE].index(pipes.await_tile(keys.pipe, n))
+            stage = pipes.await_tile(keys.pipe, n)
             pipes.await_tile(relay.pipe, received)
-            shrink = relay.numbers.index(0).load(ROWS)[:, None]
+            acc = acc * relay.numbers.index(0).load(_VALUE_ROWS)[:, None]
             fence_async_shared()
-            low_later = warpgroup_mma(relay.weights, v.slice(0, 128, dim=1), low * shrink, is_async=True)
-            high_later = warpgroup_mma(relay.weights, v.slice(128, 128, dim=1), high * shrink, is_async=True)
-            low, high = warpgroup_mma_wait(0, [low_later, high_later])
+            acc = warpgroup_mma(relay.weights, keys.right.index(stage), acc)
             pipes.release(keys.pipe, n)
             pipes.release(relay.pipe, received)
             n, received = n + 1, received + 1
         pipes.await_tile(relay.pipe, received)
-        top, mass = relay.numbers.index(0).load(ROWS), relay.numbers.index(1).load(ROWS)
+        state = State(acc, relay.numbers.index(0).load(_VALUE_ROWS), relay.numbers.index(1).load(_VALUE_ROWS))
         pipes.release(relay.pipe, received)
-        _finish(p, output, scratch, run, piece, State(low, top, mass), SIDE * _HALF, C)
-        _finish(p, output, scratch, run, piece, State(high, top, mass), SIDE * _HALF + 128, C)
+        _finish(p, output, scratch, run, piece, state, _HALF, C)
         received, request, start = received + 1, request + 1, piece.stop
 
 
@@ -229,27 +223,15 @@ def latent_decode(
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     run = take_run(p, batch, scratch, gl.arange(0, 256, _SCAN), C)
-    queries, keys = _new_latents(1, 64, 1, DTYPE), _new_latents(C.ahead + 1, C.keys, 2, DTYPE)
+    queries, keys = _new_latents(1, 64, 1, DTYPE), _new_latents(2, C.keys, 2, DTYPE)
     numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    relay = Relay(pipes.new_tiles(1, 64, C.keys, DTYPE).index(0), numbers, pipes.new_pipe(1, 1, 2 if C.three else 1))
-    if C.three:
-        gl.warp_specialize(
-            [
-                (_lead, (p, output, scratch, run, queries, keys, relay, C)),
-                (_follow, (p, output, scratch, run, keys, relay, 0, C)),
-                (_follow, (p, output, scratch, run, keys, relay, 1, C)),
-                (_load, (p, run, scratch, batch, queries, keys, C)),
-            ],
-            [4, 4, 4],
-            [168, 168, 72],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_lead, (p, output, scratch, run, queries, keys, relay, C)),
-                (_follow, (p, output, scratch, run, keys, relay, 1, C)),
-                (_load, (p, run, scratch, batch, queries, keys, C)),
-            ],
-            [4, 4],
-            [192, 80],
-        )
+    relay = Relay(pipes.new_tiles(1, 64, C.keys, DTYPE).index(0), numbers, pipes.new_pipe(1, 1, 1))
+    gl.warp_specialize(
+        [
+            (_lead, (p, output, scratch, run, queries, keys, relay, C)),
+            (_follow, (p, output, scratch, run, keys, relay, C)),
+            (_load, (p, run, scratch, batch, queries, keys, C)),
+        ],
+        [4, 4],
+        [192, 80],
+    )

@@ -44,9 +44,7 @@ def new_pipe(STAGES: tl.constexpr, FILLERS: tl.constexpr, DRAINERS: tl.constexpr
 
 @jit
 def new_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(
-        DTYPE, [COUNT, ROWS, WIDTH], SWIZZLED if WIDTH >= 64 else gl.NVMMASharedLayout(64, 16, rank=2)
-    )
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], SWIZZLED)
 
 
 @jit

@@ -38,7 +38,7 @@ class PrefillPlan(Plan):
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         super().__init__(device, dims, options)
-        self._tile = prefill_tile(dims, self.constants.get("narrow", False))
+        self._tile = prefill_tile(dims, bool(self.constants.get("narrow")))
         self._prefill = {"C": constants(**self.constants, **self._tile), "num_warps": 4}
 
     def _suits(self, p: Any) -> bool:
@@ -84,11 +84,8 @@ class PrefillPlan(Plan):
             super().compile_unsplit(problem, out)
 
 
-LATENT = dict(three=False, lanes=8, nkeys=64)
-
-
 def latent_tile(*_: Any) -> Tile:
-    return Tile(64, LATENT["nkeys"], 4, 128 // LATENT["nkeys"] - 1, resident=1)
+    return Tile(rows=64, keys=64, warps=4, ahead=1, resident=1)
 
 
 @triton.jit
@@ -109,7 +106,7 @@ class LatentPlan(Plan):
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         self._portable = Plan(device, dims, dict(options))
         hooks = {"listed": _listed, "query_rows": _query_rows, "fillers": False}
-        super().__init__(device, dims, options | LATENT | hooks | {"key_tile": latent_tile})
+        super().__init__(device, dims, options | hooks | {"key_tile": latent_tile})
 
     def run(self, problem: Any, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         suits = self.dims.shared_kv and aligned(problem.q.base, problem.cached.k.base)

@@ -3,9 +3,9 @@
 One warpgroup loads: it gathers queries and cached keys row by row, and hands whole tiles of new keys to TMA. The
 others each hold 64 rows of the tile and share its keys. While they finish one tile, the next one's loads are under way.
 
-At head dim 128 the card runs at its power limit, with the matrix units busy two thirds of the time, so only less work
-makes it faster. These do not: taking turns between the warpgroups, a third stage, a third multiplying warpgroup,
-queries in registers (7% slower) and gathering new keys instead of using TMA (15% slower).
+At head dim 128 the matrix units are busy two thirds of the time, and the card is already lowering its clock for power.
+None of these is faster: taking turns between the warpgroups, a third stage, a third multiplying warpgroup, queries in
+registers (7% slower), and gathering new keys instead of using TMA (15% slower).
 """
 
 from __future__ import annotations

@@ -79,7 +79,7 @@ def _per_value_row(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def _packed(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounded, two to a register. Carried round a loop as 16-bit values, they would be unpacked and packed again."""
     even, odd = gl.split(gl.reshape(weights, [64, weights.shape[1] // 2, 2]))
-    TEXT: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    TEXT: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(TEXT, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
 
 

@@ -62,7 +62,6 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
         listed=_listed,
         query_rows=_query_rows,
         fillers=True,
-        **plans.LATENT,
         **SPLITTING,
     )
     out = torch.empty(tokens, query_heads, 512, dtype=torch.bfloat16, device=kv.device)

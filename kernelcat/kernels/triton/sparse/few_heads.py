@@ -9,21 +9,20 @@ import torch
 from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Plan
 from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.launch import constants
 
 # Without the code for splitting, this fits an SM four times over instead of twice.
 _LEAN = Tile(16, 32, 4, 1, one_loop=True, resident=4, registers=128, tight=True)
 # With fewer rounds of programs than this, a partly filled last one loses what the lean tile gains.
 _ROUNDS = 3
-_MERGE_PARTS, _MERGE_WARPS = 32, 16
+# The tiles of a typical list of 2048 rows.
+_TILES = 32
 
 
 class _FewTokens(Plan):
-    """With SMs to spare, a program takes more warps, and the merge reads all of a token's parts at once."""
+    """With SMs to spare, a program takes more warps."""
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         super().__init__(device, dims, options | {"key_tile": lambda *_: Tile(16, 64, 8, 1, one_loop=True)})
-        self._merge |= {"C": constants(**self.constants, merge_parts=_MERGE_PARTS), "num_warps": _MERGE_WARPS}
 
     def compile_split(self, problem: Arguments, out: Arguments) -> None:
         self._compile_split(self._splits[0], problem, out)
@@ -50,7 +49,7 @@ class FewHeads(Plan):
             self._compiled = True
         if tokens >= _ROUNDS * _LEAN.resident * self.gpu.sm_count:
             self._many.run_unsplit(problem, out, batch, tokens)
-        elif tokens <= max(self.gpu.sm_count // _MERGE_PARTS, 1):
+        elif tokens <= max(self.gpu.sm_count // _TILES, 1):
             self._few.run(problem, out, batch, tokens, longest, keys)
         else:
             super().run(problem, out, batch, tokens, longest, keys)
