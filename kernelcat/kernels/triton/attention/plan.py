@@ -19,7 +19,7 @@ from kernelcat.kernels.triton.replay import empty
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
 # The shortest prefix whose keys are worth splitting when its queries fill several tiles.
-_LONG_PREFIX = 1024
+_LONG_PREFIX = 1536
 _START_COST, _SHORTEST_PART = shares.START_COST.value, shares.SHORTEST_PART.value
 
 Arguments = tuple[Any, ...]
@@ -93,11 +93,14 @@ class Plan:
         else:
             first = self.run_unsplit(problem, out, batch, tokens)
         if first:
-            # Other lengths need the other kernels. Compiling them now keeps that stall out of a running server.
-            for split in self._splits:
-                self._compile_split(split, problem, out)
-            if not self._one_token:
-                self.compile_unsplit(problem, out)
+            self.compile_all(problem, out)
+
+    def compile_all(self, problem: Arguments, out: Arguments) -> None:
+        """Other lengths need the other kernels. Compiling them now keeps that stall out of a running server."""
+        for split in self._splits:
+            self._compile_split(split, problem, out)
+        if not self._one_token:
+            self.compile_unsplit(problem, out)
 
     def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int) -> bool:
         """One program for each tile of queries, so a request's bits do not depend on the rest of the batch.

@@ -14,27 +14,13 @@ from kernelcat.kernels.triton.hardware import Gpu
 _LEAN = Tile(16, 32, 4, 1, one_loop=True, resident=4, registers=128, tight=True)
 # With fewer rounds of programs than this, a partly filled last one loses what the lean tile gains.
 _ROUNDS = 3
-# The tiles of a typical list of 2048 rows.
-_TILES = 32
-
-
-class _FewTokens(Plan):
-    """With SMs to spare, a program takes more warps."""
-
-    def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
-        super().__init__(device, dims, options | {"key_tile": lambda *_: Tile(16, 64, 8, 1, one_loop=True)})
-
-    def compile_split(self, problem: Arguments, out: Arguments) -> None:
-        self._compile_split(self._splits[0], problem, out)
 
 
 class FewHeads(Plan):
-    """Runs one of three kernels by the number of tokens. The first call compiles them all."""
+    """Gives large batches a leaner kernel that never splits a list. The first call compiles both."""
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
-        self._few = _FewTokens(device, dims, options)
         self._many = Plan(device, dims, options | {"key_tile": lambda *_: _LEAN})
-        self._compiled = False
         super().__init__(device, dims, options)
 
     @staticmethod
@@ -42,14 +28,11 @@ class FewHeads(Plan):
         return gpu.sm == 90 and dims.heads <= _LEAN.rows and dims.kv_bytes == 2
 
     def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
-        if tokens and not self._compiled:
-            self._few.compile_split(problem, out)
-            self._compile_split(self._splits[0], problem, out)
-            self._many.compile_unsplit(problem, out)
-            self._compiled = True
-        if tokens >= _ROUNDS * _LEAN.resident * self.gpu.sm_count:
-            self._many.run_unsplit(problem, out, batch, tokens)
-        elif tokens <= max(self.gpu.sm_count // _TILES, 1):
-            self._few.run(problem, out, batch, tokens, longest, keys)
-        else:
+        if tokens < _ROUNDS * _LEAN.resident * self.gpu.sm_count:
             super().run(problem, out, batch, tokens, longest, keys)
+        elif self._many.run_unsplit(problem, out, batch, tokens):
+            self.compile_all(problem, out)
+
+    def compile_all(self, problem: Arguments, out: Arguments) -> None:
+        super().compile_all(problem, out)
+        self._many.compile_unsplit(problem, out)
