@@ -70,6 +70,8 @@ def prepare(op: str, variant: str, call: dict[str, Any]) -> Prepared:
     if op == DECODE:
         return _decode(call, int(variant))
     function = sglang_loader.function(op, **_KERNEL_BEHIND.get(op, {}))
+    if hasattr(function, "cache_info"):  # time the work, not the lookup of a remembered result
+        function = function.__wrapped__
     if op == EXTEND:
         call = _extend_as_served(call)
     elif op in _KERNEL_BEHIND:

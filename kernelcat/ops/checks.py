@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Collection
 from typing import Any, NoReturn
 
+import numpy
 import torch
 
 from kernelcat.registry.op import Arguments
@@ -36,9 +38,12 @@ def _parse(shape: str) -> tuple[tuple[bool, str, int], ...]:
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > 0 and any(
-        n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    """Whether a step along one axis lands on an element of another, as in expanded tensors and overlapping rows."""
+    axes = sorted((step, n) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1)
+    if not axes or tensor.numel() == 0:
+        return False
+    pairs = itertools.combinations(axes, 2)
+    return axes[0][0] == 0 or any(far % near == 0 and far < near * n for (near, n), (far, _) in pairs)
 
 
 class Checker:
@@ -93,7 +98,7 @@ class Checker:
         if dense_rows and value.numel() and value.shape[-1] > 1 and value.stride(-1) != 1:
             fail(name, "stride 1 in the last axis", f"strides {value.stride()}")
         if written and _overlaps_itself(value):
-            fail(name, "a tensor that can be written", f"an expanded one, with strides {value.stride()}")
+            fail(name, "a tensor that can be written", f"one whose elements overlap, with strides {value.stride()}")
         return value
 
     def shape(self, name: str, tensor: torch.Tensor, shape: str) -> None:
@@ -130,7 +135,7 @@ class Checker:
 
     def flags(self, *names: str) -> None:
         for name in names:
-            if not isinstance(value := self.value(name), numbers.Integral) or value not in (0, 1):
+            if not isinstance(value := self.value(name), (numbers.Integral, numpy.bool_)) or value not in (0, 1):
                 fail(name, "True or False", _show(value))
 
     def groups(self, name: str, heads: str = "Hq", kv_heads: str = "Hkv") -> int:

@@ -86,6 +86,8 @@ class Host:
             if type(value) in _PLAIN or name in op.anywhere:
                 continue
             for path, tensor in self.tensors(name, value, op.attributes):
+                if path in op.anywhere:
+                    continue
                 if first is None:
                     first_path, first = path, tensor.device
                 elif tensor.device != first:

@@ -46,7 +46,7 @@ class Op:
         roles: for each tensor role that specs may restrict by dtype, the argument that stands for it. Without any,
             a spec's dtypes apply to each floating-point tensor, or to each tensor if there are none of those.
         attributes: what is read from arguments that are objects. Selection notices changes in these alone.
-        anywhere: tensor arguments that need not be on the device of the others.
+        anywhere: tensor arguments, or "argument.attribute", that need not be on the device of the others.
         grid: for ops that also take `op[grid](...)`, the grid that the arguments imply.
         reference_rules: conditions under which the reference can run.
         reference_graph_safe: whether the reference reads no device values on the host.
@@ -74,7 +74,12 @@ class Op:
             if isinstance(values := getattr(self, name), str):
                 raise TypeError(f"{self.name}: {name}: expected a sequence, got the string {values!r}")
             object.__setattr__(self, name, tuple(values))
-        for name in (*self.writes, *self.scratch, *self.roles.values(), *self.anywhere):
+        for name in (
+            *self.writes,
+            *self.scratch,
+            *self.roles.values(),
+            *(path.partition(".")[0] for path in self.anywhere),
+        ):
             if name not in self.signature.parameters:
                 raise ValueError(f"{self.name}: the reference has no argument {name!r}")
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -81,6 +82,25 @@ def test_a_query_without_keys_gives_zero(kernel, sink):
 def test_causality_anchors_bottom_right_and_a_window_shows_one_more_key(kernel, window, want):
     kernel(**(call := extend_call([0, 1, 2, 3], [4, 5], sliding_window_size=window)))
     assert_levels(call["o_extend"], want)
+
+
+@each_extend
+def test_numpy_scalars_mean_what_python_ones_do(kernel):
+    for skip, want in ((numpy.False_, [2, 2.5]), (numpy.True_, [4, 4.5])):
+        kernel(**(call := extend_call([0, 1, 2, 3], [4, 5], sliding_window_size=numpy.uint32(8), skip_prefix=skip)))
+        assert_levels(call["o_extend"], want)
+
+
+@each_extend
+def test_a_scale_too_small_for_float32_gives_equal_weights(kernel):
+    kernel(**(call := extend_call([0, 1, 2, 3], [4, 5], sm_scale=1e-46)))
+    assert_levels(call["o_extend"], [2, 2.5])
+
+
+@each_decode
+def test_an_infinite_sink_takes_all_the_weight(kernel):
+    kernel(**(call := decode_call([1, 2, 3], sinks=torch.full((1,), math.inf, device=DEVICE))))
+    assert_levels(call["o"], [0])
 
 
 @each_extend

@@ -1,5 +1,7 @@
 """What a server relies on: huge pools and batches, reused buffers, CUDA graphs and reproducible bits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -189,6 +191,26 @@ def test_repeated_launches_under_load_give_the_same_bits(op, name, size, output)
         kernel(**call)
         assert torch.equal(call[output], first)
     assert_matches_reference(op, call, output)
+
+
+def test_short_requests_beside_a_chunk_are_not_left_to_a_few_programs(monkeypatch):
+    from kernelcat.kernels.triton.attention import plan
+    from kernelcat.kernels.triton.hardware import Gpu
+
+    monkeypatch.setattr(plan, "gpu_of", lambda _: Gpu(90, 232448, 132))
+    llama = plan.Plan(torch.device(DEVICE), plan.Dims(32, 8, 128, 128, 2, 2), {"one_token": False})
+    assert llama._splits_pay(batch=1, tokens=192, rows=768, keys=8192)
+    assert not llama._splits_pay(batch=64, tokens=255, rows=768, keys=63 * 8192)
+
+
+@pytest.mark.gpu
+def test_a_threads_first_cuda_work_may_be_attention():
+    kernel, call = get_kernel("attention.context_attention_fwd"), case("context_attention_fwd", "long")
+    kernel(**call)
+    call["o"].fill_(torch.nan)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernel, **call).result()
+    assert_matches_reference("context_attention_fwd", call, "o")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

@@ -215,3 +215,14 @@ def test_offsets_past_32_bits():
     arena = call = None
     torch.cuda.empty_cache()
     assert found == {path: [] for path in PATHS}
+
+
+def test_one_positive_gate_does_not_undo_the_decay_of_the_others():
+    def build():
+        shape = {"tokens": 64, "heads": 1, "gates": (-30.0, -30.0), "l2norm": False, "key_std": 2.0}
+        call = case("chunk_gated_delta_rule", **shape, lengths=None)
+        call["g"][:, 0] = 1e-3
+        return call
+
+    call, kernel = build(), get_kernel("attention.chunk_gated_delta_rule", "triton")
+    assert faults("chunk_gated_delta_rule", call, kernel(**call), build()) == []

@@ -116,6 +116,13 @@ def test_every_spelling_gives_the_table_of_transformers(name):
         torch.testing.assert_close(build(spelling, **options), expected, rtol=0, atol=1e-6)
 
 
+def test_a_saved_gpt_j_config():
+    saved = {"model_type": "gptj", "n_embd": 4096, "n_head": 16, "n_positions": 8, "rotary": True, "rotary_dim": 64}
+    table = get_kernel("attention.build_rope_table")(saved)
+    assert table.shape == (8, 64)
+    assert table[1, 16].item() == pytest.approx(math.cos(10000**-0.5))
+
+
 def test_sections_of_a_multimodal_model_leave_its_table_plain():
     assert torch.equal(build(scaled(type="mrope", mrope_section=[8, 12, 12])), build(scaled()))
 

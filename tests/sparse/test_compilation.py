@@ -7,6 +7,7 @@ its cache key.
 import json
 from unittest import mock
 
+import pytest
 import triton
 
 from kernelcat import list_kernels
@@ -35,7 +36,7 @@ CALLS = {
 def compiled_after_each_call(op):
     keys, counts = set(), []
     triton.knobs.runtime.jit_cache_hook = lambda *, fn, key, **_: keys.add((fn.name, key)) or True
-    launcher = CATALOG.launcher(list_kernels(f"attention.{op}", "triton")[0])
+    launcher = CATALOG.launcher(next(s for s in list_kernels(f"attention.{op}", "triton") if s.name != "hopper"))
     # A kernel that was stopped never counts as launched, which is when the core compiles its other schedule.
     with compiling_for(Gpu(90, 232448, 132)), mock.patch.object(launch, "_is_new", return_value=True):
         for size in SIZES:
@@ -49,6 +50,20 @@ def test_only_the_first_call_compiles():
     assert finished.returncode == 0, finished.stderr
     counts = json.loads(finished.stdout)
     assert counts == {op: [max(counts[op][0], 1)] * len(SIZES) for op in CALLS}
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "sm"),
+    [
+        ("triton_sparse_mla_fwd", "tp1_4096_e4m3", "86"),
+        ("triton_sparse_attn_decode", "compressed_4x_32", "120"),
+        ("flash_prefill_with_topk_index", "8k", "86"),
+        ("chunk_gated_delta_rule", "L1", "86"),
+    ],
+)
+def test_the_largest_kernels_fit_a_card_with_99_kib(op, name, sm):
+    finished = python("-m", "tests.fit", op, "--case", name, "--sm", sm)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
 
 
 if __name__ == "__main__":

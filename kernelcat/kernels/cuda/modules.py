@@ -73,3 +73,7 @@ def load_rope(*_: Any, **__: Any) -> None:
 
 def load_page(*_: Any, **__: Any) -> None:
     load("cache", "page", "get_page_module")
+
+
+def load_norm(*_: Any, **__: Any) -> None:
+    load("norm", "norm", "get_norm_module")

@@ -38,7 +38,9 @@ def _as_pages(keys: Keys) -> tuple[tuple[Tensor, ...], Tensor]:
 
 def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     """The same scores. FlashInfer masks and takes the row maximum before it scales, which is right only above 0."""
-    return (q, float(scale)) if scale > 0 else (-q, -float(scale)) if scale < 0 else (torch.zeros_like(q), 1.0)
+    if abs(scale) < torch.finfo(torch.float32).tiny:
+        return torch.zeros_like(q), 1.0
+    return (q, float(scale)) if scale > 0 else (-q, -float(scale))
 
 
 def attend(

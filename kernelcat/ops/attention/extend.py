@@ -68,7 +68,7 @@ def extend_attention_fwd(
     """
     dtype = working_dtype(q_extend)
     scoring = Scoring(sm_scale or q_extend.shape[-1] ** -0.5, logit_cap, xai_temperature_len, score_mod, aux_tensors)
-    window = sliding_window_size if sliding_window_size > 0 else None
+    window = int(sliding_window_size) if sliding_window_size > 0 else None
     rows, lists = qo_indptr.tolist(), kv_indptr.tolist()
     for b in range(len(rows) - 1):
         new, cached = rows[b + 1] - rows[b], lists[b + 1] - lists[b]

@@ -83,7 +83,8 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, T
     """A sink is one more key for each head, with the score `sinks[h]` and the value 0."""
     if sinks is None:
         return out, lse
-    return merge_partials(torch.stack([out, torch.zeros_like(out)]), torch.stack([lse, sinks.to(lse).expand_as(lse)]))
+    scores = sinks.to(lse).clamp_max(torch.finfo(torch.float32).max)  # a merge would take +inf for an empty part
+    return merge_partials(torch.stack([out, torch.zeros_like(out)]), torch.stack([lse, scores.expand_as(lse)]))
 
 
 def gather(cache: Tensor, slots: Tensor, scale: float, dtype: torch.dtype) -> Tensor:

@@ -146,6 +146,7 @@ def _check_values(a: Arguments) -> None:
         check_range("cache_indices", a.cache_indices[live], None, len(a.caches) - 1)
         check_distinct("cache_indices", a.cache_indices[live])
         return
+    check_range("meta.q_lengths", meta.q_lengths[live], 0, None)
     spans = [span for span, used in zip(_spans(meta, len(a.q), False), live.tolist(), strict=True) if used]
     end = 0
     for first, stop in sorted((span.start, span.stop) for span in spans if span.start != span.stop):

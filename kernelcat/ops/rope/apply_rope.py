@@ -45,12 +45,18 @@ def _check(arguments: Arguments) -> None:
         fail("table", f"an even number of columns, at most the head dim {c['D']}", c["R"])
 
 
+def _check_values(a: Arguments) -> None:
+    check_positions("positions", a.positions, a.table)
+    if a.inplace and a.k is not None and a.k.numel() and a.q.numel() and a.k.data_ptr() == a.q.data_ptr():
+        fail("k", "memory of its own, to rotate in place", "that of q")
+
+
 APPLY_ROPE = register_op(
     Op(
         "attention.apply_rope",
         apply_rope,
         check=_check,
-        check_values=lambda a: check_positions("positions", a.positions, a.table),
+        check_values=_check_values,
         writes=("q", "k"),
         roles={"q": "q", "table": "table"},
         features=(

@@ -27,6 +27,7 @@ _SHARED = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "original
 # These say how a model uses its table, not what the table holds.
 _USAGE = (
     *("mrope_section", "mrope_interleaved", "interleaved", "rope_interleave", "rope_interleaved"),
+    "rotary",
     *("no_rope_layers", "no_rope_layer_interval", "llama_4_scaling_beta", "max_position_embeddings"),
 )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from kernelcat.ops.dtypes import FLOATS, HALVES
 from kernelcat.ops.rope.apply_rope import APPLY_ROPE
 from kernelcat.ops.rope.mla_fp8 import MLA_FP8
+from kernelcat.ops.rope.rms_normalize import RMS_NORMALIZE
 from kernelcat.ops.specs import register_flashinfer
 from kernelcat.registry.spec import Rule
 
@@ -42,6 +43,20 @@ register_flashinfer(
                 <= 65535 * a.qk_rope_head_dim
             ),
         ),
+    ),
+    graph_safe=True,
+)
+
+register_flashinfer(
+    RMS_NORMALIZE,
+    "norm:rms_normalize",
+    HALVES,
+    prepare="modules:load_norm",
+    description="FlashInfer's rmsnorm",
+    features=("weight",),
+    can_use=(
+        Rule("a weight in the dtype of x", lambda a: a.weight is None or a.weight.dtype == a.x.dtype),
+        Rule("fewer than 2^31 elements", lambda a: a.x.numel() < 2**31),
     ),
     graph_safe=True,
 )

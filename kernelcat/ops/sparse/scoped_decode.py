@@ -73,6 +73,7 @@ SCOPED_DECODE = register_op(
             Feature("second_scope", lambda a: a.extra_kv_scope is not None, {"extra_kv_scope": None}),
         ),
         attributes=(*_FIELDS, "blocked_k"),
+        anywhere=("kv_scope.blocked_k", "extra_kv_scope.blocked_k"),  # only its shape counts
         cases="kernelcat.ops.sparse.cases.packed:SCOPED_DECODE",
     )
 )

@@ -82,6 +82,7 @@ class Plan:
         )
         self._unsplit = Tiled(schedules.by_queries, query_tile, self.constants, device)
         self._merge = Merge(device, result)
+        self._has_run = False
 
     def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
@@ -92,8 +93,10 @@ class Plan:
             first = self._run_split(problem, out, batch, rows, keys)
         else:
             first = self.run_unsplit(problem, out, batch, tokens)
-        if first:
+        # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.
+        if first or not self._has_run:
             self.compile_all(problem, out)
+            self._has_run = True
 
     def compile_all(self, problem: Arguments, out: Arguments) -> None:
         """Other lengths need the other kernels. Compiling them now keeps that stall out of a running server."""
@@ -128,6 +131,9 @@ class Plan:
         tile = self._splits[0].choice[0]
         if rows <= tile.rows:
             return True
+        # Every request gets programs for as many rows as the longest, which short ones would leave idle.
+        if batch * rows > 2 * tokens * self.group:
+            return False
         programs = cdiv(tokens * self.group, 128) * self.dims.kv_heads
         return 2 * programs <= self.gpu.sm_count and keys >= batch * _LONG_PREFIX
 

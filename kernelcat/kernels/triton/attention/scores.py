@@ -67,4 +67,5 @@ def score(
             scoring.aux_len,
         )
         factor = ones
-    return s, factor * LOG2E
+    # A scale that underflows to 0 would turn a hidden key's -inf into NaN.
+    return s, tl.maximum(factor * LOG2E, 1e-37)

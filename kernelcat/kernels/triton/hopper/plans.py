@@ -53,6 +53,9 @@ class PrefillPlan(Plan):
     def _own_arguments(self, p: Any, queued: bool) -> Arguments:
         k, v, tail = p.fresh.k.base, p.fresh.v.base, self.constants["tail"]
         counter = (torch.zeros if queued else torch.empty)(1, dtype=torch.int32, device=self.device)
+        # Encoding a descriptor needs a CUDA context, which a new thread gets from its first call to the runtime.
+        if self.device.type == "cuda":
+            torch.cuda.is_current_stream_capturing()
         return (
             counter,
             int(queued),

@@ -141,10 +141,12 @@ def solve_chunks(
     tl.store(factors + DIAGONAL, remaining * rate)
     tl.store(factors + STATE_FACTOR, tl.exp2(total))
 
-    # D commutes with the products and the inversion. Applied before them it shrinks the entries; if a gate is
-    # positive it could take them out of fp16's range, so it is applied afterwards.
-    grows = tl.max(gate) > 0
-    before = _decay(tl.where(grows, 0.0, running)) * key_norm[None, :]
+    # D commutes with the products and the inversion. What shrinks the entries is applied before them. Positive gates
+    # could take them out of fp16's range, so their share is applied afterwards.
+    grows, growth = tl.max(gate) > 0, tl.zeros_like(running)
+    if grows:
+        growth = tl.cumsum(tl.maximum(gate, 0.0) * LOG2_E, 0)
+    before = _decay(running - growth) * key_norm[None, :]
     lower = tl.where(row[:, None] > row[None, :], overlaps * before * (rate * key_norm)[:, None], 0.0)
     scores = tl.dot(queries, tl.trans(keys)) * before
     largest = tl.maximum(tl.max(tl.abs(scores), 1), 1e-30)
@@ -152,7 +154,7 @@ def solve_chunks(
     inverse = _invert_unit_lower(lower)
     mixing = tl.dot(scores, inverse.to(tl.float16)) * (largest * query_norm)[:, None]
     if grows:
-        after = _decay(running)
+        after = _decay(growth)
         inverse, mixing = inverse * after, mixing * after
     matrices += program * (2 * CHUNK * CHUNK) + row[:, None] * CHUNK + row[None, :]
     tl.store(matrices, tl.where(row[:, None] > row[None, :], inverse * remaining[:, None] * rate[None, :], 0.0))

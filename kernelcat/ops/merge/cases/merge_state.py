@@ -74,6 +74,7 @@ CASES = Cases(
         Malformed("suffix_lse", lambda a: None),
         Malformed("output", lambda a: a.output[:2]),
         Malformed("output", lambda a: a.output[:1].expand_as(a.output)),
+        Malformed("output", lambda a: a.output.as_strided(a.output.shape, (256, 32, 1))),
         Malformed("output_lse", lambda a: a.output_lse.bfloat16()),
     ),
     tolerances={"output_lse": 1e-5, "return[1]": 1e-5},

@@ -65,6 +65,7 @@ CASES = Cases(
     },
     cost=cost,
     malformed=(
+        Malformed("k", lambda a: a.q, case="inplace", by_value=True),
         Malformed("q", lambda a: a.q.flatten(1)),
         Malformed("q", lambda a: a.q[:1].expand_as(a.q), case="inplace"),
         Malformed("k", lambda a: a.k[:3]),

@@ -33,6 +33,8 @@ CASES = Cases(
         "weight": {},
         "plain_odd_dim": {"weight_dtype": None, "head_dim": 75, "dtype": torch.float32},
         "squares_beyond_float16": {"dtype": torch.float16, "weight_dtype": torch.bfloat16, "std": 1e4},
+        "weight_like_x": {"weight_dtype": torch.bfloat16, "inner": (2,), "strided": True},
+        "plain_half": {"weight_dtype": None, "head_dim": 75, "dtype": torch.float16, "std": 1e4},
         "long_rows": {"tokens": 2, "head_dim": 20000},
         "merging_axes": {"tokens": 2, "inner": (3, 5)},
         "transposed": {"transposed": True},

@@ -60,9 +60,10 @@ CASES = Cases(
     tests={
         "fillers": {},
         "one_long_list": {"tokens": 1, "entries": 500},
-        "a_few_more_tokens": {"tokens": 6},
         "deepseek": {**_DEEPSEEK, "heads": 16},
         "two_tiles_of_heads": {**_DEEPSEEK, "heads": 72, "tokens": 1},
+        "many_heads_long_lists": {**_DEEPSEEK, "heads": 20, "tokens": 3, "entries": 330},
+        "many_heads_no_entries": {**_DEEPSEEK, "heads": 20, "entries": 0},
         "e4m3": {**_DEEPSEEK, "heads": 16, "dtype": _E4M3},
         "e4m3_many_heads": {**_DEEPSEEK, "heads": 40, "tokens": 1, "dtype": _E4M3},
         "e4m3_cache": {"kv_dtype": _E4M3, "v_dim": 54, "rotary_dim": 10},
