@@ -16,6 +16,7 @@ from triton.runtime import driver
 
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.machine_code import sound_options
 
 _MEMO_SIZE = 8192
 _compiled: dict[tuple[Any, ...], tuple[Callable[..., None], int, Any, tuple[Any, ...]]] = {}
@@ -108,6 +109,12 @@ def can_launch_directly(index: int) -> bool:
     return index == torch._C._cuda_getDevice() and not _runtime.launch_enter_hook.calls
 
 
+def _vetted(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    if device.type != "cuda" or INTERPRETED:
+        return options
+    return sound_options(functools.partial(kernel.run, *args, grid=(1,), warmup=True), options)
+
+
 def _is_new(compiled: Any) -> bool:
     new = compiled is not None and compiled not in _launched
     _launched.add(compiled)
@@ -129,13 +136,13 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
     if index is None or INTERPRETED or not can_launch_directly(index):
         recordings.pop(get_ident(), None)
         with _on(device):
-            return _is_new(kernel.run(*args, grid=grid, warmup=False, **options))
+            return _is_new(kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, options)))
     key = [kernel.fn, index, *options, *options.values()]
     lowered = _lower(args, key)
     known = _compiled.get(tuple(key))
     if known is None:
         recordings.pop(get_ident(), None)
-        compiled = kernel.run(*args, grid=grid, warmup=False, **options)
+        compiled = kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, options))
         trailing = tuple(options.get(p.name, p.default) for p in kernel.params[len(args) :])
         if len(_compiled) >= _MEMO_SIZE:
             _compiled.clear()
@@ -152,7 +159,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
 def compile_ahead(kernel: Any, device: torch.device, /, *args: Any, **options: Any) -> Any:
     """Compile and load what `launch` would run, so that a later call with other lengths does not have to."""
     with _on(device):
-        compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+        compiled = kernel.run(*args, grid=(1,), warmup=True, **_vetted(kernel, device, args, options))
         if compiled is not None and device.type == "cuda":
             compiled._init_handles()
     return compiled

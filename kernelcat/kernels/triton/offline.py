@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
-import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
@@ -20,6 +16,7 @@ from triton.runtime.errors import OutOfResources
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.attention.plan import plan_for
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.machine_code import inspect
 
 
 class Usage(NamedTuple):
@@ -30,10 +27,7 @@ class Usage(NamedTuple):
 
 
 def usage(kernel: Any) -> Usage:
-    with tempfile.TemporaryDirectory() as folder:
-        binary = Path(folder, "kernel.cubin")
-        binary.write_bytes(kernel.asm["cubin"])
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+    report = inspect(kernel.asm["cubin"], "-res-usage")
     counts = dict(re.findall(r"(REG|STACK):(\d+)", report))
     return Usage(kernel.name, kernel.metadata.shared, int(counts["REG"]), int(counts["STACK"]))
 

@@ -136,12 +136,13 @@ class Merge:
             block = constants(**fixed, merge_parts=elements // width, merge_width=width)
             return fixed["v_tile"] // width, {"C": block, "num_warps": warps, "launch_pdl": fixed["overlap"]}
 
-        # The deep shape reads many parts in one step. With many rows, the card holds more programs of one warp.
-        self._deep, self._shallow = shape(4096, 128, 4), shape(1024, 256, 1)
+        # The deep shape reads many parts in one step. The shallow one takes a whole row, with as few warps as it can.
+        self._deep = shape(4096, 128, 4)
+        self._shallow = shape(1024, 128, 1) if fixed["v_tile"] <= 128 else shape(4096, 512, 4)
 
     def run(self, out: tuple[Any, ...], buffer: Tensor, parts: int, rows: int, batch: int) -> None:
         count = min(batch, parts) * self._kv_heads * rows
-        deep = count * self._deep[0] <= 16 * self._sm_count or parts > 16 * batch
+        deep = parts > 16 * batch or (self._deep[0] == 1 and count <= 16 * self._sm_count)
         blocks, options = self._deep if deep else self._shallow
         launch(merge_splits, (count * blocks,), self._device, *out, buffer, parts, rows, **options)
 

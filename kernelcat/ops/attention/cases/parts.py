@@ -97,6 +97,7 @@ SCORE_TESTS: dict[str, dict[str, Any]] = {
     "group_of_7": {"heads": 14, "head_dim": 96},
     "no_groups": {"heads": 2, "head_dim": 72},
     "dims_192_128": {"head_dim": 192, "v_dim": 128},
+    "dims_64_32": {"v_dim": 32},
     "dim_1": {"head_dim": 1, "v_dim": 16},
     "dim_256": {"heads": 2, "kv_heads": 1, "head_dim": 256},
 }

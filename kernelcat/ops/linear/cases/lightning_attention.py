@@ -84,6 +84,7 @@ PREFILL = Cases(
         "three_segments": {"tokens": 513, "rates": (1e-7, 0.01), "tokens_first": True, "rate_axes": 4},
         "strong_decay": {"tokens": 70, "rates": (3.0, 200.0)},
         "one_token": {"tokens": 1},
+        "values_narrower_than_keys": {"tokens": 41, "head_dim": 64},
         "half_odd_dims": {"tokens": 260, "dtype": torch.float16, "heads": 1, "head_dim": 72, "v_dim": 20},
         "bfloat16_wide_keys": {"dtype": torch.bfloat16, "heads": 1, "head_dim": 256, "v_dim": 136},
         "model_dims": {**_MINIMAX_TP8, "tokens": 300, "heads": 1},

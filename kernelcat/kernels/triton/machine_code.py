@@ -1,0 +1,75 @@
+"""Detects a fault of the assembler in compiled Hopper kernels, and compiles round it.
+
+The ptxas that Triton 3.6 bundles (12.8) sometimes drops the instructions that set a wgmma descriptor, when a loop
+multiplies tiles of different swizzles. The kernel then runs, and multiplies by whatever the registers point at.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.runtime.cache import get_cache_manager
+
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z][\w.]*) ([^;]*);")
+# For swizzles of 128, 64 and 32 bytes.
+_HIGH_WORDS = ("0x40000040", "-0x7fffffe0", "-0x3ffffff0")
+_SOUND = "descriptors_checked_1"
+
+
+def inspect(cubin: bytes, *options: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.cubin")
+        binary.write_bytes(cubin)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *options, binary], text=True)
+
+
+def unset_descriptors(listing: str) -> list[str]:
+    """The instructions of a SASS listing that build a descriptor on a register which nothing has set for it.
+
+    A descriptor is formed by adding a 64-bit constant, whose high word names the swizzle, to an address that was
+    widened with a zero. With the widening dropped, the high word is added to an unset or stale register.
+    """
+    last_write: dict[str, str] = {}
+    faults = []
+    for opcode, text in _INSTRUCTION.findall(listing):
+        target, *sources = [operand.strip() for operand in text.split(",")]
+        if opcode == "UIADD3.X" and sources[1] in _HIGH_WORDS and sources[0] == target:
+            if last_write.get(target) != "UMOV URZ":
+                faults.append(f"{opcode} {text}")
+        elif opcode == "UIADD3.X" and sources[1] in _HIGH_WORDS and sources[0] not in (*last_write, "URZ"):
+            faults.append(f"{opcode} {text}")
+        last_write[target] = " ".join([opcode, *sources])
+    return faults
+
+
+@functools.cache
+def is_sound(compiled: Any) -> bool:
+    """The verdict is stored beside the kernel in Triton's cache, since disassembling takes half a second."""
+    if compiled.metadata.target.arch != 90:
+        return True
+    cubin = compiled.asm["cubin"]
+    if not any(int(word, 16).to_bytes(4, "little", signed=True) in cubin for word in _HIGH_WORDS):
+        return True
+    store = get_cache_manager(compiled.hash)
+    if store.get_file(_SOUND):
+        return True
+    if unset_descriptors(inspect(cubin, "-sass")):
+        return False
+    store.put("", _SOUND)
+    return True
+
+
+def sound_options(compile_with: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, or if they meet the fault, the same without optimisation: several times slower, but right."""
+    for candidate in (options, options | {"ptx_options": "--opt-level=0"}):
+        compiled = compile_with(**candidate)
+        if compiled is None or is_sound(compiled):
+            return candidate
+    raise RuntimeError(f"ptxas miscompiles {compiled.name}; set TRITON_PTXAS_PATH to the ptxas of CUDA 13.1 or later")
