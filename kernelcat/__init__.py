@@ -1,7 +1,8 @@
 """Attention kernels for LLM inference. `get_kernel` gives each call to the first kernel that runs it correctly."""
 
+from kernelcat.ops.catalog import CATALOG as _CATALOG
 from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
-from kernelcat.registry.errors import FallbackWarning, NoKernelError
+from kernelcat.registry.errors import FallbackWarning, NoKernelError, PluginWarning
 from kernelcat.registry.op import Feature, Op
 from kernelcat.registry.settings import batch_invariant, use_backend
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
@@ -15,6 +16,7 @@ __all__ = [
     "KernelSpec",
     "NoKernelError",
     "Op",
+    "PluginWarning",
     "Rule",
     "batch_invariant",
     "get_kernel",
@@ -23,3 +25,6 @@ __all__ = [
     "register_op",
     "use_backend",
 ]
+
+# Plug-ins import this package, so they load at the catalog's first use from here on.
+_CATALOG.plugins.due = True

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import fnmatch
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kernelcat.registry import settings
@@ -14,6 +15,7 @@ from kernelcat.registry.errors import cause
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
 from kernelcat.registry.op import Op
+from kernelcat.registry.plugins import Plugins
 from kernelcat.registry.selector import Call, Decision, Situation, call_reasons, machine_reasons, ranked
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 from kernelcat.registry.targets import resolve
@@ -32,9 +34,11 @@ class Catalog:
         self._import_failures: dict[str, str] = {}
         self.warned: set[tuple[str, ...]] = set()
         self.warning_lock = threading.RLock()
+        self.plugins = Plugins(self)
 
     def register_op(self, op: Op) -> Op:
         """Add an op, with its reference as the last fallback. Adding an equal op again does nothing."""
+        self.plugins.load()
         with self._lock:
             if op.name not in self._ops:
                 self._specs[op.name] = (op.reference_spec,)
@@ -65,6 +69,25 @@ class Catalog:
                     handle._forget()
         return spec
 
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[list[KernelSpec]]:
+        """Undo the block's registrations if it raises. Otherwise the yielded list ends up with the new specs."""
+        before = dict(self._specs)
+        added: list[KernelSpec] = []
+        try:
+            yield added
+        except BaseException:
+            with self._lock:
+                for name in self._ops.keys() - before.keys():
+                    del self._ops[name], self._specs[name], self._references[name]
+                self._specs.update(before)
+                for key, handle in list(self._handles.items()):
+                    handle._forget()
+                    if key[0] not in before or key[2] not in (None, *(spec.name for spec in before[key[0]])):
+                        del self._handles[key]
+            raise
+        added += (spec for name, specs in self._specs.items() for spec in specs[len(before.get(name, ())) :])
+
     def get_kernel(self, op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
         """The callable for `op`. Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises."""
         key = (op, None if backend is None else KernelBackend(backend), name)
@@ -87,6 +110,7 @@ class Catalog:
         ]
 
     def op(self, name: str) -> Op:
+        self.plugins.load()
         if name in self._ops:
             return self._ops[name]
         # Most names share their prefix, which would make every one of them look close.
@@ -99,6 +123,7 @@ class Catalog:
         raise LookupError(f"unknown op {name!r}; {hint}")
 
     def ops(self, pattern: str | None = None) -> list[Op]:
+        self.plugins.load()
         names = sorted(self._ops)
         if pattern:
             exact = [name for name in names if pattern in (name, name.rpartition(".")[2])]
@@ -122,6 +147,7 @@ class Catalog:
         stop_at_winner: bool = False,
     ) -> Decision:
         """Check a call, then judge its candidates in order. For a made-up `device` nothing is imported or built."""
+        self.plugins.load()
         arguments = op.bind(args, kwargs)
         op.enforce(op.check, arguments)
         actual = self.host.device_of(op, arguments)

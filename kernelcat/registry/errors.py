@@ -13,6 +13,10 @@ class FallbackWarning(UserWarning):
     """A call on a GPU was given to the PyTorch reference, which is slow."""
 
 
-def cause(error: Exception) -> str:
+class PluginWarning(UserWarning):
+    """A plug-in failed to load, and none of its ops or specs is in the catalog."""
+
+
+def cause(error: BaseException) -> str:
     """An exception on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
