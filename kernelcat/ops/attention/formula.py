@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ from kernelcat.ops.merge.formula import merge_partials
 
 BLOCK = 1 << 24
 """The most scores, or gathered elements, that a reference holds at once, unless a single query needs more."""
+
+
+class Scorer(Protocol):
+    def apply(self, s: Tensor, q_pos: Tensor, kv_pos: Tensor, q_row: Tensor, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    scoring: Scoring,
+    scoring: Scorer,
     visible: Callable[[Tensor, Tensor], Tensor] | None = None,
     *,
     q_start: int = 0,

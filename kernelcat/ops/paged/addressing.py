@@ -1,0 +1,52 @@
+"""Which keys a request reads, and where a paged cache keeps them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kernelcat.registry.op import Arguments
+
+
+def cyclic_slots(places: Tensor, cache_capacity: int, sink_tokens: int = 0) -> Tensor:
+    """The slot, within its request, of the token at each place. Slot `s` is row `s % page` of its page `s // page`.
+
+    The sink tokens stay in the first slots, and the others go round the rest. With no capacity a slot is its place.
+    """
+    if not cache_capacity:
+        return places
+    return torch.where(
+        places < sink_tokens, places, sink_tokens + (places - sink_tokens) % (cache_capacity - sink_tokens)
+    )
+
+
+def by_token(cache: Tensor, kv_layout: str) -> Tensor:
+    """A view `[..., tokens, heads, width]` of a tensor in either layout."""
+    return cache.transpose(-3, -2) if kv_layout == "HND" else cache
+
+
+def read_rows(cache: Tensor, pages: Tensor, rows: Tensor) -> Tensor:
+    """`cache[pages, rows]`, also for fp8, which PyTorch cannot index on every device."""
+    return cache.view(torch.uint8)[pages, rows].view(cache.dtype) if cache.itemsize == 1 else cache[pages, rows]
+
+
+def live_places(length: int, new: int, window_left: int, chunk_size: int, sink_tokens: int) -> Tensor:
+    """On the host, the places of the keys, less those that the window or the chunk hides from every query."""
+    if new == 0:
+        return torch.arange(0)
+    cached = max(length - new, 0)
+    chunk_start = cached - cached % chunk_size if chunk_size > 0 else 0
+    start = max(cached - window_left, chunk_start) if window_left >= 0 else chunk_start
+    return torch.cat(
+        [torch.arange(chunk_start, max(min(sink_tokens, start), chunk_start)), torch.arange(start, length)]
+    )
+
+
+def live_keys(a: Arguments, length: int, new: int) -> Tensor:
+    """`live_places` for a call, on its device."""
+    return live_places(length, new, a.window_left, a.chunk_size, a.sink_tokens).to(a.q.device)
+
+
+def evicted(a: Arguments, length: int, new: int) -> int:
+    """How many tokens lie between the sink tokens and the window of a request's first query."""
+    return max(length - new - a.window_left - a.sink_tokens, 0) if a.window_left >= 0 else 0

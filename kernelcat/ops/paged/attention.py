@@ -1,0 +1,164 @@
+"""attention.attention: the options of paged attention, without a cache."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.ops.catalog import register_op
+from kernelcat.ops.checks import Checker, check_range, fail
+from kernelcat.ops.dtypes import INDICES, working_dtype
+from kernelcat.ops.paged import contract, features
+from kernelcat.ops.paged.addressing import by_token
+from kernelcat.ops.paged.formula import Request, attend_requests
+from kernelcat.ops.paged.quantised import decode
+from kernelcat.ops.paged.results import value_dim
+from kernelcat.registry.op import Arguments, Op
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    q_ranges: Tensor | None = None,
+    kv_ranges: Tensor | None = None,
+    layout: str = "NHD",
+    causal: bool = True,
+    sm_scale: float | None = None,
+    window_left: int = -1,
+    chunk_size: int = 0,
+    sink_tokens: int = 0,
+    sinks: Tensor | None = None,
+    logit_cap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+    position_offsets: Tensor | None = None,
+    logn_length: int = 0,
+    relative_bias: Tensor | None = None,
+    relative_max_distance: int = 0,
+    custom_mask: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    block_sparse: Sequence[int] | None = None,
+    shift_cos_sin: Tensor | None = None,
+    shift_is_neox: bool = True,
+    k_block_scales: Tensor | None = None,
+    v_block_scales: Tensor | None = None,
+    q_scale: float | Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: float | Tensor | None = None,
+    out_block_scales: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over plain tensors. Returns the output, or with `return_lse` that and the LSE.
+
+    `q`, `k`, `v`, the output and all block scales are `[tokens, heads, width]`, or `[heads, tokens, width]` if `layout`
+    is "HND", with any strides before the last. The LSE has the output's shape without its last axis.
+    - 3-D tensors are one request.
+    - With `cu_seqlens_q` and `cu_seqlens_k [B + 1]`, which start at 0, and `max_seqlen_q`, they are a packed batch.
+    - 4-D tensors, with the batch first, are a padded batch. `q_ranges` and `kv_ranges [B, 2]` hold the start and the
+      end of each request's live tokens; None means all. `position_offsets` and `tree_mask` gain the batch axis too.
+    Tokens outside the requests may hold anything. Such queries get the output 0 and the LSE -inf.
+
+    A request's `length` live keys are at the positions `0 .. length - 1`, and query `i` of its `n` live ones is at
+    `length - n + i`. The keywords then mean what they do in `attention.paged_attention`. In a padded batch
+    `custom_mask` and a full `relative_bias` are indexed by place in the padded tensors, padding included; the bits of
+    `tree_mask` count live queries.
+    """
+    a = Arguments(**locals())
+    return attend_requests(a, _requests(a), layout, value_dim(v))
+
+
+def spans(a: Arguments) -> Iterator[tuple[int, Any, Any]]:
+    """The index of each request that has queries, and what selects its queries and its keys from `by_token` views."""
+
+    def bounds(tensor: Tensor, offsets: Tensor | None, ranges: Tensor | None) -> list[Any]:
+        if offsets is not None:
+            return list(itertools.pairwise(offsets.tolist()))
+        whole = [(0, by_token(tensor, a.layout).shape[-3])] * (len(tensor) if tensor.dim() == 4 else 1)
+        return whole if ranges is None else ranges.tolist()
+
+    both = zip(bounds(a.q, a.cu_seqlens_q, a.q_ranges), bounds(a.k, a.cu_seqlens_k, a.kv_ranges), strict=True)
+    for b, (queries, keys) in enumerate(both):
+        if queries[1] > queries[0]:
+            batch = (b,) if a.q.dim() == 4 else ()
+            yield b, (*batch, slice(*queries)), (*batch, slice(*keys))
+
+
+def count(rows: Any) -> int:
+    return rows[-1].stop - rows[-1].start
+
+
+def _requests(a: Arguments) -> Iterator[Request]:
+    def values(stored: Tensor, scale: Any, blocks: Tensor | None, keys: Any) -> Tensor:
+        blocks = None if blocks is None else by_token(blocks, a.layout)[keys]
+        return decode(by_token(stored, a.layout)[keys], working_dtype(a.q), scale, blocks)
+
+    for b, rows, keys in spans(a):
+        k, v = values(a.k, a.k_scale, a.k_block_scales, keys), values(a.v, a.v_scale, a.v_block_scales, keys)
+        corner = (rows[-1].start, keys[-1].start) if a.q.dim() == 4 else (0, 0)
+        yield Request(b, rows, len(k), torch.arange(len(k), device=k.device), k, v, corner)
+
+
+def _check_unused(a: Arguments, why: str, *names: str) -> None:
+    for name in names:
+        if getattr(a, name) is not None:
+            fail(name, f"None {why}", "a value")
+
+
+def _check(a: Arguments) -> None:
+    c = Checker(a)
+    padded = c.tensor("q", None, None).dim() == 4
+    batch = "B " if padded else ""
+    q_rows, kv_rows = ("Hq T", "Hkv N") if contract.check_layout(c, "layout") else ("T Hq", "N Hkv")
+    contract.check_operands(c, batch + q_rows, "k", "v", batch + kv_rows)
+    packed = not padded and (a.cu_seqlens_q is not None or a.cu_seqlens_k is not None)
+    if packed:
+        c.tensor("cu_seqlens_q", "B+1", INDICES)
+        c.tensor("cu_seqlens_k", "B+1", INDICES)
+        contract.check_longest(c)
+    else:
+        _check_unused(a, "unless 3-D tensors hold a packed batch", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q")
+        c["B"], c["Q"] = c["B"] if padded else 1, c["T"]
+    if padded:
+        c.tensor("q_ranges", "B 2", INDICES, optional=True)
+        c.tensor("kv_ranges", "B 2", INDICES, optional=True)
+    else:
+        _check_unused(a, "unless 4-D tensors hold a padded batch", "q_ranges", "kv_ranges")
+    contract.check_options(c, a, f"{batch}T", "_" if packed else ">=N")
+    contract.check_output(c, a, batch + q_rows)
+
+
+def _check_values(a: Arguments) -> None:
+    for tensor, offsets, ranges in ((a.q, "cu_seqlens_q", "q_ranges"), (a.k, "cu_seqlens_k", "kv_ranges")):
+        tokens = by_token(tensor, a.layout).shape[-3]
+        if getattr(a, offsets) is not None:
+            contract.check_packing(offsets, getattr(a, offsets), tokens)
+        if (bounds := getattr(a, ranges)) is not None:
+            check_range(ranges, bounds, 0, tokens)
+            if (bounds[:, 0] > bounds[:, 1]).any():
+                fail(ranges, "no start after its end", bounds.tolist())
+    contract.check_option_values(a, ((rows, count(keys), count(rows)) for _, rows, keys in spans(a)))
+
+
+ATTENTION = register_op(
+    Op(
+        "attention.attention",
+        attention,
+        check=_check,
+        check_values=_check_values,
+        writes=("out", "out_block_scales"),
+        roles={"q": "q", "kv": "k"},
+        features=features.SHARED,
+        cases="kernelcat.ops.paged.cases.attention:CASES",
+    )
+)

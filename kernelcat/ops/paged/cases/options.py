@@ -1,0 +1,176 @@
+"""The tensors that the cases of both attention ops share: stored numbers, and each option's argument."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.ops.cases import Inputs
+from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4, encode
+
+_NAN_BYTE = 0x7F
+_INT8_STEP = 1 / 32
+
+
+def spoil(tensor: Tensor, unused: Tensor) -> None:
+    """Fill with NaN, or integers with a large value, where `unused`, which broadcasts to the tensor."""
+    if tensor.itemsize == 1:
+        tensor.view(torch.uint8).masked_fill_(unused.to(tensor.device), _NAN_BYTE)
+    else:
+        tensor.masked_fill_(unused.to(tensor.device), torch.nan)
+
+
+def stored(make: Inputs, unused: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Normal values in `dtype`, spoilt where `unused`, and their block scales if that is NVFP4."""
+    if dtype.is_floating_point:
+        values, blocks = make.normal(*shape, dtype=dtype), None
+    else:
+        normal = make.normal(*shape, dtype=torch.float32, dense=True)
+        values, blocks = encode(normal, dtype, _INT8_STEP if dtype == torch.int8 else None)
+        values, blocks = make.place(values), None if blocks is None else make.place(blocks)
+    spoil(values if blocks is None else blocks, unused)
+    return values, blocks
+
+
+def keys_and_values(
+    make: Inputs, unused: Tensor, rows: Sequence[int], dims: tuple[int, int], dtype: torch.dtype, shared: bool
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Keys, values, and the keywords that their format needs. With `shared`, the values are a view of the keys."""
+    k, k_blocks = stored(make, unused, (*rows, dims[0]), dtype)
+    if shared:
+        v = k[..., : dims[1] // 2 if dtype == NVFP4 else dims[1]]
+        v_blocks = None if k_blocks is None else k_blocks[..., : dims[1] // BLOCK]
+    else:
+        v, v_blocks = stored(make, unused, (*rows, dims[1]), dtype)
+    if dtype == torch.int8:
+        return k, v, {"k_scale": _INT8_STEP, "v_scale": _INT8_STEP}
+    return k, v, {"k_block_scales": k_blocks, "v_block_scales": v_blocks} if dtype == NVFP4 else {}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What the options' shapes depend on.
+
+    Attributes:
+        tokens: the axes that count queries, from which each of `rows` selects a request's.
+        table: the queries and the keys that a mask must cover.
+        out: the output's shape.
+    """
+
+    tokens: tuple[int, ...]
+    rows: Sequence[tuple[Any, ...]]
+    table: tuple[int, int]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    out: tuple[int, ...]
+
+
+def _trees(make: Inputs, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each token's depth, and its ancestors among the first 64. Rows of no request hold nonsense."""
+    depths, words = torch.full(batch.tokens, -7777), torch.full((*batch.tokens, 2), 0x55555555)
+    for rows in batch.rows:
+        depth, lineage = [0], [1]
+        draws = torch.rand(len(depths[rows]), generator=make.generator).tolist()
+        for token, draw in enumerate(draws[1:], 1):
+            parent = max(token - 1 - int(4 * draw), 0)
+            depth.append(depth[parent] + 1)
+            lineage.append(lineage[parent] | 1 << token)
+        if draws:
+            depths[rows] = torch.tensor(depth)
+            words[rows] = torch.tensor([[bits & 0xFFFFFFFF, bits >> 32 & 0xFFFFFFFF] for bits in lineage])
+    return depths, words
+
+
+def _rope_table(rows: int, width: int) -> Tensor:
+    angles = torch.arange(rows)[:, None] * 100 ** -torch.linspace(0, 1, width // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def _scales(make: Inputs, heads: int, around: float) -> Tensor:
+    return make.place(around * (0.5 + torch.rand(heads, generator=make.generator)))
+
+
+def option_tensors(make: Inputs, names: Collection[str], batch: Batch, call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for the options `names`, to add to `call`."""
+    requests, heads = len(batch.rows), batch.heads
+    depths, words = _trees(make, batch) if {"position_offsets", "tree_mask"} & set(names) else (None, None)
+
+    def mask(*shape: int) -> Tensor:
+        seen = torch.rand(*shape, *batch.table, generator=make.generator) < 0.6
+        seen[:, :, 1:2] = False
+        return make.ints(seen, torch.bool)
+
+    def bias(*shape: int) -> Tensor:
+        table = make.normal(*shape, *batch.table, dtype=torch.float32, std=2.0)
+        table[..., 2::7] = -torch.inf
+        return table
+
+    def output() -> Tensor:
+        dtype = call.get("out_dtype") or (NVFP4 if "nvfp4_output" in names else call["q"].dtype)
+        return make.poison(*batch.out[:-1], batch.out[-1] // (2 if dtype == NVFP4 else 1), dtype=dtype)
+
+    makers: dict[str, Any] = {
+        "sinks": lambda: {"sinks": make.normal(heads, dtype=torch.float32, std=3.0)},
+        "alibi": lambda: {"alibi_slopes": make.place(2 ** (-8 * torch.arange(1, heads + 1) / heads))},
+        "head_scales": lambda: {
+            name: _scales(make, batch.kv_heads, call.get(name) or 1.0) for name in ("k_scale", "v_scale")
+        },
+        "tensor_scales": lambda: {"k_scale": _scales(make, 1, 1.0)[0], "v_scale": _scales(make, 1, 2.0)},
+        "q_scale": lambda: {"q_scale": _scales(make, heads, 1.0)},
+        "out_scale": lambda: {"out_scale": _scales(make, 1, 0.05)},
+        "position_offsets": lambda: {"position_offsets": make.ints(depths)},
+        "tree_mask": lambda: {"tree_mask": make.ints(words, torch.int32)},
+        "relative_table": lambda: {"relative_bias": bias(requests, heads)},
+        "one_table": lambda: {"relative_bias": bias(1, 1)},
+        "relative_buckets": lambda: {
+            "relative_bias": make.normal(heads, 16, dtype=torch.float32, std=2.0),
+            "relative_max_distance": 64,
+        },
+        "custom_mask": lambda: {"custom_mask": mask(requests, 1)},
+        "head_masks": lambda: {"custom_mask": mask(1, heads)},
+        "shift": lambda: {"shift_cos_sin": make.place(_rope_table(max(batch.table[1], 1), batch.head_dim))},
+        "partial_shift": lambda: {"shift_cos_sin": make.place(_rope_table(batch.table[1], batch.head_dim // 8 * 6))},
+        "nvfp4_output": lambda: {
+            "out_block_scales": make.poison(*batch.out[:-1], batch.out[-1] // BLOCK, dtype=BLOCK_SCALE)
+        },
+        "out": lambda: {"out": output()},
+    }
+    return {name: value for option in names for name, value in makers[option]().items()}
+
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+FEATURE_TESTS: dict[str, dict[str, Any]] = {
+    "not_causal": {"causal": False},
+    "window": {"window_left": 20},
+    "chunk": {"chunk_size": 24},
+    "sink_tokens": {"window_left": 20, "sink_tokens": 3},
+    "logit_cap": {"logit_cap": 1.5},
+    "kv_scales": {"k_scale": 0.5, "v_scale": 3.0},
+    "lse": {"return_lse": True},
+    "logn": {"logn_length": 8},
+    "block_sparse": {"block_sparse": (8, 2, 3, 1)},
+    "out_dtype": {"out_dtype": torch.float32},
+    "fp8_output": {"out_dtype": E4M3},
+    **{
+        name: {"uses": (name,)}
+        for name in (
+            *("sinks", "alibi", "position_offsets", "relative_table", "relative_buckets", "custom_mask", "tree_mask"),
+            *("shift", "q_scale", "out_scale", "nvfp4_output"),
+        )
+    },
+}
+
+FORMAT_TESTS: dict[str, dict[str, Any]] = {
+    "int8_cache": {"kv_dtype": torch.int8, "uses": ("head_scales",)},
+    "e4m3_cache": {"kv_dtype": E4M3, "k_scale": 0.7, "v_scale": 1.3},
+    "e5m2_cache": {"kv_dtype": E5M2, "dtype": torch.float16, "uses": ("tensor_scales",)},
+    "nvfp4_cache": {"kv_dtype": NVFP4, "k_scale": 0.7, "v_scale": 1.3},
+    "fp8_queries": {"dtype": E4M3, "q_scale": 0.8, "k_scale": 0.7, "v_scale": 1.3},
+    "float32": {"dtype": torch.float32, "head_dim": 48},
+}

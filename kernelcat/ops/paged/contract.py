@@ -1,0 +1,173 @@
+"""The checks that the two attention ops share."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
+from kernelcat.ops.dtypes import FLOATS, FP8, INDICES, KERNEL_FLOATS
+from kernelcat.ops.paged.addressing import evicted
+from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, FORMATS, NVFP4
+from kernelcat.ops.paged.results import output_dtype, value_dim
+from kernelcat.registry.op import Arguments
+
+_SCALES = {"q_scale": "Hq", "k_scale": "Hkv", "v_scale": "Hkv", "out_scale": None}
+
+
+def check_layout(c: Checker, name: str) -> bool:
+    """Return whether heads come before tokens."""
+    layout = c.value(name)
+    if not isinstance(layout, str) or layout not in ("NHD", "HND"):
+        fail(name, "'NHD' or 'HND'", repr(layout))
+    return layout == "HND"
+
+
+def check_scale(c: Checker, name: str, heads: str | None) -> None:
+    """None, a positive number, or a tensor with one element or one for each of the axis `heads`."""
+    scale = c.value(name)
+    if isinstance(scale, Tensor):
+        c.tensor(name, None, FLOATS)
+        if scale.dim() > 1 or scale.numel() not in (1, c[heads] if heads else 1):
+            fail(
+                name,
+                "one element" + (f", or shape [{heads}] with {heads} = {c[heads]}" if heads else ""),
+                list(scale.shape),
+            )
+    elif scale is not None and c.number(name) <= 0:
+        fail(name, "a positive number", scale)
+
+
+def check_longest(c: Checker) -> None:
+    """Check `max_seqlen_q`, and name it Q. A symbolic one stays symbolic."""
+    longest = c.value("max_seqlen_q")
+    c["Q"] = longest if isinstance(longest, torch.SymInt) else c.integer("max_seqlen_q", 0)  # type: ignore[assignment]
+
+
+def _check_block_scales(c: Checker, name: str, rows: str, width: str, packed: bool, written: bool = False) -> None:
+    if not packed:
+        if c.value(name) is not None:
+            fail(name, "None, since only NVFP4 (uint8) has block scales", "a value")
+        return
+    if c[width] % BLOCK:
+        fail(name, f"a head dim that is a multiple of {BLOCK}, for NVFP4", c[width])
+    c.tensor(name, f"{rows} {c[width] // BLOCK}", BLOCK_SCALE, dense_rows=True, written=written)
+
+
+def check_operands(c: Checker, q_rows: str, k_name: str, v_name: str, kv_rows: str) -> None:
+    """Check the queries, keys and values, whose axes before the last are `q_rows` and `kv_rows`."""
+    q = c.tensor("q", f"{q_rows} D", (*FLOATS, torch.float8_e4m3fn), dense_rows=True)
+    if c["D"] < 1 or c["Hq"] < 1:
+        fail("q", "at least one head, of width 1 or more", list(q.shape))
+    k = c.tensor(k_name, None, (*FLOATS, *FORMATS) if q.dtype in FP8 else (q.dtype, *FORMATS), dense_rows=True)
+    if q.dtype in FP8 and k.dtype not in FP8:
+        fail(k_name, "an fp8 dtype, since a q in e4m3 asks for fp8 matmuls", k.dtype)
+    packed = k.dtype == NVFP4
+    c.shape(k_name, k, f"{kv_rows} {c['D'] // 2}" if packed else f"{kv_rows} D")
+    c.groups(k_name)
+    v = c.tensor(v_name, f"{kv_rows} _", k.dtype, dense_rows=True)
+    c["Dv"] = value_dim(v)
+    if c["Dv"] < 1:
+        fail(v_name, "a width of 1 or more", list(v.shape))
+    _check_block_scales(c, "k_block_scales", kv_rows, "D", packed)
+    _check_block_scales(c, "v_block_scales", kv_rows, "Dv", packed)
+
+
+def check_output(c: Checker, a: Arguments, rows: str) -> None:
+    allowed = (*KERNEL_FLOATS, a.q.dtype, *FP8, NVFP4)
+    if a.out_dtype is not None and (not isinstance(a.out_dtype, torch.dtype) or a.out_dtype not in allowed):
+        fail("out_dtype", "a floating-point dtype, fp8, or uint8 for NVFP4", a.out_dtype)
+    out = c.tensor("out", None, a.out_dtype or allowed, optional=True, dense_rows=True, written=True)
+    packed = output_dtype(a) == NVFP4
+    _check_block_scales(c, "out_block_scales", rows, "Dv", packed, written=True)
+    if out is not None:
+        c.shape("out", out, f"{rows} {c['Dv'] // 2}" if packed else f"{rows} Dv")
+
+
+def _check_table(c: Checker, name: str, dtypes: Iterable[torch.dtype], keys: str) -> None:
+    table = c.tensor(name, f"_ _ >=Q {keys}", tuple(dtypes), optional=True)
+    if table is not None and (table.shape[0] not in (1, c["B"]) or table.shape[1] not in (1, c["Hq"])):
+        fail(name, f"shape [B or 1, Hq or 1, queries, keys] with B = {c['B']}, Hq = {c['Hq']}", list(table.shape))
+
+
+def _check_buckets(c: Checker, a: Arguments) -> None:
+    sides = 1 if a.causal else 2
+    buckets = c.tensor("relative_bias", f"Hq >={2 * sides}", FLOATS).shape[1]
+    if a.relative_max_distance <= (exact := buckets // sides // 2):
+        fail(
+            "relative_max_distance", f"more than the {exact} distances that have a bucket each", a.relative_max_distance
+        )
+
+
+def _check_block_sparse(pattern: object) -> None:
+    if not (
+        isinstance(pattern, (tuple, list))
+        and len(pattern) == 4
+        and all(
+            isinstance(n, numbers.Integral) and least <= n < 2**31
+            for n, least in zip(pattern, (1, 0, 1, 0), strict=True)
+        )
+    ):
+        fail("block_sparse", "integers (block_size > 0, local_blocks, vertical_stride > 0, head_step)", repr(pattern))
+
+
+def _check_shift(c: Checker, a: Arguments) -> None:
+    width = c.tensor("shift_cos_sin", ">=1 _", FLOATS, dense_rows=True).shape[1]
+    if width % 2 or not 0 < width <= c["D"]:
+        fail("shift_cos_sin", f"an even width of at most the head dim {c['D']}", width)
+    if a.q.dtype in FP8:
+        fail("shift_cos_sin", "None with a q in e4m3, since rotated keys cannot enter fp8 matmuls", "a table")
+
+
+def check_options(c: Checker, a: Arguments, tokens: str, keys: str) -> None:
+    """Check the keywords. `tokens` are the axes that count queries, and `keys` is the last axis of a table."""
+    c.flags("causal", "return_lse", "shift_is_neox")
+    c.number("sm_scale", optional=True)
+    c.integer("window_left", -1)
+    c.integer("chunk_size", 0)
+    c.integer("sink_tokens", 0)
+    if c.number("logit_cap") < 0:
+        fail("logit_cap", "a positive number, or 0 for none", a.logit_cap)
+    if c.integer("logn_length", 0) == 1:
+        fail("logn_length", "a length above 1, since its logarithm divides", 1)
+    for name, heads in _SCALES.items():
+        check_scale(c, name, heads)
+    c.tensor("sinks", "Hq", FLOATS, optional=True)
+    c.tensor("alibi_slopes", "Hq", FLOATS, optional=True)
+    c.tensor("position_offsets", tokens, INDICES, optional=True)
+    c.tensor("tree_mask", f"{tokens} >=1", torch.int32, optional=True)
+    _check_table(c, "custom_mask", (torch.bool,), keys)
+    if c.integer("relative_max_distance", 0):
+        _check_buckets(c, a)
+    else:
+        _check_table(c, "relative_bias", FLOATS, keys)
+    if a.block_sparse is not None:
+        _check_block_sparse(a.block_sparse)
+    if a.shift_cos_sin is not None:
+        _check_shift(c, a)
+
+
+def check_packing(name: str, offsets: Tensor, rows: int) -> None:
+    check_offsets(name, offsets, rows)
+    check_range(name, offsets[:1], 0, 0)
+
+
+def check_option_values(a: Arguments, requests: Iterable[tuple[tuple, int, int]]) -> None:
+    """Check what the keywords hold, for requests given as (rows, length, new tokens)."""
+    for name in _SCALES:
+        if isinstance(scale := getattr(a, name), Tensor) and not ((scale > 0) & scale.isfinite()).all():
+            fail(name, "positive finite values", scale.tolist())
+    tables = {"custom_mask": a.custom_mask, "relative_bias": None if a.relative_max_distance else a.relative_bias}
+    for rows, length, new in requests:
+        if a.max_seqlen_q is not None and new > a.max_seqlen_q:
+            fail("max_seqlen_q", f"at least the {new} queries of a request", a.max_seqlen_q)
+        if a.position_offsets is not None:
+            check_range("position_offsets", a.position_offsets[rows], 0, new - 1)
+        for name, table in tables.items():
+            if table is not None and table.shape[3] < length:
+                fail(name, f"a column for each of a request's {length} keys", table.shape[3])
+        if a.shift_cos_sin is not None and len(a.shift_cos_sin) < (kept := length - evicted(a, length, new)):
+            fail("shift_cos_sin", f"a row for each of the {kept} tokens that a request keeps", len(a.shift_cos_sin))

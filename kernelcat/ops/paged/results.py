@@ -1,0 +1,35 @@
+"""The dtypes and shapes of what the two attention ops return."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kernelcat.ops.dtypes import FP8
+from kernelcat.ops.paged.quantised import NVFP4
+from kernelcat.registry.op import Arguments
+
+Result = Tensor | tuple[Tensor, Tensor]
+
+
+def default_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype in FP8 else q.dtype
+
+
+def output_dtype(a: Arguments) -> torch.dtype:
+    if a.out is not None:
+        return a.out.dtype
+    return a.out_dtype or (default_dtype(a.q) if a.out_block_scales is None else NVFP4)
+
+
+def value_dim(v: Tensor) -> int:
+    """The head dim of stored values."""
+    return v.shape[-1] * (2 if v.dtype == NVFP4 else 1)
+
+
+def empty_results(a: Arguments, v_dim: int) -> tuple[Tensor, Tensor | None]:
+    """The caller's `out` or a new one, and a new LSE if it is asked for. Only metadata is read."""
+    dtype, rows = output_dtype(a), a.q.shape[:-1]
+    out = a.q.new_empty((*rows, v_dim // 2 if dtype == NVFP4 else v_dim), dtype=dtype) if a.out is None else a.out
+    lse_dtype = torch.float64 if a.q.dtype == torch.float64 else torch.float32
+    return out, a.q.new_empty(rows, dtype=lse_dtype) if a.return_lse else None
