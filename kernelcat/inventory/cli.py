@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import typer
 
 from kernelcat.inventory.commands.bench import bench
+from kernelcat.inventory.commands.compile import compile_specs
 from kernelcat.inventory.commands.explain import explain
 from kernelcat.inventory.commands.list import list_specs
 from kernelcat.inventory.commands.verify import verify
@@ -26,6 +27,7 @@ app = typer.Typer(
 app.command("list")(list_specs)
 app.command()(explain)
 app.command()(verify)
+app.command("compile")(compile_specs)
 app.command()(bench)
 
 

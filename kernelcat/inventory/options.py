@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import torch
 import typer
 
+from kernelcat.inventory import evidence
 from kernelcat.ops.catalog import CATALOG, describe
 from kernelcat.registry.device import Device
 from kernelcat.registry.op import Op
@@ -25,6 +27,11 @@ Sm = Annotated[
 ]
 CaseNames = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Record = Annotated[bool, typer.Option("--record", help="Store the results, from which `list` grades the kernels.")]
+Workers = Annotated[
+    int | None,
+    typer.Option("--workers", "-j", min=1, metavar="N", help="Compilations at a time. By default, one a core."),
+]
 
 
 class UsageError(Exception):
@@ -70,6 +77,14 @@ def chosen_cases(available: dict[Op, list[str]], wanted: list[str] | None) -> di
         if name not in known:
             raise unknown("case", name, known)
     return {op: kept for op, names in available.items() if (kept := [name for name in names if name in wanted])}
+
+
+def record(command: evidence.Command, card: str, records: Mapping[str, evidence.Record]) -> None:
+    try:
+        path = evidence.save(command, card, records)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot record: {error}; KERNELCAT_EVIDENCE names another folder") from None
+    print(f"Recorded {len(records)} in {path}", file=sys.stderr)
 
 
 def local_device() -> str:

@@ -25,7 +25,14 @@ DTYPE_NAMES = {
 }
 
 _GAP = "  "
-_COLOURS = {"yes": "green", "ok": "green", "selected": "green", "skipped": "yellow", "FAILED": "bold red"}
+_COLOURS = {
+    "yes": "green",
+    "ok": "green",
+    "fits": "green",
+    "selected": "green",
+    "skipped": "yellow",
+    "FAILED": "bold red",
+}
 
 
 def short_dtype(dtype: object) -> str:

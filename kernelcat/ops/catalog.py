@@ -19,7 +19,8 @@ def describe(device: torch.device | None) -> Device:
         return Device("cpu" if device is None else device.type)
     card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Device("hip", None, card.shared_memory_per_block, card.multi_processor_count, card.name)
+        gfx = getattr(card, "gcnArchName", "").partition(":")[0]
+        return Device("hip", None, card.shared_memory_per_block, card.multi_processor_count, card.name, gfx)
     return Device(
         "cuda", (card.major, card.minor), card.shared_memory_per_block_optin, card.multi_processor_count, card.name
     )

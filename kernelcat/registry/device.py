@@ -23,6 +23,9 @@ _NVIDIA: dict[SM, tuple[int, int]] = {
     (12, 1): (101376, 48),
 }
 
+CARDS = ("sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "sm121", "gfx942")
+"""The cards on which the catalog is graded."""
+
 
 def sm_name(sm: SM) -> str:
     return f"sm{sm[0]}{sm[1]}"
@@ -37,6 +40,12 @@ class Device:
     shared_bytes: int = 0
     sm_count: int = 0
     name: str = ""
+    gfx: str = ""
+
+    @property
+    def card(self) -> str:
+        """What a compiler targets, such as "sm86" or "gfx942"; empty if that is unknown or this is no GPU."""
+        return sm_name(self.sm) if self.sm else self.gfx
 
     @property
     def is_gpu(self) -> bool:
@@ -49,7 +58,7 @@ class Device:
         if word == "cpu":
             return cls("cpu")
         if re.fullmatch(r"gfx[0-9a-f]{3,4}", word):
-            return cls("hip", shared_bytes=65536, sm_count=304, name=word)
+            return cls("hip", shared_bytes=65536, sm_count=304, name=word, gfx=word)
         match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", word)
         if match and (sm := (int(match[1]), int(match[2]))) in _NVIDIA:
             return cls("cuda", sm, *_NVIDIA[sm])

@@ -20,9 +20,10 @@ class Run(NamedTuple):
 
 
 @pytest.fixture
-def kernelcat(capsys, monkeypatch):
+def kernelcat(capsys, monkeypatch, tmp_path):
     """Run a command line in this process, at 80 columns."""
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path / "evidence"))
     for name in ("KERNELCAT_BACKEND", "FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
 

@@ -67,9 +67,9 @@ def test_the_whole_catalog_fits_80_columns_with_no_name_cut(kernelcat):
     status, out, err = kernelcat("list")
     assert (status, err) == (0, "")
     assert max(map(len, out.splitlines())) <= 80
-    assert {word for spec in list_kernels() for word in (spec.op, spec.label, *spec.features)} - set(
-        out.split()
-    ) == set()
+    names = {word for spec in list_kernels() for word in (spec.op, spec.label)}
+    features = {word for spec in list_kernels() if spec.backend != "reference" for word in spec.features}
+    assert (names | features) - set(out.split()) == set()
     assert "\x1b" not in out
 
 

@@ -16,7 +16,17 @@ MAY_IMPORT = {
     "ops": ["kernelcat.registry", "torch", "numpy"],
     "kernels/triton": ["torch", "triton", "numpy"],
     "kernels/cuda": ["torch", "flashinfer", "numpy"],
-    "inventory": ["kernelcat.ops", "kernelcat.registry", "torch", "typer", "rich"],
+    "inventory": [
+        "kernelcat.ops",
+        "kernelcat.registry",
+        "kernelcat.kernels.triton.offline",
+        "kernelcat.kernels.triton.hardware",
+        "torch",
+        "typer",
+        "rich",
+        "filelock",
+        "packaging",
+    ],
 }
 
 

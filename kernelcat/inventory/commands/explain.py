@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from kernelcat.inventory import options
+from kernelcat.inventory import options, shapes
 from kernelcat.inventory.options import Sm, UsageError, unknown
-from kernelcat.inventory.terminal import DTYPE_NAMES, bullets, print_table, say, short_dtype
+from kernelcat.inventory.terminal import bullets, print_table, say, short_dtype
 from kernelcat.inventory.verification import tensors_of
 from kernelcat.ops.cases import Cases, cases_of
 from kernelcat.ops.catalog import CATALOG
-from kernelcat.registry.errors import MalformedCallError, cause
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Call, Decision
 
@@ -29,35 +25,6 @@ def _one_op(pattern: str) -> Op:
     return ops[0]
 
 
-def _dtype(word: str) -> torch.dtype:
-    long_names = {short: long for long, short in DTYPE_NAMES.items()}
-    name = word.lower().removeprefix("torch.")
-    if not isinstance(dtype := vars(torch).get(long_names.get(name, name)), torch.dtype):
-        raise unknown("dtype", word, long_names)
-    return dtype
-
-
-def _shape(text: str) -> dict[str, Any]:
-    """The values in "heads=32,lengths=[5,9]"."""
-    try:
-        call = ast.parse(f"shape({text})", mode="eval").body
-        if isinstance(call, ast.Call) and not call.args and all(keyword.arg for keyword in call.keywords):
-            return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-    except (SyntaxError, ValueError):
-        pass
-    raise UsageError(f"--shape: expected names and numbers such as heads=32,head_dim=128, got {text!r}")
-
-
-def _blame_unknown_parameter(cases: Cases, given: dict[str, Any]) -> None:
-    """For after a failure: a builder may hand on names that it does not list, so none can be refused beforehand."""
-    listed = list(inspect.signature(cases.build).parameters.values())[1:]
-    names = [parameter.name for parameter in listed if parameter.kind is not parameter.VAR_KEYWORD]
-    names += (name for case in (*cases.tests.values(), *cases.benchmarks.values()) for name in case)
-    for name in given:
-        if name not in names:
-            raise unknown("parameter", name, names)
-
-
 def _feature_parameters(op: Op, cases: Cases, features: Sequence[str]) -> dict[str, Any]:
     parameters: dict[str, Any] = {}
     for name in features:
@@ -67,24 +34,14 @@ def _feature_parameters(op: Op, cases: Cases, features: Sequence[str]) -> dict[s
     return parameters
 
 
-def _build(cases: Cases, name: str, parameters: dict[str, Any], devices: Sequence[str]) -> dict[str, Any]:
-    """The case on the first of `devices` where it builds; some small cases compute values, which "meta" cannot."""
-    for device in devices:
-        try:
-            return cases.make(name, device, **parameters)[0]
-        except Exception as error:
-            failure = cause(error)
-    raise UsageError(f"case {name} cannot be built with these parameters: {failure}")
-
-
 def _report(decision: Decision, case: str, call: dict[str, Any]) -> None:
     tensors = tensors_of(decision.op, call)
-    shapes = (f"{path}:{short_dtype(t.dtype)}[{','.join(map(str, t.shape))}]" for path, t in tensors.items())
+    sizes = (f"{path}:{short_dtype(t.dtype)}[{','.join(map(str, t.shape))}]" for path, t in tensors.items())
     rows = [(spec.label, decision.verdict(spec), bullets(why)) for spec, why in decision.reasons.items()]
     say(f"Device:    {decision.situation.device}")
     for title, text in (
         ("Case:", case),
-        ("Tensors:", " ".join(shapes)),
+        ("Tensors:", " ".join(sizes)),
         ("Features:", " ".join(Call.of(decision.op, decision.op.bind((), call)).features)),
     ):
         say(f"{title:11}{text or 'none'}", indent=" " * 11)
@@ -98,11 +55,9 @@ def explain(
     case: Annotated[
         str | None, typer.Option("--case", metavar="NAME", help="A test or benchmark case. By default, the first.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="Of the activations: bf16, ...")] = None,
-    kv_dtype: Annotated[str | None, typer.Option(metavar="DTYPE", help="Of the cache: e4m3, ...")] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(metavar="K=V,...", help="Sizes, such as heads=32,head_dim=128.")
-    ] = None,
+    dtype: shapes.Dtype = None,
+    kv_dtype: shapes.KvDtype = None,
+    shape: shapes.Shape = None,
     feature: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Use this feature. Repeatable.")] = None,
     backend: options.Backend = None,
     capture: Annotated[bool, typer.Option("--capture", help="As during the capture of a CUDA graph.")] = False,
@@ -117,21 +72,15 @@ def explain(
     if case is not None and case not in named:
         raise unknown("case", case, named)
 
-    given = {key: value for text in shape or () for key, value in _shape(text).items()}
-    given |= {key: _dtype(word) for key, word in (("dtype", dtype), ("kv_dtype", kv_dtype)) if word is not None}
+    given = shapes.overrides(shape, dtype, kv_dtype)
     # A case that was asked for by name keeps its sizes when a feature's case has others.
     parameters = {**_feature_parameters(op, cases, feature or ()), **(named[case] if case else {}), **given}
     case = case or next(iter(feature or named))
 
     # With real tensors the winner is also imported and built, which reveals a broken installation.
     real = sm is None and not shape and case in cases.tests
-    devices = [options.local_device()] if real else ["meta", "cpu"] if case in cases.tests else ["meta"]
-    try:
-        call = _build(cases, case, parameters, devices)
-        decision = CATALOG.decide(op, (), call, pin=pin, device=None if real else device, capturing=capture)
-    except (UsageError, MalformedCallError) as error:
-        _blame_unknown_parameter(cases, given)
-        raise UsageError(str(error)) from None
+    call = shapes.checked_call(op, cases, case, parameters, options.local_device() if real else None)
+    decision = CATALOG.decide(op, (), call, pin=pin, device=None if real else device, capturing=capture)
     if unused := sorted(set(feature or ()) - set(Call.of(op, op.bind((), call)).features)):
         raise UsageError(f"{unused[0]} cannot be combined with case {case} and the other options")
 

@@ -7,15 +7,16 @@ import os
 import sys
 from dataclasses import dataclass, field
 
+import torch
 import typer
 
-from kernelcat.inventory import options, verification
+from kernelcat.inventory import evidence, options, verification
 from kernelcat.inventory.options import Backend, CaseNames, Pattern
 from kernelcat.inventory.terminal import Row, bullets, print_table, progress, say
 from kernelcat.ops.cases import Cases, cases_of
 from kernelcat.registry import settings
 from kernelcat.registry.errors import cause
-from kernelcat.registry.spec import KernelSpec
+from kernelcat.registry.spec import KernelBackend, KernelSpec
 
 
 @dataclass
@@ -59,9 +60,24 @@ def _setting(device: str) -> str:
     )
 
 
-def verify(pattern: Pattern = None, backend: Backend = None, case: CaseNames = None) -> None:
+def _record(tallies: dict[KernelSpec, _Tally]) -> None:
+    """Store the result of each kernel that ran, with the card's name and the versions of what it needs."""
+    device, records = options.device_named(None), {}
+    for spec, tally in tallies.items():
+        ran = tally.passed + len(tally.faults)
+        if ran and spec.backend is not KernelBackend.REFERENCE and (source := evidence.fingerprint(spec)):
+            setting = ", ".join([device.name, f"torch {torch.__version__}", *evidence.versions(spec)])
+            records[evidence.name_of(spec)] = evidence.Record(source, not tally.faults, ran, setting)
+    options.record("verify", device.card, records)
+
+
+def verify(
+    pattern: Pattern = None, backend: Backend = None, case: CaseNames = None, record: options.Record = False
+) -> None:
     """Check every kernel that can run here against its float64 reference."""
     device = options.local_device()
+    if record and (case or settings.current().interpreter or not options.device_named(None).card):
+        raise options.UsageError("--record needs a GPU and every case, without Triton's interpreter")
     # Triton reads this once, on import, which loading an op's cases may cause.
     if device == "cpu" and sys.modules.get("triton") is None:
         os.environ["TRITON_INTERPRET"] = "1"
@@ -78,7 +94,11 @@ def verify(pattern: Pattern = None, backend: Backend = None, case: CaseNames = N
             tallies[spec].run(spec, declared[op], name, device)
             if name in tallies[spec].faults and not verification.still_works(device):
                 say(f"{op.name} {spec.label} left the GPU unusable on case {name}: {tallies[spec].faults[name]}")
+                if record:
+                    _record(tallies)
                 raise typer.Exit(1)
+    if record:
+        _record(tallies)
 
     groups = {op.name: [tallies[spec].row(spec, len(names[op])) for spec in specs_by_op[op]] for op in names}
     say()

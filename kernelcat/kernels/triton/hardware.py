@@ -12,9 +12,12 @@ from kernelcat.kernels.triton import INTERPRETED
 
 
 class Gpu(NamedTuple):
+    """An AMD card, for which only other packages' kernels are compiled, has a `gfx` name and an `sm` of 0."""
+
     sm: int
     shared_bytes: int
     sm_count: int
+    gfx: str = ""
 
     @property
     def has_e4m3(self) -> bool:
@@ -38,6 +41,6 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type == "cuda":
         card: Any = torch.cuda.get_device_properties(device)
         return Gpu(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
-    # Tensors on no GPU: kernels are being compiled for the card that a stand-in driver describes.
-    limits = driver.active.utils.get_device_properties(0)
-    return Gpu(driver.active.get_current_target().arch, limits["max_shared_mem"], limits["multiprocessor_count"])
+    # Tensors on no GPU: kernels are being compiled ahead, for the current card or for a stand-in driver's.
+    current = driver.active.get_current_device()
+    return current if isinstance(current, Gpu) else gpu_of(torch.device("cuda", current))

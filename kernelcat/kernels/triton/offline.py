@@ -1,71 +1,155 @@
-"""Compiling launchers' kernels for a GPU that is absent, to read what they would need on it."""
+"""Finding and compiling the kernels that a launcher needs without running them, also for a GPU that is absent."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from threading import get_ident
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
+from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
 from kernelcat.kernels.triton import INTERPRETED
-from kernelcat.kernels.triton.attention.plan import plan_for
-from kernelcat.kernels.triton.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.kernels.triton.machine_code import inspect
+
+COMPILER = f"Triton {triton.__version__}"
+
+_TENSOR_COLUMNS = 512
+_plain_run = JITFunction.run
 
 
 class Usage(NamedTuple):
+    """What a compiled kernel takes of a card. Registers and spills are for each thread."""
+
     name: str
     shared_bytes: int
     registers: int
     spilled_bytes: int
+    tensor_columns: int = 0
+
+    def enforce(self, gpu: Gpu) -> None:
+        """Raise as loading the kernel on that card would. Launchers may answer with a smaller tile."""
+        if self.shared_bytes > gpu.shared_bytes:
+            raise OutOfResources(self.shared_bytes, gpu.shared_bytes, f"shared memory of {self.name}")
+        if self.tensor_columns > _TENSOR_COLUMNS:
+            raise OutOfResources(self.tensor_columns, _TENSOR_COLUMNS, f"tensor memory of {self.name}")
+
+
+def _usage(kernel: Any, registers: int = 0, spilled_bytes: int = 0) -> Usage:
+    columns = getattr(kernel.metadata, "tmem_size", None) or 0
+    return Usage(kernel.name, kernel.metadata.shared, registers, spilled_bytes, columns)
 
 
 def usage(kernel: Any) -> Usage:
-    report = inspect(kernel.asm["cubin"], "-res-usage")
-    counts = dict(re.findall(r"(REG|STACK):(\d+)", report))
-    return Usage(kernel.name, kernel.metadata.shared, int(counts["REG"]), int(counts["STACK"]))
+    if kernel.metadata.target.backend == "hip":
+        counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count):\s*(\d+)", kernel.asm["amdgcn"]))
+        return _usage(kernel, int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"]))
+    counts = dict(re.findall(r"(REG|STACK):(\d+)", inspect(kernel.asm["cubin"], "-res-usage")))
+    return _usage(kernel, int(counts["REG"]), int(counts["STACK"]))
+
+
+class Request(NamedTuple):
+    """A kernel that a launcher asked for. On one card and one Triton, equal keys mean equal machine code."""
+
+    key: str
+    kernel: Any
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def compile(self, **options: Any) -> Any:
+        return _plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options | options)
+
+
+@contextlib.contextmanager
+def _replacing(method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method of every Triton kernel for this thread. Others go on launching."""
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
+    thread, plain = get_ident(), getattr(JITFunction, method)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if get_ident() == thread else plain)(*args, **kwargs)
+
+    with mock.patch.object(JITFunction, method, either):
+        yield
+
+
+@contextlib.contextmanager
+def requesting(notice: Callable[[Request], None]) -> Iterator[None]:
+    """Within the block, launchers given CPU or meta tensors neither run nor compile anything.
+
+    `notice` gets each kernel that this process has not compiled yet. What it raises reaches the launcher.
+    """
+
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
+        if isinstance(key := _plain_run(kernel, *args, grid=grid, warmup=True, **options), _Key):
+            notice(Request(str(key), kernel, args, options))
+
+    def identify(kernel: Any, specialisation: str, *_: Any, **__: Any) -> _Key:
+        return _Key(hashlib.sha256(f"{kernel.cache_key}{specialisation}".encode()).hexdigest()[:12])
+
+    with _replacing("run", run), _replacing("_do_compile", identify):
+        yield
+
+
+class _Key(str):
+    """Stands where Triton would return a compiled kernel."""
 
 
 def _forget_the_card() -> None:
-    """These caches go by device, and every absent card borrows the same one."""
-    gpu_of.cache_clear()
-    plan_for.cache_clear()
+    """Launchers cache their plans by device, and every absent card borrows the same one."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("kernelcat.kernels.triton."):
+            for value in vars(module).values():
+                if hasattr(type(value), "cache_clear"):
+                    value.cache_clear()
+
+
+@contextlib.contextmanager
+def standing_in(gpu: Gpu) -> Iterator[None]:
+    """Within the block, Triton and the launchers take `gpu` for this machine's card."""
+    target = GPUTarget("hip", gpu.gfx, 64 if gpu.gfx.startswith("gfx9") else 32) if gpu.gfx else None
+    stand_in = SimpleNamespace(
+        get_current_target=lambda: target or GPUTarget("cuda", gpu.sm, 32),
+        get_current_device=lambda: gpu,  # Triton keeps one target for each device key
+        get_current_stream=lambda _: 0,
+    )
+    with mock.patch.object(driver, "_active", stand_in):
+        _forget_the_card()
+        try:
+            yield
+        finally:
+            _forget_the_card()
 
 
 @contextlib.contextmanager
 def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
     """Within the block, launchers given CPU or meta tensors run nothing. Yields the distinct kernels they compile."""
-    if INTERPRETED:
-        raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
-    limits = {"max_shared_mem": gpu.shared_bytes, "multiprocessor_count": gpu.sm_count}
-    stand_in = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", gpu.sm, 32),
-        get_current_device=lambda: gpu,  # Triton keeps one target for each device key
-        get_current_stream=lambda _: 0,
-        utils=SimpleNamespace(get_device_properties=lambda _: limits),
-    )
     kernels: list[Any] = []
-    plain_run = JITFunction.run
 
-    def run(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
-        kernel = plain_run(self, *args, warmup=True, **kwargs)
+    def run(*args: Any, warmup: bool, **kwargs: Any) -> Any:
+        kernel = _plain_run(*args, warmup=True, **kwargs)
         if kernel is None:  # a `jit_cache_hook` has skipped the compilation
             return None
-        if kernel.metadata.shared > gpu.shared_bytes:  # as loading it on the card would
-            raise OutOfResources(kernel.metadata.shared, gpu.shared_bytes, f"shared memory of {kernel.name}")
+        _usage(kernel).enforce(gpu)
         if kernel not in kernels:
             kernels.append(kernel)
         return kernel
 
-    with mock.patch.object(driver, "_active", stand_in), mock.patch.object(JITFunction, "run", run):
-        _forget_the_card()
-        try:
-            yield kernels
-        finally:
-            _forget_the_card()
+    with standing_in(gpu), _replacing("run", run):
+        yield kernels
+
+
+def prepare_to_fork() -> None:
+    """Hashing Triton's own files takes a second, which each child would otherwise spend again."""
+    triton_key()
