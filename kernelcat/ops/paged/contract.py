@@ -47,7 +47,7 @@ def check_longest(c: Checker) -> None:
     c["Q"] = longest if isinstance(longest, torch.SymInt) else c.integer("max_seqlen_q", 0)  # type: ignore[assignment]
 
 
-def _check_block_scales(c: Checker, name: str, rows: str, width: str, packed: bool, written: bool = False) -> None:
+def check_block_scales(c: Checker, name: str, rows: str, width: str, packed: bool, written: bool = False) -> None:
     if not packed:
         if c.value(name) is not None:
             fail(name, "None, since only NVFP4 (uint8) has block scales", "a value")
@@ -72,8 +72,8 @@ def check_operands(c: Checker, q_rows: str, k_name: str, v_name: str, kv_rows: s
     c["Dv"] = value_dim(v)
     if c["Dv"] < 1:
         fail(v_name, "a width of 1 or more", list(v.shape))
-    _check_block_scales(c, "k_block_scales", kv_rows, "D", packed)
-    _check_block_scales(c, "v_block_scales", kv_rows, "Dv", packed)
+    check_block_scales(c, "k_block_scales", kv_rows, "D", packed)
+    check_block_scales(c, "v_block_scales", kv_rows, "Dv", packed)
 
 
 def check_output(c: Checker, a: Arguments, rows: str) -> None:
@@ -82,7 +82,7 @@ def check_output(c: Checker, a: Arguments, rows: str) -> None:
         fail("out_dtype", "a floating-point dtype, fp8, or uint8 for NVFP4", a.out_dtype)
     out = c.tensor("out", None, a.out_dtype or allowed, optional=True, dense_rows=True, written=True)
     packed = output_dtype(a) == NVFP4
-    _check_block_scales(c, "out_block_scales", rows, "Dv", packed, written=True)
+    check_block_scales(c, "out_block_scales", rows, "Dv", packed, written=True)
     if out is not None:
         c.shape("out", out, f"{rows} {c['Dv'] // 2}" if packed else f"{rows} Dv")
 

@@ -55,3 +55,11 @@ def interleaved_axes(sections: Sequence[int], lanes: int, device: torch.device) 
     lane = torch.arange(lanes, device=device)
     height, width = ((lane % 3 == axis) & (lane < 3 * sections[axis]) for axis in (1, 2))
     return height + 2 * width
+
+
+def sectioned_axes(sections: Sequence[int], interleaved: bool, lanes: int, device: torch.device) -> Tensor:
+    """The axis that each lane follows: `interleaved`, or in three blocks of these sizes."""
+    if interleaved:
+        return interleaved_axes(sections, lanes, device)
+    lane = torch.arange(lanes, device=device)
+    return (lane >= sections[0]).long() + (lane >= sections[0] + sections[1])

@@ -11,7 +11,7 @@ from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS
 from kernelcat.ops.rope.contract import check_axis_map, check_positions, check_rotary_dim, check_sections, check_table
-from kernelcat.ops.rope.formula import cos_sin, interleaved_axes, rotate_in_place
+from kernelcat.ops.rope.formula import cos_sin, interleaved_axes, rotate_in_place, sectioned_axes
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.spec import Rule
@@ -45,14 +45,10 @@ def triton_mrope_fused(
     - with `mrope_interleaved`, axis j mod 3 while j < 3 * mrope_section[j mod 3], and time after that;
     - with `mrope_interleaved_glm` as well, `axis_map[j]`. Only this mode reads `axis_map`, and it ignores the sections.
     """
-    lanes = rotary_dim // 2
-    if not mrope_interleaved:
-        lane = torch.arange(lanes, device=q.device)
-        axes = (lane >= mrope_section[0]).long() + (lane >= mrope_section[0] + mrope_section[1])
-    elif mrope_interleaved_glm and axis_map is not None:
+    if mrope_interleaved and mrope_interleaved_glm and axis_map is not None:
         axes = axis_map
     else:
-        axes = interleaved_axes(mrope_section, lanes, q.device)
+        axes = sectioned_axes(mrope_section, mrope_interleaved, rotary_dim // 2, q.device)
     _rotate_heads((q, k), head_size, cos_sin(cos_sin_cache, positions, axes), is_neox_style)
 
 

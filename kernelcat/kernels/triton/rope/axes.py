@@ -38,16 +38,26 @@ def lane_axes(lane: tl.tensor, AXES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def position_addresses(
+    positions: tl.tuple, axis_map: tl.tuple, token: tl.tensor, lane: tl.tensor, turns: tl.tensor, AXES: tl.constexpr
+) -> tl.tensor:
+    """Where the position that each lane follows lies. `turns` says that a lane is in range."""
+    base, axis_stride, token_stride = positions
+    pointers = base + token * token_stride
+    if AXES.rule == "mapped":
+        axis = tl.load(axis_map[0] + lane.to(tl.int64) * axis_map[1], turns, other=0)
+        pointers = pointers + axis.to(tl.int64) * axis_stride
+    elif AXES.rule != "one":
+        pointers = pointers + lane_axes(lane, AXES) * axis_stride
+    return pointers
+
+
+@triton.jit
 def load_positions(
     positions: tl.tuple, axis_map: tl.tuple, token: tl.tensor, live: tl.tensor, AXES: tl.constexpr, ROTARY: tl.constexpr
 ) -> tl.tensor:
     """For tokens `[rows]`, their positions: `[rows, 1]` on one axis, and `[rows, lanes]` on three."""
-    base, axis_stride, token_stride = positions
-    pointers = base + token[:, None] * token_stride
     lane = tl.arange(0, ROTARY.lanes)[None, :]
-    if AXES.rule == "mapped":
-        axis = tl.load(axis_map[0] + lane.to(tl.int64) * axis_map[1], lane < ROTARY.half, other=0)
-        pointers = pointers + axis.to(tl.int64) * axis_stride
-    elif AXES.rule != "one":
-        pointers = pointers + lane_axes(lane, AXES) * axis_stride
-    return tl.load(pointers, live[:, None], other=0)
+    return tl.load(
+        position_addresses(positions, axis_map, token[:, None], lane, lane < ROTARY.half, AXES), live[:, None], other=0
+    )

@@ -1,0 +1,138 @@
+"""attention.move_paged_kv: moves that all read before any writes, with no copy of what is not in danger.
+
+Three launches. The first notes which move writes each place. The second sets aside the sources that some move writes,
+and the third copies. The notes are never cleared: one is believed only if the move that it names writes that place.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.ragged import Vector, read, row_splits, vector
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NOTES = tl.constexpr(256)
+# Bytes of the widest tensor that a program copies at a time, and that a warp does.
+_TILE, _PER_WARP = 8192, 2048
+# A call whose sources might need more room than this goes through its layers and heads in several passes.
+_SCRATCH = 64 << 20
+
+
+@triton.jit
+def _move(sources: Vector, destinations: Vector, move: tl.tensor, live: tl.tensor) -> tl.tuple:
+    source, destination = read(sources, move, live), read(destinations, move, live)
+    return source, destination, live & (source >= 0) & (destination >= 0) & (source != destination)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _note_writers(sources: Vector, destinations: Vector, writers: tl.tensor, count: tl.tensor) -> None:
+    move = tl.program_id(0) * _NOTES + tl.arange(0, _NOTES)
+    _, destination, live = _move(sources, destinations, move, move < count)
+    tl.store(writers + destination, move, live)
+
+
+@triton.jit
+def _addresses(pool: tl.tuple, unit: tl.tensor, row: tl.tensor, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A unit, which is a slot or a page, has a row for each layer, slot and head."""
+    base, layer_stride, page_stride, slot_stride, head_stride, column_stride = pool
+    if C.heads_outside:
+        head, slot = row // C.slots % C.heads, row % C.slots
+    else:
+        head, slot = row % C.heads, row // C.heads % C.slots
+    start = base + unit // C.units * page_stride + unit % C.units * slot_stride
+    within = (row // (C.slots * C.heads)).to(tl.int64) * layer_stride + slot.to(tl.int64) * slot_stride
+    return start + within + head.to(tl.int64) * head_stride + column.to(tl.int64) * column_stride
+
+
+@triton.jit(do_not_specialize=["count", "first", "tiles", "splits"])
+def _copy_units(
+    pools: tl.tuple,
+    spares: tl.tuple,
+    sources: Vector,
+    destinations: Vector,
+    writers: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    tiles: tl.tensor,
+    splits: tl.tensor,
+    SET_ASIDE: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`splits` programs a move take turns at its `tiles` tiles of rows, from the tile `first`."""
+    move = tl.program_id(0) // splits
+    source, destination, live = _move(sources, destinations, move, move < count)
+    writer = tl.load(writers + source, live, other=-1)
+    _, written, writes = _move(sources, destinations, writer, (writer >= 0) & (writer < count))
+    in_danger = writes & (written == source)
+    if in_danger if SET_ASIDE else live:
+        for tile in range(tl.program_id(0) % splits, tiles, splits):
+            lane = tl.arange(0, C.tile)[:, None]
+            row, spare_row = (first + tile) * C.tile + lane, (move.to(tl.int64) * tiles + tile) * C.tile + lane
+            for index in tl.static_range(len(pools)):
+                column = tl.arange(0, C.padded[index])[None, :]
+                mask = (row < C.rows) & (column < C.widths[index])
+                origin, spare = (
+                    _addresses(pools[index], source, row, column, C),
+                    spares[index] + spare_row * C.widths[index] + column,
+                )
+                if SET_ASIDE:
+                    tl.store(spare, tl.load(origin, mask), mask)
+                else:
+                    if in_danger:
+                        data = tl.load(spare, mask)
+                    else:
+                        data = tl.load(origin, mask)
+                    tl.store(_addresses(pools[index], destination, row, column, C), data, mask)
+
+
+def _pool(cache: Tensor, kv_layout: str) -> tuple[Any, ...]:
+    layer, page, second, third, column = (0, *cache.stride())[-5:]
+    slot, head = (second, third) if kv_layout == "NHD" else (third, second)
+    return cache.view(_BITS[cache.element_size()]), layer, page, slot, head, column
+
+
+def move_paged_kv(
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    sources: Tensor,
+    destinations: Tensor,
+    *,
+    kv_layout: str = "NHD",
+    whole_pages: bool = False,
+    k_block_scales: Tensor | None = None,
+    v_block_scales: Tensor | None = None,
+) -> None:
+    device, count = sources.device, sources.shape[0]
+    caches = [cache for cache in (k_cache, v_cache, k_block_scales, v_block_scales) if cache is not None]
+    layers, pages, second, third, _ = (1, *k_cache.shape)[-5:]
+    page_size, heads = (second, third) if kv_layout == "NHD" else (third, second)
+    slots = page_size if whole_pages else 1
+    rows, widths = layers * slots * heads, tuple(cache.shape[-1] for cache in caches)
+    if not count * rows * pages:
+        return
+    padded = tuple(map(next_power_of_2, widths))
+    row_bytes = max(width * cache.element_size() for width, cache in zip(padded, caches, strict=True))
+    tile = min(cdiv(_TILE, row_bytes), next_power_of_2(rows))
+    shape = {"slots": slots, "units": page_size // slots, "heads": heads, "heads_outside": kv_layout == "HND"}
+    fixed = constants(**shape, rows=rows, tile=tile, widths=widths, padded=padded)
+    warps = min(cdiv(tile * row_bytes, _PER_WARP), 8)
+
+    all_tiles = cdiv(rows, tile)
+    tile_bytes = tile * sum(cache.shape[-1] * cache.element_size() for cache in caches)
+    at_once = cdiv(all_tiles, cdiv(all_tiles, max(_SCRATCH // (count * tile_bytes), 1)))
+    pools = tuple(_pool(cache, kv_layout) for cache in caches)
+    spares = tuple(pool[0].new_empty(count * at_once * tile * width) for pool, width in zip(pools, widths, strict=True))
+    writers = torch.empty(pages * page_size // slots, dtype=torch.int32, device=device)
+    moves = vector(sources), vector(destinations), writers, count
+    launch(_note_writers, (cdiv(count, _NOTES.value),), device, *moves)
+    for first in range(0, all_tiles, at_once):
+        tiles = min(at_once, all_tiles - first)
+        for set_aside, splits in ((True, row_splits(device, count, tiles)), (False, tiles)):
+            arguments = pools, spares, *moves, first, tiles, splits, set_aside, fixed
+            launch(_copy_units, (count * splits,), device, *arguments, num_warps=warps)

@@ -1,0 +1,56 @@
+"""The metadata of one step of the paged ops, which all layers share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class PagedStep:
+    """N requests with T packed tokens. `PagedBatch` builds it; an engine with page tables of its own can too.
+
+    Attributes:
+        positions: `[T]`, each token's position in its request, for RoPE.
+        slots: `[T]`, where `write_paged_kv` stores each token; -1 for padding.
+        requests: `[T]`, each token's row in the batch; 0 for padding.
+
+    The others are the arguments of `paged_attention` that have their names.
+    """
+
+    block_tables: Tensor
+    cu_seqlens_q: Tensor
+    seq_lens: Tensor
+    max_seqlen_q: int
+    positions: Tensor
+    slots: Tensor
+    requests: Tensor
+    position_offsets: Tensor | None = None
+    tree_mask: Tensor | None = None
+    cache_capacity: int = 0
+    sink_tokens: int = 0
+
+    def accept_moves(self, accepted: Tensor) -> tuple[Tensor, Tensor]:
+        """The sources and destinations with which `move_paged_kv` puts accepted drafts straight after each prefix.
+
+        Row b of `accepted` lists request b's new tokens that stay, by their index among them, root first, and then -1.
+        """
+        if (
+            accepted.dim() != 2
+            or len(accepted) > len(self.seq_lens)
+            or accepted.dtype not in (torch.int32, torch.int64)
+        ):
+            expected = f"integers of shape [at most {len(self.seq_lens)} requests, any]"
+            raise ValueError(f"accepted: expected {expected}, got {accepted.dtype} {list(accepted.shape)}")
+        starts, ends = self.cu_seqlens_q[: len(accepted), None], self.cu_seqlens_q[1 : len(accepted) + 1, None]
+        tokens = starts + torch.stack(
+            torch.broadcast_tensors(accepted, torch.arange(accepted.shape[1], device=starts.device))
+        )
+        live = (accepted >= 0) & (tokens < ends).all(0)
+        if accepted.is_cpu and not torch.equal(live, accepted >= 0):
+            raise ValueError(f"accepted: expected indices of each request's new tokens, got {accepted.tolist()}")
+        slots = torch.nn.functional.pad(self.slots, (0, 1), value=-1)
+        sources, destinations = slots[tokens.where(live, -1).flatten(1)]
+        return sources, destinations
