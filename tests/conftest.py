@@ -9,13 +9,22 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 # A FlashInfer module that is not built yet would take minutes to compile; its spec is skipped instead.
 os.environ.setdefault("FLASHINFER_DISABLE_JIT", "1")
+# The tests are about the built-in catalog, whatever plug-ins are installed.
+os.environ["KERNELCAT_PLUGINS"] = ""
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="without a GPU, run the sweeps too")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "slow: a sweep that runs on a GPU, and in the interpreter only with --slow")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slow") and not torch.cuda.is_available() and not item.config.getoption("slow"):
+        pytest.skip("needs a CUDA device, or --slow")

@@ -1,0 +1,101 @@
+"""Every axis of every tensor of every kernel reaches beyond 2^31 elements, while each stride still fits in 32 bits."""
+
+import dataclasses
+import mmap
+
+import pytest
+import torch
+
+from kernelcat.inventory.verification import refusal, tensors_of, verify
+from kernelcat.registry.errors import MalformedCallError
+from tests.hardening.calls import TRITON_SPECS, covering_cases, declared, each, mapped, parameters_of
+from tests.support import DEVICE
+
+# The last entry of an axis is often a spare one, so a third of them lie beyond 2^31.
+REACH = 3 * 2**30
+ARENA_BYTES = 4 * REACH + 2**30
+
+
+@pytest.fixture(scope="module")
+def arena():
+    if DEVICE == "cpu":
+        # Untouched pages take no memory. An offset that wraps round lands in the first half, and does not crash.
+        pages = mmap.mmap(-1, 2 * ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000)  # MAP_NORESERVE
+        yield torch.frombuffer(pages, dtype=torch.uint8, offset=ARENA_BYTES)
+        return
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 2 * ARENA_BYTES:
+        pytest.skip(f"needs {2 * ARENA_BYTES >> 30} GiB of free GPU memory")
+    yield (memory := torch.empty(ARENA_BYTES, dtype=torch.uint8, device=DEVICE))
+    memory.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+
+
+def far_views(arena, tensors, axis):
+    """Views of `arena` that do not overlap: it is cut into periods, and each tensor has its own part of every one."""
+    slices = {path: t.select(axis, 0).clone(memory_format=torch.contiguous_format) for path, t in tensors.items()}
+    starts, period = {}, 0
+    for path, piece in slices.items():
+        starts[path], period = period, period + -(-piece.nbytes // 256) * 256
+    views = {}
+    for path, t in tensors.items():
+        step = -(-REACH * t.itemsize // ((t.shape[axis] - 1) * period)) * period // t.itemsize
+        strides = (*slices[path].stride()[:axis], step, *slices[path].stride()[axis:])
+        flat = arena.view(t.dtype)
+        views[path] = flat.as_strided(t.shape, strides, flat.storage_offset() + starts[path] // t.itemsize)
+    return views
+
+
+def accepted(spec, op, call, views):
+    try:
+        return not refusal(spec, mapped(op, call, lambda path, tensor: views.get(path, tensor)))
+    except MalformedCallError:  # the contract asks for a dense tensor
+        return False
+
+
+def spreading(spec, arena, axis, spread):
+    """For `verify`: run the call on far views of all its tensors that may be strided along `axis`."""
+    op = declared(spec)[0]
+
+    def run(kernel, call):
+        tensors = {
+            path: t
+            for path, t in tensors_of(op, call).items()
+            if t.dim() > max(axis, 1) and t.shape[axis] > 2 and t.numel() and t.itemsize <= 4
+            if t.device == arena.device
+        }
+        views = far_views(arena, tensors, axis)
+        views = {path: view for path, view in views.items() if accepted(spec, op, call, {path: view})}
+        if not accepted(spec, op, call, views):
+            views = {}
+        spread.extend(views)
+        returned = kernel(**mapped(op, call, lambda path, t: views[path].copy_(t) if path in views else t))
+        for path in views.keys() & op.writes:
+            tensors[path].copy_(views[path])
+        return returned
+
+    return run
+
+
+def with_several_heads(cases, name):
+    """An axis of two entries cannot pass 2^31 with a stride below that."""
+    default = getattr(parameters_of(cases).get("kv_heads"), "default", None)
+    if "heads" not in parameters_of(cases) or cases.tests[name].get("kv_heads", default) != 2:
+        return cases
+    return dataclasses.replace(cases, tests=cases.tests | {name: cases.tests[name] | {"heads": 8, "kv_heads": 4}})
+
+
+@pytest.mark.slow
+@each(TRITON_SPECS)
+def test_far_rows_are_read_and_written(spec, arena):
+    op, cases = declared(spec)
+    spread, faults = [], {}
+    for name in covering_cases(spec):
+        wider = with_several_heads(cases, name)
+        wider = cases if refusal(spec, call := wider.make(name, DEVICE)[0]) else wider
+        for axis in range(max(tensor.dim() for tensor in tensors_of(op, call).values())):
+            if outcome := verify(spec, wider, name, DEVICE, spreading(spec, arena, axis, spread)):
+                faults[name, axis] = outcome
+    assert faults == {}
+    if not spread:
+        pytest.skip("takes no strided tensor of two or more axes here")
