@@ -9,12 +9,17 @@ RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/.ready)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help setup demo test lint
+# The tests of the SGLang example, and the benchmarks, find an unpacked SGLang here.
+SGLANG := build/sglang
+export BENCHMARKS_SGLANG ?= $(wildcard $(CURDIR)/$(SGLANG))
+
+.PHONY: help setup demo test lint sglang
 
 help:
 	@echo "make demo    run a language model on the kernels, and compare it with transformers"
 	@echo "make test    run the tests: on the GPU, or without one in Triton's interpreter"
 	@echo "make lint    run ruff and mypy"
+	@echo "make sglang  fetch SGLang's wheel, so that make test also covers the routing of its ops"
 	@echo "make setup   only set up $(VENV)"
 
 setup: $(READY)
@@ -29,6 +34,11 @@ lint: setup
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+# Only its Python files are used, so any platform's wheel will do.
+sglang: setup
+	test -d $(SGLANG) || $(RUN) -m pip install --quiet --no-deps --no-compile --only-binary :all: \
+		--python-version 3.12 --platform manylinux_2_34_x86_64 --target $(SGLANG) sglang==0.5.20
 
 # A CUDA build of PyTorch brings its own Triton. Beside a CPU build, take the oldest that is supported.
 $(VENV)/.ready: pyproject.toml requirements-dev.txt

@@ -1,5 +1,6 @@
 """Attention kernels for LLM inference. `get_kernel` gives each call to the first kernel that runs it correctly."""
 
+from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed
 from kernelcat.ops.catalog import CATALOG as _CATALOG
 from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
 from kernelcat.registry.errors import FallbackWarning, NoKernelError, PluginWarning
@@ -9,11 +10,15 @@ from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, Kern
 
 __all__ = [
     "CapabilityRequirement",
+    "Cases",
+    "Cost",
     "FallbackWarning",
     "Feature",
     "FormatSignature",
+    "Inputs",
     "KernelBackend",
     "KernelSpec",
+    "Malformed",
     "NoKernelError",
     "Op",
     "PluginWarning",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
@@ -90,6 +91,12 @@ def record(command: evidence.Command, card: str, records: Mapping[str, evidence.
 def local_device() -> str:
     """Where this machine runs kernels, as PyTorch names it."""
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def interpret_without_a_gpu() -> None:
+    """Triton reads its setting once, on import, which loading a plug-in or an op's cases may cause."""
+    if local_device() == "cpu" and sys.modules.get("triton") is None:
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def device_named(word: str | None) -> Device:

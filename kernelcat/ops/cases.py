@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelcat.ops.dtypes import narrow
+from kernelcat.registry.errors import PluginWarning, cause
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.targets import resolve
 
@@ -128,7 +130,18 @@ class Cases:
 
 
 def cases_of(op: Op) -> Cases | None:
-    return resolve(op.cases) if op.cases else None
+    """Cases of another package that cannot be loaded are reported, so that they do not stop a sweep of the catalog."""
+    if op.cases is None:
+        return None
+    try:
+        if not isinstance(cases := resolve(op.cases), Cases):
+            raise TypeError(f"expected Cases, got {type(cases).__name__}")
+    except Exception as error:
+        if op.cases.startswith("kernelcat."):
+            raise
+        warnings.warn(f"skipping the cases of {op.name} ({op.cases}): {cause(error)}", PluginWarning, stacklevel=1)
+        return None
+    return cases
 
 
 def size_of(*tensors: torch.Tensor | None) -> int:

@@ -14,7 +14,7 @@ class FallbackWarning(UserWarning):
 
 
 class PluginWarning(UserWarning):
-    """A plug-in failed to load, and none of its ops or specs is in the catalog."""
+    """A plug-in, or the cases of one of its ops, failed to load and was skipped."""
 
 
 def cause(error: BaseException) -> str:

@@ -28,6 +28,7 @@ MAY_IMPORT = {
         "filelock",
         "packaging",
     ],
+    "testing": ["kernelcat.inventory", "kernelcat.ops", "kernelcat.registry", "torch", "pytest"],
 }
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
-import sys
 from dataclasses import dataclass, field
 
 import torch
@@ -78,9 +76,7 @@ def verify(
     device = options.local_device()
     if record and (case or settings.current().interpreter or not options.device_named(None).card):
         raise options.UsageError("--record needs a GPU and every case, without Triton's interpreter")
-    # Triton reads this once, on import, which loading an op's cases may cause.
-    if device == "cpu" and sys.modules.get("triton") is None:
-        os.environ["TRITON_INTERPRET"] = "1"
+    options.interpret_without_a_gpu()
     specs_by_op = options.matching_specs(pattern, backend)
     declared = {op: cases for op in specs_by_op if (cases := cases_of(op))}
     names = options.chosen_cases({op: list(declared[op].tests) if op in declared else [] for op in specs_by_op}, case)
