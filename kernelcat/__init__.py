@@ -5,6 +5,7 @@ from kernelcat.ops.catalog import CATALOG as _CATALOG
 from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
 from kernelcat.registry.errors import FallbackWarning, NoKernelError, PluginWarning
 from kernelcat.registry.op import Feature, Op
+from kernelcat.registry.results import NewTensor
 from kernelcat.registry.settings import batch_invariant, use_backend
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
 
@@ -19,6 +20,7 @@ __all__ = [
     "KernelBackend",
     "KernelSpec",
     "Malformed",
+    "NewTensor",
     "NoKernelError",
     "Op",
     "PluginWarning",

@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
+from kernelcat.ops import custom_ops
 from kernelcat.registry.catalog import Catalog
 from kernelcat.registry.device import Device
+from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
+from kernelcat.registry.op import Op
+from kernelcat.registry.spec import KernelBackend
 
 
 @functools.cache
@@ -39,9 +43,45 @@ def _like_a_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-CATALOG = Catalog(Host(torch.Tensor, (torch.dtype, torch.device), describe, _capturing, _like_a_kernel))
+CATALOG = Catalog(
+    Host(
+        torch.Tensor,
+        (torch.dtype, torch.device),
+        describe,
+        _capturing,
+        _like_a_kernel,
+        torch.compiler.is_compiling,
+        custom_ops.traced,
+    )
+)
 
-get_kernel = CATALOG.get_kernel
 list_kernels = CATALOG.list_kernels
 register_kernel = CATALOG.register_kernel
-register_op = CATALOG.register_op
+
+
+def register_op(op: Op) -> Op:
+    """Add an op, with its reference as the last fallback, and its custom op. Adding an equal op again does nothing."""
+    op = CATALOG.register_op(op)
+    custom_ops.define(op, CATALOG.get_kernel)
+    return op
+
+
+def get_kernel(op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
+    """The callable for `op`. Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises."""
+    if torch.compiler.is_dynamo_compiling():
+        return getattr(_Traced, _fetch(op, backend, name))
+    return CATALOG.get_kernel(op, backend, name=name)
+
+
+class _Traced:
+    """Holds, as attributes, the handles that compiled functions ask for. The compiler can follow those."""
+
+
+def _fetch(op: str, backend: KernelBackend | str | None, name: str | None) -> str:
+    kernel = CATALOG.get_kernel(op, backend, name=name)
+    setattr(_Traced, attribute := f"kernel_{id(kernel)}", kernel)
+    return attribute
+
+
+# The compiler is to run it, not trace it. `torch.compiler.assume_constant_result` would import for seconds to say so.
+vars(_fetch)["_dynamo_marked_constant"] = True

@@ -41,7 +41,9 @@ class Kernel:
         self.__signature__ = op.signature
         self._catalog = catalog
         self._host = catalog.host
+        self._compiling = catalog.host.compiling
         self._pin = pin
+        self._pin_name = pin and pin.value
         self._name = name
         self._memo: dict[tuple[Any, ...], _Choice] = {}
 
@@ -56,11 +58,16 @@ class Kernel:
     __iter__ = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._compiling():
+            return self._host.traced(self, args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         choice = self._choose(args, kwargs)
         if choice.checks_values and not self._host.capturing():
             self.op.enforce(self.op.check_values, self.op.bind(args, kwargs))
         if choice.fallback:
-            self._warn(choice.fallback)
+            self._warn(choice.fallback, stacklevel=4)
         return choice.runner(*args, **kwargs)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., Any]:
@@ -70,7 +77,8 @@ class Kernel:
             raise TypeError(f"{self.op.name} takes no launch grid; call it directly")
 
         def launch(*args: Any, **kwargs: Any) -> Any:
-            self._choose(args, kwargs)
+            if not self._compiling():
+                self._choose(args, kwargs)
             expected = implied(self.op.bind(args, kwargs))
             if not isinstance(grid, (tuple, list)) or (*grid, 1, 1)[:3] != (*expected, 1, 1)[:3]:
                 raise MalformedCallError(f"{self.op.name}: grid: expected {expected}, got {grid!r}")
@@ -84,9 +92,11 @@ class Kernel:
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         """The launcher that would run this call. It checks nothing, and serves equal dtypes, dims and options."""
+        if self._compiling():
+            return self
         choice = self._choose(args, kwargs)
         if choice.fallback:
-            self._warn(choice.fallback)
+            self._warn(choice.fallback, stacklevel=3)
         return choice.launcher
 
     def can_use(self, /, *args: Any, **kwargs: Any) -> bool:
@@ -147,11 +157,11 @@ class Kernel:
             fallback=decision if fell_back else None,
         )
 
-    def _warn(self, decision: Decision) -> None:
+    def _warn(self, decision: Decision, stacklevel: int) -> None:
         event = (self.op.name, *(reason for reasons in decision.reasons.values() for reason in reasons))
         with self._catalog.warning_lock:
             if event not in self._catalog.warned:
                 message = f"falling back to the slow PyTorch reference for {decision}"
-                warnings.warn(message, FallbackWarning, stacklevel=3)
+                warnings.warn(message, FallbackWarning, stacklevel=stacklevel)
                 # Not reached if the user has made the warning an error, which then refuses every such call.
                 self._catalog.warned.add(event)

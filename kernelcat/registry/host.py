@@ -25,6 +25,8 @@ class Host:
         describe: turns a tensor's device, or None for a call without tensors, into a `Device`.
         capturing: whether the current stream is recording a CUDA graph.
         like_a_kernel: wraps a reference, so that it records no gradients and ignores autocast.
+        compiling: whether a compiler is tracing the caller.
+        traced: takes a handle's `(kernel, args, kwargs)` while it is.
     """
 
     tensor: type
@@ -32,6 +34,8 @@ class Host:
     describe: Callable[[Any], Device]
     capturing: Callable[[], bool]
     like_a_kernel: Callable[[Callable[..., Any]], Callable[..., Any]]
+    compiling: Callable[[], bool]
+    traced: Callable[..., Any]
 
     def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:
         """All the metadata that a check or a rule can read. Equal fingerprints get equal decisions."""

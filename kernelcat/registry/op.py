@@ -50,6 +50,8 @@ class Op:
         grid: for ops that also take `op[grid](...)`, the grid that the arguments imply.
         reference_rules: conditions under which the reference can run.
         reference_graph_safe: whether the reference reads no device values on the host.
+        returns: for `torch.compile`, what the call returns, with a `NewTensor` for each tensor that it allocates. It is
+            traced, so it should not branch on lengths. An op that is annotated as returning None needs none.
         cases: "module:attribute" of the op's `Cases`: inputs for tests and benchmarks, and byte and FLOP counts.
     """
 
@@ -67,6 +69,7 @@ class Op:
     grid: Callable[[Arguments], tuple[int, ...]] | None = None
     reference_rules: Sequence[Rule] = ()
     reference_graph_safe: bool = False
+    returns: Callable[[Arguments], Any] | None = None
     cases: str | None = None
 
     def __post_init__(self) -> None:

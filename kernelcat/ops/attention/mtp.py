@@ -97,6 +97,7 @@ MTP = register_op(
         writes=("out",),
         roles={"q": "q", "kv": "k", "out": "out"},
         features=(Feature("kv_scales", _has_descales, {"k_descale": None, "v_descale": None}),),
+        returns=lambda a: a.out,
         cases="kernelcat.ops.attention.cases.mtp:CASES",
     )
 )

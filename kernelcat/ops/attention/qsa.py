@@ -18,6 +18,7 @@ from kernelcat.ops.checks import Checker, check_offsets, fail
 from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import new_like
 from kernelcat.registry.spec import CapabilityRequirement, Rule
 
 
@@ -68,6 +69,7 @@ QSA = register_op(
         check=_check,
         check_values=_check_values,
         roles={"q": "q"},
+        returns=lambda a: new_like(a.q),
         cases="kernelcat.ops.attention.cases.qsa:CASES",
     )
 )

@@ -90,6 +90,7 @@ SUFFIX = register_op(
         writes=("prefix",),
         roles={"q": "q", "kv": "k_cache", "out": "prefix"},
         reference_graph_safe=True,
+        returns=lambda a: a.prefix,
         cases="kernelcat.ops.attention.cases.suffix:CASES",
     )
 )

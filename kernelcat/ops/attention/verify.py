@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernelcat.ops.attention import contract
@@ -74,11 +75,11 @@ def _declines(a: Arguments) -> bool:
     (tokens, heads, width), kv_heads = a.q_extend.shape, a.k_extend.shape[1]
     if kv_heads == 0 or heads % kv_heads:
         return True
-    if {t.shape[1:] for t in (a.k_extend, a.v_extend, a.k_buffer, a.v_buffer)} != {(kv_heads, width)}:
+    if any(t.shape[1:] != (kv_heads, width) for t in (a.k_extend, a.v_extend, a.k_buffer, a.v_buffer)):
         return True
-    batch, drafts = len(a.qo_indptr) - 1, a.max_len_extend
-    is_integer = isinstance(drafts, numbers.Integral) and not isinstance(drafts, bool)
-    return not (is_integer and drafts >= 1 and batch >= 1 and tokens == batch * int(drafts))
+    batch, drafts = a.qo_indptr.shape[0] - 1, a.max_len_extend
+    is_integer = isinstance(drafts, (numbers.Integral, torch.SymInt)) and not isinstance(drafts, bool)
+    return not (is_integer and drafts >= 1 and batch >= 1 and tokens == batch * drafts)
 
 
 def _check_scale(c: Checker, name: str, q: Tensor) -> None:
@@ -136,6 +137,7 @@ VERIFY = register_op(
         roles={"q": "q_extend", "kv": "k_buffer", "out": "o_extend"},
         features=(Feature("kv_scales", _scales_cache, {"k_scale": None, "v_scale": None}),),
         anywhere=("k_scale", "v_scale", "custom_mask", "mask_indptr", "window_kv_offsets"),
+        returns=lambda a: not _declines(a),
         cases="kernelcat.ops.attention.cases.verify:CASES",
     )
 )

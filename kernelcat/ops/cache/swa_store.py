@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from kernelcat.ops.rope.contract import check_eps, check_positions, check_rotary
 from kernelcat.ops.rope.formula import rms, rotate
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import NewTensor, given_or
 from kernelcat.registry.spec import Rule
 
 _NAME = "attention.fused_qk_norm_rope_swa_store"
@@ -126,6 +129,11 @@ def _check_values(a: Arguments) -> None:
             fail("swa_loc", "distinct slots", f"{repeats} repeated")
 
 
+def _returns(a: Arguments) -> Any:
+    tokens, dim = a.kv.shape
+    return given_or(a.q_out, NewTensor((tokens, a.q.shape[-1] // dim, dim), a.dtype))
+
+
 SWA_STORE = register_op(
     Op(
         _NAME,
@@ -138,6 +146,7 @@ SWA_STORE = register_op(
             Feature("packed_cache", lambda a: _stores(a) and not a.bf16_store, {"swa_loc": None}),
             Feature("row_cache", lambda a: _stores(a) and a.bf16_store, {"swa_loc": None}),
         ),
+        returns=_returns,
         cases="kernelcat.ops.cache.cases.swa_store:CASES",
     )
 )

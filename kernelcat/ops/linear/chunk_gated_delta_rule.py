@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import check_range, fail
 from kernelcat.ops.dtypes import FLOATS, HALVES, INDICES, KERNEL_FLOATS
-from kernelcat.ops.linear.delta_rule import L2NORM, PACKED, check_sequences, check_tokens, run_delta_rule, zero_states
+from kernelcat.ops.linear.delta_rule import (
+    CHECKPOINT_SPACING,
+    L2NORM,
+    PACKED,
+    check_sequences,
+    check_tokens,
+    run_delta_rule,
+    zero_states,
+)
 from kernelcat.ops.linear.slots import check_distinct
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor, new_like
 from kernelcat.registry.spec import Rule
 
 
@@ -76,6 +87,11 @@ def _check_values(a: Arguments) -> None:
             check_distinct("initial_state_indices", a.initial_state_indices)
 
 
+def _returns(a: Arguments) -> Any:
+    chunks = -(-a.q.shape[1] // CHECKPOINT_SPACING) if a.cu_seqlens is None else None
+    return new_like(a.v), None, NewTensor((a.q.shape[0], chunks, *a.v.shape[2:], a.q.shape[3]), a.q.dtype)
+
+
 CHUNK_GATED_DELTA_RULE = register_op(
     Op(
         "attention.chunk_gated_delta_rule",
@@ -85,6 +101,7 @@ CHUNK_GATED_DELTA_RULE = register_op(
         writes=("initial_state",),
         roles={"q": "q", "state": "initial_state"},
         features=(PACKED, L2NORM),
+        returns=_returns,
         cases="kernelcat.ops.linear.cases.delta_rule:CHUNKED",
     )
 )

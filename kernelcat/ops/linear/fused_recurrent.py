@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from kernelcat.ops.linear.delta_rule import (
 )
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor, new_like
 
 
 def fused_recurrent_gated_delta_rule(
@@ -95,9 +98,24 @@ def _check_kda(a: Arguments) -> None:
     c.tensor("initial_state", ">=N HV V K", FLOATS, optional=True, written=a.inplace_final_state)
 
 
-for _reference, _check, _writes, _cases in (
-    (fused_recurrent_gated_delta_rule, _check_gated, (), "RECURRENT"),
-    (fused_recurrent_kda_fwd, _check_kda, ("initial_state",), "KDA"),
+def _new_states(a: Arguments, like: Tensor | None) -> NewTensor:
+    sequences = a.q.shape[0] if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
+    dtype = torch.promote_types(a.q.dtype, torch.float32) if like is None else like.dtype
+    return NewTensor((sequences, *a.v.shape[2:], a.q.shape[3]), dtype)
+
+
+def _gated_returns(a: Arguments) -> Any:
+    return new_like(a.v), _new_states(a, None) if a.output_final_state else None
+
+
+def _kda_returns(a: Arguments) -> Any:
+    in_place = a.initial_state is not None and a.inplace_final_state
+    return new_like(a.v), a.initial_state if in_place else _new_states(a, a.initial_state)
+
+
+for _reference, _check, _returns, _writes, _cases in (
+    (fused_recurrent_gated_delta_rule, _check_gated, _gated_returns, (), "RECURRENT"),
+    (fused_recurrent_kda_fwd, _check_kda, _kda_returns, ("initial_state",), "KDA"),
 ):
     _op = register_op(
         Op(
@@ -108,6 +126,7 @@ for _reference, _check, _writes, _cases in (
             writes=_writes,
             roles={"q": "q", "state": "initial_state"},
             features=(PACKED, L2NORM),
+            returns=_returns,
             cases=f"kernelcat.ops.linear.cases.delta_rule:{_cases}",
         )
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from kernelcat.ops.linear.fixed_decay import advance, check_heads
 from kernelcat.ops.linear.slots import check_distinct
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule
 
 _SPACING = 256
@@ -82,6 +85,12 @@ def _check_slots(a: Arguments) -> None:
     check_distinct("slot_idx", a.slot_idx)
 
 
+def _sequence_returns(a: Arguments) -> Any:
+    batch, heads, tokens, width = a.q.shape
+    states = batch, heads, -(-tokens // _SPACING) + 1, width, a.v.shape[3]
+    return NewTensor(a.v.shape, a.q.dtype), NewTensor(states, torch.promote_types(a.q.dtype, torch.float32))
+
+
 LIGHTNING_ATTENTION = register_op(
     Op(
         "attention.lightning_attention",
@@ -90,6 +99,7 @@ LIGHTNING_ATTENTION = register_op(
         roles={"q": "q", "state": "kv_history"},
         features=(Feature("history", lambda a: a.kv_history is not None, {"kv_history": None}),),
         reference_graph_safe=True,
+        returns=_sequence_returns,
         cases="kernelcat.ops.linear.cases.lightning_attention:PREFILL",
     )
 )
@@ -112,6 +122,7 @@ LINEAR_DECODE = register_op(
         check_values=_check_slots,
         writes=("kv_caches",),
         roles={"q": "q", "state": "kv_caches"},
+        returns=lambda a: NewTensor((a.q.shape[0], a.q.shape[1] * a.q.shape[3]), a.q.dtype),
         cases="kernelcat.ops.linear.cases.lightning_attention:DECODE",
     )
 )

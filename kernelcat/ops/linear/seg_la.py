@@ -14,6 +14,7 @@ from kernelcat.ops.linear.fixed_decay import advance, check_heads
 from kernelcat.ops.linear.slots import check_distinct
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import new_like
 from kernelcat.registry.spec import Rule
 
 _FLAGS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDICES)
@@ -176,6 +177,7 @@ SEG_LA_FWD = register_op(
             Feature("tracking", _is_tracked, {"track_lens": None}),
         ),
         attributes=("batch_size", "q_offsets", "s_offsets", "q_lengths", "s_scales", "mask"),
+        returns=lambda a: new_like(a.q),
         cases="kernelcat.ops.linear.cases.seg_la:CASES",
     )
 )

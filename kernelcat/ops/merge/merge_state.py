@@ -11,6 +11,7 @@ from kernelcat.ops.dtypes import FLOATS, FP8, KERNEL_FLOATS, narrow, working_dty
 from kernelcat.ops.merge.formula import merge_partials
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import given_or, new_like
 
 
 def merge_state_triton(
@@ -55,6 +56,10 @@ MERGE_STATE = register_op(
         writes=("output", "output_lse"),
         roles={"prefix": "prefix_output", "suffix": "suffix_output", "out": "output"},
         reference_graph_safe=True,
+        returns=lambda a: (
+            given_or(a.output, new_like(a.prefix_output)),
+            given_or(a.output_lse, new_like(a.prefix_lse)),
+        ),
         cases="kernelcat.ops.merge.cases.merge_state:CASES",
     )
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from kernelcat.ops.dtypes import FLOATS, FP8, KERNEL_FLOATS, narrow, working_dty
 from kernelcat.ops.merge.formula import merge_partials
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor, given_or
 
 
 def merge_states(
@@ -40,6 +43,11 @@ def _check(arguments: Arguments) -> None:
     c.tensor("output_lse", "T H", lse_dtypes, optional=True, written=True)
 
 
+def _returns(a: Arguments) -> Any:
+    output, lse = NewTensor(a.outputs.shape[1:], a.outputs.dtype), NewTensor(a.lses.shape[1:], a.lses.dtype)
+    return given_or(a.output, output), given_or(a.output_lse, lse)
+
+
 MERGE_STATES = register_op(
     Op(
         "attention.merge_states",
@@ -48,6 +56,7 @@ MERGE_STATES = register_op(
         writes=("output", "output_lse"),
         roles={"parts": "outputs", "out": "output"},
         reference_graph_safe=True,
+        returns=_returns,
         cases="kernelcat.ops.merge.cases.merge_states:CASES",
     )
 )

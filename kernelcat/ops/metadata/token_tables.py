@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from kernelcat.ops.metadata.bounds import INT32_MAX, check_mapped, check_pool_ro
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, take
 from kernelcat.registry.op import Arguments
+from kernelcat.registry.results import NewTensor, Record
 
 
 def build_page_table_positions(
@@ -103,10 +105,33 @@ def _check_window_values(a: Arguments) -> None:
     check_mapped("full_to_swa_mapping", a.full_to_swa_mapping, slots, live)
 
 
+def _window_returns(a: Arguments) -> Any:
+    columns = -(-a.swa_window // a.page_index_aligned_size) * a.page_index_aligned_size
+    return NewTensor((a.seq_lens_casual.shape[0], columns), torch.int32)
+
+
+def _positions_returns(a: Arguments) -> Any:
+    each = NewTensor(a.seq_lens_casual.shape, torch.int32)
+    pages = -(-min(a.max_seq_len, a.req_to_token.shape[1]) // a.page_size)
+    return Record(
+        seq_lens_casual=a.seq_lens_casual if a.seq_lens_casual.dtype == torch.int32 else each,
+        positions_casual=each,
+        swa_topk_lengths=each,
+        page_table=NewTensor((a.req_pool_indices_repeated.shape[0], pages), torch.int32),
+    )
+
+
 declare(
     build_page_table_positions,
     "One launch; neighbouring tokens of a request share their reads",
     check=_check_positions,
     check_values=_check_position_values,
+    returns=_positions_returns,
 )
-declare(build_causal_swa_page_indices, "One launch", check=_check_window, check_values=_check_window_values)
+declare(
+    build_causal_swa_page_indices,
+    "One launch",
+    check=_check_window,
+    check_values=_check_window_values,
+    returns=_window_returns,
+)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernelcat.ops.checks import Checker, check_range, fail
@@ -14,6 +16,7 @@ from kernelcat.ops.metadata.bounds import INT32_MAX, check_sizes
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, locate, scan, take
 from kernelcat.registry.op import Arguments, Feature
+from kernelcat.registry.results import NewTensor, Record
 
 
 def causal_lengths(seq_lens: Tensor, new_lens: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -122,14 +125,38 @@ def _check_prefill_values(a: Arguments) -> None:
     check_range("seq_lens - extend_seq_lens", a.seq_lens - a.extend_seq_lens, 0, INT32_MAX - a.num_tokens)
 
 
+def _causal_returns(a: Arguments) -> Any:
+    shape = (a.num_tokens if a.padded_num_tokens is None else max(a.num_tokens, a.padded_num_tokens),)
+    return Record(
+        seq_lens_casual=NewTensor(shape, torch.int32),
+        req_pool_indices_repeated=NewTensor(shape, a.req_pool_indices.dtype),
+    )
+
+
 _DESCRIPTION = "One launch, parallel over tokens"
 
-declare(seqlens_expand_triton, _DESCRIPTION, check=_check_expand, check_values=_check_expand_values)
-declare(compute_position_triton, _DESCRIPTION, check=_check_positions, check_values=_check_position_values)
+declare(
+    seqlens_expand_triton,
+    _DESCRIPTION,
+    check=_check_expand,
+    check_values=_check_expand_values,
+    returns=lambda a: NewTensor((a.total_len,), torch.int32),
+)
+declare(
+    compute_position_triton,
+    _DESCRIPTION,
+    check=_check_positions,
+    check_values=_check_position_values,
+    returns=lambda a: (
+        NewTensor((a.extend_seq_lens_sum,), torch.int64),
+        NewTensor(a.extend_seq_lens.shape, torch.int32),
+    ),
+)
 declare(
     expand_prefill_causally,
     _DESCRIPTION,
     check=_check_prefill,
     check_values=_check_prefill_values,
     features=[Feature("padding", lambda a: (a.padded_num_tokens or 0) > a.num_tokens, {"padded_num_tokens": None})],
+    returns=_causal_returns,
 )

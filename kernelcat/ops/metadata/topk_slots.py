@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.metadata.declare import declare, exact_kernel, exact_op
 from kernelcat.ops.metadata.ragged import count_up, take
 from kernelcat.registry.op import Arguments, Feature
+from kernelcat.registry.results import NewTensor, given_or
 from kernelcat.registry.spec import Rule
 
 
@@ -110,14 +112,32 @@ def _needs_no_transfer(a: Arguments) -> bool:
     return bool(a.page_table_is_expanded) or a.cu_seqlens_q is not None
 
 
-declare(transform_index_page_table_decode, "Any k and strides", check=_check_decode, writes=("result",))
-declare(prepare_trtllm_nope_sparse_metadata, "Any k and strides", check=_check_counts, writes=("page_table",))
+def _prefill_returns(a: Arguments) -> Any:
+    tokens = a.topk_indices.shape[0] if a.output_num_tokens is None else a.output_num_tokens
+    return NewTensor((tokens, a.topk_indices.shape[1]), torch.int32)
+
+
+declare(
+    transform_index_page_table_decode,
+    "Any k and strides",
+    check=_check_decode,
+    writes=("result",),
+    returns=lambda a: given_or(a.result, NewTensor(a.topk_indices.shape, torch.int32)),
+)
+declare(
+    prepare_trtllm_nope_sparse_metadata,
+    "Any k and strides",
+    check=_check_counts,
+    writes=("page_table",),
+    returns=lambda a: NewTensor(a.page_table.shape[:1], torch.int32),
+)
 
 PREFILL = exact_op(
     transform_index_page_table_prefill,
     check=_check_prefill,
     check_values=_check_prefill_values,
     features=[Feature("expanded_table", lambda a: bool(a.page_table_is_expanded), {"page_table_is_expanded": False})],
+    returns=_prefill_returns,
 )
 exact_kernel(PREFILL, "Any k and strides", can_use=[Rule("cu_seqlens_q or an expanded table", _needs_no_transfer)])
 exact_kernel(

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from kernelcat.ops.checks import Checker, check_offsets
@@ -10,6 +13,7 @@ from kernelcat.ops.metadata.bounds import check_segments, check_sizes
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import locate, scan, take
 from kernelcat.registry.op import Arguments
+from kernelcat.registry.results import NewTensor
 
 
 def build_unified_kv_indices(
@@ -55,4 +59,15 @@ def _check_values(a: Arguments) -> None:
     check_segments("extend_start_loc", a.extend_start_loc[: a.bs], sizes, len(a.extend_kv_indices))
 
 
-declare(build_unified_kv_indices, "One launch, parallel over tokens", check=_check, check_values=_check_values)
+def _returns(a: Arguments) -> Any:
+    indices = NewTensor((a.prefix_kv_indices.shape[0] + a.extend_kv_indices.shape[0],), torch.int64)
+    return NewTensor((a.bs + 1,), torch.int64), indices, NewTensor((a.bs,), a.prefix_kv_indptr.dtype)
+
+
+declare(
+    build_unified_kv_indices,
+    "One launch, parallel over tokens",
+    check=_check,
+    check_values=_check_values,
+    returns=_returns,
+)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from kernelcat.ops.metadata.bounds import check_pool_rows
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, overwrite, take
 from kernelcat.registry.op import Arguments
+from kernelcat.registry.results import NewTensor, given_or
 
 
 def prepare_swa_spec_page_table_triton(
@@ -110,6 +113,11 @@ def _check_prompt_values(a: Arguments) -> None:
     check_pool_rows("req_pool_indices", a.req_pool_indices[: a.bs], a.seq_lens[: a.bs], a.req_to_token)
 
 
+def _pa_returns(a: Arguments) -> Any:
+    table, lengths = NewTensor((a.bs, a.pa_max_len), torch.int32), NewTensor((a.bs,), torch.int32)
+    return given_or(a.dst_page_table, table), given_or(a.dst_kv_lens, lengths)
+
+
 declare(
     prepare_swa_spec_page_table_triton,
     "One launch; only live entries are visited",
@@ -123,4 +131,5 @@ declare(
     check=_check_prompt,
     check_values=_check_prompt_values,
     writes=("dst_page_table", "dst_kv_lens"),
+    returns=_pa_returns,
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from kernelcat.ops.metadata.bounds import check_segments
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, put, take
 from kernelcat.registry.op import Arguments
+from kernelcat.registry.results import NewTensor
 
 _DTYPES = FLOATS + FP8
 
@@ -103,6 +106,18 @@ def _check_unpad(arguments: Arguments) -> None:
     c.tensor("unpad_output_buffer", ">=T H D", _DTYPES, optional=True, written=True)
 
 
+def _padded_returns(a: Arguments) -> Any:
+    batch = a.offsets.shape[0]
+    rows = NewTensor((batch, a.max_len, *a.input_emb.shape[1:]), a.input_emb.dtype)
+    return batch, rows, NewTensor((batch * a.max_len,), torch.bool)
+
+
+def _unpadded_returns(a: Arguments) -> Any:
+    if a.unpad_output_buffer is not None and a.unpad_output_buffer.dtype == a.raw_out.dtype:
+        return a.unpad_output_buffer[: a.sum_seq_lens_q]
+    return NewTensor((a.sum_seq_lens_q, *a.raw_out.shape[2:]), a.raw_out.dtype)
+
+
 _DESCRIPTION = "One launch, any sizes and strides"
 
 declare(
@@ -111,6 +126,7 @@ declare(
     check=_check_sequences,
     check_values=lambda a: _check_rows(a, "offsets", "lengths", a.max_len, len(a.input_emb)),
     roles={"rows": "input_emb"},
+    returns=_padded_returns,
 )
 declare(
     pad_draft_extend_query,
@@ -119,6 +135,7 @@ declare(
     check_values=lambda a: _check_rows(a, "cu_seqlens_q", "seq_lens_q", a.padded_q.shape[1], len(a.q)),
     writes=("padded_q",),
     roles={"rows": "q"},
+    returns=lambda a: a.padded_q,
 )
 declare(
     unpad_draft_extend_output,
@@ -127,4 +144,5 @@ declare(
     check_values=lambda a: _check_rows(a, "cu_seqlens_q", "seq_lens_q", a.raw_out.shape[1], a.sum_seq_lens_q),
     writes=("unpad_output_buffer",),
     roles={"rows": "raw_out"},
+    returns=_unpadded_returns,
 )

@@ -16,7 +16,7 @@ from kernelcat.ops.paged import contract, features
 from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.formula import Request, attend_requests
 from kernelcat.ops.paged.quantised import decode
-from kernelcat.ops.paged.results import value_dim
+from kernelcat.ops.paged.results import returned, value_dim
 from kernelcat.registry.op import Arguments, Op
 
 
@@ -159,6 +159,7 @@ ATTENTION = register_op(
         writes=("out", "out_block_scales"),
         roles={"q": "q", "kv": "k"},
         features=features.SHARED,
+        returns=lambda a: returned(a, a.v),
         cases="kernelcat.ops.paged.cases.attention:CASES",
     )
 )

@@ -15,7 +15,7 @@ from kernelcat.ops.paged import contract, features
 from kernelcat.ops.paged.addressing import by_token, cyclic_slots, live_keys, read_rows
 from kernelcat.ops.paged.formula import Request, attend_requests
 from kernelcat.ops.paged.quantised import decode
-from kernelcat.ops.paged.results import value_dim
+from kernelcat.ops.paged.results import returned, value_dim
 from kernelcat.registry.op import Arguments, Op
 
 
@@ -207,6 +207,7 @@ PAGED_ATTENTION = register_op(
         writes=("out", "out_block_scales"),
         roles={"q": "q", "kv": "k_cache"},
         features=features.PAGED,
+        returns=lambda a: returned(a, a.v_cache),
         cases="kernelcat.ops.paged.cases.paged_attention:CASES",
     )
 )

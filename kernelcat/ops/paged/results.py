@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kernelcat.ops.dtypes import FP8
 from kernelcat.ops.paged.quantised import NVFP4
 from kernelcat.registry.op import Arguments
+from kernelcat.registry.results import NewTensor, given_or
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -27,9 +30,20 @@ def value_dim(v: Tensor) -> int:
     return v.shape[-1] * (2 if v.dtype == NVFP4 else 1)
 
 
+def _planned(a: Arguments, v_dim: int) -> tuple[NewTensor, NewTensor]:
+    dtype, rows = output_dtype(a), a.q.shape[:-1]
+    lse = NewTensor(rows, torch.float64 if a.q.dtype == torch.float64 else torch.float32)
+    return NewTensor((*rows, v_dim // 2 if dtype == NVFP4 else v_dim), dtype), lse
+
+
+def returned(a: Arguments, v: Tensor) -> Any:
+    """For `Op.returns`."""
+    out, lse = _planned(a, value_dim(v))
+    return (given_or(a.out, out), lse) if a.return_lse else given_or(a.out, out)
+
+
 def empty_results(a: Arguments, v_dim: int) -> tuple[Tensor, Tensor | None]:
     """The caller's `out` or a new one, and a new LSE if it is asked for. Only metadata is read."""
-    dtype, rows = output_dtype(a), a.q.shape[:-1]
-    out = a.q.new_empty((*rows, v_dim // 2 if dtype == NVFP4 else v_dim), dtype=dtype) if a.out is None else a.out
-    lse_dtype = torch.float64 if a.q.dtype == torch.float64 else torch.float32
-    return out, a.q.new_empty(rows, dtype=lse_dtype) if a.return_lse else None
+    new, lse = _planned(a, v_dim)
+    out = a.q.new_empty(new.shape, dtype=new.dtype) if a.out is None else a.out
+    return out, a.q.new_empty(lse.shape, dtype=lse.dtype) if a.return_lse else None

@@ -14,6 +14,7 @@ from kernelcat.ops.dtypes import FLOATS, FP8, KERNEL_FLOATS, narrow, working_dty
 from kernelcat.ops.merge.formula import merge_partials
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import NewTensor, given_or
 
 
 def _merge_shards(outputs: Tensor, lses: Tensor, base_e: bool) -> tuple[Tensor, Tensor]:
@@ -88,6 +89,16 @@ def _check_combine(arguments: Arguments) -> None:
     c.tensor("recv_lse", "N B H", {torch.float32, working_dtype(outputs)})
 
 
+def _corrected_returns(a: Arguments) -> Any:
+    batch, (heads, dim) = a.out.shape[0], a.out.shape[-2:]
+    return given_or(a.new_output, NewTensor((heads, batch, dim), a.out.dtype)), NewTensor((batch, heads), a.lses.dtype)
+
+
+def _combined_returns(a: Arguments) -> Any:
+    lse = NewTensor(a.recv_lse.shape[1:], a.recv_lse.dtype) if a.return_lse else None
+    return NewTensor(a.recv_output.shape[1:], a.recv_output.dtype), lse
+
+
 _BASE_2 = Feature("base_2", lambda a: not a.is_lse_base_on_e, {"is_lse_base_on_e": True})
 
 CORRECT = register_op(
@@ -99,6 +110,7 @@ CORRECT = register_op(
         roles={"part": "out", "out": "new_output"},
         features=(_BASE_2,),
         reference_graph_safe=True,
+        returns=_corrected_returns,
         cases="kernelcat.ops.parallel.cases.combine:CORRECT",
     )
 )
@@ -111,6 +123,7 @@ COMBINE = register_op(
         roles={"parts": "recv_output"},
         features=(_BASE_2,),
         reference_graph_safe=True,
+        returns=_combined_returns,
         cases="kernelcat.ops.parallel.cases.combine:COMBINE",
     )
 )

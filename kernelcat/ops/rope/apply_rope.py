@@ -11,6 +11,7 @@ from kernelcat.ops.rope.contract import check_positions, check_table
 from kernelcat.ops.rope.formula import cos_sin, rotate, rotate_in_place
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import new_like
 
 
 def apply_rope(
@@ -64,6 +65,7 @@ APPLY_ROPE = register_op(
             Feature("inplace", lambda a: a.inplace, {"inplace": False}),
         ),
         reference_graph_safe=True,
+        returns=lambda a: (a.q, a.k) if a.inplace else (new_like(a.q), None if a.k is None else new_like(a.k)),
         cases="kernelcat.ops.rope.cases.apply_rope:CASES",
     )
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from kernelcat.ops.rope.contract import check_axis_map, check_eps, check_positio
 from kernelcat.ops.rope.formula import cos_sin, rms, rotate
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor, new_like
 
 
 def fused_qk_gemma_rmsnorm_rope_gate(
@@ -75,6 +78,12 @@ def _check_values(a: Arguments) -> None:
         check_range("mrope_axis_map", a.mrope_axis_map, 0, 2)
 
 
+def _returns(a: Arguments) -> Any:
+    tokens, dtype = a.q_gate.shape[0], a.q_gate.dtype
+    gate = NewTensor((tokens, a.num_q_heads, a.head_dim), dtype) if a.has_gate else None
+    return NewTensor((tokens, a.num_q_heads * a.head_dim), dtype), new_like(a.k), gate
+
+
 GATED_NORM_ROPE = register_op(
     Op(
         "attention.fused_qk_gemma_rmsnorm_rope_gate",
@@ -83,6 +92,7 @@ GATED_NORM_ROPE = register_op(
         check_values=_check_values,
         roles={"q": "q_gate"},
         reference_graph_safe=True,
+        returns=_returns,
         cases="kernelcat.ops.rope.cases.gated_norm_rope:CASES",
     )
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from kernelcat.ops.rope.contract import check_positions, check_rotary_dim, check
 from kernelcat.ops.rope.formula import cos_sin, rotate
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import NewTensor
 
 
 def mla_quantize_and_rope_for_fp8(
@@ -54,6 +57,11 @@ def _check(arguments: Arguments) -> None:
     check_table(c, "cos_sin_cache")
 
 
+def _returns(a: Arguments) -> Any:
+    q = (*a.q_nope.shape[:2], a.q_nope.shape[2] + a.q_rope.shape[2])
+    return tuple(NewTensor(shape, torch.float8_e4m3fn) for shape in (q, a.k_nope.shape, a.k_rope.shape))
+
+
 MLA_FP8 = register_op(
     Op(
         "attention.mla_quantize_and_rope_for_fp8",
@@ -63,6 +71,7 @@ MLA_FP8 = register_op(
         roles={"q": "q_nope", "table": "cos_sin_cache"},
         features=(Feature("adjacent_pairs", lambda a: not a.is_neox, {"is_neox": True}),),
         reference_graph_safe=True,
+        returns=_returns,
         cases="kernelcat.ops.rope.cases.mla_fp8:CASES",
     )
 )

@@ -14,6 +14,7 @@ from kernelcat.ops.rope.contract import check_axis_map, check_positions, check_r
 from kernelcat.ops.rope.formula import cos_sin, interleaved_axes, rotate_in_place, sectioned_axes
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule
 
 
@@ -168,6 +169,7 @@ INTERLEAVE = register_op(
         check=_check_interleave,
         roles={"x": "x"},
         reference_graph_safe=True,
+        returns=lambda a: NewTensor(a.x.shape[1:], a.x.dtype),
         cases="kernelcat.ops.rope.cases.mrope:INTERLEAVE",
     )
 )

@@ -40,6 +40,7 @@ RMS_NORMALIZE = register_op(
         roles={"x": "x"},
         features=(Feature("weight", lambda a: a.weight is not None, {"weight": None}),),
         reference_graph_safe=True,
+        returns=lambda a: a.x,
         cases="kernelcat.ops.rope.cases.rms_normalize:CASES",
     )
 )

@@ -87,6 +87,7 @@ FLASH_MLA = register_op(
             Feature("second_scope", _has_extra, {"extra_k_cache": None}),
         ),
         anywhere=("kwargs",),
+        returns=lambda a: packed.planned_results(a.q, a.head_dim_v),
         cases="kernelcat.ops.sparse.cases.packed:FLASH_MLA",
     )
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from kernelcat.ops.checks import Checker, check_range
 from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor
 
 WIDTH, GROUP = 128, 32
 CODE_BYTES, SLOT_BYTES = 64, 68
@@ -68,12 +71,18 @@ def _check_store(a: Arguments) -> None:
     c.tensor("loc", "n", INDICES)
 
 
+def _quantised_returns(a: Arguments) -> Any:
+    rows = a.x.numel() // WIDTH
+    return NewTensor((rows, CODE_BYTES), torch.int8), NewTensor((rows,), torch.int32)
+
+
 QUANTIZE = register_op(
     Op(
         "attention.quantize_fp4_indexer_tensor",
         quantize_fp4_indexer_tensor,
         check=lambda a: _check_rows(Checker(a), "x"),
         reference_graph_safe=True,
+        returns=_quantised_returns,
         cases="kernelcat.ops.sparse.cases.fp4:QUANTIZE",
     )
 )

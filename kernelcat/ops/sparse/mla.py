@@ -12,6 +12,7 @@ from kernelcat.ops.dtypes import INDICES, widen
 from kernelcat.ops.sparse.formula import Listing, attend_listed
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule
 
 _DTYPES = (torch.bfloat16, torch.float8_e4m3fn)
@@ -59,6 +60,7 @@ SPARSE_MLA = register_op(
         check=_check,
         check_values=_check_values,
         roles={"q": "q_nope", "kv": "kv"},
+        returns=lambda a: NewTensor((1, *a.q_nope.shape[:2], a.d_v), torch.bfloat16),
         cases="kernelcat.ops.sparse.cases.mla:CASES",
     )
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, INDICES
 from kernelcat.ops.sparse.formula import Listing, attend_listed
+from kernelcat.registry.results import NewTensor
 
 WIDTH = 512
 # A row's first elements are e4m3, with one exponent for each group. The rest are bf16.
@@ -77,3 +78,9 @@ def check_scope(c: Checker, cache_name: str, indices_name: str, length_name: str
 
 def check_slots(name: str, scope: Scope) -> None:
     check_range(name, scope.indices[scope.live()], None, scope.cache.shape[0] * scope.cache.shape[1] - 1)
+
+
+def planned_results(q: Tensor, width: int) -> tuple[NewTensor, NewTensor]:
+    """Those of `attend_scopes`."""
+    batch, queries, heads = q.shape[:3]
+    return NewTensor((batch, queries, heads, width), torch.bfloat16), NewTensor((batch, heads, queries), torch.float32)

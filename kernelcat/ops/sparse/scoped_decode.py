@@ -74,6 +74,7 @@ SCOPED_DECODE = register_op(
         ),
         attributes=(*_FIELDS, "blocked_k"),
         anywhere=("kv_scope.blocked_k", "extra_kv_scope.blocked_k"),  # only its shape counts
+        returns=lambda a: packed.planned_results(a.q, a.d_v),
         cases="kernelcat.ops.sparse.cases.packed:SCOPED_DECODE",
     )
 )

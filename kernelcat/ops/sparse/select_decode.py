@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, fail
 from kernelcat.ops.sparse import selection
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import NewTensor
 
 
 def flash_decode_with_topk_idx(
@@ -83,6 +86,14 @@ def _check(a: Arguments) -> None:
         fail("page_size", f"a divisor of block_size = {a.block_size}", a.page_size)
 
 
+def _returns(a: Arguments) -> Any:
+    batch, heads = a.q.shape[:2]
+    if not a.use_dense_main_attn:
+        return selection.planned_output(a), NewTensor((heads, batch, a.topk), torch.int32), None
+    table = NewTensor((batch * heads, a.topk * a.block_size // a.page_size), torch.int32)
+    return selection.planned_output(a), table, NewTensor((batch * heads,), torch.int32)
+
+
 SELECT_DECODE = register_op(
     Op(
         "attention.flash_decode_with_topk_idx",
@@ -94,6 +105,7 @@ SELECT_DECODE = register_op(
             *selection.FEATURES,
             Feature("page_table", lambda a: bool(a.use_dense_main_attn), {"use_dense_main_attn": False}),
         ),
+        returns=_returns,
         cases="kernelcat.ops.sparse.cases.selection:DECODE",
     )
 )

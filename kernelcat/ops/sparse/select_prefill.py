@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.sparse import selection
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule
 
 
@@ -108,6 +110,11 @@ def _check_values(a: Arguments) -> None:
             fail("all_seqblock_q", str(int(counts.sum())), a.all_seqblock_q)
 
 
+def _returns(a: Arguments) -> Any:
+    rows = a.all_seqblock_q if _has_layout(a) else None
+    return selection.planned_output(a), NewTensor((a.q.shape[1], rows, a.topk), torch.int32)
+
+
 SELECT_PREFILL = register_op(
     Op(
         "attention.flash_prefill_with_topk_index",
@@ -116,6 +123,7 @@ SELECT_PREFILL = register_op(
         check_values=_check_values,
         roles={"q": "q", "kv": "k_cache"},
         features=selection.FEATURES,
+        returns=_returns,
         cases="kernelcat.ops.sparse.cases.selection:PREFILL",
     )
 )

@@ -13,6 +13,7 @@ from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, FP8, HALVES, INDICES, working_dtype
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule
 
 _E4M3 = torch.float8_e4m3fn
@@ -47,6 +48,13 @@ class Choice:
         ranked = scores.masked_fill(block >= blocks, -torch.inf).argsort(dim=2, descending=True, stable=True)
         chosen = ranked[..., : self.topk].sort().values
         return chosen.masked_fill(chosen >= blocks, -1)
+
+
+def planned_output(a: Arguments) -> NewTensor | None:
+    """`Indexer.out`."""
+    if a.disable_index_value or a.v_cache is None:
+        return None
+    return NewTensor((*a.q.shape[:2], a.v_cache.shape[2]), torch.bfloat16 if a.q.dtype.itemsize == 1 else a.q.dtype)
 
 
 class Indexer:

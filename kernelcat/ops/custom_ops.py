@@ -1,0 +1,144 @@
+"""Each tensor op as `torch.ops.kernelcat.<name>`, through which a handle is called under `torch.compile`.
+
+The custom op selects its kernel when it runs, as an eager call does, so a compiled graph holds no choice that could go
+stale. It returns only the tensors that the op allocates; `traced` puts them together with what else the op returns.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.ops.schemas import NoSchemaError, Schema
+from kernelcat.registry.handle import Kernel
+from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor, Record, parts_of, with_parts
+
+NAMESPACE = "kernelcat"
+
+
+class CustomOp:
+    """An op's registration with PyTorch, which lasts as long as this object."""
+
+    def __init__(self, op: Op, name: str, get_kernel: Callable[..., Kernel]) -> None:
+        self.op, self.name, self.schema = op, name, Schema(op)
+        self._get_kernel = get_kernel
+        self.library = torch.library.Library(NAMESPACE, "FRAGMENT")
+        try:
+            self.library.define(f"{name}{self.schema}", tags=(torch.Tag.pt2_compliant_tag,))
+        except (RuntimeError, ValueError) as error:
+            raise NoSchemaError(f"PyTorch refuses its schema: {error}") from None
+        self.library.impl(name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", self._fake, lib=self.library)
+        # Nothing records gradients, as in an eager call.
+        self.library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        self.overload = getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    def planned(self, call: dict[str, Any]) -> Any:
+        """The op's declared result."""
+        arguments: Any = (Record if torch.compiler.is_dynamo_compiling() else Arguments)(**self.schema.defaults | call)
+        return self.op.returns(arguments) if self.op.returns else None
+
+    def _run(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:
+        call = self.schema.decode(values)
+        result = self._get_kernel(self.op.name, backend, name=spec)._run((), call)
+        if self.schema.returned == 0:
+            return None
+        pairs = zip(parts_of(self.planned(call)), parts_of(result), strict=True)
+        return self._packed([_dense(tensor) for plan, tensor in pairs if isinstance(plan, NewTensor)], call)
+
+    def _fake(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:
+        _mend_inductor()
+        call = self.schema.decode(values)
+        tensors = []
+        for plan in parts_of(self.planned(call)):
+            if isinstance(plan, NewTensor):
+                shape = [torch.library.get_ctx().new_dynamic_size() if n is None else n for n in plan.shape]
+                tensors.append(self._first_tensor(call).new_empty(shape, dtype=plan.dtype))
+        return self._packed(tensors, call)
+
+    def _first_tensor(self, call: dict[str, Any]) -> Tensor:
+        return next(v for name, v in call.items() if isinstance(v, Tensor) and name not in self.op.anywhere)
+
+    def _packed(self, tensors: list[Tensor], call: dict[str, Any]) -> Any:
+        """A schema fixes the number of results, so empty tensors stand in for those that this call lacks."""
+        count = self.schema.returned
+        if count is None:
+            return tensors
+        tensors += [self._first_tensor(call).new_empty(0, dtype=torch.uint8) for _ in range(count - len(tensors))]
+        return tuple(tensors) if count > 1 else tensors[0] if count else None
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """In the layout that the fake implementation promises."""
+    if tensor.is_contiguous() and not tensor.storage_offset():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _mend_inductor() -> None:
+    """Inductor takes a symbolic storage offset for 0, so a custom op that is to write `pool[:, 1]` gets `pool[:, 0]`.
+
+    It lacks the lowering that it has for sizes and strides.
+    """
+    from torch._inductor.lowering import lowerings, register_lowering
+    from torch._inductor.virtualized import V
+
+    def storage_offset(tensor: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    if (target := torch.ops.aten.sym_storage_offset.default) not in lowerings:
+        register_lowering(target)(storage_offset)
+
+
+CUSTOM_OPS: dict[str, CustomOp | str] = {}
+"""By the op's name: its custom op, or why it has none."""
+
+
+def define(op: Op, get_kernel: Callable[..., Kernel]) -> None:
+    if isinstance(earlier := CUSTOM_OPS.get(op.name), CustomOp):
+        if earlier.op is op:
+            return
+        earlier.library._destroy()  # of a plug-in that failed after it had registered the op
+    try:
+        CUSTOM_OPS[op.name] = CustomOp(op, re.sub(r"\W", "_", op.name.removeprefix("attention.")), get_kernel)
+    except NoSchemaError as error:
+        CUSTOM_OPS[op.name] = str(error)
+
+
+def encoded(custom: CustomOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """A call's arguments by name, and by slot or else why they do not fit."""
+    given = {**dict(zip(custom.schema.positional, args, strict=False)), **kwargs}
+    if len(given) != len(args) + len(kwargs):
+        return given, "it has too many arguments"
+    return given, custom.schema.encode(given)
+
+
+def traced(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the compiler sees of a handle's call."""
+    custom = CUSTOM_OPS.get(kernel.op.name, "it was not registered by `register_op`")
+    if isinstance(custom, str):
+        return _outside_the_graph(f"{kernel.op.name} is not a custom op: {custom}", kernel, args, kwargs)
+    given, slots = encoded(custom, args, kwargs)
+    if isinstance(slots, str):
+        return _outside_the_graph(f"this call of {kernel.op.name} cannot be compiled: {slots}", kernel, args, kwargs)
+    with torch.no_grad():
+        planned = custom.planned(given)
+        made = custom.overload(**slots, backend=kernel._pin_name, spec=kernel._name)
+    tensors = list(made) if isinstance(made, (tuple, list)) else [made]
+    return with_parts(planned, [tensors.pop(0) if isinstance(plan, NewTensor) else plan for plan in parts_of(planned)])
+
+
+def _outside_the_graph(reason: str, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    torch._dynamo.graph_break(msg=reason)
+    return _eagerly(kernel, args, kwargs)
+
+
+@torch._disable_dynamo
+def _eagerly(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return kernel._run(args, kwargs)

@@ -1,0 +1,49 @@
+"""What a call returns, described without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+
+class NewTensor:
+    """Stands for a tensor that the op allocates. A size is None if it depends on the values of the arguments."""
+
+    def __init__(self, shape: Sequence[Any], dtype: Any) -> None:
+        self.shape = shape
+        self.dtype = dtype
+
+    def __repr__(self) -> str:
+        return f"NewTensor({tuple(self.shape)}, {self.dtype})"
+
+
+class Record:
+    """Stands for a `SimpleNamespace`, which the compiler cannot make."""
+
+    def __init__(self, **values: Any) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+
+def new_like(tensor: Any) -> NewTensor:
+    return NewTensor(tensor.shape, tensor.dtype)
+
+
+def given_or(argument: Any, new: NewTensor) -> Any:
+    """For an optional output, which is returned if the caller passed it."""
+    return new if argument is None else argument
+
+
+def parts_of(result: Any) -> list[Any]:
+    """A result is one value, a tuple of them or a namespace of them."""
+    if isinstance(result, (SimpleNamespace, Record)):
+        return list(result.__dict__.values())
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def with_parts(result: Any, parts: list[Any]) -> Any:
+    """The inverse of `parts_of`, for a declared result."""
+    if isinstance(result, Record):
+        return Record(**dict(zip(result.__dict__, parts, strict=True)))
+    return tuple(parts) if isinstance(result, tuple) else parts[0]
