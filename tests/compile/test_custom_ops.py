@@ -23,9 +23,7 @@ def test_the_declared_results_are_the_real_ones(op):
     assert not isinstance(custom, str), custom
     for name in cases.tests:
         call = cases.make(name, DEVICE)[0]
-        slots = encoded(custom, (), call)[1]
-        if isinstance(slots, str):
-            print("UNFIT", op.name, name, slots)
+        assert isinstance(encoded(custom, (), call)[1], dict) or call["score_mod"] is not None
         if not op.returns:
             continue
         given = {t.untyped_storage().data_ptr() for t in tensors_of(op, call).values() if t.numel()}

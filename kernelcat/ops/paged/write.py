@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from kernelcat.ops.paged.write_contract import FEATURES, check, check_values
 from kernelcat.ops.rope import formula
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.results import NewTensor
 
 
 def write_paged_kv(
@@ -86,19 +88,29 @@ def write_paged_kv(
     return _encoded(queries, dtype if q_scale is None else torch.float8_e4m3fn, q_scale, dtype)[0].contiguous()
 
 
-def _split(a: Arguments) -> list[Tensor]:
-    """The queries, keys and values with their bias, `[T, heads, width]` in the working dtype."""
-    kv_heads, k_dim = by_token(a.k_cache, a.kv_layout).shape[2], value_dim(a.k_cache)
+def _shapes(a: Arguments) -> tuple[Any, ...]:
+    """The heads and the width of the queries, the keys and the values."""
+    kv_heads, k_dim = a.k_cache.shape[1 if a.kv_layout == "HND" else 2], value_dim(a.k_cache)
     v_dim = 0 if a.v_cache is None else value_dim(a.v_cache)
     if a.k is None:
-        packed, q_shape = a.qkv, ((a.qkv.shape[1] - kv_heads * v_dim) // k_dim - kv_heads, k_dim)
+        q_shape = (a.qkv.shape[1] - kv_heads * v_dim) // k_dim - kv_heads, k_dim
     else:
-        packed = torch.cat([x.flatten(1) for x in (a.qkv, a.k, a.v) if x is not None], 1)
         q_shape = (0, k_dim) if a.qkv is None else a.qkv.shape[1:]
+    return q_shape, (kv_heads, k_dim), (kv_heads, v_dim)
+
+
+def _returns(a: Arguments) -> NewTensor:
+    given = a.qkv if a.k is None else a.k
+    return NewTensor((given.shape[0], *_shapes(a)[0]), given.dtype if a.q_scale is None else torch.float8_e4m3fn)
+
+
+def _split(a: Arguments) -> list[Tensor]:
+    """The queries, keys and values with their bias, `[T, heads, width]` in the working dtype."""
+    packed = a.qkv if a.k is None else torch.cat([x.flatten(1) for x in (a.qkv, a.k, a.v) if x is not None], 1)
     packed = widen(packed).clone()
     if a.bias is not None:
         packed += a.bias
-    shapes = q_shape, (kv_heads, k_dim), (kv_heads, v_dim)
+    shapes = _shapes(a)
     parts = packed.split([heads * dim for heads, dim in shapes], 1)
     return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
@@ -136,6 +148,7 @@ WRITE_PAGED_KV = register_op(
         writes=POOLS,
         roles={"q": "qkv", "k": "k", "kv": "k_cache"},
         features=FEATURES,
+        returns=_returns,
         cases="kernelcat.ops.paged.cases.write:CASES",
     )
 )
