@@ -32,7 +32,7 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def relative_error(got: torch.Tensor, want: torch.Tensor, slack: float = 0.0) -> float:
+def relative_error(got: torch.Tensor, want: torch.Tensor, slack: torch.Tensor | float = 0.0) -> float:
     """The largest relative error of any row; infinite if NaN or infinity stand in different places."""
     got, want = (torch.view_as_real(t).flatten(-2) if t.is_complex() else torch.atleast_1d(t) for t in (got, want))
     got, want = got.double(), want.double()
@@ -46,7 +46,7 @@ def relative_error(got: torch.Tensor, want: torch.Tensor, slack: float = 0.0) ->
     return float((errors / norms.clamp_min(_FLOOR * typical)).nan_to_num(0, torch.inf).max())
 
 
-def difference(got: Any, want: Any, tolerance: float, slack: float = 0.0) -> str | None:
+def difference(got: Any, want: Any, tolerance: float, slack: torch.Tensor | float = 0.0) -> str | None:
     """How `got` differs from `want`, or None if it does not. Each element may be off by `slack` at no cost."""
     if not isinstance(want, torch.Tensor):
         return None if type(got) is type(want) and got == want else f"is {got!r}, not {want!r}"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kernelcat.inventory.comparison import bits, difference, tolerance_for
-from kernelcat.ops.cases import Cases, Inputs
+from kernelcat.ops.cases import Cases, Inputs, Rounded
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.ops.dtypes import oracle
 from kernelcat.registry.op import Op
@@ -67,17 +67,24 @@ def lse_slack(spec: KernelSpec, call: dict[str, Any]) -> float:
     return torch.finfo(call[queries].dtype).eps / 2 if queries and adapted else 0.0
 
 
+def _form(value: Any) -> Any:
+    return (value.dtype, value.shape, value.device) if isinstance(value, torch.Tensor) else type(value)
+
+
 def differences(
     op: Op, cases: Cases, call: dict[str, Any], got: dict[str, Any], want: dict[str, Any], lse_slack: float = 0.0
 ) -> list[str]:
     if got.keys() != want.keys():
         return [f"gives {', '.join(got)}, not {', '.join(want)}"]
     inputs = {tensor.dtype for tensor in tensors_of(op, call).values()}
+    alike = all(_form(got[name]) == _form(want[name]) for name in want)
+    restated = cases.rounded(op.bind((), call), got, want) if cases.rounded and alike else {}
     faults = []
-    for name, value in want.items():
+    for name in want:
+        found, value, slack, least = restated.get(name) or Rounded(got[name], want[name])
         tolerance = tolerance_for(value.dtype, inputs) if isinstance(value, torch.Tensor) else 0.0
-        tolerance = min(tolerance, cases.tolerances.get(name, 1.0), cases.tolerances.get("*", 1.0))
-        if fault := difference(got[name], value, tolerance, lse_slack if "lse" in name.split("_") else 0.0):
+        tolerance = max(min(tolerance, cases.tolerances.get(name, 1.0), cases.tolerances.get("*", 1.0)), least)
+        if fault := difference(found, value, tolerance, slack + (lse_slack if "lse" in name.split("_") else 0.0)):
             faults.append(f"{name} {fault}")
     return faults
 

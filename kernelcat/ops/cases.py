@@ -77,6 +77,15 @@ class Cost(NamedTuple):
     flops: int = 0
 
 
+class Rounded(NamedTuple):
+    """Two results as numbers to compare. Each element may be off by `slack`, and each row by `tolerance` or more."""
+
+    got: Any
+    want: Any
+    slack: torch.Tensor | float = 0.0
+    tolerance: float = 0.0
+
+
 @dataclass(frozen=True)
 class Malformed:
     """A bad call: test case `case` (by default the first) with `argument` replaced by `value(arguments)`.
@@ -105,6 +114,8 @@ class Cases:
         observe: given the arguments after a call and its results by name ("return", "return[0]", or a written
             argument), returns what to compare, without the parts that the contract leaves undefined.
         tolerances: tighter bounds than a result's dtypes imply, by its name or "*" for all. 0 demands equality.
+        rounded: given the arguments, and the observed and expected results, restates those for which the contract
+            allows a rounding that their dtypes do not show.
     """
 
     build: Callable[..., dict[str, Any]]
@@ -115,6 +126,7 @@ class Cases:
     malformed: Sequence[Malformed]
     observe: Callable[[Arguments, dict[str, Any]], dict[str, Any]] | None = None
     tolerances: Mapping[str, float] = field(default_factory=dict)
+    rounded: Callable[[Arguments, dict[str, Any], dict[str, Any]], Mapping[str, Rounded]] | None = None
 
     def __post_init__(self) -> None:
         first = next(iter(self.tests.values()))

@@ -20,6 +20,11 @@ def cyclic_slots(places: Tensor, cache_capacity: int, sink_tokens: int = 0) -> T
     )
 
 
+def least_capacity(window_left: int, chunk_size: int, sink_tokens: int, new: int) -> int:
+    """The capacity at which a step's `new` tokens overwrite no key that its first query sees."""
+    return sink_tokens + min(reach for reach in (window_left, chunk_size - 1) if reach >= 0) + max(new, 1)
+
+
 def by_token(cache: Tensor, kv_layout: str) -> Tensor:
     """A view `[..., tokens, heads, width]` of a tensor in either layout."""
     return cache.transpose(-3, -2) if kv_layout == "HND" else cache

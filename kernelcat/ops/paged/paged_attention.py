@@ -12,7 +12,7 @@ from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import INDICES, working_dtype
 from kernelcat.ops.paged import contract, features
-from kernelcat.ops.paged.addressing import by_token, cyclic_slots, live_keys, read_rows
+from kernelcat.ops.paged.addressing import by_token, cyclic_slots, least_capacity, live_keys, read_rows
 from kernelcat.ops.paged.formula import Request, attend_requests
 from kernelcat.ops.paged.quantised import decode
 from kernelcat.ops.paged.results import returned, value_dim
@@ -154,11 +154,10 @@ def _requests(a: Arguments) -> Iterator[Request]:
 
 
 def _check_capacity(c: Checker, a: Arguments) -> None:
-    reaches = [reach for reach in (a.window_left, a.chunk_size - 1) if reach >= 0]
-    if not reaches:
+    if a.window_left < 0 and not a.chunk_size:
         fail("cache_capacity", "0 without window_left or chunk_size, since every key stays visible", a.cache_capacity)
-    if a.cache_capacity < (needed := a.sink_tokens + min(reaches) + max(c["Q"], 1)):
-        parts = f"{a.sink_tokens} sink tokens, {min(reaches)} earlier keys and max_seqlen_q new ones"
+    if a.cache_capacity < (needed := least_capacity(a.window_left, a.chunk_size, a.sink_tokens, c["Q"])):
+        parts = "the sink tokens, the keys in a query's reach and max_seqlen_q new ones"
         fail("cache_capacity", f"at least {needed}, for {parts}", a.cache_capacity)
 
 

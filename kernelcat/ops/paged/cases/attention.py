@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from kernelcat.ops.attention.cases.parts import LLAMA
-from kernelcat.ops.cases import Cases, Inputs, Malformed
-from kernelcat.ops.paged.cases import costs, options
+from kernelcat.ops.cases import Cases, Inputs
+from kernelcat.ops.paged.attention import attention
+from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
 from kernelcat.ops.paged.cases.options import FEATURE_TESTS, FORMAT_TESTS
 
 MIXED = ((90, 21), (20, 0), (5, 5), (0, 1), (40, 4))
@@ -78,6 +80,11 @@ def build(
     return call | options.option_tensors(make, uses, batch, call)
 
 
+_TURNS = [
+    {"requests": pairs.REQUESTS, "spare_rows": 1, "layout": layout, "form": form}
+    for form in ("padded", "packed")
+    for layout in ("NHD", "HND")
+]
 _TOWER = {"heads": 16, "kv_heads": 16, "causal": False}
 
 CASES = Cases(
@@ -92,6 +99,7 @@ CASES = Cases(
         "tower_80": {**_TOWER, "heads": 2, "kv_heads": 2, "head_dim": 80, "requests": ((70, 70), (16, 16))},
         **FEATURE_TESTS,
         **FORMAT_TESTS,
+        **pairs.cases(pairs.SHARED, 14, _TURNS),
     },
     benchmarks={
         "E1": {**LLAMA, "requests": [(4096, 4096)] * 4},
@@ -100,5 +108,8 @@ CASES = Cases(
         "vision_80": {**_TOWER, "head_dim": 80, "requests": [(n, n) for n in (5476, 1024, 2916, 4096)]},
     },
     cost=costs.plain,
-    malformed=(Malformed("q", lambda a: a.q.flatten(1)),),
+    malformed=malformed.PLAIN,
+    observe=rounding.observe,
+    tolerances=rounding.TOLERANCES,
+    rounded=functools.partial(rounding.rounded, attention),
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kernelcat.ops.cases import Inputs
 from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4, encode
+from kernelcat.ops.paged.results import default_dtype
 
 _NAN_BYTE = 0x7F
 _INT8_STEP = 1 / 32
@@ -71,7 +72,7 @@ class Batch:
 
 
 def _trees(make: Inputs, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each token's depth, and its ancestors among the first 64. Rows of no request hold nonsense."""
+    """Each token's depth, and the bits of its ancestors and one more token. Rows of no request hold nonsense."""
     depths, words = torch.full(batch.tokens, -7777), torch.full((*batch.tokens, 2), 0x55555555)
     for rows in batch.rows:
         depth, lineage = [0], [1]
@@ -82,6 +83,7 @@ def _trees(make: Inputs, batch: Batch) -> tuple[Tensor, Tensor]:
             lineage.append(lineage[parent] | 1 << token)
         if draws:
             depths[rows] = torch.tensor(depth)
+            lineage = [bits | 1 << int(draw * 1000) % len(draws) for bits, draw in zip(lineage, draws, strict=True)]
             words[rows] = torch.tensor([[bits & 0xFFFFFFFF, bits >> 32 & 0xFFFFFFFF] for bits in lineage])
     return depths, words
 
@@ -92,12 +94,12 @@ def _rope_table(rows: int, width: int) -> Tensor:
 
 
 def _scales(make: Inputs, heads: int, around: float) -> Tensor:
-    return make.place(around * (0.5 + torch.rand(heads, generator=make.generator)))
+    return make.place(around * (0.5 + 0.4 * torch.rand(heads, generator=make.generator)))
 
 
 def option_tensors(make: Inputs, names: Collection[str], batch: Batch, call: dict[str, Any]) -> dict[str, Any]:
     """The arguments for the options `names`, to add to `call`."""
-    requests, heads = len(batch.rows), batch.heads
+    requests, heads, step = len(batch.rows), batch.heads, call.get("k_scale", 1.0)
     depths, words = _trees(make, batch) if {"position_offsets", "tree_mask"} & set(names) else (None, None)
 
     def mask(*shape: int) -> Tensor:
@@ -111,16 +113,15 @@ def option_tensors(make: Inputs, names: Collection[str], batch: Batch, call: dic
         return table
 
     def output() -> Tensor:
-        dtype = call.get("out_dtype") or (NVFP4 if "nvfp4_output" in names else call["q"].dtype)
+        dtype = call.get("out_dtype") or (NVFP4 if "nvfp4_output" in names else default_dtype(call["q"]))
         return make.poison(*batch.out[:-1], batch.out[-1] // (2 if dtype == NVFP4 else 1), dtype=dtype)
 
     makers: dict[str, Any] = {
         "sinks": lambda: {"sinks": make.normal(heads, dtype=torch.float32, std=3.0)},
         "alibi": lambda: {"alibi_slopes": make.place(2 ** (-8 * torch.arange(1, heads + 1) / heads))},
-        "head_scales": lambda: {
-            name: _scales(make, batch.kv_heads, call.get(name) or 1.0) for name in ("k_scale", "v_scale")
-        },
-        "tensor_scales": lambda: {"k_scale": _scales(make, 1, 1.0)[0], "v_scale": _scales(make, 1, 2.0)},
+        "head_scales": lambda: {name: _scales(make, batch.kv_heads, step) for name in ("k_scale", "v_scale")},
+        "tensor_scales": lambda: {"k_scale": _scales(make, 1, step)[0], "v_scale": _scales(make, 1, step)},
+        "number_scales": lambda: {"k_scale": 0.7 * step, "v_scale": 1.3 * step},
         "q_scale": lambda: {"q_scale": _scales(make, heads, 1.0)},
         "out_scale": lambda: {"out_scale": _scales(make, 1, 0.05)},
         "position_offsets": lambda: {"position_offsets": make.ints(depths)},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from kernelcat.ops.attention.cases.parts import LLAMA, MLA
-from kernelcat.ops.cases import Cases, Inputs, Malformed
-from kernelcat.ops.paged.addressing import cyclic_slots, live_places
-from kernelcat.ops.paged.cases import costs, options
+from kernelcat.ops.cases import Cases, Inputs
+from kernelcat.ops.paged.addressing import cyclic_slots, least_capacity, live_places
+from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
 from kernelcat.ops.paged.cases.options import E4M3, FEATURE_TESTS, FORMAT_TESTS
+from kernelcat.ops.paged.paged_attention import paged_attention
 
 Requests = Sequence[tuple[int, int]]
 
@@ -23,11 +25,15 @@ MIXED = ((150, 21), (70, 1), (20, 0), (5, 5), (0, 1), (90, 4))
 _SPARE_PAGES = 2
 
 
+def _reach(call: dict[str, Any]) -> tuple[int, int, int]:
+    return call.get("window_left", -1), call.get("chunk_size", 0), call.get("sink_tokens", 0)
+
+
 def _tables(
     make: Inputs, requests: Requests, page: int, beams: bool, whole: bool, call: dict[str, Any]
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Tables of shuffled pages, in which entries that nobody needs are out of range, and the unused slots."""
-    window, chunk, sinks = call.get("window_left", -1), call.get("chunk_size", 0), call.get("sink_tokens", 0)
+    window, chunk, sinks = _reach(call)
     capacity, longest = call.get("cache_capacity", 0), max((length for length, _ in requests), default=0)
     columns = -(-(longest if whole else min(longest, capacity or longest)) // page) + 1
     used = torch.zeros(len(requests), columns * page, dtype=torch.bool)
@@ -36,12 +42,12 @@ def _tables(
         slots = cyclic_slots(live_places(length, new, window, chunk, sinks), capacity, sinks)
         own = torch.zeros(columns, dtype=torch.bool).index_fill(0, slots // page, True).repeat_interleave(page)
         own[min(length, capacity or length) :] = False
+        own[: length * whole] = True
         if beams:
             indirection[b, own] = torch.randint(len(requests), (int(own.sum()),), generator=make.generator)
             used[indirection[b, own], own] = True
-        else:
-            used[b] = own
-        used[b, : length * whole] = True
+        if whole or not beams:
+            used[b] |= own
     used = used.unflatten(1, (columns, page))
     needed = used.any(2)
     order = make.permutation(int(needed.sum()) + _SPARE_PAGES)
@@ -66,16 +72,20 @@ def build(
     shared: bool = False,
     spare_rows: int = 0,
     beams: bool = False,
+    cyclic: bool = False,
     whole: bool = False,
     uses: Collection[str] = (),
     **keywords: Any,
 ) -> dict[str, Any]:
     """`uses` names options that need tensors, and `keywords` are arguments of the op.
 
-    Whatever the call may not depend on is poison, but `whole` keeps every key of a request, even those out of sight.
+    `cyclic` chooses the least capacity. Whatever the call may not depend on is poison, but `whole` keeps every key of a
+    request, even those out of sight.
     """
     lengths, new = [length for length, _ in requests], [n for _, n in requests]
     rows, dims = sum(new) + spare_rows, (head_dim, v_dim or head_dim)
+    if cyclic:
+        keywords["cache_capacity"] = least_capacity(*_reach(keywords), max(new))
     tables, unused = _tables(make, requests, page, beams, whole, keywords)
     if keywords.get("kv_layout") == "HND":
         shape, unused = (len(unused), kv_heads, page), unused[:, None, :, None]
@@ -101,6 +111,11 @@ def build(
 
 
 _DECODES = ((300, 1), (17, 1), (0, 1), (64, 1))
+_TURNS = [
+    {"requests": pairs.REQUESTS, "spare_rows": 1, "kv_layout": layout, "page": page}
+    for layouts in (("NHD", "HND"), ("HND", "NHD"))
+    for layout, page in zip(layouts * 2, (1, 5, 16, 128), strict=True)
+]
 _GPT_OSS = {"heads": 64, "kv_heads": 8, "head_dim": 64, "uses": ("sinks",)}
 _D1 = [(4096, 1)] * 64
 _PREFILLS = [(2048, 2048), (4096 + 512, 512)]
@@ -114,9 +129,10 @@ CASES = Cases(
         "heads_first": {"kv_layout": "HND", "page": 5},
         "mla": {**MLA, "heads": 4, "requests": ((70, 1), (9, 3))},
         **{name: {**parameters, "whole": name in ("window", "chunk")} for name, parameters in FEATURE_TESTS.items()},
-        "cyclic": {"window_left": 20, "sink_tokens": 3, "cache_capacity": 44, "whole": True},
+        "cyclic": {"window_left": 20, "sink_tokens": 3, "cyclic": True, "whole": True},
         "cache_indirection": {"beams": True, "whole": True},
         **FORMAT_TESTS,
+        **pairs.cases(pairs.PAGED, 12, _TURNS),
     },
     benchmarks={
         "D1": {**LLAMA, "requests": _D1},
@@ -137,5 +153,8 @@ CASES = Cases(
         "mixed_prefill": {**LLAMA, "requests": _PREFILLS},
     },
     cost=costs.paged,
-    malformed=(Malformed("q", lambda a: a.q.flatten(1)),),
+    malformed=malformed.PAGED,
+    observe=rounding.observe,
+    tolerances=rounding.TOLERANCES,
+    rounded=functools.partial(rounding.rounded, paged_attention),
 )
