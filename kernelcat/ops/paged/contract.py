@@ -166,6 +166,8 @@ def check_option_values(a: Arguments, requests: Iterable[tuple[tuple, int, int]]
             fail("max_seqlen_q", f"at least the {new} queries of a request", a.max_seqlen_q)
         if a.position_offsets is not None:
             check_range("position_offsets", a.position_offsets[rows], 0, new - 1)
+            if 0 < length < new:
+                fail("position_offsets", "None, unless all new tokens are among the keys", f"{new} for {length} keys")
         for name, table in tables.items():
             if table is not None and table.shape[3] < length:
                 fail(name, f"a column for each of a request's {length} keys", table.shape[3])

@@ -76,7 +76,7 @@ def paged_attention(
 
     Positions. A key's position `j` is its place, and query `i` has `p = length - n + i`. With `position_offsets [T]`,
     each in `0 .. n - 1`, new token `i` is at `length - n + offset` instead, both as a query and as the key at place
-    `length - n + i`. Divisions round down, also where `p` is negative.
+    `length - n + i`; the length is then 0 or at least `n`. Divisions round down, also where `p` is negative.
 
     Key `j` is visible to head `h` if all of these hold:
     - `causal`: `j <= p`.

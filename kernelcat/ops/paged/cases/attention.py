@@ -81,7 +81,7 @@ def build(
 
 
 _TURNS = [
-    {"requests": pairs.REQUESTS, "spare_rows": 1, "layout": layout, "form": form}
+    {"layout": layout, "form": form}
     for form in ("padded", "packed")
     for layout in ("NHD", "HND")
 ]

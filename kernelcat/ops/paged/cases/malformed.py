@@ -92,6 +92,7 @@ PAGED = (
     _changed("block_tables", lambda t: t[:, :1], by_value=True, blames="seq_lens"),
     _changed("seq_lens", lambda t: t[1:]),
     _changed("seq_lens", Tensor.neg, by_value=True),
+    _changed("seq_lens", lambda t: t.clamp_max(2), case="position_offsets", by_value=True, blames="position_offsets"),
     _set("cache_capacity", 4096),
     _changed("cache_capacity", lambda capacity: capacity - 1, case="cyclic"),
     _changed("cache_indirection", lambda t: t[1:], case="cache_indirection"),

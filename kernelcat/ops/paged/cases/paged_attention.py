@@ -110,9 +110,9 @@ def build(
     return call | options.option_tensors(make, uses, batch, call)
 
 
-_DECODES = ((300, 1), (17, 1), (0, 1), (64, 1))
+_DECODE = {"requests": ((300, 1), (9, 0), (17, 1), (0, 1), (64, 1)), "heads": 8, "head_dim": 128, "spare_rows": 1}
 _TURNS = [
-    {"requests": pairs.REQUESTS, "spare_rows": 1, "kv_layout": layout, "page": page}
+    {"kv_layout": layout, "page": page}
     for layouts in (("NHD", "HND"), ("HND", "NHD"))
     for layout, page in zip(layouts * 2, (1, 5, 16, 128), strict=True)
 ]
@@ -124,7 +124,11 @@ CASES = Cases(
     build,
     tests={
         "ragged": {"spare_rows": 3, "uses": ("out",)},
-        "decode": {"requests": _DECODES, "heads": 8, "head_dim": 128},
+        "decode": _DECODE,
+        "decode_sinks": {**_DECODE, "window_left": 100, "kv_layout": "HND", "uses": ("sinks",)},
+        "decode_capped": {**_DECODE, "window_left": 16, "logit_cap": 1.5, "return_lse": True},
+        "decode_e4m3": {**_DECODE, "kv_dtype": E4M3, "uses": ("tensor_scales",)},
+        "decode_fp8_queries": {**_DECODE, "dtype": E4M3, "q_scale": 0.8, "window_left": 70, "return_lse": True},
         "no_requests": {"requests": ()},
         "heads_first": {"kv_layout": "HND", "page": 5},
         "mla": {**MLA, "heads": 4, "requests": ((70, 1), (9, 3))},

@@ -11,9 +11,6 @@ import torch
 from kernelcat.ops.paged.cases.options import E4M3, E5M2
 from kernelcat.ops.paged.quantised import NVFP4
 
-REQUESTS = ((70, 7), (45, 1), (20, 0), (20, 20), (0, 1), (2, 4))
-"""(keys, queries): drafts, a decode, an empty request, a prompt, a graph's padding, and more queries than keys."""
-
 _TENSORS = (
     *("sinks", "alibi", "number_scales", "tensor_scales", "head_scales", "position_offsets", "relative_table"),
     *("relative_buckets", "custom_mask", "tree_mask", "shift", "q_scale", "out_scale", "nvfp4_output", "out"),
@@ -101,9 +98,17 @@ def parameters(options: Mapping[str, Mapping[str, Any]], group: Collection[str])
     return merged | {"uses": tuple(name for option in chosen for name in option.get("uses", ()))}
 
 
+def _requests(group: Collection[str]) -> tuple[tuple[int, int], ...]:
+    """(keys, queries) of drafts, a decode, an empty request, a chunk of prefill, a graph's padding, and a prompt.
+
+    Where it may, the last has more queries than keys.
+    """
+    return (75, 7), (51, 1), (20, 0), (23, 14), (0, 1), (5 if "position_offsets" in group else 3, 5)
+
+
 def cases(options: Mapping[str, Mapping[str, Any]], most: int, turns: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The covering cases by name, each with the next of `turns` for the parameters that are no options."""
     return {
-        f"pairs_{number:02}": {**turn, **parameters(options, group)}
+        f"pairs_{number:02}": {"requests": _requests(group), "spare_rows": 1, **turn, **parameters(options, group)}
         for number, (group, turn) in enumerate(zip(covering(options, most), itertools.cycle(turns)))
     }
