@@ -80,11 +80,7 @@ def build(
     return call | options.option_tensors(make, uses, batch, call)
 
 
-_TURNS = [
-    {"layout": layout, "form": form}
-    for form in ("padded", "packed")
-    for layout in ("NHD", "HND")
-]
+_TURNS = [{"layout": layout, "form": form} for form in ("padded", "packed") for layout in ("NHD", "HND")]
 _TOWER = {"heads": 16, "kv_heads": 16, "causal": False}
 
 CASES = Cases(
