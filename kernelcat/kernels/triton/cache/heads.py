@@ -2,6 +2,9 @@
 
 A head is held whole, in its stored order, as one or two fp32 tiles (576 is 512 + 64), because NVFP4's blocks of 16
 pay no heed to rotary pairs. Each feature's partner is loaded a second time, from the cache.
+
+A row that all heads share is loaded in the tile's shape where it is contiguous. That costs no more loads, and spares it
+a trip through shared memory into the tile's layout.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from kernelcat.kernels.triton.rows import store_columns
 
 
 class Source(NamedTuple):
-    """`x` is `(base, token stride, head stride, column stride)`; `bias` and `norm` are `(base, stride)` or None."""
+    """`x` is `(base, token stride, head stride, column stride)`; `bias` and `norm` are `(base, stride)`."""
 
     x: tl.tuple
     bias: tl.tuple
@@ -39,12 +42,12 @@ class Rope(NamedTuple):
 
 @functools.cache
 def head_shape(
-    heads: int, blocks: int, dim: int, starts: tuple[int, int], normed: int, turn: tuple[int, int, bool], page_size: int
+    heads: int, blocks: int, dim: int, starts: tuple[int, int | None], normed: int, turn: tuple[int, int, bool], page_size: int
 ) -> Constants:
     """The argument `H` of these functions, for `blocks` programs a token.
 
-    `starts` is the column of the first head in the projection and in the bias, and `normed` counts the features under
-    the norm. `turn` is (the first rotated feature, the number of pairs, whether they are NeoX's).
+    `starts` is the column of the first head in the projection and in the bias, if any. `normed` counts the features
+    under the norm. `turn` is (the first rotated feature, the number of pairs, whether they are NeoX's).
     """
     main, tail = split_width(dim)
     return constants(
@@ -54,6 +57,7 @@ def head_shape(
         main=padded(main),
         tail=tail and padded(tail),
         start=starts[0],
+        biased=starts[1] is not None,
         bias_start=starts[1],
         normed=normed,
         norm_width=padded(normed),
@@ -75,7 +79,7 @@ def _biased(source: Source, at: tl.tuple, column: tl.tensor, wanted: tl.tensor, 
     base, token_stride, head_stride, column_stride = source.x
     live = (head < H.heads) & wanted
     x = _floats((base + token * token_stride + head * head_stride, column_stride), column + H.start, live)
-    if source.bias is not None:
+    if H.biased:
         x += _floats(source.bias, head * H.dim + column + H.bias_start, live)
     return x
 
@@ -85,9 +89,9 @@ def _normed(
     source: Source, at: tl.tuple, column: tl.tensor, wanted: tl.tensor, scale: tl.tensor, H: tl.constexpr
 ) -> tl.tensor:
     x = _biased(source, at, column, wanted, H)
-    if source.norm is not None:
+    if H.normed > 0:
         under = column < H.normed
-        x = tl.where(under, x * scale * _floats(source.norm, column, wanted & under), x)
+        x = tl.where(under, x * scale * _floats(source.norm, tl.broadcast_to(column, x.shape), wanted & under), x)
     return x
 
 
@@ -117,7 +121,9 @@ def _part(
         else:
             even, odd = tl.split(tl.reshape(x, [H.rows, WIDTH // 2, 2]))
             partner = tl.reshape(tl.join(odd, even), [H.rows, WIDTH])
-        position = tl.load(position_addresses(rope.positions, rope.axis_map, at[0], tl.maximum(lane, 0), turns, AXES))
+        position = tl.load(position_addresses(rope.positions, rope.axis_map, at[0], lane, turns, AXES))
+        if H.neox and AXES.rule == "one":
+            lane = tl.broadcast_to(lane, x.shape)
         row = rope.table[0] + position.to(tl.int64) * rope.table[1], rope.table[2]
         cos, sin = _floats(row, lane, turns), _floats(row, lane + H.half, turns)
         x = tl.where(turns, x * cos + partner * tl.where(leads, -sin, sin), x)
@@ -131,7 +137,7 @@ def load_heads(
     """A program's share of a token's heads, ready to store: their numbers `[rows, 1]`, and the two tiles."""
     head = (block * H.rows + tl.arange(0, H.rows))[:, None]
     scale = 1.0
-    if source.norm is not None:
+    if H.normed > 0:
         column = tl.arange(0, H.norm_width)[None, :]
         x = _biased(source, (token, head), column, column < H.normed, H)
         scale = rms_scale(x * x, eps, H.normed)

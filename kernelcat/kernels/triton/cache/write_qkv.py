@@ -137,19 +137,21 @@ def write_paged_kv(
 
     def shape(count: int, dim: int, start: int, norm: Tensor | None, turns: bool, page: int) -> Any:
         turn = (dim - 2 * half if rotate_last else 0, half, bool(is_neox)) if turns and half else _STILL
-        starts = start if k is None else 0, start
+        starts = start if k is None else 0, None if bias is None else start
         return head_shape(count, blocks, dim, starts, 0 if norm is None else len(norm), turn, page)
 
-    axes = ONE_AXIS if mrope_axis_map is None else MAPPED
+    # Triton cannot hold None in a tuple, so an unread stand-in takes the place of what is absent.
+    absent = storage(k_cache, gpu), 0
+    biases, axes = strided(bias) or absent, ONE_AXIS if mrope_axis_map is None else MAPPED
     if mrope_section is not None:
         axes = sectioned("interleaved" if mrope_interleaved else "blocks", mrope_section)
     launch(
         _write_qkv,
         (tokens * blocks,),
         device,
-        Source(views[0], strided(bias), strided(q_norm)) if heads else None,
-        Source(views[1], strided(bias), strided(k_norm)),
-        Source(views[2], strided(bias), None) if v_dim else None,
+        Source(views[0], biases, strided(q_norm) or absent) if heads else None,
+        Source(views[1], biases, strided(k_norm) or absent),
+        Source(views[2], biases, absent) if v_dim else None,
         (storage(out, gpu), heads * q_dim, 0, q_dim, 1),
         *(_pool(cache, kv_layout, gpu) for cache in (k_cache, v_cache, k_block_scales, v_block_scales)),
         *_scale(q_scale),
@@ -157,9 +159,9 @@ def write_paged_kv(
         *_scale(v_scale),
         slots,
         slots.stride(0),
-        strided(cos_sin),
-        strided(mrope_axis_map),
-        *((None, 0, 0) if positions is None else position_arguments(positions)),
+        strided(cos_sin) or absent,
+        strided(mrope_axis_map) or absent,
+        *position_arguments(slots if positions is None else positions),
         float(norm_eps),
         shape(heads, q_dim, 0, q_norm, True, 1),
         shape(kv_heads, k_dim, heads * q_dim, k_norm, rotate_keys, page_size),
