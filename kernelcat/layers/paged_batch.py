@@ -193,7 +193,7 @@ class PagedBatch:
             shared["position_offsets"] = self._depths[:tokens]
             shared["tree_mask"] = self._tree_mask[: tokens * words].view(tokens, words)
         self._fill(*tables, positions, slots, owners, self._req_to_token, *inputs, self._page_size, **shared, **options)
-        return PagedStep(*tables, longest, positions, slots, owners, **shared)
+        return PagedStep(*tables, longest, positions, slots, owners, self._page_size, **shared)
 
 
 def _given(value: int | None, default: int) -> int:

@@ -16,6 +16,7 @@ class PagedStep:
         positions: `[T]`, each token's position in its request, for RoPE.
         slots: `[T]`, where `write_paged_kv` stores each token; -1 for padding.
         requests: `[T]`, each token's row in the batch; 0 for padding.
+        page_size: that of the caches which the tables and slots address.
 
     The others are the arguments of `paged_attention` that have their names.
     """
@@ -27,6 +28,7 @@ class PagedStep:
     positions: Tensor
     slots: Tensor
     requests: Tensor
+    page_size: int
     position_offsets: Tensor | None = None
     tree_mask: Tensor | None = None
     cache_capacity: int = 0

@@ -42,7 +42,13 @@ class Rope(NamedTuple):
 
 @functools.cache
 def head_shape(
-    heads: int, blocks: int, dim: int, starts: tuple[int, int | None], normed: int, turn: tuple[int, int, bool], page_size: int
+    heads: int,
+    blocks: int,
+    dim: int,
+    starts: tuple[int, int | None],
+    normed: int,
+    turn: tuple[int, int, bool],
+    page_size: int,
 ) -> Constants:
     """The argument `H` of these functions, for `blocks` programs a token.
 
@@ -121,7 +127,7 @@ def _part(
         else:
             even, odd = tl.split(tl.reshape(x, [H.rows, WIDTH // 2, 2]))
             partner = tl.reshape(tl.join(odd, even), [H.rows, WIDTH])
-        position = tl.load(position_addresses(rope.positions, rope.axis_map, at[0], lane, turns, AXES))
+        position = tl.load(position_addresses(rope.positions, rope.axis_map, at[0], tl.maximum(lane, 0), turns, AXES))
         if H.neox and AXES.rule == "one":
             lane = tl.broadcast_to(lane, x.shape)
         row = rope.table[0] + position.to(tl.int64) * rope.table[1], rope.table[2]

@@ -50,6 +50,28 @@ def _addresses(pool: tl.tuple, unit: tl.tensor, row: tl.tensor, column: tl.tenso
     return start + within + head.to(tl.int64) * head_stride + column.to(tl.int64) * column_stride
 
 
+@triton.jit
+def _copy_rows(
+    pool: tl.tuple,
+    spare: tl.tensor,
+    move: tl.tuple,
+    rows: tl.tuple,
+    POOL: tl.constexpr,
+    SET_ASIDE: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`rows` numbers a tile's rows within the unit, and within the scratch."""
+    source, destination, in_danger = move
+    column = tl.arange(0, C.padded[POOL])[None, :]
+    mask = (rows[0] < C.rows) & (column < C.widths[POOL])
+    origin, aside = _addresses(pool, source, rows[0], column, C), spare + rows[1] * C.widths[POOL] + column
+    if SET_ASIDE:
+        tl.store(aside, tl.load(origin, mask), mask)
+    else:
+        data = tl.load(aside, mask) if in_danger else tl.load(origin, mask)
+        tl.store(_addresses(pool, destination, rows[0], column, C), data, mask)
+
+
 @triton.jit(do_not_specialize=["count", "first", "tiles", "splits"])
 def _copy_units(
     pools: tl.tuple,
@@ -73,22 +95,9 @@ def _copy_units(
     if in_danger if SET_ASIDE else live:
         for tile in range(tl.program_id(0) % splits, tiles, splits):
             lane = tl.arange(0, C.tile)[:, None]
-            row, spare_row = (first + tile) * C.tile + lane, (move.to(tl.int64) * tiles + tile) * C.tile + lane
+            rows = (first + tile) * C.tile + lane, (move.to(tl.int64) * tiles + tile) * C.tile + lane
             for index in tl.static_range(len(pools)):
-                column = tl.arange(0, C.padded[index])[None, :]
-                mask = (row < C.rows) & (column < C.widths[index])
-                origin, spare = (
-                    _addresses(pools[index], source, row, column, C),
-                    spares[index] + spare_row * C.widths[index] + column,
-                )
-                if SET_ASIDE:
-                    tl.store(spare, tl.load(origin, mask), mask)
-                else:
-                    if in_danger:
-                        data = tl.load(spare, mask)
-                    else:
-                        data = tl.load(origin, mask)
-                    tl.store(_addresses(pools[index], destination, row, column, C), data, mask)
+                _copy_rows(pools[index], spares[index], (source, destination, in_danger), rows, index, SET_ASIDE, C)
 
 
 def _pool(cache: Tensor, kv_layout: str) -> tuple[Any, ...]:

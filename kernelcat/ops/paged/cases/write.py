@@ -113,7 +113,12 @@ CASES = Cases(
         "rotate_last": {"rotary_dim": 16, "rotate_last": True, "packed": False, "q_dim": 24, "normed": (20, 16)},
         "unrotated_keys": {**_ROPE, "rotate_keys": False},
         "mrope": {**_ROPE, "mrope_section": (8, 5, 3)},
-        "mrope_interleaved": {"rotary_dim": 24, "mrope_section": (6, 4, 2), "mrope_interleaved": True},
+        "mrope_interleaved": {
+            "rotary_dim": 24,
+            "mrope_section": (6, 4, 2),
+            "mrope_interleaved": True,
+            "rotate_last": True,
+        },
         "mrope_mapped": {"rotary_dim": 24, "axis_map": True, "is_neox": False, "rotate_last": True},
         "fp8_queries": {**_ROPE, "q_scale": [0.002, 0.3, 1.0, 7.0], "kv_dtype": E4M3, "k_scale": 0.003},
         "kv_scales": {"kv_dtype": torch.int8, "k_scale": [0.01, 0.3], "v_scale": [0.0625], "kv_layout": "HND"},
