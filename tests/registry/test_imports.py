@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "ops": ["kernelcat.registry", "torch", "numpy"],
     "kernels/triton": ["torch", "triton", "numpy"],
     "kernels/cuda": ["torch", "flashinfer", "numpy"],
-    "layers": ["kernelcat.get_kernel", "torch"],
+    "layers": ["kernelcat.get_kernel", "torch", "transformers"],
     "inventory": [
         "kernelcat.ops",
         "kernelcat.registry",

@@ -1,0 +1,67 @@
+"""Continuous batching: transformers' paged cache, and the gate in front of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+from kernelcat import get_kernel
+from kernelcat.layers.huggingface.ranges import rule
+from kernelcat.layers.huggingface.refusals import refuse
+
+_attention = get_kernel("attention.attention")
+_paged_attention = get_kernel("attention.paged_attention")
+
+
+def admit(names: Collection[str]) -> None:
+    """Keep the manager from replacing these implementations with FlashAttention, or refusing them by name."""
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+    if getattr(switch, "admitted", None) == names:
+        return
+
+    @functools.wraps(switch)
+    def switch_others(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation not in names:
+            switch(manager, model, *args, **kwargs)
+
+    switch_others.admitted = names  # type: ignore[attr-defined]
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others  # type: ignore[method-assign]
+
+
+def window_of(module: Any) -> int | None:
+    """The window by which the cache keeps this layer's keys. Not every model passes it on as a keyword."""
+    kinds = getattr(module.config, "layer_types", None)
+    sliding = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if sliding else None
+
+
+def write_and_attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], scoring: dict[str, Any]
+) -> Any:
+    """Store `k` and `v [1, tokens, heads, dim]`, and attend, where transformers leaves the cache to this function."""
+    if keywords.get("position_bias") is not None or keywords.get("indices") is not None:
+        refuse("cannot apply position_bias or indices in continuous batching", "call generate")
+    cache, reads, writes = keywords["cache"], keywords["read_index"], keywords["write_index"]
+    q_offsets, longest_q = keywords["cu_seq_lens_q"], keywords["max_seqlen_q"]
+    k_offsets, longest_k = keywords["cu_seq_lens_k"], keywords["max_seqlen_k"]
+    window = window_of(module)
+    if isinstance(k_offsets, dict):
+        kind = "sliding_attention" if window else "full_attention"
+        k_offsets, longest_k = k_offsets[kind], longest_k[kind]
+    group, pool = cache.layer_index_to_group_indices[module.layer_idx]
+    new = k.transpose(1, 2), v.transpose(1, 2), module.layer_idx
+
+    # A window's new keys overwrite some that are still in sight, so there the cache hands out a copy.
+    if window or not len(reads[group]):
+        packing = {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets, "max_seqlen_q": longest_q}
+        return _attention(q[0], *cache.update(*new, reads, writes), **packing, **rule(True, window), **scoring)
+    cache.update(*new, [slots[:0] for slots in reads], writes)
+    places = k_offsets[:-1, None] + torch.arange(longest_k, device=q.device)
+    slots = reads[group][places.clamp_max(len(reads[group]) - 1)]
+    pages = cache.key_cache[pool][:, None], cache.value_cache[pool][:, None]
+    return _paged_attention(q[0], *pages, slots, q_offsets, k_offsets.diff(), longest_q, **scoring)

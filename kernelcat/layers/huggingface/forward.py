@@ -1,0 +1,74 @@
+"""The attention function that transformers calls in each layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat import get_kernel
+from kernelcat.layers.huggingface.batching import write_and_attend
+from kernelcat.layers.huggingface.masks import StepMask
+from kernelcat.layers.huggingface.ranges import Call
+from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
+from kernelcat.layers.huggingface.visibility import layer_calls
+
+_attention = get_kernel("attention.attention")
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: StepMask | Tensor | None = None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Attend `[batch, heads, tokens, dim]` inputs. Returns `[batch, tokens, heads, dim]`, and no weights.
+
+    `s_aux` has a sink for each head, and `sinks [batch, heads, tokens, 1]` one for each query.
+    """
+    refuse_keywords(keywords)
+    if dropout or torch.is_grad_enabled():
+        refuse_training(dropout, query, key, value, attention_mask, s_aux, sinks, keywords.get("position_bias"))
+    q, k, v = _by_token(query, value.dtype), _by_token(key, value.dtype), _by_token(value, value.dtype)
+    scoring: Call = {"sm_scale": scaling}
+    if softcap is not None:
+        scoring["logit_cap"] = softcap
+    if s_aux is not None:
+        scoring["sinks"] = s_aux
+    if sinks is not None:
+        scoring["return_lse"] = True
+
+    if "read_index" in keywords and keywords.get("cache") is not None:
+        return _finish(write_and_attend(module, q, k, v, keywords, scoring), q, sinks), None
+    out = None
+    for call in layer_calls(module, attention_mask, q, k, keywords):
+        inputs = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)) if "cu_seqlens_q" in call else (q, k, v)
+        part = _finish(_attention(*inputs, **call, **scoring), q, sinks)
+        out = part if out is None else out.add_(part)  # A call leaves the queries of the others 0.
+    assert out is not None
+    return out, None
+
+
+def _by_token(states: Tensor, dtype: torch.dtype) -> Tensor:
+    if states.dtype != dtype:  # Under autocast, rotation widens the queries and keys.
+        states = states.to(dtype)
+    states = states.transpose(1, 2)
+    return states if states.stride(3) == 1 else states.contiguous()
+
+
+def _finish(result: Any, q: Tensor, sinks: Tensor | None) -> Tensor:
+    """Give a packed result its batch axis back, and each query's sink its share of the weight."""
+    if sinks is None:
+        return result if result.ndim == 4 else result.unflatten(0, q.shape[:2])
+    out, lse = result
+    kept = torch.sigmoid(lse.view(*q.shape[:3], 1) - sinks.transpose(1, 2))
+    return (out.view(*q.shape[:3], -1) * kept).to(out.dtype)

@@ -1,0 +1,141 @@
+"""The mask function that transformers calls once a step for each kind of layer, and the object that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+from transformers.utils.import_utils import is_cuda_stream_capturing
+
+from kernelcat.layers.huggingface import ranges
+from kernelcat.layers.huggingface.patterns import Pattern, recognise
+from kernelcat.layers.huggingface.ranges import Call
+
+
+def _on_table(name: str) -> Callable[..., Any]:
+    return lambda mask, *args: getattr(mask.as_tensor(), name)(*args)
+
+
+class StepMask:
+    """A mask `[batch, 1, queries, keys]`, held as the calls that apply it.
+
+    A model that computes with it finds the additive tensor of eager attention, which is built on that first use. From
+    then on the tensor is the mask, since the model may have changed it.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        calls: list[Call],
+        shape: torch.Size,
+        dtype: torch.dtype,
+        device: torch.device,
+        visible: Callable[[], Tensor],
+    ) -> None:
+        self.calls, self.shape, self.dtype, self.device, self.visible = calls, shape, dtype, device, visible
+        self.table: Tensor | None = None
+
+    def as_tensor(self) -> Tensor:
+        if self.table is None:
+            zero = torch.zeros((), dtype=self.dtype, device=self.device)
+            self.table = torch.where(self.visible().to(self.device), zero, torch.finfo(self.dtype).min)
+        return self.table
+
+    def contiguous(self) -> StepMask:
+        return self
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def to(self, *args: Any, **kwargs: Any) -> StepMask | Tensor:
+        """A model that is spread over several devices moves its mask before each layer."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if self.table is not None or like.dtype != self.dtype:
+            return self.as_tensor().to(*args, **kwargs)
+        calls = tree_map_only(Tensor, lambda tensor: tensor.to(like.device), self.calls)
+        return StepMask(calls, self.shape, self.dtype, like.device, self.visible)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+# Python looks operators up on the class, past `__getattr__`.
+_OPERATORS = "getitem setitem len bool neg invert eq ne lt le gt ge add radd sub rsub mul rmul truediv and rand or ror"
+for _name in _OPERATORS.split():
+    setattr(StepMask, f"__{_name}__", _on_table(f"__{_name}__"))
+
+
+def _in_reach(pattern: Pattern, queries: int, keys: int, q_offset: Tensor | int, kv_offset: int) -> bool:
+    """Whether the keys hold each query's own, and the start of its chunk. Only a static cache has a tensor offset."""
+    if isinstance(q_offset, Tensor):
+        return kv_offset == 0
+    first = q_offset - kv_offset
+    return 0 <= first <= keys - queries and (not pattern.chunk or kv_offset == 0 or first >= pattern.chunk - 1)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Tensor | int = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | StepMask | None = None,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: Any = None,
+    **hints: Any,
+) -> StepMask | Tensor | None:
+    """The mask of one step. It is None only where every key is visible. `hints` say when other masks may be None."""
+    if isinstance(attention_mask, StepMask):  # `generate` built it ahead, for a static cache.
+        return attention_mask
+    shape, device = torch.Size((batch_size, 1, q_length, kv_length)), torch.device(device)
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # The cache is about to advance it.
+
+    def visible() -> Tensor:
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        return sdpa_mask(*sizes, mask_function, attention_mask, None, False, use_vmap=use_vmap, device=device)
+
+    # `use_vmap` marks a function from outside transformers' masking module, which might do anything with a symbol.
+    pattern = None if use_vmap else recognise(mask_function)
+    live = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if live is not None:
+        live = live[:, kv_offset : kv_offset + kv_length].bool()
+
+    calls = None
+    if pattern is None or (live is not None and live.shape != (batch_size, kv_length)):
+        pass
+    elif pattern.packed:
+        fresh = q_length == kv_length and not isinstance(q_offset, Tensor) and q_offset == kv_offset == 0
+        # The number of sequences decides a shape, which a CUDA graph cannot follow.
+        if fresh and live is None and (torch.compiler.is_compiling() or not is_cuda_stream_capturing()):
+            calls = ranges.packed_calls(pattern, mask_function, batch_size, q_length, device)
+    elif not pattern.causal:
+        calls = ranges.bidirectional_calls(live, q_length)
+        if allow_is_bidirectional_skip and len(calls[0]) == 1:
+            return None
+    elif _in_reach(pattern, q_length, kv_length, q_offset, kv_offset):
+        calls = ranges.causal_calls(pattern, live, shape, q_offset, kv_offset, device)
+    mask = StepMask(calls or [{"causal": False, "custom_mask": visible()}], shape, dtype, device, visible)
+
+    # Layers with compressed keys append columns to their mask, but only if it is a tensor.
+    compressed = any("compressed" in kind for kind in getattr(config, "layer_types", None) or ())
+    return mask.as_tensor() if compressed else mask

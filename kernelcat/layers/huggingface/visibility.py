@@ -1,0 +1,99 @@
+"""What one layer's queries see: the step's mask, together with whatever else the layer was given."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.layers.huggingface.batching import window_of
+from kernelcat.layers.huggingface.masks import StepMask
+from kernelcat.layers.huggingface.ranges import Call, rule
+from kernelcat.layers.huggingface.refusals import refuse
+
+_PACKABLE = frozenset({"causal", "window_left", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"})
+
+
+def layer_calls(
+    module: torch.nn.Module, mask: StepMask | Tensor | None, q: Tensor, k: Tensor, keywords: dict[str, Any]
+) -> list[Call]:
+    """The calls for `q` and `k [batch, tokens, heads, dim]`. A mask overrides `is_causal` and `sliding_window`."""
+    batch, queries, _, _ = q.shape
+    shape = (batch, 1, queries, k.shape[1])
+    bias, indices, offsets = keywords.get("position_bias"), keywords.get("indices"), keywords.get("cu_seq_lens_q")
+    tables = bias is not None or indices is not None
+    if mask is None:
+        calls = [_unmasked(module, shape, keywords)]
+    elif not isinstance(mask, StepMask):
+        calls = [_masked(mask, shape)]
+    elif mask.table is not None or mask.shape != shape or (tables and "cu_seqlens_q" in mask.calls[0]):
+        calls = [_masked(mask.as_tensor(), shape)]
+    else:
+        calls = mask.calls
+
+    if offsets is not None:
+        packing = offsets.to(q.device), keywords["cu_seq_lens_k"].to(q.device)
+        if not tables and all(name in _PACKABLE for name in calls[0]):
+            longest = keywords.get("max_length_q")
+            longest = longest if isinstance(longest, int) else batch * queries
+            return [{**calls[0], "cu_seqlens_q": packing[0], "cu_seqlens_k": packing[1], "max_seqlen_q": longest}]
+        if mask is None:
+            refuse("cannot apply position_bias or indices to packed sequences without a mask", "pass a mask")
+        calls = _restricted(calls, _same_sequence(*packing, shape))
+    if indices is not None:
+        calls = _restricted(calls, _chosen(indices, shape))
+    if bias is not None:
+        bias = _table(bias, shape)
+        calls = [{**c, "relative_bias": c["relative_bias"] + bias if "relative_bias" in c else bias} for c in calls]
+    return calls
+
+
+def _unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Call:
+    causal = keywords.get("is_causal")
+    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
+    window = window_of(module) if "read_index" in keywords else keywords.get("sliding_window")
+    if window and not causal:
+        if window < max(shape[2:]):
+            refuse(f"cannot tell what sliding_window={window} means with neither a mask nor causality", "pass a mask")
+        window = None
+    return rule(causal, window)
+
+
+def _table(table: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Broadcast as eager attention does, without a copy."""
+    table = table[(None,) * (4 - table.ndim)]
+    if table.ndim != 4 or any(table.shape[axis] not in (1, shape[axis]) for axis in (0, 2, 3)):
+        batch, _, queries, keys = shape
+        raise ValueError(
+            f"a mask or bias of shape {list(table.shape)} does not fit [{batch}, heads, {queries}, {keys}]"
+        )
+    return table.expand(-1, -1, *shape[2:])
+
+
+def _masked(mask: Any, shape: tuple[int, ...]) -> Call:
+    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"attention_mask: expected a boolean or an additive floating-point tensor, got {found}")
+    return {"causal": False, "custom_mask" if mask.dtype == torch.bool else "relative_bias": _table(mask, shape)}
+
+
+def _restricted(calls: list[Call], seen: Tensor) -> list[Call]:
+    return [{**call, "custom_mask": call["custom_mask"] & seen if "custom_mask" in call else seen} for call in calls]
+
+
+def _same_sequence(q_offsets: Tensor, k_offsets: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def sequence(offsets: Tensor, tokens: int) -> Tensor:
+        places = torch.arange(shape[0] * tokens, device=offsets.device).view(-1, 1, tokens)
+        return torch.bucketize(places, offsets.long(), right=True)
+
+    return sequence(q_offsets, shape[2])[..., None] == sequence(k_offsets, shape[3])[:, :, None]
+
+
+def _chosen(indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A mask from each query's keys, `[batch, queries, count]` or with a head axis. Other numbers are fillers."""
+    keys = shape[3]
+    indices = (indices[:, None] if indices.ndim == 3 else indices).long()
+    chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    chosen.scatter_(-1, torch.where((indices >= 0) & (indices < keys), indices, keys), True)
+    return _table(chosen[..., :keys], shape)

@@ -1,0 +1,25 @@
+"""Every test here runs without gradients, with the implementation registered."""
+
+import pytest
+import torch
+
+from kernelcat.layers import register_transformers
+
+pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    register_transformers()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each call that reaches `attention.attention` from an ordinary forward pass."""
+    from kernelcat.layers.huggingface import forward
+
+    seen, attention = [], forward._attention
+    monkeypatch.setattr(forward, "_attention", lambda *qkv, **call: seen.append((qkv, call)) or attention(*qkv, **call))
+    return seen

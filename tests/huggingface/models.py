@@ -1,0 +1,76 @@
+"""Tiny random models, their inputs, and the comparison with eager attention."""
+
+import functools
+
+import torch
+import transformers
+
+from tests.support import DEVICE
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = SIZES | {"num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.15, "pad_token_id": 0}
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+LATENT = SIZES | LATENT | {"num_key_value_heads": 4, "initializer_range": 0.15, "first_k_dense_replace": 2}
+CHUNKED = {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, "moe_layers": []}
+BART = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("layers", 1), ("attention_heads", 4)]}
+BART |= {"vocab_size": 64, "d_model": 64, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.15}
+
+CAUSAL, SEQ2SEQ, BARE = transformers.AutoModelForCausalLM, transformers.AutoModelForSeq2SeqLM, transformers.AutoModel
+FAMILIES = {
+    "llama": (CAUSAL, TEXT),
+    "qwen3": (CAUSAL, TEXT),
+    "mistral": (CAUSAL, TEXT | {"sliding_window": 5}),
+    "gemma2": (CAUSAL, TEXT | MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9}),
+    "gpt_oss": (CAUSAL, TEXT | MIXED | EXPERTS),
+    "llama4_text": (CAUSAL, TEXT | CHUNKED | EXPERTS),
+    "deepseek_v3": (CAUSAL, LATENT),
+    "deepseek_v32": (CAUSAL, LATENT | {"index_topk": 4, "index_head_dim": 32, "index_n_heads": 8}),
+    "doge": (CAUSAL, TEXT),  # computes with its mask
+    "t5": (SEQ2SEQ, {"vocab_size": 64, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 4}),
+    "bart": (SEQ2SEQ, BART),
+    "bert": (BARE, SIZES | {"initializer_range": 0.15}),
+    "modernbert": (BARE, SIZES | {"initializer_range": 0.5, "local_attention": 4, "pad_token_id": 0}),
+    "vit": (BARE, SIZES | {"initializer_range": 0.15, "image_size": 8, "patch_size": 2}),
+}
+
+TOKENS = torch.randint(3, 64, (3, 13), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+_ROWS = {
+    "none": "1111111111111 1111111111111 1111111111111",
+    "left": "1111111111111 0000000111111 0011111111111",
+    "right": "1111111111111 1111111110000 1111111111100",
+    "both": "0111111111111 0001111111000 1111111111100",
+    "holes": "1101111011111 0011100111111 1111111110101",
+}
+PADDINGS = {
+    name: torch.tensor([[int(bit) for bit in row] for row in rows.split()], device=DEVICE)
+    for name, rows in _ROWS.items()
+}
+
+
+@functools.cache
+def tiny(family, implementation="kernelcat"):
+    """The same weights for each implementation. Tests share the model, so none may change it."""
+    auto, sizes = FAMILIES[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    experts = {"experts_implementation": "eager"} if "num_local_experts" in sizes else {}
+    model = auto.from_config(config, attn_implementation=implementation, **experts).eval().to(DEVICE)
+    if model.can_generate():
+        model.generation_config = transformers.GenerationConfig(pad_token_id=0, decoder_start_token_id=0)
+    return model
+
+
+def assert_close(ours, eager):
+    torch.testing.assert_close(ours, eager, atol=2e-4, rtol=2e-4)
+
+
+def assert_like_eager(family, run):
+    assert_close(run(tiny(family)), run(tiny(family, "eager")))
+
+
+def generated(model, padding, steps=4, **options):
+    """The logits of each greedy step."""
+    options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True} | options
+    return torch.stack(model.generate(TOKENS, attention_mask=padding, max_new_tokens=steps, **options).logits)

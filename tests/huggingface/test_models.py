@@ -1,0 +1,112 @@
+"""Whole models against eager attention."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+
+from tests.huggingface.models import PADDINGS, TOKENS, assert_close, assert_like_eager, generated, tiny
+from tests.support import DEVICE
+
+DECODERS = ["llama", "qwen3", "mistral", "gemma2", "gpt_oss", "llama4_text", "deepseek_v3"]
+POSITIONS = torch.tensor([[*range(8), *range(5)], [*range(13)], [0, 0, *range(11)]], device=DEVICE)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("family", [*DECODERS, "doge", "deepseek_v32", "bert", "modernbert"])
+def test_forward(family, padding):
+    mask = PADDINGS[padding]
+    assert_like_eager(family, lambda model: model(TOKENS, attention_mask=mask)[0][mask.bool()])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "t5", "bart"])
+def test_generate(family, padding, cache):
+    assert_like_eager(family, lambda model: generated(model, PADDINGS[padding], cache_implementation=cache))
+
+
+def test_beam_search():
+    assert_like_eager("llama", lambda model: generated(model, PADDINGS["left"], num_beams=2))
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("padding", [None, "left", "holes"])
+@pytest.mark.parametrize("family", ["gemma2", "llama4_text"])
+def test_a_prompt_in_parts(family, padding, static):
+    def run(model):
+        config, mask, logits = model.config, PADDINGS[padding or "none"], []
+        cache = transformers.StaticCache(config, 32) if static else transformers.DynamicCache(config=config)
+        for start, end in itertools.pairwise([0, 3, 4, 11, 12, 13]):
+            logits.append(model(TOKENS[:, start:end], mask[:, :end] if padding else None, None, cache).logits)
+        return torch.cat(logits, 1)[mask.bool()]
+
+    assert_like_eager(family, run)
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_sequences_packed_by_their_positions(family):
+    assert_like_eager(family, lambda model: model(TOKENS, position_ids=POSITIONS, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 1, 13, 13, dtype=torch.bool, device=DEVICE).tril()])
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_sequences_packed_by_their_offsets(family, mask):
+    tokens, offsets = TOKENS[:1], torch.tensor([0, 8, 13], dtype=torch.int32)
+    packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 8, "max_length_k": 8}
+    ours = tiny(family)(tokens, attention_mask=mask, position_ids=POSITIONS[:1], **packing).logits
+
+    def alone(part):
+        own = None if mask is None else torch.where(mask, 0.0, -1e30)[..., : len(part[0]), : len(part[0])]
+        return tiny(family, "eager")(part, attention_mask=own).logits
+
+    assert_close(ours, torch.cat([alone(part) for part in tokens.split([8, 5], 1)], 1))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_mask_of_the_users_own(family, heads):
+    torch.manual_seed(0)
+    seen = ((torch.rand(3, heads, 13, 13) < 0.5) | torch.eye(13).bool()).to(DEVICE)
+    additive = torch.where(seen, 0, torch.finfo(torch.float32).min)
+    assert_close(tiny(family)(TOKENS, seen).logits, tiny(family, "eager")(TOKENS, additive).logits)
+    graded = additive + torch.randn_like(additive)
+    assert_like_eager(family, lambda model: model(TOKENS, graded).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_decoder_as_an_encoder(family):
+    mask = PADDINGS["left"]
+    assert_like_eager(family, lambda model: model(TOKENS, mask, is_causal=False).logits[mask.bool()])
+
+
+def test_a_vision_tower():
+    pixels = torch.randn(2, 3, 8, 8, device=DEVICE)
+    assert_like_eager("vit", lambda model: model(pixels).last_hidden_state)
+
+
+def test_autocast():
+    with torch.autocast(DEVICE, torch.bfloat16):
+        ours, eager = (tiny("llama", name)(TOKENS).logits.float() for name in ("kernelcat", "eager"))
+    exact = tiny("llama", "eager")(TOKENS).logits
+    assert (ours - exact).norm() < 1.5 * (eager - exact).norm()
+
+
+def test_the_real_smollm2():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype="float32", attn_implementation="kernelcat"
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    batch = tokenizer(
+        ["The capital of France is", "One, two, three, four, five, six,"], padding=True, return_tensors="pt"
+    )
+    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    ours = model.to(DEVICE).generate(**batch.to(DEVICE), **options)
+    model.set_attn_implementation("eager")
+    assert_close(torch.stack(ours.logits), torch.stack(model.generate(**batch, **options).logits))
+    assert "Paris" in tokenizer.decode(ours.sequences[0])
