@@ -41,8 +41,8 @@ def gathered(cache: Tensor, slots: Tensor) -> Tensor:
 
 def key_value_pair(like_k: Tensor, like_v: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """Empty keys and values that have equal strides, whatever their widths."""
-    widths = [like_k.shape[2], like_v.shape[2]]
-    k, v = like_k.new_empty(rows, like_k.shape[1], sum(widths)).split(widths, dim=2)
+    widths = [like_k.shape[-1], like_v.shape[-1]]
+    k, v = like_k.new_empty(rows, *like_k.shape[1:-1], sum(widths)).split(widths, dim=-1)
     return k, v
 
 

@@ -11,12 +11,8 @@ from kernelcat.kernels.cuda.extend import extend
 from kernelcat.kernels.cuda.layout import expand_ranges, host_offsets, offsets_of
 from kernelcat.kernels.cuda.merge import merge_state
 from kernelcat.kernels.cuda.modules import arguments_of, load_attention, load_for_qkv, load_merge
+from kernelcat.kernels.cuda.page_tables import factor
 from kernelcat.kernels.cuda.paged import Keys, attend, attend_rows
-
-
-def _factor(scale: Tensor | float | None) -> float:
-    """Planning waits for the GPU anyway, so a scale on the device is read here."""
-    return 1.0 if scale is None else float(scale.flatten()[0] if isinstance(scale, Tensor) else scale)
 
 
 def _one_query_each(batch: int) -> Tensor:
@@ -50,7 +46,7 @@ def verify(
 ) -> bool:
     """The spec declines every call for which the op returns False."""
     tensors = q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices
-    extend(*tensors, None, True, None, max_len_extend, _factor(k_scale), _factor(v_scale), sm_scale)
+    extend(*tensors, None, True, None, max_len_extend, factor(k_scale), factor(v_scale), sm_scale)
     return True
 
 
@@ -88,9 +84,9 @@ def mtp(
     places = expand_ranges(first_places, seqused_k, int(kv_offsets[-1]))
     slots = block_table[:batch].flatten()[places // page].long() * page + places % page
     keys = Keys(k.flatten(0, 1), v.flatten(0, 1), kv_offsets, slots)
-    attend_rows(q, rows, q_offsets, keys, out, scale=softmax_scale * _factor(k_descale), causal=True)
+    attend_rows(q, rows, q_offsets, keys, out, scale=softmax_scale * factor(k_descale), causal=True)
     if v_descale is not None:
-        owned.mul_(_factor(v_descale))
+        owned.mul_(factor(v_descale))
     return out
 
 

@@ -26,12 +26,12 @@ from kernelcat.registry.spec import CapabilityRequirement, Rule
 
 Dims = Collection[tuple[int, int]]
 
-_FROM_SM80 = {CapabilityRequirement.cuda(min_sm=(8, 0), max_sm=(12, 1))}
+FROM_SM80 = {CapabilityRequirement.cuda(min_sm=(8, 0), max_sm=(12, 1))}
 _NARROW_DIMS = ((64, 64), (128, 128))
 _DIMS = (*_NARROW_DIMS, (192, 128), (256, 256))
 
 
-def _limits(op: Op, v: str, pairs: Dims = _DIMS) -> list[Rule]:
+def limits(op: Op, v: str, pairs: Dims = _DIMS) -> list[Rule]:
     """What every kernel demands of the queries, the values `v` and the output."""
     q, text = op.roles["q"], ", ".join(str(dim) if dim == v_dim else f"{dim}/{v_dim}" for dim, v_dim in pairs)
     return [
@@ -48,7 +48,7 @@ def _limits(op: Op, v: str, pairs: Dims = _DIMS) -> list[Rule]:
 
 def _register(op: Op, target: str, prepare: str, rules: list[Rule], **fields: Any) -> None:
     roles = {"kv": (*HALVES, torch.float8_e4m3fn)} if "kv" in op.roles else {}
-    fields |= {"capabilities": _FROM_SM80, "description": "FlashInfer's fa2 kernel; LSEs to the precision of q"}
+    fields |= {"capabilities": FROM_SM80, "description": "FlashInfer's fa2 kernel; LSEs to the precision of q"}
     register_flashinfer(op, target, HALVES, roles, prepare=prepare, can_use=rules, **fields)
 
 
@@ -64,7 +64,7 @@ _CORE = (
 _HONOURED = {"kv_scales", "logit_cap", "lse", "sinks", "skip_extend", "skip_prefix", "window"}
 
 for _op, _target, _prepare, _v in _CORE:
-    _rules = _limits(_op, _v) + [_WINDOW_ALONE] * (_op is EXTEND)
+    _rules = limits(_op, _v) + [_WINDOW_ALONE] * (_op is EXTEND)
     _register(_op, _target, _prepare, _rules, features=_HONOURED & _op.feature_names)
     # sm75 has no bf16, too little shared memory for the widest heads, and no Triton kernel.
     register_flashinfer(
@@ -76,7 +76,7 @@ for _op, _target, _prepare, _v in _CORE:
         name="flashinfer_sm75",
         priority=5,
         description="FlashInfer's fa2 kernel without options; never run on sm75",
-        can_use=_limits(_op, _v, _NARROW_DIMS),
+        can_use=limits(_op, _v, _NARROW_DIMS),
     )
 
 register_flashinfer(
@@ -84,12 +84,12 @@ register_flashinfer(
     "decode:decode",
     HALVES,
     prepare="decode:prepare",
-    capabilities=_FROM_SM80,
+    capabilities=FROM_SM80,
     name="flashinfer_mla",
     priority=8,
     description="FlashInfer's MLA kernel: fa3 on sm90, and elsewhere fa2, which has never run",
     can_use=(
-        *_limits(DECODE, "v_buffer", [(576, 512)]),
+        *limits(DECODE, "v_buffer", [(576, 512)]),
         Rule("has_mla and one KV head", lambda a: bool(a.has_mla) and a.k_buffer.shape[1] == 1),
     ),
 )
@@ -102,13 +102,13 @@ def _unless_turned_down(rule: Rule) -> Rule:
 
 _VERIFY_RULES = [
     Rule("a call that the op does not turn down", lambda a: not verify._declines(a)),
-    *map(_unless_turned_down, _limits(verify.VERIFY, "v_buffer")),
+    *map(_unless_turned_down, limits(verify.VERIFY, "v_buffer")),
 ]
 _FLAT_PAGES = Rule(
     "pages that lie end to end", lambda a: all(t.stride(0) == t.shape[1] * t.stride(1) for t in (a.k, a.v))
 )
 
 _register(verify.VERIFY, "variants:verify", "variants:prepare_verify", _VERIFY_RULES, features=("kv_scales",))
-_register(MTP, "variants:mtp", "modules:load_for_qkv", [*_limits(MTP, "v"), _FLAT_PAGES], features=("kv_scales",))
-_register(QSA, "variants:qsa", "modules:load_for_qkv", _limits(QSA, "v"))
-_register(SUFFIX, "variants:suffix", "variants:prepare_suffix", _limits(SUFFIX, "v_cache"))
+_register(MTP, "variants:mtp", "modules:load_for_qkv", [*limits(MTP, "v"), _FLAT_PAGES], features=("kv_scales",))
+_register(QSA, "variants:qsa", "modules:load_for_qkv", limits(QSA, "v"))
+_register(SUFFIX, "variants:suffix", "variants:prepare_suffix", limits(SUFFIX, "v_cache"))

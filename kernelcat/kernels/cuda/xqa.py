@@ -1,0 +1,80 @@
+"""Decode with attention.paged_attention on FlashInfer's XQA. It needs no plan, so it can be captured in a graph."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.kernels.cuda.layout import is_vectorised, packed
+from kernelcat.kernels.cuda.modules import arguments_of, load
+from kernelcat.kernels.cuda.page_tables import Call, paged_launcher, score_scale
+
+# XQA splits keys over at most one block an SM, and a block leaves up to 32 rows of 256 halves and their sums.
+_SCRATCH_PER_SM = 32 << 10
+
+
+def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor]:
+    """A page table and lengths in which each request starts at its window's page, and has a key if it is not `live`.
+
+    XQA loads whole tiles from before the window, and reads table entries past the length.
+    """
+    page, width = a.k_cache.shape[1], a.block_tables.shape[1]
+    last = (a.seq_lens.long()[:, None] - 1) * live[:, None]
+    first_page = torch.zeros_like(last)
+    if a.window_left >= 0:
+        first_page, width = (last - a.window_left).clamp_min(0) // page, min(width, a.window_left // page + 2)
+    columns = torch.minimum(first_page + torch.arange(width, device=last.device), last // page)
+    table = a.block_tables.gather(1, columns) * live[:, None]
+    return packed(table.int()), (last + 1 - first_page * page).int()
+
+
+def _decode(a: Call) -> tuple[Tensor, None]:
+    import flashinfer
+
+    (rows, _, dim), batch, device = a.q.shape, len(a.seq_lens), a.q.device
+    if not (rows and batch and a.k_cache.numel() and a.block_tables.numel()):
+        return a.q.new_zeros(a.q.shape), None
+    k, v = a.k_cache, a.v_cache
+    if not (is_vectorised(k) and is_vectorised(v)):
+        k, v = (t.clone(memory_format=torch.contiguous_format) for t in (k, v))
+    bounds = a.cu_seqlens_q.long().contiguous()
+    live = (bounds.diff() > 0) & (a.seq_lens > 0)
+    table, lengths = _within_reach(a, live)
+    q = packed(a.q[bounds[:-1].clamp_max(rows - 1)])[:, None]
+    out = torch.empty_like(q)
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    flashinfer.xqa(
+        q=q,
+        k_cache=k,
+        v_cache=v,
+        page_table=table,
+        seq_lens=lengths.view(torch.uint32),
+        output=out,
+        workspace_buffer=torch.empty(sms * _SCRATCH_PER_SM, dtype=torch.uint8, device=device),
+        semaphores=torch.zeros(batch * k.shape[2], dtype=torch.int32, device=device).view(torch.uint32),
+        num_kv_heads=k.shape[2],
+        page_size=k.shape[1],
+        sinks=None if a.sinks is None else packed(a.sinks.float()).view(k.shape[2], -1),
+        q_scale=score_scale(a) * math.sqrt(dim),  # XQA divides by the root itself
+        sliding_win_size=a.window_left + 1,
+        kv_layout="NHD",
+        sm_count=sms,
+        enable_pdl=False,
+    )
+    row = torch.arange(rows, device=device)
+    owner = torch.searchsorted(bounds[1:], row, right=True).clamp_max(batch - 1)
+    return out[owner, 0].masked_fill_(~(live[owner] & (row < bounds[-1]))[:, None, None], 0), None
+
+
+decode = paged_launcher(_decode)
+
+
+def prepare(*args: Any, **kwargs: Any) -> None:
+    a = arguments_of(decode, args, kwargs)
+    page, kv_heads = (a.k_cache.shape[a.kv_layout.index(axis) + 1] for axis in "NH")
+    dtype, dim, group, window = a.q.dtype, a.q.shape[2], a.q.shape[1] // kv_heads, bool(a.window_left >= 0)
+    description = f"XQA {str(dtype).removeprefix('torch.')} {dim}, page {page}, group {group}" + " window" * window
+    load(description, "xqa", "get_xqa_module", dtype, dtype, page, dim, group, window, dtype, 1, False)
