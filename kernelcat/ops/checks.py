@@ -14,6 +14,9 @@ import torch
 
 from kernelcat.registry.op import Arguments
 
+SIZE_LIMIT = 2**31
+"""Offsets are 64-bit, but kernels count rows, and the elements of a row, in 32 bits."""
+
 
 def fail(name: str, expected: str, got: object) -> NoReturn:
     raise ValueError(f"{name}: expected {expected}, got {got}")
@@ -44,6 +47,14 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
         return False
     pairs = itertools.combinations(axes, 2)
     return axes[0][0] == 0 or any(far % near == 0 and far < near * n for (near, n), (far, _) in pairs)
+
+
+def _check_size(name: str, tensor: torch.Tensor, shape: str | None) -> None:
+    """A flat buffer that the contract does not size, such as a list of slots or a packed mask, may have any length."""
+    if shape is not None and tensor.dim() == 1 and shape.startswith(("_", ">=")):
+        return
+    if max(tensor.shape[:-1].numel(), tensor.shape[-1]) >= SIZE_LIMIT:
+        fail(name, "a size within the limit of 2^31 - 1 rows, and as many elements in a row", list(tensor.shape))
 
 
 class Checker:
@@ -93,6 +104,8 @@ class Checker:
         allowed = (dtypes,) if isinstance(dtypes, torch.dtype) else dtypes
         if allowed is not None and value.dtype not in allowed:
             fail(name, f"dtype {' or '.join(map(_dtype_name, dict.fromkeys(allowed)))}", _dtype_name(value.dtype))
+        if value.numel() >= SIZE_LIMIT:
+            _check_size(name, value, shape)
         if shape is not None:
             self.shape(name, value, shape)
         if dense_rows and value.numel() and value.shape[-1] > 1 and value.stride(-1) != 1:

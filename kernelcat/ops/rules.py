@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.spec import Rule
 
@@ -24,6 +26,14 @@ def within_32_bits(*names: str) -> Rule:
     return Rule(
         f"fewer than 2^31 elements in {_listed(names)}",
         lambda a: all(getattr(a, name).numel() < 2**31 for name in names),
+    )
+
+
+def affordable(queries: Callable[[Arguments], int], heads: Callable[[Arguments], int]) -> Rule:
+    """For attention's references, whose time grows with the square of a request's queries, to hours and beyond."""
+    return Rule(
+        "at most 2^40 scores among one request's queries (their number squared, times the heads)",
+        lambda a: queries(a) ** 2 * heads(a) <= 2**40,
     )
 
 

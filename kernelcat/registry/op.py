@@ -52,6 +52,7 @@ class Op:
         reference_graph_safe: whether the reference reads no device values on the host.
         returns: for `torch.compile`, what the call returns, with a `NewTensor` for each tensor that it allocates. It is
             traced, so it should not branch on lengths. An op that is annotated as returning None needs none.
+        reference_batch_invariant: whether the reference gives a request the same bits in any batch.
         cases: "module:attribute" of the op's `Cases`: inputs for tests and benchmarks, and byte and FLOP counts.
     """
 
@@ -70,6 +71,7 @@ class Op:
     reference_rules: Sequence[Rule] = ()
     reference_graph_safe: bool = False
     returns: Callable[[Arguments], Any] | None = None
+    reference_batch_invariant: bool = False
     cases: str | None = None
 
     def __post_init__(self) -> None:
@@ -107,6 +109,7 @@ class Op:
             features=self.feature_names,
             can_use=self.reference_rules,
             graph_safe=self.reference_graph_safe,
+            batch_invariant=self.reference_batch_invariant,
         )
 
     @functools.cached_property

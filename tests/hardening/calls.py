@@ -1,18 +1,24 @@
 """Calls of any op in the catalog, and ways to transform them without knowing the op."""
 
 import copy
+import dataclasses
 import inspect
 
 import pytest
 import torch
 
 from kernelcat import list_kernels
-from kernelcat.inventory.verification import refusal, tensors_of
+from kernelcat.inventory.verification import refusal, tensors_of, verify
 from kernelcat.ops.cases import cases_of
 from kernelcat.ops.catalog import CATALOG
+from kernelcat.registry.errors import MalformedCallError
 from tests.support import DEVICE
 
 TRITON_SPECS = list_kernels(backend="triton")
+
+
+def specs_for(*ops):
+    return [spec for spec in TRITON_SPECS if spec.op.removeprefix("attention.") in ops]
 
 
 def each(specs):
@@ -42,6 +48,19 @@ def mapped(op, call, change):
         return value
 
     return {name: walk(name, value) for name, value in call.items()}
+
+
+def accepts(spec, call, replacements):
+    """Whether the contract and `spec` both allow `call` with other tensors, given by path."""
+    try:
+        return not refusal(spec, mapped(CATALOG.op(spec.op), call, replacements.get))
+    except MalformedCallError:
+        return False
+
+
+def verified(spec, parameters, run=None):
+    """As `verify`, on the case that `parameters` describe."""
+    return verify(spec, dataclasses.replace(declared(spec)[1], tests={"given": parameters}), "given", DEVICE, run)
 
 
 def covering_cases(spec):

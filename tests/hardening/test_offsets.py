@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from kernelcat.inventory.verification import refusal, tensors_of, verify
-from kernelcat.registry.errors import MalformedCallError
-from tests.hardening.calls import TRITON_SPECS, covering_cases, declared, each, mapped, parameters_of
+from tests.hardening.calls import TRITON_SPECS, accepts, covering_cases, declared, each, mapped, parameters_of
 from tests.support import DEVICE
 
 # The last entry of an axis is often a spare one, so a third of them lie beyond 2^31.
@@ -46,13 +45,6 @@ def far_views(arena, tensors, axis):
     return views
 
 
-def accepted(spec, op, call, views):
-    try:
-        return not refusal(spec, mapped(op, call, lambda path, tensor: views.get(path, tensor)))
-    except MalformedCallError:  # the contract asks for a dense tensor
-        return False
-
-
 def spreading(spec, arena, axis, spread):
     """For `verify`: run the call on far views of all its tensors that may be strided along `axis`."""
     op = declared(spec)[0]
@@ -65,8 +57,8 @@ def spreading(spec, arena, axis, spread):
             if t.device == arena.device
         }
         views = far_views(arena, tensors, axis)
-        views = {path: view for path, view in views.items() if accepted(spec, op, call, {path: view})}
-        if not accepted(spec, op, call, views):
+        views = {path: view for path, view in views.items() if accepts(spec, call, {path: view})}
+        if not accepts(spec, call, views):
             views = {}
         spread.extend(views)
         returned = kernel(**mapped(op, call, lambda path, t: views[path].copy_(t) if path in views else t))

@@ -10,6 +10,7 @@ from kernelcat.ops.attention.formula import Scoring, attend
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import INDICES, KERNEL_FLOATS
+from kernelcat.ops.rules import affordable
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 
@@ -73,6 +74,7 @@ CONTEXT = register_op(
         check_values=_check_values,
         writes=("o",),
         roles={"q": "q", "out": "o"},
+        reference_rules=(affordable(lambda a: min(a.max_input_len, len(a.q)), lambda a: a.q.shape[1]),),
         cases="kernelcat.ops.attention.cases.context:CASES",
     )
 )

@@ -14,6 +14,7 @@ from kernelcat.ops.attention.formula import Scoring, add_sinks, attend, gather
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import INDICES, working_dtype
+from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Feature, Op
 
 
@@ -165,7 +166,10 @@ EXTEND = register_op(
             Feature("skip_extend", lambda a: bool(a.skip_extend), {"skip_extend": False}),
         ),
         anywhere=("extend_seq_lens_cpu",),
-        reference_rules=(contract.HAS_TWIN,),
+        reference_rules=(
+            contract.HAS_TWIN,
+            affordable(lambda a: min(a.max_len_extend, len(a.q_extend)), lambda a: a.q_extend.shape[1]),
+        ),
         cases="kernelcat.ops.attention.cases.extend:CASES",
     )
 )

@@ -17,6 +17,7 @@ from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.formula import Request, attend_requests
 from kernelcat.ops.paged.quantised import decode
 from kernelcat.ops.paged.results import returned, value_dim
+from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Op
 
 
@@ -150,6 +151,11 @@ def _check_values(a: Arguments) -> None:
     contract.check_option_values(a, ((rows, count(keys), count(rows)) for _, rows, keys in spans(a)))
 
 
+def _longest(a: Arguments) -> int:
+    tokens = by_token(a.q, a.layout).shape[-3]
+    return tokens if a.max_seqlen_q is None else min(a.max_seqlen_q, tokens)
+
+
 ATTENTION = register_op(
     Op(
         "attention.attention",
@@ -160,6 +166,7 @@ ATTENTION = register_op(
         roles={"q": "q", "kv": "k"},
         features=features.SHARED,
         returns=lambda a: returned(a, a.v),
+        reference_rules=(affordable(_longest, lambda a: by_token(a.q, a.layout).shape[-2]),),
         cases="kernelcat.ops.paged.cases.attention:CASES",
     )
 )

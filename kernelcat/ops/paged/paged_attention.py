@@ -16,6 +16,7 @@ from kernelcat.ops.paged.addressing import by_token, cyclic_slots, least_capacit
 from kernelcat.ops.paged.formula import Request, attend_requests
 from kernelcat.ops.paged.quantised import decode
 from kernelcat.ops.paged.results import returned, value_dim
+from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Op
 
 
@@ -207,6 +208,7 @@ PAGED_ATTENTION = register_op(
         roles={"q": "q", "kv": "k_cache"},
         features=features.PAGED,
         returns=lambda a: returned(a, a.v_cache),
+        reference_rules=(affordable(lambda a: min(a.max_seqlen_q, len(a.q)), lambda a: a.q.shape[1]),),
         cases="kernelcat.ops.paged.cases.paged_attention:CASES",
     )
 )

@@ -94,6 +94,7 @@ BUILD_TABLE = register_op(
         "attention.build_rope_table",
         build_rope_table,
         check=_check_table,
+        reference_batch_invariant=True,
         cases="kernelcat.ops.rope.cases.tables:TABLE",
     )
 )
@@ -103,6 +104,7 @@ FREQS_CIS = register_op(
         "attention.precompute_freqs_cis",
         precompute_freqs_cis,
         check=_check_freqs_cis,
+        reference_batch_invariant=True,
         cases="kernelcat.ops.rope.cases.tables:FREQS_CIS",
     )
 )
