@@ -17,7 +17,9 @@ def storage(tensor: torch.Tensor, gpu: Gpu) -> torch.Tensor:
 @triton.jit
 def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Convert a loaded tile of any float type, or of e4m3 bytes, to `dtype`."""
-    if x.dtype == tl.uint8:
+    if x.dtype == dtype:
+        return x
+    elif x.dtype == tl.uint8:
         # Moved into an fp16's fields, the bits are the value times 2^-8, subnormals included.
         bits = x.to(tl.uint16)
         half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0

@@ -64,7 +64,8 @@ def constants(**values: Any) -> Constants:
     # A device function counts by its source, so that editing one does not leave a stale kernel in Triton's cache.
     text = repr({name: getattr(value, "cache_key", value) for name, value in values.items()})
     bundle = Constants(hashlib.sha256(text.encode()).hexdigest()[:24])
-    vars(bundle).update({name: tl.constexpr(value) for name, value in values.items()})
+    # Wrapped, None would not be None in the interpreter.
+    vars(bundle).update({name: None if value is None else tl.constexpr(value) for name, value in values.items()})
     return bundle
 
 

@@ -13,54 +13,141 @@ from kernelcat.kernels.triton.attention.queries import Rows
 _FAR = tl.constexpr(2**31 - 1)
 
 
-class Mask(NamedTuple):
-    """The request's token 0 has the position `position`. A query at `p` sees no key before `p - window`.
+class Blocks(NamedTuple):
+    """A block-sparse pattern: the blocks nearer than `local` to a query's, and for each head one in every `stride`.
 
-    `table` points, for each row, at the entry for position 0 of a custom mask. It and `window` may be None.
+    That one moves by `step` from head to head, so the heads of a group have `columns` different ones between them.
+    """
+
+    size: tl.tensor
+    local: tl.tensor
+    stride: tl.tensor
+    step: tl.tensor
+    columns: tl.tensor
+
+
+class Mask(NamedTuple):
+    """The request's token 0 has the position `position`. The other fields are conditions, or None.
+
+    A query at `p` sees no key before `p - window`, and none outside its own `chunk`. `table` points, for each row, at
+    the entry for key 0 of a custom mask, whose keys are dense or `table_stride` apart.
+
+    The fields from `lowest` on are for a span of drafts. Those at positions outside `lowest .. highest` are hidden.
+    `offsets` points at their positions, counted from `position`. `tree` points, for each row, at `words` words with a
+    bit for each of the first drafts.
     """
 
     position: tl.tensor
     window: tl.tensor
     table: tl.tensor
+    table_stride: tl.tensor = None
+    chunk: tl.tensor = None
+    blocks: Blocks | None = None
+    lowest: tl.tensor = None
+    highest: tl.tensor = None
+    offsets: tl.tensor = None
+    tree: tl.tensor = None
+    words: tl.tensor = None
+
+
+@triton.jit
+def rounded_down(position: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """A position is negative when a request has more queries than keys, and division rounds towards zero."""
+    return (position - tl.where(position < 0, unit - 1, 0)) // unit * unit
+
+
+@triton.jit
+def local_keys(q_pos: tl.tensor, blocks: Blocks) -> tuple[tl.tensor, tl.tensor]:
+    """The start and the end of a query's local blocks."""
+    own = rounded_down(q_pos, blocks.size)
+    return own - (blocks.local - 1) * blocks.size, own + blocks.local * blocks.size
+
+
+@triton.jit
+def column_of(head: tl.tensor, blocks: Blocks) -> tl.tensor:
+    """Which block of every `stride` the head sees at any distance."""
+    return -(head * blocks.step % blocks.stride) + (blocks.stride - 1)
 
 
 @triton.jit
 def key_bounds(
     first_token: tl.tensor, last_token: tl.tensor, span: Span, mask: Mask, CAUSAL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The keys `lo .. hi` that some of these tokens can see, and those that no window or diagonal hides."""
+    """The keys `lo .. hi` that some of these tokens can see, and those that no window, chunk or diagonal hides."""
     first = mask.position + first_token - span.position
     last = mask.position + last_token - span.position
     lo, hi, clear_lo, clear_hi = span.lo, span.hi, span.lo, span.hi
-    if mask.window is not None:
-        lo, clear_lo = tl.maximum(lo, first - mask.window), tl.maximum(lo, last - mask.window)
-    if CAUSAL:
-        hi, clear_hi = tl.minimum(hi, last + 1), tl.minimum(hi, first + 1)
+    if mask.offsets is None:
+        if mask.window is not None:
+            lo, clear_lo = tl.maximum(lo, first - mask.window), tl.maximum(lo, last - mask.window)
+        if CAUSAL:
+            hi, clear_hi = tl.minimum(hi, last + 1), tl.minimum(hi, first + 1)
+        if mask.chunk is not None:
+            early = rounded_down(mask.position + first_token, mask.chunk) - span.position
+            late = rounded_down(mask.position + last_token, mask.chunk) - span.position
+            lo, clear_lo = tl.maximum(lo, early), tl.maximum(clear_lo, late)
+            hi, clear_hi = tl.minimum(hi, late + mask.chunk), tl.minimum(clear_hi, early + mask.chunk)
     return lo, hi, clear_lo, clear_hi
 
 
 @triton.jit
 def reach(rows: Rows, mask: Mask, CAUSAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first and last position that each row's window and diagonal allow."""
+    """The first and last position that each row's window, chunk and diagonal allow."""
     q_pos = mask.position + rows.token
     first, last = q_pos * 0 - _FAR, q_pos * 0 + _FAR
     if mask.window is not None:
         first = q_pos - mask.window
     if CAUSAL:
         last = q_pos
+    if mask.chunk is not None:
+        start = rounded_down(q_pos, mask.chunk)
+        first, last = tl.maximum(first, start), tl.minimum(last, start + mask.chunk - 1)
+    if mask.lowest is not None:
+        first, last = tl.maximum(first, mask.lowest), tl.minimum(last, mask.highest)
     return first, last
 
 
 @triton.jit
-def visible(rows: Rows, kv_pos: tl.tensor, present: tl.tensor, mask: Mask, CAUSAL: tl.constexpr) -> tl.tensor:
-    """A mask that broadcasts to `[rows, keys]`."""
+def positions(index: tl.tensor, present: tl.tensor, mask: Mask) -> tl.tensor:
+    """The positions of a request's keys number `index`."""
+    if mask.offsets is None:
+        return index
+    else:
+        return mask.position + tl.load(mask.offsets + (index - mask.position), present, 0).to(tl.int32)
+
+
+@triton.jit
+def look_up(table: tl.tensor, stride: tl.tensor, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """A tile of a table, from pointers to each row's entry for key 0."""
+    if stride is None:
+        return tl.load(table[:, None] + index[None, :], wanted, 0)
+    else:
+        return tl.load(table[:, None] + index[None, :] * stride, wanted, 0)
+
+
+@triton.jit
+def visible(
+    rows: Rows, index: tl.tensor, kv_pos: tl.tensor, present: tl.tensor, mask: Mask, CAUSAL: tl.constexpr
+) -> tl.tensor:
+    """A mask that broadcasts to `[rows, keys]`, for the keys number `index` at the positions `kv_pos`."""
     first, last = reach(rows, mask, CAUSAL)
+    BOUNDED: tl.constexpr = mask.chunk is not None or mask.lowest is not None
     seen = present[None, :]
-    if CAUSAL:
+    if CAUSAL or BOUNDED:
         seen = seen & (kv_pos[None, :] <= last[:, None])
-    if mask.window is not None:
+    if mask.window is not None or BOUNDED:
         seen = seen & (kv_pos[None, :] >= first[:, None])
+    if mask.blocks is not None:
+        start, end = local_keys(mask.position + rows.token, mask.blocks)
+        near = (kv_pos[None, :] >= start[:, None]) & (kv_pos[None, :] < end[:, None])
+        column = kv_pos // mask.blocks.size % mask.blocks.stride
+        seen = seen & (near | (column[None, :] == column_of(rows.head, mask.blocks)[:, None]))
+    if mask.tree is not None:
+        token = index - mask.position
+        covered = rows.live[:, None] & (present & (token >> 5 < mask.words))[None, :]
+        words = tl.load(mask.tree[:, None] + (token >> 5)[None, :], covered, -1)
+        seen = seen & ((words >> (token & 31)[None, :]) & 1 != 0)
     if mask.table is not None:
         seen = seen & rows.live[:, None]
-        seen = seen & (tl.load(mask.table[:, None] + kv_pos[None, :], seen, 0) != 0)
+        seen = seen & (look_up(mask.table, mask.table_stride, index, seen) != 0)
     return seen

@@ -39,13 +39,17 @@ def with_sinks(
 
 @triton.jit
 def store(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse: tl.tensor, C: tl.constexpr) -> None:
-    starts = row_starts(output.o, rows.q_row, rows.head)
-    tl.store(starts[:, None] + column[None, :], values, rows.live[:, None] & (column < C.v_width)[None, :])
-    if output.lse is not None:
-        if C.empty_lse_is_positive:
-            lse = tl.where(lse == NEG_INF, float("inf"), lse)
-        lses = Heads(output.lse, output.lse_row_stride, output.lse_head_stride)
-        tl.store(row_starts(lses, rows.q_row, rows.head), lse, rows.live)
+    """An op whose `o` is more than `Heads` gives a function like this one as `C.store`."""
+    if C.store is not None:
+        C.store(output, rows, column, values, lse, C)
+    else:
+        starts = row_starts(output.o, rows.q_row, rows.head)
+        tl.store(starts[:, None] + column[None, :], values, rows.live[:, None] & (column < C.v_width)[None, :])
+        if output.lse is not None:
+            if C.empty_lse_is_positive:
+                lse = tl.where(lse == NEG_INF, float("inf"), lse)
+            lses = Heads(output.lse, output.lse_row_stride, output.lse_head_stride)
+            tl.store(row_starts(lses, rows.q_row, rows.head), lse, rows.live)
 
 
 @triton.jit

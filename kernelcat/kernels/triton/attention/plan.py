@@ -70,6 +70,8 @@ class Plan:
         result = {"kv_heads": dims.kv_heads, "group": self.group, "v_width": dims.v_dim, "v_tile": self._v_tile}
         result |= {name: options.pop(name, False) for name in ("sink_in_lse", "empty_lse_is_positive")}
         result["overlap"] = self.gpu.overlaps_launches
+        result["store"] = options.pop("store", None)
+        options.setdefault("clear", None)
         keys = {"main_width": main, "main": main_tile, "tail_width": tail, "tail": tail_tile, "shared_kv": shared_kv}
         self.constants = result | keys | {"start_cost": _START_COST, "shortest_part": _SHORTEST_PART} | options
 

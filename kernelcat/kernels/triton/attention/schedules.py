@@ -7,6 +7,8 @@ An op supplies a tuple `problem` and two device functions among the constants `C
     C.body(problem, request, rows, first_tile, last_tile, C) -> State
         the attention of `rows` over the request's key tiles `first_tile .. last_tile`.
 
+If some rows of the output belong to no request, every program ends with `C.clear(problem, output, batch, scan, C)`.
+
 Each kernel begins by assigning `problem` to itself. Triton 3.6 loses the value of an integer 1 in a nested tuple
 argument, and an assignment rebuilds the tuple with it.
 """
@@ -54,6 +56,8 @@ def by_queries(
         rows = rows_of(first_row, tokens, kv_head, (unit - start) * C.rows, C.rows, C)
         values, total = normalise(C.body(problem, request, rows, 0, key_tiles, C))
         write(Output(o, sinks, lse, lse_row_stride, lse_head_stride), rows, tl.arange(0, C.v_tile), values, total, C)
+    if C.clear is not None:
+        C.clear(problem, Output(o, sinks, lse, lse_row_stride, lse_head_stride), batch, tl.arange(0, _SCAN), C)
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -88,3 +92,5 @@ def by_keys(
             values, total = normalise(C.body(problem, request, tile, piece.first_tile, piece.last_tile, C))
             deliver(output, scratch, run, piece, tile, tl.arange(0, C.v_tile), values, total, C)
         request, start = request + 1, piece.stop
+    if C.clear is not None:
+        C.clear(problem, output, batch, tl.arange(0, _SCAN), C)

@@ -1,4 +1,4 @@
-"""From dot products to scores: the scale, the logit cap, the length-dependent temperature, and `score_mod`."""
+"""From dot products to scores: the scale, log-n scaling, the logit cap, the temperature, and `score_mod`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,21 @@ from kernelcat.kernels.triton.lse import LOG2E
 
 
 class Scoring(NamedTuple):
-    """The steps after the scale. Each is None when it is off."""
+    """The steps after the scale. Each is None when it is off.
+
+    The last ones are left to `biases`: ALiBi's slope for each head, a bias for each bucket and head, or a table like
+    a mask's.
+    """
 
     cap: tl.tensor = None
     temperature_len: tl.tensor = None
     aux: Heads | None = None
     aux_len: tl.tensor = None
+    logn_length: tl.tensor = None
+    slopes: tl.tensor = None
+    buckets: Heads | None = None
+    table: tl.tensor = None
+    table_stride: tl.tensor = None
 
 
 @triton.jit
@@ -26,6 +35,12 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = x * (1.0 + square * (square * (2.0 / 15.0) - 1.0 / 3.0))
     return tl.where(square < 1.0 / 64.0, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2E)) + 1.0))
+
+
+@triton.jit
+def _stretched(factor: tl.tensor, count: tl.tensor, length: tl.tensor, ones: tl.tensor) -> tl.tensor:
+    """`factor` times the logarithm of `count` to the base `length`, where that is above 1."""
+    return factor * tl.log(tl.maximum(count.to(tl.float32), length)) / tl.log(ones * length)
 
 
 @triton.jit
@@ -47,11 +62,12 @@ def score(
     ones = (q_pos * 0 + 1).to(tl.float32)  # in the layout of the rows, which a Gluon kernel cannot infer
     if not C.positive_scale:
         s, factor = s * factor[:, None], ones
+    if scoring.logn_length is not None:
+        factor = _stretched(factor, q_pos + 1, scoring.logn_length, ones)
     if scoring.cap is not None:
         s, factor = _tanh(s * (factor / scoring.cap)[:, None]), ones * scoring.cap
     if scoring.temperature_len is not None:
-        length = scoring.temperature_len
-        factor = factor * tl.log(tl.maximum(q_pos.to(tl.float32), length)) / tl.log(ones * length)
+        factor = _stretched(factor, q_pos, scoring.temperature_len, ones)
     if scoring.aux is not None:
         aux = scoring.aux
         s = C.score_mod(

@@ -9,6 +9,9 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.lse import LN2, NEG_INF, pivot, reciprocal
 
+# Weights are at most 1. This moves them to the top of e4m3's range, so that small ones do not round to 0.
+FP8_WEIGHT_GAIN = tl.constexpr(256.0)
+
 
 class State(NamedTuple):
     """For each row: the largest score so far (in units of ln 2), and the weighted values and weights relative to it."""
@@ -23,6 +26,12 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`. fp32 operands keep their precision, which the default of one tf32 product would not."""
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="tf32x3")
+    elif a.dtype.is_fp8():
+        if a.shape[1] < 32:  # too short for an fp8 instruction
+            return tl.dot(a.to(tl.float16), b.to(tl.float16), total)
+        else:
+            # Hopper sums fp8 products with about 14 bits, too few for a running total.
+            return tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
     else:
         return tl.dot(a, b, total)
 
@@ -47,8 +56,10 @@ def weigh(
 
 @triton.jit
 def absorb(state: State, s: tl.tensor, factor: tl.tensor, v: tl.tensor) -> State:
-    """Add a tile of keys, with scores as for `weigh`."""
+    """Add a tile of keys, with scores as for `weigh`. With fp8 values, `acc` is `FP8_WEIGHT_GAIN` times too large."""
     weights, shrink, top, mass = weigh(state.top, state.mass, s, factor)
+    if v.dtype.is_fp8():
+        weights *= FP8_WEIGHT_GAIN
     return State(product(weights.to(v.dtype), v, state.acc * shrink[:, None]), top, mass)
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.biases import biased
 from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Mask, key_bounds, visible
+from kernelcat.kernels.triton.attention.masks import Mask, column_of, key_bounds, local_keys, positions, visible
 from kernelcat.kernels.triton.attention.queries import Query, Rows
 from kernelcat.kernels.triton.attention.scores import Scoring, score
 from kernelcat.kernels.triton.attention.softmax import State, absorb, product
@@ -18,26 +19,25 @@ from kernelcat.kernels.triton.lse import NEG_INF
 def _step(
     state: State,
     fixed: tl.tuple,
-    start: tl.tensor,
+    j: tl.tensor,
+    inside: tl.tensor,
     READ: tl.constexpr,
     CAUSAL: tl.constexpr,
-    EDGE: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
+    """`inside` is None for a tile that every row sees whole."""
     query, rows, keys, span, mask, scale, scoring = fixed
-    j = start + tl.arange(0, C.keys)
-    if EDGE:
-        k, k_tail, v, present = READ(keys, span, rows.kv_head, j, j < span.hi, C)
-    else:
-        k, k_tail, v, present = READ(keys, span, rows.kv_head, j, None, C)
+    k, k_tail, v, present = READ(keys, span, rows.kv_head, j, inside, C)
     DTYPE: tl.constexpr = query.main.dtype
     dots = product(query.main, tl.trans(widen(k, DTYPE)), tl.zeros([C.rows, C.keys], tl.float32))
     if C.tail > 0:
         dots = product(query.tail, tl.trans(widen(k_tail, DTYPE)), dots)
-    kv_pos = span.position + j
-    seen = visible(rows, kv_pos, present, mask, CAUSAL)
-    s, factor = score(dots, scale * query.gain, scoring, rows, mask.position + rows.token, kv_pos, seen, C)
-    if EDGE:
+    index, q_pos = span.position + j, mask.position + rows.token
+    kv_pos = positions(index, present, mask)
+    seen = visible(rows, index, kv_pos, present, mask, CAUSAL)
+    s, factor = score(dots, scale * query.gain, scoring, rows, q_pos, kv_pos, seen, C)
+    s, factor = biased(s, factor, scoring, rows, q_pos, index, kv_pos, seen, C)
+    if inside is not None:
         s = tl.where(seen, s, NEG_INF)
     return absorb(state, s, factor, widen(v, DTYPE))
 
@@ -65,19 +65,61 @@ def sweep(
     fixed = (query, rows, keys, Span(span.origin, span.position, lo, hi), mask, scale, scoring)
     # Triton divides a loop's stages between the levels of its loads.
     STAGES: tl.constexpr = C.ahead * LEVELS + 1
-    if C.one_loop or mask.table is not None:
+    PATTERNED: tl.constexpr = mask.table is not None or mask.blocks is not None
+    DRAFTS: tl.constexpr = mask.lowest is not None
+    if C.one_loop or PATTERNED or DRAFTS:
         # A few new tokens are a single tile, and buffers for their masks would cost the SM one of its programs.
-        DEPTH: tl.constexpr = 1 if C.one_loop and LEVELS == 1 and mask.table is not None else STAGES
+        DEPTH: tl.constexpr = 1 if C.one_loop and (DRAFTS or (LEVELS == 1 and mask.table is not None)) else STAGES
         for start in tl.range(lo, hi, C.keys, num_stages=DEPTH, disable_licm=C.tight):
-            state = _step(state, fixed, start, READ, CAUSAL, True, C)
+            j = start + tl.arange(0, C.keys)
+            state = _step(state, fixed, j, j < hi, READ, CAUSAL, C)
     else:
         # The tiles that every row sees whole need no masks. One further loop takes the edges on both sides of them.
         tiles = tl.cdiv(tl.maximum(hi - lo, 0), C.keys)
         before = tl.minimum(tl.cdiv(clear_lo - lo, C.keys), tiles)
         clear = tl.maximum((clear_hi - lo) // C.keys - before, 0)
         for tile in tl.range(before, before + clear, num_stages=STAGES):
-            state = _step(state, fixed, lo + tile * C.keys, READ, CAUSAL, False, C)
+            state = _step(state, fixed, lo + tile * C.keys + tl.arange(0, C.keys), None, READ, CAUSAL, C)
         for edge in tl.range(tiles - clear, num_stages=1):
-            start = lo + tl.where(edge < before, edge, edge + clear) * C.keys
-            state = _step(state, fixed, start, READ, CAUSAL, True, C)
+            j = lo + tl.where(edge < before, edge, edge + clear) * C.keys + tl.arange(0, C.keys)
+            state = _step(state, fixed, j, j < hi, READ, CAUSAL, C)
     return state
+
+
+@triton.jit
+def sweep_blocks(
+    state: State,
+    query: Query,
+    rows: Rows,
+    keys: tl.tuple,
+    span: Span,
+    mask: Mask,
+    scale: tl.tensor,
+    scoring: Scoring,
+    READ: tl.constexpr,
+    LEVELS: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    C: tl.constexpr,
+) -> State:
+    """`sweep` for a mask that may have `blocks`. Those that are hidden from all the rows are never read.
+
+    Outside the rows' local blocks, tiles are filled from their heads' columns alone. The span's `position` must be 0,
+    and the reader must report as present only the keys that are `inside`.
+    """
+    near, beyond = span.lo, span.hi
+    if mask.blocks is not None:
+        blocks, period = mask.blocks, mask.blocks.size * mask.blocks.stride
+        near = tl.maximum(near, local_keys(mask.position + rows.first_token, blocks)[0])
+        beyond = tl.minimum(beyond, local_keys(mask.position + rows.last_token, blocks)[1])
+        lo, hi, _clear_lo, _clear_hi = key_bounds(rows.first_token, rows.last_token, span, mask, CAUSAL)
+        hi = tl.where(beyond >= hi, tl.minimum(hi, near), hi)
+        fixed = (query, rows, keys, Span(span.origin, 0, lo, hi), mask, scale, scoring)
+        count = tl.where(lo < hi, tl.cdiv(hi, period) - lo // period, 0) * blocks.columns * blocks.size
+        for start in tl.range(0, count, C.keys, num_stages=C.ahead * LEVELS + 1):
+            n = start + tl.arange(0, C.keys)
+            block = n // blocks.size
+            column = column_of(rows.kv_head * C.group + block % blocks.columns, blocks)
+            j = (lo // period + block // blocks.columns) * period + column * blocks.size + n % blocks.size
+            state = _step(state, fixed, j, (j >= lo) & (j < hi) & ((j < near) | (j >= beyond)), READ, CAUSAL, C)
+    local = Span(span.origin, span.position, near, beyond)
+    return sweep(state, query, rows, keys, local, mask, scale, scoring, READ, LEVELS, CAUSAL, C)

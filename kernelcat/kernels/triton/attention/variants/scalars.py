@@ -29,6 +29,12 @@ def stride_of(code: tl.tensor) -> tl.tensor:
     return (code >> 1).to(tl.int64) - 1
 
 
+@triton.jit
+def count_of(code: tl.tensor) -> tl.tensor:
+    """Like `stride_of`, for a number that fits 32 bits."""
+    return ((code >> 1) - 1).to(tl.int32)
+
+
 def table_rows(table: Tensor) -> tuple[Tensor, int]:
     """An index table with dense rows, and its encoded row stride."""
     table = dense_rows(table)

@@ -29,3 +29,9 @@ def qwen38_on_sm121(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     A key and its value take 1 KiB, so two tiles of 32 can be in flight. All tiles but a request's last go unmasked.
     """
     return Tile(rows=16, keys=32, warps=4, ahead=2, one_loop=False)
+
+
+def short_of_registers(gpu: Gpu, widths: Widths, rows: int) -> Tile:
+    """For keys that pass through registers in fp32, with several more tiles of their size."""
+    rows = key_tile(gpu, widths, rows).rows
+    return Tile(rows, keys=32 if widths.keys <= 256 else 16, warps=4 if widths.keys <= 128 else 8, ahead=0)

@@ -1,0 +1,130 @@
+"""`sizes` and `body`, as `schedules` wants them.
+
+A request's keys are its sink tokens, and then those from the oldest that a window or chunk leaves in sight. The
+tiles are counted over these two spans, so that the hidden keys between them cost nothing.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.keys import Span
+from kernelcat.kernels.triton.attention.masks import Blocks, Mask, reach
+from kernelcat.kernels.triton.attention.queries import Rows
+from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.attention.softmax import FP8_WEIGHT_GAIN, State, empty_state, scale_values
+from kernelcat.kernels.triton.attention.sweep import sweep, sweep_blocks
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
+from kernelcat.kernels.triton.paged.operands import evicted, load_queries, read
+from kernelcat.kernels.triton.paged.problem import Grid, Problem
+from kernelcat.kernels.triton.paged.requests import Request, needed_keys, request_at, scales_of
+
+_SCAN = tl.constexpr(1024)
+_FAR = tl.constexpr(2**30)
+
+
+@triton.jit
+def sizes(p: Problem, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    r = request_at(p, request, live)
+    sinks, oldest = needed_keys(p, r)
+    return r.first_row, r.tokens, tl.cdiv(sinks, C.keys) + tl.cdiv(r.length - oldest, C.keys)
+
+
+@triton.jit
+def _by_position(p: Problem, rows: Rows) -> Rows:
+    """The rows with their offsets as their tokens, from which masks and scores take the positions."""
+    if p.offsets is None:
+        return rows
+    else:
+        offset = tl.load(p.offsets + rows.q_row, rows.live, 0).to(tl.int32)
+        first, last = tl.min(tl.where(rows.live, offset, _FAR)), tl.max(offset)
+        return Rows(rows.kv_head, first, last, offset, rows.q_row, rows.head, rows.live)
+
+
+@triton.jit
+def _grid_rows(p: Problem, grid: Grid, r: Request, rows: Rows) -> tl.tensor:
+    """Pointers to each row's entry for key 0. In a padded batch, the padding has entries too."""
+    entry = r.number * stride_of(grid.request_code) + rows.head * stride_of(grid.head_code)
+    if p.queries.rows_code is None:
+        return grid.base + entry + rows.token * stride_of(grid.query_code)
+    else:
+        entry += (rows.q_row - r.number * count_of(p.queries.rows_code)) * stride_of(grid.query_code)
+        return grid.base + entry + r.origin * (1 if grid.key_code is None else stride_of(grid.key_code))
+
+
+@triton.jit
+def _within_reach(offsets: tl.tensor, rows: Rows, span: Span, mask: Mask, C: tl.constexpr) -> Span:
+    """Trim a span of new tokens, whose positions may be in any order, to those that some row may see."""
+    lo, hi = span.lo, span.hi
+    if hi - lo > C.keys:
+        first, last = reach(rows, mask, C.causal)
+        lowest, highest = tl.min(tl.where(rows.live, first, _FAR)), tl.max(tl.where(rows.live, last, -_FAR))
+        lo, hi = span.hi, span.lo
+        for start in range(span.lo, span.hi, _SCAN):
+            j = start + tl.arange(0, _SCAN)
+            kv_pos = mask.position + tl.load(offsets + (j - mask.position), j < span.hi, 0).to(tl.int32)
+            wanted = (j < span.hi) & (kv_pos >= lowest) & (kv_pos <= highest)
+            lo, hi = (
+                tl.minimum(lo, tl.min(tl.where(wanted, j, _FAR))),
+                tl.maximum(hi, tl.max(tl.where(wanted, j + 1, 0))),
+            )
+    return Span(0, 0, lo, hi)
+
+
+@triton.jit
+def _attend(
+    state: State, p: Problem, r: Request, rows: Rows, span: Span, new: Span, SINKS: tl.constexpr, C: tl.constexpr
+) -> State:
+    """Add the sink tokens, or else the other keys, of `span` and `new`. Only a call with drafts has the latter."""
+    table = None if p.mask.base is None else _grid_rows(p, p.mask, r, rows)
+    stride = None if p.mask.key_code is None else stride_of(p.mask.key_code)
+    entries = None if p.bias.base is None else _grid_rows(p, p.bias, r, rows)
+    bias_stride = None if p.bias.key_code is None else stride_of(p.bias.key_code)
+    given = p.scoring
+    scoring = Scoring(given.cap, None, None, None, given.logn_length, given.slopes, given.buckets, entries, bias_stride)
+    blocks = (
+        None
+        if C.block_size is None
+        else Blocks(C.block_size, C.local_blocks, C.vertical_stride, C.head_step, C.columns)
+    )
+    placed, position, window = _by_position(p, rows), r.length - r.tokens, None if SINKS else p.window
+    query, keys = load_queries(p, r, placed, SINKS, C), (p, r, 0 if SINKS else evicted(p, r))
+    scale, _v_scale = scales_of(p, rows)
+    # Buffers for a shift's cosines and sines would take four times the keys' own shared memory.
+    LEVELS: tl.constexpr = (1 + (p.paging.tables is not None) + (p.paging.beams is not None)) * (p.cos_sin is None)
+
+    mask = Mask(position, window, table, stride, p.chunk, blocks)
+    state = sweep_blocks(state, query, placed, keys, span, mask, scale, scoring, read, LEVELS, C.causal, C)
+    if p.offsets is not None or p.tree is not None:
+        sinks = 0 if p.sink_tokens is None else p.sink_tokens
+        words = None if p.tree is None else count_of(p.tree_words_code)
+        offsets = None if p.offsets is None else p.offsets + r.first_row
+        tree = None if p.tree is None else p.tree + rows.q_row * words
+        lowest, highest = 0 if SINKS else sinks, sinks - 1 if SINKS else _FAR
+        mask = Mask(position, window, table, stride, p.chunk, blocks, lowest, highest, offsets, tree, words)
+        if p.offsets is not None:
+            new = _within_reach(offsets, placed, new, mask, C)
+        state = sweep(state, query, placed, keys, new, mask, scale, scoring, read, LEVELS, C.causal, C)
+    return state
+
+
+@triton.jit
+def body(
+    p: Problem, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+) -> State:
+    r, state = request_at(p, request, request >= 0), empty_state(C)
+    sinks, oldest = needed_keys(p, r)
+    before, cached = tl.cdiv(sinks, C.keys), r.length - r.tokens
+    lo = oldest + tl.maximum(first_tile - before, 0) * C.keys
+    hi = tl.minimum(oldest + (last_tile - before) * C.keys, r.length)
+    new = Span(0, 0, tl.maximum(lo, cached), hi)
+    if p.sink_tokens is not None:
+        span = Span(0, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, sinks))
+        state = _attend(state, p, r, rows, span, Span(0, 0, new.lo, tl.where(cached < p.sink_tokens, hi, 0)), True, C)
+    if p.offsets is not None or p.tree is not None:
+        hi = tl.minimum(hi, cached)
+    state = _attend(state, p, r, rows, Span(0, 0, lo, hi), new, False, C)
+    _scale, v_scale = scales_of(p, rows)
+    FP8: tl.constexpr = p.q.base.dtype.element_ty.is_fp8() and p.q.base.dtype == p.k.base.dtype
+    return scale_values(state, v_scale / FP8_WEIGHT_GAIN if FP8 else v_scale)

@@ -1,0 +1,159 @@
+"""The launchers of both ops. `kind` is a subclass of `Plan`; without `split`, a request's bits are its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.kernels.triton.attention.plan import Plan
+from kernelcat.kernels.triton.attention.variants.scalars import table_rows, varying
+from kernelcat.kernels.triton.paged.arguments import FARTHEST, dims_of, plan_of, problem_of, results_of, view
+from kernelcat.kernels.triton.paged.problem import Extents, Paging, Problem
+from kernelcat.kernels.triton.replay import replayable
+
+Result = Tensor | tuple[Tensor, Tensor]
+
+
+def _run(
+    a: Any, p: Problem, heads_first: bool, kv_heads: int, page: int | None, bounds: tuple[int, int, int, int]
+) -> Result:
+    """`bounds` are the requests, the batch's rows of queries, a request's queries, and the batch's keys."""
+    batch, rows, longest, keys = bounds
+    dims = dims_of(p, a.q.shape[-3 if heads_first else -2], kv_heads)
+    out, lse, destination = results_of(a, p, dims.v_dim, rows, heads_first)
+    if batch == 0 or rows == 0:
+        for tensor, value in ((out, 0), (a.out_block_scales, 0), (lse, -torch.inf)):
+            if tensor is not None and rows:
+                tensor.fill_(value)
+    elif a.split:
+        if p.window is not None and a.causal:
+            keys = min(keys, batch * (p.window + (p.sink_tokens or 0)) + rows)
+        plan_of(a, p, dims, a.kind, longest <= 1, page).run(p, destination, batch, rows, longest, keys)
+    else:
+        plan_of(a, p, dims, a.kind, False, page).run_unsplit(p, destination, batch, rows)
+    return out if lse is None else (out, lse)
+
+
+def _paging(a: Any) -> Paging:
+    beams = (None, None) if a.cache_indirection is None else table_rows(a.cache_indirection)
+    fixed, ring = int(a.sink_tokens), int(a.cache_capacity - a.sink_tokens)
+    cyclic = (fixed, ring) if 0 < a.cache_capacity < 2 * FARTHEST else (None, None)
+    return Paging(*table_rows(a.block_tables), *beams, *cyclic)
+
+
+def _extents(offsets: Tensor | None, rows: int, ranges: Tensor | None) -> Extents:
+    if offsets is not None:
+        return Extents(offsets.contiguous())
+    return Extents(None, varying(rows), None if ranges is None else ranges.contiguous())
+
+
+def paged_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Result]:
+    @replayable
+    def paged_attention(
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_tables: Tensor,
+        cu_seqlens_q: Tensor,
+        seq_lens: Tensor,
+        max_seqlen_q: int,
+        *,
+        kv_layout: str = "NHD",
+        causal: bool = True,
+        sm_scale: float | None = None,
+        window_left: int = -1,
+        chunk_size: int = 0,
+        sink_tokens: int = 0,
+        sinks: Tensor | None = None,
+        logit_cap: float = 0.0,
+        alibi_slopes: Tensor | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+        position_offsets: Tensor | None = None,
+        logn_length: int = 0,
+        relative_bias: Tensor | None = None,
+        relative_max_distance: int = 0,
+        custom_mask: Tensor | None = None,
+        tree_mask: Tensor | None = None,
+        block_sparse: Sequence[int] | None = None,
+        cache_capacity: int = 0,
+        shift_cos_sin: Tensor | None = None,
+        shift_is_neox: bool = True,
+        k_block_scales: Tensor | None = None,
+        v_block_scales: Tensor | None = None,
+        q_scale: float | Tensor | None = None,
+        cache_indirection: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        out_scale: float | Tensor | None = None,
+        out_block_scales: Tensor | None = None,
+    ) -> Result:
+        a, heads_first = SimpleNamespace(**locals() | {"split": split, "kind": kind}), kv_layout == "HND"
+        page, kv_heads = k_cache.shape[2:0:-1] if heads_first else k_cache.shape[1:3]
+        where = Extents(cu_seqlens_q.contiguous()), Extents(lengths=seq_lens.contiguous()), _paging(a)
+        p, batch = problem_of(a, view(q, False), k_cache, v_cache, heads_first, where), seq_lens.numel()
+        keys = batch * (page * block_tables.shape[1])
+        return _run(a, p, False, kv_heads, page, (batch, q.shape[0], int(max_seqlen_q), keys))
+
+    return paged_attention
+
+
+def attention_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Result]:
+    @replayable
+    def attention(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_k: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        q_ranges: Tensor | None = None,
+        kv_ranges: Tensor | None = None,
+        layout: str = "NHD",
+        causal: bool = True,
+        sm_scale: float | None = None,
+        window_left: int = -1,
+        chunk_size: int = 0,
+        sink_tokens: int = 0,
+        sinks: Tensor | None = None,
+        logit_cap: float = 0.0,
+        alibi_slopes: Tensor | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+        position_offsets: Tensor | None = None,
+        logn_length: int = 0,
+        relative_bias: Tensor | None = None,
+        relative_max_distance: int = 0,
+        custom_mask: Tensor | None = None,
+        tree_mask: Tensor | None = None,
+        block_sparse: Sequence[int] | None = None,
+        shift_cos_sin: Tensor | None = None,
+        shift_is_neox: bool = True,
+        k_block_scales: Tensor | None = None,
+        v_block_scales: Tensor | None = None,
+        q_scale: float | Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        out_scale: float | Tensor | None = None,
+        out_block_scales: Tensor | None = None,
+    ) -> Result:
+        a, heads_first = SimpleNamespace(**locals() | {"split": split, "kind": kind}), layout == "HND"
+        tokens, heads = (-2, -3) if heads_first else (-3, -2)
+        queries, keys, pages = q.shape[tokens], k.shape[tokens], q.shape[0] if q.dim() == 4 else 1
+        where = _extents(cu_seqlens_q, queries, q_ranges), _extents(cu_seqlens_k, keys, kv_ranges), Paging()
+        p = problem_of(a, view(q, heads_first), k, v, heads_first, where)
+        batch, longest = (pages, queries) if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, int(max_seqlen_q or 0))
+        return _run(a, p, heads_first, k.shape[heads], None, (batch, pages * queries, longest, pages * keys))
+
+    return attention
+
+
+paged_attention, paged_attention_unsplit = paged_launcher(), paged_launcher(split=False)
+attention, attention_unsplit = attention_launcher(), attention_launcher(split=False)

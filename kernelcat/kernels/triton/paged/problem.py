@@ -1,0 +1,117 @@
+"""A call, as the kernels receive it. Whatever the call does not use is None, and is then compiled out.
+
+Triton specialises every integer in a tuple on being 1 and on being a multiple of 16. So the numbers that follow the
+batch are encoded by `varying`; their names end in `_code`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class View(NamedTuple):
+    """A tensor `[pages, rows, heads, width]` whose last axis is dense.
+
+    A padded batch has a page for each request, and a packed one a single page. The strides are in bytes, so that what
+    Triton specialises on is the alignment that wide loads need: a width of 72 then does as well as one of 64.
+    """
+
+    base: tl.tensor
+    page_bytes: tl.tensor
+    row_bytes: tl.tensor
+    head_bytes: tl.tensor
+
+
+class Extents(NamedTuple):
+    """Each request's rows of queries or of keys.
+
+    Packed, they lie between its `offsets`. Padded, they are its page of `rows_code` rows, or the `(start, end)` in it
+    that `ranges` gives. In a paged cache, they are the first `lengths` of its pages.
+    """
+
+    offsets: tl.tensor = None
+    rows_code: tl.tensor = None
+    ranges: tl.tensor = None
+    lengths: tl.tensor = None
+
+
+class Paging(NamedTuple):
+    """The block tables, of pages of `C.page` rows, and the beams' rows of them.
+
+    A cyclic cache has `fixed` slots that stay in place, and then a `ring` of others.
+    """
+
+    tables: tl.tensor = None
+    table_stride_code: tl.tensor = None
+    beams: tl.tensor = None
+    beam_stride_code: tl.tensor = None
+    fixed: tl.tensor = None
+    ring: tl.tensor = None
+
+
+class Factor(NamedTuple):
+    """A scale on the device: a number for each head, or with a `stride` of 0 one for all."""
+
+    base: tl.tensor = None
+    stride: tl.tensor = None
+
+
+class Scales(NamedTuple):
+    """The host's scales are multiplied into one for the `dots`, and one for the `sums` of values."""
+
+    dots: tl.tensor
+    sums: tl.tensor
+    q: Factor = Factor()
+    k: Factor = Factor()
+    v: Factor = Factor()
+
+
+class Grid(NamedTuple):
+    """A tensor `[requests, heads, queries, keys]`, with strides in elements. Dense keys have no `key_code`."""
+
+    base: tl.tensor = None
+    request_code: tl.tensor = None
+    head_code: tl.tensor = None
+    query_code: tl.tensor = None
+    key_code: tl.tensor = None
+
+
+class Problem(NamedTuple):
+    """`scoring` is the core's `Scoring`, less the table `bias`. There are `sink_tokens` only with a `window`.
+
+    `offsets` and `tree` are dense, with a row for each row of queries. `k_scales` and `v_scales` are the block scales
+    of NVFP4, and `cos_sin` is the position shift's table.
+    """
+
+    q: View
+    k: View
+    v: View
+    queries: Extents
+    keys: Extents
+    paging: Paging
+    scales: Scales
+    scoring: tl.tuple
+    window: tl.tensor = None
+    chunk: tl.tensor = None
+    sink_tokens: tl.tensor = None
+    offsets: tl.tensor = None
+    tree: tl.tensor = None
+    tree_words_code: tl.tensor = None
+    mask: Grid = Grid()
+    bias: Grid = Grid()
+    k_scales: View | None = None
+    v_scales: View | None = None
+    cos_sin: View | None = None
+
+
+@triton.jit
+def starts(view: View, page: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Pointers to the rows' first elements. `page` may be None for page 0."""
+    SHIFT: tl.constexpr = view.base.dtype.element_ty.primitive_bitwidth.bit_length() - 4
+    offset = head.to(tl.int64) * (view.head_bytes >> SHIFT) + row.to(tl.int64) * (view.row_bytes >> SHIFT)
+    if page is not None:
+        offset += page.to(tl.int64) * (view.page_bytes >> SHIFT)
+    return view.base + offset

@@ -1,0 +1,120 @@
+"""What the device knows of a request: its queries, its keys, and where those lie. Nothing here assumes a layout."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.masks import rounded_down
+from kernelcat.kernels.triton.attention.queries import Rows
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
+from kernelcat.kernels.triton.paged.problem import Extents, Factor, Problem, View, starts
+
+
+class Request(NamedTuple):
+    """Request `number` has `tokens` queries from `first_row`, and `length` keys.
+
+    Rows of queries count through the whole batch, padding included. Without a paged cache, key 0 is in row `origin`.
+    """
+
+    number: tl.tensor
+    first_row: tl.tensor
+    tokens: tl.tensor
+    origin: tl.tensor
+    length: tl.tensor
+
+
+@triton.jit
+def extent(extents: Extents, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The request's first row in its page, and its number of rows, which is 0 where `live` is false."""
+    if extents.lengths is not None:
+        return request * 0, tl.load(extents.lengths + request, live, 0).to(tl.int32)
+    elif extents.offsets is not None:
+        first = tl.load(extents.offsets + request, live, 0).to(tl.int32)
+        return first, tl.load(extents.offsets + request + 1, live, 0).to(tl.int32) - first
+    elif extents.ranges is not None:
+        first = tl.load(extents.ranges + 2 * request, live, 0).to(tl.int32)
+        return first, tl.load(extents.ranges + 2 * request + 1, live, 0).to(tl.int32) - first
+    else:
+        return request * 0, tl.where(live, count_of(extents.rows_code), 0)
+
+
+@triton.jit
+def request_at(p: Problem, request: tl.tensor, live: tl.tensor) -> Request:
+    """For one request or a vector of them. Where `live` is false, nothing is read."""
+    first_row, tokens = extent(p.queries, request, live)
+    if p.queries.rows_code is not None:
+        first_row += request * count_of(p.queries.rows_code)
+    origin, length = extent(p.keys, request, live)
+    return Request(request, first_row, tokens, origin, length)
+
+
+@triton.jit
+def needed_keys(p: Problem, r: Request) -> tuple[tl.tensor, tl.tensor]:
+    """`(sinks, oldest)`: no query of the request sees the keys between these two, which may have been freed."""
+    first = tl.maximum(r.length - r.tokens, 0)
+    sinks, oldest = first * 0, first * 0
+    if p.window is not None:
+        oldest = tl.maximum(first - p.window, 0)
+    if p.chunk is not None:
+        oldest = tl.maximum(oldest, rounded_down(first, p.chunk))
+    if p.sink_tokens is not None:
+        sinks = tl.minimum(p.sink_tokens, first if p.offsets is not None or p.tree is not None else r.length)
+    return sinks, tl.maximum(oldest, sinks)
+
+
+@triton.jit
+def key_places(p: Problem, r: Request, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The page and the row of the keys `j`, for `starts`. `inside` is None, or false where nothing may be read."""
+    paging = p.paging
+    if paging.tables is None:
+        return (r.number if p.keys.offsets is None else 0 * r.number), r.origin + j
+    else:
+        owner, slot = r.number, j
+        if paging.ring is not None:
+            slot = tl.where(j < paging.fixed, j, paging.fixed + (j - paging.fixed) % paging.ring)
+        if paging.beams is not None:
+            owner = _entries(paging.beams + r.number * stride_of(paging.beam_stride_code) + slot, inside)
+        # Unsigned, a division by a power of two is one shift.
+        column, row = (slot.to(tl.uint32) // C.page).to(tl.int32), (slot.to(tl.uint32) % C.page).to(tl.int32)
+        return _entries(paging.tables + owner * stride_of(paging.table_stride_code) + column, inside), row
+
+
+@triton.jit
+def _entries(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if inside is None:
+        return tl.load(pointers).to(tl.int32)
+    else:
+        return tl.load(pointers, inside, 0).to(tl.int32)
+
+
+@triton.jit
+def token_starts(view: View, rows_code: tl.tensor, q_row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`starts` for a tensor with a row for each query. `rows_code` is that of the queries' `Extents`."""
+    if rows_code is None:
+        return starts(view, None, q_row, head)
+    else:
+        row, count = q_row.to(tl.int32), count_of(rows_code)
+        return starts(view, row // count, row % count, head)
+
+
+@triton.jit
+def query_starts(p: Problem, rows: Rows) -> tl.tensor:
+    return token_starts(p.q, p.queries.rows_code, rows.q_row, rows.head)
+
+
+@triton.jit
+def scaled(value: tl.tensor, factor: Factor, head: tl.tensor) -> tl.tensor:
+    if factor.base is None:
+        return value
+    else:
+        return value * tl.load(factor.base + head * factor.stride).to(tl.float32)
+
+
+@triton.jit
+def scales_of(p: Problem, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    """What multiplies the dot products, a number or one for each row, and what multiplies the values."""
+    dots = scaled(scaled(p.scales.dots, p.scales.k, rows.kv_head), p.scales.q, rows.head)
+    return dots, scaled(p.scales.sums, p.scales.v, rows.kv_head)

@@ -1,0 +1,57 @@
+"""The specs of the portable Triton kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from kernelcat.ops.dtypes import KERNEL_FLOATS
+from kernelcat.ops.paged.attention import ATTENTION
+from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
+from kernelcat.ops.paged.quantised import FORMATS
+from kernelcat.ops.paged.results import value_dim
+from kernelcat.ops.specs import register_triton
+from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.spec import Rule
+
+
+def limits(v: str) -> tuple[Rule, ...]:
+    """What the shared memory of every card holds, and what 32 bits count, where `v` names the values."""
+
+    def fits(a: Arguments) -> bool:
+        widest = (320, 256) if a.q.itemsize == 4 else (640, 512)
+        return a.q.shape[-1] <= widest[0] and value_dim(getattr(a, v)) <= widest[1]
+
+    return (
+        Rule("head dims of at most 640/512, or 320/256 in fp32", fits),
+        Rule("fewer than 2^31 queries, counting each head", lambda a: math.prod(a.q.shape[:-1]) < 2**31),
+        Rule("fewer than 2^31 pages and rows of keys", lambda a: max(getattr(a, v).shape) < 2**31),
+        Rule(
+            "a block-sparse pattern that repeats within 2^22 keys",
+            lambda a: a.block_sparse is None or a.block_sparse[0] * a.block_sparse[2] <= 2**22,
+        ),
+    )
+
+
+def _register(op: Op, launcher: str, v: str) -> None:
+    roles = {"q": (*KERNEL_FLOATS, torch.float8_e4m3fn), "kv": (*KERNEL_FLOATS, *FORMATS)}
+    shared: dict[str, Any] = {"features": op.feature_names, "can_use": limits(v)}
+    target = f"paged.launchers:{launcher}"
+    register_triton(op, target, KERNEL_FLOATS, roles, description="Shares the keys evenly between SMs", **shared)
+    register_triton(
+        op,
+        f"{target}_unsplit",
+        KERNEL_FLOATS,
+        roles,
+        name="unsplit",
+        priority=5,
+        description="One tile shape, and never splits a request's keys",
+        batch_invariant=True,
+        **shared,
+    )
+
+
+_register(PAGED_ATTENTION, "paged_attention", "v_cache")
+_register(ATTENTION, "attention", "v")
