@@ -135,9 +135,11 @@ class Engine:
         return llama.forward(self.model, tokens, positions, attend)
 
     def _run(self, kernel: Any, *tensors: Tensor, **options: Any) -> None:
-        options |= {"k_scale": 1.0, "v_scale": 1.0}  # the cache is not quantised
-        kernel(*tensors, **options)
-        self.calls[kernel.op.name, kernel.select(*tensors, **options).label] += 1
+        self._call(kernel, *tensors, **options, k_scale=1.0, v_scale=1.0)  # the cache is not quantised
+
+    def _call(self, kernel: Any, *args: Any, **options: Any) -> Any:
+        self.calls[kernel.op.name, kernel.select(*args, **options).label] += 1
+        return kernel(*args, **options)
 
     def _advance(self, batch: list[Request], counts: list[int]) -> tuple[Tensor, Tensor, Tensor]:
         """Find room for each request's next tokens. Return the tokens, their positions and their slots, packed."""

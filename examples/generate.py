@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from engine import Engine, Request, shared_length
+from paged_engine import PagedEngine
 from rich.console import Console
 from torch import Tensor
 
@@ -49,6 +50,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, float32 on the CPU")
     add("--max-new-tokens", type=positive, default=40, metavar="N", help="default: %(default)s")
     add("--chunk", type=positive, default=32, metavar="N", help="tokens in a prefill step (default: %(default)s)")
+    add("--paged", action="store_true", help="run on page tables and paged_attention, not on slot lists")
     add("--compare", action="store_true", help="check the logits against eager attention; sharpest in float32")
     return parser.parse_args(arguments)
 
@@ -125,7 +127,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if (longest := max(map(len, prompts)) + options.max_new_tokens) > model.config.max_position_embeddings:
         sys.exit(f"A prompt and its answer take {longest} tokens; the model has {model.config.max_position_embeddings}")
 
-    engine, start = Engine(model, options.chunk, options.backend), time.perf_counter()
+    engine = (PagedEngine if options.paged else Engine)(model, options.chunk, options.backend)
+    start = time.perf_counter()
     try:
         with Console(stderr=True).status("Prefilling") as status:
             requests = engine.generate(

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.layers.dynamic import mark_rows
 from kernelcat.layers.paged_step import PagedStep
-
-Ints = Sequence[int] | Tensor
+from kernelcat.layers.step_inputs import Ints, bounded, integers, on_device
 
 _MOST_TREE_WORDS = 32
+_PROGRAMS_PER_SM, _REGISTERS_PER_SM = 16, 65536
 
 
 class PagedBatch:
@@ -44,10 +45,10 @@ class PagedBatch:
         if not isinstance(req_to_token, Tensor) or req_to_token.dim() != 2:
             raise ValueError("req_to_token: expected a tensor [pool rows, positions]")
         for name, size in (("page_size", page_size), ("max_requests", max_requests), ("max_tokens", max_tokens)):
-            _require(name, size, 1, 2**31 - 1)
-        _require("cache_capacity", cache_capacity, 0, req_to_token.shape[1])
-        _require("sink_tokens", sink_tokens, 0, max(cache_capacity - 1, 0))
-        self._req_to_token, self._page_size = req_to_token, page_size
+            bounded(name, size, 1)
+        bounded("cache_capacity", cache_capacity, 0, req_to_token.shape[1])
+        bounded("sink_tokens", sink_tokens, 0, max(cache_capacity - 1, 0))
+        self._req_to_token, self._page_size, self._device = req_to_token, page_size, req_to_token.device
         self._max_requests, self._max_tokens = max_requests, max_tokens
         self._cyclic = {"cache_capacity": cache_capacity, "sink_tokens": sink_tokens}
         self._fill = get_kernel("attention.fill_paged_metadata")
@@ -59,7 +60,7 @@ class PagedBatch:
 
         self._tables = buffer(max_requests, -(-(cache_capacity or req_to_token.shape[1]) // page_size))
         self._offsets, self._lengths = buffer(max_requests + 1), buffer(max_requests)
-        self._per_token = buffer(max_tokens), buffer(max_tokens), buffer(max_tokens)
+        self._per_token = {name: buffer(max_tokens) for name in ("positions", "slots", "requests")}
         self._depths, self._tree_mask = buffer(max_tokens), buffer(max_tokens * _MOST_TREE_WORDS)
 
     def extend(
@@ -77,17 +78,15 @@ class PagedBatch:
         `pad_tokens` adds tokens that no request owns, up to that many. `max_seqlen_q` bounds the counts: by default it
         is the largest, or `pad_tokens`, so that a graph serves any mix. Without `pad_tokens` the host reads `counts`.
         """
-        counts = _tensor("counts", counts, len(rows))
+        counts = integers("counts", counts, (len(rows),))
         tokens = longest = 0
         if counts.is_cpu or pad_tokens is None:
             each = counts.tolist()
-            _require("counts", min(each, default=0), 0, self._max_tokens)
+            bounded("counts", min(each, default=0), 0, self._max_tokens)
             tokens, longest = sum(each), max(each, default=0)
-        padded = _require(
-            "pad_tokens" if pad_tokens else "tokens", _given(pad_tokens, tokens), tokens, self._max_tokens
-        )
-        bound = _require("max_seqlen_q", _given(max_seqlen_q, _given(pad_tokens, longest)), longest, self._max_tokens)
-        offsets = self._on_device(torch.nn.functional.pad(counts.cumsum(0), (1, 0)))
+        padded = bounded("tokens" if pad_tokens is None else "pad_tokens", pad_tokens, tokens, self._max_tokens, tokens)
+        bound = bounded("max_seqlen_q", max_seqlen_q, longest, default=pad_tokens or longest)
+        offsets = on_device(torch.nn.functional.pad(counts.cumsum(0), (1, 0)), self._device)
         return self._step(rows, prefix_lens, counts, pad_requests, padded, bound, offsets=offsets)
 
     def decode(self, rows: Ints, prefix_lens: Ints, *, pad_requests: int | None = None) -> PagedStep:
@@ -109,8 +108,8 @@ class PagedBatch:
         A branch sees the prefix and its own earlier tokens. With m = prefix mod page size, its token is at entry
         `prefix + step + branch * ceil((m + steps) / page size) * page size` of the pool row. See also `fork_moves`.
         """
-        _require("branches", branches, 1, self._max_requests)
-        _require("step", step, 0, steps - 1)
+        bounded("branches", branches, 1, self._max_requests)
+        bounded("step", step, 0, steps - 1)
         drafting = {"draft_step": step, "draft_steps": steps, "branches": branches}
         return self._step(rows, prefix_lens, step + 1, pad_requests, None, 1, **drafting)
 
@@ -127,10 +126,13 @@ class PagedBatch:
 
         `parents`, `[count]` or `[requests, count]`, names each token's parent among the earlier new tokens, or -1.
         """
-        _require("count", count, 1, self._max_tokens if parents is None else 32 * _MOST_TREE_WORDS)
-        tree = None if parents is None else self._on_device(torch.as_tensor(parents))
-        if tree is not None and tree.dim() == 1:
-            tree = tree.expand(len(rows), -1)
+        bounded("count", count, 1, self._max_tokens if parents is None else 32 * _MOST_TREE_WORDS)
+        tree = None
+        if parents is not None:
+            tree = integers("parents", parents, (count,), (len(rows), count))
+            if tree.is_cpu and bool((tree >= torch.arange(count, device="cpu")).any()):
+                raise ValueError(f"parents: expected each parent before its children, got {tree.tolist()}")
+            tree = on_device(tree, self._device).expand(len(rows), count)
         return self._step(rows, prefix_lens, count, pad_requests, None, count, count=count, parents=tree)
 
     def fork_moves(self, rows: Ints, prefix_lens: Ints, steps: int, branches: int) -> tuple[Tensor, Tensor]:
@@ -138,7 +140,7 @@ class PagedBatch:
 
         Move them before the first step of `draft`.
         """
-        page, device = self._page_size, self._req_to_token.device
+        page, device = self._page_size, self._device
         row, prefix = (x[:, None, None] for x in self._requests(rows, prefix_lens, steps, steps, branches))
         branch, place = torch.arange(branches, device=device)[:, None], torch.arange(page - 1, device=device)
         live = (row >= 0) & (place < prefix % page)
@@ -146,30 +148,36 @@ class PagedBatch:
         slots = (self._req_to_token[row * live, first * live] + place).where(live, -1)
         return slots[:, :1].expand_as(slots)[:, 1:].flatten(), slots[:, 1:].flatten()
 
-    def _on_device(self, values: Tensor) -> Tensor:
-        device = self._req_to_token.device
-        if device.type != "cuda" or not values.is_cpu:
-            return values.to(device)
-        if torch.cuda.is_current_stream_capturing():
-            raise ValueError("a step that is built inside a CUDA graph needs all its inputs on the device")
-        # From pageable memory, the copy would wait for all earlier work on the stream.
-        return torch.empty_like(values, pin_memory=True).copy_(values).to(device, non_blocking=True)
+    def scratch_bytes(self, heads: int, kv_heads: int, v_dim: int, max_seqlen_q: int | None = None) -> int:
+        """The most scratch that the Triton kernels of `paged_attention` take in any step, beside their results.
+
+        `max_seqlen_q` narrows that to steps with so many new tokens a request: 1 for decoding. Layers take turns at it.
+        """
+        group = bounded("heads", heads, bounded("kv_heads", kv_heads, 1)) // kv_heads
+        rows = group * bounded("max_seqlen_q", max_seqlen_q, 1, default=self._max_tokens)
+        width = max(1 << (bounded("v_dim", v_dim, 1) - 1).bit_length(), 16)
+        if self._device.type != "cuda":
+            return 0
+        # Each resident program leaves at most two partial results, in fp32 with their LSEs, and a record of 16 bytes.
+        # The results that one SM works on at a time fit in its registers.
+        per_sm = 8 * min(_PROGRAMS_PER_SM * rows, _REGISTERS_PER_SM // width) * (width + 1) + 32 * _PROGRAMS_PER_SM
+        return torch.cuda.get_device_properties(self._device).multi_processor_count * per_sm
 
     def _requests(
         self, rows: Ints, prefix_lens: Ints, new: Tensor | int, steps: int, branches: int
     ) -> tuple[Tensor, Tensor]:
         """Both on the device. What the host can read without waiting is checked first."""
-        rows, prefix = _tensor("rows", rows, len(rows)), _tensor("prefix_lens", prefix_lens, len(rows))
+        rows, prefix = integers("rows", rows, (len(rows),)), integers("prefix_lens", prefix_lens, (len(rows),))
         if len(rows) and rows.is_cpu:
-            _require("rows", max(int(rows.max()), 0), 0, len(self._req_to_token) - 1)
+            bounded("rows", max(int(rows.max()), 0), 0, len(self._req_to_token) - 1)
         if len(rows) and rows.is_cpu and prefix.is_cpu:
             needed = prefix + (new if isinstance(new, int) or new.is_cpu else 0)
             if branches > 1:
                 needed += (branches - 1) * _spread(prefix, steps, self._page_size)
-            _require("prefix_lens", int((prefix * (rows >= 0)).min()), 0, 2**31 - 1)
+            bounded("prefix_lens", int((prefix * (rows >= 0)).min()), 0)
             if not self._cyclic["cache_capacity"]:
-                _require("entries of req_to_token", int((needed * (rows >= 0)).max()), 0, self._req_to_token.shape[1])
-        return self._on_device(rows), self._on_device(prefix)
+                bounded("entries of req_to_token", int((needed * (rows >= 0)).max()), 0, self._req_to_token.shape[1])
+        return on_device(rows, self._device), on_device(prefix, self._device)
 
     def _step(
         self,
@@ -182,39 +190,20 @@ class PagedBatch:
         **options: Any,
     ) -> PagedStep:
         branches, name = options.get("branches", 1), "pad_requests" if pad_requests else "requests"
-        requests = branches * _require(name, _given(pad_requests, len(rows)), len(rows), self._max_requests // branches)
-        tokens = _require("tokens", _given(tokens, requests * longest), 0, self._max_tokens)
-        inputs = self._requests(rows, prefix_lens, new, options.get("draft_steps", 1), branches)
-        tables = self._tables[:requests], self._offsets[: requests + 1], self._lengths[:requests]
-        positions, slots, owners = (buffer[:tokens] for buffer in self._per_token)
-        shared: dict[str, Any] = dict(self._cyclic)
+        requests = branches * bounded(name, pad_requests, len(rows), self._max_requests // branches, len(rows))
+        tokens = bounded("tokens", tokens, 0, self._max_tokens, requests * longest)
+        rows, prefix_lens = self._requests(rows, prefix_lens, new, options.get("draft_steps", 1), branches)
+        views = {name: buffer[:tokens] for name, buffer in self._per_token.items()}
+        views |= {"block_tables": self._tables[:requests], "seq_lens": self._lengths[:requests]}
+        views["cu_seqlens_q"] = self._offsets[: requests + 1]
         if options.get("parents") is not None:
             words = -(-longest // 32)
-            shared["position_offsets"] = self._depths[:tokens]
-            shared["tree_mask"] = self._tree_mask[: tokens * words].view(tokens, words)
-        self._fill(*tables, positions, slots, owners, self._req_to_token, *inputs, self._page_size, **shared, **options)
-        return PagedStep(*tables, longest, positions, slots, owners, self._page_size, **shared)
-
-
-def _given(value: int | None, default: int) -> int:
-    return default if value is None else value
-
-
-def _require(name: str, value: int, least: int, most: int) -> int:
-    if not isinstance(value, int) or not least <= value <= most:
-        raise ValueError(f"{name}: expected an integer of at least {least} and at most {most}, got {value!r}")
-    return value
-
-
-def _tensor(name: str, values: Ints, count: int) -> Tensor:
-    tensor = (
-        values
-        if isinstance(values, Tensor)
-        else torch.tensor(values, dtype=None if len(values) else torch.int64, device="cpu")
-    )
-    if tensor.shape != (count,) or tensor.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"{name}: expected {count} integers, got {tensor.dtype} {list(tensor.shape)}")
-    return tensor
+            views["position_offsets"] = self._depths[:tokens]
+            views["tree_mask"] = self._tree_mask[: tokens * words].view(tokens, words)
+        shared: dict[str, Any] = {**views, **self._cyclic, "page_size": self._page_size}
+        self._fill(req_to_token=self._req_to_token, pool_rows=rows, prefix_lens=prefix_lens, **shared, **options)
+        mark_rows(*views.values())
+        return PagedStep(**shared, max_seqlen_q=longest)
 
 
 def _spread(prefix: Tensor, steps: int, page_size: int) -> Tensor:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kernelcat.layers.dynamic import Length
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class PagedStep:
     """N requests with T packed tokens. `PagedBatch` builds it; an engine with page tables of its own can too.
 
@@ -24,11 +26,11 @@ class PagedStep:
     block_tables: Tensor
     cu_seqlens_q: Tensor
     seq_lens: Tensor
-    max_seqlen_q: int
     positions: Tensor
     slots: Tensor
     requests: Tensor
     page_size: int
+    max_seqlen_q: Length = Length()  # noqa: RUF009 (a descriptor, and no default)
     position_offsets: Tensor | None = None
     tree_mask: Tensor | None = None
     cache_capacity: int = 0

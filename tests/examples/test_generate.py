@@ -52,6 +52,22 @@ def test_the_logits_match_eager_attention(run, backend, dtype):
     assert re.search(r"allowed \S+ match", out)
 
 
+@pytest.mark.parametrize(("backend", "dtype"), [("reference", "float32"), ("triton", "bfloat16")])
+def test_the_logits_match_on_pages(run, backend, dtype):
+    if backend == "triton" and DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the Triton kernels need sm80+")
+    # The interpreter is slow, so there the model has one layer.
+    layers = 1 if backend == "triton" and DEVICE == "cpu" else 2
+    out = run(f"--paged --compare --backend {backend} --dtype {dtype} --layers {layers}")
+    assert "the first 32 shared" in out
+    assert re.findall(r"attention\.(\w+): \d+ calls on (\w+)", out)[:2] == [
+        ("write_paged_kv", backend),
+        ("paged_attention", backend),
+    ]
+    assert f"write_paged_kv: {6 * layers} calls" in out
+    assert re.search(r"allowed \S+ match", out)
+
+
 # One wrong key among 40 can stay within the rounding of bfloat16, so there a page is wrong.
 @pytest.mark.parametrize(("dtype", "wrong"), [("float32", [32]), ("bfloat16", range(16, 32))])
 def test_the_comparison_catches_misplaced_keys(run, generate, monkeypatch, capsys, dtype, wrong):
@@ -72,11 +88,12 @@ def test_random_weights_need_no_weight_file(run, folder, tmp_path):
         run("", bare)
 
 
-def test_requests_that_stop_early_or_share_nothing(generate, folder):
+@pytest.mark.parametrize("engine", ["Engine", "PagedEngine"])
+def test_requests_that_stop_early_or_share_nothing(generate, folder, engine):
     model, _ = generate.load(generate.parse(["--model", str(folder), "--dtype", "float32"]))
     prompts = [[1], list(range(2, 40)), [5, 6]]
     full = generate.Engine(model, 7, "reference").generate(prompts, 6)
     stop = full[0].answer[1]
-    cut = generate.Engine(model, 64, "reference").generate(prompts, 6, [stop])
+    cut = getattr(generate, engine)(model, 64, "reference").generate(prompts, 6, [stop])
     assert [r.answer for r in cut] == [r.answer[: [*r.answer, stop].index(stop) + 1] for r in full]
     assert generate.compare(model, cut)

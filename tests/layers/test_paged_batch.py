@@ -1,0 +1,120 @@
+"""PagedBatch: its tables, and each kind of step run through the paged ops."""
+
+import pytest
+import torch
+
+from kernelcat.layers import PagedBatch
+from tests.layers.paged_server import MOVE, Server
+from tests.support import DEVICE
+
+
+@pytest.fixture
+def batch():
+    return PagedBatch(torch.arange(48, device=DEVICE).view(3, 16), 4, max_requests=4, max_tokens=12)
+
+
+def listed(step, *names):
+    return [getattr(step, name).tolist() for name in names]
+
+
+def prefilled(server, lengths, room):
+    histories = [server.tokens(length) for length in lengths]
+    for row in range(len(lengths)):
+        server.reserve(row, room)
+    server(torch.cat(histories), server.batch.extend(range(len(lengths)), [0] * len(lengths), lengths))
+    return histories
+
+
+@pytest.mark.parametrize("given", [list, lambda values: torch.tensor(values, device=DEVICE)])
+def test_a_padded_extend_step(batch, given):
+    step = batch.extend(given([2, 1, 0]), given([3, 9, 0]), given([2, 0, 3]), pad_requests=4, pad_tokens=7)
+    assert listed(step, "cu_seqlens_q", "seq_lens") == [[0, 2, 2, 5, 5], [5, 9, 3, 0]]
+    assert listed(step, "positions", "requests") == [[3, 4, 0, 1, 2, 0, 0], [0, 0, 2, 2, 2, 0, 0]]
+    assert step.slots.tolist() == [35, 36, 0, 1, 2, -1, -1]
+    assert step.block_tables[:2, :2].tolist() == [[8, 9], [4, 5]]
+    assert (step.max_seqlen_q, step.page_size, step.tree_mask) == (7, 4, None)
+    assert batch.extend(given([2, 0]), given([3, 0]), given([2, 3])).max_seqlen_q == 3
+
+
+def test_a_verify_step_and_its_moves(batch):
+    step = batch.verify([2, -1], [3, 99], 4, [-1, 0, 0, 2])
+    assert listed(step, "seq_lens", "positions") == [[7, 0], [3, 4, 4, 5, 0, 0, 0, 0]]
+    assert listed(step, "position_offsets", "slots") == [[0, 1, 1, 2, 0, 0, 0, 0], [35, 36, 37, 38, -1, -1, -1, -1]]
+    assert step.tree_mask[:4, 0].tolist() == [0b1, 0b11, 0b101, 0b1101]
+    sources, destinations = step.accept_moves(torch.tensor([[0, 2, 3, -1]], device=DEVICE))
+    assert (sources.tolist(), destinations.tolist()) == ([35, 37, 38, -1], [35, 36, 37, -1])
+    assert batch.verify([2], [3], 4).positions.tolist() == [3, 4, 5, 6]
+
+
+def test_every_step_lies_in_the_same_buffers(batch):
+    def addresses(step):
+        return [value.data_ptr() for value in vars(step).values() if isinstance(value, torch.Tensor)]
+
+    first = batch.decode([0, 1], [5, 6], pad_requests=3)
+    with torch.inference_mode():
+        assert addresses(batch.extend([2], [1], [7])) == addresses(batch.draft([1], [2], 0, 2, 2)) == addresses(first)
+    batch.decode([2], [8], pad_requests=3)
+    assert listed(first, "seq_lens", "slots") == [[9, 0, 0], [40, -1, -1]]
+
+
+def test_a_step_may_be_empty(batch):
+    for step in (batch.extend([], [], []), batch.decode([], []), batch.verify([], [], 2, [-1, 0])):
+        assert listed(step, "cu_seqlens_q", "seq_lens", "slots") == [[0], [], []]
+
+
+@pytest.mark.parametrize(
+    ("blamed", "call"),
+    [
+        ("requests", lambda b: b.decode([0] * 5, [0] * 5)),
+        ("pad_requests", lambda b: b.decode([0, 1], [0, 0], pad_requests=1)),
+        ("requests", lambda b: b.draft([0, 1], [0, 0], 0, 2, 3)),
+        ("tokens", lambda b: b.verify([0, 1], [0, 0], 7)),
+        ("pad_tokens", lambda b: b.extend([0], [0], [5], pad_tokens=4)),
+        ("max_seqlen_q", lambda b: b.extend([0], [0], [5], max_seqlen_q=4)),
+        ("counts", lambda b: b.extend([0, 1], [0, 0], [5, -1])),
+        ("prefix_lens", lambda b: b.decode([0, 1], [3])),
+        ("prefix_lens", lambda b: b.decode([0], [2.5])),
+        ("prefix_lens", lambda b: b.decode([0], [-1])),
+        ("rows", lambda b: b.decode([3], [0])),
+        ("req_to_token", lambda b: b.decode([0], [16])),
+        ("req_to_token", lambda b: b.draft([0], [11], 0, 2, 2)),
+        ("step", lambda b: b.draft([0], [1], 2, 2)),
+        ("parents", lambda b: b.verify([0], [1], 3, [-1, 0])),
+        ("parents", lambda b: b.verify([0], [1], 3, [-1, 2, 0])),
+        ("accepted", lambda b: b.verify([0], [1], 3).accept_moves(torch.zeros(2, 1, dtype=torch.int32))),
+        ("page_size", lambda b: PagedBatch(torch.zeros(1, 8, dtype=torch.int32), 0, 1, 1)),
+        ("cache_capacity", lambda b: PagedBatch(torch.zeros(1, 8, dtype=torch.int32), 4, 1, 1, cache_capacity=9)),
+    ],
+)
+def test_a_bad_step_raises_and_leaves_the_last_one_alone(batch, blamed, call):
+    step = batch.verify([0], [1], 3)
+    with pytest.raises(ValueError, match=rf"\b{blamed}: expected"):
+        call(batch)
+    assert listed(step, "seq_lens", "slots") == [[4], [1, 2, 3]]
+
+
+@pytest.mark.parametrize("page", [1, 4])
+def test_each_draft_branch_sees_the_prefix_and_itself(page):
+    server, rows, lengths = Server(page, 2, 40), [0, 1], [7, 8]
+    prefixes, drafts = prefilled(server, lengths, 40), server.tokens(2, 3, 3)  # request, branch, step
+    MOVE(*server.caches, *server.batch.fork_moves(rows, lengths, 3, 3))
+    for step in range(3):
+        out = server(drafts[:, :, step].flatten(0, 1), server.batch.draft(rows, lengths, step, 3, 3))
+        for row, got in enumerate(out):
+            server.check(got[None], torch.cat([prefixes[row // 3], drafts[row // 3, row % 3, : step + 1]]))
+
+
+@pytest.mark.parametrize("cyclic", [{}, {"cache_capacity": 14, "sink_tokens": 2, "window_left": 3, "longest": 40}])
+def test_decoding_goes_on_from_the_accepted_path_of_a_tree(cyclic):
+    server, paths = Server(5, 2, cyclic.get("cache_capacity", 40), **cyclic), [[0, 2, 3, 5], [0, 1, 4]]
+    histories = prefilled(server, [9, 6], cyclic.get("cache_capacity", 40))
+    for _ in range(3):
+        step, trees = (
+            server.batch.verify([0, 1], list(map(len, histories)), 6, [-1, 0, 0, 2, 1, 3]),
+            server.tokens(2, 6),
+        )
+        out = server(trees.flatten(0, 1), step).unflatten(0, (2, 6))
+        MOVE(*server.caches, *step.accept_moves(torch.tensor([paths[0], [*paths[1], -1]], device=DEVICE)))
+        for row, path in enumerate(paths):
+            histories[row] = torch.cat([histories[row], trees[row, path]])
+            server.check(out[row, path], histories[row])
