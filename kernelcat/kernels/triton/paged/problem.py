@@ -108,10 +108,19 @@ class Problem(NamedTuple):
 
 
 @triton.jit
+def _times(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """In 64 bits. Of two unsigned words that is one instruction; of signed ones, widened outside a loop, it is four."""
+    if index.dtype == tl.int32:
+        index = index.to(tl.uint32)
+    if stride.dtype == tl.int32:
+        stride = stride.to(tl.uint32)
+    return index.to(tl.int64) * stride.to(tl.int64)
+
+
+@triton.jit
 def starts(view: View, page: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Pointers to the rows' first elements. `page` may be None for page 0."""
-    SHIFT: tl.constexpr = view.base.dtype.element_ty.primitive_bitwidth.bit_length() - 4
-    offset = head.to(tl.int64) * (view.head_bytes >> SHIFT) + row.to(tl.int64) * (view.row_bytes >> SHIFT)
+    first = view.base.to(tl.pointer_type(tl.int8)) + _times(head, view.head_bytes) + _times(row, view.row_bytes)
     if page is not None:
-        offset += page.to(tl.int64) * (view.page_bytes >> SHIFT)
-    return view.base + offset
+        first += _times(page, view.page_bytes)
+    return first.to(view.base.dtype)
