@@ -179,6 +179,12 @@ def test_flashinfers_own_functions_accept_the_adapters_calls(spec, name, paramet
     check(CATALOG.launcher(SPECS[spec]), name, **parameters)
 
 
+def test_a_bound_xqa_refuses_a_step_with_drafts(monkeypatch):
+    stand_in_for_flashinfer(monkeypatch, _xqa, None, None)
+    with pytest.raises(ValueError, match="max_seqlen_q"):
+        CATALOG.launcher(SPECS["xqa"])(**case("paged_attention", "decode", **DRAFTS))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", ["flashinfer", "flashinfer_decode", "xqa"])
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def _run(a: Call, decode: bool) -> tuple[Tensor, Tensor | None]:
     def attend(step: Step) -> tuple[Tensor, Tensor]:
         out = step.q.new_empty(*step.q.shape[:2], a.v_cache.shape[3])
         options = {"scale": score_scale(a), "causal": a.causal, "window": a.window_left, "cap": a.logit_cap}
-        lse = attend_pages(*step, out, decode=decode, **options)
+        lse = attend_pages(*step, out, decode=decode and a.max_seqlen_q <= 1, **options)
         finish(out, lse, factor(a.v_scale), None)
         return out, lse
 

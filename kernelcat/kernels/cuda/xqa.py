@@ -34,6 +34,8 @@ def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor]:
 def _decode(a: Call) -> tuple[Tensor, None]:
     import flashinfer
 
+    if a.max_seqlen_q > 1:  # a launcher that was bound on a decode step may be given any other
+        raise ValueError(f"max_seqlen_q: expected at most 1 for XQA, got {a.max_seqlen_q}")
     (rows, _, dim), batch, device = a.q.shape, len(a.seq_lens), a.q.device
     if not (rows and batch and a.k_cache.numel() and a.block_tables.numel()):
         return a.q.new_zeros(a.q.shape), None

@@ -107,7 +107,7 @@ def _check_block_sparse(pattern: object) -> None:
         isinstance(pattern, (tuple, list))
         and len(pattern) == 4
         and all(
-            isinstance(n, numbers.Integral) and least <= n < 2**31
+            isinstance(n, numbers.Integral) and least <= int(n) < 2**31
             for n, least in zip(pattern, (1, 0, 1, 0), strict=True)
         )
     ):
