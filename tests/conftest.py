@@ -1,5 +1,6 @@
 """The same tests run on any machine: on its GPU if it has one, otherwise with Triton's interpreter."""
 
+import gc
 import os
 
 import pytest
@@ -21,6 +22,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "slow: a sweep that runs on a GPU, and in the interpreter only with --slow")
+
+
+def pytest_collection_finish():
+    # Triton's interpreter makes much garbage, and each collection would otherwise walk all that has been imported.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

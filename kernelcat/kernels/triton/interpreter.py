@@ -14,6 +14,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from kernelcat.kernels.triton.interpreter_speed import speed_up
+
 # Types that the interpreter stores as raw bits: PyTorch's dtype, and the integer dtype of the same width.
 _RAW = {
     "bf16": (torch.bfloat16, torch.uint16),
@@ -118,3 +120,4 @@ def repair() -> None:
     _repair_arithmetic()
     _repair_loops()
     _repair_calls()
+    speed_up()
