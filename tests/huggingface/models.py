@@ -1,5 +1,6 @@
 """Tiny random models, their inputs, and the comparison with eager attention."""
 
+import copy
 import functools
 
 import torch
@@ -16,6 +17,15 @@ LATENT = SIZES | LATENT | {"num_key_value_heads": 4, "initializer_range": 0.15, 
 CHUNKED = {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, "moe_layers": []}
 BART = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("layers", 1), ("attention_heads", 4)]}
 BART |= {"vocab_size": 64, "d_model": 64, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.15}
+VISION = SIZES | {"initializer_range": 0.15, "image_size": 8, "patch_size": 2}
+GEMMA3 = {"text_config": TEXT | MIXED, "vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 2}
+QWEN_VL = {
+    "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+    "vision_config": {"depth": 2, "hidden_size": 64, "intermediate_size": 32, "num_heads": 4, "out_hidden_size": 64}
+    | {"patch_size": 2, "window_size": 4, "fullatt_block_indexes": [1], "initializer_range": 0.15},
+    "image_token_id": 2,
+}
+WHISPER = BART | {"num_mel_bins": 8, "max_source_positions": 10, "pad_token_id": 0}
 
 CAUSAL, SEQ2SEQ, BARE = transformers.AutoModelForCausalLM, transformers.AutoModelForSeq2SeqLM, transformers.AutoModel
 FAMILIES = {
@@ -32,7 +42,10 @@ FAMILIES = {
     "bart": (SEQ2SEQ, BART),
     "bert": (BARE, SIZES | {"initializer_range": 0.15}),
     "modernbert": (BARE, SIZES | {"initializer_range": 0.5, "local_attention": 4, "pad_token_id": 0}),
-    "vit": (BARE, SIZES | {"initializer_range": 0.15, "image_size": 8, "patch_size": 2}),
+    "vit": (BARE, VISION),
+    "gemma3": (transformers.AutoModelForImageTextToText, GEMMA3),
+    "qwen2_5_vl": (transformers.AutoModelForImageTextToText, QWEN_VL),
+    "whisper": (BARE, WHISPER),
 }
 
 TOKENS = torch.randint(3, 64, (3, 13), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -54,7 +67,7 @@ def tiny(family, implementation="kernelcat"):
     """The same weights for each implementation. Tests share the model, so none may change it."""
     auto, sizes = FAMILIES[family]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **sizes)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes))
     experts = {"experts_implementation": "eager"} if "num_local_experts" in sizes else {}
     model = auto.from_config(config, attn_implementation=implementation, **experts).eval().to(DEVICE)
     if model.can_generate():
@@ -70,7 +83,7 @@ def assert_like_eager(family, run):
     assert_close(run(tiny(family)), run(tiny(family, "eager")))
 
 
-def generated(model, padding, steps=4, **options):
+def generated(model, padding, steps=4, tokens=TOKENS, **options):
     """The logits of each greedy step."""
     options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True} | options
-    return torch.stack(model.generate(TOKENS, attention_mask=padding, max_new_tokens=steps, **options).logits)
+    return torch.stack(model.generate(tokens, attention_mask=padding, max_new_tokens=steps, **options).logits)

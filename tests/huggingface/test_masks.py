@@ -1,5 +1,7 @@
 """The mask function and the attention function alone, against transformers' own dense masks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -131,3 +133,19 @@ def test_a_sink_for_each_query(padding):
     weights = torch.cat([q @ k.mT / 4 + hf.eager_mask(3, 13, 13, **mask), sinks], -1).softmax(-1)
     out, _ = attention_forward(torch.nn.Module(), q, k, v, make_mask(3, 13, 13, **mask), sinks=sinks)
     assert_close(out.transpose(1, 2), weights[..., :-1] @ v)
+
+
+@pytest.mark.parametrize(
+    ("module", "keywords", "visible"),
+    [
+        ({}, {}, 6),
+        ({"is_causal": True}, {}, 3),
+        ({"is_causal": True}, {"is_causal": False}, 6),
+        ({"is_causal": True, "config": SimpleNamespace(is_decoder=False)}, {}, 6),
+        ({}, {"is_causal": True, "sliding_window": 2}, 2),
+    ],
+)
+def test_without_a_mask_the_flags_decide(module, keywords, visible):
+    q, v = torch.zeros(1, 1, 6, 16, device=DEVICE), torch.eye(6, 16, device=DEVICE)[None, None]
+    out, _ = attention_forward(SimpleNamespace(**module), q, q, v, None, **keywords)
+    assert out[0, 2].count_nonzero() == visible

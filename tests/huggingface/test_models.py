@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from kernelcat import get_kernel
 from tests.huggingface.models import PADDINGS, TOKENS, assert_close, assert_like_eager, generated, tiny
 from tests.support import DEVICE
 
@@ -84,6 +85,33 @@ def test_a_decoder_as_an_encoder(family):
 def test_a_vision_tower():
     pixels = torch.randn(2, 3, 8, 8, device=DEVICE)
     assert_like_eager("vit", lambda model: model(pixels).last_hidden_state)
+
+
+def test_whisper():
+    sound = torch.randn(3, 8, 20, device=DEVICE)
+    assert_like_eager("whisper", lambda model: model(sound, decoder_input_ids=TOKENS).last_hidden_state)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_prompts_with_images(family, cache):
+    tokens = TOKENS.index_fill(1, torch.arange(8, 12, device=DEVICE), 2)
+    kinds, grids = (tokens == 2).long(), torch.tensor([[1, 4, 4]] * 3, device=DEVICE)
+    if family == "gemma3":
+        images = {"pixel_values": torch.randn(3, 3, 8, 8, device=DEVICE), "token_type_ids": kinds}
+    else:
+        images = {
+            "pixel_values": torch.randn(48, 24, device=DEVICE),
+            "image_grid_thw": grids,
+            "mm_token_type_ids": kinds,
+        }
+    assert_like_eager(family, lambda m: generated(m, PADDINGS["left"], 2, tokens, cache_implementation=cache, **images))
+
+
+@pytest.mark.parametrize(("family", "padding"), [("gemma2", "right"), ("gpt_oss", "holes"), ("t5", "left")])
+def test_on_the_triton_kernels(family, padding, monkeypatch):
+    monkeypatch.setattr("kernelcat.layers.huggingface.forward._attention", get_kernel("attention.attention", "triton"))
+    assert_like_eager(family, lambda model: generated(model, PADDINGS[padding][1:2], 2, TOKENS[1:2]))
 
 
 def test_autocast():

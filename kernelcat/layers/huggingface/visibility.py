@@ -51,13 +51,15 @@ def layer_calls(
 
 def _unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Call:
     causal = keywords.get("is_causal")
-    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
+    if causal is None:
+        # Eager attention never reads a module's flag, so some encoders have it set by mistake.
+        causal = getattr(module, "is_causal", False) and getattr(getattr(module, "config", None), "is_decoder", True)
     window = window_of(module) if "read_index" in keywords else keywords.get("sliding_window")
     if window and not causal:
         if window < max(shape[2:]):
             refuse(f"cannot tell what sliding_window={window} means with neither a mask nor causality", "pass a mask")
         window = None
-    return rule(causal, window)
+    return rule(bool(causal), window)
 
 
 def _table(table: Tensor, shape: tuple[int, ...]) -> Tensor:
