@@ -1,5 +1,6 @@
 """Attention kernels for LLM inference. `get_kernel` gives each call to the first kernel that runs it correctly."""
 
+from kernelcat.inventory.warming import warm_up
 from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed
 from kernelcat.ops.catalog import CATALOG as _CATALOG
 from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
@@ -31,6 +32,7 @@ __all__ = [
     "register_kernel",
     "register_op",
     "use_backend",
+    "warm_up",
 ]
 
 # Plug-ins import this package, so they load at the catalog's first use from here on.

@@ -10,9 +10,12 @@ import typer
 
 from kernelcat.inventory.commands.bench import bench
 from kernelcat.inventory.commands.compile import compile_specs
+from kernelcat.inventory.commands.docs import docs
+from kernelcat.inventory.commands.doctor import doctor
 from kernelcat.inventory.commands.explain import explain
 from kernelcat.inventory.commands.list import list_specs
 from kernelcat.inventory.commands.verify import verify
+from kernelcat.inventory.commands.warm_up import warm_up
 from kernelcat.inventory.options import UsageError, parsed
 from kernelcat.registry import settings
 
@@ -20,7 +23,7 @@ from kernelcat.registry import settings
 _ParserError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
-    help="List, explain, verify and time the attention kernels in the catalog.",
+    help="List, explain, verify, compile and time the attention kernels in the catalog.",
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -29,6 +32,9 @@ app.command()(explain)
 app.command()(verify)
 app.command("compile")(compile_specs)
 app.command()(bench)
+app.command("warm-up")(warm_up)
+app.command()(doctor)
+app.command()(docs)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -27,8 +27,9 @@ from kernelcat.registry.selector import Situation, machine_reasons
 from kernelcat.registry.spec import KernelSpec
 
 Calls = Mapping[str, dict[str, Any]]
-Known = dict[tuple[str, str], Usage | Failure]
-"""The outcome of each compilation, by card and key."""
+Key = tuple[str, str]
+"""A card, and a kernel's key."""
+Known = dict[Key, Usage | Failure]
 
 
 class CompileError(Exception):
@@ -97,7 +98,7 @@ class Fit:
             self.refusals = ["launches no Triton kernel"] if candidates or not reasons else list(dict.fromkeys(reasons))
         return {name: calls[name] for name in self.cases}
 
-    def attempt(self, calls: Calls, known: Known) -> dict[tuple[str, str], Request]:
+    def attempt(self, calls: Calls, known: Known) -> dict[Key, Request]:
         """Run the launcher on what is known. The result stands if it asks for no other kernel; returns those."""
         gpu, wanted, too_large = gpu_like(self.device), {}, set()
         self.kernels, self.replaced, self.faults = {}, set(), {}
@@ -131,8 +132,9 @@ def survey(
     """Fill in each of `fits`, and yield it when complete. No kernel is compiled twice, nor one that is `known`."""
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     offline.prepare_to_fork()
-    fresh, started = collections.deque(fits), set()
-    blocked: list[tuple[Fit, Calls, set[tuple[str, str]]]] = []
+    fresh = collections.deque(fits)
+    started: set[Key] = set()
+    blocked: list[tuple[Fit, Calls, set[Key]]] = []
     with Forks(workers) as forks:
         while fresh or blocked:
             if ready := next((job for job in blocked if job[2] <= known.keys()), None):

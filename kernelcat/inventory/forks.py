@@ -41,6 +41,14 @@ def root_cause(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:100]} ... {text[100 - _LONGEST_MESSAGE :]}"
 
 
+def last_words(status: int, log: str) -> str:
+    """How a process ended, and the line of its output that most likely says why."""
+    lines = log.strip().splitlines()
+    telling = [line for line in lines if "error" in line.lower() or "assert" in line.lower()] or lines
+    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return ": ".join([f"died ({ending})", *(line.strip()[:_LONGEST_MESSAGE] for line in telling[-1:])])
+
+
 def _serve(task: Callable[[], Any], results: Connection, log: IO[bytes]) -> None:
     # The parent alone talks to the terminal, and ends its children when it is interrupted.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -51,15 +59,6 @@ def _serve(task: Callable[[], Any], results: Connection, log: IO[bytes]) -> None
         results.send(task())
     except Exception as error:
         results.send(Failure(root_cause(error)))
-
-
-def _last_words(child: _Child) -> Failure:
-    child.log.seek(0)
-    lines = child.log.read().decode(errors="replace").strip().splitlines()
-    telling = [line for line in lines if "error" in line.lower() or "assert" in line.lower()] or lines[-1:]
-    status = child.process.exitcode
-    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    return Failure(": ".join([f"the compiler died ({ending})", *(line[:_LONGEST_MESSAGE] for line in telling[:1])]))
 
 
 class Forks:
@@ -98,7 +97,9 @@ class Forks:
                 child.process.join()
             except EOFError:
                 child.process.join()
-                result = _last_words(child)
+                child.log.seek(0)
+                ending = last_words(child.process.exitcode, child.log.read().decode(errors="replace"))
+                result = Failure(f"the compiler {ending}")
         self._start()
         return child.key, result
 

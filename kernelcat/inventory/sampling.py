@@ -1,4 +1,4 @@
-"""Choosing the few cases that are worth compiling: those that between them show all that a spec can do."""
+"""Choosing the few cases that are worth compiling: those in which cards are likely to differ."""
 
 from __future__ import annotations
 
@@ -29,23 +29,26 @@ def _size(op: Op, call: dict[str, Any]) -> tuple[int, int, int]:
     return widest, sum(width for width, _ in sizes), heads
 
 
-def _traits(op: Op, candidate: Candidate) -> set[Hashable]:
-    call = Call.of(op, op.bind((), candidate.call))
-    read = {role: dtype for role, dtype in call.dtypes.items() if op.roles.get(role, role) not in op.writes}
-    # fp16 and bf16 take the same room and instructions, but each fp8 format has code of its own.
-    widths = {(role, getattr(torch, dtype).itemsize) for role, dtype in read.items()} if op.roles else set()
-    formats = {dtype for dtype in call.dtypes.values() if dtype.startswith("float8")}
-    return {*candidate.kernels.values(), *(("feature", name) for name in call.features), *widths, *formats}
+def _formats(op: Op, call: Call) -> set[Hashable]:
+    """fp16 and bf16 take the same room and instructions, but each format of one byte has code of its own."""
+    sizes = {role: getattr(torch, dtype).itemsize for role, dtype in call.dtypes.items()}
+    read = {(role, sizes[role]) for role, name in op.roles.items() if role in sizes and name not in op.writes}
+    return {*read, *(dtype for role, dtype in call.dtypes.items() if sizes[role] == 1)}
 
 
 def covering(op: Op, candidates: Mapping[str, Candidate], model_sized: Collection[str]) -> list[str]:
-    """A model-sized case, the largest case, and others until every kernel function, feature and dtype is shown."""
-    traits = {name: _traits(op, candidate) for name, candidate in candidates.items()}
+    """A model-sized case, the largest, the one with most features, and others until each function and format shows."""
+    calls = {name: Call.of(op, op.bind((), candidate.call)) for name, candidate in candidates.items()}
     sizes = {name: _size(op, candidate.call) for name, candidate in candidates.items()}
-    largest = max(sizes.values(), default=None)
-    for name in candidates:
-        traits[name] |= {("model-sized",)} if name in model_sized else set()
-        traits[name] |= {("largest",)} if sizes[name] == largest else set()
+    traits = {name: {*candidates[name].kernels.values(), *_formats(op, call)} for name, call in calls.items()}
+    rankings: dict[str, Mapping[str, Any]] = {
+        "model-sized": {name: name in model_sized for name in calls},
+        "largest": sizes,
+        "most features": {name: len(call.features) for name, call in calls.items()},
+    }
+    for title, ranks in rankings.items():
+        for name, rank in ranks.items():
+            traits[name] |= {(title,)} if rank == max(ranks.values()) else set()
 
     chosen: list[str] = []
     missing = set().union(*traits.values())

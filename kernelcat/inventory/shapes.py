@@ -31,22 +31,25 @@ def dtype_named(word: str) -> torch.dtype:
     return dtype
 
 
-def _shape(text: str) -> dict[str, Any]:
-    """The values in "heads=32,lengths=[5,9]"."""
+def _assigned(flag: str, text: str) -> dict[str, Any]:
     try:
         call = ast.parse(f"shape({text})", mode="eval").body
         if isinstance(call, ast.Call) and not call.args and all(keyword.arg for keyword in call.keywords):
             return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError):
         pass
-    raise UsageError(f"--shape: expected names and numbers such as heads=32,head_dim=128, got {text!r}")
+    raise UsageError(f"{flag}: expected names and numbers such as heads=32,head_dim=128, got {text!r}")
+
+
+def assignments(flag: str, texts: list[str] | None) -> dict[str, Any]:
+    """The values in texts such as "heads=32,lengths=[5,9]"."""
+    return {key: value for text in texts or () for key, value in _assigned(flag, text).items()}
 
 
 def overrides(shape: list[str] | None, dtype: str | None, kv_dtype: str | None) -> dict[str, Any]:
     """The parameters that the three options give to a case's builder."""
-    given = {key: value for text in shape or () for key, value in _shape(text).items()}
     dtypes = {"dtype": dtype, "kv_dtype": kv_dtype}
-    return given | {key: dtype_named(word) for key, word in dtypes.items() if word is not None}
+    return assignments("--shape", shape) | {key: dtype_named(word) for key, word in dtypes.items() if word is not None}
 
 
 def _blame_unknown_parameter(cases: Cases, given: dict[str, Any]) -> None:

@@ -98,7 +98,7 @@ def _path_of(module: str) -> Path | None:
 @functools.cache
 def _module(name: str) -> _Module | None:
     path = _path_of(name)
-    return path and _Module(name, path)
+    return _Module(name, path) if path else None
 
 
 def _symbol_at(parts: list[str], packages: frozenset[str]) -> _Symbol:

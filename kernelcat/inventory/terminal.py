@@ -13,6 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column
 from rich.text import Text
 
+from kernelcat.registry.spec import KernelSpec
+
 Row = Sequence[str]
 
 DTYPE_NAMES = {
@@ -29,6 +31,8 @@ _COLOURS = {
     "yes": "green",
     "ok": "green",
     "fits": "green",
+    "works": "green",
+    "BROKEN": "bold red",
     "selected": "green",
     "skipped": "yellow",
     "FAILED": "bold red",
@@ -38,6 +42,18 @@ _COLOURS = {
 def short_dtype(dtype: object) -> str:
     name = str(dtype).removeprefix("torch.")
     return DTYPE_NAMES.get(name, name)
+
+
+def dtypes_of(spec: KernelSpec) -> list[str]:
+    """The common dtypes, then an item for each role that differs: "kv: +e4m3" if it only adds to them."""
+    common = spec.format_signature.supported_dtypes
+    items = [" ".join(map(short_dtype, common)) or "any"]
+    for role, dtypes in spec.format_signature.roles.items():
+        adds = bool(common) and set(common) < set(dtypes)
+        words = [f"+{short_dtype(d)}" for d in dtypes if d not in common] if adds else map(short_dtype, dtypes)
+        if set(dtypes) != set(common):
+            items.append(f"{role}: {' '.join(words) or 'any'}")
+    return items
 
 
 def _console(stderr: bool = False) -> Console:
@@ -96,7 +112,8 @@ def print_table(header: Row, groups: Mapping[str, Sequence[Row]], right: Collect
             line.rstrip()
             console.print(line)
 
-    print_row(header, "dim")
+    if any(header):
+        print_row(header, "dim")
     for title, members in groups.items():
         console.print(title, style="bold")
         for row in members:

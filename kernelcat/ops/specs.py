@@ -12,6 +12,9 @@ from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, Kern
 Dtypes = Collection[Any]
 """PyTorch dtypes, or their names."""
 
+# Triton has no matrix instructions before sm80. Kernels in these folders need none.
+_WITHOUT_MATMULS = ("cache.", "merge.", "metadata.", "padding.", "parallel.", "rope.")
+
 
 def _register(
     op: Op, backend: KernelBackend, target: str, dtypes: Dtypes, roles: Mapping[str, Dtypes], fields: dict[str, Any]
@@ -28,7 +31,7 @@ def register_triton(
     defaults = {
         "name": "portable",
         "priority": 10,
-        "capabilities": {CapabilityRequirement.cuda(min_sm=(8, 0))},
+        "capabilities": {CapabilityRequirement.cuda(min_sm=(7, 5) if target.startswith(_WITHOUT_MATMULS) else (8, 0))},
         "requires": ("triton>=3.6",),
         "prepare": "kernelcat.kernels.triton.launch:prepare",
         "graph_safe": True,

@@ -60,7 +60,7 @@ def test_a_bad_environment_variable_gets_one_line(kernelcat, monkeypatch):
 def test_help_names_every_command(kernelcat, line):
     run = kernelcat(line)
     assert run.status == 0
-    assert {"list", "explain", "verify", "bench"} <= set(run.out.split())
+    assert {"list", "explain", "verify", "compile", "bench", "warm-up", "doctor", "docs"} <= set(run.out.split())
 
 
 def test_the_whole_catalog_fits_80_columns_with_no_name_cut(kernelcat):

@@ -51,7 +51,7 @@ def _result(fit: Fit) -> str:
 
 
 def _rows(fit: Fit) -> Iterable[Row]:
-    start = fit.spec.label, fit.device.card, _result(fit)
+    start: Row = fit.spec.label, fit.device.card, _result(fit)
     notes = [*fit.refusals, *(f"{case}: {fault}" for case, fault in fit.faults.items())]
     if used := [usage for key, usage in fit.kernels.items() if key not in fit.replaced]:
         shared, registers, spilled = (max(column) for column in list(zip(*used, strict=True))[1:4])

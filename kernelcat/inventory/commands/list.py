@@ -9,10 +9,10 @@ from typing import Any
 from kernelcat.inventory import evidence
 from kernelcat.inventory.grades import MEANINGS, Grade, Grader
 from kernelcat.inventory.options import Backend, Json, Pattern, Sm, device_named, matching_specs
-from kernelcat.inventory.terminal import Row, print_table, say, short_dtype
+from kernelcat.inventory.terminal import Row, dtypes_of, print_table, say
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Situation, machine_reasons
-from kernelcat.registry.spec import FormatSignature, KernelSpec
+from kernelcat.registry.spec import KernelSpec
 
 
 def _record(spec: KernelSpec, reasons: list[str], grades: dict[str, Grade]) -> dict[str, Any]:
@@ -35,18 +35,6 @@ def _record(spec: KernelSpec, reasons: list[str], grades: dict[str, Grade]) -> d
         "reasons": reasons,
         "grades": {card: grade._asdict() for card, grade in grades.items()},
     }
-
-
-def _dtypes(signature: FormatSignature) -> str:
-    """The common dtypes, then a line for each role that differs: "kv: +e4m3" if it only adds to them."""
-    common = signature.supported_dtypes
-    lines = [" ".join(map(short_dtype, common)) or "any"]
-    for role, dtypes in signature.roles.items():
-        adds = bool(common) and set(common) < set(dtypes)
-        words = [f"+{short_dtype(d)}" for d in dtypes if d not in common] if adds else map(short_dtype, dtypes)
-        if set(dtypes) != set(common):
-            lines.append(f"{role}: {' '.join(words) or 'any'}")
-    return "\n".join(lines)
 
 
 def _features(op: Op, spec: KernelSpec) -> str:
@@ -85,7 +73,7 @@ def list_specs(pattern: Pattern = None, backend: Backend = None, sm: Sm = None, 
     def rows(op: Op, spec: KernelSpec) -> Iterator[Row]:
         marks = ",".join(str(notes.setdefault(reason, len(notes) + 1)) for reason in reasons[spec])
         runs = f"no[{marks}]" if marks else "yes"
-        yield spec.label, spec.devices, runs, _dtypes(spec.format_signature), _features(op, spec)
+        yield spec.label, spec.devices, runs, "\n".join(dtypes_of(spec)), _features(op, spec)
         if grades[spec]:
             yield "", _by_grade(grades[spec])
 

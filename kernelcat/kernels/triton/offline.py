@@ -6,12 +6,14 @@ import contextlib
 import hashlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from threading import get_ident
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
@@ -20,6 +22,7 @@ from triton.runtime.errors import OutOfResources
 
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.launch import compile_ahead
 from kernelcat.kernels.triton.machine_code import inspect
 
 COMPILER = f"Triton {triton.__version__}"
@@ -66,8 +69,8 @@ class Request(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
 
-    def compile(self, **options: Any) -> Any:
-        return _plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options | options)
+    def compile(self) -> Any:
+        return _plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options)
 
 
 @contextlib.contextmanager
@@ -148,6 +151,24 @@ def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
 
     with standing_in(gpu), _replacing("run", run):
         yield kernels
+
+
+def load_in_threads(requests: Iterable[Request], device: torch.device, workers: int) -> Iterator[Request]:
+    """Compile kernels for a GPU that is present, load them, and yield each when it is done.
+
+    Triton's passes and the assembler release the GIL. A failure is left for the kernel's launcher to meet.
+    """
+
+    def load(request: Request) -> Request:
+        with contextlib.suppress(Exception):
+            compile_ahead(request.kernel, device, *request.args, **request.options)
+        return request
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield from (done.result() for done in as_completed([pool.submit(load, request) for request in requests]))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def prepare_to_fork() -> None:

@@ -1,0 +1,187 @@
+"""Small calls with a model's dims and options, which need the same kernels as the model's real ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Call = dict[str, Any]
+
+# The slot-list ops' names for the paged ops' options.
+ALIASES = {"window_left": "sliding_window_size", "causal": "is_causal", "return_lse": "lse_extend"}
+MADE_HERE = frozenset(
+    """q o qkv slots k_cache v_cache k_block_scales v_block_scales block_tables cu_seqlens_q cu_seqlens_k seq_lens
+    max_seqlen_q q_extend k_extend v_extend o_extend k_buffer v_buffer qo_indptr kv_indptr kv_indices max_len_extend
+    attn_logits attn_lse num_kv_splits max_kv_splits b_start_loc b_seq_len max_input_len""".split()  # noqa: SIM905
+)
+_NVFP4, _NVFP4_BLOCK = torch.uint8, 16
+_REQUESTS, _SPLITS = 2, 8
+
+
+@dataclass(frozen=True)
+class Model:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_dim: int
+    shared_kv: bool
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    index_dtype: torch.dtype
+    slot_dtype: torch.dtype
+    page_size: int
+    options: Mapping[str, Any]
+
+
+class Batch:
+    """Requests that each have `new` tokens after as many cached ones. Each method yields the calls of one op."""
+
+    def __init__(self, model: Model, new: int, device: torch.device) -> None:
+        self.model, self.new, self.device = model, new, device
+        self.tokens, self.length = _REQUESTS * new, 2 * new
+
+    def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(shape, dtype=dtype or self.model.dtype, device=self.device)
+
+    def _steps(self, count: int, step: int = 1, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.arange(count, dtype=dtype or self.model.index_dtype, device=self.device) * step
+
+    def _lengths(self, length: int) -> Tensor:
+        return self._steps(_REQUESTS, 0) + length
+
+    def _fresh(self, *rows: int, heads_first: bool = False) -> tuple[Tensor, ...]:
+        """Queries, keys, values and an output."""
+        m, (*batch, tokens) = self.model, rows
+        sizes = (m.heads, m.head_dim), (m.kv_heads, m.head_dim), (m.kv_heads, m.v_dim), (m.heads, m.v_dim)
+        return tuple(self._zeros(*batch, *((h, tokens) if heads_first else (tokens, h)), d) for h, d in sizes)
+
+    def _pools(self, rows: tuple[int, ...], dtype: torch.dtype, packing: int = 1) -> tuple[Tensor, ...]:
+        m = self.model
+        keys = self._zeros(*rows, m.head_dim // packing, dtype=dtype)
+        values = keys[..., : m.v_dim // packing] if m.shared_kv else self._zeros(*rows, m.v_dim // packing, dtype=dtype)
+        return keys, values
+
+    def _slot_cache(self, length: int) -> Call:
+        m = self.model
+        k, v = self._pools((_REQUESTS * length, m.kv_heads), m.kv_dtype)
+        lists = {"kv_indptr": self._steps(_REQUESTS + 1, length), "kv_indices": self._steps(len(k), 1, m.slot_dtype)}
+        return {"k_buffer": k, "v_buffer": v, **lists, "sm_scale": m.head_dim**-0.5, "k_scale": 1.0, "v_scale": 1.0}
+
+    def _paged_cache(self) -> Call:
+        m = self.model
+        pages = _REQUESTS * -(-self.length // m.page_size)
+        rows = (
+            (pages, m.kv_heads, m.page_size)
+            if m.options.get("kv_layout") == "HND"
+            else (pages, m.page_size, m.kv_heads)
+        )
+        pools = self._pools(rows, m.kv_dtype, 2 if m.kv_dtype == _NVFP4 else 1)
+        pools += self._pools(rows, torch.float8_e4m3fn, _NVFP4_BLOCK) if m.kv_dtype == _NVFP4 else ()
+        return dict(zip(("k_cache", "v_cache", "k_block_scales", "v_block_scales"), pools, strict=False))
+
+    def _resized(self, name: str, value: Any, rows: tuple[int, ...]) -> Any:
+        """An option for this batch, whose queries are counted by the axes `rows`."""
+        if name == "aux_tensors" and value:
+            return [self._resized("out", tensor, rows) for tensor in value]
+        if not isinstance(value, Tensor):
+            return value
+        shapes = {
+            "position_offsets": rows,
+            "tree_mask": (*rows, *value.shape[-1:]),
+            "positions": (*value.shape[:-1], *rows),
+            "cache_indirection": (_REQUESTS, self.length),
+            "window_kv_offsets": (_REQUESTS,),
+            **dict.fromkeys(("q_ranges", "kv_ranges"), (_REQUESTS, 2)),
+            **dict.fromkeys(("out", "out_block_scales", "k", "v"), (*rows, *value.shape[-2:])),
+        }
+        if name in ("custom_mask", "relative_bias") and value.dim() == 4:
+            shapes[name] = (min(len(value), _REQUESTS), value.shape[1], self.new, self.length)
+        return self._zeros(*shapes[name], dtype=value.dtype) if name in shapes else value.to(self.device)
+
+    def _options(self, names: Set[str], *rows: int) -> Call:
+        given = {name if name in names else ALIASES.get(name, name): v for name, v in self.model.options.items()}
+        return {name: self._resized(name, v, rows or (self.tokens,)) for name, v in given.items() if name in names}
+
+    def decode_attention_fwd(self, names: Set[str]) -> Iterator[Call]:
+        q, _, _, o = self._fresh(_REQUESTS)
+        yield {
+            "q": q,
+            "o": o,
+            **self._slot_cache(self.length),
+            "attn_logits": self._zeros(_REQUESTS, self.model.heads, _SPLITS, self.model.v_dim, dtype=torch.float32),
+            "attn_lse": self._zeros(_REQUESTS, self.model.heads, _SPLITS, dtype=torch.float32),
+            "num_kv_splits": self._lengths(_SPLITS).int(),
+            "max_kv_splits": _SPLITS,
+            "has_mla": self.model.shared_kv,
+            **self._options(names, _REQUESTS),
+        }
+
+    def extend_attention_fwd(self, names: Set[str]) -> Iterator[Call]:
+        call: Call = dict(zip(("q_extend", "k_extend", "v_extend", "o_extend"), self._fresh(self.tokens), strict=True))
+        call |= {"qo_indptr": self._steps(_REQUESTS + 1, self.new), "max_len_extend": self.new, "is_causal": True}
+        call |= {"custom_mask": None, "mask_indptr": None, **self._slot_cache(self.new), **self._options(names)}
+        if call.get("lse_extend") is not None:
+            lse = self._zeros(self.tokens, self.model.heads, dtype=torch.float32)
+            call["lse_extend"] = None if call["lse_extend"] is False else lse
+        if (mask := call["custom_mask"]) is not None:
+            call["custom_mask"] = self._zeros(self.tokens * self.length, dtype=mask.dtype)
+            dtype = None if call["mask_indptr"] is None else call["mask_indptr"].dtype
+            call["mask_indptr"] = self._steps(_REQUESTS + 1, self.new * self.length, dtype)
+        yield call
+
+    def context_attention_fwd(self, names: Set[str]) -> Iterator[Call]:
+        call: Call = dict(zip("qkvo", self._fresh(self.tokens), strict=True))
+        call |= {"b_start_loc": self._steps(_REQUESTS, self.new), "b_seq_len": self._lengths(self.new)}
+        yield call | {"max_input_len": self.new} | self._options(names - {"k", "v"})
+
+    def paged_attention(self, names: Set[str]) -> Iterator[Call]:
+        cache = self._paged_cache()
+        yield {
+            "q": self._fresh(self.tokens)[0],
+            "block_tables": self._steps(len(cache["k_cache"])).view(_REQUESTS, -1),
+            "cu_seqlens_q": self._steps(_REQUESTS + 1, self.new),
+            "seq_lens": self._lengths(self.length),
+            "max_seqlen_q": self.new,
+            **self._options(names),
+            **cache,
+        }
+
+    def write_paged_kv(self, names: Set[str]) -> Iterator[Call]:
+        """The projections come packed in one tensor, unless the options hold separate keys."""
+        m, call = self.model, self._options(names) | self._paged_cache()
+        width = (m.heads + m.kv_heads) * m.head_dim + m.kv_heads * m.v_dim * (not m.shared_kv)
+        qkv = self._zeros(self.tokens, width) if call.get("k") is None else self._fresh(self.tokens)[0]
+        call |= {"qkv": qkv, "slots": self._steps(self.tokens, 1, m.slot_dtype)}
+        if call.get("cos_sin") is not None and "positions" not in call:
+            call["positions"] = self._steps(self.tokens, 0, m.slot_dtype)
+        yield call | (dict.fromkeys(("v_cache", "v_block_scales")) if m.shared_kv else {})
+
+    def attention(self, names: Set[str]) -> Iterator[Call]:
+        """A packed batch and a padded one. Their keys are fresh, so the cache's scales do not apply."""
+        heads_first = self.model.options.get("layout") == "HND"
+        padded = names - {"k", "v", "k_scale", "v_scale"}
+        packed = padded - {"q_ranges", "kv_ranges"}
+        offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), self._steps(_REQUESTS + 1, self.new))
+        for rows, extra in (
+            ((self.tokens,), {**offsets, "max_seqlen_q": self.new, **self._options(packed)}),
+            ((_REQUESTS, self.new), self._options(padded, _REQUESTS, self.new)),
+        ):
+            yield dict(zip("qkv", self._fresh(*rows, heads_first=heads_first), strict=False)) | extra
+
+
+BUILDERS: dict[str, Callable[[Batch, Set[str]], Iterator[Call]]] = {
+    f"attention.{method.__name__}": method
+    for method in (
+        Batch.paged_attention,
+        Batch.write_paged_kv,
+        Batch.attention,
+        Batch.decode_attention_fwd,
+        Batch.extend_attention_fwd,
+        Batch.context_attention_fwd,
+    )
+}
+"""By op. Each takes the names of the op's parameters, and gives it the options among them."""

@@ -1,0 +1,136 @@
+"""Compiling all that a model will need before it serves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from kernelcat.inventory.model_calls import ALIASES, BUILDERS, MADE_HERE, Batch, Call, Model
+from kernelcat.ops.catalog import CATALOG
+from kernelcat.registry.op import Op
+from kernelcat.registry.spec import KernelBackend, KernelSpec
+
+# Each request's new tokens: a decode step, drafts and a prompt. A launcher compiles for other lengths by itself.
+_NEW_TOKENS = (1, 4, 160)
+
+
+def _ops_named(names: Collection[str] | None) -> list[Op]:
+    if isinstance(names, str):
+        raise TypeError(f"warm_up: ops: expected a collection of names, got the string {names!r}")
+    full = [name if name in BUILDERS else f"attention.{name}" for name in (BUILDERS if names is None else names)]
+    if not full or not BUILDERS.keys() >= set(full):
+        known = ", ".join(name.partition(".")[2] for name in BUILDERS)
+        raise ValueError(f"warm_up: ops: expected some of {known}, got {list(names or ())}")
+    return [CATALOG.op(name) for name in dict.fromkeys(full)]
+
+
+def _check(model: Model, ops: Sequence[Op], workers: int | None) -> None:
+    sizes = {name: getattr(model, name) for name in ("heads", "kv_heads", "head_dim", "v_dim", "page_size")}
+    for name, size in (sizes | ({} if workers is None else {"workers": workers})).items():
+        if type(size) is not int or size < 1:
+            raise ValueError(f"warm_up: {name}: expected a positive integer, got {size!r}")
+    for name in ("dtype", "kv_dtype", "index_dtype", "slot_dtype"):
+        if not isinstance(getattr(model, name), torch.dtype):
+            raise TypeError(f"warm_up: {name}: expected a torch.dtype, got {getattr(model, name)!r}")
+    if model.shared_kv and model.v_dim > model.head_dim:
+        raise ValueError(f"warm_up: v_dim: expected at most head_dim with shared_kv, got {model.v_dim}")
+    taken = {name for op in ops for name in op.signature.parameters}
+    for name in model.options:
+        if name in MADE_HERE:
+            raise TypeError(f"warm_up: {name} follows from the dims and the batch, and cannot be given")
+        if name not in taken and ALIASES.get(name) not in taken:
+            raise TypeError(f"warm_up: {name} is an argument of none of {', '.join(op.name for op in ops)}")
+
+
+def calls_for(model: Model, ops: Sequence[Op], device: torch.device) -> list[tuple[Op, Call]]:
+    # A cyclic cache has room for only so many new tokens at a time.
+    options, most = model.options, max(_NEW_TOKENS)
+    reaches = [reach for reach in (options.get("window_left", -1), options.get("chunk_size", 0) - 1) if reach >= 0]
+    if options.get("cache_capacity") and reaches:
+        most = max(options["cache_capacity"] - options.get("sink_tokens", 0) - min(reaches), 1)
+    batches = [Batch(model, min(new, most), device) for new in _NEW_TOKENS]
+    names = {op: op.signature.parameters.keys() for op in ops}
+    return [(op, call) for op in ops for batch in batches for call in BUILDERS[op.name](batch, names[op])]
+
+
+def _compile_together(
+    calls: Sequence[tuple[KernelSpec, Call]], device: torch.device, workers: int | None, show: bool
+) -> None:
+    """Ask the launchers, with tensors on the host, which kernels they need, and compile those in threads."""
+    from kernelcat.inventory.forks import usable_cores
+    from kernelcat.inventory.terminal import progress
+    from kernelcat.kernels.triton import offline
+
+    if offline.INTERPRETED:
+        return
+    wanted: dict[str, tuple[str, offline.Request]] = {}
+    for spec, call in calls:
+        found: list[offline.Request] = []
+        # A launcher of another package may refuse such tensors. It then compiles when it is really called.
+        with torch.cuda.device(device), offline.requesting(found.append), contextlib.suppress(Exception):
+            CATALOG.launcher(spec)(**call)
+        wanted |= {request.key: (spec.op, request) for request in found}
+    silent: Callable[[str, str], None] = lambda *_: None  # noqa: E731
+    with progress(len(wanted)) if show and wanted else contextlib.nullcontext(silent) as step:
+        requests = [request for _, request in wanted.values()]
+        for request in offline.load_in_threads(requests, device, workers or usable_cores()):
+            step(f"{wanted[request.key][0]} {request.kernel.__name__}", "compiled")
+
+
+def warm_up(
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    *,
+    v_dim: int | None = None,
+    shared_kv: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    kv_dtype: torch.dtype | None = None,
+    page_size: int = 16,
+    index_dtype: torch.dtype = torch.int32,
+    slot_dtype: torch.dtype = torch.int64,
+    ops: Collection[str] | None = None,
+    device: torch.device | str | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> dict[str, KernelSpec]:
+    """Compile and load the kernels of one kind of layer, so that no batch size or length compiles afterwards.
+
+    Call it once for each kind of layer, under the settings that will hold while serving. Returns the spec that serves
+    each op.
+
+    Args:
+        v_dim: the width of the values, if not `head_dim`. With `shared_kv` they are the start of the keys, as in MLA.
+        kv_dtype: of the cache, if not `dtype`. uint8 means NVFP4.
+        index_dtype: of offsets, lengths and block tables.
+        slot_dtype: of `kv_indices`, `slots` and `positions`.
+        ops: by default `paged_attention`, `write_paged_kv`, `attention`, `decode_attention_fwd`,
+            `extend_attention_fwd` and `context_attention_fwd`.
+        device: by default the current GPU. On the CPU the calls are checked, and nothing is compiled.
+        workers: compilations at a time, by default one for each core.
+        progress: whether to show it on stderr.
+        options: the ops' arguments as the layer will pass them, such as `window_left=127` or `sinks=tensor`. Each goes
+            to the ops that have it. A tensor that follows the batch, such as `tree_mask`, may come from any batch.
+    """
+    v_dim = head_dim if v_dim is None else v_dim
+    options = {name: value for name, value in options.items() if value is not None}
+    dtypes = dtype, kv_dtype or dtype, index_dtype, slot_dtype
+    model, chosen = Model(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options), _ops_named(ops)
+    _check(model, chosen, workers)
+    device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+
+    calls = calls_for(model, chosen, device)
+    specs = [CATALOG.get_kernel(op.name).select(**call) for op, call in calls]
+    if device.type == "cuda":
+        twins = zip(specs, calls_for(model, chosen, torch.device("cpu")), strict=True)
+        if compiled := [(spec, call) for spec, (_, call) in twins if spec.backend is KernelBackend.TRITON]:
+            _compile_together(compiled, device, workers, progress)
+        # The real calls are the guarantee. They also finish what depends on the card, such as a tile that must shrink.
+        for op, call in calls:
+            CATALOG.get_kernel(op.name)(**call)
+        torch.cuda.synchronize(device)
+    return {spec.op: spec for spec in specs}

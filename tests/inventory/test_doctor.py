@@ -1,0 +1,54 @@
+"""`kernelcat doctor`, on a sound machine and on broken ones."""
+
+import pytest
+import torch
+
+from kernelcat import KernelBackend
+from kernelcat.inventory import probes
+from kernelcat.inventory.commands import doctor
+from tests.support import DEVICE
+
+
+def test_a_sound_machine_has_working_backends(kernelcat, monkeypatch):
+    monkeypatch.setenv("KERNELCAT_CHECK", "0")
+    run = kernelcat("doctor")
+    assert "triton works - merge_state_triton (portable), context_attention_fwd" in run.prose
+    assert "reference works" in run.prose
+    assert f"torch {torch.__version__}" in run.prose
+    assert "KERNELCAT_CHECK 0" in run.prose
+    assert (torch.cuda.get_device_name() if DEVICE == "cuda" else "no GPU is visible") in run.prose
+    assert run.status == ("Faults found: 0." not in run.prose)
+
+
+def test_a_backend_that_ends_its_process_is_broken_and_gets_a_remedy(kernelcat, monkeypatch, tmp_path):
+    (tmp_path / "triton.py").write_text("import os\nos.write(2, b'error: libcuda.so cannot be found')\nos._exit(9)")
+    monkeypatch.syspath_prepend(tmp_path)
+    run = kernelcat("doctor")
+    assert "triton BROKEN - the process died (exit status 9): error: libcuda.so cannot be found" in run.prose
+    assert "to mend: install NVIDIA's driver library" in run.prose
+    assert run.status == 1
+
+
+def test_a_wrong_answer_is_a_fault(monkeypatch):
+    monkeypatch.setattr(probes.verification, "expected_results", lambda *_: {"nothing": 0})
+    assert probes.examine(KernelBackend.REFERENCE, "cpu").state == "BROKEN"
+
+
+def test_a_driver_without_a_usable_gpu_is_pointed_out(monkeypatch, tmp_path):
+    (driver := tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15  Thu")
+    monkeypatch.setattr(doctor, "_DRIVER", driver)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert ("NVIDIA driver", "570.86.15") in doctor._versions()
+    assert "install a CUDA build" in next(doctor._advice(has_gpu=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("variable", "value", "remedy"),
+    [("CC", "/absent/gcc", "C compiler"), ("TRITON_CACHE_DIR", "/dev/null/x", "writable")],
+)
+def test_what_triton_needs_is_missed_even_with_its_kernels_cached(monkeypatch, variable, value, remedy):
+    monkeypatch.setenv(variable, value)
+    finding = probes.examine(KernelBackend.TRITON, "cuda:0")
+    assert finding.state == "BROKEN"
+    assert remedy in finding.remedies()[0], finding
