@@ -1,0 +1,66 @@
+"""Checks on compiled kernels, which need a process where Triton is not interpreted: `python -m` this with names."""
+
+import re
+import sys
+
+import torch
+
+from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.offline import compiling_for, requesting, standing_in
+from kernelcat.kernels.triton.paged import launchers
+from tests.support import case
+
+H100, SMALL = Gpu(90, 232448, 132), Gpu(86, 101376, 84)
+COUNTS = [(1, 16), (3, 1), (16, 17), (2, 256), (1, 1000), (17, 1001)]
+
+
+def assert_one_call_compiles_all(op, batches, **fixed):
+    keys, counts = set(), []
+    with standing_in(H100), requesting(lambda request: keys.add(request.key)):
+        for requests in batches:
+            getattr(launchers, op)(**case(op, device="cpu", requests=requests, spare_rows=0, **fixed))
+            counts.append(len(keys))
+    assert counts[0] > 0
+    assert set(counts) == {counts[0]}, (op, fixed, counts)
+
+
+def lengths_compile_nothing():
+    """With them change the widths of tables and trees, and the strides of masks and of padded tensors."""
+    decodes = [[(length, 1)] * batch for batch, length in COUNTS]
+    prefills = [[(length + 15, min(length + 1, 64))] * batch for batch, length in COUNTS]
+    tables = {"uses": ("custom_mask", "relative_table", "tree_mask", "position_offsets"), "return_lse": True}
+    small = {"heads": 2, "kv_heads": 1, "head_dim": 16}
+    for batches in (decodes, prefills):
+        assert_one_call_compiles_all("paged_attention", batches, page=1, beams=True, **small, **tables)
+        assert_one_call_compiles_all("attention", batches, **small, **tables)
+        assert_one_call_compiles_all(
+            "attention", batches, form="padded", layout="HND", **small | {"head_dim": 72}, **tables
+        )
+
+
+def odd_widths_are_loaded_16_bytes_at_a_time():
+    with compiling_for(SMALL) as kernels:
+        launchers.attention_unsplit(**case("attention", "tower_72", "cpu"))
+    assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", kernels[0].asm["ptx"])
+    assert not re.search(r"ld\.global\.[bu]16", kernels[0].asm["ptx"])
+
+
+def many_options_fit_a_small_card():
+    uses = ("custom_mask", "relative_table", "tree_mask", "nvfp4_output")
+    call = case("paged_attention", device="cpu", head_dim=128, kv_dtype=torch.uint8, beams=True, uses=uses)
+    with compiling_for(SMALL) as kernels:
+        launchers.paged_attention_unsplit(**call)
+    assert 0 < kernels[0].metadata.shared <= SMALL.shared_bytes
+
+
+def fp8_queries_meet_fp8_instructions():
+    with compiling_for(H100) as kernels:
+        launchers.paged_attention_unsplit(**case("paged_attention", "fp8_queries", "cpu"))
+    products = re.findall(r"wgmma\.mma_async\S*", kernels[0].asm["ptx"])
+    assert products
+    assert all(product.endswith("e4m3.e4m3") for product in products)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        globals()[name]()

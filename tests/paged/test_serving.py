@@ -1,0 +1,137 @@
+"""What a server relies on in the Triton kernels: no stalls to compile, no work on hidden keys, graphs, and size."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from kernelcat import get_kernel, list_kernels
+from kernelcat.inventory.verification import differences, expected_results, results_of, verify
+from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.attention import sweep
+from kernelcat.ops.cases import cases_of
+from kernelcat.ops.catalog import CATALOG
+from tests.attention.calls import BF16, ints, offsets
+from tests.paged.calls import paged_call
+from tests.support import DEVICE, case, python
+
+OPS = {name: CATALOG.op(f"attention.{name}") for name in ("paged_attention", "attention")}
+PAIRS = [(name, n) for name, op in OPS.items() for n in cases_of(op).tests if n.startswith("pairs_")]
+each_schedule = pytest.mark.parametrize("schedule", ["portable", "unsplit"])
+
+
+def paged(schedule):
+    return get_kernel("attention.paged_attention", "triton", name=schedule)
+
+
+def assert_matches_reference(call, returned):
+    op = OPS["paged_attention"]
+    got = results_of(op, cases_of(op), call, returned)
+    assert differences(op, cases_of(op), call, got, expected_results(op, cases_of(op), call)) == []
+
+
+def faults(name, case_name, schedule="portable", **changes):
+    """`verify` for a case with other parameters."""
+    cases = cases_of(OPS[name])
+    spec = next(spec for spec in list_kernels(OPS[name].name, "triton") if spec.name == schedule)
+    return verify(spec, dataclasses.replace(cases, tests={"it": cases.tests[case_name] | changes}), "it", DEVICE)
+
+
+def test_compiled_for_an_absent_card():
+    checks = (
+        "lengths_compile_nothing",
+        "odd_widths_are_loaded_16_bytes_at_a_time",
+        "many_options_fit_a_small_card",
+        "fp8_queries_meet_fp8_instructions",
+    )
+    done = python("-m", "tests.paged.compilation", *checks, TRITON_STORE_BINARY_ONLY="0")
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+@each_schedule
+@pytest.mark.parametrize(
+    ("options", "seen"),
+    [
+        ({"window_left": 40, "sink_tokens": 4}, lambda j: (j < 4) | (j >= 1996 - 40)),
+        ({"chunk_size": 100}, lambda j: j >= 1900),
+        # The two heads have the columns 15 and 12, and the queries' local blocks are 248 and 249.
+        ({"block_sparse": (8, 2, 16, 3)}, lambda j: (j // 8 % 16 == 15) | (j // 8 % 16 == 12) | (j >= 248 * 8)),
+    ],
+    ids=["sink_tokens", "chunk", "block_sparse"],
+)
+def test_hidden_keys_are_neither_read_nor_visited(schedule, options, seen, monkeypatch):
+    q, k, v = (
+        torch.randn(rows, heads, 16, dtype=BF16, device=DEVICE) for rows, heads in ((4, 2), (2000, 1), (2000, 1))
+    )
+    clean = paged_call(q, k, v, [(2000, 4)]) | options
+    hidden = ~seen(torch.arange(2000, device=DEVICE))[:, None, None]
+    spoilt = paged_call(q, k.masked_fill(hidden, torch.nan), v.masked_fill(hidden, torch.nan), [(2000, 4)]) | options
+    visited, absorb = [], sweep.absorb
+    if INTERPRETED:
+        monkeypatch.setattr(sweep, "absorb", lambda *args: visited.append(int(args[1].shape[1])) or absorb(*args))
+    assert_matches_reference(clean, paged(schedule)(**spoilt))
+    assert not INTERPRETED or 0 < sum(visited) <= 2000 // 3
+
+
+@each_schedule
+def test_a_prompt_beside_drafts_keeps_its_own_positions(schedule):
+    """Offsets that count up change nothing, although the kernel has to search them for the keys in reach."""
+    options = {"window_left": 30, "sink_tokens": 2, "uses": ("shift",), "heads": 1, "kv_heads": 1, "head_dim": 16}
+    call = case("paged_attention", requests=[(150, 150)], spare_rows=0, **options)
+    assert_matches_reference(call, paged(schedule)(**call, position_offsets=ints(range(150))))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"block_sparse": (8, 0, 3, 1)},
+        {"block_sparse": (5, 2, 4, 2), "causal": False},
+        {"head_dim": 96, "kv_dtype": torch.uint8, "uses": ("shift", "nvfp4_output")},
+        {"head_dim": 80, "dtype": torch.float8_e4m3fn, "uses": ()},
+    ],
+    ids=["no_local_blocks", "blocks_ahead", "nvfp4_with_a_tail", "fp8_with_a_short_tail"],
+)
+def test_corners_of_the_kernel(changes):
+    assert faults("paged_attention", "ragged", "unsplit", requests=[(150, 140)], heads=2, **changes) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "case_name"), PAIRS)
+@pytest.mark.parametrize(
+    "requests",
+    [[(3000, 1), (70, 0), (1, 1), (0, 1), (777, 1)] * 3, [(3000, 7), (100, 0), (9, 9), (700, 300), (1500, 1)]],
+    ids=["decode", "mixed"],
+)
+def test_options_combine_at_serving_size(name, case_name, requests):
+    """Large enough for many tiles and for splits. Every other case reaches far enough back to need them."""
+    given = cases_of(OPS[name]).tests[case_name]
+    wider = {option: 40 * given[option] for option in ("window_left", "chunk_size") if option in given}
+    assert faults(name, case_name, requests=requests, **wider if int(case_name[-2:]) % 2 else {}) == []
+
+
+@pytest.mark.gpu
+@each_schedule
+@pytest.mark.parametrize("most", [1, 4, 600])
+def test_a_graph_follows_its_requests_under_many_options(schedule, most):
+    options = {"window_left": 700, "sink_tokens": 4, "block_sparse": (16, 8, 4, 1), "return_lse": True}
+    call = case("paged_attention", requests=[(4000, most)] * 3, whole=True, spare_rows=0, uses=("alibi",), **options)
+    kernel, graph = paged(schedule), torch.cuda.CUDAGraph()
+    kernel(**call)
+    with torch.cuda.graph(graph):
+        returned = kernel(**call)
+    for lengths, new in (([4000, 0, 5], [most, 1, 0]), ([0, 0, 0], [0, 0, 0]), ([70, 900, 3000], [1, 1, most])):
+        call["seq_lens"].copy_(ints(lengths))
+        call["cu_seqlens_q"].copy_(offsets(new))
+        graph.replay()
+        assert_matches_reference(call, returned)
+
+
+@pytest.mark.gpu
+def test_a_replayed_call_reads_and_writes_its_own_tensors():
+    call = case("paged_attention", "decode", uses=("head_scales", "custom_mask"), return_lse=True)
+    kernel, kept = paged("portable"), []
+    for _ in range(20):
+        call = call | {"q": torch.randn_like(call["q"]), "k_scale": call["k_scale"] * 1.01}
+        kept.append((call, kernel(**call)))
+    for call, returned in kept[-4:]:
+        assert_matches_reference(call, returned)
