@@ -1,0 +1,133 @@
+"""The public API as plain data, and what counts as breaking it.
+
+`python -m tests.release.api` adds what is new to the snapshot, which makes it permanent. It refuses to record a break.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import importlib
+import importlib.util
+import inspect
+import io
+import json
+import re
+import sys
+from pathlib import Path
+
+import typer
+
+import kernelcat
+from kernelcat.inventory import cli
+
+SNAPSHOT = Path(__file__).with_name("api.json")
+MODULES = ("kernelcat", "kernelcat.ops", "kernelcat.layers", "kernelcat.testing")
+_SPECIAL = ("__call__", "__getitem__", "__iter__", "__len__", "__enter__")
+_KINDS = {"POSITIONAL_ONLY": "/", "KEYWORD_ONLY": "*", "VAR_POSITIONAL": "...", "VAR_KEYWORD": "**"}
+
+
+def parameters(function):
+    """Each as "name" or "name=default", behind the mark of its kind if that is not the ordinary one."""
+
+    def word(p):
+        default = "" if p.default is p.empty else "=" + re.sub(r" at 0x\w+", "", repr(p.default))
+        return _KINDS.get(p.kind.name, "") + p.name + default
+
+    return [word(p) for p in inspect.signature(function).parameters.values() if p.name != "self"]
+
+
+def _members(name, kind):
+    ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("kernelcat.")]
+    members = {key: value for base in ours for key, value in vars(base).items()}
+    if issubclass(kind, (BaseException, str, tuple)) or hasattr(kind, "forward"):
+        yield from ((f"{name} is a {base.__name__}", None) for base in kind.__mro__[1:-1])
+    if dataclasses.is_dataclass(kind):
+        yield from ((f"{name}.{f.name}", None) for f in dataclasses.fields(kind) if not f.name.startswith("_"))
+    if issubclass(kind, enum.Enum):
+        yield from ((f"{name}.{member.name} = {member.value!r}", None) for member in kind)
+        return
+    for key in members:
+        if key in _SPECIAL or not key.startswith(("_", "test_", "pytest_")):
+            value = getattr(kind, key, None)
+            yield f"{name}.{key}", parameters(value) if inspect.isroutine(value) and callable(value) else None
+
+
+def _python():
+    for module in map(importlib.import_module, filter(importlib.util.find_spec, MODULES)):
+        for key in vars(module).get("__all__") or dir(module):
+            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            constructor = inspect.isclass(value) and (inspect.isfunction(value.__init__) or issubclass(value, tuple))
+            described = inspect.isroutine(value) or (constructor and not issubclass(value, enum.Enum))
+            yield name, parameters(value) if described else None
+            if inspect.isclass(value):
+                yield from _members(name, value)
+    yield from _members("handle", type(kernelcat.get_kernel("attention.merge_states")))
+
+
+def _catalog():
+    for spec in kernelcat.list_kernels():
+        yield f"op {spec.op}", parameters(kernelcat.get_kernel(spec.op).op.reference)
+        yield f"op {spec.op} has the spec {spec.label}", None
+
+
+def _command_line():
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        arguments = [p for p in command.params if p.param_type_name == "argument"]
+        required = [f"*{p.opts[0]}" for p in command.params if p.required and p not in arguments]
+        yield f"$ kernelcat {name}", [f"/{p.name}{'' if p.required else '=None'}" for p in arguments] + required
+        for p in command.params:
+            for flag in () if p in arguments else (*p.opts, *p.secondary_opts):
+                yield f"$ kernelcat {name} {flag}{'' if p.is_flag else ' VALUE'}", None
+                if p.multiple:
+                    yield f"$ kernelcat {name} {flag} repeats", None
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        cli.main(["list", "merge_states", "--json"])
+    yield from ((f"$ kernelcat list --json has {key}", None) for key in json.loads(printed.getvalue())[0])
+
+
+def current():
+    """By name: a list of parameters, or None for what only has to exist."""
+    return dict(sorted({**dict(_python()), **dict(_catalog()), **dict(_command_line())}.items()))
+
+
+def _parsed(words):
+    return [re.fullmatch(r"([/*.]*)([^=]+)(=.*)?", word).groups() for word in words]
+
+
+def _broken_calls(old, new):
+    old, new = _parsed(old), _parsed(new)
+    kept = set()
+    for place, (mark, name, default) in enumerate(old):
+        if mark in ("...", "**"):
+            matches = [p for p in new if p[0] == mark]
+        elif mark == "*":
+            matches = [p for p in new if p[0] in ("", "*") and p[1] == name]
+        else:
+            matches = [p for p in new[place : place + 1] if p[:2] == ("", name) or (mark == "/" and p[0] in ("", "/"))]
+        kept.update(matches)
+        if not matches:
+            yield f"{name} is gone, renamed or moved"
+        elif default and matches[0][2] != default:
+            yield f"the default of {name} has changed"
+    yield from (f"{p[1]} is new and required" for p in new if p not in kept and not p[2] and p[0] not in ("...", "**"))
+
+
+def breaks(old, new):
+    """Why programs written against `old` could fail on `new`."""
+    found = [f"{name} is gone" for name in old if name not in new]
+    for name in old:
+        if old[name] is not None and name in new:
+            found += (f"{name}: {fault}" for fault in _broken_calls(old[name], new[name] or []))
+    return found
+
+
+def recorded():
+    return json.loads(SNAPSHOT.read_text())["api"]
+
+
+if __name__ == "__main__":
+    api = current()
+    if SNAPSHOT.exists() and (faults := breaks(recorded(), api)):
+        sys.exit("\n".join(faults))
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in api.items())
+    SNAPSHOT.write_text(f'{{"version": 1, "api": {{\n{lines}\n}}}}\n')
