@@ -6,7 +6,7 @@ import torch
 
 from kernelcat import list_kernels
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.offline import compiling_for
+from kernelcat.kernels.triton.offline import requesting, standing_in
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.registry.device import Device
 from tests.fit import compiled_kernels
@@ -19,8 +19,8 @@ def spec_of(op, name="portable"):
 
 def assert_one_call_compiles_all(spec, op, changes, **fixed):
     device = Device.named("90")
-    with compiling_for(Gpu(90, device.shared_bytes, device.sm_count)) as kernels:
-        counts = []
+    kernels, counts = set(), []
+    with standing_in(Gpu(90, device.shared_bytes, device.sm_count)), requesting(lambda asked: kernels.add(asked.key)):
         for change in changes:
             call = case(op, device="meta", **fixed, **change)
             call |= {name: call[name].long() for name in ("kv_indices",) if name in call}
