@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kernelcat.layers.dynamic import Length
+from kernelcat.layers.step_inputs import integers, on_device
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,23 +38,19 @@ class PagedStep:
     cache_capacity: int = 0
     sink_tokens: int = 0
 
-    def accept_moves(self, accepted: Tensor) -> tuple[Tensor, Tensor]:
+    def accept_moves(self, accepted: Tensor | Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """The sources and destinations with which `move_paged_kv` puts accepted drafts straight after each prefix.
 
         Row b of `accepted` lists request b's new tokens that stay, by their index among them, root first, and then -1.
         """
-        if (
-            accepted.dim() != 2
-            or len(accepted) > len(self.seq_lens)
-            or accepted.dtype not in (torch.int32, torch.int64)
-        ):
-            expected = f"integers of shape [at most {len(self.seq_lens)} requests, any]"
-            raise ValueError(f"accepted: expected {expected}, got {accepted.dtype} {list(accepted.shape)}")
-        starts, ends = self.cu_seqlens_q[: len(accepted), None], self.cu_seqlens_q[1 : len(accepted) + 1, None]
-        tokens = starts + torch.stack(
-            torch.broadcast_tensors(accepted, torch.arange(accepted.shape[1], device=starts.device))
-        )
-        live = (accepted >= 0) & (tokens < ends).all(0)
+        accepted = integers("accepted", accepted)
+        if accepted.dim() != 2 or len(accepted) > len(self.seq_lens):
+            raise ValueError(f"accepted: expected at most {len(self.seq_lens)} rows, got shape {list(accepted.shape)}")
+        accepted = on_device(accepted, self.slots.device)
+        edges = self.cu_seqlens_q[: len(accepted) + 1, None]
+        in_order = torch.arange(accepted.shape[1], device=accepted.device).expand_as(accepted)
+        tokens = edges[:-1] + torch.stack([accepted, in_order])
+        live = (accepted >= 0) & (tokens < edges[1:]).all(0)
         if accepted.is_cpu and not torch.equal(live, accepted >= 0):
             raise ValueError(f"accepted: expected indices of each request's new tokens, got {accepted.tolist()}")
         slots = torch.nn.functional.pad(self.slots, (0, 1), value=-1)

@@ -20,12 +20,14 @@ def bounded(name: str, value: int | None, least: int, most: int = 2**31 - 1, def
 
 
 def integers(name: str, values: Any, *shapes: tuple[int, ...]) -> Tensor:
-    """`values` as a tensor of one of these shapes, wherever it lies."""
+    """`values` as a tensor, wherever it lies, of one of `shapes` if any are given."""
     if not isinstance(values, Tensor):
         values = torch.tensor(values, dtype=None if len(values) else torch.int64, device="cpu")
-    if values.shape not in shapes or values.dtype not in (torch.int32, torch.int64):
+    if values.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name}: expected int32 or int64, got {values.dtype}")
+    if shapes and values.shape not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
-        raise ValueError(f"{name}: expected integers of shape {wanted}, got {values.dtype} {list(values.shape)}")
+        raise ValueError(f"{name}: expected shape {wanted}, got {list(values.shape)}")
     return values
 
 

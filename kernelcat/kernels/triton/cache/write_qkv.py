@@ -123,6 +123,7 @@ def write_paged_kv(
     page_size, kv_heads = k_cache.shape[1:3] if kv_layout == "NHD" else k_cache.shape[2:0:-1]
     k_dim = k_cache.shape[3] * (1 if k_block_scales is None else 2)
     v_dim = 0 if v_cache is None else v_cache.shape[3] * (1 if v_block_scales is None else 2)
+    views: tuple[Any, ...]
     if k is None:
         assert qkv is not None
         heads, q_dim, dtype = (qkv.shape[1] - kv_heads * v_dim) // k_dim - kv_heads, k_dim, qkv.dtype
