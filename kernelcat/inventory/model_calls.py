@@ -161,14 +161,14 @@ class Batch:
         yield call | (dict.fromkeys(("v_cache", "v_block_scales")) if m.shared_kv else {})
 
     def attention(self, names: Set[str]) -> Iterator[Call]:
-        """A packed batch and a padded one. Their keys are fresh, so the cache's scales do not apply."""
+        """A packed batch, and a padded one with and without its ranges. The cache's scales do not apply."""
         heads_first = self.model.options.get("layout") == "HND"
         padded = names - {"k", "v", "k_scale", "v_scale"}
         packed = padded - {"q_ranges", "kv_ranges"}
         offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), self._steps(_REQUESTS + 1, self.new))
         for rows, extra in (
             ((self.tokens,), {**offsets, "max_seqlen_q": self.new, **self._options(packed)}),
-            ((_REQUESTS, self.new), self._options(padded, _REQUESTS, self.new)),
+            *(((_REQUESTS, self.new), self._options(form, _REQUESTS, self.new)) for form in (packed, padded)),
         ):
             yield dict(zip("qkv", self._fresh(*rows, heads_first=heads_first), strict=False)) | extra
 
