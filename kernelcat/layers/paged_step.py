@@ -54,5 +54,5 @@ class PagedStep:
         if accepted.is_cpu and not torch.equal(live, accepted >= 0):
             raise ValueError(f"accepted: expected indices of each request's new tokens, got {accepted.tolist()}")
         slots = torch.nn.functional.pad(self.slots, (0, 1), value=-1)
-        sources, destinations = slots[tokens.where(live, -1).flatten(1)]
-        return sources, destinations
+        sources, destinations = tokens.where(live, -1).flatten(1)
+        return slots[sources], slots[destinations]

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.layers.paged_server import Server
+from tests.layers.paged_server import MOVE, WRITE, Server
 from tests.support import DEVICE
 
 ROWS, TOKENS = 6, 96
@@ -109,3 +109,29 @@ def test_one_compilation_serves_every_step(dynamic):
             server.check(out, histories[row])
         assert type(step.max_seqlen_q) is int
     assert len(graphs) == 1
+
+
+@pytest.mark.gpu
+def test_other_sizes_compile_no_kernel_and_wait_for_nothing(monkeypatch):
+    server, compiled = Server(16, 16, 64, max_tokens=512), []
+    for row in range(16):
+        server.reserve(row, 64)
+    qkv = server.tokens(512)
+
+    def steps(requests, prefix, count):
+        batch = list(range(requests)), [prefix] * requests
+        server.batch.decode(*batch)
+        server.batch.extend(*batch, [count] * requests)
+        step = server.batch.verify(*batch, count, list(range(-1, count - 1)))
+        WRITE(qkv[: requests * count], *server.caches, step.slots, positions=step.positions, cos_sin=server.cos_sin)
+        MOVE(*server.caches, *step.accept_moves([[count - 1]] * requests))
+
+    steps(2, 5, 3)
+    monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for sizes in ((1, 0, 1), (3, 16, 17), (16, 31, 32)):
+            steps(*sizes)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
