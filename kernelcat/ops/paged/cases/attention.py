@@ -14,7 +14,7 @@ from kernelcat.ops.attention.cases.parts import LLAMA
 from kernelcat.ops.cases import Cases, Inputs
 from kernelcat.ops.paged.attention import attention
 from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
-from kernelcat.ops.paged.cases.options import FEATURE_TESTS, FORMAT_TESTS
+from kernelcat.ops.paged.cases.options import ONE_OPTION
 
 MIXED = ((90, 21), (20, 0), (5, 5), (0, 1), (40, 4))
 """(keys, queries) of each request."""
@@ -89,12 +89,11 @@ CASES = Cases(
         "packed": {"spare_rows": 3, "uses": ("out",)},
         "single": {"form": "single", "layout": "HND"},
         "padded": {"form": "padded", "spare_rows": 2, "return_lse": True},
-        "padded_heads_first": {"form": "padded", "layout": "HND", "uses": ("out",), "return_lse": True},
+        "padded_heads_first": {"kv_heads": 1, "form": "padded", "layout": "HND", "uses": ("out",), "return_lse": True},
         "no_requests": {"requests": ()},
         "tower_72": {**_TOWER, "heads": 2, "kv_heads": 2, "head_dim": 72, "form": "padded", "requests": [(49, 49)] * 2},
         "tower_80": {**_TOWER, "heads": 2, "kv_heads": 2, "head_dim": 80, "requests": ((70, 70), (16, 16))},
-        **FEATURE_TESTS,
-        **FORMAT_TESTS,
+        **ONE_OPTION,
         **pairs.cases(pairs.SHARED, 14, _TURNS),
     },
     benchmarks={

@@ -146,7 +146,7 @@ def option_tensors(make: Inputs, names: Collection[str], batch: Batch, call: dic
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
-FEATURE_TESTS: dict[str, dict[str, Any]] = {
+_FEATURES: dict[str, dict[str, Any]] = {
     "not_causal": {"causal": False},
     "window": {"window_left": 20},
     "chunk": {"chunk_size": 24},
@@ -167,11 +167,15 @@ FEATURE_TESTS: dict[str, dict[str, Any]] = {
     },
 }
 
-FORMAT_TESTS: dict[str, dict[str, Any]] = {
-    "int8_cache": {"kv_dtype": torch.int8, "uses": ("head_scales",)},
+_FORMATS: dict[str, dict[str, Any]] = {
+    "int8_cache": {"kv_dtype": torch.int8, "kv_heads": 2, "uses": ("head_scales",)},
     "e4m3_cache": {"kv_dtype": E4M3, "k_scale": 0.7, "v_scale": 1.3},
     "e5m2_cache": {"kv_dtype": E5M2, "dtype": torch.float16, "uses": ("tensor_scales",)},
     "nvfp4_cache": {"kv_dtype": NVFP4, "k_scale": 0.7, "v_scale": 1.3},
     "fp8_queries": {"dtype": E4M3, "q_scale": 0.8, "k_scale": 0.7, "v_scale": 1.3},
     "float32": {"dtype": torch.float32, "head_dim": 48},
 }
+
+SMALL: dict[str, Any] = {"requests": ((50, 21), (9, 0), (30, 1)), "kv_heads": 1}
+ONE_OPTION = {name: SMALL | parameters for name, parameters in (_FEATURES | _FORMATS).items()}
+"""Each option alone, on little work. The covering cases have them on mixed batches."""

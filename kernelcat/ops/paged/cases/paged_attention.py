@@ -14,7 +14,7 @@ from kernelcat.ops.attention.cases.parts import LLAMA, MLA
 from kernelcat.ops.cases import Cases, Inputs
 from kernelcat.ops.paged.addressing import cyclic_slots, least_capacity, live_places
 from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
-from kernelcat.ops.paged.cases.options import E4M3, FEATURE_TESTS, FORMAT_TESTS
+from kernelcat.ops.paged.cases.options import E4M3, ONE_OPTION, SMALL
 from kernelcat.ops.paged.paged_attention import paged_attention
 
 Requests = Sequence[tuple[int, int]]
@@ -110,7 +110,7 @@ def build(
     return call | options.option_tensors(make, uses, batch, call)
 
 
-_DECODE = {"requests": ((300, 1), (9, 0), (17, 1), (0, 1), (64, 1)), "heads": 8, "head_dim": 128, "spare_rows": 1}
+_DECODE = {"requests": ((300, 1), (9, 0), (17, 1), (0, 1), (64, 1)), "kv_heads": 1, "head_dim": 128, "spare_rows": 1}
 _TURNS = [
     {"kv_layout": layout, "page": page}
     for layouts in (("NHD", "HND"), ("HND", "NHD"))
@@ -124,7 +124,7 @@ CASES = Cases(
     build,
     tests={
         "ragged": {"spare_rows": 3, "uses": ("out",)},
-        "decode": _DECODE,
+        "decode": {**_DECODE, "heads": 8, "kv_heads": 2},
         "decode_sinks": {**_DECODE, "window_left": 100, "kv_layout": "HND", "uses": ("sinks",)},
         "decode_capped": {**_DECODE, "window_left": 16, "logit_cap": 1.5, "return_lse": True},
         "decode_e4m3": {**_DECODE, "kv_dtype": E4M3, "uses": ("tensor_scales",)},
@@ -132,10 +132,9 @@ CASES = Cases(
         "no_requests": {"requests": ()},
         "heads_first": {"kv_layout": "HND", "page": 5},
         "mla": {**MLA, "heads": 4, "requests": ((70, 1), (9, 3))},
-        **{name: {**parameters, "whole": name in ("window", "chunk")} for name, parameters in FEATURE_TESTS.items()},
-        "cyclic": {"window_left": 20, "sink_tokens": 3, "cyclic": True, "whole": True},
-        "cache_indirection": {"beams": True, "whole": True},
-        **FORMAT_TESTS,
+        **{name: {**parameters, "whole": name in ("window", "chunk")} for name, parameters in ONE_OPTION.items()},
+        "cyclic": {**SMALL, "window_left": 20, "sink_tokens": 3, "cyclic": True, "whole": True},
+        "cache_indirection": {**SMALL, "beams": True, "whole": True},
         **pairs.cases(pairs.PAGED, 12, _TURNS),
     },
     benchmarks={
