@@ -13,11 +13,11 @@ _HONOURED = """
 """
 # A model hands on every keyword that none of its parts took. These are options and inputs of other parts.
 _FOR_OTHERS = """
-    always_partition cache_position deepstack_visual_embeds deterministic grid_thw inputs_embeds
+    always_partition cache_params cache_position deepstack_visual_embeds deterministic grid_thw inputs_embeds
     interpolate_pos_encoding labels logits_indices logits_processor_args logits_to_keep merge_sizes mm_token_type_ids
     next_sequence_length num_items_in_batch output_attentions output_hidden_states
     output_hidden_states_before_downsampling output_router_logits padding_cache past_key_values patch_attention_mask
-    position_ids return_dict second_per_grid_ts seq_idx shared_kv_states shift_labels spatial_shapes
+    position_embeddings position_ids return_dict second_per_grid_ts seq_idx shared_kv_states shift_labels spatial_shapes
     tie_last_hidden_states token_type_ids use_cache use_streaming
 """
 _INPUTS_OF_OTHERS = ("audio_", "decoder_", "encoder_", "image_", "input_", "pixel_", "video_", "vision_", "visual_")
