@@ -1,11 +1,30 @@
 """The parts of an engine or a model that sit above the ops. They reach kernels through `get_kernel` alone."""
 
+from kernelcat.layers.attention.call import AttentionCall
+from kernelcat.layers.attention.configs import attention_layers
+from kernelcat.layers.attention.latent import LatentAttention
+from kernelcat.layers.attention.parts import KVCache, QKNorm, Rope
+from kernelcat.layers.attention.standard import Attention
 from kernelcat.layers.huggingface import register_transformers
 from kernelcat.layers.paged_batch import PagedBatch
 from kernelcat.layers.paged_step import PagedStep
+from kernelcat.layers.parallel.helix import Helix
+from kernelcat.layers.parallel.scheme import DataParallel, TensorParallel
+from kernelcat.layers.parallel.ulysses import Ulysses
 
 __all__ = [
+    "Attention",
+    "AttentionCall",
+    "DataParallel",
+    "Helix",
+    "KVCache",
+    "LatentAttention",
     "PagedBatch",
     "PagedStep",
+    "QKNorm",
+    "Rope",
+    "TensorParallel",
+    "Ulysses",
+    "attention_layers",
     "register_transformers",
 ]

@@ -1,0 +1,213 @@
+"""The forward pass that `Attention` and `LatentAttention` share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat import get_kernel
+from kernelcat.layers.attention.call import AttentionCall
+from kernelcat.layers.attention.parts import KVCache, Rope, storage
+from kernelcat.layers.attention.projections import Projections
+from kernelcat.layers.attention.steps import cacheless_step, per_token, with_step_options
+from kernelcat.layers.attention.weights import Checkpoint, Part, features
+from kernelcat.layers.options import for_heads
+from kernelcat.layers.paged_step import PagedStep
+from kernelcat.layers.parallel.scheme import Scheme
+
+Hook = Callable[[AttentionCall], Any]
+
+_write = get_kernel("attention.write_paged_kv")
+
+
+def check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and (not isinstance(size, int) or isinstance(size, bool) or size < 1):
+            raise ValueError(f"{name}: expected a positive integer, got {size!r}")
+
+
+class Layer(Projections):
+    """A subclass adds its input projections, and says how they lead to the attention step.
+
+    Attributes:
+        heads: the query heads that this rank's input projections compute.
+        output_heads: those that its `o_proj` reads.
+    """
+
+    _cache_shapes: list[tuple[int, int]]  # heads and width of this rank's keys, then of its values if they are apart
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        dims: tuple[int, int],
+        *,
+        out_bias: bool,
+        q_scaling: float,
+        rope: Rope | None,
+        hook: Hook | None,
+        parallel: Scheme | None,
+        factory: Mapping[str, Any],
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(factory)
+        if not 0 < q_scaling < math.inf:
+            raise ValueError(f"q_scaling: expected a positive number, got {q_scaling}")
+        self.hidden_size, self.num_heads, self.rope, self.hook = hidden_size, num_heads, rope, hook
+        self.parallel = scheme = parallel or Scheme()
+        self.heads, self.output_heads = scheme._projected.of(num_heads), scheme._output.of(num_heads)
+        self._attended = scheme._attended.of(num_heads)
+
+        # One rank adds the bias, so that the ranks' results simply add up.
+        columns = features(self.output_heads, dims[1])
+        part = Part("o_proj", (hidden_size, num_heads * dims[1]), range(hidden_size), columns, out_bias)
+        self._add_projection("o_proj", [part], bias=out_bias and scheme._output.rank == 0)
+
+        self._learns_sinks = options.get("sinks") is True
+        if isinstance(options.get("sinks"), bool):
+            options = {**options, "sinks": torch.zeros(num_heads) if self._learns_sinks else None}
+        own = for_heads(options, self._attended, num_heads)
+        scheme._admit(own)
+        self._tensor_options = [name for name, value in own.items() if isinstance(value, Tensor)]
+        for name in self._tensor_options:
+            self.register_buffer(name, own.pop(name).detach().to(self._like.device, copy=True))
+        self._options = {**own, "sm_scale": 1 / (math.sqrt(dims[0]) * q_scaling)}
+        self.to(self._like.device)
+
+    def new_cache(self, pages: int, page_size: int, dtype: torch.dtype | None = None, **form: Any) -> KVCache:
+        """This rank's share of an unwritten cache. `dtype` may be int8, fp8, or uint8 for NVFP4.
+
+        `page_size` is that of the `PagedBatch`, and `form` may hold `KVCache`'s `kv_layout`, `k_scale` and `v_scale`.
+        """
+        if page_size < 1 or page_size % (ranks := self.parallel._keys.size):
+            raise ValueError(f"page_size: expected a positive multiple of {self.parallel._keys.size}, got {page_size}")
+        tensors: dict[str, Any] = {}
+        for name, (heads, dim) in zip("kv", self._cache_shapes, strict=False):
+            page = (heads, page_size // ranks) if form.get("kv_layout") == "HND" else (page_size // ranks, heads)
+            stored = storage((pages, *page, dim), dtype or self._like.dtype, self._like.device)
+            tensors[name], tensors[f"{name}_block_scales"] = stored
+        return KVCache(**tensors, **form)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        step: PagedStep | None = None,
+        cache: KVCache | None = None,
+        *,
+        positions: Tensor | None = None,
+        position_deltas: Tensor | None = None,
+        adapters: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        max_seqlen: int | None = None,
+        token_counts: Sequence[int] | None = None,
+        reduce: bool = True,
+        **options: Any,
+    ) -> Tensor:
+        """Store the keys and values of the packed tokens `hidden [T, hidden_size]` in `cache`, attend, and project.
+
+        Without a step and a cache, the tokens attend to each other: as one request, or as those that `cu_seqlens` and
+        `max_seqlen` describe.
+
+        Args:
+            positions: `[T]`, or `[3, T]` for multimodal RoPE, in place of the step's. Only RoPE sees them.
+            position_deltas: `[requests]`, added to each request's RoPE positions, as decoding after an image needs.
+            adapters: `[requests]`, each request's LoRA slot, or -1 for none.
+            token_counts: how many tokens each rank passes, where a scheme divides them; by default an even split.
+            reduce: if False, return this rank's term of a sum over the ranks, and leave the sum to the caller.
+            options: masks and biases for this call, which override the layer's. They describe all of its heads.
+        """
+        scheme = self.parallel
+        if hidden.dim() != 2 or hidden.shape[1] != self.hidden_size:
+            raise ValueError(f"hidden: expected shape [tokens, {self.hidden_size}], got {list(hidden.shape)}")
+        self._check_cache(step, cache, cu_seqlens is not None or max_seqlen is not None)
+        counts = scheme._counts(None if step is None else step.slots.shape[0], token_counts)
+        tokens = hidden.shape[0] if counts is None else sum(counts)
+        step = step or cacheless_step(tokens, cu_seqlens, max_seqlen, hidden.device)
+        if step.slots.shape[0] != tokens:
+            raise ValueError(f"hidden: expected the step's {step.slots.shape[0]} tokens, got {tokens}")
+        fixed = {**self._options, **{name: getattr(self, name) for name in self._tensor_options}}
+        options = scheme._admit(with_step_options(fixed | for_heads(options, self._attended, self.num_heads), step))
+        rope = self._rope_arguments(step, positions, position_deltas)
+        if adapters is not None:
+            adapters = scheme._projected_rows(per_token("adapters", self._checked(adapters), step, -1), counts)
+
+        with torch.no_grad():
+            hidden = scheme._enter(hidden, counts)
+            qkv, gate = self._project_inputs(hidden, adapters)
+            qkv = scheme._to_attended(qkv, counts)
+            alone = gate is None and adapters is None and self.hook is None and not scheme._exchanges
+            out, block_scales = self._attend(hidden, qkv, step, cache, rope, options, may_quantize=alone)
+            out = scheme._to_output(out, counts)
+            if gate is not None:
+                out = out * gate.narrow(1, self.output_heads.start - self.heads.start, len(self.output_heads)).sigmoid()
+            partial = self._project_output(out, block_scales, adapters)
+            return scheme._reduce(partial, counts) if reduce else partial
+
+    def _check_cache(self, step: PagedStep | None, cache: KVCache | None, packed: bool) -> None:
+        ranks = self.parallel._keys.size
+        if step is None and cache is None:
+            if ranks > 1:
+                raise ValueError("step and cache: expected both under Helix, which shards a cache")
+        elif step is None or cache is None or packed:
+            raise ValueError("step and cache: expected both, or else neither and perhaps cu_seqlens and max_seqlen")
+        elif cache._page_size() * ranks != step.page_size:
+            expected = f"the step's pages of {step.page_size} tokens, shared by {ranks} rank(s)"
+            raise ValueError(f"cache: expected {expected}, got pages of {cache._page_size()}")
+
+    def _rope_arguments(self, step: PagedStep, positions: Tensor | None, deltas: Tensor | None) -> dict[str, Any]:
+        if self.rope is None:
+            if positions is not None or deltas is not None:
+                raise ValueError("positions and position_deltas: expected None, since the layer has no RoPE")
+            return {}
+        positions = step.positions if positions is None else positions
+        if deltas is not None:
+            positions = positions + per_token("position_deltas", deltas, step, 0)
+        return self.rope._arguments(positions)
+
+    def _store(
+        self, q: Tensor | None, kv: Sequence[Tensor], step: PagedStep, cache: KVCache | None, **steps: Any
+    ) -> tuple[Tensor, list[Any]]:
+        """Normalise and rotate. Return the queries, and the keys and values: the cache's pages, or new tensors."""
+        if cache is not None:
+            stored, slots, steps = [cache.k, cache.v], self.parallel._own_slots(step.slots), steps | cache._format()
+            pages = stored
+        else:
+            stored, slots = [x.new_empty(x.shape) for x in kv], torch.arange(kv[0].shape[0], device=kv[0].device)
+            pages = [*(x[:, None] for x in stored if x is not None), None]
+        return _write(q, pages[0], pages[1], slots, **dict(zip("kv", kv, strict=False)), **steps), stored
+
+    def _run(self, call: AttentionCall) -> Any:
+        if self.hook is None:
+            return call.run()
+        result = self.hook(call)
+        with_lse = call.options.get("return_lse", False)
+        if not isinstance(result, tuple if with_lse else Tensor):
+            expected = "the output and the LSE" if with_lse else "a tensor"
+            raise TypeError(f"hook: expected it to return {expected}, as call.run() does")
+        return result
+
+    def _plan(self, checkpoint: Checkpoint) -> None:
+        super()._plan(checkpoint)
+        if self._learns_sinks:
+            checkpoint.plan(self.get_buffer("sinks"), checkpoint.read("sinks", [self.num_heads], self._attended))
+
+    def _project_inputs(self, hidden: Tensor, adapters: Tensor | None) -> tuple[Sequence[Tensor], Tensor | None]:
+        """The queries and what the cache is made of, each `[T, heads, dim]`, and the gate or None."""
+        raise NotImplementedError
+
+    def _attend(
+        self,
+        hidden: Tensor,
+        qkv: Sequence[Tensor],
+        step: PagedStep,
+        cache: KVCache | None,
+        rope: dict[str, Any],
+        options: dict[str, Any],
+        may_quantize: bool,
+    ) -> tuple[Any, Tensor | None]:
+        """The attention op's result, and its block scales if it was asked for NVFP4."""
+        raise NotImplementedError

@@ -1,0 +1,50 @@
+"""What a layer reads from a step, and the step of a call without a cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.layers.paged_step import PagedStep
+
+
+def cacheless_step(tokens: int, cu_seqlens: Tensor | None, max_seqlen: int | None, device: torch.device) -> PagedStep:
+    """Requests that have only their new tokens: one, or those that `cu_seqlens` packs."""
+    if (cu_seqlens is None) != (max_seqlen is None):
+        raise ValueError("cu_seqlens and max_seqlen: expected both or neither")
+    token = torch.arange(tokens, dtype=torch.int32, device=device)
+    if cu_seqlens is None or max_seqlen is None:
+        cu_seqlens, max_seqlen = torch.arange(2, dtype=torch.int32, device=device) * tokens, tokens
+    live = token < cu_seqlens[-1]
+    requests = (torch.searchsorted(cu_seqlens, token, right=True) - 1) * live
+    return PagedStep(
+        block_tables=token.new_empty(cu_seqlens.shape[0] - 1, 0),
+        cu_seqlens_q=cu_seqlens,
+        seq_lens=cu_seqlens.diff(),
+        max_seqlen_q=max_seqlen,
+        positions=(token - cu_seqlens[requests]) * live,
+        slots=torch.where(live, token, -1),
+        requests=requests,
+        page_size=1,
+    )
+
+
+def per_token(name: str, values: Tensor, step: PagedStep, padding: int) -> Tensor:
+    """Give each token its request's entry of `values`."""
+    if values.shape != step.seq_lens.shape or values.dtype not in (torch.int32, torch.int64):
+        expected = f"an integer for each of the step's {step.seq_lens.shape[0]} requests, padding included"
+        raise ValueError(f"{name}: expected {expected}, got {values.dtype} {list(values.shape)}")
+    return torch.where(step.slots >= 0, values[step.requests], padding)
+
+
+def with_step_options(options: dict[str, Any], step: PagedStep) -> dict[str, Any]:
+    """`options`, and the keywords of `paged_attention` that describe a draft tree or a cyclic cache."""
+    tree = {"position_offsets": step.position_offsets, "tree_mask": step.tree_mask}
+    options = {**options, **{name: value for name, value in tree.items() if value is not None}}
+    if step.cache_capacity:
+        if (kept := options.get("sink_tokens", 0)) != step.sink_tokens:
+            raise ValueError(f"sink_tokens: expected the {step.sink_tokens} that the step's cache keeps, got {kept}")
+        options["cache_capacity"] = step.cache_capacity
+    return options

@@ -1,0 +1,104 @@
+"""Cutting a rank's share out of Hugging Face weights and PEFT adapters. Nothing is written unless all of it fits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from kernelcat.layers.attention.lora import AdapterSlots
+
+# Old checkpoints carry RoPE's frequencies, which follow from the config.
+_DERIVED = ("rotary_emb.inv_freq",)
+
+
+@dataclass(frozen=True)
+class Part:
+    """The `rows` and `columns` that a projection takes from the checkpoint's linear layer `name`, of `shape`."""
+
+    name: str
+    shape: tuple[int, int]
+    rows: range
+    columns: range
+    bias: bool = False
+
+    @classmethod
+    def of(cls, name: str, outputs: int, inputs: int, rows: range | None = None, bias: bool = False) -> Part:
+        return cls(name, (outputs, inputs), rows or range(outputs), range(inputs), bias)
+
+
+def features(heads: range, dim: int) -> range:
+    return range(heads.start * dim, heads.stop * dim)
+
+
+class Checkpoint:
+    """The weights under `prefix`, and the copies that are planned from them."""
+
+    def __init__(self, weights: Mapping[str, Tensor], prefix: str) -> None:
+        self._prefix = prefix if not prefix or prefix.endswith(".") else f"{prefix}."
+        self._weights = weights
+        self.names = {name.removeprefix(self._prefix) for name in weights if name.startswith(self._prefix)}
+        self._unread = self.names - set(_DERIVED)
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def read(self, name: str, shape: Sequence[int | None], *spans: range) -> Tensor:
+        """The `spans` of a tensor's leading axes. A None in `shape` stands for any size."""
+        if name not in self.names:
+            raise ValueError(f"weights: {self._prefix + name!r} is missing")
+        tensor = self._weights[self._prefix + name]
+        if tensor.dim() != len(shape) or any(n not in (None, got) for n, got in zip(shape, tensor.shape, strict=True)):
+            raise ValueError(f"weights: {self._prefix + name}: expected shape {list(shape)}, got {list(tensor.shape)}")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ValueError(f"weights: {self._prefix + name}: expected unquantised values, got {tensor.dtype}")
+        self._unread.discard(name)
+        return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+
+    def plan(self, target: Tensor, values: Tensor) -> None:
+        self._copies.append((target, values))
+
+    def plan_projection(self, module: nn.Module, parts: Sequence[Part]) -> None:
+        """A projection that the user has replaced loads its own weights."""
+        if type(module) is not nn.Linear:
+            return
+        for part, rows in _placed(parts):
+            self.plan(module.weight[rows], self.read(f"{part.name}.weight", part.shape, part.rows, part.columns))
+            if part.bias:
+                bias = self.read(f"{part.name}.bias", part.shape[:1], part.rows)
+                if module.bias is not None:
+                    self.plan(module.bias[rows], bias)
+            elif module.bias is not None:
+                self.plan(module.bias[rows], torch.zeros(()))
+
+    def plan_adapter(self, slots: AdapterSlots, slot: int, parts: Sequence[Part], scaling: float) -> None:
+        """Each part has an equal run of the slot's ranks, and is the only one to write its rows."""
+        down, up, room = slots.down[slot], slots.up[slot], slots.down.shape[1] // len(parts)
+        self.plan(down, torch.zeros(()))
+        self.plan(up, torch.zeros(()))
+        for index, (part, rows) in enumerate(_placed(parts)):
+            first, second = f"{part.name}.lora_A.weight", f"{part.name}.lora_B.weight"
+            if first in self.names or second in self.names:
+                a = self.read(first, (None, part.shape[1]))[:, part.columns.start : part.columns.stop]
+                if len(a) > room:
+                    raise ValueError(
+                        f"weights: {self._prefix + first}: expected a rank of at most {room}, got {len(a)}"
+                    )
+                ranks = slice(index * room, index * room + len(a))
+                self.plan(down[ranks], a)
+                self.plan(up[ranks, rows], self.read(second, (part.shape[0], len(a)), part.rows).T.double() * scaling)
+
+    @torch.no_grad()
+    def commit(self) -> None:
+        if self._unread:
+            unread = ", ".join(self._prefix + name for name in sorted(self._unread)[:8])
+            raise ValueError(f"weights: the layer has no place for {unread}")
+        for target, values in self._copies:
+            target.copy_(values)
+
+
+def _placed(parts: Iterable[Part]) -> Iterable[tuple[Part, slice]]:
+    """Each part with its rows in the fused projection."""
+    start = 0
+    for part in parts:
+        yield part, slice(start, start := start + len(part.rows))

@@ -1,0 +1,1 @@
+"""How an attention layer is spread over the ranks of `torch.distributed`."""

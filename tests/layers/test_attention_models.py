@@ -1,0 +1,148 @@
+"""The layers that a config describes, against those of transformers' own model, in prefill and decode."""
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel
+
+from kernelcat.layers import attention_layers
+from tests.layers.serving import (
+    DEVICE,
+    DIM,
+    DTYPE,
+    HEADS,
+    HIDDEN,
+    KV_HEADS,
+    LATENT,
+    LENGTHS,
+    ON,
+    SCHEDULE,
+    assert_same,
+    serve,
+)
+
+SIZES = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": DIM}
+SIZES |= {"num_hidden_layers": 2, "intermediate_size": 16, "vocab_size": 32, "max_position_embeddings": 64}
+SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 16}
+SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {"layer_types": ["full_attention", "linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+DEEPSEEK = LATENT | {"num_key_value_heads": HEADS, "head_dim": LATENT["qk_rope_head_dim"], "first_k_dense_replace": 2}
+
+
+def mrope(section, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": section, **more}}
+
+
+QWEN_VL = {"hidden_size": HEADS * DIM, "use_sliding_window": True, **SLIDING, **mrope([4, 6, 6])}
+MODELS = {
+    "llama": ("LlamaConfig", {"attention_bias": True}),
+    "mistral": ("MistralConfig", {"sliding_window": 5}),
+    "mixtral": ("MixtralConfig", {"num_local_experts": 2}),
+    "phi3": ("Phi3Config", {"sliding_window": 5, "partial_rotary_factor": 0.5}),
+    "qwen2": ("Qwen2Config", {"use_sliding_window": True, **SLIDING}),
+    "qwen3": ("Qwen3Config", {"use_sliding_window": True, **SLIDING}),
+    "qwen3_moe": ("Qwen3MoeConfig", {"use_sliding_window": True, "sliding_window": 5, "num_experts": 2, **EXPERTS}),
+    "qwen3_next": ("Qwen3NextConfig", {"num_experts": 2, **EXPERTS, **HYBRID}),
+    "qwen3_5": ("Qwen3_5TextConfig", {**HYBRID, **mrope([2, 1, 1], partial_rotary_factor=0.25)}),
+    "qwen2_vl": ("Qwen2VLTextConfig", QWEN_VL),
+    "qwen2_5_vl": ("Qwen2_5_VLTextConfig", QWEN_VL),
+    "qwen3_vl": ("Qwen3VLTextConfig", mrope([8, 4, 4])),
+    "gpt_oss": ("GptOssConfig", {"num_local_experts": 2, "num_experts_per_tok": 1, "rope_parameters": YARN, **SLIDING}),
+    "gemma2": ("Gemma2Config", {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, **SLIDING}),
+    "gemma3": ("Gemma3TextConfig", {"query_pre_attn_scalar": 20, **SLIDING}),
+    "deepseek_v2": ("DeepseekV2Config", DEEPSEEK | {"q_lora_rank": None}),
+    "deepseek_v3": (
+        "DeepseekV3Config",
+        DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
+    ),
+    "deepseek_v3_plain_query": (
+        "DeepseekV3Config",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    ),
+}
+
+
+def tiny(name):
+    kind, settings = MODELS[name]
+    config = getattr(transformers, kind)(**SIZES | settings)
+    torch.manual_seed(0)
+    model = AutoModel.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.copy_(
+            (torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.5)).to(DTYPE)
+        )
+    return model
+
+
+def observed(model, index, positions=None):
+    """What the model's attention layer is given and gives back, for each request."""
+    inputs, outputs = [], []
+
+    def record(module, args, kwargs, result):
+        inputs.append(kwargs["hidden_states"][0].to(**ON))
+        outputs.append(result[0][0].to(DEVICE))
+
+    handle = model.layers[index].self_attn.register_forward_hook(record, with_kwargs=True)
+    for request, length in enumerate(LENGTHS):
+        places = {} if positions is None else {"position_ids": positions[request][:, None].cpu()}
+        model(inputs_embeds=torch.randn(1, length, model.config.hidden_size), use_cache=False, **places)
+    handle.remove()
+    return inputs, outputs
+
+
+def loaded(model):
+    layers = attention_layers(model.config, **ON)
+    for index, layer in layers.items():
+        layer.load_weights(model.state_dict(), f"layers.{index}.self_attn")
+    return layers
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_layer_matches_with_and_without_a_cache(name):
+    model = tiny(name)
+    layers = loaded(model)
+    assert list(layers) == [index for index, layer in enumerate(model.layers) if hasattr(layer, "self_attn")]
+    starts = torch.tensor([0, *LENGTHS], device=DEVICE).cumsum(0)
+    for index, layer in layers.items():
+        inputs, outputs = observed(model, index)
+        assert_same(serve(layer, inputs), outputs)
+        assert_same(layer(torch.cat(inputs), cu_seqlens=starts, max_seqlen=max(LENGTHS)), outputs)
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+def test_multimodal_positions_in_prefill_and_an_offset_for_each_request_in_decode(name):
+    model = tiny(name)
+    layer, deltas = loaded(model)[0], torch.tensor([-7, 9, 0], device=DEVICE)
+    positions = [torch.randint(0, 5, (3, length), device=DEVICE) for length in LENGTHS]
+    for places, delta, length in zip(positions, deltas, LENGTHS, strict=True):
+        places[:, -2:] = torch.arange(length - 2, length, device=DEVICE) + delta
+    inputs, outputs = observed(model, 0, positions)
+
+    def call(hidden, step, cache, positions):
+        given = {"position_deltas": deltas} if step.max_seqlen_q == 1 else {"positions": positions}
+        return layer(hidden, step, cache, **given)
+
+    assert SCHEDULE[-2:] == [[1, 1, 1]] * 2
+    assert_same(serve(layer, inputs, call=call, by_token={"positions": positions}), outputs)
+
+
+def test_layers_share_their_rope_tables():
+    config = transformers.Gemma3TextConfig(**SIZES | {"num_hidden_layers": 7})
+    layers = attention_layers(config, range(1, 7))
+    assert list(layers) == [1, 2, 3, 4, 5, 6]
+    assert layers[1].rope is layers[6].rope is not layers[5].rope
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (lambda: transformers.Olmo2Config(**SIZES), "unknown model_type 'olmo2'"),
+        (lambda: transformers.Gemma3TextConfig(**SIZES, use_bidirectional_attention=True), "a causal model"),
+        (lambda: SIZES, "a transformers config object"),
+    ],
+)
+def test_a_config_that_is_not_understood_is_refused(config, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        attention_layers(config())
