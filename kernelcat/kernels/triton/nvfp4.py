@@ -5,9 +5,30 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.fp8 import widen
 
 BLOCK = tl.constexpr(16)
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+# Four bytes become four pairs of fp16, in a third of the instructions that `e2m1` takes. Only the high byte of such an
+# fp16 is set, so `prmt` can look four of them up at once, in a table of the eight sizes.
+_EIGHT_CODES = tl.constexpr("""{
+    .reg .b32 sizes, even, signs, four;
+    and.b32 sizes, $4, 0x77777777;
+    shl.b32 even, $4, 4;
+    prmt.b32 four, 0x3E3C3800, 0x46444240, sizes;
+    prmt.b32 signs, even, $4, 0x5140;
+    lop3.b32 four, four, signs, 0x80808080, 0xF8;
+    prmt.b32 signs, even, $4, 0x7362;
+    prmt.b32 $0, four, 0, 0x1404;
+    prmt.b32 $1, four, 0, 0x3424;
+    shr.u32 sizes, sizes, 16;
+    prmt.b32 four, 0x3E3C3800, 0x46444240, sizes;
+    lop3.b32 four, four, signs, 0x80808080, 0xF8;
+    prmt.b32 $2, four, 0, 0x1404;
+    prmt.b32 $3, four, 0, 0x3424;
+}""")
 
 
 @triton.jit
@@ -21,5 +42,10 @@ def e2m1(code: tl.tensor) -> tl.tensor:
 @triton.jit
 def decode(pairs: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Bytes `[rows, W / 2]` times their block scales `[rows, W / 16]`, in fp16, which holds every such product."""
-    values = tl.reshape(tl.join(e2m1(pairs), e2m1(pairs >> 4)), [scales.shape[0], scales.shape[1], BLOCK])
+    if _INTERPRETED:
+        both = tl.join(e2m1(pairs), e2m1(pairs >> 4))
+    else:
+        words = tl.inline_asm_elementwise(_EIGHT_CODES, "=r,=r,=r,=r,r", [pairs], tl.int32, is_pure=True, pack=4)
+        both = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+    values = tl.reshape(both, [scales.shape[0], scales.shape[1], BLOCK])
     return tl.reshape(values * widen(scales, tl.float16)[:, :, None], [pairs.shape[0], 2 * pairs.shape[1]])

@@ -142,6 +142,10 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
     )
     if a.relative_max_distance:
         options |= _bucket_constants(a.relative_bias.shape[1], int(a.relative_max_distance), not causal)
+    if p.k_scales is not None and p.v_scales is not None:
+        options["scale_alignment"] = math.gcd(
+            8, dims.head_dim // 16, dims.v_dim // 16, *p.k_scales[1:], *p.v_scales[1:]
+        )
     narrow = min(p.chunk or FARTHEST, p.window if causal and p.window is not None else FARTHEST) <= _NARROW
     if p.cos_sin is not None:
         narrow = True

@@ -9,9 +9,19 @@ from kernelcat.kernels.triton import nvfp4
 from kernelcat.kernels.triton.attention.keys import Span, load_pair
 from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys, load_rows, load_split
 from kernelcat.kernels.triton.fp8 import widen
-from kernelcat.kernels.triton.paged.problem import Problem, starts
+from kernelcat.kernels.triton.paged.problem import Problem, View, starts
 from kernelcat.kernels.triton.paged.requests import Request, key_places, query_starts
 from kernelcat.kernels.triton.rope.rotation import rotate
+
+
+@triton.jit
+def _scale_starts(view: View, page: tl.tensor, row: tl.tensor, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A row of block scales is too short for Triton to learn its alignment, without which it is not loaded ahead."""
+    UNIT: tl.constexpr = C.scale_alignment
+    known = View(
+        view.base, view.page_bytes // UNIT * UNIT, view.row_bytes // UNIT * UNIT, view.head_bytes // UNIT * UNIT
+    )
+    return starts(known, page, row, head)
 
 
 @triton.jit
@@ -121,7 +131,7 @@ def read(
     present = j < span.hi if inside is None else inside
     page, row = key_places(p, r, j, inside, C)
     k_rows, v_rows = starts(p.k, page, row, kv_head), starts(p.v, page, row, kv_head)
-    k_scales = None if p.k_scales is None else starts(p.k_scales, page, row, kv_head)
+    k_scales = None if p.k_scales is None else _scale_starts(p.k_scales, page, row, kv_head, C)
     if p.k_scales is None:
         k, k_tail, v = load_pair(k_rows, v_rows, inside, C.shared_kv, C)
     else:
@@ -130,7 +140,7 @@ def read(
         v = (
             k
             if C.shared_kv
-            else _load_nvfp4(v_rows, starts(p.v_scales, page, row, kv_head), inside, 0, C.v_width, C.v_tile)
+            else _load_nvfp4(v_rows, _scale_starts(p.v_scales, page, row, kv_head, C), inside, 0, C.v_width, C.v_tile)
         )
     if p.cos_sin is not None:
         kv_pos, cached = j, r.length - r.tokens
