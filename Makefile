@@ -9,18 +9,18 @@ RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/.ready)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-# The tests of the SGLang example, and the benchmarks, find an unpacked SGLang here.
-SGLANG := build/sglang
-export BENCHMARKS_SGLANG ?= $(wildcard $(CURDIR)/$(SGLANG))
+export BENCHMARKS_SGLANG ?= $(wildcard $(CURDIR)/build/sglang)
+UNPACK := $(RUN) -m pip install --quiet --no-deps --no-compile --only-binary :all:
 
-.PHONY: help setup demo test lint sglang
+.PHONY: help setup demo test lint fetch sanitize
 
 help:
-	@echo "make demo    run a language model on the kernels, and compare it with transformers"
-	@echo "make test    run the tests: on the GPU, or without one in Triton's interpreter"
-	@echo "make lint    run ruff and mypy"
-	@echo "make sglang  fetch SGLang's wheel, so that make test also covers the routing of its ops"
-	@echo "make setup   only set up $(VENV)"
+	@echo "make demo      run a language model on the kernels, and compare it with transformers"
+	@echo "make test      run the tests: on the GPU, or without one in Triton's interpreter"
+	@echo "make lint      run ruff and mypy"
+	@echo "make fetch     unpack SGLang and the newest Triton into build/, so that make test also covers them"
+	@echo "make sanitize  run the kernels on the GPU under NVIDIA's compute-sanitizer"
+	@echo "make setup     only set up $(VENV)"
 
 setup: $(READY)
 
@@ -35,10 +35,15 @@ lint: setup
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-# Only its Python files are used, so any platform's wheel will do.
-sglang: setup
-	test -d $(SGLANG) || $(RUN) -m pip install --quiet --no-deps --no-compile --only-binary :all: \
-		--python-version 3.12 --platform manylinux_2_34_x86_64 --target $(SGLANG) sglang==0.5.20
+# Only SGLang's Python files are used, so any platform's wheel will do.
+fetch: setup
+	test -d build/sglang || $(UNPACK) --python-version 3.12 --platform manylinux_2_34_x86_64 --target build/sglang \
+		sglang==0.5.20
+	test -d build/triton || $(UNPACK) --target build/triton triton==3.9.0
+
+# PyTorch's own kernels, whose names are mangled, are left out.
+sanitize: setup
+	compute-sanitizer --error-exitcode 1 --kernel-name-exclude kns=_Z $(RUN) -m tests.sanitize $(ARGS)
 
 # A CUDA build of PyTorch brings its own Triton. Beside a CPU build, take the oldest that is supported.
 $(VENV)/.ready: pyproject.toml requirements-dev.txt

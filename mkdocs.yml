@@ -27,6 +27,8 @@ nav:
       - evidence.md
       - performance.md
       - cuda.md
+      - plugins.md
+      - sglang.md
   - Ops:
       - attention.md
       - attention-variants.md

@@ -6,6 +6,7 @@ asking the registry. So this replaces the function that each spec points at, whi
 
 from __future__ import annotations
 
+import functools
 import importlib
 import logging
 import sys
@@ -28,7 +29,8 @@ def route(pattern: str | None = None) -> list[str]:
     """Route the ops that both libraries have, or those of them that `pattern` names, and return their names."""
     importlib.import_module("sglang.kernels.ops.attention")  # fills the registry
     registry = importlib.import_module("sglang.kernels.registry").registry
-    ours, routed = {}, []
+    ours: dict[int, Any] = {}
+    routed = []
     for op in dict.fromkeys(spec.op for spec in kernelcat.list_kernels(pattern)):
         for spec in registry.get(op):
             try:
@@ -36,7 +38,10 @@ def route(pattern: str | None = None) -> list[str]:
             except Exception as error:  # its module is for another platform, and the server cannot import it either
                 _logger.warning("Not routing %s, since %s cannot be imported: %r", op, spec.target, error)
                 continue
-            ours[id(theirs)] = kernelcat.get_kernel(op)
+            kernel = kernelcat.get_kernel(op)
+            # SGLang's layers share one RoPE table because its builder remembers what it returned.
+            remembers = getattr(theirs, "cache_parameters", None)
+            ours[id(theirs)] = functools.lru_cache(**remembers())(kernel) if remembers else kernel
             routed.append(op)
     _replace_everywhere(ours)
     importlib.import_module("sglang.kernels.selector").clear_cache()

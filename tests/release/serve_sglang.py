@@ -9,8 +9,9 @@ import torch
 from benchmarks.peers import sglang_loader
 from kernelcat import get_kernel
 from tests.attention.calls import assert_levels, decode_call, ints
+from tests.support import case
 
-DECODE = "attention.decode_attention_fwd"
+DECODE, TABLE = "attention.decode_attention_fwd", "attention.precompute_freqs_cis"
 # Importing their modules takes a GPU driver, or AMD's aiter.
 FOR_ROCM = ("attention.decode_attention_fwd_grouped_rope", "attention.unified_attention_3d_mtp_func")
 
@@ -23,7 +24,10 @@ assert early.decode.__module__.startswith("sglang.")
 
 importlib.import_module("sglang.srt.plugins").load_plugins()
 
-assert [op for op in shared if selector.get_kernel(op) is not get_kernel(op)] == []
+assert [op for op in shared if selector.get_kernel(op) is not get_kernel(op)] == [TABLE]
+table, arguments = selector.get_kernel(TABLE), case("precompute_freqs_cis")
+assert table.__wrapped__ is get_kernel(TABLE)
+assert table(**arguments) is table(**arguments)
 assert early.decode is get_kernel(DECODE)
 module = importlib.import_module("sglang.kernels.ops.attention.decode_attention")
 torch.compiler.disable(module.decode_attention_fwd)(*(call := decode_call([1, 3, 5, 7], [2, 2])).values())
