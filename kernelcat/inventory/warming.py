@@ -122,6 +122,7 @@ def warm_up(
     model, chosen = Model(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options), _ops_named(ops)
     _check(model, chosen, workers)
     device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.empty(0, device=device).device  # with its index, since other threads have another current GPU
 
     calls = calls_for(model, chosen, device)
     specs = [CATALOG.get_kernel(op.name).select(**call) for op, call in calls]

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from threading import get_ident
+from threading import RLock, get_ident
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -29,6 +29,7 @@ COMPILER = f"Triton {triton.__version__}"
 
 _TENSOR_COLUMNS = 512
 _plain_run = JITFunction.run
+_patching = RLock()
 
 
 class Usage(NamedTuple):
@@ -78,13 +79,14 @@ def _replacing(method: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """Replace a method of every Triton kernel for this thread. Others go on launching."""
     if INTERPRETED:
         raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
-    thread, plain = get_ident(), getattr(JITFunction, method)
+    with _patching:
+        thread, plain = get_ident(), getattr(JITFunction, method)
 
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if get_ident() == thread else plain)(*args, **kwargs)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (replacement if get_ident() == thread else plain)(*args, **kwargs)
 
-    with mock.patch.object(JITFunction, method, either):
-        yield
+        with mock.patch.object(JITFunction, method, either):
+            yield
 
 
 @contextlib.contextmanager
@@ -94,9 +96,11 @@ def requesting(notice: Callable[[Request], None]) -> Iterator[None]:
     `notice` gets each kernel that this process has not compiled yet. What it raises reaches the launcher.
     """
 
-    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
-        if isinstance(key := _plain_run(kernel, *args, grid=grid, warmup=True, **options), _Key):
-            notice(Request(str(key), kernel, args, options))
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **options: Any) -> object | None:
+        if not isinstance(key := _plain_run(kernel, *args, grid=grid, warmup=True, **options), _Key):
+            return None
+        notice(Request(str(key), kernel, args, options))
+        return object()  # a new kernel, so the launcher also asks for those that other lengths need
 
     def identify(kernel: Any, specialisation: str, *_: Any, **__: Any) -> _Key:
         return _Key(hashlib.sha256(f"{kernel.cache_key}{specialisation}".encode()).hexdigest()[:12])
