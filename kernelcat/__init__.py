@@ -4,10 +4,17 @@ from kernelcat.inventory.warming import warm_up
 from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed
 from kernelcat.ops.catalog import CATALOG as _CATALOG
 from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
-from kernelcat.registry.errors import FallbackWarning, NoKernelError, PluginWarning
+from kernelcat.registry.errors import (
+    FallbackWarning,
+    MismatchWarning,
+    NoKernelError,
+    NonFiniteWarning,
+    PluginWarning,
+    TuningWarning,
+)
 from kernelcat.registry.op import Feature, Op
 from kernelcat.registry.results import NewTensor
-from kernelcat.registry.settings import batch_invariant, use_backend
+from kernelcat.registry.settings import batch_invariant, shadow, trace, use_backend, use_tuning
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
 
 __all__ = [
@@ -21,17 +28,23 @@ __all__ = [
     "KernelBackend",
     "KernelSpec",
     "Malformed",
+    "MismatchWarning",
     "NewTensor",
     "NoKernelError",
+    "NonFiniteWarning",
     "Op",
     "PluginWarning",
     "Rule",
+    "TuningWarning",
     "batch_invariant",
     "get_kernel",
     "list_kernels",
     "register_kernel",
     "register_op",
+    "shadow",
+    "trace",
     "use_backend",
+    "use_tuning",
     "warm_up",
 ]
 

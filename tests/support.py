@@ -48,3 +48,9 @@ def python(*args, **environment):
     return subprocess.run(
         [sys.executable, *args], cwd=ROOT, env=inherited | environment, capture_output=True, text=True, check=False
     )
+
+
+def each_op(leaving_out=()):
+    """Parametrise a test over the ops that have cases."""
+    ops = [op for op in CATALOG.ops() if op.name not in leaving_out and cases_of(op)]
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.name.removeprefix("attention."))

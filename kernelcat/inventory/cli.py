@@ -14,6 +14,7 @@ from kernelcat.inventory.commands.docs import docs
 from kernelcat.inventory.commands.doctor import doctor
 from kernelcat.inventory.commands.explain import explain
 from kernelcat.inventory.commands.list import list_specs
+from kernelcat.inventory.commands.tune import tune
 from kernelcat.inventory.commands.verify import verify
 from kernelcat.inventory.commands.warm_up import warm_up
 from kernelcat.inventory.options import UsageError, parsed
@@ -35,6 +36,7 @@ app.command()(bench)
 app.command("warm-up")(warm_up)
 app.command()(doctor)
 app.command()(docs)
+app.command()(tune)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -21,6 +21,7 @@ TOLERANCES = {
 
 # A row that cancels to nearly nothing is judged against this share of a typical row's norm.
 _FLOOR = 0.1
+_LARGE = 1 << 24
 
 
 def tolerance_for(result: torch.dtype, inputs: Iterable[torch.dtype]) -> float:
@@ -46,6 +47,18 @@ def relative_error(got: torch.Tensor, want: torch.Tensor, slack: torch.Tensor | 
     return float((errors / norms.clamp_min(_FLOOR * typical)).nan_to_num(0, torch.inf).max())
 
 
+def _unequal_rows(got: torch.Tensor, want: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows whose bits differ. A cache of gigabytes, of which a call writes little, would not fit in float64."""
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[want.itemsize]
+    step = max(_LARGE * len(want) // want.numel(), 1)
+    kept = []
+    for pair in zip(got.view(integers).split(step), want.view(integers).split(step), strict=True):
+        unequal = (pair[0] != pair[1]).any(-1)
+        kept.append([piece[unequal] for piece in pair])
+    found, wanted = (torch.cat(pieces).view(want.dtype) for pieces in zip(*kept, strict=True))
+    return found, wanted
+
+
 def difference(got: Any, want: Any, tolerance: float, slack: torch.Tensor | float = 0.0) -> str | None:
     """How `got` differs from `want`, or None if it does not. Each element may be off by `slack` at no cost."""
     if not isinstance(want, torch.Tensor):
@@ -54,9 +67,12 @@ def difference(got: Any, want: Any, tolerance: float, slack: torch.Tensor | floa
         return f"is {type(got).__name__}, not a tensor"
     if (got.dtype, got.shape, got.device) != (want.dtype, want.shape, want.device):
         return f"is {got.dtype}{list(got.shape)} on {got.device}, not {want.dtype}{list(want.shape)} on {want.device}"
+    count = want.numel()
+    if count > _LARGE and want.dim() > 1 and want.itemsize <= 8 and not isinstance(slack, torch.Tensor):
+        got, want = _unequal_rows(got, want)
     if not (want.is_floating_point() or want.is_complex()):
         wrong = int((got != want).sum())
-        return f"has {wrong} of {want.numel()} entries wrong" if wrong else None
+        return f"has {wrong} of {count} entries wrong" if wrong else None
     error = relative_error(got, want, slack)
     if error == torch.inf:
         return "has NaN, infinity or zeros in other places"

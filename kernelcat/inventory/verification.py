@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from kernelcat.ops.cases import Cases, Inputs, Rounded
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.ops.dtypes import oracle
 from kernelcat.registry.op import Op
+from kernelcat.registry.results import named_results
 from kernelcat.registry.spec import KernelSpec
 
 
@@ -37,21 +36,9 @@ def tensors_of(op: Op, call: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {path: t for name, value in call.items() for path, t in CATALOG.host.tensors(name, value, op.attributes)}
 
 
-def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (tuple, list)):
-        for place, item in enumerate(value):
-            yield from _flattened(f"{path}[{place}]", item)
-    elif dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
-        for name, item in vars(value).items():
-            yield from _flattened(f"{path}.{name}", item)
-    else:
-        yield path, value
-
-
 def results_of(op: Op, cases: Cases, call: dict[str, Any], returned: Any) -> dict[str, Any]:
     """What a finished call produced, by name."""
-    results = {name: call[name] for name in op.writes if call.get(name) is not None}
-    results.update(_flattened("return", returned))
+    results = named_results(op, call, returned)
     return cases.observe(op.bind((), call), results) if cases.observe else results
 
 
@@ -72,8 +59,15 @@ def _form(value: Any) -> Any:
 
 
 def differences(
-    op: Op, cases: Cases, call: dict[str, Any], got: dict[str, Any], want: dict[str, Any], lse_slack: float = 0.0
+    op: Op,
+    cases: Cases,
+    call: dict[str, Any],
+    got: dict[str, Any],
+    want: dict[str, Any],
+    lse_slack: float = 0.0,
+    leeway: float = 1.0,
 ) -> list[str]:
+    """How the results differ. `leeway` multiplies the tolerances."""
     if got.keys() != want.keys():
         return [f"gives {', '.join(got)}, not {', '.join(want)}"]
     inputs = {tensor.dtype for tensor in tensors_of(op, call).values()}
@@ -84,7 +78,8 @@ def differences(
         found, value, slack, least = restated.get(name) or Rounded(got[name], want[name])
         tolerance = tolerance_for(value.dtype, inputs) if isinstance(value, torch.Tensor) else 0.0
         tolerance = max(min(tolerance, cases.tolerances.get(name, 1.0), cases.tolerances.get("*", 1.0)), least)
-        if fault := difference(found, value, tolerance, slack + (lse_slack if "lse" in name.split("_") else 0.0)):
+        slack = slack + (lse_slack if "lse" in name.split("_") else 0.0)
+        if fault := difference(found, value, tolerance * leeway, slack):
             faults.append(f"{name} {fault}")
     return faults
 

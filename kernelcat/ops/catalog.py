@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops import custom_ops
+from kernelcat.ops import custom_ops, regions
 from kernelcat.registry.catalog import Catalog
 from kernelcat.registry.device import Device
 from kernelcat.registry.handle import Kernel
@@ -52,6 +52,8 @@ CATALOG = Catalog(
         _like_a_kernel,
         torch.compiler.is_compiling,
         custom_ops.traced,
+        regions.non_finite,
+        "kernelcat.inventory.shadowing:shadowed",
     )
 )
 

@@ -15,10 +15,20 @@ from torch import Tensor
 
 from kernelcat.ops.schemas import NoSchemaError, Schema
 from kernelcat.registry.handle import Kernel
-from kernelcat.registry.op import Arguments, Op
-from kernelcat.registry.results import NewTensor, Record, parts_of, with_parts
+from kernelcat.registry.op import Op
+from kernelcat.registry.results import NewTensor, parts_of, with_parts
 
 NAMESPACE = "kernelcat"
+
+
+class _LazyArguments:
+    """The compiler guards on every value that is read, and starts over for a float, so defaults are read on demand."""
+
+    def __init__(self, given: dict[str, Any], defaults: dict[str, Any]) -> None:
+        self._given, self._defaults = given, defaults
+
+    def __getattr__(self, name: str) -> Any:
+        return self._given[name] if name in self._given else self._defaults[name]
 
 
 class CustomOp:
@@ -40,7 +50,7 @@ class CustomOp:
 
     def planned(self, call: dict[str, Any]) -> Any:
         """The op's declared result."""
-        arguments: Any = (Record if torch.compiler.is_dynamo_compiling() else Arguments)(**self.schema.defaults | call)
+        arguments: Any = _LazyArguments(call, self.schema.defaults)
         return self.op.returns(arguments) if self.op.returns else None
 
     def _run(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:

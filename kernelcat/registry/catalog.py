@@ -6,12 +6,14 @@ import contextlib
 import difflib
 import fnmatch
 import threading
+import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kernelcat.registry import settings
 from kernelcat.registry.device import Device
-from kernelcat.registry.errors import cause
+from kernelcat.registry.errors import TuningWarning, cause
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
 from kernelcat.registry.op import Op
@@ -19,6 +21,7 @@ from kernelcat.registry.plugins import Plugins
 from kernelcat.registry.selector import Call, Decision, Situation, call_reasons, machine_reasons, ranked
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 from kernelcat.registry.targets import resolve
+from kernelcat.registry.tuning import Tuning
 
 
 class Catalog:
@@ -32,6 +35,7 @@ class Catalog:
         self._references: dict[str, Callable[..., Any]] = {}
         self._handles: dict[tuple[str, KernelBackend | None, str | None], Kernel] = {}
         self._import_failures: dict[str, str] = {}
+        self._vetted: weakref.WeakSet[Tuning] = weakref.WeakSet()
         self.warned: set[tuple[str, ...]] = set()
         self.warning_lock = threading.RLock()
         self.plugins = Plugins(self)
@@ -156,7 +160,8 @@ class Catalog:
         situation = Situation(device or actual, settings.current(), pin, capturing)
         call = Call.of(op, arguments)
         winner, verdicts = None, {}
-        for spec in ranked(self._specs[op.name], situation.settings.preferred):
+        tuned = self._tuned(op, call, situation) if name is None else ()
+        for spec in ranked(self._specs[op.name], situation.settings.preferred, tuned):
             if pin not in (None, spec.backend) or name not in (None, spec.name):
                 continue
             reasons = verdicts[spec] = machine_reasons(spec, situation) + call_reasons(spec, call)
@@ -168,7 +173,33 @@ class Catalog:
             winner = spec
             if stop_at_winner:
                 break
-        return Decision(op, str(call), situation, winner, verdicts)
+        return Decision(op, str(call), situation, winner, verdicts, tuned)
+
+    def _tuned(self, op: Op, call: Call, situation: Situation) -> Sequence[str]:
+        """The labels of the specs that the tuning file puts first."""
+        tuning, device = situation.settings.tuning, situation.device
+        if tuning is None:
+            return ()
+        if misfit := tuning.misfit(device):
+            # A server on the right card may well make some calls on the host.
+            if device.is_gpu or any(entry.op == op.name for entry in tuning.entries):
+                self.warn_once((misfit,), TuningWarning, lambda: f"{misfit}, so it is ignored; run `kernelcat tune`")
+            return ()
+        if tuning not in self._vetted:
+            if strays := list(tuning.strays(self._ops, self._specs)):
+                message = f"the tuning file {tuning.path} names what is not in the catalog: {'; '.join(strays)}"
+                self.warn_once((message,), TuningWarning, lambda: message)
+            self._vetted.add(tuning)
+        return tuning.preferred(op.name, call)
+
+    def warn_once(
+        self, event: tuple[str, ...], category: type[Warning], message: Callable[[], str], stacklevel: int = 1
+    ) -> None:
+        with self.warning_lock:
+            if event not in self.warned:
+                warnings.warn(message(), category, stacklevel=stacklevel + 1)
+                # Not reached if the user has made the warning an error, which then refuses every such call.
+                self.warned.add(event)
 
     def launcher(self, spec: KernelSpec) -> Callable[..., Any]:
         return self._references[spec.op] if spec is self._ops[spec.op].reference_spec else resolve(spec.target)

@@ -17,6 +17,18 @@ class PluginWarning(UserWarning):
     """A plug-in, or the cases of one of its ops, failed to load and was skipped."""
 
 
+class NonFiniteWarning(RuntimeWarning):
+    """Under `KERNELCAT_CHECK=1`, a call produced NaN or Inf."""
+
+
+class MismatchWarning(RuntimeWarning):
+    """In the shadow mode, a kernel's result differed from the reference's."""
+
+
+class TuningWarning(UserWarning):
+    """The tuning file, or a part of it, does not apply here and is not obeyed."""
+
+
 def cause(error: BaseException) -> str:
     """An exception on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

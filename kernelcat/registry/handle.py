@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kernelcat.registry import settings
+from kernelcat.registry.attendance import attended
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Decision
@@ -22,13 +22,15 @@ _MEMO_SIZE = 1024
 
 @dataclass(slots=True)
 class _Choice:
-    """`runner` is the launcher, or the quicker form that it offers through `specialised()` for one fingerprint."""
+    """`runner` is the launcher, or the quicker form that it offers through `specialised()` for one fingerprint.
+
+    Whatever checks or counts calls is wrapped round it, and so costs nothing when it is off.
+    """
 
     spec: KernelSpec
     launcher: Callable[..., Any]
     runner: Callable[..., Any]
     yields_to_capture: bool
-    checks_values: bool
     fallback: Decision | None
 
 
@@ -64,8 +66,6 @@ class Kernel:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         choice = self._choose(args, kwargs)
-        if choice.checks_values and not self._host.capturing():
-            self.op.enforce(self.op.check_values, self.op.bind(args, kwargs))
         if choice.fallback:
             self._warn(choice.fallback, stacklevel=4)
         return choice.runner(*args, **kwargs)
@@ -105,9 +105,9 @@ class Kernel:
             if self._choose(args, kwargs).spec.backend is not KernelBackend.REFERENCE:
                 return True
             # The reference may have won only because the user prefers it.
-            preferred = settings.current().preferred is KernelBackend.REFERENCE
-            if preferred and self._pin is None:
-                with settings.use_backend(KernelBackend.TRITON):
+            chosen = settings.current()
+            if (chosen.preferred is KernelBackend.REFERENCE or chosen.tuning) and self._pin is None:
+                with settings.use_backend(KernelBackend.TRITON), settings.use_tuning(None):
                     return self.can_use(*args, **kwargs)
         except Exception:
             pass
@@ -150,18 +150,13 @@ class Kernel:
         return _Choice(
             spec,
             launcher,
-            specialised() if specialised else launcher,
+            attended(specialised() if specialised else launcher, decision, self._host),
             yields_to_capture=on_gpu and not spec.graph_safe,
-            checks_values=self.op.check_values is not None
-            and (situation.device.kind == "cpu" or (on_gpu and situation.settings.check_values)),
             fallback=decision if fell_back else None,
         )
 
     def _warn(self, decision: Decision, stacklevel: int) -> None:
         event = (self.op.name, *(reason for reasons in decision.reasons.values() for reason in reasons))
-        with self._catalog.warning_lock:
-            if event not in self._catalog.warned:
-                message = f"falling back to the slow PyTorch reference for {decision}"
-                warnings.warn(message, FallbackWarning, stacklevel=stacklevel)
-                # Not reached if the user has made the warning an error, which then refuses every such call.
-                self._catalog.warned.add(event)
+        self._catalog.warn_once(
+            event, FallbackWarning, lambda: f"falling back to the slow PyTorch reference for {decision}", stacklevel
+        )

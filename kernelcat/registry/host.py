@@ -27,6 +27,8 @@ class Host:
         like_a_kernel: wraps a reference, so that it records no gradients and ignores autocast.
         compiling: whether a compiler is tracing the caller.
         traced: takes a handle's `(kernel, args, kwargs)` while it is.
+        non_finite: given an op, a finished call's arguments and what it returned, says where it left NaN or Inf.
+        shadowed: "module:attribute" of a function that makes a call and compares it with the reference.
     """
 
     tensor: type
@@ -36,6 +38,8 @@ class Host:
     like_a_kernel: Callable[[Callable[..., Any]], Callable[..., Any]]
     compiling: Callable[[], bool]
     traced: Callable[..., Any]
+    non_finite: Callable[[Op, Arguments, Any], str | None]
+    shadowed: str
 
     def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:
         """All the metadata that a check or a rule can read. Equal fingerprints get equal decisions."""

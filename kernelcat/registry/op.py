@@ -53,6 +53,9 @@ class Op:
         returns: for `torch.compile`, what the call returns, with a `NewTensor` for each tensor that it allocates. It is
             traced, so it should not branch on lengths. An op that is annotated as returning None needs none.
         reference_batch_invariant: whether the reference gives a request the same bits in any batch.
+        defined: for results that a call fills only in part, the index of that part, or None if it is unspecified. They
+            go by name: a written argument's, "return" or "return[0]". It may read values.
+        infinities: for results in which an infinity has a meaning, such as -inf in an LSE, that infinity.
         cases: "module:attribute" of the op's `Cases`: inputs for tests and benchmarks, and byte and FLOP counts.
     """
 
@@ -72,6 +75,8 @@ class Op:
     reference_graph_safe: bool = False
     returns: Callable[[Arguments], Any] | None = None
     reference_batch_invariant: bool = False
+    defined: Callable[[Arguments], Mapping[str, Any]] | None = None
+    infinities: Mapping[str, float] = field(default_factory=dict, hash=False)
     cases: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,10 +1,13 @@
-"""What a call returns, described without running it."""
+"""What a call returns: described without running it, or taken apart afterwards."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
+
+from kernelcat.registry.op import Op
 
 
 class NewTensor:
@@ -47,3 +50,19 @@ def with_parts(result: Any, parts: list[Any]) -> Any:
     if isinstance(result, Record):
         return Record(**dict(zip(result.__dict__, parts, strict=True)))
     return tuple(parts) if isinstance(result, tuple) else parts[0]
+
+
+def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (tuple, list)):
+        for place, item in enumerate(value):
+            yield from _flattened(f"{path}[{place}]", item)
+    elif dataclasses.is_dataclass(value) or isinstance(value, (SimpleNamespace, Record)):
+        for name, item in vars(value).items():
+            yield from _flattened(f"{path}.{name}", item)
+    else:
+        yield path, value
+
+
+def named_results(op: Op, call: Mapping[str, Any], returned: Any) -> dict[str, Any]:
+    """The written arguments of a finished call, then what it returned, as "return", "return[0]" or "return.name"."""
+    return {name: call[name] for name in op.writes if call.get(name) is not None} | dict(_flattened("return", returned))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelcat.registry.device import Device
 from kernelcat.registry.op import Arguments, Op
@@ -72,6 +73,7 @@ class Decision:
     situation: Situation
     winner: KernelSpec | None
     reasons: Mapping[KernelSpec, list[str]]
+    tuned: Sequence[str] = ()
 
     def verdict(self, spec: KernelSpec) -> str:
         return "selected" if spec is self.winner else "declines" if self.reasons[spec] else "ranks lower"
@@ -80,14 +82,23 @@ class Decision:
         lines = [f"{self.op.name} on {self.situation.device}" + (f" ({self.call})" if self.call else "")]
         for spec, reasons in self.reasons.items():
             lines += [f"  {spec.label}: {self.verdict(spec)}", *(f"    - {reason}" for reason in reasons)]
+        if self.tuned:
+            lines.append(f"  the tuning file prefers {', then '.join(self.tuned)}")
         if not self.reasons:
             lines.append(f"  it has no {self.situation.pin} kernel")
         return "\n".join(lines)
 
 
-def ranked(specs: Iterable[KernelSpec], preferred: KernelBackend | None = None) -> list[KernelSpec]:
+def ranked(
+    specs: Iterable[KernelSpec], preferred: KernelBackend | None = None, tuned: Sequence[str] = ()
+) -> list[KernelSpec]:
     """Order specs as they are tried. The order of registration never matters."""
-    return sorted(specs, key=lambda s: (s.backend is not preferred, _ORDER[s.backend], -s.priority, s.name))
+
+    def rank(spec: KernelSpec) -> tuple[Any, ...]:
+        place = next((i for i, word in enumerate(tuned) if spec.answers_to(word)), len(tuned))
+        return spec.backend is not preferred, place, _ORDER[spec.backend], -spec.priority, spec.name
+
+    return sorted(specs, key=rank)
 
 
 def _interpreted(spec: KernelSpec, situation: Situation) -> bool:

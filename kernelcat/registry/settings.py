@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from kernelcat.registry import tuning_file
 from kernelcat.registry.spec import KernelBackend
+from kernelcat.registry.tuning import Tuning
+from kernelcat.registry.watchers import DEFAULT_FOLDER, Shadow, Trace
+
+_Watcher = TypeVar("_Watcher", Trace, Shadow)
 
 _preferred: ContextVar[KernelBackend | None] = ContextVar("kernelcat_backend", default=None)
 _invariant: ContextVar[bool] = ContextVar("kernelcat_batch_invariant", default=False)
+_tuning: ContextVar[Tuning | None] = ContextVar("kernelcat_tuning", default=None)
+_NO_TUNING = Tuning("", "", "", ())
+# For the whole process, since a server's calls come from other threads than the one that watches.
+_watchers: tuple[Trace | Shadow, ...] = ()
+_watchers_lock = threading.Lock()
 
 # `os.environ.get` encodes its key and catches a KeyError on every miss, which costs as much as the rest of a
 # dispatch. The dictionary behind it sees the same changes.
 _environment: Any = getattr(os.environ, "_data", os.environ)
-_BACKEND, _CHECK, _INTERPRET = (
+_BACKEND, _CHECK, _INTERPRET, _TRACE, _SHADOW, _TUNING = (
     os.environ.encodekey(name) if _environment is not os.environ else name
-    for name in ("KERNELCAT_BACKEND", "KERNELCAT_CHECK", "TRITON_INTERPRET")
+    for name in (
+        "KERNELCAT_BACKEND",
+        "KERNELCAT_CHECK",
+        "TRITON_INTERPRET",
+        "KERNELCAT_TRACE",
+        "KERNELCAT_SHADOW",
+        "KERNELCAT_TUNING",
+    )
 )
 _TRUE = ("1", "true", "on", "yes", "y")
 
@@ -29,27 +49,93 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     check_values: bool = False
     interpreter: bool = False
+    tuning: Tuning | None = None
+    traces: tuple[Trace, ...] = ()
+    shadow: Shadow | None = None
 
 
 def token() -> tuple[Any, ...]:
     """A value that changes whenever `current()` does, and is cheap enough to take on every call."""
     read = _environment.get
-    return _preferred.get(), _invariant.get(), read(_BACKEND), read(_CHECK), read(_INTERPRET)
+    return (
+        _preferred.get(),
+        _invariant.get(),
+        _tuning.get(),
+        _watchers,
+        read(_BACKEND),
+        read(_CHECK),
+        read(_INTERPRET),
+        read(_TRACE),
+        read(_SHADOW),
+        read(_TUNING),
+    )
 
 
 def current() -> Settings:
-    return _decoded(*token())
+    with _watchers_lock:  # so that threads agree on the watchers that the environment asks for
+        return _decoded(*token())
 
 
 @functools.lru_cache(maxsize=64)
-def _decoded(preferred: KernelBackend | None, invariant: bool, *variables: bytes | str | None) -> Settings:
-    backend, check, interpret = (os.fsdecode(value or "").strip().lower() for value in variables)
+def _decoded(
+    preferred: KernelBackend | None,
+    invariant: bool,
+    tuning: Tuning | None,
+    watchers: tuple[Trace | Shadow, ...],
+    *variables: bytes | str | None,
+) -> Settings:
+    *words, path = (os.fsdecode(value or "").strip() for value in variables)
+    backend, check, interpret, tracing, rate = (word.lower() for word in words)
     if preferred is None and backend:
-        try:
+        with _blaming("KERNELCAT_BACKEND"):
             preferred = KernelBackend(backend)
-        except ValueError as error:
-            raise ValueError(f"KERNELCAT_BACKEND: {error}") from None
-    return Settings(preferred, invariant, check in _TRUE, interpret in _TRUE)
+    if tuning is None and path:
+        with _blaming("KERNELCAT_TUNING"):
+            tuning = _tuning_at(path)
+    if tracing in _TRUE:
+        watchers = (_process_trace(), *watchers)
+    if rate not in ("", "0"):
+        with _blaming("KERNELCAT_SHADOW"):
+            watchers = (_process_shadow(rate), *watchers)
+    return Settings(
+        preferred,
+        invariant,
+        check in _TRUE,
+        interpret in _TRUE,
+        # A tuning chooses by the size of the batch.
+        None if invariant or tuning is _NO_TUNING else tuning,
+        tuple(watcher for watcher in watchers if isinstance(watcher, Trace)),
+        next((watcher for watcher in reversed(watchers) if isinstance(watcher, Shadow)), None),
+    )
+
+
+@contextlib.contextmanager
+def _blaming(variable: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{variable}: {error}") from None
+
+
+_tuning_at = functools.cache(tuning_file.read)
+
+
+def _reported_at_exit(title: str, watcher: _Watcher) -> _Watcher:
+    atexit.register(lambda: print(f"kernelcat {title}:\n{watcher}", file=sys.stderr))
+    return watcher
+
+
+@functools.cache
+def _process_trace() -> Trace:
+    return _reported_at_exit("trace", Trace())
+
+
+@functools.cache
+def _process_shadow(rate: str) -> Shadow:
+    share: Any = rate
+    with contextlib.suppress(ValueError):
+        share = float(rate)
+    return _reported_at_exit("shadow mode", Shadow(share, os.environ.get("KERNELCAT_SHADOW_DIR") or DEFAULT_FOLDER))
 
 
 @contextlib.contextmanager
@@ -69,3 +155,35 @@ def use_backend(backend: KernelBackend | str) -> contextlib.AbstractContextManag
 def batch_invariant() -> contextlib.AbstractContextManager[None]:
     """Within the block, use only kernels that give a request the same bits whatever else is in the batch."""
     return _setting(_invariant, True)
+
+
+def use_tuning(path: str | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:
+    """Obey a file of `kernelcat tune` within the block, in this thread or task; or with None, obey none."""
+    return _setting(_tuning, _NO_TUNING if path is None else tuning_file.read(path))
+
+
+@contextlib.contextmanager
+def _watching(watcher: _Watcher) -> Iterator[_Watcher]:
+    global _watchers
+    with _watchers_lock:
+        _watchers += (watcher,)
+    try:
+        yield watcher
+    finally:
+        with _watchers_lock:
+            _watchers = tuple(other for other in _watchers if other is not watcher)
+
+
+def trace() -> contextlib.AbstractContextManager[Trace]:
+    """Count the calls that any thread makes during the block, by the spec that served them and why."""
+    return _watching(Trace())
+
+
+def shadow(
+    rate: float = 0.01, folder: str | os.PathLike[str] = DEFAULT_FOLDER
+) -> contextlib.AbstractContextManager[Shadow]:
+    """Compare the share `rate` of the calls that any thread makes during the block with the reference.
+
+    A difference gives a `MismatchWarning`, and each spec's first one is saved in `folder` for `kernelcat verify`.
+    """
+    return _watching(Shadow(rate, folder))

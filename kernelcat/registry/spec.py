@@ -162,6 +162,10 @@ class KernelSpec:
         """How messages and tables name it: "triton/portable", or "reference" for the op's own."""
         return self.name if self.name == self.backend.value else f"{self.backend}/{self.name}"
 
+    def answers_to(self, word: str) -> bool:
+        """Whether `word` is its label or its backend, in any case."""
+        return word.lower() in (self.label.lower(), self.backend.value)
+
     @property
     def devices(self) -> str:
         return " or ".join(sorted(map(str, self.capabilities))) or "any"

@@ -4,20 +4,17 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import tensors_of
+from kernelcat.inventory.verification import differences, results_of, tensors_of
 from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
 from kernelcat.ops.custom_ops import CUSTOM_OPS, encoded
 from kernelcat.registry.results import NewTensor, parts_of
-from tests.support import DEVICE
+from tests.support import DEVICE, each_op
 
 WITHOUT_TENSORS = ["attention.build_rope_table", "attention.precompute_freqs_cis"]
-OPS = [op for op in CATALOG.ops("attention.*") if op.name not in WITHOUT_TENSORS]
-each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name.removeprefix("attention."))
 pytestmark = pytest.mark.filterwarnings("ignore::kernelcat.FallbackWarning")
 
 
-@each_op
+@each_op(leaving_out=WITHOUT_TENSORS)
 def test_the_declared_results_are_the_real_ones(op):
     custom, cases = CUSTOM_OPS[op.name], cases_of(op)
     assert not isinstance(custom, str), custom
@@ -37,3 +34,53 @@ def test_the_declared_results_are_the_real_ones(op):
                 assert plan.is_set_to(part), name
             else:
                 assert plan == part, name
+
+
+@each_op(leaving_out=WITHOUT_TENSORS)
+def test_opcheck(op, monkeypatch):
+    def allclose(a, b, *args, original=torch.allclose, **kwargs):
+        """`opcheck` looks for mutations with it, and it cannot take fp8."""
+        return original(*(t.float() if t.itemsize == 1 else t for t in (a, b)), *args, **kwargs)
+
+    monkeypatch.setattr(torch, "allclose", allclose)
+    custom = CUSTOM_OPS[op.name]
+    slots = encoded(custom, (), cases_of(op).make(None, DEVICE)[0])[1]
+    assert set(torch.library.opcheck(custom.overload, (), slots).values()) == {"SUCCESS"}
+    written = {argument.name for argument in custom.overload._schema.arguments if argument.is_write}
+    assert {slot.argument for slot in custom.schema.slots if slot.name in written} == {*op.writes, *op.scratch}
+
+
+@each_op(leaving_out=WITHOUT_TENSORS)
+def test_arguments_come_out_of_the_schema_as_they_went_in(op):
+    custom, cases = CUSTOM_OPS[op.name], cases_of(op)
+    for name in cases.tests:
+        call = cases.make(name, "cpu")[0]
+        if isinstance(slots := encoded(custom, (), call)[1], dict):
+            decoded = custom.schema.decode([slots.get(slot.name, slot.default) for slot in custom.schema.slots])
+            assert outline(op, decoded) == outline(op, call), name
+
+
+def outline(op, call):
+    def plain(value):
+        if isinstance(value, (list, tuple)):
+            return [plain(item) for item in value]
+        read = {name: plain(part) for name in op.attributes if (part := getattr(value, name, None)) is not None}
+        return id(value) if isinstance(value, torch.Tensor) else read or value
+
+    return {name: plain(value) for name, value in vars(op.bind((), call)).items()}
+
+
+@pytest.mark.gpu
+@each_op(leaving_out=WITHOUT_TENSORS)
+def test_a_compiled_call_gives_the_eager_results(op):
+    torch.compiler.reset()
+    cases, kernel = cases_of(op), get_kernel(op.name)
+    compiled = torch.compile(lambda call: kernel(**call), fullgraph=True, dynamic=True)
+    call, twin = (cases.make(None, DEVICE)[0] for _ in range(2))
+    got, want = results_of(op, cases, call, compiled(call)), results_of(op, cases, twin, kernel(**twin))
+    assert differences(op, cases, call, got, want) == []
+
+
+@pytest.mark.parametrize("name", WITHOUT_TENSORS)
+def test_an_op_without_a_custom_op_says_why(name):
+    assert "takes no tensor" in CUSTOM_OPS[name]

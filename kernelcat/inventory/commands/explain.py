@@ -45,6 +45,8 @@ def _report(decision: Decision, case: str, call: dict[str, Any]) -> None:
         ("Features:", " ".join(Call.of(decision.op, decision.op.bind((), call)).features)),
     ):
         say(f"{title:11}{text or 'none'}", indent=" " * 11)
+    if decision.tuned:
+        say(f"{'Tuning:':11}{' '.join(decision.tuned)}", indent=" " * 11)
     say()
     print_table(("kernel", "verdict", "reasons"), {decision.op.name: rows})
 

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import typer
 
-from kernelcat.inventory import evidence, options, verification
+from kernelcat.inventory import evidence, options, saved_call, shadowing, verification
 from kernelcat.inventory.options import Backend, CaseNames, Pattern
+from kernelcat.inventory.saved_call import SUFFIX
 from kernelcat.inventory.terminal import Row, bullets, print_table, progress, say
-from kernelcat.ops.cases import Cases, cases_of
+from kernelcat.ops.cases import cases_of
+from kernelcat.ops.catalog import CATALOG
 from kernelcat.registry import settings
 from kernelcat.registry.errors import cause
 from kernelcat.registry.spec import KernelBackend, KernelSpec
@@ -25,9 +31,9 @@ class _Tally:
     faults: dict[str, str] = field(default_factory=dict)
     refusals: collections.Counter[str] = field(default_factory=collections.Counter)
 
-    def run(self, spec: KernelSpec, cases: Cases, case: str, device: str) -> None:
+    def run(self, case: str, check: Callable[..., list[str] | str], *arguments: Any) -> None:
         try:
-            outcome = verification.verify(spec, cases, case, device)
+            outcome = check(*arguments)
         except Exception as error:
             outcome = [f"raised {cause(error)}"]
         if isinstance(outcome, str):
@@ -69,10 +75,49 @@ def _record(tallies: dict[KernelSpec, _Tally]) -> None:
     options.record("verify", device.card, records)
 
 
+def _conclude(groups: dict[str, list[Row]]) -> None:
+    say()
+    print_table(("kernel", "result", "details"), groups)
+    results = collections.Counter(row[1] for rows in groups.values() for row in rows)
+    say()
+    say(f"Kernels: {results['ok']} passed, {results['FAILED']} failed, {results['skipped']} skipped.")
+    if results["FAILED"] or not results["ok"]:
+        raise typer.Exit(1)
+
+
+def _replay(path: str, backend: str | None) -> None:
+    device = options.local_device()
+    options.interpret_without_a_gpu()
+    saved = options.parsed(saved_call.load, path, device)
+    op = options.parsed(CATALOG.op, saved.op)
+    try:
+        shadowing.check_saved(op, saved.arguments)
+    except Exception as error:
+        raise options.UsageError(f"{path} holds a malformed call: {error}") from None
+    specs = options.matching_specs(op.name, backend)[op]
+    say(f"Saved from {saved.spec} on {saved.setting}: {saved.faults}.")
+    say(_setting(device))
+    rows = []
+    with settings.batch_invariant() if saved.batch_invariant else contextlib.nullcontext():
+        # The kernel that failed goes first, lest another one leave the GPU unusable.
+        for spec in sorted(specs, key=lambda spec: spec.label != saved.spec):
+            (tally := _Tally()).run("the call", shadowing.replay, spec, saved.arguments)
+            rows.append(tally.row(spec, 1))
+            if tally.faults and not verification.still_works(device):
+                break
+    if not any(row[0] == saved.spec and row[1] != "skipped" for row in rows):
+        say(f"{saved.spec} did not run, so this says nothing about its failure.")
+    _conclude({op.name: rows})
+
+
 def verify(
     pattern: Pattern = None, backend: Backend = None, case: CaseNames = None, record: options.Record = False
 ) -> None:
-    """Check every kernel that can run here against its float64 reference."""
+    """Check every kernel that can run here against its float64 reference, or replay a saved call (FILE.kcall)."""
+    if pattern and (pattern.lower().endswith(SUFFIX) or os.path.dirname(pattern)):
+        if case or record:
+            raise options.UsageError("--case and --record do not apply to a saved call")
+        return _replay(pattern, backend)
     device = options.local_device()
     if record and (case or settings.current().interpreter or not options.device_named(None).card):
         raise options.UsageError("--record needs a GPU and every case, without Triton's interpreter")
@@ -87,7 +132,7 @@ def verify(
     with progress(len(steps)) as begin:
         for op, spec, name in steps:
             begin(op.name, f"{spec.label} {name}")
-            tallies[spec].run(spec, declared[op], name, device)
+            tallies[spec].run(name, verification.verify, spec, declared[op], name, device)
             if name in tallies[spec].faults and not verification.still_works(device):
                 say(f"{op.name} {spec.label} left the GPU unusable on case {name}: {tallies[spec].faults[name]}")
                 if record:
@@ -96,11 +141,4 @@ def verify(
     if record:
         _record(tallies)
 
-    groups = {op.name: [tallies[spec].row(spec, len(names[op])) for spec in specs_by_op[op]] for op in names}
-    say()
-    print_table(("kernel", "result", "details"), groups)
-    results = collections.Counter(row[1] for rows in groups.values() for row in rows)
-    say()
-    say(f"Kernels: {results['ok']} passed, {results['FAILED']} failed, {results['skipped']} skipped.")
-    if results["FAILED"] or not results["ok"]:
-        raise typer.Exit(1)
+    _conclude({op.name: [tallies[spec].row(spec, len(names[op])) for spec in specs_by_op[op]] for op in names})

@@ -10,6 +10,7 @@ from kernelcat.ops.attention.formula import Scoring, attend
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import INDICES, KERNEL_FLOATS
+from kernelcat.ops.regions import rows_from
 from kernelcat.ops.rules import affordable
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
@@ -75,6 +76,7 @@ CONTEXT = register_op(
         writes=("o",),
         roles={"q": "q", "out": "o"},
         reference_rules=(affordable(lambda a: min(a.max_input_len, len(a.q)), lambda a: a.q.shape[1]),),
+        defined=lambda a: {"o": rows_from(a.b_start_loc, a.b_seq_len)},
         cases="kernelcat.ops.attention.cases.context:CASES",
     )
 )

@@ -103,6 +103,7 @@ DECODE = register_op(
         roles={"q": "q", "kv": "k_buffer", "out": "o"},
         features=contract.SCORE_FEATURES,
         reference_rules=(contract.HAS_TWIN,),
+        defined=lambda a: {"attn_lse": None},
         cases="kernelcat.ops.attention.cases.decode:CASES",
     )
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from kernelcat.ops.attention.formula import Scoring, add_sinks, attend, gather
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import INDICES, working_dtype
+from kernelcat.ops.regions import between
 from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Feature, Op
 
@@ -170,6 +172,8 @@ EXTEND = register_op(
             contract.HAS_TWIN,
             affordable(lambda a: min(a.max_len_extend, len(a.q_extend)), lambda a: a.q_extend.shape[1]),
         ),
+        defined=lambda a: dict.fromkeys(("o_extend", "lse_extend"), between(a.qo_indptr)),
+        infinities={"lse_extend": -math.inf},
         cases="kernelcat.ops.attention.cases.extend:CASES",
     )
 )

@@ -10,6 +10,7 @@ from kernelcat.ops.attention.formula import Scoring, attend, gather
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker
 from kernelcat.ops.dtypes import INDICES, working_dtype
+from kernelcat.ops.regions import NOWHERE
 from kernelcat.ops.rope.contract import check_positions, check_rotary_dim, check_table
 from kernelcat.ops.rope.formula import cos_sin, rotate
 from kernelcat.registry.op import Arguments, Feature, Op
@@ -102,6 +103,9 @@ GROUPED_ROPE = register_op(
             Feature("rope", lambda a: bool(a.use_rope), {"use_rope": False}),
             Feature("neox", lambda a: bool(a.use_rope and a.is_neox_style), {"is_neox_style": False}),
         ),
+        defined=lambda a: {
+            "k_pe_tokens": a.kv_indptr[: len(a.q) + 1].diff().nonzero()[:, 0] if a.use_rope else NOWHERE
+        },
         cases="kernelcat.ops.attention.cases.grouped_rope:CASES",
     )
 )

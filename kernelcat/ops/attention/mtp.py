@@ -10,6 +10,7 @@ from kernelcat.ops.attention.formula import Scoring, attend, gather
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import FP8, INDICES, working_dtype
+from kernelcat.ops.regions import between
 from kernelcat.registry.op import Arguments, Feature, Op
 
 
@@ -98,6 +99,7 @@ MTP = register_op(
         roles={"q": "q", "kv": "k", "out": "out"},
         features=(Feature("kv_scales", _has_descales, {"k_descale": None, "v_descale": None}),),
         returns=lambda a: a.out,
+        defined=lambda a: {"out": between(a.cu_seqlens_q)},
         cases="kernelcat.ops.attention.cases.mtp:CASES",
     )
 )

@@ -11,6 +11,7 @@ from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, FP8, INDICES, KERNEL_FLOATS, working_dtype
 from kernelcat.ops.merge.formula import merge_partials
+from kernelcat.ops.regions import NOWHERE
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 
@@ -91,6 +92,7 @@ SUFFIX = register_op(
         roles={"q": "q", "kv": "k_cache", "out": "prefix"},
         reference_graph_safe=True,
         returns=lambda a: a.prefix,
+        defined=lambda a: {} if a.suffix_page_table.shape[1] else {"prefix": NOWHERE},
         cases="kernelcat.ops.attention.cases.suffix:CASES",
     )
 )

@@ -13,6 +13,7 @@ from kernelcat.ops.attention.extend import extend_attention_fwd
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, INDICES
+from kernelcat.ops.regions import NOWHERE, between
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.spec import Rule
 
@@ -138,6 +139,7 @@ VERIFY = register_op(
         features=(Feature("kv_scales", _scales_cache, {"k_scale": None, "v_scale": None}),),
         anywhere=("k_scale", "v_scale", "custom_mask", "mask_indptr", "window_kv_offsets"),
         returns=lambda a: not _declines(a),
+        defined=lambda a: {"o_extend": NOWHERE if _declines(a) else between(a.qo_indptr)},
         cases="kernelcat.ops.attention.cases.verify:CASES",
     )
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -123,6 +125,17 @@ def _check_slots(a: Arguments, page_size: int) -> None:
     check_range(name, _destinations(a.slot_mapping, a.swa_slot_mapping)[1], None, last)
 
 
+def _written_rows(a: Arguments) -> dict[str, Any]:
+    slots, page_size = _destinations(a.slot_mapping, a.swa_slot_mapping)[1], a.key_cache.shape[1]
+    return dict.fromkeys(("key_cache", "value_cache"), (slots // page_size, slots % page_size))
+
+
+def _written_shuffled(a: Arguments) -> dict[str, Any]:
+    slots, (page_size, run) = _destinations(a.slot_mapping, a.swa_slot_mapping)[1], a.key_cache.shape[3:]
+    page, place, each = slots // page_size, slots % page_size, slice(None)
+    return {"key_cache": (page, each, each, place), "value_cache": (page, each, place // run, each, place % run)}
+
+
 _ROLES = {"key": "key", "value": "value", "key_cache": "key_cache", "value_cache": "value_cache"}
 _REMAP = Feature("remap", lambda a: a.swa_slot_mapping is not None, {"swa_slot_mapping": None})
 
@@ -139,6 +152,7 @@ WRITE_FLASH = register_op(
             Feature("k_scale", lambda a: a.k_scale is not None, {"k_scale": None}),
             Feature("v_scale", lambda a: a.v_scale is not None, {"v_scale": None}),
         ),
+        defined=_written_rows,
         cases="kernelcat.ops.cache.cases.paged_write:FLASH",
     )
 )
@@ -152,6 +166,7 @@ WRITE_SHUFFLED = register_op(
         writes=("key_cache", "value_cache"),
         roles=_ROLES,
         features=(_REMAP,),
+        defined=_written_shuffled,
         cases="kernelcat.ops.cache.cases.paged_write:SHUFFLED",
     )
 )

@@ -11,6 +11,7 @@ from kernelcat.ops.cache.packed_page import CODES, ROTATED, SCALE_BYTES, TOKEN_B
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
+from kernelcat.ops.regions import NOWHERE, live_slots
 from kernelcat.ops.rope.contract import check_eps, check_positions, check_rotary_dim
 from kernelcat.ops.rope.formula import rms, rotate
 from kernelcat.ops.specs import register_triton
@@ -147,6 +148,7 @@ SWA_STORE = register_op(
             Feature("row_cache", lambda a: _stores(a) and a.bf16_store, {"swa_loc": None}),
         ),
         returns=_returns,
+        defined=lambda a: {"swa_cache": live_slots(a.swa_loc) if a.bf16_store and a.swa_loc is not None else NOWHERE},
         cases="kernelcat.ops.cache.cases.swa_store:CASES",
     )
 )

@@ -17,9 +17,11 @@ from kernelcat.ops.linear.delta_rule import (
     check_sequences,
     check_tokens,
     run_delta_rule,
+    sequence_count,
     zero_states,
 )
 from kernelcat.ops.linear.slots import check_distinct
+from kernelcat.ops.regions import NOWHERE, live_slots
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor, new_like
@@ -92,6 +94,13 @@ def _returns(a: Arguments) -> Any:
     return new_like(a.v), None, NewTensor((a.q.shape[0], chunks, *a.v.shape[2:], a.q.shape[3]), a.q.dtype)
 
 
+def _written_states(a: Arguments) -> dict[str, Any]:
+    if not a.inplace_update:
+        return {"initial_state": NOWHERE}
+    slots = a.initial_state_indices
+    return {"initial_state": slice(sequence_count(a.q, a.cu_seqlens)) if slots is None else live_slots(slots)}
+
+
 CHUNK_GATED_DELTA_RULE = register_op(
     Op(
         "attention.chunk_gated_delta_rule",
@@ -102,6 +111,7 @@ CHUNK_GATED_DELTA_RULE = register_op(
         roles={"q": "q", "state": "initial_state"},
         features=(PACKED, L2NORM),
         returns=_returns,
+        defined=_written_states,
         cases="kernelcat.ops.linear.cases.delta_rule:CHUNKED",
     )
 )

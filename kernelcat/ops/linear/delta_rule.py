@@ -17,10 +17,13 @@ PACKED = Feature("packed", lambda a: a.cu_seqlens is not None, {"cu_seqlens": No
 L2NORM = Feature("l2norm", lambda a: bool(a.use_qk_l2norm_in_kernel), {"use_qk_l2norm_in_kernel": False})
 
 
+def sequence_count(q: Tensor, cu_seqlens: Tensor | None) -> int:
+    return q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
 def zero_states(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """`[N, HV, V, K]`, in the working dtype."""
-    sequences = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
-    return q.new_zeros((sequences, *v.shape[2:], q.shape[3]), dtype=working_dtype(q))
+    return q.new_zeros((sequence_count(q, cu_seqlens), *v.shape[2:], q.shape[3]), dtype=working_dtype(q))
 
 
 def run_delta_rule(

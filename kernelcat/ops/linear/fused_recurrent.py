@@ -16,8 +16,10 @@ from kernelcat.ops.linear.delta_rule import (
     check_sequences,
     check_tokens,
     run_delta_rule,
+    sequence_count,
     zero_states,
 )
+from kernelcat.ops.regions import between
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor, new_like
@@ -99,9 +101,8 @@ def _check_kda(a: Arguments) -> None:
 
 
 def _new_states(a: Arguments, like: Tensor | None) -> NewTensor:
-    sequences = a.q.shape[0] if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
     dtype = torch.promote_types(a.q.dtype, torch.float32) if like is None else like.dtype
-    return NewTensor((sequences, *a.v.shape[2:], a.q.shape[3]), dtype)
+    return NewTensor((sequence_count(a.q, a.cu_seqlens), *a.v.shape[2:], a.q.shape[3]), dtype)
 
 
 def _gated_returns(a: Arguments) -> Any:
@@ -111,6 +112,11 @@ def _gated_returns(a: Arguments) -> Any:
 def _kda_returns(a: Arguments) -> Any:
     in_place = a.initial_state is not None and a.inplace_final_state
     return new_like(a.v), a.initial_state if in_place else _new_states(a, a.initial_state)
+
+
+def _defined(a: Arguments) -> dict[str, Any]:
+    tokens = slice(None) if a.cu_seqlens is None else between(a.cu_seqlens)
+    return {"return[0]": (slice(None), tokens), "initial_state": slice(sequence_count(a.q, a.cu_seqlens))}
 
 
 for _reference, _check, _returns, _writes, _cases in (
@@ -127,6 +133,7 @@ for _reference, _check, _returns, _writes, _cases in (
             roles={"q": "q", "state": "initial_state"},
             features=(PACKED, L2NORM),
             returns=_returns,
+            defined=_defined,
             cases=f"kernelcat.ops.linear.cases.delta_rule:{_cases}",
         )
     )

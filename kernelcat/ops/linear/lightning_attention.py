@@ -12,6 +12,7 @@ from kernelcat.ops.checks import Checker, check_range
 from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, working_dtype
 from kernelcat.ops.linear.fixed_decay import advance, check_heads
 from kernelcat.ops.linear.slots import check_distinct
+from kernelcat.ops.regions import live_slots
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor
@@ -123,6 +124,7 @@ LINEAR_DECODE = register_op(
         writes=("kv_caches",),
         roles={"q": "q", "state": "kv_caches"},
         returns=lambda a: NewTensor((a.q.shape[0], a.q.shape[1] * a.q.shape[3]), a.q.dtype),
+        defined=lambda a: {"kv_caches": live_slots(a.slot_idx), "return": a.slot_idx >= 0},
         cases="kernelcat.ops.linear.cases.lightning_attention:DECODE",
     )
 )

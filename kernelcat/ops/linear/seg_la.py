@@ -12,6 +12,7 @@ from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, working_dtype
 from kernelcat.ops.linear.fixed_decay import advance, check_heads
 from kernelcat.ops.linear.slots import check_distinct
+from kernelcat.ops.regions import NOWHERE, live_slots
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import new_like
@@ -164,6 +165,19 @@ def _check_values(a: Arguments) -> None:
         check_distinct("track_state_indices", meta.s_offsets, tracked)
 
 
+def _defined(a: Arguments) -> dict[str, Any]:
+    spans = _spans(a.meta, len(a.q), a.caches is not None)
+    served = [b for b, slot in enumerate(a.meta.s_offsets[: len(spans)].tolist()) if slot >= 0]
+    regions: dict[str, Any] = {"return": [row for b in served for row in spans[b]], "s": NOWHERE}
+    if a.caches is not None:
+        return regions | {"caches": (live_slots(a.cache_indices[served]), slice(len(spans[0]) if spans else 0))}
+    slots = a.meta.s_offsets[served].long()
+    if _is_tracked(a):
+        reached = [b for b in served if 1 <= a.track_lens[b] <= len(spans[b])]
+        slots = torch.cat([slots, live_slots(a.track_state_indices[reached])])
+    return regions if _is_tree(a) else regions | {"s": slots}
+
+
 SEG_LA_FWD = register_op(
     Op(
         "attention.seg_la_fwd",
@@ -178,6 +192,7 @@ SEG_LA_FWD = register_op(
         ),
         attributes=("batch_size", "q_offsets", "s_offsets", "q_lengths", "s_scales", "mask"),
         returns=lambda a: new_like(a.q),
+        defined=_defined,
         cases="kernelcat.ops.linear.cases.seg_la:CASES",
     )
 )

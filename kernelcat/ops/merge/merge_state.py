@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -60,6 +62,7 @@ MERGE_STATE = register_op(
             given_or(a.output, new_like(a.prefix_output)),
             given_or(a.output_lse, new_like(a.prefix_lse)),
         ),
+        infinities={"output_lse": -math.inf, "return[1]": -math.inf},
         cases="kernelcat.ops.merge.cases.merge_state:CASES",
     )
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ MERGE_STATES = register_op(
         roles={"parts": "outputs", "out": "output"},
         reference_graph_safe=True,
         returns=_returns,
+        infinities={"output_lse": -math.inf, "return[1]": -math.inf},
         cases="kernelcat.ops.merge.cases.merge_states:CASES",
     )
 )

@@ -112,7 +112,7 @@ def _window_returns(a: Arguments) -> Any:
 
 def _positions_returns(a: Arguments) -> Any:
     each = NewTensor(a.seq_lens_casual.shape, torch.int32)
-    pages = -(-min(a.max_seq_len, a.req_to_token.shape[1]) // a.page_size)
+    pages = -(-torch.sym_min(a.max_seq_len, a.req_to_token.shape[1]) // a.page_size)
     return Record(
         seq_lens_casual=a.seq_lens_casual if a.seq_lens_casual.dtype == torch.int32 else each,
         positions_casual=each,

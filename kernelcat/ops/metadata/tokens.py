@@ -126,7 +126,7 @@ def _check_prefill_values(a: Arguments) -> None:
 
 
 def _causal_returns(a: Arguments) -> Any:
-    shape = (a.num_tokens if a.padded_num_tokens is None else max(a.num_tokens, a.padded_num_tokens),)
+    shape = (a.num_tokens if a.padded_num_tokens is None else torch.sym_max(a.num_tokens, a.padded_num_tokens),)
     return Record(
         seq_lens_casual=NewTensor(shape, torch.int32),
         req_pool_indices_repeated=NewTensor(shape, a.req_pool_indices.dtype),

@@ -12,6 +12,7 @@ from kernelcat.ops.dtypes import FLOATS, FP8, INDICES
 from kernelcat.ops.metadata.bounds import check_segments
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, put, take
+from kernelcat.ops.regions import NOWHERE, rows_from
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.results import NewTensor
 
@@ -118,6 +119,13 @@ def _unpadded_returns(a: Arguments) -> Any:
     return NewTensor((a.sum_seq_lens_q, *a.raw_out.shape[2:]), a.raw_out.dtype)
 
 
+def _unpadded_rows(a: Arguments) -> dict[str, Any]:
+    rows = rows_from(a.cu_seqlens_q, a.seq_lens_q.clamp_max(a.raw_out.shape[1]))
+    rows = rows[rows < a.sum_seq_lens_q]
+    in_place = a.unpad_output_buffer is not None and a.unpad_output_buffer.dtype == a.raw_out.dtype
+    return {"unpad_output_buffer": rows if in_place else NOWHERE, "return": rows}
+
+
 _DESCRIPTION = "One launch, any sizes and strides"
 
 declare(
@@ -136,6 +144,9 @@ declare(
     writes=("padded_q",),
     roles={"rows": "q"},
     returns=lambda a: a.padded_q,
+    defined=lambda a: {
+        "padded_q": _packed_rows(a.cu_seqlens_q, a.seq_lens_q, a.padded_q.shape[1])[1].nonzero(as_tuple=True)
+    },
 )
 declare(
     unpad_draft_extend_output,
@@ -145,4 +156,5 @@ declare(
     writes=("unpad_output_buffer",),
     roles={"rows": "raw_out"},
     returns=_unpadded_returns,
+    defined=_unpadded_rows,
 )

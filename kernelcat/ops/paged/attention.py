@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -167,6 +168,7 @@ ATTENTION = register_op(
         features=features.SHARED,
         returns=lambda a: returned(a, a.v),
         reference_rules=(affordable(_longest, lambda a: by_token(a.q, a.layout).shape[-2]),),
+        infinities={"return[1]": -math.inf},
         cases="kernelcat.ops.paged.cases.attention:CASES",
     )
 )

@@ -9,6 +9,7 @@ from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.pools import POOLS, as_bits, check_pools
+from kernelcat.ops.regions import NOWHERE
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 
@@ -77,6 +78,7 @@ MOVE_PAGED_KV = register_op(
         writes=POOLS,
         roles={"kv": "k_cache"},
         features=(Feature("whole_pages", lambda a: a.whole_pages, {"whole_pages": False}),),
+        defined=lambda a: dict.fromkeys(POOLS, NOWHERE),
         cases="kernelcat.ops.paged.cases.move:CASES",
     )
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -209,6 +210,7 @@ PAGED_ATTENTION = register_op(
         features=features.PAGED,
         returns=lambda a: returned(a, a.v_cache),
         reference_rules=(affordable(lambda a: min(a.max_seqlen_q, len(a.q)), lambda a: a.q.shape[1]),),
+        infinities={"return[1]": -math.inf},
         cases="kernelcat.ops.paged.cases.paged_attention:CASES",
     )
 )

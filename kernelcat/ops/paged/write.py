@@ -15,6 +15,7 @@ from kernelcat.ops.paged.pools import POOLS, as_bits
 from kernelcat.ops.paged.quantised import FORMATS, Scale, encode
 from kernelcat.ops.paged.results import value_dim
 from kernelcat.ops.paged.write_contract import FEATURES, check, check_values
+from kernelcat.ops.regions import live_slots
 from kernelcat.ops.rope import formula
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
@@ -139,6 +140,12 @@ def _encoded(x: Tensor, dtype: torch.dtype, scale: Scale, given: torch.dtype) ->
     return encode(x, dtype)
 
 
+def _written_rows(a: Arguments) -> dict[str, Any]:
+    slots, page_size = live_slots(a.slots), by_token(a.k_cache, a.kv_layout).shape[1]
+    heads = (slice(None),) if a.kv_layout == "HND" else ()
+    return dict.fromkeys(POOLS, (slots // page_size, *heads, slots % page_size))
+
+
 WRITE_PAGED_KV = register_op(
     Op(
         "attention.write_paged_kv",
@@ -149,6 +156,7 @@ WRITE_PAGED_KV = register_op(
         roles={"q": "qkv", "k": "k", "kv": "k_cache"},
         features=FEATURES,
         returns=_returns,
+        defined=_written_rows,
         cases="kernelcat.ops.paged.cases.write:CASES",
     )
 )

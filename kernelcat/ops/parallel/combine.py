@@ -111,6 +111,7 @@ CORRECT = register_op(
         features=(_BASE_2,),
         reference_graph_safe=True,
         returns=_corrected_returns,
+        infinities={"return[1]": -math.inf},
         cases="kernelcat.ops.parallel.cases.combine:CORRECT",
     )
 )
@@ -124,6 +125,7 @@ COMBINE = register_op(
         features=(_BASE_2,),
         reference_graph_safe=True,
         returns=_combined_returns,
+        infinities={"return[1]": -math.inf},
         cases="kernelcat.ops.parallel.cases.combine:COMBINE",
     )
 )

@@ -8,6 +8,7 @@ from torch import Tensor
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, fail
 from kernelcat.ops.dtypes import FLOATS, FP8
+from kernelcat.ops.regions import NOWHERE
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 
@@ -41,6 +42,7 @@ PACK = register_op(
         writes=("dst_o", "dst_lse"),
         roles={"out": "cp_attn_out"},
         reference_graph_safe=True,
+        defined=lambda a: {"dst_o": NOWHERE, "dst_lse": NOWHERE},
         cases="kernelcat.ops.parallel.cases.pack:CASES",
     )
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -88,6 +89,7 @@ FLASH_MLA = register_op(
         ),
         anywhere=("kwargs",),
         returns=lambda a: packed.planned_results(a.q, a.head_dim_v),
+        infinities={"return[1]": -math.inf},
         cases="kernelcat.ops.sparse.cases.packed:FLASH_MLA",
     )
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -75,6 +76,7 @@ SCOPED_DECODE = register_op(
         attributes=(*_FIELDS, "blocked_k"),
         anywhere=("kv_scope.blocked_k", "extra_kv_scope.blocked_k"),  # only its shape counts
         returns=lambda a: packed.planned_results(a.q, a.d_v),
+        infinities={"return[1]": math.inf},
         cases="kernelcat.ops.sparse.cases.packed:SCOPED_DECODE",
     )
 )

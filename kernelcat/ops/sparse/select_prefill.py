@@ -11,6 +11,7 @@ from torch import Tensor
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.regions import between
 from kernelcat.ops.sparse import selection
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor
@@ -124,6 +125,7 @@ SELECT_PREFILL = register_op(
         roles={"q": "q", "kv": "k_cache"},
         features=selection.FEATURES,
         returns=_returns,
+        defined=lambda a: {"return[0]": between(a.cu_seqlens)},
         cases="kernelcat.ops.sparse.cases.selection:PREFILL",
     )
 )
