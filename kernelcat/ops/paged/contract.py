@@ -66,6 +66,8 @@ def check_operands(c: Checker, q_rows: str, k_name: str, v_name: str, kv_rows: s
     if q.dtype in FP8 and k.dtype not in FP8:
         fail(k_name, "an fp8 dtype, since a q in e4m3 asks for fp8 matmuls", k.dtype)
     packed = k.dtype == NVFP4
+    if packed and c.value("k_block_scales") is None:
+        fail("k_block_scales", f"a tensor, since {k_name} in uint8 is NVFP4 (view fp8 bytes in their own dtype)", None)
     c.shape(k_name, k, f"{kv_rows} {c['D'] // 2}" if packed else f"{kv_rows} D")
     c.groups(k_name)
     v = c.tensor(v_name, f"{kv_rows} _", k.dtype, dense_rows=True)

@@ -62,6 +62,7 @@ def _shared(k: str, v: str, layout: str) -> tuple[Malformed, ...]:
         _set("out_dtype", torch.uint8, case="lse", blames="out_block_scales"),
         _set("out_dtype", E4M3, case="nvfp4_output", blames="out_block_scales"),
         _changed("out_block_scales", lambda t: t[..., 1:], case="nvfp4_output"),
+        _changed(k, lambda t: t.view(torch.uint8), case="e4m3_cache", blames="NVFP4"),
         _set("k_block_scales", None, case="nvfp4_cache"),
         _changed("v_block_scales", lambda t: t.view(torch.uint8), case="nvfp4_cache"),
         _changed("position_offsets", lambda t: t[1:], case="position_offsets"),
