@@ -1,7 +1,6 @@
 """Checks of a layer under torch.compile and in a CUDA graph, against its eager self."""
 
 import torch
-from torch.fx.experimental import _config as shapes_config
 
 from tests.layers.serving import DEVICE, HIDDEN, assert_same, paged, randn
 
@@ -21,7 +20,6 @@ def _steps(layer, schedule, **padding):
         done[: len(counts)] = [a + b for a, b in zip(done, counts, strict=False)]
 
 
-@shapes_config.patch(use_duck_shape=False)
 def compiles_once(layer, backend, dynamic=True):
     """After a warm-up. Without `dynamic`, PyTorch needs to see each size change once."""
     torch.compiler.reset()

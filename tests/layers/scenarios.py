@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from kernelcat.layers import Attention, DataParallel, Helix, QKNorm, TensorParallel, Ulysses
 from tests.layers.graphs import compiles_once
@@ -56,6 +57,23 @@ def loaded(parallel=None, kv_heads=2):
     return layer
 
 
+class Fp8Linear(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, stored):
+        assert stored.dtype == torch.float8_e4m3fn
+        return stored.to(self.weight.dtype) @ self.weight.T
+
+
+def quantised(parallel=None):
+    layer = standard(parallel=parallel)[0]
+    layer.o_proj = Fp8Linear(layer.o_proj.weight)
+    layer.quantize_output(torch.float8_e4m3fn)
+    return layer
+
+
 def strided_keys(call):
     return call.run_on(call.step.positions[:, None] - torch.tensor([0, -1, 3, 4], device=DEVICE))
 
@@ -66,6 +84,7 @@ LAYERS = {
     "one_kv_head": (functools.partial(loaded, kv_heads=1), ADAPTERS),
     "eight_kv_heads": (lambda parallel: standard(HEADS, parallel=parallel)[0], {}),
     "latent": (lambda parallel: latent(parallel=parallel, sinks=randn(HEADS))[0], {}),
+    "fp8_output": (quantised, {}),
     "full_mask": (lambda parallel: standard(causal=False, parallel=parallel)[0], {}),
     "listed_keys": (lambda parallel: standard(hook=strided_keys, sinks=True, parallel=parallel)[0], {}),
 }

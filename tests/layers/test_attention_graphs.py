@@ -5,10 +5,15 @@ import torch.distributed as dist
 
 from kernelcat.layers import Helix, Ulysses
 from tests.layers.graphs import compiles_once, replays
-from tests.layers.scenarios import loaded, strided_keys
+from tests.layers.scenarios import loaded, quantised, strided_keys
 from tests.layers.serving import latent, standard
 
-LAYERS = {"standard": loaded, "latent": lambda: latent()[0], "hook": lambda: standard(hook=strided_keys)[0]}
+LAYERS = {
+    "standard": loaded,
+    "fp8_output": quantised,
+    "latent": lambda: latent()[0],
+    "hook": lambda: standard(hook=strided_keys)[0],
+}
 BACKENDS = [
     ("standard", "aot_eager"),
     ("latent", "eager"),

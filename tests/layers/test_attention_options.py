@@ -4,8 +4,10 @@ import math
 
 import pytest
 import torch
+import transformers
 
-from kernelcat.layers import Attention, KVCache, QKNorm
+from kernelcat import use_backend
+from kernelcat.layers import Attention, KVCache, PagedBatch, QKNorm, Rope, attention_layers
 from tests.layers.serving import (
     DEVICE,
     DIM,
@@ -124,6 +126,28 @@ def test_a_step_without_tokens(make):
     batch, cache = paged(layer)
     assert layer(randn(0, HIDDEN), batch.extend([], [], []), cache).shape == (0, HIDDEN)
     assert layer(randn(0, HIDDEN)).shape == (0, HIDDEN)
+
+
+def test_casting_a_layer_leaves_its_tables_precise():
+    table, slopes = rope().table, torch.rand(HEADS, device=DEVICE)
+    layer = Attention(HIDDEN, HEADS, head_dim=DIM, rope=Rope(table), alibi_slopes=slopes).to(DEVICE, torch.bfloat16)
+    assert torch.equal(layer.rope.table, table) and torch.equal(layer.alibi_slopes, slopes)
+    assert layer.qkv_proj.weight.dtype == layer.new_cache(1, 1).k.dtype == torch.bfloat16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["LlamaConfig", "DeepseekV3Config"])
+def test_layers_of_real_sizes_match_the_references(model):
+    config = getattr(transformers, model)(**{"num_key_value_heads": 8} if model == "LlamaConfig" else {})
+    layer = attention_layers(config, [0], length=1024, device=DEVICE, dtype=torch.bfloat16)[0]
+    batch = PagedBatch(torch.arange(3072, device=DEVICE).view(3, -1), 16, 3, 1024)
+    caches, done = [layer.new_cache(192, 16) for _ in range(2)], torch.zeros(3, dtype=torch.int64)
+    for counts in torch.tensor([[500, 3, 200], [1, 300, 130], [1, 1, 1]]):
+        step, hidden = batch.extend([0, 1, 2], done, counts), 3 * randn(int(counts.sum()), layer.hidden_size).bfloat16()
+        with use_backend("reference"):
+            want = layer(hidden, step, caches[0]).float()
+        got, done = layer(hidden, step, caches[1]).float(), done + counts
+        assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 0.03
 
 
 @pytest.mark.parametrize(

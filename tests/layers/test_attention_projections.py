@@ -6,7 +6,6 @@ from torch import nn
 
 from kernelcat.ops.paged.quantised import decode
 from tests.layers.serving import (
-    DEVICE,
     DIM,
     DTYPE,
     HEADS,
@@ -97,7 +96,7 @@ def test_each_request_gets_its_own_adapter(make, names):
     layer.load_adapter(0, adapters[2], scaling=9.0)
     for slot in (0, 2):
         layer.load_adapter(slot, {f"x.{name}": tensor for name, tensor in adapters[slot].items()}, "x", scaling=0.5)
-    got = serve(layer, prompts(), adapters=torch.tensor([*adapters, 1], device=DEVICE), padding=1)
+    got = serve(layer, prompts(), adapters=[*adapters, 1], padding=1)
 
     for out, x, tensors in zip(got, prompts(), adapters.values(), strict=True):
         merged = dict(weights)
@@ -122,7 +121,7 @@ def test_adapters_that_do_not_fit_are_refused():
         with pytest.raises(ValueError, match=message):
             layer.load_adapter(slot, tensors, prefix, scaling=1.0)
     with pytest.raises(ValueError, match="adapters: expected slots from -1 to 1"):
-        layer.cpu().float()(prompts()[0].cpu().float(), adapters=torch.tensor([2]))
+        layer(prompts()[0], adapters=[2])
 
 
 @pytest.mark.parametrize(

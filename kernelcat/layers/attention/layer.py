@@ -99,8 +99,8 @@ class Layer(Projections):
         cache: KVCache | None = None,
         *,
         positions: Tensor | None = None,
-        position_deltas: Tensor | None = None,
-        adapters: Tensor | None = None,
+        position_deltas: Tensor | Sequence[int] | None = None,
+        adapters: Tensor | Sequence[int] | None = None,
         cu_seqlens: Tensor | None = None,
         max_seqlen: int | None = None,
         token_counts: Sequence[int] | None = None,
@@ -132,19 +132,20 @@ class Layer(Projections):
         fixed = {**self._options, **{name: getattr(self, name) for name in self._tensor_options}}
         options = scheme._admit(with_step_options(fixed | for_heads(options, self._attended, self.num_heads), step))
         rope = self._rope_arguments(step, positions, position_deltas)
+        slots = None
         if adapters is not None:
-            adapters = scheme._projected_rows(per_token("adapters", self._checked(adapters), step, -1), counts)
+            slots = scheme._projected_rows(per_token("adapters", self._checked(adapters), step, -1), counts)
 
         with torch.no_grad():
             hidden = scheme._enter(hidden, counts)
-            qkv, gate = self._project_inputs(hidden, adapters)
+            qkv, gate = self._project_inputs(hidden, slots)
             qkv = scheme._to_attended(qkv, counts)
-            alone = gate is None and adapters is None and self.hook is None and not scheme._exchanges
+            alone = gate is None and slots is None and self.hook is None and not scheme._exchanges
             out, block_scales = self._attend(hidden, qkv, step, cache, rope, options, may_quantize=alone)
             out = scheme._to_output(out, counts)
             if gate is not None:
                 out = out * gate.narrow(1, self.output_heads.start - self.heads.start, len(self.output_heads)).sigmoid()
-            partial = self._project_output(out, block_scales, adapters)
+            partial = self._project_output(out, block_scales, slots)
             return scheme._reduce(partial, counts) if reduce else partial
 
     def _check_cache(self, step: PagedStep | None, cache: KVCache | None, packed: bool) -> None:
@@ -158,7 +159,7 @@ class Layer(Projections):
             expected = f"the step's pages of {step.page_size} tokens, shared by {ranks} rank(s)"
             raise ValueError(f"cache: expected {expected}, got pages of {cache._page_size()}")
 
-    def _rope_arguments(self, step: PagedStep, positions: Tensor | None, deltas: Tensor | None) -> dict[str, Any]:
+    def _rope_arguments(self, step: PagedStep, positions: Tensor | None, deltas: Any) -> dict[str, Any]:
         if self.rope is None:
             if positions is not None or deltas is not None:
                 raise ValueError("positions and position_deltas: expected None, since the layer has no RoPE")

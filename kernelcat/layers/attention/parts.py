@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,19 @@ NVFP4 = torch.uint8
 NVFP4_BLOCK = 16
 
 
-class Rope(nn.Module):
+class PreciseBuffers(nn.Module):
+    """A module whose own buffers follow `to` onto a device, but not into a narrower dtype."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if old.numel() and (new := self.get_buffer(name)).element_size() < old.element_size():
+                setattr(self, name, old.to(new.device))
+        return self
+
+
+class Rope(PreciseBuffers):
     """Rotary position embedding by a `table [positions, R]`, as `attention.build_rope_table` makes it.
 
     Layers may share one. It turns the first R features of each head, or in `LatentAttention` the last.

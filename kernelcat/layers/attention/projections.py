@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kernelcat import get_kernel
 from kernelcat.layers.attention.lora import AdapterSlots
-from kernelcat.layers.attention.parts import NVFP4, storage
+from kernelcat.layers.attention.parts import NVFP4, PreciseBuffers, storage
 from kernelcat.layers.attention.weights import Checkpoint, Part
 
 _QUANTIZED = (torch.float8_e4m3fn, torch.float8_e5m2, NVFP4)
@@ -19,7 +19,7 @@ _QUANTIZED = (torch.float8_e4m3fn, torch.float8_e5m2, NVFP4)
 _write = get_kernel("attention.write_paged_kv")
 
 
-class Projections(nn.Module):
+class Projections(PreciseBuffers):
     """Each projection is an `nn.Linear` that a user may replace with any module."""
 
     o_proj: nn.Module
@@ -98,9 +98,9 @@ class Projections(nn.Module):
         for name in self._parts:
             checkpoint.plan_projection(getattr(self, name), self._parts_in(checkpoint, name))
 
-    def _checked(self, adapters: Tensor) -> Tensor:
+    def _checked(self, given: Tensor | Sequence[int]) -> Tensor:
         """As in the ops, index values are checked where that costs no wait for a GPU."""
-        slots = self._adapter_slots
+        slots, adapters = self._adapter_slots, torch.as_tensor(given)
         if not slots:
             raise ValueError("adapters: expected None, since reserve_adapters has not been called")
         if adapters.is_cpu and not torch.compiler.is_compiling() and ((adapters < -1) | (adapters >= slots)).any():

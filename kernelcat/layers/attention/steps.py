@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,8 +32,9 @@ def cacheless_step(tokens: int, cu_seqlens: Tensor | None, max_seqlen: int | Non
     )
 
 
-def per_token(name: str, values: Tensor, step: PagedStep, padding: int) -> Tensor:
-    """Give each token its request's entry of `values`."""
+def per_token(name: str, given: Tensor | Sequence[int], step: PagedStep, padding: int) -> Tensor:
+    """Give each token its request's entry."""
+    values = torch.as_tensor(given, device=step.slots.device)
     if values.shape != step.seq_lens.shape or values.dtype not in (torch.int32, torch.int64):
         expected = f"an integer for each of the step's {step.seq_lens.shape[0]} requests, padding included"
         raise ValueError(f"{name}: expected {expected}, got {values.dtype} {list(values.shape)}")
