@@ -29,7 +29,10 @@ nav:
       - cuda.md
       - plugins.md
       - sglang.md
+      - migrating.md
   - Ops:
+      - paged.md
+      - paged-cache.md
       - attention.md
       - attention-variants.md
       - sparse.md
