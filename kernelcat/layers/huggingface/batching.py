@@ -30,7 +30,7 @@ def admit(names: Collection[str]) -> None:
             switch(manager, model, *args, **kwargs)
 
     switch_others.admitted = names  # type: ignore[attr-defined]
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others  # type: ignore[method-assign]
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others  # type: ignore[method-assign, assignment]
 
 
 def window_of(module: Any) -> int | None:

@@ -110,9 +110,10 @@ def make_mask(
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # The cache is about to advance it.
 
-    def visible() -> Tensor:
-        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        return sdpa_mask(*sizes, mask_function, attention_mask, None, False, use_vmap=use_vmap, device=device)
+    def visible() -> Any:
+        sizes: tuple[Any, ...] = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
+        options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+        return sdpa_mask(*sizes, **options)
 
     # `use_vmap` marks a function from outside transformers' masking module, which might do anything with a symbol.
     pattern = None if use_vmap else recognise(mask_function)
@@ -130,7 +131,7 @@ def make_mask(
             calls = ranges.packed_calls(pattern, mask_function, batch_size, q_length, device)
     elif not pattern.causal:
         calls = ranges.bidirectional_calls(live, q_length)
-        if allow_is_bidirectional_skip and len(calls[0]) == 1:
+        if allow_is_bidirectional_skip and len(calls[0]) == 1:  # Nothing but `causal`: no key is padding.
             return None
     elif _in_reach(pattern, q_length, kv_length, q_offset, kv_offset):
         calls = ranges.causal_calls(pattern, live, shape, q_offset, kv_offset, device)
