@@ -23,6 +23,8 @@ nav:
   - Using it:
       - architecture.md
       - cli.md
+      - layers.md
+      - multi-gpu.md
       - production.md
       - evidence.md
       - performance.md

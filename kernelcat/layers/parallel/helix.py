@@ -39,13 +39,12 @@ def _by_residue(step: PagedStep, keys: Shard) -> tuple[PagedStep, Tensor]:
 
     token = torch.arange(step.slots.shape[0], dtype=starts.dtype, device=starts.device)
     request = torch.searchsorted(starts, token, right=True) - 1
-    index = token - starts[request]
+    index, owned = token - starts[request], token < starts[-1]
     # The padding after the last request stays where it is.
-    rows = torch.where(token < starts[-1], offsets[request * n + index % n * (token < starts[-1])] + index // n, token)
+    rows = torch.where(owned, offsets[request * n + index % n * owned] + index // n, token)
     tables, longest = step.block_tables.repeat_interleave(n, 0), (step.max_seqlen_q + n - 1) // n
-    return replace(
-        step, block_tables=tables, cu_seqlens_q=offsets, seq_lens=lengths.flatten(), max_seqlen_q=longest
-    ), rows
+    local = replace(step, block_tables=tables, cu_seqlens_q=offsets, seq_lens=lengths.flatten(), max_seqlen_q=longest)
+    return local, rows
 
 
 class Helix(Scheme):
