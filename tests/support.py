@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.verification import refusal
+from kernelcat.inventory.verification import differences, expected_results, refusal, results_of
 from kernelcat.ops.cases import cases_of
 from kernelcat.ops.catalog import CATALOG
 
@@ -20,6 +20,14 @@ ROOT = Path(__file__).parent.parent
 def case(op, name=None, device=DEVICE, **overrides):
     """The keyword arguments of one of an op's cases."""
     return cases_of(CATALOG.op(f"attention.{op}")).make(name, device, **overrides)[0]
+
+
+def faults_of(op, call, returned, fresh):
+    """How a finished call differs from the reference on `fresh`, an unused copy of its arguments."""
+    declared = CATALOG.op(f"attention.{op}")
+    cases = cases_of(declared)
+    got, want = results_of(declared, cases, call, returned), expected_results(declared, cases, fresh)
+    return differences(declared, cases, call, got, want)
 
 
 def pinned(spec):

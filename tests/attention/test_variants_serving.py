@@ -6,6 +6,7 @@ import torch
 from kernelcat import get_kernel
 from kernelcat.inventory.comparison import TOLERANCES, difference
 from tests.attention.calls import BF16, assert_levels, ints, nan, rows
+from tests.far_memory import far_apart
 from tests.support import DEVICE, case, each_spec
 
 VERIFY, MTP, ROPE = "verify_splitkv_fwd", "unified_attention_3d_mtp_func", "decode_attention_fwd_grouped_rope"
@@ -14,12 +15,9 @@ OUTPUTS = {VERIFY: "o_extend", MTP: "out", ROPE: "o", SUFFIX: "prefix"}
 
 
 def far(tensor):
-    """Two rows of NaN, then `tensor[0]` at an offset of 2^31 elements. The gaps are never touched."""
-    row = tensor[0].contiguous()
-    pool = torch.empty(2**31 + row.numel(), dtype=row.dtype, device=DEVICE)
-    view = pool.as_strided((3, *row.shape), (2**30, *row.stride()))
-    view[:2], view[2] = torch.nan, row
-    return view
+    """Two rows of NaN, then `tensor[0]` beyond 2^31 elements."""
+    blank = torch.full_like(tensor[:1], torch.nan)
+    return far_apart(torch.cat([blank, blank, tensor[:1]]))
 
 
 @each_spec(MTP)

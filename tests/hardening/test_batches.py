@@ -26,14 +26,17 @@ LONGEST = ("max_len_extend", "max_seqlen_q", "max_input_len")
 
 
 def sized(spec, count):
-    """Parameters for a batch of `count` requests. Where they differ in length, one is long and some are empty."""
+    """Parameters for `count` requests. Where they differ in length, one has many keys and one many queries."""
     op, cases = declared(spec)
     known = parameters_of(cases)
     lengths = [(1, 9, 4, 2)[b % 4] for b in range(count)]
     if "width" not in known:
         lengths[WATCHED] = 3000 if DEVICE == "cuda" else 150
-    tight = dict.fromkeys(known.keys() & {"spare_rows", "spare_states"}, 0)
-    if op.reference.__module__.startswith("kernelcat.ops.linear.") and "lengths" not in known:
+    tight = dict.fromkeys(known.keys() & {"spare_rows", "spare_states", "gap"}, 0)
+    linear = op.reference.__module__.startswith("kernelcat.ops.linear.")
+    if linear and "padding" in known:
+        tight["padding"] = ()
+    if linear and "lengths" not in known:
         return tight | {"batch": count} | ({"tokens": 3} if count > 2**16 and "decode" not in op.name else {})
     if "requests" in known:
         new = [min(length, 1 + b % 3) for b, length in enumerate(lengths)]

@@ -20,7 +20,7 @@ def serve(rows):
     k_cache, v_cache = torch.zeros(2, 64 * ROOM // PAGE, PAGE, KV_HEADS, DIM, dtype=torch.bfloat16, device=DEVICE)
     slots = torch.arange(64 * ROOM, dtype=torch.int32, device=DEVICE).view(64, ROOM)
     batch, cached, seen = PagedBatch(slots, PAGE, 64, 8192), dict.fromkeys(rows, 0), []
-    table = op("build_rope_table")({"head_dim": DIM, "rope_theta": 1e4}, ROOM).to(DEVICE)
+    table = op("build_rope_table")({"head_dim": DIM, "rope_theta": 1e4}, length=ROOM, device=DEVICE)
     for number, watched in enumerate((2000, 1000, 1, 1)):
         counts = [watched if row == WATCHED else (row * 7 + number) % 5 * 20 + 1 for row in rows]
         step = batch.extend(rows, list(cached.values()), counts)

@@ -1,33 +1,23 @@
 """Every axis of every tensor of every kernel reaches beyond 2^31 elements, while each stride still fits in 32 bits."""
 
 import dataclasses
-import mmap
 
 import pytest
 import torch
 
-from kernelcat.inventory.verification import refusal, tensors_of, verify
+from kernelcat.inventory.verification import tensors_of, verify
+from tests.far_memory import arena_of
 from tests.hardening.calls import TRITON_SPECS, accepts, covering_cases, declared, each, mapped, parameters_of
 from tests.support import DEVICE
 
 # The last entry of an axis is often a spare one, so a third of them lie beyond 2^31.
 REACH = 3 * 2**30
-ARENA_BYTES = 4 * REACH + 2**30
 
 
 @pytest.fixture(scope="module")
 def arena():
-    if DEVICE == "cpu":
-        # Untouched pages take no memory. An offset that wraps round lands in the first half, and does not crash.
-        pages = mmap.mmap(-1, 2 * ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000)  # MAP_NORESERVE
-        yield torch.frombuffer(pages, dtype=torch.uint8, offset=ARENA_BYTES)
-        return
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 2 * ARENA_BYTES:
-        pytest.skip(f"needs {2 * ARENA_BYTES >> 30} GiB of free GPU memory")
-    yield (memory := torch.empty(ARENA_BYTES, dtype=torch.uint8, device=DEVICE))
-    memory.untyped_storage().resize_(0)
-    torch.cuda.empty_cache()
+    with arena_of(4 * REACH + 2**30) as memory:
+        yield memory
 
 
 def far_views(arena, tensors, axis):
@@ -84,7 +74,7 @@ def test_far_rows_are_read_and_written(spec, arena):
     spread, faults = [], {}
     for name in covering_cases(spec):
         wider = with_several_heads(cases, name)
-        wider = cases if refusal(spec, call := wider.make(name, DEVICE)[0]) else wider
+        wider = wider if accepts(spec, call := wider.make(name, DEVICE)[0], {}) else cases
         for axis in range(max(tensor.dim() for tensor in tensors_of(op, call).values())):
             if outcome := verify(spec, wider, name, DEVICE, spreading(spec, arena, axis, spread)):
                 faults[name, axis] = outcome

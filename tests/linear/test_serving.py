@@ -1,16 +1,15 @@
 """What a server needs of the linear kernels: one compilation, any size, linear growth, and fresh metadata."""
 
-import mmap
 import sys
 
 import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.verification import differences, expected_results, results_of, tensors_of
-from kernelcat.ops.cases import cases_of
+from kernelcat.inventory.verification import tensors_of
 from kernelcat.ops.catalog import CATALOG
-from tests.support import DEVICE, case
+from tests.far_memory import arena_of
+from tests.support import DEVICE, case, faults_of
 
 triton = pytest.importorskip("triton")
 
@@ -37,12 +36,6 @@ def sized(path, batch, tokens, device="meta", **more):
     name, which, overrides = PATHS[path]
     sizes = {"batch": batch} if path == "decode" else {"batch": batch, "tokens": tokens}
     return name, case(name, which, device, **overrides | sizes | more)
-
-
-def faults(name, call, returned, fresh):
-    op = CATALOG.op(f"attention.{name}")
-    cases = cases_of(op)
-    return differences(op, cases, call, results_of(op, cases, call, returned), expected_results(op, cases, fresh))
 
 
 @pytest.fixture
@@ -126,7 +119,7 @@ def test_more_than_65535_sequences(path):
     if call.get("cu_seqlens") is not None:
         returned = [x.transpose(0, 1) if x is not None and len(x) == 1 else x for x in returned]
         call["cu_seqlens"] = None
-    assert faults(name, call, returned, fresh) == []
+    assert faults_of(name, call, returned, fresh) == []
 
 
 @pytest.mark.gpu
@@ -146,7 +139,7 @@ def test_more_than_65535_sequences(path):
 def test_model_sized_calls_match_the_reference(name, which, sizes):
     """Pipelines reach their steady state, and programs share SMs."""
     call = case(name, which, **sizes)
-    assert faults(name, call, launcher(name)(**call), case(name, which, **sizes)) == []
+    assert faults_of(name, call, launcher(name)(**call), case(name, which, **sizes)) == []
 
 
 @pytest.mark.parametrize("captured", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["eager", "captured"])
@@ -179,22 +172,12 @@ def test_buffers_that_are_refilled_in_place_are_read_afresh(name, which, before,
         graph.replay()
         if name == CHUNKED:
             returned = *returned[:2], returned[2][:, :4]
-    assert faults(name, call, returned, fresh) == []
+    assert faults_of(name, call, returned, fresh) == []
 
 
 def test_offsets_past_32_bits():
     """Each tensor's first long axis spans more than 2^31 elements. One test, so that one arena exists at a time."""
     elements, period = 5 << 29, 1 << 23
-    size = 4 * elements + period
-    if DEVICE == "cpu":
-        no_reserve = 0x4000  # only the pages that are touched take memory
-        arena = torch.frombuffer(
-            mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype=torch.uint8
-        )
-    elif torch.cuda.mem_get_info()[0] < size + (1 << 30):
-        pytest.skip("needs 11 GiB of free GPU memory")
-    else:
-        arena = torch.empty(size, dtype=torch.uint8, device=DEVICE)
 
     def spread(tensor, place):
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or max(tensor.shape[:3]) < 3:
@@ -207,13 +190,12 @@ def test_offsets_past_32_bits():
         )
 
     found = {}
-    for path in PATHS:
-        more = {} if path in ("decode", "lightning", "prefill", "chain", "tree") else {"head_dim": 32, "v_dim": 32}
-        (name, call), (_, fresh) = (sized(path, 3, 2, DEVICE, **more) for _ in range(2))
-        call = {key: spread(value, place) for place, (key, value) in enumerate(call.items())}
-        found[path] = faults(name, call, launcher(name)(**call), fresh)
-    arena = call = None
-    torch.cuda.empty_cache()
+    with arena_of(4 * elements + period) as arena:
+        for path in PATHS:
+            more = {} if path in ("decode", "lightning", "prefill", "chain", "tree") else {"head_dim": 32, "v_dim": 32}
+            (name, call), (_, fresh) = (sized(path, 3, 2, DEVICE, **more) for _ in range(2))
+            call = {key: spread(value, place) for place, (key, value) in enumerate(call.items())}
+            found[path] = faults_of(name, call, launcher(name)(**call), fresh)
     assert found == {path: [] for path in PATHS}
 
 
@@ -225,4 +207,4 @@ def test_one_positive_gate_does_not_undo_the_decay_of_the_others():
         return call
 
     call, kernel = build(), get_kernel("attention.chunk_gated_delta_rule", "triton")
-    assert faults("chunk_gated_delta_rule", call, kernel(**call), build()) == []
+    assert faults_of("chunk_gated_delta_rule", call, kernel(**call), build()) == []

@@ -1,16 +1,15 @@
 """What a server needs of every index and padding kernel: one launch, one compilation, any size, fresh values."""
 
-import mmap
 import sys
 
 import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.verification import differences, expected_results, results_of, tensors_of
-from kernelcat.ops.cases import cases_of
+from kernelcat.inventory.verification import tensors_of
 from kernelcat.ops.catalog import CATALOG
-from tests.support import DEVICE, case
+from tests.far_memory import arena_of
+from tests.support import case, faults_of
 
 triton = pytest.importorskip("triton")
 
@@ -68,10 +67,7 @@ def launcher(name):
 
 def faults(name, call, returned, **sizes):
     """How a finished call differs from the reference on a fresh copy of the case."""
-    op = CATALOG.op(f"attention.{name}")
-    cases = cases_of(op)
-    want = expected_results(op, cases, case(name, **sizes))
-    return differences(op, cases, call, results_of(op, cases, call, returned), want)
+    return faults_of(name, call, returned, case(name, **sizes))
 
 
 @pytest.fixture
@@ -159,16 +155,6 @@ def test_buffers_that_are_refilled_in_place_are_read_afresh(name, captured):
 def test_offsets_past_32_bits():
     """Each tensor's rows are spread over more than 2^31 elements. One test, so that only one arena exists at a time."""
     elements, period = 5 << 29, 1 << 20
-    size = 4 * elements + period
-    if DEVICE == "cpu":
-        # Only the pages that are touched take memory.
-        no_reserve = 0x4000
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-        arena = torch.frombuffer(memory, dtype=torch.uint8)
-    elif torch.cuda.mem_get_info()[0] < size + (1 << 30):
-        pytest.skip("needs 11 GiB of free GPU memory")
-    else:
-        arena = torch.empty(size, dtype=torch.uint8, device=DEVICE)
 
     def spread(tensor, place):
         if not isinstance(tensor, torch.Tensor) or not 2 < len(tensor) < 64 or tensor.itemsize > 4:
@@ -182,7 +168,6 @@ def test_offsets_past_32_bits():
         call = {key: spread(value, place) for place, (key, value) in enumerate(case(name).items())}
         return faults(name, call, launcher(name)(**call))
 
-    found = {name: faults_when_spread(name) for name in SIZED}
-    arena = None
-    torch.cuda.empty_cache()
+    with arena_of(4 * elements + period) as arena:
+        found = {name: faults_when_spread(name) for name in SIZED}
     assert found == {name: [] for name in SIZED}

@@ -13,6 +13,7 @@ from kernelcat.inventory.comparison import bits
 from kernelcat.inventory.verification import differences, expected_results, results_of
 from kernelcat.ops.cases import cases_of
 from kernelcat.ops.catalog import CATALOG
+from tests.far_memory import far_apart
 from tests.support import DEVICE, case, python
 
 # For each op: the parameter that is its batch, and cases whose strides follow the batch in different ways.
@@ -39,17 +40,6 @@ def run(op, call):
     return results_of(declared, cases_of(declared), call, get_kernel(declared.name, "triton")(**call))
 
 
-def spread(tensor, axis):
-    """A copy whose last entries along `axis` lie over 2^31 elements away, though every stride fits in 32 bits.
-
-    On the CPU only the pages that are touched take memory.
-    """
-    moved = tensor.movedim(axis, 0)
-    step = (2**31 // (len(moved) - 1) // 16 + 1) * 16
-    strides = (step, *moved[0].contiguous().stride())
-    return torch.empty_strided(moved.shape, strides, dtype=tensor.dtype, device=DEVICE).copy_(moved).movedim(0, axis)
-
-
 @pytest.mark.parametrize(
     ("op", "name", "argument", "axes"),
     [
@@ -73,7 +63,7 @@ def test_offsets_beyond_32_bits_reach_the_right_elements(op, name, argument, axe
     expected = expected_results(declared, cases_of(declared), case(op, name))
     for axis in axes:
         call = case(op, name)
-        call[argument] = spread(call[argument], axis)
+        call[argument] = far_apart(call[argument], axis)
         assert differences(declared, cases_of(declared), call, run(op, call), expected) == []
 
 
@@ -88,7 +78,7 @@ def test_offsets_beyond_32_bits_reach_the_right_elements(op, name, argument, axe
 )
 def test_an_int32_slot_reaches_the_last_page_of_a_huge_cache(op, name, cache, slots):
     near, far = (case(op, name, page_size=8, tokens=4) for _ in range(2))
-    far[cache] = spread(far[cache], 0)
+    far[cache] = far_apart(far[cache], 0)
     untouched = bits(near[cache][-1])
     for call in (near, far):
         last = len(call[cache]) * (1 if call.get("bf16_store") else 8) - 1

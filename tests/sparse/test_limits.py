@@ -4,19 +4,12 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
+from tests.far_memory import far_apart
 from tests.support import DEVICE, case
 
 
 def triton(op):
     return get_kernel(f"attention.{op}", "triton")
-
-
-def far_apart(tensor):
-    """A copy whose last row starts past element 2^31, though its stride fits in 32 bits. The gaps stay untouched."""
-    row = tensor[0].contiguous()
-    stride = (2**31 // (len(tensor) - 1) // 16 + 1) * 16
-    buffer = torch.empty(stride * (len(tensor) - 1) + row.numel(), dtype=tensor.dtype, device=DEVICE)
-    return buffer.as_strided(tensor.shape, (stride, *row.stride())).copy_(tensor)
 
 
 def same(got, want):
