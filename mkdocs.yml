@@ -26,6 +26,7 @@ nav:
       - layers.md
       - multi-gpu.md
       - production.md
+      - torch-compile.md
       - evidence.md
       - performance.md
       - cuda.md

@@ -16,7 +16,7 @@ _ALIGNMENT = 256
 
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The bytes of its storage from its first element to the end of its last."""
-    start = tensor.storage_offset() * tensor.itemsize
+    start = int(tensor.storage_offset()) * tensor.itemsize
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     return start, start + (reach * tensor.itemsize if tensor.numel() else 0)
 
@@ -45,7 +45,7 @@ class Span:
     def data(self) -> Tensor:
         first = self.tensors[0]
         empty = torch.empty(0, dtype=torch.uint8, device=first.device)
-        return empty.set_(first.untyped_storage(), self.start, (len(self),))
+        return empty.set_(first.untyped_storage(), self.start, (len(self),), (1,))
 
     def offset(self, tensor: Tensor) -> int:
         return extent(tensor)[0] - self.start
@@ -79,7 +79,7 @@ def mapped(value: Any, change: Callable[[Tensor], Tensor], attributes: Sequence[
 
 def with_copies(call: Mapping[str, Any], spans: Iterable[Span], attributes: Sequence[str]) -> dict[str, Any]:
     """The call, with the tensors in `spans` moved to copies of them."""
-    moved = {}
+    moved: dict[int, Tensor] = {}
     for span in spans:
         data = span.data().clone()
         moved |= {id(t): view_of(data, span.offset(t), t.dtype, t.shape, t.stride()) for t in span.tensors}

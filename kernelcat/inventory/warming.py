@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from kernelcat.inventory.model_calls import ALIASES, BUILDERS, MADE_HERE, Batch, Call, Model
+from kernelcat.inventory.verification import refusal
 from kernelcat.ops.catalog import CATALOG
+from kernelcat.registry import settings
 from kernelcat.registry.op import Op
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 
@@ -80,6 +82,18 @@ def _compile_together(
             step(f"{wanted[request.key][0]} {request.kernel.__name__}", "compiled")
 
 
+def _serving(op: Op, call: Call) -> list[KernelSpec]:
+    """The spec that gets this call, then those that a tuning file may give it to at other batch sizes."""
+    first, tuning = CATALOG.get_kernel(op.name).select(**call), settings.current().tuning
+    words = [word for entry in (tuning.entries if tuning else ()) if entry.op == op.name for word in entry.prefer]
+    if not words:
+        return [first]
+    with settings.use_tuning(None):
+        untuned = CATALOG.get_kernel(op.name).select(**call)
+    named = [spec for spec in CATALOG.specs(op.name) if any(map(spec.answers_to, words)) and not refusal(spec, call)]
+    return list(dict.fromkeys([first, untuned, *named]))
+
+
 def warm_up(
     heads: int,
     kv_heads: int,
@@ -125,13 +139,16 @@ def warm_up(
     device = torch.empty(0, device=device).device  # with its index, since other threads have another current GPU
 
     calls = calls_for(model, chosen, device)
-    specs = [CATALOG.get_kernel(op.name).select(**call) for op, call in calls]
+    serving = [_serving(op, call) for op, call in calls]
     if device.type == "cuda":
-        twins = zip(specs, calls_for(model, chosen, torch.device("cpu")), strict=True)
-        if compiled := [(spec, call) for spec, (_, call) in twins if spec.backend is KernelBackend.TRITON]:
+        twins = zip(serving, calls_for(model, chosen, torch.device("cpu")), strict=True)
+        pairs = [(spec, call) for specs, (_, call) in twins for spec in specs]
+        if compiled := [(spec, call) for spec, call in pairs if spec.backend is KernelBackend.TRITON]:
             _compile_together(compiled, device, workers, progress)
         # The real calls are the guarantee. They also finish what depends on the card, such as a tile that must shrink.
-        for op, call in calls:
+        for (op, call), (_, *others) in zip(calls, serving, strict=True):
             CATALOG.get_kernel(op.name)(**call)
+            for spec in others:
+                CATALOG.get_kernel(op.name, spec.backend, name=spec.name)(**call)
         torch.cuda.synchronize(device)
-    return {spec.op: spec for spec in specs}
+    return {specs[0].op: specs[0] for specs in serving}

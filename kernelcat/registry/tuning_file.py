@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from kernelcat.registry.files import replacing
 from kernelcat.registry.tuning import Entry, Tuning
 
 FORMAT, VERSION = "kernelcat tuning", 1
-_NOTES = ("case", "microseconds", "comment")
+_REQUIRED, _OPTIONAL = ("op", "prefer"), ("dtypes", "features", "sizes")
 
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
 _COMMENT = re.compile(_STRING + r"|(?://|#).*")
@@ -44,8 +45,10 @@ def _fields(value: Any, required: Collection[str], optional: Collection[str]) ->
     if not isinstance(value, dict):
         raise ValueError(f"expected an object in braces, got {json.dumps(value)[:40]}")
     for key in value:
-        if key not in required and key not in optional:
-            raise ValueError(f'"{key}" is none of the keys {", ".join([*required, *optional])}')
+        # Any other key is a note, but a misspelt one would silently change what the file says.
+        close = difflib.get_close_matches(key.lower(), [*required, *optional], 1, 0.8)
+        if close and close[0] != key and close[0] not in value:
+            raise ValueError(f'unknown key "{key}"; did you mean "{close[0]}"?')
     for key in required:
         if value.get(key) is None:
             raise ValueError(f'"{key}" is missing')
@@ -91,7 +94,7 @@ def _card(value: Any) -> str:
 
 def _entry(place: int, value: Any) -> Entry:
     try:
-        fields = _fields(value, ("op", "prefer"), ("dtypes", "features", "sizes", *_NOTES))
+        fields = _fields(value, _REQUIRED, _OPTIONAL)
         op = _field(fields, "op", _word, "an op's name")
         return Entry(
             op if "." in op else f"attention.{op}",
@@ -99,7 +102,7 @@ def _entry(place: int, value: Any) -> Entry:
             _field(fields, "dtypes", _dtypes, 'dtypes by role, such as {"q": "bfloat16"}'),
             _field(fields, "features", _words, "a list of names"),
             _field(fields, "sizes", _sizes, 'shapes by argument, such as {"q": [64, 32, 128]}'),
-            {key: fields[key] for key in _NOTES if key in fields},
+            {key: note for key, note in fields.items() if key not in _REQUIRED + _OPTIONAL},
         )
     except ValueError as error:
         raise ValueError(f"entry {place}: {error}") from None
@@ -111,7 +114,7 @@ def _tuning(path: str, content: Any) -> Tuning:
     version = _field(content, "version", _whole, "a whole number")
     if version not in (None, VERSION):
         raise ValueError(f"it has version {version}, and this release of kernelcat reads version {VERSION}")
-    fields = _fields(content, ("format", "version", "card", "entries"), ("card_name", "comment"))
+    fields = _fields(content, ("format", "version", "card", "entries"), ("card_name",))
     if not isinstance(fields["entries"], list):
         raise ValueError('"entries": expected a list')
     entries = tuple(_entry(place, entry) for place, entry in enumerate(fields["entries"], 1))
@@ -129,12 +132,14 @@ def read(path: str | os.PathLike[str]) -> Tuning:
         fault = str(error)
         if isinstance(error, json.JSONDecodeError):
             fault = f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}"
-        raise ValueError(f"cannot use the tuning file {path}: {fault}; mend it, or run `kernelcat tune` anew") from None
+        raise ValueError(f"cannot use the tuning file {path}: {fault}") from None
 
 
 def write(tuning: Tuning) -> None:
     def lines(fields: dict[str, Any], indent: str) -> str:
-        return ",\n".join(f'{indent}"{key}": {json.dumps(value)}' for key, value in fields.items() if value is not None)
+        return ",\n".join(
+            f"{indent}{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items() if value is not None
+        )
 
     def entry(e: Entry) -> str:
         fields = {"op": e.op, "prefer": e.prefer, "dtypes": e.dtypes, "features": e.features, "sizes": e.sizes}

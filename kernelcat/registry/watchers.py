@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import numbers
 import os
 import random
 import threading
@@ -86,7 +85,7 @@ class Shadow:
     """
 
     def __init__(self, rate: float, folder: str | os.PathLike[str]) -> None:
-        if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= rate <= 1:
+        if isinstance(rate, bool) or not isinstance(rate, (int, float)) or not 0 <= rate <= 1:
             raise ValueError(f"expected the share of calls to compare, from 0 to 1, got {rate!r}")
         self.compared = self.failed = 0
         self.mismatches: list[Mismatch] = []

@@ -11,6 +11,7 @@ import torch
 
 from kernelcat import Rule, TuningWarning, batch_invariant, use_backend, use_tuning
 from kernelcat.inventory import options, timing
+from kernelcat.inventory.warming import _serving
 from kernelcat.registry import tuning_file
 from kernelcat.registry.device import Device
 from tests.inventory import toy
@@ -78,7 +79,7 @@ def test_unknown_names_warn_and_the_rest_is_obeyed(chosen, tmp_path):
 
 
 def test_a_short_entry_written_by_hand_applies_to_every_call(chosen, world, tmp_path):
-    text = """{"format": "kernelcat tuning", "version": "1", "card": "SM_90",  // any such card
+    text = """{"format": "kernelcat tuning", "version": "1", "card": "SM_90", "by": "me",  // any such card
         "entries": [{"op": "toy.gather", "prefer": " Reference", "comment": "see # and //, ]"},],}"""
     with use_tuning(written(tmp_path, text)):
         assert chosen() == chosen(X.half(), window=1) == "reference"
@@ -102,7 +103,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (TEXT.replace('"version": 1', '"version": 2'), "it has version 2, and this release"),
         (TEXT.replace('"version": 1,', ""), '"version" is missing'),
         (TEXT.replace('"sm90"', '"hopper"'), '"card": expected "sm90"'),
-        (TEXT.replace('"features"', '"feature"'), 'entry 1: "feature" is none of the keys'),
+        (TEXT.replace('"features"', '"feature"'), 'entry 1: unknown key "feature"; did you mean "features"'),
         (TEXT.replace("[1024, 4]", '"1024"'), 'entry 2: "sizes": expected shapes'),
         (TEXT.replace('"case": "large"', '"prefer": []'), '"prefer" appears twice'),
     ],
@@ -121,6 +122,16 @@ def test_version_1_is_written_as_it_is_read_and_never_in_part(tmp_path, monkeypa
     with pytest.raises(RuntimeError):
         tuning_file.write(dataclasses.replace(tuning, entries=()))
     assert path.read_text() == TEXT and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_warm_up_covers_the_specs_that_other_batch_sizes_may_get(toy_catalog, tmp_path):
+    default, rival, _ = toy.add("scale", priority=200), toy.add("slightly_off"), toy.add("crashes")
+    entries = [
+        {"op": "toy.scale", "prefer": spec.label, "sizes": {"x": [n, 8]}} for spec, n in ((default, 1), (rival, 999))
+    ]
+    text = json.dumps({"format": "kernelcat tuning", "version": 1, "card": "cpu", "entries": entries})
+    with use_tuning(written(tmp_path, text)):
+        assert _serving(toy.OP, toy.CASES.make(None, "cpu")[0]) == [default, rival]
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def _existing(output: Path) -> Tuning:
     try:
         tuning = tuning_file.read(output)
     except ValueError as error:
-        raise UsageError(f"{error} with another --output") from None
+        raise UsageError(f"{error}; mend it, or give another --output") from None
     if misfit := tuning.misfit(device):
         raise UsageError(f"{misfit}; give another --output")
     return tuning
