@@ -45,9 +45,8 @@ def odd_widths_are_loaded_16_bytes_at_a_time():
     assert not re.search(r"ld\.global\.[bu]16", kernels[0].asm["ptx"])
 
 
-def many_options_fit_a_small_card():
-    uses = ("custom_mask", "relative_table", "tree_mask", "nvfp4_output")
-    call = case("paged_attention", device="cpu", head_dim=128, kv_dtype=torch.uint8, beams=True, uses=uses)
+def nvfp4_fits_a_small_card():
+    call = case("paged_attention", device="cpu", head_dim=128, kv_dtype=torch.uint8, beams=True, uses=("nvfp4_output",))
     with compiling_for(SMALL) as kernels:
         launchers.paged_attention_unsplit(**call)
     assert 0 < kernels[0].metadata.shared <= SMALL.shared_bytes

@@ -41,7 +41,7 @@ def test_compiled_for_an_absent_card():
     checks = (
         "lengths_compile_nothing",
         "odd_widths_are_loaded_16_bytes_at_a_time",
-        "many_options_fit_a_small_card",
+        "nvfp4_fits_a_small_card",
         "fp8_queries_meet_fp8_instructions",
     )
     done = python("-m", "tests.paged.compilation", *checks, TRITON_STORE_BINARY_ONLY="0")

@@ -14,9 +14,9 @@ _LARGEST = tl.constexpr(3.4e38)
 
 
 class Output(NamedTuple):
-    """`lse` is `[rows, heads]`. It and `sinks` may be None."""
+    """`o` is `Heads`, unless the op has a `store` of its own. `lse` is `[rows, heads]`. It and `sinks` may be None."""
 
-    o: Heads
+    o: tl.tuple
     sinks: tl.tensor
     lse: tl.tensor
     lse_row_stride: tl.tensor

@@ -1,5 +1,6 @@
 """`paged_attention` and `attention` on the attention core.
 
-Both describe a call as one `problem.Problem`, which `arguments` builds. `requests` reads a request's rows and lengths
-from it, `operands` loads its queries and keys, and `body` sweeps over them. `results` writes the output.
+Both `launchers` describe a call as one `problem`, built by `arguments` and compiled by `plans`. On the device,
+`requests` reads lengths and addresses from it, `operands` loads queries and keys, `body` sweeps over them, and
+`results` writes the output.
 """

@@ -17,11 +17,11 @@ from kernelcat.kernels.triton.attention.softmax import FP8_WEIGHT_GAIN, State, e
 from kernelcat.kernels.triton.attention.sweep import sweep, sweep_blocks
 from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
 from kernelcat.kernels.triton.paged.operands import evicted, load_queries, read
-from kernelcat.kernels.triton.paged.problem import Grid, Problem
+from kernelcat.kernels.triton.paged.problem import FARTHEST, Grid, Problem
 from kernelcat.kernels.triton.paged.requests import Request, needed_keys, request_at, scales_of
 
 _SCAN = tl.constexpr(1024)
-_FAR = tl.constexpr(2**30)
+_FAR = tl.constexpr(FARTHEST)
 
 
 @triton.jit
@@ -65,10 +65,8 @@ def _within_reach(offsets: tl.tensor, rows: Rows, span: Span, mask: Mask, C: tl.
             j = start + tl.arange(0, _SCAN)
             kv_pos = mask.position + tl.load(offsets + (j - mask.position), j < span.hi, 0).to(tl.int32)
             wanted = (j < span.hi) & (kv_pos >= lowest) & (kv_pos <= highest)
-            lo, hi = (
-                tl.minimum(lo, tl.min(tl.where(wanted, j, _FAR))),
-                tl.maximum(hi, tl.max(tl.where(wanted, j + 1, 0))),
-            )
+            lo = tl.minimum(lo, tl.min(tl.where(wanted, j, _FAR)))
+            hi = tl.maximum(hi, tl.max(tl.where(wanted, j + 1, 0)))
     return Span(0, 0, lo, hi)
 
 
@@ -83,11 +81,7 @@ def _attend(
     bias_stride = None if p.bias.key_code is None else stride_of(p.bias.key_code)
     given = p.scoring
     scoring = Scoring(given.cap, None, None, None, given.logn_length, given.slopes, given.buckets, entries, bias_stride)
-    blocks = (
-        None
-        if C.block_size is None
-        else Blocks(C.block_size, C.local_blocks, C.vertical_stride, C.head_step, C.columns)
-    )
+    blocks = None if C.blocks is None else Blocks(C.blocks[0], C.blocks[1], C.blocks[2], C.blocks[3], C.blocks[4])
     placed, position, window = _by_position(p, rows), r.length - r.tokens, None if SINKS else p.window
     query, keys = load_queries(p, r, placed, SINKS, C), (p, r, 0 if SINKS else evicted(p, r))
     scale, _v_scale = scales_of(p, rows)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.attention.plan import Plan
 from kernelcat.kernels.triton.attention.variants.scalars import table_rows, varying
-from kernelcat.kernels.triton.paged.arguments import FARTHEST, dims_of, plan_of, problem_of, results_of, view
-from kernelcat.kernels.triton.paged.problem import Extents, Paging, Problem
+from kernelcat.kernels.triton.paged.arguments import problem_of, results_of, view
+from kernelcat.kernels.triton.paged.plans import dims_of, plan_of
+from kernelcat.kernels.triton.paged.problem import FARTHEST, Extents, Paging, Problem
 from kernelcat.kernels.triton.replay import replayable
 
 Result = Tensor | tuple[Tensor, Tensor]
