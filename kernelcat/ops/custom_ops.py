@@ -62,7 +62,8 @@ class CustomOp:
         return self._packed([_dense(tensor) for plan, tensor in pairs if isinstance(plan, NewTensor)], call)
 
     def _fake(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:
-        _mend_inductor()
+        if self.schema.mutated:
+            _mend_inductor()
         call = self.schema.decode(values)
         tensors = []
         for plan in parts_of(self.planned(call)):

@@ -13,8 +13,8 @@ from kernelcat.registry.selector import Decision
 from kernelcat.registry.targets import resolve
 from kernelcat.registry.watchers import route_of
 
-# From here through the handle's two methods, to their caller.
-_CALLER = 4
+# From here through the handle, to its caller.
+_CALLER = 3
 
 
 def attended(runner: Callable[..., Any], decision: Decision, host: Host) -> Callable[..., Any]:

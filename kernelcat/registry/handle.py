@@ -11,6 +11,7 @@ from kernelcat.registry.attendance import attended
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Decision
+from kernelcat.registry.settings import token
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class Kernel:
         self._catalog = catalog
         self._host = catalog.host
         self._compiling = catalog.host.compiling
+        self._fingerprint = catalog.host.fingerprint
+        self._attributes = op.attributes
         self._pin = pin
         self._pin_name = pin and pin.value
         self._name = name
@@ -62,12 +65,16 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._compiling():
             return self._host.traced(self, args, kwargs)
-        return self._run(args, kwargs)
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         choice = self._choose(args, kwargs)
         if choice.fallback:
-            self._warn(choice.fallback, stacklevel=4)
+            self._warn(choice.fallback)
+        return choice.runner(*args, **kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that is never traced. `__call__` repeats it, since one more frame would show in the host time."""
+        choice = self._choose(args, kwargs)
+        if choice.fallback:
+            self._warn(choice.fallback)
         return choice.runner(*args, **kwargs)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., Any]:
@@ -96,7 +103,7 @@ class Kernel:
             return self
         choice = self._choose(args, kwargs)
         if choice.fallback:
-            self._warn(choice.fallback, stacklevel=3)
+            self._warn(choice.fallback)
         return choice.launcher
 
     def can_use(self, /, *args: Any, **kwargs: Any) -> bool:
@@ -123,7 +130,7 @@ class Kernel:
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], capturing: bool = False) -> _Choice:
         values = (*args, *kwargs.values()) if kwargs else args
-        key = (self._host.fingerprint(values, self.op.attributes), tuple(kwargs), settings.token(), capturing)
+        key = (self._fingerprint(values, self._attributes), token(), capturing, tuple(kwargs) if kwargs else None)
         memo = self._memo
         choice = memo.get(key)
         if choice is None:
@@ -155,8 +162,8 @@ class Kernel:
             fallback=decision if fell_back else None,
         )
 
-    def _warn(self, decision: Decision, stacklevel: int) -> None:
+    def _warn(self, decision: Decision) -> None:
         event = (self.op.name, *(reason for reasons in decision.reasons.values() for reason in reasons))
         self._catalog.warn_once(
-            event, FallbackWarning, lambda: f"falling back to the slow PyTorch reference for {decision}", stacklevel
+            event, FallbackWarning, lambda: f"falling back to the slow PyTorch reference for {decision}", stacklevel=3
         )
