@@ -1,7 +1,7 @@
 """Attention kernels for LLM inference. `get_kernel` gives each call to the first kernel that runs it correctly."""
 
 from kernelcat.inventory.warming import warm_up
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed
+from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, Rounded
 from kernelcat.ops.catalog import CATALOG as _CATALOG
 from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
 from kernelcat.registry.errors import (
@@ -34,6 +34,7 @@ __all__ = [
     "NonFiniteWarning",
     "Op",
     "PluginWarning",
+    "Rounded",
     "Rule",
     "TuningWarning",
     "batch_invariant",

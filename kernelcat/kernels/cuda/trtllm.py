@@ -102,7 +102,7 @@ def _run(a: Call, kernel: Callable[..., None]) -> tuple[Tensor, Tensor | None]:
             )
 
         launch(step.pages)
-        # The kernels load whole pages, and a weight of 0 does not hide NaN in the unused end of the last one.
+        # The kernels may load whole pages, and a weight of 0 does not hide NaN in the unused end of the last one.
         if not out.isfinite().all():
             launch(_with_zeroed_tails(step.pages))
         return out, None if lse is None else lse.mul_(LN2)
