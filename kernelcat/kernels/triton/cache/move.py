@@ -38,44 +38,44 @@ def _note_writers(sources: Vector, destinations: Vector, writers: tl.tensor, cou
 
 
 @triton.jit
-def _addresses(pool: tl.tuple, unit: tl.tensor, row: tl.tensor, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _addresses(
+    pool: tl.tensor, unit: tl.tensor, row: tl.tensor, column: tl.tensor, POOL: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
     """A unit, which is a slot or a page, has a row for each layer, slot and head."""
-    base, layer_stride, page_stride, slot_stride, head_stride, column_stride = pool
     if C.heads_outside:
         head, slot = row // C.slots % C.heads, row % C.slots
     else:
         head, slot = row % C.heads, row // C.heads % C.slots
-    start = base + unit // C.units * page_stride + unit % C.units * slot_stride
-    within = (row // (C.slots * C.heads)).to(tl.int64) * layer_stride + slot.to(tl.int64) * slot_stride
-    return start + within + head.to(tl.int64) * head_stride + column.to(tl.int64) * column_stride
+    layer, slot = (row // (C.slots * C.heads)).to(tl.int64), slot + unit % C.units
+    start = layer * C.layer_strides[POOL] + unit // C.units * C.page_strides[POOL] + slot * C.slot_strides[POOL]
+    return pool + start + head.to(tl.int64) * C.head_strides[POOL] + column.to(tl.int64) * C.column_strides[POOL]
 
 
 @triton.jit
-def _copy_rows(
-    pool: tl.tuple,
-    spare: tl.tensor,
-    move: tl.tuple,
-    rows: tl.tuple,
-    POOL: tl.constexpr,
-    SET_ASIDE: tl.constexpr,
-    C: tl.constexpr,
+def _copy_tile(
+    pools: tl.tuple, spares: tl.tuple, move: tl.tuple, rows: tl.tuple, SET_ASIDE: tl.constexpr, C: tl.constexpr
 ) -> None:
-    """`rows` numbers a tile's rows within the unit, and within the scratch."""
+    """`rows` numbers a tile's rows within the unit, and within the scratch. All loads come before the first store."""
     source, destination, in_danger = move
-    column = tl.arange(0, C.padded[POOL])[None, :]
-    mask = (rows[0] < C.rows) & (column < C.widths[POOL])
-    origin, aside = _addresses(pool, source, rows[0], column, C), spare + rows[1] * C.widths[POOL] + column
-    if SET_ASIDE:
-        tl.store(aside, tl.load(origin, mask), mask)
-    else:
-        data = tl.load(aside, mask) if in_danger else tl.load(origin, mask)
-        tl.store(_addresses(pool, destination, rows[0], column, C), data, mask)
+    stores = ()
+    for index in tl.static_range(len(pools)):
+        column = tl.arange(0, C.padded[index])[None, :]
+        mask = (rows[0] < C.rows) & (column < C.widths[index])
+        origin = _addresses(pools[index], source, rows[0], column, index, C)
+        target = spares[index] + rows[1] * C.widths[index] + column
+        if not SET_ASIDE:
+            origin = tl.where(in_danger, target, origin)
+            target = _addresses(pools[index], destination, rows[0], column, index, C)
+        stores = stores + ((target, tl.load(origin, mask), mask),)  # noqa: RUF005 (Triton has no unpacking)
+    for index in tl.static_range(len(pools)):
+        tl.store(stores[index][0], stores[index][1], stores[index][2])
 
 
 @triton.jit(do_not_specialize=["count", "first", "tiles", "splits"])
 def _copy_units(
     pools: tl.tuple,
     spares: tl.tuple,
+    dangers: tl.tensor,
     sources: Vector,
     destinations: Vector,
     writers: tl.tensor,
@@ -89,21 +89,26 @@ def _copy_units(
     """`splits` programs a move take turns at its `tiles` tiles of rows, from the tile `first`."""
     move = tl.program_id(0) // splits
     source, destination, live = _move(sources, destinations, move, move < count)
-    writer = tl.load(writers + source, live, other=-1)
-    _, written, writes = _move(sources, destinations, writer, (writer >= 0) & (writer < count))
-    in_danger = writes & (written == source)
-    if in_danger if SET_ASIDE else live:
+    if SET_ASIDE:
+        writer = tl.load(writers + source, live, other=-1)
+        _, written, writes = _move(sources, destinations, writer, (writer >= 0) & (writer < count))
+        in_danger = writes & (written == source)
+        live = in_danger
+        tl.store(dangers + move, in_danger.to(tl.int32), tl.program_id(0) % splits == 0)
+    else:
+        in_danger = tl.load(dangers + move) != 0
+    if live:
         for tile in range(tl.program_id(0) % splits, tiles, splits):
             lane = tl.arange(0, C.tile)[:, None]
             rows = (first + tile) * C.tile + lane, (move.to(tl.int64) * tiles + tile) * C.tile + lane
-            for index in tl.static_range(len(pools)):
-                _copy_rows(pools[index], spares[index], (source, destination, in_danger), rows, index, SET_ASIDE, C)
+            _copy_tile(pools, spares, (source, destination, in_danger), rows, SET_ASIDE, C)
 
 
-def _pool(cache: Tensor, kv_layout: str) -> tuple[Any, ...]:
-    layer, page, second, third, column = (0, *cache.stride())[-5:]
-    slot, head = (second, third) if kv_layout == "NHD" else (third, second)
-    return cache.view(_BITS[cache.element_size()]), layer, page, slot, head, column
+def _strides(caches: list[Tensor], kv_layout: str) -> dict[str, Any]:
+    """They are constants of the pool. Known to the compiler, they let it move narrow block scales in whole words."""
+    axes = ("layer", "page", *(("slot", "head") if kv_layout == "NHD" else ("head", "slot")), "column")
+    by_axis = zip(*((0, *cache.stride())[-5:] for cache in caches), strict=True)
+    return {f"{axis}_strides": strides for axis, strides in zip(axes, by_axis, strict=True)}
 
 
 def move_paged_kv(
@@ -129,19 +134,20 @@ def move_paged_kv(
     row_bytes = max(width * cache.element_size() for width, cache in zip(padded, caches, strict=True))
     tile = min(cdiv(_TILE, row_bytes), next_power_of_2(rows))
     shape = {"slots": slots, "units": page_size // slots, "heads": heads, "heads_outside": kv_layout == "HND"}
-    fixed = constants(**shape, rows=rows, tile=tile, widths=widths, padded=padded)
+    fixed = constants(**shape, **_strides(caches, kv_layout), rows=rows, tile=tile, widths=widths, padded=padded)
     warps = min(cdiv(tile * row_bytes, _PER_WARP), 8)
 
     all_tiles = cdiv(rows, tile)
     tile_bytes = tile * sum(cache.shape[-1] * cache.element_size() for cache in caches)
     at_once = cdiv(all_tiles, cdiv(all_tiles, max(_SCRATCH // (count * tile_bytes), 1)))
-    pools = tuple(_pool(cache, kv_layout) for cache in caches)
-    spares = tuple(pool[0].new_empty(count * at_once * tile * width) for pool, width in zip(pools, widths, strict=True))
+    pools = tuple(cache.view(_BITS[cache.element_size()]) for cache in caches)
+    spares = tuple(pool.new_empty(count * at_once * tile * width) for pool, width in zip(pools, widths, strict=True))
     writers = torch.empty(pages * page_size // slots, dtype=torch.int32, device=device)
+    dangers = writers.new_empty(count)
     moves = vector(sources), vector(destinations), writers, count
     launch(_note_writers, (cdiv(count, _NOTES.value),), device, *moves)
     for first in range(0, all_tiles, at_once):
         tiles = min(at_once, all_tiles - first)
         for set_aside, splits in ((True, row_splits(device, count, tiles)), (False, tiles)):
-            arguments = pools, spares, *moves, first, tiles, splits, set_aside, fixed
+            arguments = pools, spares, dangers, *moves, first, tiles, splits, set_aside, fixed
             launch(_copy_units, (count * splits,), device, *arguments, num_warps=warps)
