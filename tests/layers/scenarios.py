@@ -74,8 +74,11 @@ def quantised(parallel=None):
     return layer
 
 
+DISTANCES = torch.tensor([0, -1, 3, 4], device=DEVICE)
+
+
 def strided_keys(call):
-    return call.run_on(call.step.positions[:, None] - torch.tensor([0, -1, 3, 4], device=DEVICE))
+    return call.run_on(call.step.positions[:, None] - DISTANCES)
 
 
 ADAPTERS = {"adapters": torch.tensor([1, -1, 1, -1], device=DEVICE), "padding": 1}

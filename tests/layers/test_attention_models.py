@@ -73,6 +73,9 @@ def tiny(name):
         parameter.copy_(
             (torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.5)).to(DTYPE)
         )
+    for layer in model.layers:
+        if hasattr(layer, "linear_attn"):  # which goes to a GPU-only library where that is installed
+            layer.linear_attn.forward = lambda hidden_states, **_: hidden_states
     return model
 
 

@@ -117,7 +117,7 @@ class LatentAttention(Layer):
     ) -> tuple[Any, None]:
         if cache is not None and (cache.v is not None or cache.v_scale is not None):
             raise ValueError("cache: expected neither v nor v_scale, since the values are part of the latent rows")
-        steps = {"k_norm": self.kv_a_layernorm, "norm_eps": self.norm_eps, **rope, "rotate_last": bool(rope)}
+        steps = {"k_norm": self.kv_a_layernorm, "norm_eps": self.norm_eps, **rope, "rotate_last": self.rope is not None}
         q, (rows, *_) = self._store(qkv[0], qkv[1:], step, cache, **steps)
         call = AttentionCall(hidden, q, rows, rows, step, options, self.parallel)
         if self.hook is None and cache is None:
