@@ -24,6 +24,7 @@ nav:
       - architecture.md
       - cli.md
       - layers.md
+      - transformers.md
       - multi-gpu.md
       - production.md
       - torch-compile.md

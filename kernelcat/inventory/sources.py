@@ -38,17 +38,6 @@ def _canonical(node: Any) -> Any:
     return node
 
 
-def _defined_by(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-        return [statement.name]
-    if isinstance(statement, (ast.Assign, ast.AnnAssign)):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        parts = [part for target in targets for part in getattr(target, "elts", [target])]
-        if all(isinstance(part, ast.Name) for part in parts):
-            return [part.id for part in parts]
-    return []
-
-
 def _dotted_names(node: ast.AST) -> Iterator[list[str]]:
     """Each name that the code reads, with the attributes that follow it."""
     attributes: list[str] = []
@@ -61,17 +50,27 @@ def _dotted_names(node: ast.AST) -> Iterator[list[str]]:
         yield from _dotted_names(child)
 
 
+def _changed_by(node: ast.AST) -> Iterator[str]:
+    """The names that top-level code binds or may alter, also under a condition, or as in `TABLE.update(...)`."""
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.alias)):
+        yield getattr(node, "asname", None) or node.name
+    elif isinstance(getattr(node, "ctx", None), ast.Store) or isinstance(node, ast.Expr):
+        yield from (parts[0] for parts in _dotted_names(node))
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _changed_by(child)
+
+
 class _Module:
     def __init__(self, name: str, path: Path) -> None:
         tree = ast.parse(path.read_bytes())
         package = name if path.stem == "__init__" else name.rpartition(".")[0]
-        # Statements that define no name, such as a top-level `if`, are filed under "" and count for every symbol.
         self.statements: dict[str, list[ast.stmt]] = collections.defaultdict(list)
         self.imports: dict[str, list[list[str]]] = collections.defaultdict(list)
         for statement in tree.body:
             if not isinstance(statement, (ast.Import, ast.ImportFrom)) and not _is_text(statement):
-                for defined in _defined_by(statement) or [""]:
-                    self.statements[defined].append(statement)
+                for changed in set(_changed_by(statement)):
+                    self.statements[changed].append(statement)
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
@@ -116,7 +115,7 @@ def _read(symbol: _Symbol, packages: frozenset[str]) -> tuple[str, frozenset[_Sy
     if not place or (module := _module(place)) is None:
         return "", frozenset()
     statements = module.statements.get(name, [])
-    reached = {(place, "")} if "" in module.statements else set()
+    reached = set()
     names = [parts for statement in statements for parts in _dotted_names(statement)] + [[_WHOLE]]
     names += [[defined] for defined in (*module.statements, *module.imports)] if name == _WHOLE else [[name]]
     for first, *attributes in names:

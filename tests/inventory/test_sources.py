@@ -19,11 +19,16 @@ from .relay import tile as chosen
 LIMIT, SPARE = 4, 5
 TABLE = {}
 TABLE["a"] = 1
+TABLE.update(b=21)
+if math.e > 2:
+    LIMIT += 1
+if LIMIT:
+    other()
 
 def run(x: int):
     """A launcher."""
     from .late import finish
-    return finish(parts.scale(x) + LIMIT, chosen(), hooks, math.pi, f"{x!r:>{LIMIT}} é{x:.1f}")  # a comment
+    return finish(parts.scale(x) + LIMIT, chosen(), hooks, TABLE, math.pi, f"{x!r:>{LIMIT}} é{x:.1f}")  # a comment
 
 def other():
     return 7
@@ -56,7 +61,7 @@ def digest_after(tmp_path, monkeypatch):
 
 
 def test_every_python_gives_the_same_digest_and_imports_nothing(digest_after):
-    assert digest_after() == "d94a0d3d0fb5"
+    assert digest_after() == "0a25cb71432e"
     assert "sample" not in sys.modules
 
 
@@ -69,6 +74,7 @@ def test_every_python_gives_the_same_digest_and_imports_nothing(digest_after):
         ("finish(parts.scale(x) +", "finish(\n        (parts.scale( x )) +"),
         ("return 7", "return 8"),
         ("return 0", "return 1"),
+        ("    other()", "    other(3)"),
         ("import math", "import math, os"),
     ],
 )
@@ -87,6 +93,8 @@ def test_prose_layout_and_unrelated_code_do_not_count(digest_after, old, new):
         ("return 64", "return 32"),
         ("return 13", "return 14"),
         ('["a"] = 1', '["a"] = 2'),
+        ("b=21", "b=22"),
+        ("e > 2", "e > 3"),
         ("import math", "import cmath as math"),
     ],
 )
