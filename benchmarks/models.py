@@ -24,7 +24,9 @@ LLAMA_3_8B = {
     "max_position_embeddings": 131072,
 }
 PROMPTS = ["16384", "4096,3000,1900,1100,500,200"]
-WARM_STEPS = 4
+# PyTorch may give `sdpa` to cuDNN, which plans anew for each key length.
+IMPLEMENTATIONS = ["sdpa", "sdpa-no-cudnn", "flex_attention", "kernelcat"]
+WARM_STEPS = 3
 
 
 @dataclass
@@ -50,8 +52,10 @@ def _timed(run: Callable[..., Any], *args: Any) -> tuple[float, Any]:
 
 
 @torch.no_grad()
-def run_pass(model: Any, lengths: Sequence[int], steps: int) -> Pass:
+def run_pass(model: Any, implementation: str, lengths: Sequence[int], steps: int) -> Pass:
     """Call the model as `generate` does, on prompts padded on the left. The tokens are the same in every pass."""
+    model.set_attn_implementation(implementation.removesuffix("-no-cudnn"))
+    torch.backends.cuda.enable_cudnn_sdp(not implementation.endswith("-no-cudnn"))
     width, random = max(lengths), torch.Generator(model.device).manual_seed(0)
     places = torch.arange(width + steps, device=model.device)
     positions = places - width + torch.tensor(lengths, device=model.device)[:, None]
@@ -75,8 +79,7 @@ def compare(model: Any, implementations: Sequence[str], lengths: Sequence[int], 
     passes: dict[str, list[Pass]] = {name: [] for name in implementations}
     for count in (WARM_STEPS, WARM_STEPS + steps, WARM_STEPS + steps):
         for name in implementations:
-            model.set_attn_implementation(name)
-            passes[name].append(run_pass(model, lengths, count))
+            passes[name].append(run_pass(model, name, lengths, count))
 
     print(f"\nPrompts of {', '.join(map(str, lengths))} tokens\n")
     print("| Attention | Prefill, tokens/s | Decode, tokens/s | Repeated decode | Peak, GiB | Logits differ by |")
@@ -93,8 +96,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
     add("prompts", nargs="*", default=PROMPTS, metavar="LENGTHS", help="a batch, as its prompts' lengths with commas")
-    add("--attention", nargs="+", default=["sdpa", "flex_attention", "kernelcat"], metavar="NAME")
-    add("--steps", type=int, default=24, help="timed decode steps in a pass")
+    add("--attention", action="append", choices=IMPLEMENTATIONS, help="only this one; may be repeated")
+    add("--steps", type=int, default=12, help="timed decode steps in a pass")
     add("--layers", type=int, default=32)
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
@@ -107,7 +110,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
     for batch in options.prompts:
-        compare(model, options.attention, [int(length) for length in batch.split(",")], options.steps)
+        compare(
+            model, options.attention or IMPLEMENTATIONS, [int(length) for length in batch.split(",")], options.steps
+        )
 
 
 if __name__ == "__main__":
