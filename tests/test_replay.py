@@ -43,6 +43,8 @@ def shifted(tensor):
         ("decode_attention_fwd", "one_long", "q"),
         ("decode_attention_fwd", "mla", "q"),
         ("extend_attention_fwd", "drafts", "k_buffer"),
+        ("context_attention_fwd", "long", "k"),
+        ("paged_attention", "ragged", "k_cache"),
         ("merge_state_triton", "allocated", "suffix_output"),
     ],
 )

@@ -151,31 +151,12 @@ def test_a_captured_extend_follows_new_lengths(kernel, most):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(6))
-def test_random_batches_at_serving_size(seed):
-    """Large enough for every SM to get work, under each schedule."""
-    generator = torch.Generator().manual_seed(seed)
-    batch = [1, 3, 17, 70, 300, 700][seed]
-
-    def draw(most):
-        return (torch.rand(batch, generator=generator) ** 3 * most).long().tolist()
-
-    calls = [("decode_attention_fwd", {"lengths": draw(40000 / batch**0.5)}, "o")]
-    for most in (5, 2500 / batch**0.5):
-        requests = list(zip(draw(20000 / batch**0.5), [n + (batch < 5) for n in draw(most)], strict=True))
-        calls.append(("extend_attention_fwd", {"requests": requests}, "o_extend"))
-    for op, parameters, output in calls:
-        call = case(op, **parameters)
-        get_kernel(f"attention.{op}", "triton")(**call)
-        assert_matches_reference(op, call, output)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("op", "name", "size", "output"),
     [
         ("extend_attention_fwd", "long", {"requests": [(700, 3000), (0, 5), (9000, 1)] * 8}, "o_extend"),
         ("extend_attention_fwd", "wide_window", {"requests": [(700, 3000), (0, 129)] * 8}, "o_extend"),
+        ("extend_attention_fwd", "long", {"requests": [(7000, 130), (9000, 70), (0, 99)]}, "o_extend"),
         ("decode_attention_fwd", "mla_128_heads", {"lengths": [613 * i % 3001 for i in range(150)]}, "o"),
     ],
 )
@@ -191,16 +172,6 @@ def test_repeated_launches_under_load_give_the_same_bits(op, name, size, output)
         kernel(**call)
         assert torch.equal(call[output], first)
     assert_matches_reference(op, call, output)
-
-
-def test_short_requests_beside_a_chunk_are_not_left_to_a_few_programs(monkeypatch):
-    from kernelcat.kernels.triton.attention import plan
-    from kernelcat.kernels.triton.hardware import Gpu
-
-    monkeypatch.setattr(plan, "gpu_of", lambda _: Gpu(90, 232448, 132))
-    llama = plan.Plan(torch.device(DEVICE), plan.Dims(32, 8, 128, 128, 2, 2), {"one_token": False})
-    assert llama._splits_pay(batch=1, tokens=192, rows=768, keys=8192)
-    assert not llama._splits_pay(batch=64, tokens=255, rows=768, keys=63 * 8192)
 
 
 @pytest.mark.gpu

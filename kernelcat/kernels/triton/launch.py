@@ -110,6 +110,11 @@ def can_launch_directly(index: int) -> bool:
     return index == torch._C._cuda_getDevice() and not _runtime.launch_enter_hook.calls
 
 
+def ensure_context() -> None:
+    """Encoding a tensor descriptor needs a CUDA context, which a new thread gets from its first call to the runtime."""
+    torch.cuda.is_current_stream_capturing()
+
+
 def _vetted(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     if device.type != "cuda" or INTERPRETED:
         return options

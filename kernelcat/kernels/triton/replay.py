@@ -7,6 +7,7 @@ turned into a flat function that fills in addresses.
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from threading import get_ident
@@ -15,12 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import Launch, can_launch_directly, recordings
+from kernelcat.kernels.triton.launch import Launch, can_launch_directly, ensure_context, recordings
 
 _Launcher = TypeVar("_Launcher", bound=Callable[..., Any])
 
 # Writing the flat function takes about as long as this many calls save, so shapes that pass quickly are not recorded.
-_CALLS_BEFORE_RECORDING = 16
+_CALLS_BEFORE_RECORDING = 3
 _STALE = object()
 
 
@@ -42,11 +43,34 @@ def empty_like(tensor: Tensor) -> Tensor:
     return _noted(torch.empty_like(tensor))
 
 
+def _is_fixed(value: Any) -> bool:
+    """Whether no address is part of `value`."""
+    if isinstance(value, tuple):
+        return all(map(_is_fixed, value))
+    return not isinstance(value, Tensor) and not hasattr(value, "block_shape")
+
+
+def _rebased(descriptor: Any, tensor: Tensor | None) -> Any:
+    ensure_context()
+    moved = copy.copy(descriptor)
+    moved.base = tensor
+    return moved
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(source: str) -> Any:
+    return compile(source, "<replay>", "exec")
+
+
 class _Script:
-    """The source of the flat function. A tensor that is neither an argument nor an allocation raises LookupError."""
+    """The source of the flat function. A tensor that is neither an argument nor an allocation raises LookupError.
+
+    Numbers stand in the scope, so calls that differ only in their sizes share one compiled source.
+    """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.scope: dict[str, Any] = {"STALE": _STALE, "new": torch.empty_strided, "direct": can_launch_directly}
+        self.scope["rebased"] = _rebased
         self.lines: list[str] = []
         self._tensors: dict[int, tuple[str, str]] = {}
         self._first_at: dict[int, str] = {}
@@ -71,12 +95,10 @@ class _Script:
     def text(self, value: Any, addresses: bool = True) -> str:
         if isinstance(value, Tensor):
             return self._tensors[id(value)][addresses]
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and not _is_fixed(value):
             return f"({''.join(self.text(item, addresses) + ',' for item in value)})"
-        if value is None or type(value) is int:
-            return repr(value)
-        if hasattr(value, "base"):
-            raise LookupError("a tensor descriptor holds an address")
+        if hasattr(value, "block_shape"):
+            return f"rebased({self.constant(_rebased(value, None))}, {self.text(value.base, addresses=False)})"
         return self.constant(value)
 
     def constant(self, value: Any) -> str:
@@ -96,12 +118,13 @@ class _Script:
             f"t{len(self.lines)}",
             f"dtype={self.constant(tensor.dtype)}, device={self.constant(tensor.device)}",
         )
-        self.lines.append(f"{name} = new({tuple(tensor.shape)}, {tensor.stride()}, {kind})")
+        self.lines.append(f"{name} = new({self.constant(tensor.shape)}, {self.constant(tensor.stride())}, {kind})")
         self._name(name, tensor)
 
     def launch(self, step: Launch) -> None:
-        fixed = f"{str(step.grid)[1:-1]}, stream, {self.constant(step.function)}, {self.constant(step.metadata)}"
-        self.lines.append(f"{self.constant(step.run)}({fixed}, None, None, None, {self.text(step.args)[1:-1]})")
+        grid, args = (", ".join(map(self.text, values)) for values in (step.grid, step.args))
+        fixed = f"{grid}, stream, {self.constant(step.function)}, {self.constant(step.metadata)}"
+        self.lines.append(f"{self.constant(step.run)}({fixed}, None, None, None, {args})")
 
 
 def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any], steps: list[Any], result: Any) -> Callable[..., Any]:
@@ -110,7 +133,7 @@ def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any], steps: list[Any], 
     for step in steps:
         script.launch(step) if isinstance(step, Launch) else script.allocate(step.tensor)
     script.lines.append(f"return {script.text(result, addresses=False)}")
-    exec("def flat(args, kwargs):\n " + "\n ".join(script.lines), script.scope)
+    exec(_code("def flat(args, kwargs):\n " + "\n ".join(script.lines)), script.scope)
     return script.scope["flat"]
 
 

@@ -19,12 +19,16 @@ def _token_major(tensor: Tensor) -> bool:
     return (tensor.shape[1] - 1) * tensor.stride(1) + tensor.shape[2] <= tensor.stride(0) < 2**31
 
 
+def prefill_dims(q: str, v: str) -> Rule:
+    return Rule(
+        f"head dims among {', '.join(f'{qk}/{vo}' for qk, vo in _PREFILL_DIMS)}",
+        lambda a: (getattr(a, q).shape[-1], getattr(a, v).shape[-1]) in _PREFILL_DIMS,
+    )
+
+
 def _prefill_rules(q: str, k: str, v: str, *caches: str) -> tuple[Rule, ...]:
     return (
-        Rule(
-            f"head dims among {', '.join(f'{qk}/{vo}' for qk, vo in _PREFILL_DIMS)}",
-            lambda a: (getattr(a, q).shape[2], getattr(a, v).shape[2]) in _PREFILL_DIMS,
-        ),
+        prefill_dims(q, v),
         aligned_strides(q, k, v, *caches),
         Rule("new keys stored token by token", lambda a: _token_major(getattr(a, k)) and _token_major(getattr(a, v))),
         addressable(caches[-1] if caches else v),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +20,9 @@ from kernelcat.kernels.triton.replay import empty
 
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
-# The shortest prefix whose keys are worth splitting when its queries fill several tiles.
-_LONG_PREFIX = 1536
+# Times for choosing a schedule, in units of one tile of 128 rows by 128 keys: what a call takes besides its tiles,
+# whole and split, and a call beside which a launch that finds no work is negligible.
+_TILE, _WHOLE_COST, _SPLIT_COST, _LONG_CALL = 128, 2, 8, 50
 _START_COST, _SHORTEST_PART = shares.START_COST.value, shares.SHORTEST_PART.value
 
 Arguments = tuple[Any, ...]
@@ -76,25 +79,31 @@ class Plan:
         self.constants = result | keys | {"start_cost": _START_COST, "shortest_part": _SHORTEST_PART} | options
 
         key_tiles = [key_tile(self.gpu, widths, self.group if self._one_token else 64)]
-        if key_tile is tiles.key_tile and (quick := tiles.quick_tile(key_tiles[0], self.gpu, widths)):
-            key_tiles.append(quick)
+        if key_tile is tiles.key_tile:
+            key_tiles = tiles.key_tiles(self.gpu, widths, self.group, self._one_token)
         self._splits = [Tiled(self.split_kernel, tile, self.constants, device) for tile in key_tiles]
         query_tile = (
             key_tiles[0] if self._one_token else tiles.query_tile(self.gpu, widths, options.get("narrow", False))
         )
         self._unsplit = Tiled(schedules.by_queries, query_tile, self.constants, device)
         self._merge = Merge(device, result)
+        # The most tokens with which a request runs like a decode, and with which it is still bound by reading keys.
+        self._decodes, self.short = (max(key_tiles[i].rows // self.group, 1) for i in (0, -1))
         self._has_run = False
 
     def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
         if batch == 0 or tokens == 0:
             return
-        rows = max(min(longest, tokens), 1) * self.group
-        if self._one_token or self._splits_pay(batch, tokens, rows, keys):
-            first = self._run_split(problem, out, batch, rows, keys)
+        longest = max(min(longest, tokens), 1)
+        fewest, first, requests = 1, False, batch
+        if not self._one_token and self._may_be_mixed(batch, tokens, longest, keys):
+            first = self._run_split(problem, out, batch, 1, self._decodes, keys)
+            fewest, requests = self._decodes + 1, cdiv(tokens, longest)
+        if self._one_token or self._splits_pay(requests, tokens, longest, keys * requests // batch):
+            first |= self._run_split(problem, out, batch, fewest, longest, keys)
         else:
-            first = self.run_unsplit(problem, out, batch, tokens)
+            first |= self.run_unsplit(problem, out, batch, tokens, fewest)
         # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.
         if first or not self._has_run:
             self.compile_all(problem, out)
@@ -107,20 +116,21 @@ class Plan:
         if not self._one_token:
             self.compile_unsplit(problem, out)
 
-    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int) -> bool:
+    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int = 1) -> bool:
         """One program for each tile of queries, so a request's bits do not depend on the rest of the batch.
 
-        `tokens` bounds the batch's queries. Returns whether the kernel ran for the first time.
+        `tokens` bounds the batch's queries, and requests with fewer than `fewest` are left out.
+        Returns whether the kernel ran for the first time.
         """
 
         def attempt(tile: tiles.Tile, options: dict[str, Any]) -> bool:
             grid = (self.count_tiles(batch, tokens, tile.rows),)
-            return launch(schedules.by_queries, grid, self.device, problem, *out, batch, **options)
+            return launch(schedules.by_queries, grid, self.device, problem, *out, batch, fewest, **options)
 
         return self._unsplit.fitted(attempt)
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
-        self._unsplit.compile(problem, *out, 0)
+        self._unsplit.compile(problem, *out, 0, 0)
 
     def count_tiles(self, batch: int, tokens: int, rows: int) -> int:
         """At least as many tiles of `rows` rows as the batch has, over all KV heads."""
@@ -128,28 +138,47 @@ class Plan:
             return batch * cdiv(self.group, rows) * self.dims.kv_heads
         return min(tokens * self.group // rows + batch, batch * tokens * self.group) * self.dims.kv_heads
 
-    def _splits_pay(self, batch: int, tokens: int, rows: int, keys: int) -> bool:
-        """Requests that fit one tile are bound by reading keys; a few longer ones would leave SMs idle."""
-        tile = self._splits[0].choice[0]
-        if rows <= tile.rows:
-            return True
-        # Every request gets programs for as many rows as the longest, which short ones would leave idle.
-        if batch * rows > 2 * tokens * self.group:
+    def _times(self, batch: int, tokens: int, longest: int, keys: int) -> tuple[float, float]:
+        """Estimates for running each tile of queries whole, and for splitting the keys."""
+        sm_count, kv_heads, lanes = self.gpu.sm_count, self.dims.kv_heads, cdiv(longest * self.group, _TILE)
+        each = (keys / batch + longest / 2) / _TILE
+        waves = kv_heads * min(cdiv(tokens * self.group, _TILE) + batch // 2, batch * lanes) / sm_count
+        # The longest of several requests ends last.
+        whole = each * max(math.ceil(waves), 1.25 if batch > 1 else 1) + _WHOLE_COST
+        # Every request gets programs for as many rows as the longest, which short ones leave idle.
+        parts = sm_count // (lanes * kv_heads)
+        return whole, each * batch / parts + _SPLIT_COST + 2 * (2 * batch > parts) if parts else math.inf
+
+    def _splits_pay(self, batch: int, tokens: int, longest: int, keys: int) -> bool:
+        """Short requests are bound by reading keys. Longer ones are split if that keeps more SMs busy."""
+        return longest <= self.short or operator.gt(*self._times(batch, tokens, longest, keys))
+
+    def _may_be_mixed(self, batch: int, tokens: int, longest: int, keys: int) -> bool:
+        """Whether decodes may stand among longer requests, and are worth a launch of their own."""
+        if longest <= self.short or tokens > (batch - 1) * longest + self._decodes:
             return False
-        programs = cdiv(tokens * self.group, 128) * self.dims.kv_heads
-        return 2 * programs <= self.gpu.sm_count and keys >= batch * _LONG_PREFIX
+        if batch * longest > 3 * tokens:
+            return keys > _TILE * _SPLIT_COST * batch
+        return min(self._times(batch, tokens, longest, keys)) > _LONG_CALL
+
+    def _split_for(self, rows: int, keys: int) -> Tiled:
+        """The first tile that holds the rows, or else the last. A quick twin follows a tile of the same rows."""
+        fitting = [split for split in self._splits if split.choice[0].rows >= rows] or self._splits[-1:]
+        twins = [split for split in self._splits if split.choice[0].rows == fitting[0].choice[0].rows]
+        return twins[-1 if keys * self.dims.kv_heads < 64 * _FEW_TILES * self.gpu.sm_count else 0]
 
     def _count_parts(self, programs: int, tile: tiles.Tile, batch: int, keys: int) -> int:
         """Into how many runs to cut the keys, if the card holds `programs` for each KV head and tile of rows."""
         work = keys // tile.keys + batch * (self.constants["start_cost"] + 1)
-        parts = max(min(programs, work // self.constants["shortest_part"]), 1)
+        parts = max(min(programs, work // self.constants["shortest_part"] - self.constants["start_cost"]), 1)
         # At a small loss of programs, a batch of equal lengths is cut at its requests' ends and needs less merging.
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
         return aligned if 16 * (parts - aligned) <= parts else parts
 
-    def _run_split(self, problem: Arguments, out: Arguments, batch: int, rows: int, keys: int) -> bool:
-        kv_heads, device = self.dims.kv_heads, self.device
-        split = self._splits[-1 if keys * kv_heads < 64 * _FEW_TILES * self.gpu.sm_count else 0]
+    def _run_split(self, problem: Arguments, out: Arguments, batch: int, fewest: int, most: int, keys: int) -> bool:
+        """Serve the requests of `fewest` to `most` tokens."""
+        kv_heads, device, rows = self.dims.kv_heads, self.device, most * self.group
+        split = self._split_for(rows, keys)
         if not split.programs:
             self._compile_split(split, problem, out)
 
@@ -158,7 +187,7 @@ class Plan:
             parts = self._count_parts((split.programs or self.gpu.sm_count) // lanes, tile, batch, keys)
             size = scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0
             scratch = (empty(size, torch.float32, device), parts, rows)
-            first = launch(split.kernel, (parts * lanes,), device, problem, *out, batch, *scratch, **options)
+            first = launch(split.kernel, (parts * lanes,), device, problem, *out, batch, fewest, *scratch, **options)
             if parts > 1:
                 self._merge.run(out, *scratch, batch)
             return first
@@ -168,7 +197,7 @@ class Plan:
     def _compile_split(self, split: Tiled, problem: Arguments, out: Arguments) -> None:
         scratch = (torch.empty(0, dtype=torch.float32, device=self.device), 0, 0)
         self._merge.compile(out, scratch[0])
-        split.compile(problem, *out, 0, *scratch)
+        split.compile(problem, *out, 0, 0, *scratch)
 
 
 @functools.cache

@@ -17,17 +17,17 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelcat.kernels.triton.attention.output import Output, write
 from kernelcat.kernels.triton.attention.queries import Heads, rows_of
-from kernelcat.kernels.triton.attention.shares import deliver, locate, piece_of, record, take_run
+from kernelcat.kernels.triton.attention.shares import Batch, deliver, locate, piece_of, record, sizes_in, take_run
 from kernelcat.kernels.triton.attention.softmax import normalise
 from kernelcat.kernels.triton.attention.splits import Scratch
+from kernelcat.kernels.triton.overlap import follow
 
 _SCAN = tl.constexpr(256)
 
-VARYING = ["lse_row_stride", "lse_head_stride", "batch", "parts", "rows"]
+VARYING = ["lse_row_stride", "lse_head_stride", "batch", "fewest", "parts", "rows"]
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -39,10 +39,15 @@ def by_queries(
     lse_row_stride: tl.tensor,
     lse_head_stride: tl.tensor,
     batch: tl.tensor,
+    fewest: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """One program for each tile of queries and KV head. The grid may be longer than the work."""
-    problem = problem
+    """One program for each tile of queries and KV head, of the requests with `fewest` tokens or more.
+
+    The grid may be longer than the work.
+    """
+    follow(C.overlap)
+    problem, served = problem, Batch(batch, fewest, None)
     kv_head = tl.program_id(0) % C.kv_heads
     # Backwards, so that under a causal mask a request's longest tiles start first.
     unit = (tl.num_programs(0) - 1 - tl.program_id(0)) // C.kv_heads
@@ -50,9 +55,9 @@ def by_queries(
         TILES: tl.constexpr = (C.group + C.rows - 1) // C.rows
         request, start = unit // TILES, unit // TILES * TILES
     else:
-        request, start, _ = locate(problem, batch, unit, tl.arange(0, _SCAN), False, C)
+        request, start, _ = locate(problem, served, unit, tl.arange(0, _SCAN), False, C)
     if request < batch:
-        first_row, tokens, key_tiles = C.sizes(problem, request, request < batch, C)
+        first_row, tokens, key_tiles = sizes_in(served, problem, request, C)
         rows = rows_of(first_row, tokens, kv_head, (unit - start) * C.rows, C.rows, C)
         values, total = normalise(C.body(problem, request, rows, 0, key_tiles, C))
         write(Output(o, sinks, lse, lse_row_stride, lse_head_stride), rows, tl.arange(0, C.v_tile), values, total, C)
@@ -69,24 +74,24 @@ def by_keys(
     lse_row_stride: tl.tensor,
     lse_head_stride: tl.tensor,
     batch: tl.tensor,
+    fewest: tl.tensor,
     buffer: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """For requests of at most `rows` rows: all their keys, end to end, are cut into `parts` equal runs.
+    """For requests of at least `fewest` tokens and at most `rows` rows: their keys are cut into `parts` runs.
 
     A request that lies in several runs is finished by `merge_splits`.
     """
-    if C.overlap:
-        gdc_launch_dependents()
-    problem = problem
+    follow(C.overlap)
+    problem, served = problem, Batch(batch, fewest, rows // C.group)
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    run = take_run(problem, batch, scratch, tl.arange(0, _SCAN), C)
+    run = take_run(problem, served, scratch, tl.arange(0, _SCAN), C)
     request, start = run.request, run.start
     while start < run.end:
-        piece = piece_of(problem, run, request, start, C)
-        record(scratch, run, request, piece, batch, C)
+        piece = piece_of(problem, served, run, request, start, C)
+        record(scratch, run, request, piece, served, C)
         if run.first_row < piece.tokens * C.group:
             tile = rows_of(piece.first_row, piece.tokens, run.kv_head, run.first_row, C.rows, C)
             values, total = normalise(C.body(problem, request, tile, piece.first_tile, piece.last_tile, C))

@@ -44,10 +44,15 @@ def empty_state(C: tl.constexpr) -> State:
 
 @triton.jit
 def weigh(
-    top: tl.tensor, mass: tl.tensor, s: tl.tensor, factor: tl.tensor
+    top: tl.tensor, mass: tl.tensor, s: tl.tensor, factor: tl.tensor, SLACK: tl.constexpr = 0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """For scores `s * factor`, -inf where hidden: their weights, what earlier sums shrink by, the new top and mass."""
+    """For scores `s * factor`, -inf where hidden: their weights, what earlier sums shrink by, the new top and mass.
+
+    The top stays while no score passes it by more than `SLACK`, so that most tiles shrink nothing.
+    """
     higher = tl.maximum(top, tl.max(s, 1) * factor)
+    if SLACK > 0:
+        higher = tl.where(higher > top + SLACK, higher, top)
     shift = pivot(higher)
     weights = tl.exp2(s * factor[:, None] - shift[:, None])
     shrink = tl.exp2(top - shift)

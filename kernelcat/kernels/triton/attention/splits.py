@@ -13,13 +13,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from kernelcat.kernels.triton.attention.output import Output, write
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, load_rows, rows_of
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import compile_ahead, constants, launch
 from kernelcat.kernels.triton.lse import NEG_INF, merge_rows, merge_two
+from kernelcat.kernels.triton.overlap import follow
 
 
 class Scratch(NamedTuple):
@@ -106,8 +106,7 @@ def merge_splits(
     first_column, program = tl.program_id(0) % BLOCKS * C.merge_width, tl.program_id(0) // BLOCKS
     row, lane = program % rows, program // rows
     kv_head, record = lane % C.kv_heads, _record(scratch, lane // C.kv_heads, C)
-    if C.overlap:
-        gdc_wait()
+    follow(C.overlap, BRIEF=True)
     first_part, count = tl.load(record), tl.load(record + 1)
     first_row, tokens = tl.load(record + 2), tl.load(record + 3)
     if (count > 1) & (row < tokens * C.group):

@@ -24,6 +24,7 @@ class Tiled:
         shape = {name: getattr(tile, name) for name in ("rows", "keys", "ahead", "one_loop", "tight")}
         limit = {"maxnreg": tile.registers} if tile.registers else {}
         options = {"C": constants(**self._fixed, **shape), "num_warps": tile.warps, "num_stages": 1, **limit}
+        options["launch_pdl"] = self._fixed["overlap"]
         # One assignment, so that another thread never pairs a tile with another's options.
         self.choice: tuple[Tile, dict[str, Any]] = tile, options
         self.programs = 0

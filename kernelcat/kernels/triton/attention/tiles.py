@@ -98,6 +98,12 @@ def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     return _fitted(tile, gpu, widths)
 
 
-def quick_tile(tile: Tile, gpu: Gpu, widths: Widths) -> Tile | None:
-    """For a batch too small to fill the memory system: `tile` with more warps and loads, so that each step is short."""
-    return _fitted(Tile(16, 64, 4, 2), gpu, widths) if tile.warps < 4 else None
+def key_tiles(gpu: Gpu, widths: Widths, group: int, one_token: bool) -> list[Tile]:
+    """The tiles for requests of one token, and unless there are only those, of a few. They come in order of rows."""
+    found = [key_tile(gpu, widths, group)]
+    if found[0].warps < 4:
+        # For a batch too small to fill the memory system: more warps and loads, so that each step is short.
+        found.append(_fitted(Tile(16, 64, 4, 2), gpu, widths))
+    if not one_token and (tall := key_tile(gpu, widths, 64)).rows > found[0].rows:
+        found.append(tall)
+    return found

@@ -25,4 +25,10 @@ copy_async = _either(async_copy, "async_load", "async_copy_global_to_shared")
 arrive_after_copies = async_copy.mbarrier_arrive
 sync_warps = _either(gl, "barrier", "thread_barrier")
 
+
+@jit
+def reinterpret(tiles: gl.tensor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return tiles._reinterpret(tiles.dtype, SHAPE, LAYOUT)
+
+
 __all__ = ["TensorDescriptor", "fence_async_shared", "gl", "mbarrier", "warpgroup_mma", "warpgroup_mma_wait"]

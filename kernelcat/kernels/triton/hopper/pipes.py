@@ -1,4 +1,8 @@
-"""Moving tiles from a loading warpgroup to the multiplying ones, through rings of buffers in shared memory."""
+"""Moving tiles from a loading warpgroup to the multiplying ones, through rings of buffers in shared memory.
+
+A tile's barrier opens once its asynchronous copies have landed, and wgmma then reads it with no proxy fence, as in the
+pipelines that Triton builds itself. Only tiles stored from registers need that fence, which stalls the warp.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.hopper.dialect import arrive_after_copies, copy_async, gl, jit, mbarrier, sync_warps
+from kernelcat.kernels.triton.hopper.dialect import (
+    arrive_after_copies,
+    copy_async,
+    gl,
+    jit,
+    mbarrier,
+    sync_warps,
+    tma_load,
+)
 
 # A warp copies 128 consecutive bytes from each of four rows.
 COPY = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 COPY_ROWS = tl.constexpr(gl.SliceLayout(1, COPY.value))
 SWIZZLED = tl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 LOADER_THREADS = tl.constexpr(128)
+# For the block of 256 requests that `shares.take_run` looks at.
+SCAN = tl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 
 
 class Pipe(NamedTuple):
@@ -96,15 +110,34 @@ def signal_copies(barrier: tl.tensor) -> None:
     arrive_after_copies(barrier, increment_count=False)
 
 
-@jit
-def pinned(value: tl.tensor) -> tl.tensor:
-    """`value`, but not before this point: the compiler would otherwise run a branch that uses it on every pass."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
-
-
 class Ring(NamedTuple):
     """Tiles as a main part and a tail. Without a tail, `tail` repeats `main`."""
 
     main: tl.tensor
     tail: tl.tensor
     pipe: Pipe
+
+
+@jit
+def gather(ring: Ring, place: tl.tensor, starts: tl.tensor, live: tl.tensor, TAIL: tl.constexpr) -> None:
+    copy_rows(ring.main.index(place), starts, live)
+    if TAIL > 0:
+        copy_rows(ring.tail.index(place), starts + ring.main.shape[2], live)
+
+
+@jit
+def map_tile(
+    ring: Ring,
+    stage: tl.tensor,
+    maps: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    VALUES: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """Have TMA load a tile, with one arrival. The `maps` are those of the keys, their tails and the values."""
+    filled = ring.pipe.filled.index(stage)
+    mbarrier.expect(filled, ring.main.shape[1] * (ring.main.shape[2] + TAIL) * 2)
+    tma_load(maps[2 if VALUES else 0], [row, column], filled, ring.main.index(stage))
+    if TAIL > 0:
+        tma_load(maps[1], [row, column + ring.main.shape[2]], filled, ring.tail.index(stage))

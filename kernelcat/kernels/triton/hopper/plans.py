@@ -5,20 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention import context, decode, extend
 from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Plan
-from kernelcat.kernels.triton.attention.queries import Rows, row_starts
-from kernelcat.kernels.triton.attention.ragged import Ragged, prefix_of
+from kernelcat.kernels.triton.attention.tiled import Tiled
 from kernelcat.kernels.triton.attention.tiles import Tile
+from kernelcat.kernels.triton.hopper import slot_source
 from kernelcat.kernels.triton.hopper.dialect import TensorDescriptor
 from kernelcat.kernels.triton.hopper.latent import latent_decode
 from kernelcat.kernels.triton.hopper.pipes import SWIZZLED
-from kernelcat.kernels.triton.hopper.prefill import prefill
-from kernelcat.kernels.triton.launch import compile_ahead, constants, launch
+from kernelcat.kernels.triton.hopper.prefill import prefill, prefill_by_keys, reset
+from kernelcat.kernels.triton.launch import compile_ahead, ensure_context, launch
+from kernelcat.kernels.triton.replay import empty
+
+_PREFILL_HOOKS = "describe", "scales", "query_starts", "look_up", "fetch"
+_LATENT_HOOKS = "describe", "scales", "query_parts", "list_keys", "key_rows"
+# Up to so many tokens a request, the MLA kernel's speed outweighs the programs that shorter requests leave idle.
+_LATENT_DRAFTS = 8
 
 
 def aligned(*tensors: Tensor) -> bool:
@@ -26,94 +30,106 @@ def aligned(*tensors: Tensor) -> bool:
     return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
 
-def prefill_tile(dims: Dims, narrow: bool) -> dict[str, int]:
+def prefill_tile(dims: Dims, narrow: bool) -> Tile:
     if narrow and dims.head_dim <= 128:
         # A window wastes less of a short tile, and a third warpgroup hides the frequent starts and ends.
-        return {"rows": 192, "keys": 32, "stages": 6}
-    return {"rows": 128, "keys": 64 if dims.v_dim > 128 else 128, "stages": 4 if dims.head_dim == 64 else 2}
+        return Tile(rows=192, keys=32, warps=4, ahead=5)
+    keys = 64 if dims.v_dim > 128 else 128
+    return Tile(rows=128, keys=keys, warps=4, ahead=3 if dims.head_dim == 64 else 1, resident=1)
 
 
-class PrefillPlan(Plan):
+class HopperPlan(Plan):
+    """Leaves to a portable plan the calls whose addresses do not suit it, which selection cannot see.
+
+    The `source` of keys reads a `Ragged`. Subclasses with another one read other problems.
+    """
+
+    source: Any = slot_source
+
+    def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any], **own: Any) -> None:
+        self.portable = Plan(device, dims, dict(options))
+        super().__init__(device, dims, options | own)
+
+    def suits(self, p: Any) -> bool:
+        raise NotImplementedError
+
+    def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
+        Plan.run(self if self.suits(problem) else self.portable, problem, out, batch, tokens, longest, keys)
+
+
+class PrefillPlan(HopperPlan):
     """Tiles of queries go to the Hopper kernel. Calls with few queries, bound by memory, split their keys as usual."""
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         super().__init__(device, dims, options)
-        self._tile = prefill_tile(dims, bool(self.constants.get("narrow")))
-        self._prefill = {"C": constants(**self.constants, **self._tile), "num_warps": 4}
+        hooks = {name: getattr(self.source, name) for name in _PREFILL_HOOKS}
+        self.tile, wide = prefill_tile(dims, bool(self.constants.get("narrow"))), prefill_tile(dims, False)
+        self._prefill, by_keys = (
+            Tiled(kernel, tile, self.constants | hooks | self.source_constants(tile.keys), device)
+            for kernel, tile in ((prefill, self.tile), (prefill_by_keys, wide))
+        )
+        if not self.constants["one_token"]:
+            self._splits = [split for split in self._splits if split.choice[0].rows <= 16] + [by_keys]
 
-    def _suits(self, p: Any) -> bool:
+    def suits(self, p: Any) -> bool:
         keys = (p.fresh,) if p.cached is None else (p.fresh, p.cached)
         return aligned(p.q.base, *(side.base for pair in keys for side in (pair.k, pair.v)))
 
-    def _map(self, tensor: Tensor, width: int) -> Any:
-        (rows, heads, dim), (row_stride, head_stride, _) = tensor.shape, tensor.stride()
-        shape = [rows, (heads - 1) * head_stride + dim]
-        return TensorDescriptor(tensor, shape, [row_stride, 1], [self._tile["keys"], width], SWIZZLED.value)
+    def source_constants(self, keys: int) -> dict[str, Any]:
+        return {"paged": False}
+
+    def maps(self, p: Any) -> Arguments:
+        def described(tensor: Tensor, width: int) -> Any:
+            (rows, heads, dim), (row_stride, head_stride, _) = tensor.shape, tensor.stride()
+            shape = [rows, (heads - 1) * head_stride + dim]
+            return TensorDescriptor(tensor, shape, [row_stride, 1], [self.tile.keys, width], SWIZZLED.value)
+
+        k, v, tail = p.fresh.k.base, p.fresh.v.base, self.constants["tail"]
+        return (
+            described(k, self.constants["main"]),
+            described(k, tail) if tail else None,
+            described(v, self.dims.v_dim),
+            0,
+        )
 
     def _own_arguments(self, p: Any, queued: bool) -> Arguments:
-        k, v, tail = p.fresh.k.base, p.fresh.v.base, self.constants["tail"]
-        counter = (torch.zeros if queued else torch.empty)(1, dtype=torch.int32, device=self.device)
-        # Encoding a descriptor needs a CUDA context, which a new thread gets from its first call to the runtime.
+        counter = empty(1, torch.int32, self.device)
+        if queued:
+            launch(reset, (1,), self.device, counter, num_warps=1, launch_pdl=True)
         if self.device.type == "cuda":
-            torch.cuda.is_current_stream_capturing()
-        return (
-            counter,
-            int(queued),
-            self._map(k, self.constants["main"]),
-            self._map(k, tail) if tail else None,
-            self._map(v, self.dims.v_dim),
-        )
+            ensure_context()
+        return counter, int(queued), *self.maps(p)
 
-    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int) -> bool:
-        tiles = self.count_tiles(batch, tokens, self._tile["rows"])
+    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int = 1) -> bool:
+        tiles = self.count_tiles(batch, tokens, self.tile.rows)
         programs = min(tiles, self.gpu.sm_count)
-        if programs == 0 or not self._suits(problem):
-            return super().run_unsplit(problem, out, batch, tokens)
-        return launch(
-            prefill,
-            (programs,),
-            self.device,
-            problem,
-            *out,
-            batch,
-            *self._own_arguments(problem, tiles > programs),
-            **self._prefill,
-        )
+        if programs == 0 or not self.suits(problem):
+            return self.portable.run_unsplit(problem, out, batch, tokens, fewest)
+        own, options = self._own_arguments(problem, tiles > programs), self._prefill.choice[1]
+        return launch(prefill, (programs,), self.device, problem, *out, batch, fewest, *own, **options)
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
-        if self._suits(problem):
-            compile_ahead(prefill, self.device, problem, *out, 0, *self._own_arguments(problem, False), **self._prefill)
-        else:
-            super().compile_unsplit(problem, out)
+        own = self._own_arguments(problem, False)
+        compile_ahead(reset, self.device, own[0], num_warps=1, launch_pdl=True)
+        self._prefill.compile(problem, *out, 0, 0, *own)
 
 
 def latent_tile(*_: Any) -> Tile:
     return Tile(rows=64, keys=64, warps=4, ahead=1, resident=1)
 
 
-@triton.jit
-def _listed(p: Ragged, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    origin, length, _oldest = prefix_of(p, request, request >= 0)
-    return p.cached.slots + origin, length
-
-
-@triton.jit
-def _query_rows(p: Ragged, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
-    starts = row_starts(p.q, rows.q_row, rows.head)
-    return starts, starts + 512
-
-
-class LatentPlan(Plan):
+class LatentPlan(HopperPlan):
     split_kernel = latent_decode
+    fillers = False
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
-        self._portable = Plan(device, dims, dict(options))
-        hooks = {"listed": _listed, "query_rows": _query_rows, "fillers": False}
-        super().__init__(device, dims, options | hooks | {"key_tile": latent_tile})
+        hooks = {name: getattr(self.source, name) for name in _LATENT_HOOKS}
+        own = {"key_tile": latent_tile, "fillers": self.fillers, "causal": options.get("causal", False)}
+        super().__init__(device, dims, options, **hooks, **own)
+        self.short = max(self.short, _LATENT_DRAFTS)
 
-    def run(self, problem: Any, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
-        suits = self.dims.shared_kv and aligned(problem.q.base, problem.cached.k.base)
-        Plan.run(self if suits else self._portable, problem, out, batch, tokens, longest, keys)
+    def suits(self, p: Any) -> bool:
+        return self.dims.shared_kv and aligned(p.q.base, p.cached.k.base)
 
 
 hopper_extend = extend.launcher(kind=PrefillPlan)

@@ -8,74 +8,124 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask, key_bounds
-from kernelcat.kernels.triton.attention.ragged import Ragged
+from kernelcat.kernels.triton.attention.shares import Piece, Run
 from kernelcat.kernels.triton.hopper.dialect import gl, jit
+from kernelcat.kernels.triton.hopper.pipes import Pipe
 
-# Every thread holds all eight numbers, so picking one costs nothing.
-_NOTE = tl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
+# Every thread holds all the numbers, so picking one costs nothing.
+_NOTE = tl.constexpr(gl.BlockedLayout([16], [32], [4], [0]))
+
+
+class Request(NamedTuple):
+    """Token 0 has the position `prefix`, and no key before `oldest` may be read. `origin` is the source's own."""
+
+    number: tl.tensor
+    first_row: tl.tensor
+    tokens: tl.tensor
+    prefix: tl.tensor
+    oldest: tl.tensor
+    origin: tl.tensor
 
 
 class Work(NamedTuple):
     """Keys are named by position. `cached_tiles` tiles run from `cached_lo`, and the rest of `tiles` from `fresh_lo`.
 
-    With no `tiles`, there is no more work.
+    Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
+    goes to the scratch's `slot`, and a whole one, with the slot -1, to the output.
     """
 
-    first_row: tl.tensor
-    tokens: tl.tensor
-    start: tl.tensor
-    prefix: tl.tensor
-    cached_lo: tl.tensor
-    cached_tiles: tl.tensor
-    fresh_lo: tl.tensor
     tiles: tl.tensor
+    request: tl.tensor = 0
+    first_row: tl.tensor = 0
+    tokens: tl.tensor = 0
+    start: tl.tensor = 0
+    kv_head: tl.tensor = 0
+    prefix: tl.tensor = 0
+    cached_lo: tl.tensor = 0
+    cached_tiles: tl.tensor = 0
+    fresh_lo: tl.tensor = 0
+    slot: tl.tensor = -1
+
+
+class Orders(NamedTuple):
+    """A second note, for `carriers`, which must start before the multiplying warpgroups are done with the last work."""
+
+    note: tl.tensor
+    pipe: Pipe
 
 
 @jit
-def work_at(
-    p: Ragged,
-    first_row: tl.tensor,
-    tokens: tl.tensor,
-    start: tl.tensor,
-    prefix: tl.tensor,
-    oldest: tl.tensor,
-    C: tl.constexpr,
-) -> Work:
-    last = gl.minimum((start + C.rows - 1) // C.group, tokens - 1)
-    lo, hi, _clear_lo, _clear_hi = key_bounds(
-        start // C.group, last, Span(0, 0, oldest, prefix + tokens), Mask(prefix, p.window, None), C.causal
-    )
-    cached_tiles, fresh_lo = gl.cdiv(gl.maximum(prefix - lo, 0), C.keys), gl.maximum(lo, prefix)
+def _tiles_from(work: Work, first: tl.tensor, last: tl.tensor, slot: tl.tensor, C: tl.constexpr) -> Work:
+    """The tiles `first .. last`. If that is none, a tile past the end stands in, which gives the empty result."""
+    some = first < gl.minimum(last, work.tiles)
+    fresh_lo = work.fresh_lo + gl.maximum(first - work.cached_tiles, 0) * C.keys
     return Work(
-        first_row, tokens, start, prefix, lo, cached_tiles, fresh_lo, cached_tiles + gl.cdiv(hi - fresh_lo, C.keys)
+        gl.where(some, gl.minimum(last, work.tiles) - first, 1),
+        *work[1:7],
+        work.cached_lo + first * C.keys,
+        gl.where(some, gl.maximum(work.cached_tiles - first, 0), 0),
+        gl.where(some, fresh_lo, work.prefix + work.tokens),
+        slot,
     )
+
+
+@jit
+def work_at(p: tl.tuple, r: Request, start: tl.tensor, kv_head: tl.tensor, C: tl.constexpr) -> Work:
+    last = gl.minimum((start + C.rows - 1) // C.group, r.tokens - 1)
+    span = Span(0, 0, r.oldest, r.prefix + r.tokens)
+    mask = Mask(r.prefix, p.window, None, chunk=p.chunk if C.paged else None)
+    lo, hi, _clear_lo, _clear_hi = key_bounds(start // C.group, last, span, mask, C.causal)
+    if C.paged:
+        cached_tiles, fresh_lo = lo * 0, lo - lo % C.key_step
+    else:
+        cached_tiles, fresh_lo = gl.cdiv(gl.maximum(r.prefix - lo, 0), C.keys), gl.maximum(lo, r.prefix)
+    tiles = cached_tiles + gl.cdiv(hi - fresh_lo, C.keys)
+    work = Work(
+        tiles, r.number, r.first_row, r.tokens, start, kv_head, r.prefix, lo, cached_tiles, fresh_lo, lo * 0 - 1
+    )
+    return _tiles_from(work, 0, tiles, work.slot, C) if C.paged else work
+
+
+@jit
+def work_in(p: tl.tuple, r: Request, run: Run, piece: Piece, C: tl.constexpr) -> Work:
+    """The share of a tile of queries that falls to a piece. The request's last piece takes all that is left."""
+    work, closes = work_at(p, r, run.first_row, run.kv_head, C), piece.stop <= run.end
+    slot = gl.where(piece.opens & closes, -1, 2 * run.part + piece.opens)
+    return _tiles_from(work, piece.first_tile, gl.where(closes, work.tiles, piece.last_tile), slot, C)
 
 
 @jit
 def keys_of(work: Work, tile: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The position of a tile's first key, and the end of the run of keys that it belongs to."""
-    cached = tile < work.cached_tiles
-    first = gl.where(cached, work.cached_lo, work.fresh_lo - work.cached_tiles * C.keys) + tile * C.keys
-    return first, gl.where(cached, work.prefix, work.prefix + work.tokens)
+    if C.paged:
+        return work.fresh_lo + tile * C.keys, work.prefix + work.tokens
+    else:
+        cached = tile < work.cached_tiles
+        first = gl.where(cached, work.cached_lo, work.fresh_lo - work.cached_tiles * C.keys) + tile * C.keys
+        return first, gl.where(cached, work.prefix, work.prefix + work.tokens)
 
 
 @jit
 def new_note() -> tl.tensor:
-    return gl.allocate_shared_memory(gl.int32, [8], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return gl.allocate_shared_memory(gl.int32, [16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @jit
-def post(note: tl.tensor, work: Work, kv_head: tl.tensor, C: tl.constexpr) -> None:
-    """Leave the work in shared memory. `start` is a multiple of the tile's rows, so the KV head can share its place."""
-    place = gl.arange(0, 8, _NOTE)
-    numbers = gl.zeros([8], gl.int32, _NOTE)
-    for i in gl.static_range(8):
-        numbers = gl.where(place == i, work[i], numbers)
-    note.store(gl.where(place == 2, work.start // C.rows * C.kv_heads + kv_head, numbers))
+def post(note: tl.tensor, work: Work) -> None:
+    """Leave the work in shared memory."""
+    numbers = gl.zeros([16], gl.int32, _NOTE)
+    for i in gl.static_range(len(work)):
+        numbers = gl.where(gl.arange(0, 16, _NOTE) == i, work[i], numbers)
+    note.store(numbers)
 
 
 @jit
-def read(note: tl.tensor, C: tl.constexpr) -> tuple[Work, tl.tensor]:
-    numbers = note.load(_NOTE)
-    n = [gl.sum(gl.where(gl.arange(0, 8, _NOTE) == i, numbers, 0)) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
-    return Work(n[0], n[1], n[2] // C.kv_heads * C.rows, n[3], n[4], n[5], n[6], n[7]), n[2] % C.kv_heads
+def element(numbers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """One of a vector that every thread holds whole."""
+    return gl.sum(gl.where(gl.arange(0, numbers.shape[0], numbers.type.layout) == INDEX, numbers, 0))
+
+
+@jit
+def read(note: tl.tensor, WARPS: tl.constexpr = 4) -> Work:
+    numbers = note.load(gl.BlockedLayout([16], [32], [WARPS], [0]))
+    return Work(*[element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10)])

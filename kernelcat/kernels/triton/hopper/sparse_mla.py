@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention.keys import Keys
-from kernelcat.kernels.triton.attention.plan import Dims, Plan, destination, heads, plan_for
+from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.hopper import plans
-from kernelcat.kernels.triton.hopper.latent import latent_decode
+from kernelcat.kernels.triton.hopper import plans, slot_source
+from kernelcat.kernels.triton.hopper.dialect import jit
+from kernelcat.kernels.triton.hopper.prefill_work import Request
 from kernelcat.kernels.triton.sparse import mla
 from kernelcat.kernels.triton.sparse.common import SPLITTING, coded, decoded
 
@@ -25,23 +26,35 @@ class Lists(NamedTuple):
     cached: Keys
     row_stride_code: tl.tensor
     entries_code: tl.tensor
-    cached_scale: tl.tensor
-    v_scale: tl.tensor = 1.0
+    scale: tl.tensor
     scoring: Scoring = Scoring()
 
 
-class _ListsPlan(Plan):
-    split_kernel = latent_decode
+@jit
+def describe(p: Lists, request: tl.tensor) -> Request:
+    origin = request.to(tl.int64) * decoded(p.row_stride_code)
+    return Request(request, request, 1, decoded(p.entries_code) - 1, 0, origin)
 
 
-@triton.jit
-def _listed(p: Lists, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return p.cached.slots + request.to(tl.int64) * decoded(p.row_stride_code), decoded(p.entries_code)
+@jit
+def scales(p: Lists, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    return p.scale, 1.0
 
 
-@triton.jit
-def _query_rows(p: Lists, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+@jit
+def query_parts(p: Lists, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
     return row_starts(p.q, rows.q_row, rows.head), row_starts(p.q_tail, rows.q_row, rows.head)
+
+
+list_keys, key_rows = slot_source.list_keys, slot_source.key_rows
+
+
+class _ListsPlan(plans.LatentPlan):
+    source = sys.modules[__name__]
+    fillers = True
+
+    def suits(self, p: Any) -> bool:
+        return True
 
 
 def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512) -> Tensor:
@@ -58,10 +71,6 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
         kind=kind,
         one_token=True,
         positive_scale=bool(sm_scale > 0),
-        key_tile=plans.latent_tile,
-        listed=_listed,
-        query_rows=_query_rows,
-        fillers=True,
         **SPLITTING,
     )
     out = torch.empty(tokens, query_heads, 512, dtype=torch.bfloat16, device=kv.device)

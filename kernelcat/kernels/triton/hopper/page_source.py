@@ -1,0 +1,116 @@
+"""The prefill kernel's keys, from a `Problem`. Whole tiles go to TMA, in boxes of `C.box` rows that lie in one page.
+
+Boxes smaller than a tile are left to `carriers`. Without maps, and at the ends of a request's keys, rows are gathered.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.queries import Rows
+from kernelcat.kernels.triton.attention.variants.scalars import count_of
+from kernelcat.kernels.triton.hopper import pipes
+from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier
+from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
+from kernelcat.kernels.triton.hopper.prefill_work import Request, Work, keys_of
+from kernelcat.kernels.triton.paged import requests
+from kernelcat.kernels.triton.paged.problem import Problem, starts
+
+query_starts = requests.query_starts
+
+
+class Steps(NamedTuple):
+    """A map sees a tensor as rows. These say how far the next page is, and the next head, in rows and in columns."""
+
+    page_rows_code: tl.tensor
+    head_rows_code: tl.tensor
+    head_columns_code: tl.tensor
+
+
+@jit
+def describe(p: Problem, request: tl.tensor) -> Request:
+    r = requests.request_at(p, request, request >= 0)
+    _sinks, oldest = requests.needed_keys(p, r)
+    return Request(request, r.first_row, r.tokens, r.length - r.tokens, oldest, r.origin)
+
+
+@jit
+def scales(p: Problem, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    return requests.scales_of(p, rows)
+
+
+@jit
+def places(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    own = requests.Request(r.number, r.first_row, r.tokens, r.origin, r.prefix + r.tokens)
+    live = (j >= r.oldest) & (j < own.length)
+    page, row = requests.key_places(p, own, j, live, C)
+    return page, row, live
+
+
+@jit
+def is_whole(r: Request, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """TMA would also read keys that are not the request's, whose NaN a weight of 0 does not cancel."""
+    return (first >= r.oldest) & (first + C.keys <= r.prefix + r.tokens)
+
+
+@jit
+def map_place(
+    maps: tl.tuple, page: tl.tensor, row: tl.tensor, kv_head: tl.tensor, VALUES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    steps = maps[3][1 if VALUES else 0]
+    return page * count_of(steps[0]) + kv_head * count_of(steps[1]) + row, kv_head * count_of(steps[2])
+
+
+@jit
+def look_up(p: Problem, maps: tl.tuple, r: Request, work: Work, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The page of each row. With maps, that of the first: they are used if it holds the whole tile."""
+    first, _end = keys_of(work, tile, C)
+    return places(p, r, first if len(maps) > 0 else first + gl.arange(0, C.keys, COPY_ROWS), C)[0]
+
+
+@jit
+def fetch(
+    p: Problem,
+    maps: tl.tuple,
+    ring: Ring,
+    stage: tl.tensor,
+    r: Request,
+    work: Work,
+    tile: tl.tensor,
+    pages: tl.tensor,
+    VALUES: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    TAIL: tl.constexpr = 0 if VALUES else C.tail
+    CARRIED: tl.constexpr = len(maps) > 0 and C.box < C.keys
+    first, _end = keys_of(work, tile, C)
+    if len(maps) > 0 and is_whole(r, first, C):
+        if not CARRIED:
+            row, column = map_place(maps, pages, places(p, r, first, C)[1], work.kv_head, VALUES)
+            pipes.map_tile(ring, stage, maps, row, column, VALUES, TAIL)
+    else:
+        looked_up, rows, live = places(p, r, first + gl.arange(0, C.keys, COPY_ROWS), C)
+        sources = starts(p.v if VALUES else p.k, looked_up if len(maps) > 0 else pages, rows, work.kv_head)
+        pipes.gather(ring, stage, sources, live, TAIL)
+        if not CARRIED:
+            mbarrier.arrive(ring.pipe.filled.index(stage))
+
+
+@jit
+def query_parts(p: Problem, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    return query_starts(p, rows), query_starts(p, rows) + 512
+
+
+@jit
+def list_keys(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return places(p, r, j, C)[0]
+
+
+@jit
+def key_rows(
+    p: Problem, r: Request, j: tl.tensor, pages: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    _pages, rows, live = places(p, r, j, C)
+    return starts(p.k, pages, rows, kv_head), live

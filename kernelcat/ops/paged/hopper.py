@@ -1,0 +1,47 @@
+"""The specs of the kernels for sm90. What they decline goes to the portable kernels."""
+
+from __future__ import annotations
+
+from kernelcat.ops.attention.hopper import prefill_dims
+from kernelcat.ops.dtypes import HALVES
+from kernelcat.ops.paged.attention import ATTENTION
+from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
+from kernelcat.ops.paged.triton import limits
+from kernelcat.ops.specs import register_hopper
+from kernelcat.registry.spec import Rule
+
+_SCORES = {"not_causal", "sinks", "logit_cap", "logn", "kv_scales", "q_scale", "lse", "out_dtype"}
+_MASKS = {"window", "chunk"}
+_DESCRIPTION = "Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel"
+
+register_hopper(
+    PAGED_ATTENTION,
+    "paged:paged_attention",
+    HALVES,
+    description=_DESCRIPTION,
+    features=_SCORES | _MASKS | {"cyclic", "cache_indirection"},
+    can_use=(prefill_dims("q", "v_cache"), *limits("v_cache")),
+)
+
+register_hopper(
+    PAGED_ATTENTION,
+    "paged:paged_latent",
+    HALVES,
+    name="hopper_mla",
+    description="Warp-specialised Gluon for MLA decode and drafts: 64 heads share one read of the latent",
+    features=_SCORES | {"cache_indirection"},
+    can_use=(
+        Rule("head dims 576/512", lambda a: (a.q.shape[2], a.v_cache.shape[3]) == (576, 512)),
+        Rule("values with the strides of the keys", lambda a: a.k_cache.stride() == a.v_cache.stride()),
+        *limits("v_cache"),
+    ),
+)
+
+register_hopper(
+    ATTENTION,
+    "paged:attention",
+    HALVES,
+    description=_DESCRIPTION,
+    features=_SCORES | _MASKS,
+    can_use=(prefill_dims("q", "v"), *limits("v")),
+)

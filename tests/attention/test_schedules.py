@@ -1,0 +1,107 @@
+"""However a batch is dealt to programs, every request gets its answer."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from kernelcat import get_kernel
+from kernelcat.inventory.verification import verify
+from kernelcat.kernels.triton.attention import plan
+from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.ops.attention.cases.parts import MLA
+from kernelcat.ops.cases import cases_of
+from tests.support import DEVICE
+
+# Each request as (cached, new).
+SCHEDULES = {
+    "own_parts": [(3000, 1), (0, 1), (0, 0), (700, 1)],
+    "drafts": [(3000, 4), (0, 3), (5000, 0), (130, 9)],
+    "turns": [(9000, 70), (5100, 45), (0, 66), (2000, 0), (4000, 33)],
+    "one_turn": [(7343, 40)],
+    "prompts": [(0, 700), (300, 1500), (17, 129), (0, 64)],
+    "decodes_and_a_prompt": [(2500, 1)] * 9 + [(100, 2900), (0, 0), (9000, 7)],
+    "decodes_and_a_turn": [(6000, 1)] * 20 + [(9000, 100)] + [(7000, 2)] * 3,
+}
+
+
+def faults(op, requests, **parameters):
+    kernel = get_kernel(f"attention.{op}", "triton")
+    if op == "decode_attention_fwd":
+        parameters["lengths"] = [cached + new for cached, new in requests]
+    else:
+        parameters["requests"] = requests if op == "extend_attention_fwd" else [(c + n, n) for c, n in requests]
+    cases = dataclasses.replace(cases_of(kernel.op), tests={"batch": parameters})
+    return verify(kernel.select(**cases.make("batch", DEVICE)[0]), cases, "batch", DEVICE)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of each kernel that is launched for a share of the requests, with the fewest tokens that it serves."""
+    seen = []
+
+    def launch(kernel, grid, device, *args, **options):
+        seen.append((kernel.fn.__name__, args[7]))
+        return plain(kernel, grid, device, *args, **options)
+
+    plain = plan.launch
+    monkeypatch.setattr(plan, "launch", launch)
+    return seen
+
+
+@pytest.mark.parametrize("op", ["extend_attention_fwd", "paged_attention"])
+def test_short_and_long_requests_of_a_batch_go_to_their_own_kernels(op, monkeypatch, launches):
+    monkeypatch.setattr(plan, "_LONG_CALL", 0)
+    assert faults(op, [(200, 1), (10, 40), (0, 0), (70, 8), (0, 9), (0, 33)], head_dim=32, heads=2, kv_heads=1) == []
+    assert launches == [("by_keys", 1), ("by_queries", 9)]
+
+
+def test_keys_are_split_only_when_that_keeps_more_sms_busy(monkeypatch):
+    monkeypatch.setattr(plan, "gpu_of", lambda _: Gpu(90, 232448, 132))
+    llama = plan.Plan(torch.device(DEVICE), plan.Dims(32, 8, 128, 128, 2, 2), {"one_token": False})
+    assert llama._splits_pay(batch=1, tokens=192, longest=192, keys=8192)
+    assert not llama._splits_pay(batch=1, tokens=512, longest=512, keys=8192)
+    assert not llama._splits_pay(batch=1, tokens=192, longest=192, keys=200)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("op", "parameters"),
+    [
+        ("extend_attention_fwd", {"head_dim": 128, "lse": True, "sinks": True}),
+        ("extend_attention_fwd", {"heads": 7, "kv_heads": 1, "sliding_window_size": 1000}),
+        ("paged_attention", {"head_dim": 128, "return_lse": True, "uses": ("sinks",), "spare_rows": 3}),
+        ("paged_attention", {"heads": 7, "kv_heads": 1, "window_left": 1000, "kv_layout": "HND"}),
+        ("paged_attention", {"head_dim": 192, "v_dim": 128, "page": 48, "chunk_size": 1100}),
+        ("paged_attention", {"page": 5, "window_left": 100}),
+        ("paged_attention", {"page": 256, "head_dim": 256, "causal": False, "kv_layout": "HND"}),
+        ("paged_attention", {**MLA, "return_lse": True}),
+        ("attention", {"head_dim": 128, "form": "padded", "layout": "HND", "return_lse": True}),
+        ("attention", {"window_left": 200, "spare_rows": 3}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
+def test_every_schedule(op, parameters):
+    found = {name: faults(op, requests, **parameters) for name, requests in SCHEDULES.items()}
+    assert not any(found.values()), found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("op", "parameters"),
+    [
+        ("decode_attention_fwd", {}),
+        ("decode_attention_fwd", MLA),
+        ("extend_attention_fwd", {}),
+        ("paged_attention", {}),
+    ],
+)
+def test_random_batches_at_serving_size(op, parameters):
+    """Large enough for every SM to get work."""
+    source = random.Random(0)
+    for batch in (1, 3, 17, 70, 300):
+        for most in (1,) if op == "decode_attention_fwd" else (5, 80, 2500 / batch**0.5):
+            lengths = [round(source.random() ** 3 * 30000 / batch**0.5) for _ in range(batch)]
+            requests = [(length, round(source.random() ** 3 * most) + (batch < 5)) for length in lengths]
+            assert faults(op, requests, **parameters) == [], (batch, most)
