@@ -41,7 +41,7 @@ def test_compiled_for_an_absent_card():
     checks = (
         "lengths_compile_nothing",
         "odd_widths_are_loaded_16_bytes_at_a_time",
-        "nvfp4_fits_a_small_card",
+        "unpacked_operands_are_no_wider_than_their_products",
         "fp8_queries_meet_fp8_instructions",
     )
     done = python("-m", "tests.paged.compilation", *checks, TRITON_STORE_BINARY_ONLY="0")
@@ -107,6 +107,32 @@ def test_options_combine_at_serving_size(name, case_name, requests):
     given = cases_of(OPS[name]).tests[case_name]
     wider = {option: 40 * given[option] for option in ("window_left", "chunk_size") if option in given}
     assert faults(name, case_name, requests=requests, **wider if int(case_name[-2:]) % 2 else {}) == []
+
+
+FORMATS = {
+    "bf16": {},
+    "fp32": {"dtype": torch.float32},
+    "int8": {"kv_dtype": torch.int8},
+    "e5m2": {"kv_dtype": torch.float8_e5m2, "dtype": torch.float16},
+    "nvfp4": {"kv_dtype": torch.uint8},
+    "nvfp4_fp32": {"kv_dtype": torch.uint8, "dtype": torch.float32, "uses": ("shift",)},
+    "fp8_queries": {"dtype": torch.float8_e4m3fn},
+    "shifted_e4m3": {"kv_dtype": torch.float8_e4m3fn, "uses": ("shift",), "shift_is_neox": False},
+}
+WIDTHS = [(80, 80), (16, 16), (96, 32), (192, 128), (256, 256), (576, 512)]
+STEPS = {"decode": ("portable", 1), "drafts": ("portable", 9), "prefill": ("unsplit", 150)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("form", "widths"), [(form, w) for w in WIDTHS for form in FORMATS if w[0] < 576 or "fp32" not in form], ids=str
+)
+def test_each_format_at_each_width(form, widths, step):
+    """The compiler's faults depend on these and on the tile, and the interpreter shows none of them."""
+    schedule, new = STEPS[step]
+    shape = {"heads": 8, "head_dim": widths[0], "v_dim": widths[1], "shared": widths[0] == 576}
+    assert faults("paged_attention", "ragged", schedule, requests=[(700, new), (33, 1)], **shape, **FORMATS[form]) == []
 
 
 @pytest.mark.gpu

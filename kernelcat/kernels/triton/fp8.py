@@ -6,7 +6,19 @@ import torch
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.assembly import HAS_ASSEMBLY, untraced
 from kernelcat.kernels.triton.hardware import Gpu
+
+# The conversion instruction has an eighth of the usual rate. As the low byte of the fp16 1024, x + 128 counts in ones.
+_FOUR_INT8 = tl.constexpr("""{
+    .reg .b32 raised, offset;
+    xor.b32 raised, $2, 0x80808080;
+    mov.b32 offset, 0x64806480;
+    prmt.b32 $0, raised, 0x64, 0x4140;
+    prmt.b32 $1, raised, 0x64, 0x4342;
+    sub.f16x2 $0, $0, offset;
+    sub.f16x2 $1, $1, offset;
+}""")
 
 
 def storage(tensor: torch.Tensor, gpu: Gpu) -> torch.Tensor:
@@ -16,7 +28,7 @@ def storage(tensor: torch.Tensor, gpu: Gpu) -> torch.Tensor:
 
 @triton.jit
 def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Convert a loaded tile of any float type, or of e4m3 bytes, to `dtype`."""
+    """Convert a loaded tile of any float type, of int8, or of e4m3 bytes, to `dtype`."""
     if x.dtype == dtype:
         return x
     elif x.dtype == tl.uint8:
@@ -24,6 +36,9 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = x.to(tl.uint16)
         half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
         return tl.where((bits & 0x7F) == 0x7F, float("nan"), half).to(dtype)
+    elif HAS_ASSEMBLY and x.dtype == tl.int8:
+        half = tl.inline_asm_elementwise(_FOUR_INT8, "=r,=r,r", [x], tl.float16, is_pure=True, pack=4)
+        return untraced(half).to(dtype)
     elif x.dtype.is_fp8():
         return x.to(tl.float16).to(dtype)
     else:

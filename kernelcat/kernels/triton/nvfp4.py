@@ -5,12 +5,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.assembly import HAS_ASSEMBLY, untraced
 from kernelcat.kernels.triton.fp8 import widen
 
 BLOCK = tl.constexpr(16)
 
-_INTERPRETED = tl.constexpr(INTERPRETED)
 # Four bytes become four pairs of fp16, in a third of the instructions that `e2m1` takes. Only the high byte of such an
 # fp16 is set, so `prmt` can look four of them up at once, in a table of the eight sizes.
 _EIGHT_CODES = tl.constexpr("""{
@@ -42,10 +41,10 @@ def e2m1(code: tl.tensor) -> tl.tensor:
 @triton.jit
 def decode(pairs: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Bytes `[rows, W / 2]` times their block scales `[rows, W / 16]`, in fp16, which holds every such product."""
-    if _INTERPRETED:
-        both = tl.join(e2m1(pairs), e2m1(pairs >> 4))
-    else:
+    if HAS_ASSEMBLY:
         words = tl.inline_asm_elementwise(_EIGHT_CODES, "=r,=r,=r,=r,r", [pairs], tl.int32, is_pure=True, pack=4)
         both = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
-    values = tl.reshape(both, [scales.shape[0], scales.shape[1], BLOCK])
-    return tl.reshape(values * widen(scales, tl.float16)[:, :, None], [pairs.shape[0], 2 * pairs.shape[1]])
+    else:
+        both = tl.join(e2m1(pairs), e2m1(pairs >> 4))
+    values = tl.reshape(both, [scales.shape[0], scales.shape[1], BLOCK]) * widen(scales, tl.float16)[:, :, None]
+    return untraced(tl.reshape(values, [pairs.shape[0], 2 * pairs.shape[1]]))

@@ -26,12 +26,8 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`. fp32 operands keep their precision, which the default of one tf32 product would not."""
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="tf32x3")
-    elif a.dtype.is_fp8():
-        if a.shape[1] < 32:  # too short for an fp8 instruction
-            return tl.dot(a.to(tl.float16), b.to(tl.float16), total)
-        else:
-            # Hopper sums fp8 products with about 14 bits, too few for a running total.
-            return tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+    elif a.dtype.is_fp8() and a.shape[1] < 32:  # too short for an fp8 instruction
+        return tl.dot(a.to(tl.float16), b.to(tl.float16), total)
     else:
         return tl.dot(a, b, total)
 

@@ -39,7 +39,7 @@ def _step(
     s, factor = biased(s, factor, scoring, rows, q_pos, index, kv_pos, seen, C)
     if inside is not None:
         s = tl.where(seen, s, NEG_INF)
-    return absorb(state, s, factor, widen(v, DTYPE))
+    return absorb(state, s, factor, v if DTYPE.is_fp8() else widen(v, DTYPE))
 
 
 @triton.jit

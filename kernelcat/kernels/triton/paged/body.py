@@ -120,5 +120,4 @@ def body(
         hi = tl.minimum(hi, cached)
     state = _attend(state, p, r, rows, Span(0, 0, lo, hi), new, False, C)
     _scale, v_scale = scales_of(p, rows)
-    FP8: tl.constexpr = p.q.base.dtype.element_ty.is_fp8() and p.q.base.dtype == p.k.base.dtype
-    return scale_values(state, v_scale / FP8_WEIGHT_GAIN if FP8 else v_scale)
+    return scale_values(state, v_scale / FP8_WEIGHT_GAIN if C.rows <= C.fp8_rows else v_scale)

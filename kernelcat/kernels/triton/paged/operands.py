@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton import nvfp4
+from kernelcat.kernels.triton.assembly import untraced
 from kernelcat.kernels.triton.attention.keys import Span, load_pair
 from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys, load_rows, load_split
 from kernelcat.kernels.triton.fp8 import widen
@@ -68,7 +69,7 @@ def _turned(
             )
         else:
             even, odd = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
-            lane, leads, partner = column // 2, column % 2 == 0, tl.reshape(tl.join(odd, even), x.shape)
+            lane, leads, partner = column // 2, column % 2 == 0, untraced(tl.reshape(tl.join(odd, even), x.shape))
         cos, sin = _gather(angles, None, lane, wanted), _gather(angles, None, HALF + lane, wanted)
         x = tl.where(column < C.rotary, rotate(x, tl.where(leads, partner, -partner), cos, sin)[0], x)
     return x
@@ -148,4 +149,6 @@ def read(
             offset = tl.load(p.offsets + r.first_row + (j - cached), present & (j >= cached), 0).to(tl.int32)
             kv_pos = tl.where(j >= cached, cached + offset, j)
         k, k_tail = _shifted(p, (k, k_tail), k_rows, k_scales, kv_pos - moved, present, C)
+    if C.fp8_rows > 0 and C.rows > C.fp8_rows:
+        v = widen(v, tl.float16)
     return k, k_tail, v, present

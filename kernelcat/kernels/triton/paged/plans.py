@@ -11,6 +11,7 @@ import torch
 
 from kernelcat.kernels.triton.attention.plan import Dims, Plan, plan_for
 from kernelcat.kernels.triton.attention.variants.tile_rules import short_of_registers
+from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.paged import body, results
 from kernelcat.kernels.triton.paged.problem import FARTHEST, Problem, View
 
@@ -57,6 +58,16 @@ def _blocks(pattern: Any, group: int) -> tuple[int, ...]:
     return size, min(local, FARTHEST // size), stride, step % stride, min(group, stride // math.gcd(step, stride))
 
 
+def _fp8_rows(dims: Dims, device: torch.device) -> int:
+    """The most rows with which a tile multiplies its weights and values in fp8, as it does its queries and keys.
+
+    Hopper's instructions for 64 rows would need the values transposed byte by byte, and keep only 14 bits of a sum.
+    """
+    if dims.q_bytes > 1:
+        return 0
+    return 32 if gpu_of(device).sm == 90 else FARTHEST
+
+
 def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: int | None) -> Plan:
     """`a` holds the call's arguments by name."""
     causal = bool(a.causal)
@@ -79,6 +90,7 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
         positive_scale=p.scales.dots > 0,
         narrow=narrow,
         page=page,
+        fp8_rows=_fp8_rows(dims, a.q.device),
         blocks=None if a.block_sparse is None else _blocks(a.block_sparse, dims.heads // dims.kv_heads),
         # A request's only query is its last token, so the diagonal hides nothing.
         causal=causal and not one_token,

@@ -9,14 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.assembly import untraced
 from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys
 from kernelcat.kernels.triton.attention.tiles import Tile, Widths
 from kernelcat.kernels.triton.fp8 import storage, widen
 from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.kernels.triton.rows import load_columns, rows_at
 
-HAS_ASSEMBLY = tl.constexpr(not INTERPRETED)
 # A tile of gathered latent rows takes several microseconds, so a small batch is cut into single tiles.
 SPLITTING: dict[str, Any] = {"start_cost": 0, "shortest_part": 1}
 
@@ -47,18 +46,6 @@ def decoded(code: tl.tensor) -> tl.tensor:
 def clamped(j: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Lanes past the end repeat the last entry. That takes far fewer instructions than masking their loads."""
     return tl.minimum(j, end - 1)
-
-
-@triton.jit
-def untraced(x: tl.tensor) -> tl.tensor:
-    """A 16-bit `x`, by way of an instruction that Triton cannot see through.
-
-    Triton lays out a matrix operand for the narrowest load that it can trace it to, and a layout for bytes cannot use
-    the instructions that move and transpose 16-bit tiles.
-    """
-    if HAS_ASSEMBLY:
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
-    return x
 
 
 @triton.jit

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.kernels.triton.assembly import untraced
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
@@ -35,7 +36,6 @@ from kernelcat.kernels.triton.sparse.common import (
     load_heads,
     operand,
     tiles_for,
-    untraced,
 )
 
 _WIDTH = tl.constexpr(512)

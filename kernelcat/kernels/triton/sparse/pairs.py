@@ -10,6 +10,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.queries import Query, Rows, load_rows
 from kernelcat.kernels.triton.attention.scores import score
@@ -17,7 +18,7 @@ from kernelcat.kernels.triton.attention.softmax import State, product, weigh
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import NEG_INF
 from kernelcat.kernels.triton.ragged import cells
-from kernelcat.kernels.triton.sparse.common import HAS_ASSEMBLY, clamped
+from kernelcat.kernels.triton.sparse.common import clamped
 
 # Bytes 0 and 2 of a register, or bytes 1 and 3, as two fp16 values.
 _CONVERT = "{{ .reg .b16 a, b; .reg .b32 c; prmt.b32 c, $1, 0, {}; mov.b32 {{a, b}}, c; cvt.rn.f16x2.e4m3x2 $0, a; }}"
