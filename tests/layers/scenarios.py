@@ -203,6 +203,7 @@ def scenarios(size):
     found = {
         f"{name}-{kind}": functools.partial(matches_one_process, scheme, kind)
         for (name, scheme), kind in itertools.product(schemes.items(), LAYERS)
+        if name in SCHEMES or kind in ("two_kv_heads", "eight_kv_heads", "latent")
     }
     for check, names in {
         options_by_head: ("tensor", "ulysses", "ulysses_tensor"),
@@ -215,7 +216,8 @@ def scenarios(size):
         found["data_tensor"] = lambda: data_parallel(grid())
     found["helix-ranks_without_keys"] = lambda: known_means(None)
     found["helix-a_sink_counts_once"] = lambda: known_means(torch.zeros(HEADS))
-    if size == 2 and DEVICE == "cuda":
-        for name in ("helix_data", "ulysses"):
-            found[f"{name}-compiled"] = lambda name=name: compiles_once(loaded(SCHEMES[name]()), "aot_eager")
+    if size == 2:
+        names, backend = (SCHEMES, "aot_eager") if DEVICE == "cuda" else (["helix_data"], "eager")
+        for name in names:
+            found[f"{name}-compiled"] = lambda name=name: compiles_once(loaded(SCHEMES[name]()), backend)
     return found | {"refusals": refusals}

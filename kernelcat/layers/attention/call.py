@@ -46,7 +46,10 @@ class AttentionCall:
     _scheme: Scheme = field(repr=False)
 
     def run(self, **options: Any) -> Any:
-        """Attend, with further keywords of `attention.paged_attention`, such as `custom_mask` or `block_sparse`."""
+        """Attend, with further keywords of `attention.paged_attention`, such as `custom_mask` or `block_sparse`.
+
+        They go to the op as they are, so under a parallel scheme they describe the heads of `q` only.
+        """
         options, step = self._scheme._admit({**self.options, **options}), self.step
         if self.k.dim() == 4:
             return self._scheme._attend(self.q, self.k, self.v, step, options)
