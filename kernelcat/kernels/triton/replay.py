@@ -20,8 +20,8 @@ from kernelcat.kernels.triton.launch import Launch, can_launch_directly, ensure_
 
 _Launcher = TypeVar("_Launcher", bound=Callable[..., Any])
 
-# Writing the flat function takes about as long as this many calls save, so shapes that pass quickly are not recorded.
-_CALLS_BEFORE_RECORDING = 3
+# Writing the flat function takes about as long as one call of a launcher. The first call may have to compile.
+_CALLS_BEFORE_RECORDING = 2
 _STALE = object()
 
 

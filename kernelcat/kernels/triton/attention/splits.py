@@ -17,9 +17,12 @@ from torch import Tensor
 from kernelcat.kernels.triton.attention.output import Output, write
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, load_rows, rows_of
 from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import compile_ahead, constants, launch
+from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
 from kernelcat.kernels.triton.lse import NEG_INF, merge_rows, merge_two
 from kernelcat.kernels.triton.overlap import follow
+
+# The most tasks that a program of the merge takes, and about how many of its warps an SM holds.
+_TASKS, _RESIDENT_WARPS = tl.constexpr(16), 28
 
 
 class Scratch(NamedTuple):
@@ -86,27 +89,17 @@ def store_record(
     tl.store(record + 3, tokens)
 
 
-@triton.jit(
-    do_not_specialize=["lse_row_stride", "lse_head_stride", "parts", "rows"], do_not_specialize_on_alignment=["lse"]
-)
-def merge_splits(
-    o: Heads,
-    sinks: tl.tensor,
-    lse: tl.tensor,
-    lse_row_stride: tl.tensor,
-    lse_head_stride: tl.tensor,
-    buffer: tl.tensor,
-    parts: tl.tensor,
-    rows: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    """One program for each record, KV head, row and block of `C.merge_width` columns."""
-    scratch = Scratch(buffer, parts, rows)
+@triton.jit
+def _task_at(scratch: Scratch, task: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A task is a record, a KV head, a row, and the first of `C.merge_width` columns."""
     BLOCKS: tl.constexpr = C.v_tile // C.merge_width
-    first_column, program = tl.program_id(0) % BLOCKS * C.merge_width, tl.program_id(0) // BLOCKS
-    row, lane = program % rows, program // rows
-    kv_head, record = lane % C.kv_heads, _record(scratch, lane // C.kv_heads, C)
-    follow(C.overlap, BRIEF=True)
+    row, lane = task // BLOCKS % scratch.rows, task // BLOCKS // scratch.rows
+    return _record(scratch, lane // C.kv_heads, C), lane % C.kv_heads, row, task % BLOCKS * C.merge_width
+
+
+@triton.jit
+def _merge(output: Output, scratch: Scratch, task: tl.tensor, C: tl.constexpr) -> None:
+    record, kv_head, row, first_column = _task_at(scratch, task, C)
     first_part, count = tl.load(record), tl.load(record + 1)
     first_row, tokens = tl.load(record + 2), tl.load(record + 3)
     if (count > 1) & (row < tokens * C.group):
@@ -117,11 +110,36 @@ def merge_splits(
             block = load_rows(outputs + first_column, index < count, C.merge_width, C.merge_width)
             more, more_lse = merge_rows(block, tl.load(lses, index < count, NEG_INF))
             values, total = merge_two(values, total, more, more_lse)
-        output, column = (
-            Output(o, sinks, lse, lse_row_stride, lse_head_stride),
-            first_column + tl.arange(0, C.merge_width),
-        )
+        column = first_column + tl.arange(0, C.merge_width)
         write(output, rows_of(first_row, tokens, kv_head, row, 1, C), column, values, total, C)
+
+
+@triton.jit(
+    do_not_specialize=["lse_row_stride", "lse_head_stride", "parts", "rows", "tasks"],
+    do_not_specialize_on_alignment=["lse"],
+)
+def merge_splits(
+    o: Heads,
+    sinks: tl.tensor,
+    lse: tl.tensor,
+    lse_row_stride: tl.tensor,
+    lse_head_stride: tl.tensor,
+    buffer: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.tensor,
+    tasks: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """The tasks are dealt round. Often no request was split, which a program learns for all its own in one load."""
+    scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
+    own = tl.program_id(0) + tl.arange(0, _TASKS) * tl.num_programs(0)
+    records, _kv_heads, _rows, _columns = _task_at(scratch, own, C)
+    follow(C.overlap, BRIEF=True)
+    if tl.max(tl.load(records + 1, own < tasks, 0)) > 1:
+        task = tl.program_id(0)
+        while task < tasks:
+            _merge(output, scratch, task, C)
+            task += tl.num_programs(0)
 
 
 class Merge:
@@ -143,8 +161,10 @@ class Merge:
         count = min(batch, parts) * self._kv_heads * rows
         deep = parts > 16 * batch or (self._deep[0] == 1 and count <= 16 * self._sm_count)
         blocks, options = self._deep if deep else self._shallow
-        launch(merge_splits, (count * blocks,), self._device, *out, buffer, parts, rows, **options)
+        tasks = count * blocks
+        turns = min(cdiv(tasks, self._sm_count * _RESIDENT_WARPS // options["num_warps"]), _TASKS.value)
+        launch(merge_splits, (cdiv(tasks, turns),), self._device, *out, buffer, parts, rows, tasks, **options)
 
     def compile(self, out: tuple[Any, ...], buffer: Tensor) -> None:
         for _, options in (self._deep, self._shallow):
-            compile_ahead(merge_splits, self._device, *out, buffer, 0, 0, **options)
+            compile_ahead(merge_splits, self._device, *out, buffer, 0, 0, 0, **options)
