@@ -8,7 +8,7 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.inventory.verification import verify
-from kernelcat.kernels.triton.attention import plan
+from kernelcat.kernels.triton.attention import plan, workload
 from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.ops.attention.cases.parts import MLA
 from kernelcat.ops.cases import cases_of
@@ -52,17 +52,26 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("op", ["extend_attention_fwd", "paged_attention"])
 def test_short_and_long_requests_of_a_batch_go_to_their_own_kernels(op, monkeypatch, launches):
-    monkeypatch.setattr(plan, "_LONG_CALL", 0)
+    monkeypatch.setattr(workload, "_LONG_CALL", 0)
     assert faults(op, [(200, 1), (10, 40), (0, 0), (70, 8), (0, 9), (0, 33)], head_dim=32, heads=2, kv_heads=1) == []
     assert launches == [("by_keys", 1), ("by_queries", 9)]
 
 
-def test_keys_are_split_only_when_that_keeps_more_sms_busy(monkeypatch):
+@pytest.mark.parametrize(
+    ("load", "launches"),
+    [
+        ((1, 192, 192, 8192), [(1, 192, True)]),
+        ((1, 512, 512, 8192), [(1, 512, False)]),
+        ((1, 192, 192, 200), [(1, 192, False)]),
+        ((8, 4096, 512, 65536), [(1, 512, False)]),
+        ((64, 255, 192, 64 * 8192), [(1, 4, True), (5, 192, True)]),
+        ((65, 2112, 2048, 65 * 4096), [(1, 4, True), (5, 2048, False)]),
+    ],
+)
+def test_keys_are_split_only_when_that_keeps_more_sms_busy(load, launches, monkeypatch):
     monkeypatch.setattr(plan, "gpu_of", lambda _: Gpu(90, 232448, 132))
     llama = plan.Plan(torch.device(DEVICE), plan.Dims(32, 8, 128, 128, 2, 2), {"one_token": False})
-    assert llama._splits_pay(batch=1, tokens=192, longest=192, keys=8192)
-    assert not llama._splits_pay(batch=1, tokens=512, longest=512, keys=8192)
-    assert not llama._splits_pay(batch=1, tokens=192, longest=192, keys=200)
+    assert llama._shares(workload.Workload(*load)) == launches
 
 
 @pytest.mark.gpu
@@ -105,3 +114,19 @@ def test_random_batches_at_serving_size(op, parameters):
             lengths = [round(source.random() ** 3 * 30000 / batch**0.5) for _ in range(batch)]
             requests = [(length, round(source.random() ** 3 * most) + (batch < 5)) for length in lengths]
             assert faults(op, requests, **parameters) == [], (batch, most)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, :1].expand_as(x),
+        lambda x: x[:1].expand_as(x),
+        lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+        lambda x: torch.cat([x.flatten(1), x[:, 0, 0, :8]], 1)[:, :-8].view(x.shape),
+    ],
+    ids=["one_key", "one_request", "tokens_first", "rows_out_of_line"],
+)
+def test_keys_in_layouts_that_are_not_plain_rows(view):
+    attention, (q, k, v) = get_kernel("attention.attention"), torch.randn(3, 2, 300, 2, 128, device=DEVICE).bfloat16()
+    assert torch.equal(attention(q, view(k), view(v)), attention(q, view(k).contiguous(), view(v).contiguous()))

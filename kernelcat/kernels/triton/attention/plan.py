@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +12,13 @@ from kernelcat.kernels.triton.attention import schedules, shares, tiles
 from kernelcat.kernels.triton.attention.queries import Heads
 from kernelcat.kernels.triton.attention.splits import Merge, scratch_size
 from kernelcat.kernels.triton.attention.tiled import Tiled
+from kernelcat.kernels.triton.attention.workload import Workload
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.replay import empty
 
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
-# Times for choosing a schedule, in units of one tile of 128 rows by 128 keys: what a call takes besides its tiles,
-# whole and split, and a call beside which a launch that finds no work is negligible.
-_TILE, _WHOLE_COST, _SPLIT_COST, _LONG_CALL = 128, 2, 8, 50
 _START_COST, _SHORTEST_PART = shares.START_COST.value, shares.SHORTEST_PART.value
 
 Arguments = tuple[Any, ...]
@@ -95,15 +91,12 @@ class Plan:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
         if batch == 0 or tokens == 0:
             return
-        longest = max(min(longest, tokens), 1)
-        fewest, first, requests = 1, False, batch
-        if not self._one_token and self._may_be_mixed(batch, tokens, longest, keys):
-            first = self._run_split(problem, out, batch, 1, self._decodes, keys)
-            fewest, requests = self._decodes + 1, cdiv(tokens, longest)
-        if self._one_token or self._splits_pay(requests, tokens, longest, keys * requests // batch):
-            first |= self._run_split(problem, out, batch, fewest, longest, keys)
-        else:
-            first |= self.run_unsplit(problem, out, batch, tokens, fewest)
+        first = False
+        for fewest, most, split in self._shares(Workload(batch, tokens, max(min(longest, tokens), 1), keys)):
+            if split:
+                first |= self._run_split(problem, out, batch, fewest, most, keys)
+            else:
+                first |= self.run_unsplit(problem, out, batch, tokens, fewest)
         # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.
         if first or not self._has_run:
             self.compile_all(problem, out)
@@ -138,28 +131,19 @@ class Plan:
             return batch * cdiv(self.group, rows) * self.dims.kv_heads
         return min(tokens * self.group // rows + batch, batch * tokens * self.group) * self.dims.kv_heads
 
-    def _times(self, batch: int, tokens: int, longest: int, keys: int) -> tuple[float, float]:
-        """Estimates for running each tile of queries whole, and for splitting the keys."""
-        sm_count, kv_heads, lanes = self.gpu.sm_count, self.dims.kv_heads, cdiv(longest * self.group, _TILE)
-        each = (keys / batch + longest / 2) / _TILE
-        waves = kv_heads * min(cdiv(tokens * self.group, _TILE) + batch // 2, batch * lanes) / sm_count
-        # The longest of several requests ends last.
-        whole = each * max(math.ceil(waves), 1.25 if batch > 1 else 1) + _WHOLE_COST
-        # Every request gets programs for as many rows as the longest, which short ones leave idle.
-        parts = sm_count // (lanes * kv_heads)
-        return whole, each * batch / parts + _SPLIT_COST + 2 * (2 * batch > parts) if parts else math.inf
+    def _shares(self, load: Workload) -> list[tuple[int, int, bool]]:
+        """For each launch, the fewest and the most tokens of its requests, and whether it splits their keys.
 
-    def _splits_pay(self, batch: int, tokens: int, longest: int, keys: int) -> bool:
-        """Short requests are bound by reading keys. Longer ones are split if that keeps more SMs busy."""
-        return longest <= self.short or operator.gt(*self._times(batch, tokens, longest, keys))
-
-    def _may_be_mixed(self, batch: int, tokens: int, longest: int, keys: int) -> bool:
-        """Whether decodes may stand among longer requests, and are worth a launch of their own."""
-        if longest <= self.short or tokens > (batch - 1) * longest + self._decodes:
-            return False
-        if batch * longest > 3 * tokens:
-            return keys > _TILE * _SPLIT_COST * batch
-        return min(self._times(batch, tokens, longest, keys)) > _LONG_CALL
+        Short requests are bound by reading keys, and always split. Decodes among prompts run as they would alone.
+        """
+        if self._one_token or load.longest <= self.short:
+            return [(1, load.longest, True)]
+        card = self.group, self.dims.kv_heads, self.gpu.sm_count
+        whole, split = load.times(*card)
+        if not load.is_mixed(self._decodes, min(whole, split)):
+            return [(1, load.longest, split < whole)]
+        whole, split = load.long_part().times(*card)
+        return [(1, self._decodes, True), (self._decodes + 1, load.longest, split < whole)]
 
     def _split_for(self, rows: int, keys: int) -> Tiled:
         """The first tile that holds the rows, or else the last. A quick twin follows a tile of the same rows."""

@@ -24,7 +24,9 @@ def _as_rows(view: View, kv_heads: int) -> tuple[list[int], page_source.Steps] |
     pitch = view.row_bytes // 2 or (kv_heads - 1) * view.head_bytes // 2 + width
     (page_rows, page_columns), (head_rows, head_columns) = (divmod(n // 2, pitch) for n in view[1::2])
     rows = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)) // pitch + 1
-    lined_up = (view.row_bytes == 0 or page_columns == 0) and (kv_heads - 1) * head_columns + width <= pitch
+    # A step of 0 is that of a single row, which never fills a tile, or of a tensor that repeats one.
+    repeats = any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    lined_up = (page_columns == 0 if view.row_bytes else not repeats) and (kv_heads - 1) * head_columns + width <= pitch
     if not lined_up or not tensor.numel() or max(rows, pitch) >= 2**30:
         return None
     return [rows, pitch], page_source.Steps(varying(page_rows), varying(head_rows), varying(head_columns))
