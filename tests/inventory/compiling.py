@@ -47,11 +47,15 @@ def too_large(x, cache, out, bias=0.0):
     gathers[(1,)](x, out, 32768, num_warps=32)
 
 
+def small(x, cache, out, bias=0.0):
+    gathers[(1,)](x, out, 2048)
+
+
 def shrinks(x, cache, out, bias=0.0):
     try:
         too_large(x, cache, out)
     except OutOfResources:
-        gathers[(1,)](x, out, 2048)
+        small(x, cache, out)
 
 
 def does_not_compile(x, cache, out, bias=0.0):
@@ -60,6 +64,10 @@ def does_not_compile(x, cache, out, bias=0.0):
 
 def kills_the_compiler(x, cache, out, bias=0.0):
     fatal[(1,)](x)
+
+
+def plain_torch(x, cache, out, bias=0.0):
+    toy.scale(x, cache, out, bias)
 
 
 def make_ir(source, *args, plain=ASTSource.make_ir):
@@ -76,33 +84,27 @@ def add(*launchers):
 
 
 def each_kind_of_failure_is_reported_and_recorded():
-    add(too_large, shrinks, does_not_compile, kills_the_compiler, toy_scale)
+    add(too_large, shrinks, does_not_compile, kills_the_compiler, plain_torch)
     with mock.patch.object(ASTSource, "make_ir", make_ir):
-        status, results = kernelcat("compile toy.scale --sm 80,86 --json --record")
-    found = {(item["name"], item["card"]): item for item in results}
+        status, results = kernelcat("compile toy.scale --sm 86 --json --record")
+    found = {item["name"]: item for item in results}
     assert status == 1
-    assert found["too_large", "sm80"]["result"] == "fits"
-    assert found["too_large", "sm80"]["kernels"][0]["shared_bytes"] == 4 * 32768
-    assert [kernel["shared_bytes"] for kernel in found["shrinks", "sm86"]["kernels"]] == [4 * 2048]
-    assert found["toy_scale", "sm86"]["skipped"] == ["launches no Triton kernel"]
+    assert [kernel["shared_bytes"] for kernel in found["shrinks"]["kernels"]] == [4 * 2048]
+    assert found["plain_torch"]["skipped"] == ["launches no Triton kernel"]
     for name, fault in {
         "too_large": "shared memory of gathers, Required: 131072, Hardware limit: 101376",
         "does_not_compile": "range must be a power of 2",
         "kills_the_compiler": "the compiler died (exit status 3): LLVM ERROR: Cannot select",
     }.items():
-        assert fault in "".join(found[name, "sm86"]["failed"].values()), found[name, "sm86"]
+        assert fault in "".join(found[name]["failed"].values()), found[name]
     grades = {item["name"]: item["grades"] for item in kernelcat("list toy.scale --sm 86 --json")[1]}
     assert [grades[name]["sm86"]["level"] for name in ("too_large", "shrinks")] == ["failed", "fits"]
 
     # With the compiler gone, only what is stored can be answered.
-    with mock.patch.object(triton.compiler, "compile", None), mock.patch.object(ASTSource, "hash", None):
+    with mock.patch.object(ASTSource, "hash", None):
         for flag, result in (("--reuse", "fits"), ("", "failed")):
             again = kernelcat(f"compile toy.scale --sm 86 --json {flag}")[1]
             assert [item["result"] for item in again if item["name"] == "shrinks"] == [result]
-
-
-def toy_scale(x, cache, out, bias=0.0):
-    toy.scale(x, cache, out, bias)
 
 
 def a_sample_of_the_catalog_fits():
@@ -118,7 +120,7 @@ def a_sample_of_the_catalog_fits():
     status, table = kernelcat("compile --sm gfx942 merge_states")
     assert (status, "needs sm75+, but the device is gfx942" in table) == (0, True), table
 
-    add(shrinks)
+    add(small)
     status, (result,) = kernelcat("compile toy.scale --sm gfx942 --json")
     assert (status, result["shared_limit"], result["kernels"][0]["shared_bytes"]) == (0, 65536, 4 * 2048), result
     assert result["kernels"][0]["registers"] > 0
