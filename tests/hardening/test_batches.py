@@ -77,7 +77,8 @@ class Request:
                 if t[0] == 0 and int(t[-1]) in sizes:
                     self.spans[int(t[-1])] = int(t[b]), int(t[b + 1] - t[b])
                     self.offsets[path] = t[b : b + 2] - t[b]
-        self.call = mapped(op, call, lambda path, t: self.offsets.get(path, self.cut(t)).clone())
+        parts = {path: self.offsets.get(path, self.cut(t)) for path, t in tensors.items()}
+        self.call = mapped(op, call, lambda path, t: t if parts[path].shape == t.shape else parts[path].clone())
         for name in call.keys() & LONGEST:
             self.call[name] = len(self.call["q" if "q" in call else "q_extend"])
 
@@ -98,7 +99,8 @@ class Request:
 def results(spec, function, call):
     """The tensors that a copy of `call` produces, and what those among its arguments held before."""
     op, cases = declared(spec)
-    returned = function(**(used := mapped(op, call, lambda _, tensor: tensor.clone())))
+    used = mapped(op, call, lambda path, tensor: tensor.clone() if path in op.writes else tensor)
+    returned = function(**used)
     after, before = (results_of(op, cases, state, returned) for state in (used, call))
     tensors = {name: value for name, value in after.items() if isinstance(value, torch.Tensor)}
     return tensors, {name: None if name.startswith("return") else before[name] for name in tensors}
