@@ -33,6 +33,7 @@ nav:
       - cuda.md
       - plugins.md
       - sglang.md
+      - testing.md
       - migrating.md
   - Ops:
       - paged.md
