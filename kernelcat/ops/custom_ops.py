@@ -17,6 +17,7 @@ from kernelcat.ops.schemas import NoSchemaError, Schema
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.op import Op
 from kernelcat.registry.results import NewTensor, parts_of, with_parts
+from kernelcat.registry.targets import resolve
 
 NAMESPACE = "kernelcat"
 
@@ -63,7 +64,7 @@ class CustomOp:
 
     def _fake(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:
         if self.schema.mutated:
-            _mend_inductor()
+            resolve("kernelcat.ops.inductor:mend")()
         call = self.schema.decode(values)
         tensors = []
         for plan in parts_of(self.planned(call)):
@@ -89,22 +90,6 @@ def _dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not tensor.storage_offset():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _mend_inductor() -> None:
-    """Inductor takes a symbolic storage offset for 0, so a custom op that is to write `pool[:, 1]` gets `pool[:, 0]`.
-
-    It lacks the lowering that it has for sizes and strides.
-    """
-    from torch._inductor.lowering import lowerings, register_lowering
-    from torch._inductor.virtualized import V
-
-    def storage_offset(tensor: Any) -> Any:
-        offset = V.graph.current_node.meta["val"]
-        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
-
-    if (target := torch.ops.aten.sym_storage_offset.default) not in lowerings:
-        register_lowering(target)(storage_offset)
 
 
 CUSTOM_OPS: dict[str, CustomOp | str] = {}

@@ -177,6 +177,8 @@ class Schema:
                 fitted = _fill(encoded, slots, value)
             if not fitted:
                 return f"its schema cannot hold this value of {name}"
+            if name in self.mutated and isinstance(value, Tensor) and _is_expanded(value):
+                return f"the op may write {name}, so the compiler needs it not to be expanded"
         return encoded
 
     def decode(self, values: Sequence[Any]) -> dict[str, Any]:
@@ -194,6 +196,10 @@ class Schema:
                     call[slot.argument] = types.SimpleNamespace(**dict.fromkeys(names))
                 setattr(call[slot.argument], slot.attribute, value)
         return call
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _fill(encoded: dict[str, Any], slots: list[Slot], value: Any) -> bool:

@@ -10,6 +10,7 @@ from kernelcat.registry import settings
 from kernelcat.registry.attendance import attended
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
 from kernelcat.registry.op import Op
+from kernelcat.registry.results import Record
 from kernelcat.registry.selector import Decision
 from kernelcat.registry.settings import token
 from kernelcat.registry.spec import KernelBackend, KernelSpec
@@ -47,6 +48,7 @@ class Kernel:
         self._compiling = catalog.host.compiling
         self._fingerprint = catalog.host.fingerprint
         self._attributes = op.attributes
+        self._names = tuple(op.signature.parameters)
         self._pin = pin
         self._pin_name = pin and pin.value
         self._name = name
@@ -84,9 +86,12 @@ class Kernel:
             raise TypeError(f"{self.op.name} takes no launch grid; call it directly")
 
         def launch(*args: Any, **kwargs: Any) -> Any:
-            if not self._compiling():
+            if self._compiling():
+                arguments: Any = Record(**dict(zip(self._names, args, strict=False)), **kwargs)
+            else:
                 self._choose(args, kwargs)
-            expected = implied(self.op.bind(args, kwargs))
+                arguments = self.op.bind(args, kwargs)
+            expected = implied(arguments)
             if not isinstance(grid, (tuple, list)) or (*grid, 1, 1)[:3] != (*expected, 1, 1)[:3]:
                 raise MalformedCallError(f"{self.op.name}: grid: expected {expected}, got {grid!r}")
             return self(*args, **kwargs)

@@ -39,17 +39,17 @@ def given_or(argument: Any, new: NewTensor) -> Any:
 
 
 def parts_of(result: Any) -> list[Any]:
-    """A result is one value, a tuple of them or a namespace of them."""
-    if isinstance(result, (SimpleNamespace, Record)):
-        return list(result.__dict__.values())
+    """A result is one value, a tuple of them, or a namespace of them, which is declared as a dictionary."""
+    if isinstance(result, (dict, SimpleNamespace)):
+        return list((result if isinstance(result, dict) else vars(result)).values())
     return list(result) if isinstance(result, tuple) else [result]
 
 
-def with_parts(result: Any, parts: list[Any]) -> Any:
-    """The inverse of `parts_of`, for a declared result."""
-    if isinstance(result, Record):
-        return Record(**dict(zip(result.__dict__, parts, strict=True)))
-    return tuple(parts) if isinstance(result, tuple) else parts[0]
+def with_parts(declared: Any, parts: list[Any]) -> Any:
+    """The result that has the form of `declared`, and these parts."""
+    if isinstance(declared, dict):
+        return Record(**dict(zip(declared, parts, strict=True)))
+    return tuple(parts) if isinstance(declared, tuple) else parts[0]
 
 
 def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -97,6 +97,21 @@ def test_a_call_that_fits_no_schema_breaks_the_graph_and_says_why():
     assert torch.equal(call["o"], twin["o"])
 
 
+def test_a_launch_grid_is_traced():
+    kernel = get_kernel("attention.get_num_kv_splits_triton")
+    call, twin = (case("get_num_kv_splits_triton") for _ in range(2))
+    grid = kernel.op.grid(kernel.op.bind((), call))
+    compiled(lambda: kernel[grid](*call.values()))[0]()
+    kernel(**twin)
+    torch.testing.assert_close(call, twin)
+
+
+def test_an_expanded_tensor_that_an_op_might_write_is_kept_out_of_the_graph():
+    call = case("apply_rope", inplace=False)
+    call["k"] = call["k"][:, :1].expand(call["k"].shape)
+    assert "may write k" in CUSTOM_OPS["attention.apply_rope"].schema.encode(call)
+
+
 def test_a_module_exports():
     class Merge(torch.nn.Module):
         def forward(self, outputs, lses):

@@ -152,11 +152,17 @@ def tune(toy_catalog, kernelcat, monkeypatch, tmp_path):
 def test_tune_prefers_a_clearly_faster_kernel_and_adds_to_its_file(tune, tmp_path):
     assert tune().status == tune("--case small --shape head_dim=16").status == tune("--case small").status == 0
     entries = json.loads((tmp_path / "tuning.json").read_text())["entries"]
-    assert [(entry["sizes"]["x"], entry["prefer"][0]) for entry in entries] == [
-        ([1000, 250], "cuda/slightly_off"),
-        ([125, 16], "cuda/scale"),
-        ([125, 8], "cuda/scale"),
+    assert [(entry["sizes"]["x"], entry["prefer"]) for entry in entries] == [
+        ([1000, 250], ["cuda/slightly_off"]),
+        ([125, 16], []),
+        ([125, 8], []),
     ]
+
+
+def test_a_kernel_that_declined_the_case_keeps_its_rank(tune, tmp_path):
+    toy.add("scale", name="narrow", priority=300, can_use=[Rule("8 columns", lambda a: a.x.shape[1] == 8)])
+    assert tune("--case large").status == 0
+    assert tuning_file.read(tmp_path / "tuning.json").entries[0].prefer == ["cuda/narrow", "cuda/slightly_off"]
 
 
 def test_tune_reports_a_kernel_that_raises_and_keeps_the_others(tune, tmp_path):

@@ -39,6 +39,17 @@ def _fastest_first(seconds: dict[str, float]) -> list[str]:
     return order
 
 
+def _preference(default: Sequence[str], timed: Sequence[str]) -> list[str]:
+    """The fewest labels that, put first, bring the `timed` ones into that order among their own places.
+
+    A kernel that declined the case keeps its rank, since it may take a nearby call, and nothing speaks against it.
+    """
+    turns = iter(timed)
+    order = [next(turns) if label in timed else label for label in default]
+    heads = (order[:count] for count in range(len(order) + 1))
+    return next(head for head in heads if head + [label for label in default if label not in head] == order)
+
+
 def _tune(op: Op, specs: Sequence[KernelSpec], case: str, call: dict[str, Any]) -> tuple[Entry | None, list[Row]]:
     eligible = [spec for spec in specs if not refusal(spec, call)]
     if not eligible:
@@ -56,7 +67,8 @@ def _tune(op: Op, specs: Sequence[KernelSpec], case: str, call: dict[str, Any]) 
             failures.append((case, spec.label, f"FAILED: {cause(error)}"))
     order, described = _fastest_first(seconds), Call.of(op, op.bind((), call))
     notes = {"case": case, "microseconds": {label: round(seconds[label] * 1e6, 1) for label in order}}
-    entry = Entry(op.name, order, described.dtypes, described.features, sizes_of(described), notes)
+    prefer = _preference([spec.label for spec in specs], [*order, *(label for _, label, _ in failures)])
+    entry = Entry(op.name, prefer, described.dtypes, described.features, sizes_of(described), notes)
     remarks = {label: "first" + " now" * (label != eligible[0].label) for label in order[:1]}
     rows = [(case, label, f"{seconds[label] * 1e6:.1f}us", remarks.get(label, "")) for label in order]
     return entry if order else None, [*rows, *failures]

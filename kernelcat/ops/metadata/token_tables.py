@@ -14,7 +14,7 @@ from kernelcat.ops.metadata.bounds import INT32_MAX, check_mapped, check_pool_ro
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, take
 from kernelcat.registry.op import Arguments
-from kernelcat.registry.results import NewTensor, Record
+from kernelcat.registry.results import NewTensor
 
 
 def build_page_table_positions(
@@ -113,12 +113,12 @@ def _window_returns(a: Arguments) -> Any:
 def _positions_returns(a: Arguments) -> Any:
     each = NewTensor(a.seq_lens_casual.shape, torch.int32)
     pages = -(-torch.sym_min(a.max_seq_len, a.req_to_token.shape[1]) // a.page_size)
-    return Record(
-        seq_lens_casual=a.seq_lens_casual if a.seq_lens_casual.dtype == torch.int32 else each,
-        positions_casual=each,
-        swa_topk_lengths=each,
-        page_table=NewTensor((a.req_pool_indices_repeated.shape[0], pages), torch.int32),
-    )
+    return {
+        "seq_lens_casual": a.seq_lens_casual if a.seq_lens_casual.dtype == torch.int32 else each,
+        "positions_casual": each,
+        "swa_topk_lengths": each,
+        "page_table": NewTensor((a.req_pool_indices_repeated.shape[0], pages), torch.int32),
+    }
 
 
 declare(

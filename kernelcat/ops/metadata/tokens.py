@@ -16,7 +16,7 @@ from kernelcat.ops.metadata.bounds import INT32_MAX, check_sizes
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, locate, scan, take
 from kernelcat.registry.op import Arguments, Feature
-from kernelcat.registry.results import NewTensor, Record
+from kernelcat.registry.results import NewTensor
 
 
 def causal_lengths(seq_lens: Tensor, new_lens: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,10 +127,10 @@ def _check_prefill_values(a: Arguments) -> None:
 
 def _causal_returns(a: Arguments) -> Any:
     shape = (a.num_tokens if a.padded_num_tokens is None else torch.sym_max(a.num_tokens, a.padded_num_tokens),)
-    return Record(
-        seq_lens_casual=NewTensor(shape, torch.int32),
-        req_pool_indices_repeated=NewTensor(shape, a.req_pool_indices.dtype),
-    )
+    return {
+        "seq_lens_casual": NewTensor(shape, torch.int32),
+        "req_pool_indices_repeated": NewTensor(shape, a.req_pool_indices.dtype),
+    }
 
 
 _DESCRIPTION = "One launch, parallel over tokens"
