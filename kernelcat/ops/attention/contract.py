@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, FP8, KERNEL_FLOATS
-from kernelcat.ops.specs import register_triton
+from kernelcat.ops.specs import Dtypes, register_triton
 from kernelcat.registry.op import Feature, Op
 from kernelcat.registry.spec import Rule
 
@@ -46,7 +47,12 @@ def core_limits(q: str, v: str) -> tuple[Rule, ...]:
 def register_core(op: Op, target: str, *, q: str, v: str, **fields: Any) -> None:
     """Declare a launcher over the Triton core that honours all of `op`, and its batch-invariant twin."""
     roles = {"kv": KERNEL_FLOATS + FP8} if "kv" in op.roles else {}
-    shared: dict[str, Any] = {"features": op.feature_names, "can_use": core_limits(q, v), **fields}
+    register_twins(op, target, roles, **{"can_use": core_limits(q, v), **fields})
+
+
+def register_twins(op: Op, target: str, roles: Mapping[str, Dtypes], **fields: Any) -> None:
+    """Declare `target`, and `target_unsplit` as batch-invariant."""
+    shared: dict[str, Any] = {"features": op.feature_names, **fields}
     register_triton(op, target, KERNEL_FLOATS, roles, description="Shares the keys evenly between SMs", **shared)
     register_triton(
         op,

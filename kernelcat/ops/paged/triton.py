@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
+from kernelcat.ops.attention.contract import register_twins
 from kernelcat.ops.dtypes import KERNEL_FLOATS
 from kernelcat.ops.paged.attention import ATTENTION
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.quantised import FORMATS
 from kernelcat.ops.paged.results import value_dim
-from kernelcat.ops.specs import register_triton
-from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.op import Arguments
 from kernelcat.registry.spec import Rule
+
+_ROLES = {"q": (*KERNEL_FLOATS, torch.float8_e4m3fn), "kv": (*KERNEL_FLOATS, *FORMATS)}
 
 
 def limits(v: str) -> tuple[Rule, ...]:
@@ -35,23 +36,5 @@ def limits(v: str) -> tuple[Rule, ...]:
     )
 
 
-def _register(op: Op, launcher: str, v: str) -> None:
-    roles = {"q": (*KERNEL_FLOATS, torch.float8_e4m3fn), "kv": (*KERNEL_FLOATS, *FORMATS)}
-    shared: dict[str, Any] = {"features": op.feature_names, "can_use": limits(v)}
-    target = f"paged.launchers:{launcher}"
-    register_triton(op, target, KERNEL_FLOATS, roles, description="Shares the keys evenly between SMs", **shared)
-    register_triton(
-        op,
-        f"{target}_unsplit",
-        KERNEL_FLOATS,
-        roles,
-        name="unsplit",
-        priority=5,
-        description="One tile shape, and never splits a request's keys",
-        batch_invariant=True,
-        **shared,
-    )
-
-
-_register(PAGED_ATTENTION, "paged_attention", "v_cache")
-_register(ATTENTION, "attention", "v")
+register_twins(PAGED_ATTENTION, "paged.launchers:paged_attention", _ROLES, can_use=limits("v_cache"))
+register_twins(ATTENTION, "paged.launchers:attention", _ROLES, can_use=limits("v"))

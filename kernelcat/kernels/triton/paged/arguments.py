@@ -22,11 +22,12 @@ _NO_FACTOR, _NO_GRID = Factor(), Grid()
 
 def view(tensor: Tensor, heads_first: bool) -> View:
     """An axis of one element may have any stride, which must not decide what is compiled."""
-    size = tensor.itemsize
-    *pages, rows, heads, _ = [size * step * (n > 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    size, shape, strides = tensor.itemsize, tensor.shape, tensor.stride()
+    pages = size * strides[0] if len(shape) == 4 and shape[0] > 1 else 0
+    rows, heads = size * strides[-3] if shape[-3] > 1 else 0, size * strides[-2] if shape[-2] > 1 else 0
     if heads_first:
         rows, heads = heads, rows
-    return View(storage(tensor, gpu_of(tensor.device)) if size == 1 else tensor, sum(pages), rows, heads)
+    return View(storage(tensor, gpu_of(tensor.device)) if size == 1 else tensor, pages, rows, heads)
 
 
 def _scale(scale: float | Tensor | None) -> tuple[float, Factor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,23 +19,32 @@ from kernelcat.kernels.triton.replay import replayable
 Result = Tensor | tuple[Tensor, Tensor]
 
 
-def _run(
-    a: Any, p: Problem, heads_first: bool, kv_heads: int, page: int | None, bounds: tuple[int, int, int, int]
-) -> Result:
-    """`bounds` are the requests, the batch's rows of queries, a request's queries, and the batch's keys."""
-    batch, rows, longest, keys = bounds
+class _Shape(NamedTuple):
+    """`heads_first` is the queries' layout. `longest` bounds a request's queries, and `keys` the batch's keys."""
+
+    heads_first: bool
+    kv_heads: int
+    page: int | None
+    batch: int
+    rows: int
+    longest: int
+    keys: int
+
+
+def _run(a: Any, p: Problem, shape: _Shape, split: bool, kind: Any) -> Result:
+    heads_first, kv_heads, page, batch, rows, longest, keys = shape
     dims = dims_of(p, a.q.shape[-3 if heads_first else -2], kv_heads)
     out, lse, destination = results_of(a, p, dims.v_dim, rows, heads_first)
     if batch == 0 or rows == 0:
         for tensor, value in ((out, 0), (a.out_block_scales, 0), (lse, -torch.inf)):
             if tensor is not None and rows:
                 tensor.fill_(value)
-    elif a.split:
+    elif split:
         if p.window is not None and a.causal:
             keys = min(keys, batch * (p.window + (p.sink_tokens or 0)) + rows)
-        plan_of(a, p, dims, a.kind, longest <= 1, page).run(p, destination, batch, rows, longest, keys)
+        plan_of(a, p, dims, kind, longest <= 1, page).run(p, destination, batch, rows, longest, keys)
     else:
-        plan_of(a, p, dims, a.kind, False, page).run_unsplit(p, destination, batch, rows)
+        plan_of(a, p, dims, kind, False, page).run_unsplit(p, destination, batch, rows)
     return out if lse is None else (out, lse)
 
 
@@ -94,12 +103,14 @@ def paged_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Result
         out_scale: float | Tensor | None = None,
         out_block_scales: Tensor | None = None,
     ) -> Result:
-        a, heads_first = SimpleNamespace(**locals() | {"split": split, "kind": kind}), kv_layout == "HND"
+        a, heads_first = SimpleNamespace(**locals()), kv_layout == "HND"
         page, kv_heads = k_cache.shape[2:0:-1] if heads_first else k_cache.shape[1:3]
         where = Extents(cu_seqlens_q.contiguous()), Extents(lengths=seq_lens.contiguous()), _paging(a)
         p, batch = problem_of(a, view(q, False), k_cache, v_cache, heads_first, where), seq_lens.numel()
-        keys = batch * (page * block_tables.shape[1])
-        return _run(a, p, False, kv_heads, page, (batch, q.shape[0], int(max_seqlen_q), keys))
+        shape = _Shape(
+            False, kv_heads, page, batch, q.shape[0], int(max_seqlen_q), batch * page * block_tables.shape[1]
+        )
+        return _run(a, p, shape, split, kind)
 
     return paged_attention
 
@@ -145,13 +156,14 @@ def attention_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Re
         out_scale: float | Tensor | None = None,
         out_block_scales: Tensor | None = None,
     ) -> Result:
-        a, heads_first = SimpleNamespace(**locals() | {"split": split, "kind": kind}), layout == "HND"
+        a, heads_first = SimpleNamespace(**locals()), layout == "HND"
         tokens, heads = (-2, -3) if heads_first else (-3, -2)
         queries, keys, pages = q.shape[tokens], k.shape[tokens], q.shape[0] if q.dim() == 4 else 1
         where = _extents(cu_seqlens_q, queries, q_ranges), _extents(cu_seqlens_k, keys, kv_ranges), Paging()
         p = problem_of(a, view(q, heads_first), k, v, heads_first, where)
         batch, longest = (pages, queries) if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, int(max_seqlen_q or 0))
-        return _run(a, p, heads_first, k.shape[heads], None, (batch, pages * queries, longest, pages * keys))
+        shape = _Shape(heads_first, k.shape[heads], None, batch, pages * queries, longest, pages * keys)
+        return _run(a, p, shape, split, kind)
 
     return attention
 
