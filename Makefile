@@ -49,7 +49,7 @@ sanitize: setup
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Needs Python 3.10+; set PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install torch==$(TORCH) -r requirements-dev.txt
-	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install "triton==3.6.0; sys_platform == 'linux'"
+	$(RUN) -m pip install $(INSTALL_FLAGS) torch==$(TORCH) -r requirements-dev.txt
+	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install $(INSTALL_FLAGS) "triton==3.6.0; sys_platform == 'linux'"
 	$(RUN) -m pip install --quiet -e .
 	touch $@
