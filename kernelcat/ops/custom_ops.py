@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.ops.schemas import NoSchemaError, Schema
+from kernelcat.registry.errors import cause
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.op import Op
 from kernelcat.registry.results import NewTensor, parts_of, with_parts
@@ -29,6 +30,8 @@ class _LazyArguments:
         self._given, self._defaults = given, defaults
 
     def __getattr__(self, name: str) -> Any:
+        if name not in self._given and name not in self._defaults:
+            raise AttributeError(name)
         return self._given[name] if name in self._given else self._defaults[name]
 
 
@@ -39,10 +42,7 @@ class CustomOp:
         self.op, self.name, self.schema = op, name, Schema(op)
         self._get_kernel = get_kernel
         self.library = torch.library.Library(NAMESPACE, "FRAGMENT")
-        try:
-            self.library.define(f"{name}{self.schema}", tags=(torch.Tag.pt2_compliant_tag,))
-        except (RuntimeError, ValueError) as error:
-            raise NoSchemaError(f"PyTorch refuses its schema: {error}") from None
+        self.library.define(f"{name}{self.schema}", tags=(torch.Tag.pt2_compliant_tag,))
         self.library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{NAMESPACE}::{name}", self._fake, lib=self.library)
         # Nothing records gradients, as in an eager call.
@@ -105,6 +105,8 @@ def define(op: Op, get_kernel: Callable[..., Kernel]) -> None:
         CUSTOM_OPS[op.name] = CustomOp(op, re.sub(r"\W", "_", op.name.removeprefix("attention.")), get_kernel)
     except NoSchemaError as error:
         CUSTOM_OPS[op.name] = str(error)
+    except Exception as error:  # the op is still good for eager calls
+        CUSTOM_OPS[op.name] = f"no schema can be made of its name and signature: {cause(error)}"
 
 
 def encoded(custom: CustomOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any]:

@@ -109,7 +109,8 @@ def _slots(op: Op, parameter: inspect.Parameter) -> list[Slot]:
         return [Slot(path + suffix, kind, name, attribute) for path, attribute in paths for suffix, kind in pairs]
     kinds.sort(key=lambda kind: not fits(kind, default))
     optional = len(alternatives) > 1 or default is None
-    if default not in (None, _EMPTY) and (kinds[0] in ("ints", "tensors", "device") or not fits(kinds[0], default)):
+    plain = kinds[0] in ("bool", "int", "float", "str", "dtype") and fits(kinds[0], default)
+    if not (default is None or default is _EMPTY or plain):
         raise NoSchemaError(f"the default of its argument {name} cannot be written in a schema")
     # The compiler takes a keyword `out` for that of PyTorch's own functions, and refuses a strided one.
     first = f"{name}_{kinds[0]}" if name == "out" else name
@@ -145,6 +146,10 @@ class Schema:
             raise NoSchemaError("it takes no tensor, so its result is a constant: call it once, beforehand")
         if op.returns is None and _alternatives(op.signature.return_annotation, op) != (_NONE,):
             raise NoSchemaError("it declares no `returns`, and is not annotated as returning None")
+        if self.returned == 0 and not self.mutated:
+            raise NoSchemaError("it neither returns a tensor nor declares `writes`, so the compiler would drop it")
+        if len({slot.name for slot in slots} | {"backend", "spec"}) < len(slots) + 2:
+            raise NoSchemaError("an argument has the name of another slot, such as `backend` or `spec`")
         if self.returned is None and self.mutated:
             raise NoSchemaError("it writes arguments, and its return annotation does not count its tensors")
 

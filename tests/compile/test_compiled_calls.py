@@ -140,3 +140,23 @@ def test_a_users_op_is_a_custom_op_if_it_declares_enough(toy_catalog, reference,
     function = compiled(lambda x: get_kernel("toy.doubled")(x) + 1, fullgraph=reason is None)[0]
     assert function(torch.ones(2)).tolist() == [3, 3]
     assert reason is None or reason in CUSTOM_OPS["toy.doubled"]
+
+
+def unlisted_write(x: Tensor) -> None:
+    x.zero_()
+
+
+def clashing(x: Tensor, backend: str = "") -> Tensor:
+    return x
+
+
+def odd_default(x: Tensor, weights: Tensor = torch.ones(2)) -> Tensor:  # noqa: B008
+    return x
+
+
+@pytest.mark.parametrize(
+    ("reference", "reason"), [(unlisted_write, "would drop it"), (clashing, "another slot"), (odd_default, "default")]
+)
+def test_an_op_that_would_be_a_wrong_custom_op_still_registers(toy_catalog, reference, reason):
+    register_op(Op("toy.odd", reference, returns=lambda a: a.x))
+    assert reason in CUSTOM_OPS["toy.odd"]
