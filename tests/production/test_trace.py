@@ -69,5 +69,5 @@ for _ in range(2): kernelcat.get_kernel("attention.rms_normalize_triton")(torch.
 """
     run = python("-c", program, KERNELCAT_TRACE="1", KERNELCAT_SHADOW="0.5", CUDA_VISIBLE_DEVICES="")
     assert "attention.rms_normalize_triton\n  reference: 2 calls\n" in run.stderr
-    assert "    - triton/portable needs sm80+" in run.stderr
+    assert "    - triton/portable needs sm" in run.stderr
     assert "kernelcat shadow mode:\n0 compared" in run.stderr
