@@ -141,6 +141,8 @@ class PagedBatch:
         Move them before the first step of `draft`.
         """
         page, device = self._page_size, self._device
+        bounded("steps", steps, 1)
+        bounded("branches", branches, 1, self._max_requests)
         row, prefix = (x[:, None, None] for x in self._requests(rows, prefix_lens, steps, steps, branches))
         branch, place = torch.arange(branches, device=device)[:, None], torch.arange(page - 1, device=device)
         live = (row >= 0) & (place < prefix % page)

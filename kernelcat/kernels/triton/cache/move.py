@@ -13,13 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.ragged import Vector, read, row_splits, vector
+from kernelcat.kernels.triton.ragged import Vector, read, vector
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOTES = tl.constexpr(256)
 # Bytes of the widest tensor that a program copies at a time, and that a warp does.
 _TILE, _PER_WARP = 8192, 2048
+_PROGRAMS_PER_SM = 8
 # A call whose sources might need more room than this goes through its layers and heads in several passes.
 _SCRATCH = 64 << 20
 
@@ -57,7 +59,7 @@ def _copy_tile(
 ) -> None:
     """`rows` numbers a tile's rows within the unit, and within the scratch. All loads come before the first store."""
     source, destination, in_danger = move
-    stores = ()
+    stores: tl.tuple = ()
     for index in tl.static_range(len(pools)):
         column = tl.arange(0, C.padded[index])[None, :]
         mask = (rows[0] < C.rows) & (column < C.widths[index])
@@ -146,8 +148,10 @@ def move_paged_kv(
     dangers = writers.new_empty(count)
     moves = vector(sources), vector(destinations), writers, count
     launch(_note_writers, (cdiv(count, _NOTES.value),), device, *moves)
+    # Most sources are not in danger, and a program that finds so still costs time.
+    few = cdiv(_PROGRAMS_PER_SM * gpu_of(device).sm_count, count)
     for first in range(0, all_tiles, at_once):
         tiles = min(at_once, all_tiles - first)
-        for set_aside, splits in ((True, row_splits(device, count, tiles)), (False, tiles)):
+        for set_aside, splits in ((True, min(few, tiles)), (False, tiles)):
             arguments = pools, spares, dangers, *moves, first, tiles, splits, set_aside, fixed
             launch(_copy_units, (count * splits,), device, *arguments, num_warps=warps)
