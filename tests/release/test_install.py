@@ -21,7 +21,7 @@ print(kernelcat.__file__, float(out.mean()))
 
 
 def files_in(folder):
-    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts}
 
 
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
