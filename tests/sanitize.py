@@ -15,7 +15,7 @@ import torch
 
 from kernelcat import get_kernel, list_kernels
 from kernelcat.inventory.verification import refusal
-from tests.hardening.calls import covering_cases, declared, mapped
+from tests.hardening.calls import covering_cases, declared
 
 
 def main():
@@ -24,10 +24,9 @@ def main():
     parser.add_argument("--every-case", action="store_true")
     options = parser.parse_args()
     for spec in (spec for pattern in options.patterns for spec in list_kernels(pattern, "triton")):
-        op, cases = declared(spec)
+        _, cases = declared(spec)
         for name in cases.tests if options.every_case else covering_cases(spec):
-            call = cases.make(name, "cpu")[0]
-            call = mapped(op, call, lambda path, tensor, op=op: tensor if path in op.anywhere else tensor.cuda())
+            call = cases.make(name, "cuda")[0]
             if not refusal(spec, call):
                 get_kernel(spec.op, spec.backend, name=spec.name)(**call)
                 torch.cuda.synchronize()

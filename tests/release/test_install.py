@@ -21,7 +21,9 @@ print(kernelcat.__file__, float(out.mean()))
 
 
 def files_in(folder):
-    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts}
+    return {
+        path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts
+    }
 
 
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
