@@ -108,7 +108,7 @@ class Fit:
             if outcome is None:
                 wanted[key] = request
             elif isinstance(outcome, Failure):
-                raise CompileError(f"{request.kernel.__name__}: {outcome.message}")
+                raise CompileError(f"{request.kernel.__name__} does not compile: {outcome.message}")
             else:
                 self.kernels[request.key] = outcome
                 too_large.add(request.key)
@@ -121,6 +121,8 @@ class Fit:
                 try:
                     self._trace(call, notice)
                     self.replaced |= too_large
+                except CompileError as error:
+                    self.faults[name] = str(error)
                 except Exception as error:
                     self.faults[name] = root_cause(error).partition(". Reducing block sizes")[0]
         return wanted

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -34,10 +35,13 @@ def usable_cores() -> int:
 
 
 def root_cause(error: BaseException) -> str:
-    """Triton wraps an error once for each device function that it passed, and puts source text before it."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = cause(error)
+    """Triton wraps an error once for each device function that it passed, and quotes that function's source."""
+    chain = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    functions = [name for link in chain for name in re.findall(r"def (\w+)", getattr(link, "src", None) or "")[:1]]
+    text = " ".join((getattr(chain[-1], "error_message", None) or cause(chain[-1])).split())
+    text += f" (in {functions[-1]})" if functions else ""
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:100]} ... {text[100 - _LONGEST_MESSAGE :]}"
 
 

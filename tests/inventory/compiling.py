@@ -93,7 +93,7 @@ def each_kind_of_failure_is_reported_and_recorded():
     assert found["plain_torch"]["skipped"] == ["launches no Triton kernel"]
     for name, fault in {
         "too_large": "shared memory of gathers, Required: 131072, Hardware limit: 101376",
-        "does_not_compile": "range must be a power of 2",
+        "does_not_compile": "mistaken does not compile: ValueError: arange's range must be a power of 2 (in mistaken)",
         "kills_the_compiler": "the compiler died (exit status 3): LLVM ERROR: Cannot select",
     }.items():
         assert fault in "".join(found[name]["failed"].values()), found[name]
