@@ -22,7 +22,7 @@ from kernelcat.kernels.triton.lse import NEG_INF, merge_rows, merge_two
 from kernelcat.kernels.triton.overlap import follow
 
 # The most tasks that a program of the merge takes, and about how many of its warps an SM holds.
-_TASKS, _RESIDENT_WARPS = tl.constexpr(16), 28
+_TASKS, _RESIDENT_WARPS = tl.constexpr(16), 32
 
 
 class Scratch(NamedTuple):

@@ -2,8 +2,8 @@
 
 A result of 64 by 512 is more than one warpgroup's registers hold. So the leader forms the scores and the left half,
 and passes its weights through shared memory to a follower, which forms the right half. A third warpgroup gathers.
-The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores, and
-prefetching into L2 are all slower.
+The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores,
+queries in registers, and prefetching into L2 are no faster.
 
 A source of keys supplies `C.describe` and `C.scales` as for `prefill_load`, and:
 

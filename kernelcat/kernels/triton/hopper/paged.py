@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from kernelcat.kernels.triton.attention.plan import Arguments
+from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.hopper import page_source
 from kernelcat.kernels.triton.hopper.dialect import TensorDescriptor
@@ -39,19 +40,24 @@ def _all_aligned(*views: View) -> bool:
 class PagedPrefillPlan(PrefillPlan):
     source = page_source
 
-    def source_constants(self, keys: int) -> dict[str, Any]:
-        page = self.constants["page"]
-        box = math.gcd(page or keys, keys)
-        return {"paged": True, "box": box, "key_step": box if page and box >= _SMALLEST_BOX else 1}
+    def _box(self, tile: Tile) -> int:
+        """How many rows TMA moves at once, or 0 if they are gathered. Short tiles gain nothing from `carriers`."""
+        box = math.gcd(self.constants["page"] or tile.keys, tile.keys)
+        return box if box == tile.keys or (box >= _SMALLEST_BOX and tile.rows == 128) else 0
+
+    def source_constants(self, tile: Tile) -> dict[str, Any]:
+        """`key_step` keeps each box within a page."""
+        box = self._box(tile)
+        return {"paged": True, "box": box, "key_step": box if box and self.constants["page"] else 1}
 
     def suits(self, p: Problem) -> bool:
         return _all_aligned(p.q, p.k, p.v)
 
     def maps(self, p: Problem) -> Arguments:
         keys, paging = self.tile.keys, p.paging
-        box = self.source_constants(keys)["box"]
+        box = self._box(self.tile)
         k, v = (_as_rows(view, self.dims.kv_heads) for view in (p.k, p.v))
-        if k is None or v is None or box < _SMALLEST_BOX or paging.ring is not None or paging.beams is not None:
+        if k is None or v is None or not box or paging.ring is not None or paging.beams is not None:
             return None, None, None, None
 
         def described(view: View, shape: list[int], width: int) -> Any:

@@ -65,7 +65,7 @@ class PrefillPlan(HopperPlan):
         hooks = {name: getattr(self.source, name) for name in _PREFILL_HOOKS}
         self.tile, wide = prefill_tile(dims, bool(self.constants.get("narrow"))), prefill_tile(dims, False)
         self._prefill, by_keys = (
-            Tiled(kernel, tile, self.constants | hooks | self.source_constants(tile.keys), device)
+            Tiled(kernel, tile, self.constants | hooks | self.source_constants(tile), device)
             for kernel, tile in ((prefill, self.tile), (prefill_by_keys, wide))
         )
         if not self.constants["one_token"]:
@@ -75,7 +75,7 @@ class PrefillPlan(HopperPlan):
         keys = (p.fresh,) if p.cached is None else (p.fresh, p.cached)
         return aligned(p.q.base, *(side.base for pair in keys for side in (pair.k, pair.v)))
 
-    def source_constants(self, keys: int) -> dict[str, Any]:
+    def source_constants(self, tile: Tile) -> dict[str, Any]:
         return {"paged": False}
 
     def maps(self, p: Any) -> Arguments:

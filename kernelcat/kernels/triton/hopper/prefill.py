@@ -98,7 +98,7 @@ def prefill(
             [4, 4],
             [216, 72],
         )
-    elif C.rows == 128:
+    elif CARRIED:
         gl.warp_specialize(
             [
                 (multiply, (p, output, (), rings, note, 0, C)),
@@ -110,7 +110,7 @@ def prefill(
             [4, 4, 1, 1],
             [208, 56, 40, 40],
         )
-    elif not CARRIED:
+    else:
         gl.warp_specialize(
             [
                 (multiply, (p, output, (), rings, note, 0, C)),
@@ -120,19 +120,6 @@ def prefill(
             ],
             [4, 4, 4],
             [152, 152, 56],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (multiply, (p, output, (), rings, note, 0, C)),
-                (multiply, (p, output, (), rings, note, 1, C)),
-                (multiply, (p, output, (), rings, note, 2, C)),
-                (load_by_queries, (p, maps, rings, note, orders, queue, batch, fewest, C)),
-                (carry, (p, maps, rings[1], orders, False, C)),
-                (carry, (p, maps, rings[2], orders, True, C)),
-            ],
-            [4, 4, 4, 1, 1],
-            [128, 128, 56, 40, 40],
         )
     if C.clear is not None:
         C.clear(p, output, batch, gl.arange(0, 256, SCAN), C)

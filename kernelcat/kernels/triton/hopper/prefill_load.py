@@ -21,6 +21,8 @@ from kernelcat.kernels.triton.hopper.dialect import gl, jit
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
 from kernelcat.kernels.triton.hopper.prefill_work import Orders, Request, Work, post, work_at, work_in
 
+_EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
 
 @jit
 def _announce(q_ring: Ring) -> None:
@@ -85,6 +87,12 @@ def _order(orders: Orders, work: Work, turn: tl.tensor) -> None:
 
 
 @jit
+def _units(p: tl.tuple, batch: Batch, request: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    _row, tokens, _tiles = sizes_in(batch, p, request, C)
+    return gl.cdiv(tokens * C.group, C.rows) * C.kv_heads
+
+
+@jit
 def load_by_queries(
     p: tl.tuple,
     maps: tl.tuple,
@@ -98,10 +106,12 @@ def load_by_queries(
 ) -> None:
     n, turn, request, before, unit = 0, 0, 0, 0, gl.program_id(0)
     while request < size:
-        _row, tokens, _tiles = sizes_in(Batch(size, fewest, None), p, request, C)
-        after = before + gl.cdiv(tokens * C.group, C.rows) * C.kv_heads
+        after = before + _units(p, Batch(size, fewest, None), request, C)
         if unit >= after:
-            request, before = request + 1, after
+            # Each warp passes up to 32 requests in one step, without a barrier.
+            units = _units(p, Batch(size, fewest, None), request + gl.arange(0, 32, _EACH_WARP), C)
+            passed = before + tl.cumsum(units, 0) <= unit
+            request, before = request + gl.sum(passed.to(gl.int32)), before + gl.sum(gl.where(passed, units, 0))
         else:
             r = C.describe(p, request)
             # Backwards, so that under a causal mask a request's longest tiles start first.

@@ -27,7 +27,7 @@ def query_starts(p: Ragged, rows: Rows) -> tl.tensor:
 @jit
 def scales(p: Ragged, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
     """Of decode, or of an extend call whose cache has the scales 1."""
-    return p.cached_scale if p.fresh_scale is None else p.fresh_scale, p.v_scale
+    return p.cached_scale if p.fresh_scale is None else p.fresh_scale, 1.0 if p.v_scale is None else p.v_scale
 
 
 @jit
