@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch._inductor.config
 import transformers
 from torch import Tensor
 
@@ -29,66 +30,72 @@ IMPLEMENTATIONS = ["sdpa", "sdpa-no-cudnn", "flex_attention", "kernelcat"]
 WARM_STEPS = 3
 
 
-@dataclass
-class Pass:
-    """One prefill and the decode steps after it. Times are in seconds."""
+class Batch:
+    """Prompts padded on the left, and calls of the model on them as `generate` makes them."""
 
-    prefill: float
-    steps: list[float]
+    def __init__(self, model: Any, lengths: Sequence[int], room: int) -> None:
+        self.model, self.lengths, self.width = model, lengths, max(lengths)
+        places = torch.arange(self.width + room, device=model.device)
+        positions = places - self.width + torch.tensor(lengths, device=model.device)[:, None]
+        self.mask, self.positions = (positions >= 0).long(), positions.clamp_min(0)
+        self.tokens = torch.randint_like(positions, model.config.vocab_size)
+
+    def prefill(self, implementation: str) -> float:
+        self.cache = transformers.DynamicCache(config=self.model.config)
+        torch.cuda.reset_peak_memory_stats()
+        return self.extend(implementation, self.width)
+
+    @torch.no_grad()
+    def extend(self, implementation: str, count: int = 1) -> float:
+        """Run the next tokens, and return the seconds that it took."""
+        self.model.set_attn_implementation(implementation.removesuffix("-no-cudnn"))
+        torch.backends.cuda.enable_cudnn_sdp(not implementation.endswith("-no-cudnn"))
+        end = self.cache.get_seq_length() + count
+        mask = self.mask[:, :end].clone() if min(self.lengths) < self.width else None
+        tokens, positions = self.tokens[:, end - count : end], self.positions[:, end - count : end]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        self.logits = self.model(tokens, mask, positions, self.cache, logits_to_keep=1).logits
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+
+@dataclass
+class Solo:
+    """A prefill and a few decode steps, with one implementation."""
+
+    prefill_seconds: float
     peak_bytes: int
     logits: Tensor
 
-    @property
-    def step(self) -> float:
-        return statistics.median(self.steps[WARM_STEPS:])
+
+def solo(batch: Batch, implementation: str) -> Solo:
+    seconds = batch.prefill(implementation)
+    for _ in range(WARM_STEPS):
+        batch.extend(implementation)
+    return Solo(seconds, torch.cuda.max_memory_allocated(), batch.logits.float().cpu())
 
 
-def _timed(run: Callable[..., Any], *args: Any) -> tuple[float, Any]:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = run(*args)
-    torch.cuda.synchronize()
-    return time.perf_counter() - start, result
-
-
-@torch.no_grad()
-def run_pass(model: Any, implementation: str, lengths: Sequence[int], steps: int) -> Pass:
-    """Call the model as `generate` does, on prompts padded on the left. The tokens are the same in every pass."""
-    model.set_attn_implementation(implementation.removesuffix("-no-cudnn"))
-    torch.backends.cuda.enable_cudnn_sdp(not implementation.endswith("-no-cudnn"))
-    width, random = max(lengths), torch.Generator(model.device).manual_seed(0)
-    places = torch.arange(width + steps, device=model.device)
-    positions = places - width + torch.tensor(lengths, device=model.device)[:, None]
-    mask, positions = (positions >= 0).long(), positions.clamp_min(0)
-    tokens = torch.randint(model.config.vocab_size, (len(lengths), width), generator=random, device=model.device)
-    cache = transformers.DynamicCache(config=model.config)
-
-    def forward(start: int, end: int) -> Tensor:
-        padding = mask[:, :end] if min(lengths) < width else None
-        new = tokens[:, : end - start]
-        return model(new, padding, positions[:, start:end], cache, logits_to_keep=1).logits
-
-    torch.cuda.reset_peak_memory_stats()
-    prefill, logits = _timed(forward, 0, width)
-    times = [_timed(forward, place, place + 1)[0] for place in range(width, width + steps)]
-    return Pass(prefill, times, torch.cuda.max_memory_allocated(), logits.float().cpu())
+def decode_in_turns(batch: Batch, implementations: Sequence[str], steps: int) -> dict[str, float]:
+    """The median time of a step. It is mostly the host's, so all share one cache and take turns, under equal noise."""
+    times = [[batch.extend(name) for name in implementations] for _ in range(steps)]
+    batch.cache.crop(-steps * len(implementations))
+    return dict(zip(implementations, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
 def compare(model: Any, implementations: Sequence[str], lengths: Sequence[int], steps: int) -> None:
-    """The implementations take turns: a pass to compile, one at key lengths that are new, and one that repeats it."""
-    passes: dict[str, list[Pass]] = {name: [] for name in implementations}
-    for count in (WARM_STEPS, WARM_STEPS + steps, WARM_STEPS + steps):
-        for name in implementations:
-            passes[name].append(run_pass(model, name, lengths, count))
+    batch = Batch(model, lengths, WARM_STEPS + steps * len(implementations))
+    warm, *timed = [{name: solo(batch, name) for name in implementations} for _ in range(3)]
+    fresh, repeated = (decode_in_turns(batch, implementations, steps) for _ in range(2))
 
     print(f"\nPrompts of {', '.join(map(str, lengths))} tokens\n")
     print("| Attention | Prefill, tokens/s | Decode, tokens/s | Repeated decode | Peak, GiB | Logits differ by |")
     print("|---|--:|--:|--:|--:|--:|")
-    expected = passes[implementations[0]][0].logits
-    for name, (_, fresh, repeated) in passes.items():
-        prefill = sum(lengths) / min(fresh.prefill, repeated.prefill)
-        decode = " | ".join(f"{len(lengths) / each.step:.1f}" for each in (fresh, repeated))
-        peak, distance = repeated.peak_bytes / 2**30, (fresh.logits - expected).norm() / expected.norm()
+    expected = warm[implementations[0]].logits
+    for name in implementations:
+        prefill = sum(lengths) / min(runs[name].prefill_seconds for runs in timed)
+        decode = f"{len(lengths) / fresh[name]:.1f} | {len(lengths) / repeated[name]:.1f}"
+        peak, distance = timed[-1][name].peak_bytes / 2**30, (warm[name].logits - expected).norm() / expected.norm()
         print(f"| `{name}` | {prefill:,.0f} | {decode} | {peak:.3f} | {distance:.1%} |", flush=True)
 
 
@@ -97,13 +104,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("prompts", nargs="*", default=PROMPTS, metavar="LENGTHS", help="a batch, as its prompts' lengths with commas")
     add("--attention", action="append", choices=IMPLEMENTATIONS, help="only this one; may be repeated")
-    add("--steps", type=int, default=12, help="timed decode steps in a pass")
+    add("--steps", type=int, default=12, help="timed decode steps for each implementation")
     add("--layers", type=int, default=32)
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("it needs a CUDA device")
 
     register_transformers()
+    # Otherwise Inductor spends minutes compiling the sort in `flex_attention`'s block mask; PyTorch's own serves.
+    torch._inductor.config.triton.persistent_reductions = False
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("llama", **LLAMA_3_8B, num_hidden_layers=options.layers)
     with torch.device("cuda"):
