@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import StaticCache
 from transformers import masking_utils as hf
 
+from kernelcat import get_kernel
 from kernelcat.layers.huggingface.forward import attention_forward
 from kernelcat.layers.huggingface.masks import make_mask
 from kernelcat.layers.huggingface.patterns import Pattern, recognise
@@ -149,3 +150,14 @@ def test_without_a_mask_the_flags_decide(module, keywords, visible):
     q, v = torch.zeros(1, 1, 6, 16, device=DEVICE), torch.eye(6, 16, device=DEVICE)[None, None]
     out, _ = attention_forward(SimpleNamespace(**module), q, q, v, None, **keywords)
     assert out[0, 2].count_nonzero() == visible
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_an_additive_mask_leaves_no_nan_in_rows_that_see_nothing(dtype, monkeypatch):
+    monkeypatch.setattr("kernelcat.layers.huggingface.forward._attention", get_kernel("attention.attention", "triton"))
+    live, (q, k, v) = PADDINGS["left"].bool(), torch.randn(3, 3, 1, 13, 16, device=DEVICE).to(dtype)
+    additive = hf.eager_mask(3, 13, 13, attention_mask=live, dtype=dtype, device=DEVICE)
+    out, _ = attention_forward(torch.nn.Module(), q, k, v, additive)
+    exact = (q.float() @ k.float().mT / 4 + additive).softmax(-1) @ v.float()
+    assert out.isfinite().all()
+    torch.testing.assert_close(out[live].float(), exact.transpose(1, 2)[live], atol=0.03, rtol=0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernelcat.layers.huggingface.forward import attention_forward
-from tests.huggingface.models import TOKENS, assert_close, tiny
+from tests.huggingface.models import PADDINGS, TOKENS, assert_close, generated, tiny
 from tests.support import DEVICE, python
 
 
@@ -60,3 +60,9 @@ def test_only_registering_needs_transformers():
 def test_inputs_for_other_parts_pass():
     extras = {"token_type_ids": TOKENS * 0, "image_sizes": [(2, 2)], "output_attentions": False}
     assert_close(tiny("llama")(TOKENS, **extras).logits, tiny("llama", "eager")(TOKENS, **extras).logits)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "t5", "bart"])
+def test_generate_cannot_return_attention_weights(family):
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        generated(tiny(family), PADDINGS["left"], output_attentions=True)
