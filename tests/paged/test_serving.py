@@ -95,6 +95,15 @@ def test_corners_of_the_kernel(changes):
     assert faults("paged_attention", "ragged", "unsplit", requests=[(150, 140)], heads=2, **changes) == []
 
 
+def test_the_largest_quantised_keys_can_be_turned():
+    """An eighth of a turn takes (x, x) to (0, 1.41 x), which for e5m2's largest is beyond fp16."""
+    q, k = (torch.full((rows, 1, 16), x, device=DEVICE) for rows, x in ((1, 1e-6), (2, 57344.0)))
+    k[0] = 0
+    call = paged_call(q.to(BF16), k.to(torch.float8_e5m2), k.to(torch.float8_e5m2), [(2, 1)])
+    call["shift_cos_sin"] = torch.full((2, 16), 0.5**0.5, device=DEVICE)
+    assert_matches_reference(call, paged("unsplit")(**call))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "case_name"), PAIRS)
 @pytest.mark.parametrize(

@@ -101,18 +101,23 @@ def load_query(q: Heads, rows: Rows, C: tl.constexpr) -> Query:
 
 
 @triton.jit
+def in_fp16(query: Query) -> Query:
+    """Each row is scaled by a power of two that puts its largest element near 2^14, which spares all above 2^-14."""
+    main, tail = widen(query.main, tl.float32), widen(query.tail, tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(tail), 1))
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64) - 14
+    down = (exponent << 23).to(tl.float32, bitcast=True)
+    up = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    return Query((main * up).to(tl.float16), (tail * up).to(tl.float16), query.gain * down)
+
+
+@triton.jit
 def for_keys(query: Query, KEY_TYPE: tl.constexpr) -> Query:
     """The queries in the dtype in which they meet keys stored as `KEY_TYPE`.
 
-    fp8 widens to fp16 in one instruction, but to bf16 only by way of fp32. So bf16 queries move to fp16 instead, each
-    row scaled by a power of two that puts its largest element near 2^14. Elements down to 2^-28 of it stay exact.
+    fp8 widens to fp16 in one instruction, but to bf16 only by way of fp32. So bf16 queries move to fp16 instead.
     """
     if KEY_TYPE.primitive_bitwidth == 8 and query.main.dtype == tl.bfloat16:
-        main, tail = widen(query.main, tl.float32), widen(query.tail, tl.float32)
-        largest = tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(tail), 1))
-        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64) - 14
-        down = (exponent << 23).to(tl.float32, bitcast=True)
-        up = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
-        return Query((main * up).to(tl.float16), (tail * up).to(tl.float16), query.gain * down)
+        return in_fp16(query)
     else:
         return query

@@ -8,11 +8,14 @@ import triton.language as tl
 from kernelcat.kernels.triton import nvfp4
 from kernelcat.kernels.triton.assembly import untraced
 from kernelcat.kernels.triton.attention.keys import Span, load_pair
-from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys, load_rows, load_split
+from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys, in_fp16, load_rows, load_split
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.paged.problem import Problem, View, starts
 from kernelcat.kernels.triton.paged.requests import Request, key_places, query_starts
 from kernelcat.kernels.triton.rope.rotation import rotate
+
+# Turned, the largest e5m2 numbers would not fit fp16.
+_HEADROOM = tl.constexpr(2.0)
 
 
 @triton.jit
@@ -85,12 +88,11 @@ def _shifted(
     live: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The main part and the tail of `rows`, turned by `position`, in the queries' dtype."""
-    DTYPE: tl.constexpr = p.q.base.dtype.element_ty
+    """The main part and the tail of `rows`, turned by `position`, in fp32."""
     angles = starts(p.cos_sin, None, tl.maximum(position, 0), position * 0)
-    main = _turned(parts[0], rows, scales, angles, live, 0, C).to(DTYPE)
+    main = _turned(parts[0], rows, scales, angles, live, 0, C)
     if C.tail > 0:
-        return main, _turned(parts[1], rows, scales, angles, live, C.main_width, C).to(DTYPE)
+        return main, _turned(parts[1], rows, scales, angles, live, C.main_width, C)
     else:
         return main, main
 
@@ -115,7 +117,10 @@ def load_queries(p: Problem, r: Request, rows: Rows, SINKS: tl.constexpr, C: tl.
         q_pos = r.length - r.tokens + rows.token
         turn = tl.minimum(q_pos - p.sink_tokens, p.window) + p.sink_tokens if SINKS else q_pos - evicted(p, r)
         main, tail = _shifted(p, (main, tail), pointers, None, turn, rows.live, C)
-        return Query(main, tail, gain)
+        if C.turned_in_fp16:
+            return in_fp16(Query(main, tail, gain * _HEADROOM))
+        else:
+            return Query(main.to(pointers.dtype.element_ty), tail.to(pointers.dtype.element_ty), gain)
     elif main.dtype == tl.uint8 or (main.dtype.is_fp8() and main.dtype != KEY_TYPE):
         # The card has no e4m3, or the cache is e5m2. fp16 holds both exactly.
         return Query(widen(main, tl.float16), widen(tail, tl.float16), gain)
@@ -149,6 +154,8 @@ def read(
             offset = tl.load(p.offsets + r.first_row + (j - cached), present & (j >= cached), 0).to(tl.int32)
             kv_pos = tl.where(j >= cached, cached + offset, j)
         k, k_tail = _shifted(p, (k, k_tail), k_rows, k_scales, kv_pos - moved, present, C)
+        if C.turned_in_fp16:
+            k, k_tail = k * (1 / _HEADROOM), k_tail * (1 / _HEADROOM)
     if C.fp8_rows > 0 and C.rows > C.fp8_rows:
         v = widen(v, tl.float16)
     return k, k_tail, v, present

@@ -81,6 +81,8 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
     if p.cos_sin is not None:
         narrow = True
         options |= {"rotary": p.cos_sin.base.shape[1], "neox": bool(a.shift_is_neox), "key_tile": short_of_registers}
+        # Quantised keys fit fp16's range, and there the rounding of turned operands costs an eighth of bf16's.
+        options["turned_in_fp16"] = dims.kv_bytes == 1 and dims.q_bytes == 2
     return plan_for(
         a.q.device,
         dims,
