@@ -16,7 +16,7 @@ from torch import Tensor
 from kernelcat.ops.schemas import NoSchemaError, Schema
 from kernelcat.registry.errors import cause
 from kernelcat.registry.handle import Kernel
-from kernelcat.registry.op import Op
+from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor, parts_of, with_parts
 from kernelcat.registry.targets import resolve
 
@@ -51,7 +51,8 @@ class CustomOp:
 
     def planned(self, call: dict[str, Any]) -> Any:
         """The op's declared result."""
-        arguments: Any = _LazyArguments(call, self.schema.defaults)
+        defaults, tracing = self.schema.defaults, torch.compiler.is_dynamo_compiling()
+        arguments: Any = _LazyArguments(call, defaults) if tracing else Arguments(**defaults | call)
         return self.op.returns(arguments) if self.op.returns else None
 
     def _run(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:

@@ -6,6 +6,8 @@ from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kernelcat import NewTensor, NoKernelError, Op, get_kernel, register_op, trace
+from kernelcat.inventory.verification import results_of
+from kernelcat.ops.cases import cases_of
 from kernelcat.ops.custom_ops import CUSTOM_OPS
 from tests.inventory.conftest import toy_catalog
 from tests.support import DEVICE, case
@@ -81,9 +83,22 @@ def test_checks_pins_and_settings_apply_when_the_graph_runs():
 @pytest.mark.parametrize("op", ["seg_la_fwd", "expand_prefill_causally", "chunk_gated_delta_rule"])
 def test_objects_namespaces_and_sizes_that_depend_on_values(op):
     kernel = get_kernel(f"attention.{op}")
-    got, want = compiled(lambda call: kernel(**call))[0](case(op)), kernel(**case(op))
-    parts = (vars(got), vars(want)) if op == "expand_prefill_causally" else (got, want)
-    torch.testing.assert_close(*parts)
+    call, twin, cases = case(op), case(op), cases_of(kernel.op)
+    got = results_of(kernel.op, cases, call, compiled(lambda call: kernel(**call))[0](call))
+    torch.testing.assert_close(got, results_of(kernel.op, cases, twin, kernel(**twin)), equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_a_step_is_captured_by_reduce_overhead():
+    function = torch.compile(step, fullgraph=True, mode="reduce-overhead")
+    ours, eager = (step_inputs(7, torch.float16) for _ in range(2))
+    torch._dynamo.mark_static_address(ours[1])
+    with trace() as calls:
+        for _ in range(6):
+            eager[0].copy_(ours[0].normal_())
+            got = function(*ours)
+    assert max(row.calls for row in calls.served) < 6, "later steps are replays"
+    torch.testing.assert_close(got, step(*eager), rtol=0, atol=0)
 
 
 def test_a_call_that_fits_no_schema_breaks_the_graph_and_says_why():

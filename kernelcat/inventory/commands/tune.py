@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -64,7 +65,7 @@ def _tune(op: Op, specs: Sequence[KernelSpec], case: str, call: dict[str, Any]) 
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            failures.append((case, spec.label, f"FAILED: {cause(error)}"))
+            failures.append((case, spec.label, f"FAILED: {textwrap.shorten(cause(error), 200)}"))
     order, described = _fastest_first(seconds), Call.of(op, op.bind((), call))
     notes = {"case": case, "microseconds": {label: round(seconds[label] * 1e6, 1) for label in order}}
     prefer = _preference([spec.label for spec in specs], [*order, *(label for _, label, _ in failures)])
