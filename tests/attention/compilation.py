@@ -60,6 +60,7 @@ def tiles_fit_small_cards():
 
 def hopper_kernels_use_its_instructions():
     for op, name, instructions in (
+        ("paged_attention", "E1", ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg")),
         ("context_attention_fwd", "causal", ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg")),
         ("decode_attention_fwd", "mla", ("wgmma.mma_async", "setmaxnreg")),
     ):

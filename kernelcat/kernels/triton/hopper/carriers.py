@@ -24,7 +24,7 @@ def _load_box(
     row, column, filled = where
     BOXES: tl.constexpr = C.keys // C.box
     PANELS: tl.constexpr = tiles.shape[2] // 64
-    pieces = reinterpret(tiles, [tiles.shape[0] * PANELS * BOXES, C.box, 64], SWIZZLED)
+    pieces = reinterpret(tiles, tiles.dtype, [tiles.shape[0] * PANELS * BOXES, C.box, 64], SWIZZLED)
     for panel in gl.static_range(PANELS):
         tma_load(source, [row, column + 64 * panel], filled, pieces.index((stage * PANELS + panel) * BOXES + BOX))
 

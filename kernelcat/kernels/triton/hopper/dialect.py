@@ -24,11 +24,6 @@ tma_load = _either(hopper.tma, "async_load", "async_copy_global_to_shared")
 copy_async = _either(async_copy, "async_load", "async_copy_global_to_shared")
 arrive_after_copies = async_copy.mbarrier_arrive
 sync_warps = _either(gl, "barrier", "thread_barrier")
-
-
-@jit
-def reinterpret(tiles: gl.tensor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return tiles._reinterpret(tiles.dtype, SHAPE, LAYOUT)
-
+reinterpret = _either(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
 __all__ = ["TensorDescriptor", "fence_async_shared", "gl", "mbarrier", "warpgroup_mma", "warpgroup_mma_wait"]
