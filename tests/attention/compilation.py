@@ -5,11 +5,10 @@ import sys
 import torch
 
 from kernelcat import list_kernels
-from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.offline import requesting, standing_in
+from kernelcat.inventory.fitting import gpu_like
+from kernelcat.kernels.triton.offline import compiling_for, requesting, standing_in
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.registry.device import Device
-from tests.fit import compiled_kernels
 from tests.support import case
 
 
@@ -17,10 +16,20 @@ def spec_of(op, name="portable"):
     return next(spec for spec in list_kernels(f"attention.{op}") if spec.name == name)
 
 
+def compiled_kernels(spec, calls, sm):
+    """The distinct kernels that `spec` compiles on that card for the calls that it accepts there."""
+    op, device = CATALOG.op(spec.op), Device.named(str(sm))
+    with compiling_for(gpu_like(device)) as kernels:
+        for call in calls:
+            if CATALOG.decide(op, (), call, pin=spec.backend, name=spec.name, device=device).winner:
+                CATALOG.launcher(spec)(**call)
+    return kernels
+
+
 def assert_one_call_compiles_all(spec, op, changes, **fixed):
     device = Device.named("90")
     kernels, counts = set(), []
-    with standing_in(Gpu(90, device.shared_bytes, device.sm_count)), requesting(lambda asked: kernels.add(asked.key)):
+    with standing_in(gpu_like(device)), requesting(lambda asked: kernels.add(asked.key)):
         for change in changes:
             call = case(op, device="meta", **fixed, **change)
             call |= {name: call[name].long() for name in ("kv_indices",) if name in call}

@@ -62,8 +62,8 @@ def test_only_the_first_call_compiles():
     ],
 )
 def test_the_largest_kernels_fit_a_card_with_99_kib(op, name, sm):
-    finished = python("-m", "tests.fit", op, "--case", name, "--sm", sm)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
+    finished = python("-m", "kernelcat", "compile", op, "--case", name, "--sm", sm)
+    assert finished.returncode == 0 and " fits " in finished.stdout, finished.stdout + finished.stderr
 
 
 if __name__ == "__main__":
