@@ -1,11 +1,13 @@
 """Checks on compiled kernels, which need a process where Triton is not interpreted: `python -m` this with a name."""
 
 import sys
+from unittest import mock
 
 import torch
 
 from kernelcat import list_kernels
 from kernelcat.inventory.fitting import gpu_like
+from kernelcat.kernels.triton.attention.plan import Plan
 from kernelcat.kernels.triton.offline import compiling_for, requesting, standing_in
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.registry.device import Device
@@ -68,12 +70,16 @@ def tiles_fit_small_cards():
 
 
 def hopper_kernels_use_its_instructions():
-    for op, name, instructions in (
-        ("paged_attention", "E1", ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg")),
-        ("context_attention_fwd", "causal", ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg")),
-        ("decode_attention_fwd", "mla", ("wgmma.mma_async", "setmaxnreg")),
+    gathered = "wgmma.mma_async", "setmaxnreg"
+    for op, parameters, instructions in (
+        ("context_attention_fwd", {"name": "causal"}, (*gathered, "cp.async.bulk.tensor")),
+        ("decode_attention_fwd", {"name": "mla"}, gathered),
+        ("paged_attention", {"head_dim": 128, "page": 16}, (*gathered, "cp.async.bulk.tensor")),
+        ("paged_attention", {"head_dim": 256, "page": 16}, gathered),
     ):
-        kernel = compiled_kernels(spec_of(op, "hopper"), [case(op, name, device="meta")], 90)[-1]
+        with mock.patch.object(Plan, "compile_all"):
+            call = case(op, device="meta", **parameters, **{"requests": [(900, 900)]} if "page" in parameters else {})
+            kernel = compiled_kernels(spec_of(op, "hopper"), [call], 90)[-1]
         assert kernel.metadata.shared <= Device.named("90").shared_bytes
         assert all(instruction in kernel.asm["ptx"] for instruction in instructions), op
 

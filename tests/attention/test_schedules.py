@@ -85,6 +85,8 @@ def test_keys_are_split_only_when_that_keeps_more_sms_busy(load, launches, monke
         ("paged_attention", {"head_dim": 192, "v_dim": 128, "page": 48, "chunk_size": 1100}),
         ("paged_attention", {"page": 5, "window_left": 100}),
         ("paged_attention", {"page": 256, "head_dim": 256, "causal": False, "kv_layout": "HND"}),
+        ("paged_attention", {"head_dim": 256, "cyclic": True, "window_left": 3000}),
+        ("paged_attention", {"head_dim": 256, "logit_cap": 2.0}),
         ("paged_attention", {**MLA, "return_lse": True}),
         ("attention", {"head_dim": 128, "form": "padded", "layout": "HND", "return_lse": True}),
         ("attention", {"window_left": 200, "spare_rows": 3}),

@@ -199,7 +199,7 @@ def plan_for(
 ) -> Plan:
     """The plan for an op whose `sizes` and `body` are those of the module `requests`.
 
-    `kind` is a subclass of `Plan`. `one_token` says that request `b` is row `b`. `split` fixes the widths of the main
+    `kind` is a subclass of `Plan`. `one_token` allows each request one token. `split` fixes the widths of the main
     part and the tail, and `key_tile` replaces the rule `tiles.key_tile`. `empty_lse_is_positive` gives a row without
     keys the LSE +inf. `narrow` says that a query sees only a few tiles of keys. Other `options` become constants for
     the op's own device functions.

@@ -1,4 +1,4 @@
-"""The prefill kernel's keys, from a `Problem`. Whole tiles go to TMA, in boxes of `C.box` rows that lie in one page.
+"""Both kernels' keys, from a `Problem`. In prefill whole tiles go to TMA, in boxes of `C.box` rows within one page.
 
 Boxes smaller than a tile are left to `carriers`. Without maps, and at the ends of a request's keys, rows are gathered.
 """
@@ -18,7 +18,7 @@ from kernelcat.kernels.triton.hopper.prefill_work import Request, Work, keys_of
 from kernelcat.kernels.triton.paged import requests
 from kernelcat.kernels.triton.paged.problem import Problem, starts
 
-query_starts = requests.query_starts
+query_starts, scales = requests.query_starts, requests.scales_of
 
 
 class Steps(NamedTuple):
@@ -34,11 +34,6 @@ def describe(p: Problem, request: tl.tensor) -> Request:
     r = requests.request_at(p, request, request >= 0)
     _sinks, oldest = requests.needed_keys(p, r)
     return Request(request, r.first_row, r.tokens, r.length - r.tokens, oldest, r.origin)
-
-
-@jit
-def scales(p: Problem, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
-    return requests.scales_of(p, rows)
 
 
 @jit

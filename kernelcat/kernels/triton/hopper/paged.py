@@ -41,9 +41,13 @@ class PagedPrefillPlan(PrefillPlan):
     source = page_source
 
     def _box(self, tile: Tile) -> int:
-        """How many rows TMA moves at once, or 0 if they are gathered. Short tiles gain nothing from `carriers`."""
+        """How many rows TMA moves at once, or 0 if they are gathered.
+
+        Short tiles gain nothing from `carriers`, whose warps also leave too few registers for values 256 wide.
+        """
         box = math.gcd(self.constants["page"] or tile.keys, tile.keys)
-        return box if box == tile.keys or (box >= _SMALLEST_BOX and tile.rows == 128) else 0
+        carried = box >= _SMALLEST_BOX and tile.rows == 128 and self.dims.v_dim <= 128
+        return box if box == tile.keys or carried else 0
 
     def source_constants(self, tile: Tile) -> dict[str, Any]:
         """`key_step` keeps each box within a page."""

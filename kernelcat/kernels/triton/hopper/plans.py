@@ -111,7 +111,8 @@ class PrefillPlan(HopperPlan):
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
         own = self._own_arguments(problem, False)
         compile_ahead(reset, self.device, own[0], num_warps=1, launch_pdl=True)
-        self._prefill.compile(problem, *out, 0, 0, *own)
+        # The maps are made for this tile, so it must not shrink.
+        compile_ahead(prefill, self.device, problem, *out, 0, 0, *own, **self._prefill.choice[1])
 
 
 def latent_tile(*_: Any) -> Tile:

@@ -3,8 +3,8 @@
 One warpgroup loads: it gathers queries and scattered keys row by row, and hands whole tiles to TMA. The others each
 hold 64 rows of the tile and share its keys. While they finish one tile, the next one's loads are under way.
 
-None of these is faster: taking turns between the warpgroups, a third stage, a third multiplying warpgroup, queries in
-registers (7% slower), and gathering all keys instead of using TMA (15% slower).
+Without a narrow window, none of these is faster: taking turns between the warpgroups, a third stage, a third
+multiplying warpgroup, queries in registers (7% slower), and gathering all keys instead of using TMA (15% slower).
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ A source of keys (`slot_source`, `page_source`) supplies these device functions 
     C.query_starts(p, rows) -> pointers
     C.scales(p, rows) -> (what multiplies the dot products, what multiplies the values)
     C.look_up(p, maps, request, work, tile, C) -> whatever `fetch` needs from memory, which is read one tile ahead
-    C.fetch(p, maps, ring, stage, request, work, tile, found, VALUES, C), which arrives once at the stage's barrier
+    C.fetch(p, maps, ring, stage, request, work, tile, found, VALUES, C), which arrives once, unless `carriers` do
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The prefill kernel's keys, from a `Ragged`: cached ones are gathered row by row, and new ones go to TMA."""
+"""Both kernels' keys, from a `Ragged`: cached ones are gathered row by row, and new ones go to TMA."""
 
 from __future__ import annotations
 
