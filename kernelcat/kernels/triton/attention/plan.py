@@ -94,7 +94,7 @@ class Plan:
         first = False
         for fewest, most, split in self._shares(Workload(batch, tokens, max(min(longest, tokens), 1), keys)):
             if split:
-                first |= self._run_split(problem, out, batch, fewest, most, keys)
+                first |= self._run_split(problem, out, batch, fewest, most, keys + tokens * (not self._one_token))
             else:
                 first |= self.run_unsplit(problem, out, batch, tokens, fewest)
         # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.

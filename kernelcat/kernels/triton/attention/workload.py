@@ -18,7 +18,7 @@ _LONG_CALL = 50
 
 
 class Workload(NamedTuple):
-    """`batch` requests with at most `tokens` queries and `keys` keys in all, of which none has more than `longest`."""
+    """`batch` requests with `tokens` queries in all, at most `longest` each, behind `keys` earlier keys in all."""
 
     batch: int
     tokens: int
@@ -28,14 +28,14 @@ class Workload(NamedTuple):
     def times(self, group: int, kv_heads: int, sm_count: int) -> tuple[float, float]:
         """Estimates for running each tile of queries whole, and for splitting the keys."""
         batch, lanes = self.batch, cdiv(self.longest * group, _TILE)
-        each = (self.keys / batch + self.longest / 2) / _TILE
+        mean, last = ((self.keys / batch + self.longest * share) / _TILE for share in (0.5, 1))
         waves = cdiv(kv_heads * min(cdiv(self.tokens * group, _TILE) + batch // 2, batch * lanes), sm_count)
         # The longest of several requests ends last.
-        whole = each * max(waves, 1.25 if batch > 1 else 1) + _WHOLE
+        whole = max(mean * waves, last * (1.25 if batch > 1 else 1)) + _WHOLE
         # Every request gets programs for as many rows as the longest, which short ones leave idle.
         parts = sm_count // (lanes * kv_heads)
         overhead = _SPLIT if parts >= 2 * batch else _SPLIT_ACROSS_REQUESTS
-        return whole, each * batch / parts + overhead if parts else math.inf
+        return whole, last * batch / parts + overhead if parts else math.inf
 
     def is_mixed(self, few: int, time: float) -> bool:
         """Whether requests of `few` tokens may stand among the others, and are worth a launch of their own."""
