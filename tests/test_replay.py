@@ -84,3 +84,12 @@ def test_unaligned_prefill_gives_the_same_answer():
         return call | {"k": shifted(call["k"])}
 
     assert_right("context_attention_fwd", get_kernel("attention.context_attention_fwd", "triton"), unaligned)
+
+
+def test_new_sizes_reach_a_kernel_that_was_compiled_for_them():
+    """The sizes differ in all that Triton specialises on, and in a constant that is passed by position."""
+    merge = get_kernel("attention.merge_state_triton", "triton")
+    for tokens, heads, dim in ((3, 3, 48), (5, 3, 48), (16, 3, 48), (1, 3, 48), (3, 5, 48), (3, 1, 48), (3, 3, 41)):
+        a, b = torch.randn(2, tokens, heads, dim, device="cuda")
+        lse = torch.zeros(tokens, heads, device="cuda")
+        torch.testing.assert_close(merge(a, lse, b, lse)[0], (a + b) / 2)

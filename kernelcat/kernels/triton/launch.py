@@ -78,12 +78,17 @@ def prepare(*_: Any, **__: Any) -> None:
 
 
 def _lower(args: Iterable[Any], key: list[Any]) -> list[Any]:
-    """Replace tensors by addresses, and add to `key` all that Triton could specialise on."""
+    """Replace tensors by addresses, and add to `key` all that Triton could specialise on.
+
+    For an integer that is its width, and whether it is 1 or a multiple of 16, so new lengths seldom miss.
+    """
     lowered = []
     for arg in args:
         kind = type(arg)
-        if kind is int or arg is None:
-            key.append(arg)
+        if kind is int:
+            key.append(1 if arg == 1 else (2 if -(2**31) <= arg < 2**31 else 4) + (arg & 15 == 0))
+        elif arg is None:
+            key.append(None)
         elif kind is float:
             key.append(float)
         elif kind is _Tensor or isinstance(arg, _Tensor):
@@ -130,8 +135,7 @@ def _is_new(compiled: Any) -> bool:
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: Any, **options: Any) -> bool:
     """Run `kernel[grid](*args, **options)` on `device`'s current stream. An empty grid does nothing.
 
-    `options` are the launch options and the kernel's trailing `tl.constexpr` parameters. A float constant must be
-    among them: as one of `args` it would not be told from other floats.
+    `options` are the launch options, and any of the kernel's trailing `tl.constexpr` parameters.
 
     A repeat of an earlier launch skips Triton's argument binding, which is most of its host time.
     Returns whether this compiled kernel ran for the first time.
@@ -143,7 +147,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
         recordings.pop(get_ident(), None)
         with _on(device):
             return _is_new(kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, options)))
-    key = [kernel.fn, index, *options, *options.values()]
+    key = [kernel.fn, index, *options, *options.values(), *[args[i] for i in kernel.constexprs if i < len(args)]]
     lowered = _lower(args, key)
     known = _compiled.get(tuple(key))
     if known is None:

@@ -42,6 +42,8 @@ def _run(a: Any, p: Problem, shape: _Shape, split: bool, kind: Any) -> Result:
     elif split:
         if p.window is not None and a.causal:
             keys = min(keys, batch * (p.window + (p.sink_tokens or 0)) + rows)
+        if a.causal and longest > 1:
+            keys = max(keys - rows, 0)
         plan_of(a, p, dims, kind, longest <= 1, page).run(p, destination, batch, rows, longest, keys)
     else:
         plan_of(a, p, dims, kind, False, page).run_unsplit(p, destination, batch, rows)
