@@ -34,7 +34,6 @@ def stored(kernel, row, dtype, **options):
         ({}, [-3, -4, 1, 2, 5, 6]),
         ({"is_neox": False}, [-2, 1, -4, 3, 5, 6]),
         ({"rotate_last": True}, [1, 2, -5, -6, 3, 4]),
-        ({"rotate_keys": False}, [1, 2, 3, 4, 5, 6]),
     ],
 )
 def test_a_quarter_turn(kernel, options, turned):
@@ -122,6 +121,6 @@ def test_random_combinations_of_options(seed):
         "normed": pick([(0, 0), (dim, dim), (0, dim // 2)]),
         "rotary_dim": pick([dim, dim // 2, 20]),
     }
-    flags = ("packed", "bias", "is_neox", "rotate_last", "rotate_keys", "axis_map", "strided")
+    flags = ("packed", "bias", "is_neox", "rotate_last", "axis_map", "strided")
     cases = replace(CASES, tests={"drawn": options | {name: pick([False, True]) for name in flags}})
     assert verify(list_kernels("attention.write_paged_kv", "triton")[0], cases, "drawn", DEVICE) == []

@@ -39,7 +39,6 @@ def write_paged_kv(
     cos_sin: Tensor | None = None,
     is_neox: bool = True,
     rotate_last: bool = False,
-    rotate_keys: bool = True,
     mrope_section: Sequence[int] | None = None,
     mrope_interleaved: bool = False,
     mrope_axis_map: Tensor | None = None,
@@ -60,7 +59,7 @@ def write_paged_kv(
     1. `bias`, laid out like a row of the packed `qkv`, is added.
     2. With `q_norm` or `k_norm [N]`, its first N features become `x / sqrt(mean(x * x) + norm_eps) * weight`.
     3. With `cos_sin [rows, R]`, a table as for `apply_rope`, the first R features of queries and keys turn by the row
-       `positions [T]`. `rotate_last` turns the last R instead. Without `rotate_keys` only the queries turn.
+       `positions [T]`. `rotate_last` turns the last R instead.
        Multimodal positions are `[3, T]`. Pair j then follows the row `mrope_axis_map[j]`, or the one that
        `mrope_section` and `mrope_interleaved` give it, as in `triton_mrope_fused`.
     4. It is divided by `q_scale`, `k_scale` or `v_scale`. A `q_scale` also makes the queries e4m3.
@@ -82,7 +81,7 @@ def write_paged_kv(
 
     dtype = (a.qkv if k is None else k).dtype
     keys = _normed(keys, k_norm, norm_eps)
-    store(_rotated(a, keys) if rotate_keys else keys, k_cache, k_scale, k_block_scales)
+    store(_rotated(a, keys), k_cache, k_scale, k_block_scales)
     if v_cache is not None:
         store(values, v_cache, v_scale, v_block_scales)
     queries = _rotated(a, _normed(queries, q_norm, norm_eps))

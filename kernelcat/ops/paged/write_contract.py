@@ -16,7 +16,6 @@ _ROPE_DEFAULTS = {
     "positions": None,
     "is_neox": True,
     "rotate_last": False,
-    "rotate_keys": True,
     "mrope_section": None,
     "mrope_interleaved": False,
     "mrope_axis_map": None,
@@ -67,7 +66,7 @@ def _check_norms(c: Checker) -> None:
 
 
 def _check_rope(a: Arguments, c: Checker) -> None:
-    c.flags("is_neox", "rotate_last", "rotate_keys", "mrope_interleaved")
+    c.flags("is_neox", "rotate_last", "mrope_interleaved")
     if a.cos_sin is None:
         _check_unused(a, "cos_sin is None", **_ROPE_DEFAULTS)
         return
@@ -118,7 +117,6 @@ FEATURES = (
     _given("rope", "cos_sin", "positions"),
     Feature("adjacent_pairs", lambda a: not a.is_neox, {"is_neox": True}),
     Feature("rotate_last", lambda a: a.rotate_last, {"rotate_last": False}),
-    Feature("unrotated_keys", lambda a: not a.rotate_keys, {"rotate_keys": True}),
     Feature("mrope", _is_multimodal, dict.fromkeys(("mrope_section", "mrope_axis_map", "cos_sin", "positions"))),
     _given("fp8_queries", "q_scale"),
     _given("kv_scales", "k_scale", "v_scale"),

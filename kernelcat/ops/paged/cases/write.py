@@ -111,7 +111,6 @@ CASES = Cases(
         "rope": {"rotary_dim": 20, "page_size": 1},
         "adjacent_pairs": {"rotary_dim": 12, "is_neox": False, "packed": False, "bias": True},
         "rotate_last": {"rotary_dim": 16, "rotate_last": True, "packed": False, "q_dim": 24, "normed": (20, 16)},
-        "unrotated_keys": {**_ROPE, "rotate_keys": False},
         "mrope": {**_ROPE, "mrope_section": (8, 5, 3)},
         "mrope_interleaved": {
             "rotary_dim": 24,
