@@ -48,12 +48,13 @@ def test_selection_on_made_up_devices(world, device, winner):
 
 @pytest.mark.parametrize("device", WINNERS)
 def test_built_in_kernels_claim_only_devices_that_their_backend_supports(device):
-    oldest = {"triton": 80, "cuda": 75}
+    multiplying = {"attention", "hopper", "linear", "paged", "sparse"}  # Triton's tensor cores begin with sm80
     for spec in list_kernels():
         runs = not machine_reasons(dataclasses.replace(spec, requires=()), Situation(Device.named(device)))
+        oldest = 80 if spec.backend == "triton" and multiplying & set(spec.target.split(".")[3:4]) else 75
         if spec.backend == "reference":
             assert runs, spec
-        elif not device.isdigit() or int(device) < oldest[spec.backend]:
+        elif not device.isdigit() or int(device) < oldest:
             assert not runs, spec
 
 
