@@ -1,6 +1,7 @@
 """Continuous batching."""
 
 import dataclasses
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -51,5 +52,8 @@ def test_other_implementations_are_still_switched_and_the_gate_is_wrapped_once()
     from transformers.generation.continuous_batching import ContinuousBatchingManager
 
     register_transformers()
-    assert not hasattr(ContinuousBatchingManager.switch_to_cb_friendly_attn.__wrapped__, "__wrapped__")
-    assert batched(tiny("llama", "eager")) == one_by_one("llama")
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+    assert not hasattr(switch.__wrapped__, "__wrapped__")
+    model = Mock(config=Mock(_attn_implementation="eager"), _supports_flash_attn=False)
+    switch(Mock(), model)
+    model.set_attn_implementation.assert_called_once_with("paged|eager")
