@@ -40,7 +40,7 @@ def _members(name, kind):
     ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("kernelcat.")]
     members = {key: value for base in ours for key, value in vars(base).items()}
     if issubclass(kind, (BaseException, str, tuple)) or hasattr(kind, "forward"):
-        yield from ((f"{name} is a {base.__name__}", None) for base in kind.__mro__[1:-1])
+        yield from ((f"{name} is a {base.__name__}", None) for base in kind.__mro__[1:-1] if base not in ours)
     if dataclasses.is_dataclass(kind):
         yield from ((f"{name}.{f.name}", None) for f in dataclasses.fields(kind) if not f.name.startswith("_"))
     if issubclass(kind, enum.Enum):
@@ -52,13 +52,19 @@ def _members(name, kind):
             yield f"{name}.{key}", parameters(value) if inspect.isroutine(value) and callable(value) else None
 
 
+def _made_by_users(value):
+    """Whether it is a class with a constructor of ours that takes nothing private."""
+    if not inspect.isclass(value) or issubclass(value, enum.Enum):
+        return False
+    ours = inspect.isfunction(value.__init__) or issubclass(value, tuple)
+    return ours and not any(word.startswith("_") for word in parameters(value))
+
+
 def _python():
     for module in map(importlib.import_module, filter(importlib.util.find_spec, MODULES)):
         for key in vars(module).get("__all__") or dir(module):
             name, value = f"{module.__name__}.{key}", getattr(module, key)
-            constructor = inspect.isclass(value) and (inspect.isfunction(value.__init__) or issubclass(value, tuple))
-            described = inspect.isroutine(value) or (constructor and not issubclass(value, enum.Enum))
-            yield name, parameters(value) if described else None
+            yield name, parameters(value) if inspect.isroutine(value) or _made_by_users(value) else None
             if inspect.isclass(value):
                 yield from _members(name, value)
     yield from _members("handle", type(kernelcat.get_kernel("attention.merge_states")))
