@@ -17,6 +17,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent
 
 
+def tensor(values, dtype=None):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def ints(values, dtype=torch.int32):
+    return tensor(list(values), dtype)
+
+
 def case(op, name=None, device=DEVICE, **overrides):
     """The keyword arguments of one of an op's cases."""
     return cases_of(CATALOG.op(f"attention.{op}")).make(name, device, **overrides)[0]
@@ -28,6 +36,10 @@ def faults_of(op, call, returned, fresh):
     cases = cases_of(declared)
     got, want = results_of(declared, cases, call, returned), expected_results(declared, cases, fresh)
     return differences(declared, cases, call, got, want)
+
+
+def spec_of(op, name="portable"):
+    return next(spec for spec in list_kernels(f"attention.{op}") if spec.name == name)
 
 
 def pinned(spec):
@@ -48,6 +60,15 @@ def each_spec(op, argument="kernel"):
     specs = list_kernels(f"attention.{op}")
     assert specs, f"no op is named {op}"
     return pytest.mark.parametrize(argument, [pytest.param(pinned(spec), id=spec.label) for spec in specs])
+
+
+def capture(run, /, **call):
+    """A CUDA graph of the call, and what it returned there. An eager call comes first, which compiles its kernels."""
+    run(**call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        returned = run(**call)
+    return graph, returned
 
 
 def python(*args, **environment):

@@ -4,14 +4,10 @@ import itertools
 
 import torch
 
-from tests.support import DEVICE
+from tests.support import DEVICE, ints
 
 DIM = 64
 BF16 = torch.bfloat16
-
-
-def ints(values, dtype=torch.int32):
-    return torch.tensor(list(values), dtype=dtype, device=DEVICE)
 
 
 def offsets(lengths):

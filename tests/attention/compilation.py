@@ -5,17 +5,13 @@ from unittest import mock
 
 import torch
 
-from kernelcat import list_kernels
 from kernelcat.inventory.fitting import gpu_like
 from kernelcat.kernels.triton.attention.plan import Plan
-from kernelcat.kernels.triton.offline import compiling_for, requesting, standing_in
+from kernelcat.kernels.triton.offline import compiling_for
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.registry.device import Device
-from tests.support import case
-
-
-def spec_of(op, name="portable"):
-    return next(spec for spec in list_kernels(f"attention.{op}") if spec.name == name)
+from tests.absent_card import kernels_after_each
+from tests.support import case, spec_of
 
 
 def compiled_kernels(spec, calls, sm):
@@ -29,14 +25,10 @@ def compiled_kernels(spec, calls, sm):
 
 
 def assert_one_call_compiles_all(spec, op, changes, **fixed):
-    device = Device.named("90")
-    kernels, counts = set(), []
-    with standing_in(gpu_like(device)), requesting(lambda asked: kernels.add(asked.key)):
-        for change in changes:
-            call = case(op, device="meta", **fixed, **change)
-            call |= {name: call[name].long() for name in ("kv_indices",) if name in call}
-            CATALOG.launcher(spec)(**call)
-            counts.append(len(kernels))
+    calls = [case(op, device="meta", **fixed, **change) for change in changes]
+    for call in calls:
+        call |= {name: call[name].long() for name in ("kv_indices",) if name in call}
+    counts = kernels_after_each(CATALOG.launcher(spec), calls)
     assert counts[0] > 0
     assert set(counts) == {counts[0]}, (op, counts)
 

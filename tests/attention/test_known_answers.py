@@ -8,8 +8,8 @@ import torch
 
 from kernelcat.inventory.verification import lse_slack
 from kernelcat.ops import relative_bias
-from tests.attention.calls import assert_levels, decode_call, extend_call, ints, nan, rows
-from tests.support import DEVICE, each_spec
+from tests.attention.calls import assert_levels, decode_call, extend_call, nan, rows
+from tests.support import DEVICE, each_spec, ints
 
 E4M3 = torch.float8_e4m3fn
 SIGMOID_1 = 1 / (1 + math.exp(-1))

@@ -7,8 +7,8 @@ import torch
 
 from kernelcat import batch_invariant, get_kernel, list_kernels
 from kernelcat.inventory.comparison import TOLERANCES, difference
-from tests.attention.calls import BF16, assert_levels, decode_call, extend_call, ints, nan, offsets, rows
-from tests.support import DEVICE, case, each_spec, pinned
+from tests.attention.calls import BF16, assert_levels, decode_call, extend_call, nan, offsets, rows
+from tests.support import DEVICE, capture, case, each_spec, ints, pinned
 
 each_decode, each_extend = each_spec("decode_attention_fwd"), each_spec("extend_attention_fwd")
 FAR_SLOT = 2097157
@@ -115,20 +115,12 @@ def graph_safe_specs(op):
     return [pytest.param(pinned(s), id=s.label) for s in list_kernels(f"attention.{op}") if s.graph_safe]
 
 
-def captured(kernel, call):
-    kernel(**call)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        kernel(**call)
-    return graph
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", graph_safe_specs("decode_attention_fwd"))
 @pytest.mark.parametrize("name", ["ragged", "mla"])
 def test_a_captured_decode_follows_new_lengths(kernel, name):
     call = case("decode_attention_fwd", name, lengths=[5000] * 4)
-    graph = captured(kernel, call)
+    graph, _ = capture(kernel, **call)
     for lengths in ([1, 0, 19000, 7], [0, 0, 0, 0], [3, 2, 1, 64], [9000, 9000, 1, 1]):
         call["kv_indptr"].copy_(offsets(lengths))
         call["o"].fill_(torch.nan)
@@ -141,7 +133,7 @@ def test_a_captured_decode_follows_new_lengths(kernel, name):
 @pytest.mark.parametrize("most", [4, 3000])
 def test_a_captured_extend_follows_new_lengths(kernel, most):
     call = case("extend_attention_fwd", requests=[(4000, most)] * 3)
-    graph = captured(kernel, call)
+    graph, _ = capture(kernel, **call)
     for cached, new in (([11000, 0, 5], [most, 1, 2]), ([0, 0, 0], [0, most, 0]), ([70, 900, 3000], [3, 3, most])):
         call["kv_indptr"].copy_(offsets(cached))
         call["qo_indptr"].copy_(offsets(new))

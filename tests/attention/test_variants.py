@@ -12,8 +12,8 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.inventory.verification import poisoned_allocations
-from tests.attention.calls import BF16, assert_levels, ints, nan, rows
-from tests.support import DEVICE, case, each_spec
+from tests.attention.calls import BF16, assert_levels, nan, rows
+from tests.support import DEVICE, case, each_spec, ints
 
 VERIFY, MTP, ROPE = "verify_splitkv_fwd", "unified_attention_3d_mtp_func", "decode_attention_fwd_grouped_rope"
 SUFFIX, QSA = "merge_suffix_attention_in_place", "kda_qwen38_qsa_sm121"

@@ -5,9 +5,9 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.inventory.comparison import TOLERANCES, difference
-from tests.attention.calls import BF16, assert_levels, ints, nan, rows
+from tests.attention.calls import BF16, assert_levels, nan, rows
 from tests.far_memory import far_apart
-from tests.support import DEVICE, case, each_spec
+from tests.support import DEVICE, capture, case, each_spec, ints
 
 VERIFY, MTP, ROPE = "verify_splitkv_fwd", "unified_attention_3d_mtp_func", "decode_attention_fwd_grouped_rope"
 SUFFIX, QSA = "merge_suffix_attention_in_place", "kda_qwen38_qsa_sm121"
@@ -114,10 +114,8 @@ def test_a_much_repeated_call_follows_a_scale_on_the_host():
     ],
 )
 def test_a_graph_follows_new_lengths_and_scales_after_a_larger_batch_has_run(op, name, changes):
-    call, graph = case(op, name), torch.cuda.CUDAGraph()
-    result(op, call, "triton")
-    with torch.cuda.graph(graph):
-        out = result(op, call, "triton")
+    call = case(op, name)
+    graph, out = capture(lambda: result(op, call, "triton"))
     result(op, batch_of(op, [900] * 40), "triton")
     for argument, values in changes.items():
         call[argument].copy_(torch.tensor(values))

@@ -3,15 +3,11 @@
 import pytest
 import torch
 
-from tests.support import DEVICE, each_spec
+from tests.support import DEVICE, each_spec, tensor
 
 E4M3 = torch.float8_e4m3fn
 flash = each_spec("launch_reshape_and_cache_flash")
 shuffled = each_spec("launch_reshape_and_cache_shuffle_5d")
-
-
-def tensor(values, **options):
-    return torch.tensor(values, device=DEVICE, **options)
 
 
 def zeros(*shape, dtype=torch.float32):

@@ -4,13 +4,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from tests.support import DEVICE, case, each_spec
+from tests.support import DEVICE, case, each_spec, tensor
 
 OP = "fused_qk_norm_rope_swa_store"
-
-
-def tensor(values, **options):
-    return torch.tensor(values, device=DEVICE, **options)
 
 
 @each_spec(OP)

@@ -8,9 +8,9 @@ from kernelcat.inventory.verification import tensors_of
 from kernelcat.ops.cases import cases_of
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.registry.device import Device
-from tests.attention.calls import assert_levels, decode_call, extend_call, ints
+from tests.attention.calls import assert_levels, decode_call, extend_call
 from tests.hardening.calls import mapped
-from tests.support import DEVICE, case, each_spec
+from tests.support import DEVICE, case, each_spec, ints
 
 MILLION = 2**20
 

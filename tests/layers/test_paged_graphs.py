@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.layers.paged_server import MOVE, WRITE, Server
-from tests.support import DEVICE
+from tests.support import DEVICE, capture
 
 ROWS, TOKENS = 6, 96
 
@@ -15,10 +15,7 @@ def captured(run):
     """`run`, replayed from one CUDA graph. The CPU has none, and there it stays as it is."""
     if DEVICE == "cpu":
         return run
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = run()
+    graph, out = capture(run)
 
     def replay():
         graph.replay()

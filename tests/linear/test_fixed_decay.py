@@ -5,15 +5,11 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support import DEVICE, each_spec
+from tests.support import DEVICE, each_spec, ints
 
 
 def floats(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def assert_values(got, want):

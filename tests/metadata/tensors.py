@@ -2,14 +2,10 @@
 
 import torch
 
-from tests.support import DEVICE
+from tests.support import DEVICE, ints
 
 # What an output holds where nothing was written.
 _ = -9
-
-
-def ints(values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def blank(*shape):

@@ -1,7 +1,7 @@
 """The metadata of DSA steps, against answers worked out from the formulas."""
 
-from tests.metadata.tensors import _, blank, ints, pool
-from tests.support import each_spec
+from tests.metadata.tensors import _, blank, pool
+from tests.support import each_spec, ints
 
 
 def run(kernel, lengths, queries, **rest):

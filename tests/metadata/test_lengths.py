@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.metadata.tensors import _, blank, ints
-from tests.support import case, each_spec
+from tests.metadata.tensors import _, blank
+from tests.support import case, each_spec, ints
 
 
 @each_spec("build_unified_kv_indices")

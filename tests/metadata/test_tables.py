@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from tests.metadata.tensors import _, blank, ints, pool
-from tests.support import DEVICE, each_spec
+from tests.metadata.tensors import _, blank, pool
+from tests.support import DEVICE, each_spec, ints
 
 
 @each_spec("normal_decode_set_metadata")

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from kernelcat.inventory.comparison import bits
-from tests.metadata.tensors import ints
-from tests.support import DEVICE, each_spec
+from tests.support import DEVICE, each_spec, ints
 
 
 def numbered(*shape, dtype=torch.bfloat16):

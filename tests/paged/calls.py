@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kernelcat import list_kernels
-from tests.attention.calls import ints, offsets
-from tests.support import pinned
+from tests.attention.calls import offsets
+from tests.support import ints, pinned
 
 SPECS = [spec for op in ("paged_attention", "attention") for spec in list_kernels(f"attention.{op}")]
 each_spec_of_both = pytest.mark.parametrize(

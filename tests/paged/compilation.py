@@ -6,20 +6,18 @@ import sys
 import torch
 
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.offline import compiling_for, requesting, standing_in
+from kernelcat.kernels.triton.offline import compiling_for
 from kernelcat.kernels.triton.paged import launchers
+from tests.absent_card import H100, kernels_after_each
 from tests.support import case
 
-H100, SMALL = Gpu(90, 232448, 132), Gpu(86, 101376, 84)
+SMALL = Gpu(86, 101376, 84)
 COUNTS = [(1, 16), (3, 1), (16, 17), (2, 256), (1, 1000), (17, 1001)]
 
 
 def assert_one_call_compiles_all(op, batches, **fixed):
-    keys, counts = set(), []
-    with standing_in(H100), requesting(lambda request: keys.add(request.key)):
-        for requests in batches:
-            getattr(launchers, op)(**case(op, device="cpu", requests=requests, spare_rows=0, **fixed))
-            counts.append(len(keys))
+    calls = (case(op, device="cpu", requests=requests, spare_rows=0, **fixed) for requests in batches)
+    counts = kernels_after_each(getattr(launchers, op), calls)
     assert counts[0] > 0
     assert set(counts) == {counts[0]}, (op, fixed, counts)
 

@@ -7,9 +7,9 @@ import torch
 
 from kernelcat import KernelBackend
 from kernelcat.ops.paged.quantised import encode
-from tests.attention.calls import assert_levels, ints, nan, offsets, rows
+from tests.attention.calls import assert_levels, nan, offsets, rows
 from tests.paged.calls import call_for, each_spec_of_both, paged_call
-from tests.support import DEVICE, each_spec
+from tests.support import DEVICE, capture, each_spec, ints
 
 DIM, HEADS = 128, 4
 E4M3 = torch.float8_e4m3fn
@@ -166,10 +166,8 @@ def test_metadata_that_changes_in_place_is_read_afresh(kernel):
 def test_a_captured_decode_follows_new_lengths_and_owners(kernel):
     if not kernel.spec.graph_safe:
         pytest.skip("declines under capture, which the generated suite checks")
-    call, graph = call_of(kernel, [1] * 300 + [3] * 300 + [7], [(600, 1), (1, 1)]), torch.cuda.CUDAGraph()
-    kernel(**call)
-    with torch.cuda.graph(graph):
-        out = kernel(**call)
+    call = call_of(kernel, [1] * 300 + [3] * 300 + [7], [(600, 1), (1, 1)])
+    graph, out = capture(kernel, **call)
     for lengths, new, want in (([600, 1], [1, 1], [2, 7]), ([400, 0], [1, 1], [1.5, 0]), ([5, 1], [0, 1], [7, 0])):
         call["seq_lens"].copy_(ints(lengths))
         call["cu_seqlens_q"].copy_(offsets(new))

@@ -9,9 +9,9 @@ import torch
 from kernelcat import get_kernel
 from kernelcat.ops.cases import cases_of
 from kernelcat.ops.paged.formula import t5_buckets
-from tests.attention.calls import ints, offsets
+from tests.attention.calls import offsets
 from tests.paged.calls import paged_call
-from tests.support import DEVICE, case
+from tests.support import DEVICE, case, ints
 
 PAGED, PLAIN = (get_kernel(f"attention.{op}", "reference") for op in ("paged_attention", "attention"))
 HEADS, DIM = 4, 8

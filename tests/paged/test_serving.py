@@ -5,15 +5,15 @@ import dataclasses
 import pytest
 import torch
 
-from kernelcat import get_kernel, list_kernels
+from kernelcat import get_kernel
 from kernelcat.inventory.verification import differences, expected_results, results_of, verify
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.attention import sweep
 from kernelcat.ops.cases import cases_of
 from kernelcat.ops.catalog import CATALOG
-from tests.attention.calls import BF16, ints, offsets
+from tests.attention.calls import BF16, offsets
 from tests.paged.calls import paged_call
-from tests.support import DEVICE, case, python
+from tests.support import DEVICE, capture, case, ints, python, spec_of
 
 OPS = {name: CATALOG.op(f"attention.{name}") for name in ("paged_attention", "attention")}
 PAIRS = [(name, n) for name, op in OPS.items() for n in cases_of(op).tests if n.startswith("pairs_")]
@@ -33,7 +33,7 @@ def assert_matches_reference(call, returned):
 def faults(name, case_name, schedule="portable", **changes):
     """`verify` for a case with other parameters."""
     cases = cases_of(OPS[name])
-    spec = next(spec for spec in list_kernels(OPS[name].name, "triton") if spec.name == schedule)
+    spec = spec_of(name, schedule)
     return verify(spec, dataclasses.replace(cases, tests={"it": cases.tests[case_name] | changes}), "it", DEVICE)
 
 
@@ -150,10 +150,8 @@ def test_each_format_at_each_width(form, widths, step):
 def test_a_graph_follows_its_requests_under_many_options(schedule, most):
     options = {"window_left": 700, "sink_tokens": 4, "block_sparse": (16, 8, 4, 1), "return_lse": True}
     call = case("paged_attention", requests=[(4000, most)] * 3, whole=True, spare_rows=0, uses=("alibi",), **options)
-    kernel, graph = paged(schedule), torch.cuda.CUDAGraph()
-    kernel(**call)
-    with torch.cuda.graph(graph):
-        returned = kernel(**call)
+    kernel = paged(schedule)
+    graph, returned = capture(kernel, **call)
     for lengths, new in (([4000, 0, 5], [most, 1, 0]), ([0, 0, 0], [0, 0, 0]), ([70, 900, 3000], [1, 1, most])):
         call["seq_lens"].copy_(ints(lengths))
         call["cu_seqlens_q"].copy_(offsets(new))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from tests.metadata.tensors import _, blank, ints
-from tests.support import each_spec
+from tests.metadata.tensors import _, blank
+from tests.support import each_spec, ints
 
 
 def dcp_call(out):

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.peers import sglang_loader
 from kernelcat import get_kernel
-from tests.attention.calls import assert_levels, decode_call, ints
-from tests.support import case
+from tests.attention.calls import assert_levels, decode_call
+from tests.support import case, ints
 
 DECODE, TABLE = "attention.decode_attention_fwd", "attention.precompute_freqs_cis"
 # Importing their modules takes a GPU driver, or AMD's aiter.

@@ -3,11 +3,7 @@
 import pytest
 import torch
 
-from tests.support import DEVICE, case, each_spec
-
-
-def tensor(values, **options):
-    return torch.tensor(values, device=DEVICE, **options)
+from tests.support import DEVICE, case, each_spec, tensor
 
 
 @each_spec("rms_normalize_triton")

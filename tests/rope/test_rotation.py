@@ -4,16 +4,12 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from tests.support import DEVICE, case, each_spec
+from tests.support import DEVICE, case, each_spec, tensor
 
 HEAD = [1.0, 2, 3, 4, 5, 6]
 # HEAD with its first four features turned by 90 degrees, by `is_neox`.
 TURNED = {True: [-3, -4, 1, 2, 5, 6], False: [-2, 1, -4, 3, 5, 6]}
 each_style = pytest.mark.parametrize("neox", [True, False], ids=["neox", "adjacent"])
-
-
-def tensor(values, **options):
-    return torch.tensor(values, device=DEVICE, **options)
 
 
 def quarter_turn():

@@ -1,20 +1,15 @@
 """New batch sizes, lengths and table widths compile nothing.
 
-The count is taken in a process of its own, since the tests run interpreted. Triton's hook stops each compilation at
-its cache key.
+The count is taken in a process of its own, since the tests run interpreted.
 """
 
 import json
-from unittest import mock
 
 import pytest
-import triton
 
 from kernelcat import list_kernels
-from kernelcat.kernels.triton import launch
-from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.offline import compiling_for
 from kernelcat.ops.catalog import CATALOG
+from tests.absent_card import kernels_after_each
 from tests.support import case, python
 
 # Triton specialises integers that are 1 or a multiple of 16. A case's table is 5 wider than its longest request.
@@ -34,15 +29,8 @@ CALLS = {
 
 
 def compiled_after_each_call(op):
-    keys, counts = set(), []
-    triton.knobs.runtime.jit_cache_hook = lambda *, fn, key, **_: keys.add((fn.name, key)) or True
     launcher = CATALOG.launcher(next(s for s in list_kernels(f"attention.{op}", "triton") if s.name != "hopper"))
-    # A kernel that was stopped never counts as launched, which is when the core compiles its other schedule.
-    with compiling_for(Gpu(90, 232448, 132)), mock.patch.object(launch, "_is_new", return_value=True):
-        for size in SIZES:
-            launcher(**case(op, device="cpu", **CALLS[op](*size)))
-            counts.append(len(keys))
-    return counts
+    return kernels_after_each(launcher, (case(op, device="cpu", **CALLS[op](*size)) for size in SIZES))
 
 
 def test_only_the_first_call_compiles():

@@ -7,13 +7,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from tests.support import DEVICE, case, each_spec, pinned
+from tests.support import DEVICE, case, each_spec, ints, pinned
 
 BF16 = {"dtype": torch.bfloat16, "device": DEVICE}
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def mla(kernel, kv, indices, q=None):

@@ -6,13 +6,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from tests.support import DEVICE, case, each_spec
+from tests.support import DEVICE, capture, case, each_spec, ints
 
 DECODE, PREFILL = "flash_decode_with_topk_idx", "flash_prefill_with_topk_index"
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def context(scores, tokens, **options):
@@ -142,10 +138,7 @@ def test_offsets_that_are_refilled_in_place_give_a_new_layout(backend):
 @pytest.mark.gpu
 def test_a_captured_decode_follows_new_lengths():
     decode, call = get_kernel(f"attention.{DECODE}", "triton"), case(DECODE)
-    decode(**call)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        selection = decode(**call)[1]
+    graph, returned = capture(decode, **call)
     call["seq_lens"] //= 2
     graph.replay()
-    assert torch.equal(selection, get_kernel(f"attention.{DECODE}", "reference")(**call)[1])
+    assert torch.equal(returned[1], get_kernel(f"attention.{DECODE}", "reference")(**call)[1])
