@@ -68,6 +68,7 @@ class PrefillPlan(HopperPlan):
             Tiled(kernel, tile, self.constants | hooks | self.source_constants(tile), device)
             for kernel, tile in ((prefill, self.tile), (prefill_by_keys, wide))
         )
+        self._reset_is_compiled = False
         if not self.constants["one_token"]:
             self._splits = [split for split in self._splits if split.choice[0].rows <= 16] + [by_keys]
 
@@ -96,6 +97,9 @@ class PrefillPlan(HopperPlan):
         counter = empty(1, torch.int32, self.device)
         if queued:
             launch(reset, (1,), self.device, counter, num_warps=1, launch_pdl=True)
+        elif not self._reset_is_compiled:
+            compile_ahead(reset, self.device, counter, num_warps=1, launch_pdl=True)
+        self._reset_is_compiled = True
         if self.device.type == "cuda":
             ensure_context()
         return counter, int(queued), *self.maps(p)
@@ -110,7 +114,6 @@ class PrefillPlan(HopperPlan):
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
         own = self._own_arguments(problem, False)
-        compile_ahead(reset, self.device, own[0], num_warps=1, launch_pdl=True)
         # The maps are made for this tile, so it must not shrink.
         compile_ahead(prefill, self.device, problem, *out, 0, 0, *own, **self._prefill.choice[1])
 
