@@ -1,4 +1,7 @@
-"""Worker processes that are replaced when a task crashes them, hangs, or spoils their CUDA context."""
+"""Worker processes that are replaced when a task crashes them, hangs, or spoils their CUDA context.
+
+The process that drives them imports neither PyTorch nor kernelcat, so this shares no code with `inventory.forks`.
+"""
 
 from __future__ import annotations
 
