@@ -39,6 +39,8 @@ def test_keywords(keyword):
         ({"attention_mask": torch.ones(1, 1, 6, 6).long()}, TypeError, "boolean or an additive"),
         ({"attention_mask": torch.ones(1, 1, 6, 7).bool()}, ValueError, r"\[1, 1, 6, 7\] does not fit"),
         ({"position_bias": torch.ones(1, 2, 7, 6)}, ValueError, "does not fit"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 6])}, ValueError, "both or neither"),
+        ({"cu_seq_lens_k": torch.tensor([0, 2, 6])}, ValueError, "both or neither"),
         ({"is_causal": False, "sliding_window": 3}, NotImplementedError, "sliding_window=3"),
         (
             dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 6])) | {"position_bias": torch.ones(6)},
@@ -66,3 +68,12 @@ def test_inputs_for_other_parts_pass():
 def test_generate_cannot_return_attention_weights(family):
     with pytest.raises(NotImplementedError, match="output_attentions"):
         generated(tiny(family), PADDINGS["left"], output_attentions=True)
+
+
+def test_a_config_cannot_ask_for_attention_weights():
+    model = copy.deepcopy(tiny("llama", "eager"))
+    model.config.output_attentions = True
+    model.set_attn_implementation("kernelcat")
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        model(TOKENS)
+    assert_close(model(TOKENS, output_attentions=False).logits, tiny("llama")(TOKENS).logits)

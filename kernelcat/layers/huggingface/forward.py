@@ -35,7 +35,7 @@ def attention_forward(
 
     `s_aux` has a sink for each head, and `sinks [batch, heads, tokens, 1]` one for each query.
     """
-    refuse_keywords(keywords)
+    refuse_keywords(keywords, getattr(module, "config", None))
     if dropout or torch.is_grad_enabled():
         refuse_training(dropout, query, key, value, attention_mask, s_aux, sinks, keywords.get("position_bias"))
     q, k, v = _by_token(query, value.dtype), _by_token(key, value.dtype), _by_token(value, value.dtype)

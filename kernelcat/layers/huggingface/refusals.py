@@ -35,9 +35,11 @@ def refuse_training(dropout: float, *inputs: Any) -> None:
         refuse("computes no gradients", "run the model under torch.no_grad() or torch.inference_mode()")
 
 
-def refuse_keywords(keywords: dict[str, Any]) -> None:
+def refuse_keywords(keywords: dict[str, Any], config: Any) -> None:
     for name, value in keywords.items():
         if name not in _KNOWN and value is not None and not name.startswith(_INPUTS_OF_OTHERS):
             refuse(f"does not know the keyword {name!r}, which may change the result", "leave it out")
-    if keywords.get("output_attentions"):
-        refuse("never forms the attention weights", "leave out output_attentions=True")
+    if keywords.get("output_attentions", getattr(config, "output_attentions", False)):
+        refuse("never forms the attention weights", "leave output_attentions=True out of the call and the config")
+    if (keywords.get("cu_seq_lens_q") is None) != (keywords.get("cu_seq_lens_k") is None):
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k: expected both or neither")
