@@ -43,6 +43,9 @@ def for_heads(options: Mapping[str, Any], heads: range, total: int) -> dict[str,
         if name not in _OFFERED:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(_OFFERED)}")
         if name in _BY_HEAD and isinstance(value, Tensor):
+            if name == "custom_mask" and value.dim() != 4:
+                expected = "shape [requests or 1, heads or 1, queries, keys]"
+                raise ValueError(f"custom_mask: expected {expected}, got {list(value.shape)}")
             axis = 1 if value.dim() == 4 else 0
             if value.dim() and value.shape[axis] == total:
                 own[name] = value.narrow(axis, heads.start, len(heads))

@@ -143,6 +143,8 @@ class PagedBatch:
         page, device = self._page_size, self._device
         bounded("steps", steps, 1)
         bounded("branches", branches, 1, self._max_requests)
+        if branches > 1 and self._cyclic["cache_capacity"]:
+            raise ValueError(f"branches: expected 1 with a cyclic cache, got {branches}")
         row, prefix = (x[:, None, None] for x in self._requests(rows, prefix_lens, steps, steps, branches))
         branch, place = torch.arange(branches, device=device)[:, None], torch.arange(page - 1, device=device)
         live = (row >= 0) & (place < prefix % page)

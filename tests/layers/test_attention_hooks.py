@@ -51,6 +51,7 @@ def test_a_hook_replaces_the_step_and_still_gets_the_gate():
         ({"hook": listed}, {"kv_layout": "HND"}, "an NHD cache"),
         ({"hook": lambda call: call.run_on(call.step.positions)}, {}, "keys: expected integers"),
         ({"hook": lambda call: None}, {}, "hook: expected it to return a tensor"),
+        ({"hook": lambda call: call.run().transpose(1, 2)}, {}, "hook: expected it to return an output of"),
     ],
 )
 def test_what_a_hook_cannot_have_is_refused(arguments, cache, message):

@@ -157,6 +157,10 @@ def test_layers_of_real_sizes_match_the_references(model):
         ({"num_heads": 5}, "head_dim: expected a size"),
         ({"head_dim": 0}, "head_dim: expected a positive integer"),
         ({"q_scaling": 0}, "q_scaling"),
+        ({"qk_norm": True}, "qk_norm: expected a QKNorm"),
+        ({"rope": torch.ones(8, DIM)}, "rope: expected a Rope"),
+        ({"parallel": "tp"}, "parallel: expected a Scheme"),
+        ({"custom_mask": torch.ones(HEADS, HEADS).bool()}, "custom_mask: expected shape"),
         ({"sliding_window": 4}, "unknown option 'sliding_window'"),
         ({"alibi_slopes": torch.ones(HEADS + 1)}, "alibi_slopes: expected all 8 heads"),
     ],
@@ -175,6 +179,7 @@ INTS = torch.zeros(3, dtype=torch.int32, device=DEVICE)
         ({"hidden": randn(1, 3, HIDDEN)}, "hidden: expected shape"),
         ({"hidden": randn(2, HIDDEN)}, "the step's 3 tokens"),
         ({"cache": None}, "step and cache"),
+        ({"cache": tuple(randn(2, 4, 4, 2, DIM))}, "cache: expected a KVCache"),
         ({"cache": KVCache(*randn(2, 4, 8, 2, DIM))}, "the step's pages of 4 tokens"),
         ({"cu_seqlens": INTS, "max_seqlen": 1}, "step and cache"),
         ({"positions": INTS}, "no RoPE"),
@@ -191,3 +196,22 @@ def test_a_call_that_makes_no_sense_writes_nothing(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         layer(**call | arguments)
     assert cache.k.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"window_left": 5}, "at least 9"), ({"window_left": 20, "chunk_size": 6}, "at least 9"), ({}, "is cyclic")],
+)
+def test_a_step_too_long_for_a_cyclic_cache_overwrites_nothing(options, message):
+    layer = standard(**options)[0]
+    batch, cache = paged(layer, cyclic={"cache_capacity": 8})
+    with pytest.raises(ValueError, match=message):
+        layer(randn(4, HIDDEN), batch.extend([0], [20], [4]), cache)
+    assert cache.k.isnan().all()
+    if options:
+        layer(randn(3, HIDDEN), batch.extend([0], [0], [3]), cache)
+
+
+def test_a_cache_in_an_unknown_layout_is_refused():
+    with pytest.raises(ValueError, match="kv_layout"):
+        standard()[0].new_cache(2, 4, kv_layout="hnd")

@@ -82,6 +82,10 @@ def test_a_step_may_be_empty(batch):
         ("parents", lambda b: b.verify([0], [1], 3, [-1, 0])),
         ("parents", lambda b: b.verify([0], [1], 3, [-1, 2, 0])),
         ("accepted", lambda b: b.verify([0], [1], 3).accept_moves(torch.zeros(2, 1, dtype=torch.int32))),
+        (
+            "branches",
+            lambda b: PagedBatch(torch.arange(16)[None], 4, 2, 2, cache_capacity=8).fork_moves([0], [5], 2, 2),
+        ),
         ("page_size", lambda b: PagedBatch(torch.zeros(1, 8, dtype=torch.int32), 0, 1, 1)),
         ("cache_capacity", lambda b: PagedBatch(torch.zeros(1, 8, dtype=torch.int32), 4, 1, 1, cache_capacity=9)),
     ],

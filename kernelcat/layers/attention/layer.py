@@ -11,9 +11,9 @@ from torch import Tensor
 
 from kernelcat import get_kernel
 from kernelcat.layers.attention.call import AttentionCall
-from kernelcat.layers.attention.parts import KVCache, Rope, storage
+from kernelcat.layers.attention.parts import KVCache, Rope, check_part, storage
 from kernelcat.layers.attention.projections import Projections
-from kernelcat.layers.attention.steps import cacheless_step, per_token, with_step_options
+from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.options import for_heads
 from kernelcat.layers.paged_step import PagedStep
@@ -55,6 +55,8 @@ class Layer(Projections):
         options: dict[str, Any],
     ) -> None:
         super().__init__(factory)
+        check_part("rope", rope, Rope)
+        check_part("parallel", parallel, Scheme)
         if not 0 < q_scaling < math.inf:
             raise ValueError(f"q_scaling: expected a positive number, got {q_scaling}")
         self.hidden_size, self.num_heads, self.rope, self.hook = hidden_size, num_heads, rope, hook
@@ -131,6 +133,8 @@ class Layer(Projections):
             raise ValueError(f"hidden: expected the step's {step.slots.shape[0]} tokens, got {tokens}")
         fixed = {**self._options, **{name: getattr(self, name) for name in self._tensor_options}}
         options = scheme._admit(with_step_options(fixed | for_heads(options, self._attended, self.num_heads), step))
+        if step.cache_capacity and self.hook is None:  # A hook may narrow the window.
+            check_capacity(options, step)
         rope = self._rope_arguments(step, positions, position_deltas)
         slots = None
         if adapters is not None:
@@ -149,6 +153,8 @@ class Layer(Projections):
             return scheme._reduce(partial, counts) if reduce else partial
 
     def _check_cache(self, step: PagedStep | None, cache: KVCache | None, packed: bool) -> None:
+        check_part("step", step, PagedStep)
+        check_part("cache", cache, KVCache)
         ranks = self.parallel._keys.size
         if step is None and cache is None:
             if ranks > 1:
@@ -189,6 +195,10 @@ class Layer(Projections):
         if not isinstance(result, tuple if with_lse else Tensor):
             expected = "the output and the LSE" if with_lse else "a tensor"
             raise TypeError(f"hook: expected it to return {expected}, as call.run() does")
+        out = result[0] if isinstance(result, tuple) else result
+        if out.dim() != 3 or out.shape[:2] != call.q.shape[:2]:
+            expected = f"[{call.q.shape[0]} tokens, {call.q.shape[1]} heads, dim]"
+            raise ValueError(f"hook: expected it to return an output of {expected}, got {list(out.shape)}")
         return result
 
     def _plan(self, checkpoint: Checkpoint) -> None:

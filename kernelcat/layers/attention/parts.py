@@ -13,6 +13,11 @@ NVFP4 = torch.uint8
 NVFP4_BLOCK = 16
 
 
+def check_part(name: str, part: object, kind: type) -> None:
+    if part is not None and not isinstance(part, kind):
+        raise TypeError(f"{name}: expected a {kind.__name__} or None, got {type(part).__name__}")
+
+
 class PreciseBuffers(nn.Module):
     """A module whose own buffers follow `to` onto a device, but not into a narrower dtype."""
 
@@ -83,6 +88,10 @@ class KVCache:
     v_scale: float | Tensor | None = None
     k_block_scales: Tensor | None = None
     v_block_scales: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.kv_layout not in ("NHD", "HND"):
+            raise ValueError(f"kv_layout: expected 'NHD' or 'HND', got {self.kv_layout!r}")
 
     def _format(self) -> dict[str, Any]:
         """The keywords that the paged ops need to read or write it."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kernelcat.layers.attention.call import AttentionCall
 from kernelcat.layers.attention.layer import Hook, Layer, check_sizes
-from kernelcat.layers.attention.parts import KVCache, QKNorm, Rope
+from kernelcat.layers.attention.parts import KVCache, QKNorm, Rope, check_part
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
@@ -58,6 +58,7 @@ class Attention(Layer):
         **options: Any,
     ) -> None:
         check_sizes(hidden_size=hidden_size, num_heads=num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim)
+        check_part("qk_norm", qk_norm, QKNorm)
         if num_heads % (kv_heads := num_kv_heads or num_heads):
             raise ValueError(f"num_kv_heads: expected a divisor of the {num_heads} query heads, got {num_kv_heads}")
         if head_dim is None and hidden_size % num_heads:

@@ -50,3 +50,13 @@ def with_step_options(options: dict[str, Any], step: PagedStep) -> dict[str, Any
             raise ValueError(f"sink_tokens: expected the {step.sink_tokens} that the step's cache keeps, got {kept}")
         options["cache_capacity"] = step.cache_capacity
     return options
+
+
+def check_capacity(options: dict[str, Any], step: PagedStep) -> None:
+    """The attention op checks this too, but by then the step's keys have overwritten some that are still in sight."""
+    reaches = [reach for reach in (options.get("window_left", -1), options.get("chunk_size", 0) - 1) if reach >= 0]
+    if not reaches:
+        raise ValueError("window_left or chunk_size: expected one of them, since the step's cache is cyclic")
+    if step.cache_capacity < (needed := step.sink_tokens + min(reaches) + step.max_seqlen_q):
+        parts = "the sink tokens, the keys in a query's reach and the step's max_seqlen_q new ones"
+        raise ValueError(f"cache_capacity: expected at least {needed}, for {parts}, got {step.cache_capacity}")
