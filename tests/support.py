@@ -55,11 +55,11 @@ def pinned(spec):
     return run
 
 
-def each_spec(op, argument="kernel"):
+def each_spec(op):
     """Parametrise a test over the specs of an op."""
     specs = list_kernels(f"attention.{op}")
     assert specs, f"no op is named {op}"
-    return pytest.mark.parametrize(argument, [pytest.param(pinned(spec), id=spec.label) for spec in specs])
+    return pytest.mark.parametrize("kernel", [pytest.param(pinned(spec), id=spec.label) for spec in specs])
 
 
 def capture(run, /, **call):

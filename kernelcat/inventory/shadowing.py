@@ -19,7 +19,7 @@ from kernelcat.inventory.verification import differences, lse_slack, poisoned_al
 from kernelcat.ops.cases import Cases, Cost, cases_of
 from kernelcat.ops.catalog import CATALOG, describe
 from kernelcat.ops.dtypes import oracle
-from kernelcat.ops.paged.pools import as_bits
+from kernelcat.ops.regions import as_bits
 from kernelcat.registry import settings
 from kernelcat.registry.errors import cause
 from kernelcat.registry.op import Arguments, Op

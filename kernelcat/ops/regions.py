@@ -1,4 +1,4 @@
-"""Indices for `Op.defined`, and the search for NaN and Inf within them."""
+"""Parts of tensors: indexing any dtype, indices for `Op.defined`, and the search for NaN and Inf within them."""
 
 from __future__ import annotations
 
@@ -32,9 +32,14 @@ def live_slots(slots: Tensor) -> Tensor:
     return slots[slots >= 0].long()
 
 
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view that can be indexed, which fp8 cannot be on every device."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def part(tensor: Tensor, index: Any) -> Tensor:
-    """`tensor[index]`, also for fp8, which PyTorch cannot index on every device."""
-    return tensor.view(torch.uint8)[index].view(tensor.dtype) if tensor.itemsize == 1 else tensor[index]
+    """`tensor[index]`, also for fp8."""
+    return as_bits(tensor)[index].view(tensor.dtype) if tensor.itemsize == 1 else tensor[index]
 
 
 def _odd_values(tensor: Any, allowed: float | None = None) -> list[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kernelcat.ops.dtypes import working_dtype
 from kernelcat.ops.merge.formula import merge_partials
+from kernelcat.ops.regions import part
 
 BLOCK = 1 << 24
 """The most scores, or gathered elements, that a reference holds at once, unless a single query needs more."""
@@ -93,5 +94,4 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, T
 
 def gather(cache: Tensor, slots: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     """The cache's rows at `slots`, widened and scaled."""
-    rows = cache.view(torch.uint8)[slots].view(cache.dtype) if cache.itemsize == 1 else cache[slots]
-    return rows.to(dtype) * scale
+    return part(cache, slots).to(dtype) * scale

@@ -30,11 +30,6 @@ def by_token(cache: Tensor, kv_layout: str) -> Tensor:
     return cache.transpose(-3, -2) if kv_layout == "HND" else cache
 
 
-def read_rows(cache: Tensor, pages: Tensor, rows: Tensor) -> Tensor:
-    """`cache[pages, rows]`, also for fp8, which PyTorch cannot index on every device."""
-    return cache.view(torch.uint8)[pages, rows].view(cache.dtype) if cache.itemsize == 1 else cache[pages, rows]
-
-
 def live_places(length: int, new: int, window_left: int, chunk_size: int, sink_tokens: int) -> Tensor:
     """On the host, the places of the keys, less those that the window or the chunk hides from every query."""
     if new == 0:

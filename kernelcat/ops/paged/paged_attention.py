@@ -13,10 +13,11 @@ from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
 from kernelcat.ops.dtypes import INDICES, working_dtype
 from kernelcat.ops.paged import contract, features
-from kernelcat.ops.paged.addressing import by_token, cyclic_slots, least_capacity, live_keys, read_rows
+from kernelcat.ops.paged.addressing import by_token, cyclic_slots, least_capacity, live_keys
 from kernelcat.ops.paged.formula import Request, attend_requests
 from kernelcat.ops.paged.quantised import decode
 from kernelcat.ops.paged.results import returned, value_dim
+from kernelcat.ops.regions import part
 from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Op
 
@@ -145,7 +146,7 @@ def _requests(a: Arguments) -> Iterator[Request]:
         slots = cyclic_slots(places, a.cache_capacity, a.sink_tokens)
         at = _pages(a, b, slots), slots % _page_size(a)
         k, v, k_blocks, v_blocks = (
-            None if cache is None else read_rows(by_token(cache, a.kv_layout), *at)
+            None if cache is None else part(by_token(cache, a.kv_layout), at)
             for cache in (a.k_cache, a.v_cache, a.k_block_scales, a.v_block_scales)
         )
         assert k is not None and v is not None

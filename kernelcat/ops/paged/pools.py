@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
 from kernelcat.ops.checks import Checker, fail
 from kernelcat.ops.dtypes import FLOATS
 from kernelcat.ops.paged.contract import check_block_scales, check_layout
@@ -12,11 +9,6 @@ from kernelcat.ops.paged.quantised import FORMATS, NVFP4
 from kernelcat.ops.paged.results import value_dim
 
 POOLS = ("k_cache", "v_cache", "k_block_scales", "v_block_scales")
-
-
-def as_bits(tensor: Tensor) -> Tensor:
-    """A view that can be indexed, which fp8 cannot be on every device."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def check_pools(c: Checker, leading: str = "") -> None:

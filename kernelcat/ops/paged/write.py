@@ -11,11 +11,11 @@ from torch import Tensor
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.dtypes import KERNEL_FLOATS, widen
 from kernelcat.ops.paged.addressing import by_token
-from kernelcat.ops.paged.pools import POOLS, as_bits
+from kernelcat.ops.paged.pools import POOLS
 from kernelcat.ops.paged.quantised import FORMATS, Scale, encode
 from kernelcat.ops.paged.results import value_dim
 from kernelcat.ops.paged.write_contract import FEATURES, check, check_values
-from kernelcat.ops.regions import live_slots
+from kernelcat.ops.regions import as_bits, live_slots
 from kernelcat.ops.rope import formula
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
