@@ -1,11 +1,14 @@
 """The guard against descriptors that the assembler leaves unset."""
 
 import pytest
+import torch
 
 from kernelcat import list_kernels
 from kernelcat.inventory.verification import verify
 from kernelcat.ops.cases import cases_of
 from kernelcat.ops.catalog import CATALOG
+from tests.hardening.calls import verified
+from tests.support import spec_of
 
 ADD = "UIADD3.X UR39, UR39, -0x7fffffe0, URZ, UP0, !UPT"
 
@@ -16,6 +19,10 @@ ADD = "UIADD3.X UR39, UR39, -0x7fffffe0, URZ, UP0, !UPT"
         (["UMOV UR39, URZ", ADD], False),
         (["UMOV UR4, URZ", "UIADD3.X UR7, UR4, 0x40000040, URZ, UP0, !UPT"], False),
         (["UIADD3.X UR7, UR4, UR9, URZ, UP0, !UPT"], False),
+        (["CS2R R28, SRZ", "IADD3.X R29, R29, -0x3ffffff0, RZ, P1, !PT"], False),
+        (["MOV R12, RZ", "IADD3.X R26, R12, 0x40000040, RZ, P0, !PT"], False),
+        (["MOV R12, RZ", "IADD3.X R28, R28, -0x3ffffff0, RZ, P1, !PT"], True),
+        (["MOV R12, RZ", "LEA R12, R1, R2, 0x3", "IADD3.X R26, R12, 0x40000040, RZ, P0, !PT"], True),
         ([ADD], True),
         (["UMOV UR39, URZ", "UIADD3 UR39, UR12, 0xf000, URZ", ADD], True),
         (["UIADD3.X UR7, UR4, 0x40000040, URZ, UP0, !UPT"], True),
@@ -39,3 +46,11 @@ def test_a_tile_that_provokes_the_fault_still_gives_the_right_answer(monkeypatch
     if isinstance(outcome, str):
         pytest.skip(outcome)
     assert outcome == []
+
+
+@pytest.mark.gpu
+def test_values_of_width_16_beside_wide_keys():
+    shape = {"kv_heads": 1, "heads": 3, "v_dim": 16, "head_dim": 192, "requests": [(15, 3), (1, 4)], "strided": True}
+    options = {"sinks": True, "lse": True, "k_scale": 1.3, "xai_temperature_len": 50, "logit_cap": 30.0}
+    spec = spec_of("extend_attention_fwd", "unsplit")
+    assert verified(spec, {**shape, **options, "kv_dtype": torch.float8_e4m3fn}) == []

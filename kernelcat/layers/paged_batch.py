@@ -159,7 +159,7 @@ class PagedBatch:
         """
         group = bounded("heads", heads, bounded("kv_heads", kv_heads, 1)) // kv_heads
         rows = group * bounded("max_seqlen_q", max_seqlen_q, 1, default=self._max_tokens)
-        width = max(1 << (bounded("v_dim", v_dim, 1) - 1).bit_length(), 16)
+        width = max(1 << (bounded("v_dim", v_dim, 1) - 1).bit_length(), 64)
         if self._device.type != "cuda":
             return 0
         # Each resident program leaves at most two partial results, in fp32 with their LSEs, and a record of 16 bytes.

@@ -40,7 +40,7 @@ def test_the_report(kernelcat, two_kernels):
         ("--kv-dtype e4m3", "takes kv in float32, not float8_e4m3fn cuda/scale selected"),
         ("--case bias", "does not honour bias cuda/scale selected"),
         ("--case large --feature bias", "x:fp32[1000,250] cache:fp32[2,250] out:fp32[1000,250] Features: bias"),
-        ("--shape tokens=1000000000000 --shape head_dim=128", "x:fp32[1000000000000,128]"),
+        ("--shape tokens=2000000000 --shape head_dim=128", "x:fp32[2000000000,128]"),
         ("--capture", "cannot be captured in a CUDA graph cuda/scale selected"),
         ("--backend cuda", "toy.scale cuda/scale selected"),
     ],

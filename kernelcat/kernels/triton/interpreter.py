@@ -115,7 +115,16 @@ def _repair_arguments() -> None:
     interpreter._implicit_cvt = convert
 
 
+def _repair_sums() -> None:
+    """A constant plus a tensor comes out as a constant that wraps the tensor, and lacks its methods."""
+    plain = tl.constexpr.__add__
+    tl.constexpr.__add__ = lambda self, other: (
+        other + self.value if isinstance(other, tl.tensor) else plain(self, other)
+    )
+
+
 def repair() -> None:
+    _repair_sums()
     _repair_arguments()
     _repair_arithmetic()
     _repair_loops()

@@ -20,7 +20,10 @@ from triton.runtime.cache import get_cache_manager
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z][\w.]*) ([^;]*);")
 # For swizzles of 128, 64 and 32 bytes.
 _HIGH_WORDS = ("0x40000040", "-0x7fffffe0", "-0x3ffffff0")
-_SOUND = "descriptors_checked_1"
+_REGISTER = re.compile(r"U?R(\d+|Z)")
+_CARRYING_ADDS = ("UIADD3.X", "IADD3.X", "IMAD.X")
+_MOVES = ("UMOV", "MOV", "R2UR", "CS2R", "IMAD.MOV.U32", "IMAD.U32")
+_SOUND = "descriptors_checked_2"
 
 
 def inspect(cubin: bytes, *options: str) -> str:
@@ -34,18 +37,20 @@ def unset_descriptors(listing: str) -> list[str]:
     """The instructions of a SASS listing that build a descriptor on a register which nothing has set for it.
 
     A descriptor is formed by adding a 64-bit constant, whose high word names the swizzle, to an address that was
-    widened with a zero. With the widening dropped, the high word is added to an unset or stale register.
+    widened with a zero. With the widening dropped, the high word is added to an unset or stale register,
+    which may be a uniform one or a thread's own.
     """
-    last_write: dict[str, str] = {}
-    faults = []
+    zeros, faults = {"RZ", "URZ"}, []
     for opcode, text in _INSTRUCTION.findall(listing):
-        target, *sources = [operand.strip() for operand in text.split(",")]
-        if opcode == "UIADD3.X" and sources[1] in _HIGH_WORDS and sources[0] == target:
-            if last_write.get(target) != "UMOV URZ":
-                faults.append(f"{opcode} {text}")
-        elif opcode == "UIADD3.X" and sources[1] in _HIGH_WORDS and sources[0] not in (*last_write, "URZ"):
+        target, *sources = [operand.strip().removesuffix(".reuse") for operand in text.split(",")]
+        registers = set(filter(_REGISTER.fullmatch, sources))
+        if opcode in _CARRYING_ADDS and not set(_HIGH_WORDS).isdisjoint(sources) and not registers <= zeros:
             faults.append(f"{opcode} {text}")
-        last_write[target] = " ".join([opcode, *sources])
+        if written := re.fullmatch(r"(U?R)(\d+)", target):
+            pair = opcode == "CS2R" or opcode.endswith(".64") or ".WIDE" in opcode
+            targets = {f"{written[1]}{int(written[2]) + i}" for i in range(1 + pair)}
+            is_zero = opcode in _MOVES and all(source in zeros or source == "SRZ" for source in sources)
+            zeros = zeros | targets if is_zero else zeros - targets
     return faults
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from kernelcat.kernels.triton.replay import empty
 
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
+_MERGED_AT_ONCE = 32
 _START_COST, _SHORTEST_PART = shares.START_COST.value, shares.SHORTEST_PART.value
 
 Arguments = tuple[Any, ...]
@@ -59,6 +61,9 @@ class Plan:
         key_tile = options.pop("key_tile", tiles.key_tile)
         main, tail = options.pop("split", None) or tiles.split_width(dims.head_dim)
         main_tile, tail_tile, self._v_tile = tiles.padded(main), tail and tiles.padded(tail), tiles.padded(dims.v_dim)
+        if self.gpu.sm == 90:
+            # Narrower values take another swizzle than the keys, which provokes the fault in `machine_code`.
+            self._v_tile = max(self._v_tile, min(main_tile, 64))
         shared_kv = dims.shared_kv and self._v_tile == main_tile and dims.v_dim <= main
         # New tokens' keys come in the queries' dtype, with values of their own.
         row_bytes = (main_tile + tail_tile + self._v_tile) * dims.q_bytes
@@ -155,6 +160,8 @@ class Plan:
         """Into how many runs to cut the keys, if the card holds `programs` for each KV head and tile of rows."""
         work = keys // tile.keys + batch * (self.constants["start_cost"] + 1)
         parts = max(min(programs, work // self.constants["shortest_part"] - self.constants["start_cost"]), 1)
+        # A part more saves less and less, and the merge takes a step for every `_MERGED_AT_ONCE` of a request's.
+        parts = min(parts, max(math.isqrt(_MERGED_AT_ONCE * work * batch), batch))
         # At a small loss of programs, a batch of equal lengths is cut at its requests' ends and needs less merging.
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
         return aligned if 16 * (parts - aligned) <= parts else parts

@@ -20,6 +20,7 @@ from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
 from kernelcat.kernels.triton.hopper.prefill_work import Orders, Request, Work, post, work_at, work_in
+from kernelcat.kernels.triton.hopper.registers import pinned
 
 _EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -57,8 +58,10 @@ def _feed(
         if tile == 0:
             pipes.await_room(q_ring.pipe, turn)
             post(note, work)
+            # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
+            first = work.start if C.keys < 64 else pinned(work.start)
             for part in gl.static_range(C.rows // 64):
-                start, lane = work.start + 64 * part, gl.arange(0, 64, COPY_ROWS)
+                start, lane = first + 64 * part, gl.arange(0, 64, COPY_ROWS)
                 rows = rows_at(r.first_row, r.tokens, work.kv_head, start, lane, C)
                 pipes.gather(q_ring, part, C.query_starts(p, rows), rows.live, C.tail)
             _announce(q_ring)

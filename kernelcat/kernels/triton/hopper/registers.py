@@ -53,7 +53,7 @@ def operand(pairs: tl.tensor, DTYPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.te
 
 
 @jit
-def _pinned(value: tl.tensor) -> tl.tensor:
+def pinned(value: tl.tensor) -> tl.tensor:
     """`value`, but not before this point: the compiler would otherwise run a branch that uses it on every pass."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
 
@@ -64,7 +64,7 @@ def between(first: tl.tensor, oldest: tl.tensor, newest: tl.tensor, s: tl.tensor
     # Bits 1 and 2 of a column are the thread's. With them moved to the bounds, the columns are constants and take no
     # registers.
     column = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))
-    fixed, shift = (column & ~6)[None, :], _pinned(first) + (column & 6)[None, :]
+    fixed, shift = (column & ~6)[None, :], pinned(first) + (column & 6)[None, :]
     seen = fixed <= newest[:, None] - shift
     if oldest is not None:
         seen &= fixed >= oldest[:, None] - shift

@@ -109,6 +109,7 @@ CASES = Cases(
         "skip_prefix": {"skip_prefix": True, "lse": True},
         "skip_extend": {"skip_extend": True, "lse": True},
         **parts.SCORE_TESTS,
+        "narrow_values": {"head_dim": 192, "v_dim": 16, "kv_dtype": torch.float8_e4m3fn, "strided": True},
         "mla": {**MLA, "heads": 4, "requests": ((70, 9), (0, 3))},
         "everything": {
             "requests": _DRAFTS,
