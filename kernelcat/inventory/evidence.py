@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 
 from kernelcat.inventory.sources import digest
 from kernelcat.registry.errors import cause
+from kernelcat.registry.files import replacing
 from kernelcat.registry.spec import KernelSpec
 
 VERSION = 1
@@ -110,7 +111,6 @@ def save(command: Command, card: str, records: Mapping[str, Record]) -> Path:
             for name, record in sorted(merged.items())
         )
         body = ",\n".join(line[1:-1] for line in lines)
-        draft = path.with_suffix(".part")
-        draft.write_text(f'{{"version":{VERSION},"specs":{{\n{body}\n}}}}\n', encoding="utf-8")
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(f'{{"version":{VERSION},"specs":{{\n{body}\n}}}}\n'.encode())
     return path

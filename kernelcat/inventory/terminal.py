@@ -26,7 +26,7 @@ DTYPE_NAMES = {
     "float8_e5m2": "e5m2",
 }
 
-_GAP = "  "
+_GAPS = ("  ", " ")  # between columns; the narrow one only if the longest words need the room
 _COLOURS = {
     "yes": "green",
     "ok": "green",
@@ -97,17 +97,20 @@ def print_table(header: Row, groups: Mapping[str, Sequence[Row]], right: Collect
     """
     console = _console()
     rows = [header, *itertools.chain.from_iterable(groups.values())]
-    widths = _column_widths(rows, len(header), console.width - len(_GAP) * len(header))
+    for gap in _GAPS:
+        room = console.width - len(gap) * len(header)
+        if sum(widths := _column_widths(rows, len(header), room)) <= room:
+            break
 
     def print_row(row: Row, style: str = "") -> None:
         spans = widths[: len(row) - 1]
         full = len(row) == len(header)
-        spans.append(widths[-1] if full else max(console.width - sum(spans) - len(_GAP) * len(row), 20))
+        spans.append(widths[-1] if full else max(console.width - sum(spans) - len(gap) * len(row), 20))
         for cells in itertools.zip_longest(*map(_wrapped, row, spans), fillvalue=""):
             line = Text(style=style)
             for title, cell, span in zip(header, cells, spans, strict=False):
                 line.append(
-                    _GAP + (cell.rjust(span) if full and title in right else cell.ljust(span)), _COLOURS.get(cell)
+                    gap + (cell.rjust(span) if full and title in right else cell.ljust(span)), _COLOURS.get(cell)
                 )
             line.rstrip()
             console.print(line)

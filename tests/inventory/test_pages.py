@@ -12,6 +12,12 @@ from tests.support import ROOT, python
 MERGE = "attention.merge_state_triton"
 
 
+def test_the_manuals_printed_pages_are_current(kernelcat, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    run = kernelcat("docs --check")
+    assert run.status == 0, run.out
+
+
 def test_the_check_fails_until_the_pages_are_written(kernelcat, tmp_path):
     assert kernelcat(f"docs {tmp_path} --check").status == 1
     assert list(tmp_path.glob("*.md")) == []
