@@ -23,6 +23,7 @@ DTYPE_NAMES = {
     "float32": "fp32",
     "float64": "fp64",
     "float8_e4m3fn": "e4m3",
+    "float8_e4m3fnuz": "e4m3fnuz",
     "float8_e5m2": "e5m2",
 }
 
