@@ -29,7 +29,7 @@ register_hopper(
     HALVES,
     name="hopper_mla",
     description="Warp-specialised Gluon for MLA decode and drafts: 64 heads share one read of the latent",
-    features=_SCORES | {"cache_indirection"},
+    features={"sinks", "logit_cap", "kv_scales", "lse"},
     can_use=(
         Rule("head dims 576/512", lambda a: (a.q.shape[2], a.v_cache.shape[3]) == (576, 512)),
         Rule("values with the strides of the keys", lambda a: a.k_cache.stride() == a.v_cache.stride()),
