@@ -4,6 +4,7 @@ SCRIPT = """
 import gc
 from triton.runtime.jit import JITFunction
 import kernelcat.kernels.triton.attention.extend
+import kernelcat.kernels.triton.paged.launchers
 
 def keys(functions):
     for function in functions:
@@ -12,9 +13,14 @@ def keys(functions):
 
 ours = [f for f in gc.get_objects() if type(f) is JITFunction and f.__module__.startswith("kernelcat.")]
 assert ours and keys(ours) == keys(ours[::-1])
+
+# With the addresses of all modules in the opposite order, as they may be in another process.
+from triton.runtime import jit
+before, jit.id = keys(ours), lambda value: -id(value)
+assert keys(ours) == before
 """
 
 
-def test_a_kernels_disk_cache_key_does_not_depend_on_which_kernels_ran_before():
+def test_a_kernels_disk_cache_key_does_not_depend_on_which_kernels_ran_before_or_on_addresses():
     done = python("-c", SCRIPT)
     assert done.returncode == 0, done.stderr

@@ -2,7 +2,7 @@
 
 import triton
 
-from kernelcat.kernels.triton.cache_keys import make_independent_of_order
+from kernelcat.kernels.triton.cache_keys import make_independent_of_addresses, make_independent_of_order
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -12,3 +12,4 @@ if INTERPRETED:
     repair()
 else:
     make_independent_of_order()
+    make_independent_of_addresses()

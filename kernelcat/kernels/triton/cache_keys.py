@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 from triton.runtime.jit import DependenciesFinder
@@ -23,3 +24,22 @@ def make_independent_of_order() -> None:
         add_callee(finder, callee)
 
     DependenciesFinder._update_hash = hash_then_add
+
+
+def make_independent_of_addresses() -> None:
+    """Triton lists the constants in a key by name, and those of one name by the address of their module's globals.
+
+    A kernel that reaches two of one name would so get another key in some processes. This puts a number that follows
+    from the module's name in place of the address, for our modules alone.
+    """
+    record = getattr(DependenciesFinder, "record_reference", None)
+    if record is None:
+        return
+
+    def record_by_module(finder: Any, value: Any, var_dict: Any = None, name: Any = None) -> None:
+        record(finder, value, var_dict, name)
+        module = (var_dict or {}).get("__name__", "")
+        if module.startswith("kernelcat.") and (entry := finder.used_global_vals.pop((name, id(var_dict)), None)):
+            finder.used_global_vals[name, zlib.crc32(module.encode())] = entry
+
+    DependenciesFinder.record_reference = record_by_module
