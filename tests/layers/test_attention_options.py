@@ -199,6 +199,40 @@ def test_a_call_that_makes_no_sense_writes_nothing(arguments, message):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"cu_seqlens": [0, 1, 3]}, "cu_seqlens: expected a Tensor or None, got list"),
+        ({"cu_seqlens": INTS.float()}, "cu_seqlens: expected int32 or int64"),
+        ({"cu_seqlens": INTS[None]}, r"cu_seqlens: expected .* got torch.int32 \[1, 3\]"),
+        ({"cu_seqlens": INTS[:0]}, r"cu_seqlens: expected .* got torch.int32 \[0\]"),
+        ({"cu_seqlens": INTS.to("meta")}, "cu_seqlens: expected .* on meta"),
+        ({"positions": [0, 1, 2]}, "positions: expected a Tensor or None, got list"),
+    ],
+)
+def test_a_packing_that_makes_no_sense_is_refused(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        standard()[0](randn(3, HIDDEN), **{"cu_seqlens": INTS, "max_seqlen": 2} | arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint8])
+def test_quantised_output_for_the_plain_projection_is_refused_before_anything_is_written(dtype):
+    layer = standard()[0]
+    batch, cache = paged(layer)
+    layer.quantize_output(dtype)
+    with pytest.raises(TypeError, match=f"o_proj: expected a module that takes {dtype}"):
+        layer(randn(1, HIDDEN), batch.decode([0], [0]), cache)
+    assert cache.k.isnan().all()
+
+
+def test_a_hook_on_the_plain_projection_may_take_quantised_output():
+    layer, x = standard()[0], randn(3, HIDDEN)
+    want = layer(x)
+    layer.quantize_output(torch.float8_e4m3fn)
+    layer.o_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].to(x.dtype))
+    assert (layer(x) - want).norm() < 2**-4 * want.norm()
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [({"window_left": 5}, "at least 9"), ({"window_left": 20, "chunk_size": 6}, "at least 9"), ({}, "is cyclic")],
 )

@@ -125,6 +125,8 @@ class Layer(Projections):
         scheme = self.parallel
         if hidden.dim() != 2 or hidden.shape[1] != self.hidden_size:
             raise ValueError(f"hidden: expected shape [tokens, {self.hidden_size}], got {list(hidden.shape)}")
+        check_part("positions", positions, Tensor)
+        self._check_o_proj()
         self._check_cache(step, cache, cu_seqlens is not None or max_seqlen is not None)
         counts = scheme._counts(None if step is None else step.slots.shape[0], token_counts)
         tokens = hidden.shape[0] if counts is None else sum(counts)

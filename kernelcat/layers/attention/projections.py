@@ -113,6 +113,15 @@ class Projections(PreciseBuffers):
     def _project(self, name: str, x: Tensor, adapters: Tensor | None) -> Tensor:
         return self._adapted(name, x, getattr(self, name)(x), adapters)
 
+    def _check_o_proj(self) -> None:
+        """It may be replaced after `quantize_output`, so only a call can tell that it has not been."""
+        proj = self.o_proj
+        if self._out_dtype is None or type(proj) is not nn.Linear or proj._forward_pre_hooks or "forward" in vars(proj):
+            return
+        if type(proj.weight) is nn.Parameter and proj.weight.element_size() > 1:
+            expected = f"a module that takes {self._out_dtype}, as quantize_output asks"
+            raise TypeError(f"o_proj: expected {expected}, got an nn.Linear in {proj.weight.dtype}; replace it")
+
     def _quantizing_options(self, shape: Sequence[int]) -> dict[str, Any]:
         """The keywords that make the attention op store its output of `shape` as `o_proj` wants it."""
         if self._out_dtype is None:

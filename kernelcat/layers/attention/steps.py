@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.layers.attention.parts import check_part
 from kernelcat.layers.paged_step import PagedStep
 
 
@@ -15,9 +16,14 @@ def cacheless_step(tokens: int, cu_seqlens: Tensor | None, max_seqlen: int | Non
     """Requests that have only their new tokens: one, or those that `cu_seqlens` packs."""
     if (cu_seqlens is None) != (max_seqlen is None):
         raise ValueError("cu_seqlens and max_seqlen: expected both or neither")
+    check_part("cu_seqlens", cu_seqlens, Tensor)
     token = torch.arange(tokens, dtype=torch.int32, device=device)
     if cu_seqlens is None or max_seqlen is None:
         cu_seqlens, max_seqlen = torch.arange(2, dtype=torch.int32, device=device) * tokens, tokens
+    integral = cu_seqlens.dtype in (torch.int32, torch.int64)
+    if not integral or cu_seqlens.dim() != 1 or not cu_seqlens.shape[0] or cu_seqlens.device != device:
+        got = f"{cu_seqlens.dtype} {list(cu_seqlens.shape)} on {cu_seqlens.device}"
+        raise ValueError(f"cu_seqlens: expected int32 or int64 [requests + 1] on {device}, got {got}")
     live = token < cu_seqlens[-1]
     requests = (torch.searchsorted(cu_seqlens, token, right=True) - 1) * live
     return PagedStep(
