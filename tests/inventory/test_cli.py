@@ -1,12 +1,16 @@
 """The command as a whole, and `list`."""
 
 import json
+import re
 
 import pytest
+import typer
 
 from kernelcat import CapabilityRequirement, FormatSignature, Op, list_kernels, register_op
+from kernelcat.inventory.cli import app
 from kernelcat.inventory.terminal import progress
 from tests.inventory import toy
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize(
@@ -61,6 +65,19 @@ def test_help_names_every_command(kernelcat, line):
     run = kernelcat(line)
     assert run.status == 0
     assert {"list", "explain", "verify", "compile", "bench", "warm-up", "doctor", "docs"} <= set(run.out.split())
+
+
+def test_the_manual_gives_each_command_the_options_that_it_has():
+    commands = typer.main.get_command(app).commands
+    flags = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
+    opening, *sections = (ROOT / "docs/cli.md").read_text(encoding="utf-8").split("\n## ")
+    shared = dict(re.findall(r"^\| `(--\w+)` \| (.*?) \|", opening, flags=re.MULTILINE))
+    assert shared.keys() == {"--backend", "--sm"}
+    for flag, names in shared.items():
+        assert set(re.findall(r"\w+", names)) == {name for name in flags if flag in flags[name]}
+    described = {text.split()[0]: set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) for text in sections}
+    assert described.keys() == flags.keys()
+    assert {name: extra for name in flags if (extra := described[name] - flags[name])} == {}
 
 
 def test_the_whole_catalog_fits_80_columns_with_no_name_cut(kernelcat):
