@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelcat import get_kernel
 from kernelcat.layers.dynamic import mark_rows
 from kernelcat.layers.paged_step import PagedStep
-from kernelcat.layers.step_inputs import Ints, bounded, integers, on_device
+from kernelcat.layers.step_inputs import Ints, bounded, integers, on_device, warn_of_overlaps
 
 _MOST_TREE_WORDS = 32
 _PROGRAMS_PER_SM, _REGISTERS_PER_SM = 16, 65536
@@ -22,7 +22,8 @@ class PagedBatch:
 
     The engine owns that table and fills it, in whole pages, before each step. In every method, `rows` are the requests'
     pool rows, and `prefix_lens` count the tokens that were cached before the step. They are lists, or tensors on any
-    device. A negative row is padding. `pad_requests` adds such requests up to that many.
+    device. A negative row is padding. `pad_requests` adds such requests up to that many. Requests that would store
+    their tokens in the same entries of a row get a `RuntimeWarning`.
 
     A step's tensors are views of this object's buffers, so the next step overwrites them, and a CUDA graph captured on
     one step serves every later one of the same kind and padded size.
@@ -150,7 +151,9 @@ class PagedBatch:
         live = (row >= 0) & (place < prefix % page)
         first = prefix - prefix % page + branch * _spread(prefix, steps, page)
         slots = (self._req_to_token[row * live, first * live] + place).where(live, -1)
-        return slots[:, :1].expand_as(slots)[:, 1:].flatten(), slots[:, 1:].flatten()
+        # Copies, since a view's stride and alignment would follow the batch, and Triton compiles for each.
+        sources = slots[:, :1].repeat(1, branches - 1, 1)
+        return sources.view(-1), slots[:, 1:].clone(memory_format=torch.contiguous_format).view(-1)
 
     def scratch_bytes(self, heads: int, kv_heads: int, v_dim: int, max_seqlen_q: int | None = None) -> int:
         """The most scratch that the Triton kernels of `paged_attention` take in any step, beside their results.
@@ -181,6 +184,7 @@ class PagedBatch:
             bounded("prefix_lens", int((prefix * (rows >= 0)).min()), 0)
             if not self._cyclic["cache_capacity"]:
                 bounded("entries of req_to_token", int((needed * (rows >= 0)).max()), 0, self._req_to_token.shape[1])
+            warn_of_overlaps(rows, prefix, needed, cyclic=self._cyclic["cache_capacity"] > 0)
         return on_device(rows, self._device), on_device(prefix, self._device)
 
     def _step(

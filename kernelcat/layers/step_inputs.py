@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +31,23 @@ def integers(name: str, values: Any, *shapes: tuple[int, ...]) -> Tensor:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name}: expected shape {wanted}, got {list(values.shape)}")
     return values
+
+
+def warn_of_overlaps(rows: Tensor, starts: Tensor, ends: Tensor, *, cyclic: bool) -> None:
+    """Request b stores into the entries `starts[b]:ends[b]` of a row. In a cyclic cache any two spans may collide.
+
+    This is no error, because an engine may pad with a spare row, or store nothing in this step.
+    """
+    real = [row for row in rows.tolist() if row >= 0]
+    if len(set(real)) == len(real):
+        return
+    spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    stored = sorted((row, start, end) for row, start, end in spans if row >= 0 and start < end)
+    for (row, _, end), (other, start, _) in itertools.pairwise(stored):
+        if row == other and (cyclic or start < end):
+            message = f"rows: two requests have the row {row}, and may overwrite each other's keys"
+            warnings.warn(f"{message}; pad with the row -1", RuntimeWarning, stacklevel=5)
+            return
 
 
 def on_device(values: Tensor, device: torch.device) -> Tensor:

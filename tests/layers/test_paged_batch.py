@@ -1,11 +1,13 @@
 """PagedBatch: its tables, and each kind of step run through the paged ops."""
 
+import warnings
+
 import pytest
 import torch
 
 from kernelcat.layers import PagedBatch
 from tests.layers.paged_server import MOVE, Server
-from tests.support import DEVICE
+from tests.support import DEVICE, tensor
 
 
 @pytest.fixture
@@ -95,6 +97,44 @@ def test_a_bad_step_raises_and_leaves_the_last_one_alone(batch, blamed, call):
     with pytest.raises(ValueError, match=rf"\b{blamed}: expected"):
         call(batch)
     assert listed(step, "seq_lens", "slots") == [[4], [1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda b: b.decode([1, 0, 1], [5, 5, 5]),
+        lambda b: b.extend([1, 1], [4, 0], [2, 5]),
+        lambda b: b.verify([1, 1], [3, 5], 3),
+        lambda b: b.draft([1, 1], [2, 2], 0, 2, 2),
+        lambda b: PagedBatch(torch.arange(16, device=DEVICE).view(2, 8), 4, 2, 2, cache_capacity=8).decode(
+            [1, 1], [0, 8]
+        ),
+    ],
+)
+def test_a_row_whose_entries_are_stored_twice_is_reported(batch, call):
+    with pytest.warns(RuntimeWarning) as caught:
+        call(batch)
+    assert str(caught[0].message).startswith("rows: two requests have the row 1") and caught[0].filename == __file__
+
+
+def test_checking_finds_a_slot_that_two_rows_share(monkeypatch):
+    monkeypatch.setenv("KERNELCAT_CHECK", "1")
+    batch = PagedBatch(tensor([[0, 1, 2, 3], [0, 1, 4, 5], [0, 1, 2, 3]]), 2, 2, 2)
+    with pytest.warns(RuntimeWarning, match="pool rows 2 and 0 get the same slot"):
+        batch.decode(tensor([2, 0]), tensor([3, 3]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        assert batch.decode(tensor([1, 0]), tensor([3, 3])).slots.tolist() == [5, 3]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:kernelcat", "error:rows:RuntimeWarning")
+def test_padding_and_a_later_chunk_may_repeat_a_row():
+    server = Server(4, 1, 12)
+    server.reserve(0, 12)
+    tokens = server.tokens(9)
+    step = server.batch.extend([0, 0, -1, 0, -1], [0, 2, 0, 5, 0], [5, 0, 0, 4, 0])
+    server.check(server(tokens, step), tokens)
+    assert server.batch.decode([-1, 0, -1], [9, 9, 9]).slots[::2].tolist() == [-1, -1]
 
 
 @pytest.mark.parametrize("page", [1, 4])

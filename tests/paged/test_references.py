@@ -157,6 +157,13 @@ def test_a_cyclic_cache_of_the_least_capacity_with_the_shift_is_streaming_llm(st
             torch.testing.assert_close(got[p - start], want[0])
 
 
+@pytest.mark.parametrize("op", ["paged_attention", "attention"])
+def test_shift_is_neox_does_nothing_without_a_table(op):
+    kernel, call = get_kernel(f"attention.{op}"), case(op, "window")
+    assert kernel.select(**call, shift_is_neox=False) is kernel.select(**call)
+    assert torch.equal(kernel(**call, shift_is_neox=False), kernel(**call))
+
+
 def test_a_beam_reads_each_key_from_the_beam_that_wrote_it():
     q, k, v = qkv(3, 3 * 7)
     sources = [[0, 0, 0, 0, 1, 2, 0], [0, 0, 0, 0, 1, 1, 1], [0, 0, 0, 0, 2, 0, 2]]

@@ -124,3 +124,11 @@ def test_random_combinations_of_options(seed):
     flags = ("packed", "bias", "is_neox", "rotate_last", "axis_map", "strided")
     cases = replace(CASES, tests={"drawn": options | {name: pick([False, True]) for name in flags}})
     assert verify(list_kernels("attention.write_paged_kv", "triton")[0], cases, "drawn", DEVICE) == []
+
+
+@each_spec("write_paged_kv")
+def test_norm_eps_does_nothing_without_a_norm(kernel):
+    plain, qualified = case("write_paged_kv"), case("write_paged_kv")
+    assert plain.get("q_norm") is None and plain.get("k_norm") is None
+    assert torch.equal(kernel(**plain), kernel(**qualified | {"norm_eps": 9.0}))
+    assert torch.equal(bits(plain["k_cache"]), bits(qualified["k_cache"]))

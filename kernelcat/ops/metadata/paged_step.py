@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,17 @@ from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, locate, overwrite, take
 from kernelcat.ops.paged.addressing import cyclic_slots
 from kernelcat.registry.op import Arguments, Feature
+
+_WRITTEN = (
+    "block_tables",
+    "cu_seqlens_q",
+    "seq_lens",
+    "positions",
+    "slots",
+    "requests",
+    "position_offsets",
+    "tree_mask",
+)
 
 
 def _lineage(parents: Tensor) -> Tensor:
@@ -61,7 +74,8 @@ def fill_paged_metadata(
     The op writes the live entries of `block_tables [N, W]`, `cu_seqlens_q [N + 1]`, `seq_lens [N]` (new tokens
     included), and each of T tokens' position, cache slot and row in the batch: `positions`, `slots` and `requests`.
     Requests past the B given, and those with a negative pool row, are padding and get the length 0. Their tokens, and
-    any after the last request's, get the slot -1, the position 0 and the request 0.
+    any after the last request's, get the slot -1, the position 0 and the request 0. Where index values are
+    checked, two tokens that get one slot give a `RuntimeWarning`.
 
     Args:
         cache_capacity: with `sink_tokens`, a cyclic cache, as in `paged_attention`.
@@ -142,6 +156,19 @@ def _check(a: Arguments) -> None:
         fail("parents", "a tensor, to fill position_offsets and tree_mask from", None)
 
 
+def _warn_of_shared_slots(a: Arguments) -> None:
+    """A row given twice has this effect, and so do two rows that share their last page."""
+    filled = dict(vars(a))
+    filled.update((name, torch.zeros_like(filled[name])) for name in _WRITTEN if filled[name] is not None)
+    fill_paged_metadata(**filled)
+    slots, order = filled["slots"].sort(stable=True)
+    if len(shared := ((slots[1:] == slots[:-1]) & (slots[1:] >= 0)).nonzero()):
+        at = int(shared[0])
+        first, second = a.pool_rows[filled["requests"][order[at : at + 2]] // a.branches].tolist()
+        message = f"requests with the pool rows {first} and {second} get the same slot, and so one another's keys"
+        warnings.warn(f"attention.fill_paged_metadata: pool_rows: {message}", RuntimeWarning, stacklevel=2)
+
+
 def _check_values(a: Arguments) -> None:
     check_range("pool_rows", a.pool_rows, None, len(a.req_to_token) - 1)
     real = a.pool_rows >= 0
@@ -169,6 +196,7 @@ def _check_values(a: Arguments) -> None:
         fail("req_to_token", f"slots in whole pages of {a.page_size}", "a row whose slots are not")
     if a.parents is not None and bool((a.parents[real] >= count_up(a.count, real)).any()):
         fail("parents", "each parent before its children", "one that is not")
+    _warn_of_shared_slots(a)
 
 
 declare(
@@ -176,16 +204,7 @@ declare(
     "One launch, which touches only the live pages",
     check=_check,
     check_values=_check_values,
-    writes=(
-        "block_tables",
-        "cu_seqlens_q",
-        "seq_lens",
-        "positions",
-        "slots",
-        "requests",
-        "position_offsets",
-        "tree_mask",
-    ),
+    writes=_WRITTEN,
     features=(
         Feature("cyclic", lambda a: a.cache_capacity > 0, {"cache_capacity": 0, "sink_tokens": 0}),
         Feature("tree", lambda a: a.parents is not None, {"parents": None}),

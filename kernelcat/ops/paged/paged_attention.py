@@ -107,7 +107,7 @@ def paged_attention(
     window, each is turned by its position. With one, StreamingLLM's evicted tokens do not count: a sink token is turned
     by `j` and its query by `min(p, sink_tokens + window_left)`; any other key by `j - e` and its query by `p - e`,
     where `e = max(length - n - window_left - sink_tokens, 0)`. The table needs `length - e` rows. A negative `p` reads
-    row 0. No other option sees this shift.
+    row 0. No other option sees this shift. `shift_is_neox` only qualifies the table, and does nothing without one.
 
     Formats. A value is the stored number times its scale: a positive number, or a tensor with one element, or one for
     each KV head (`k_scale`, `v_scale`) or query head (`q_scale`). Caches have the dtype of `q`, or int8, e4m3 or e5m2,

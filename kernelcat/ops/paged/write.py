@@ -58,6 +58,7 @@ def write_paged_kv(
     Each head goes through these steps in fp32, and is rounded once:
     1. `bias`, laid out like a row of the packed `qkv`, is added.
     2. With `q_norm` or `k_norm [N]`, its first N features become `x / sqrt(mean(x * x) + norm_eps) * weight`.
+       `norm_eps` only qualifies those weights, and does nothing without them.
     3. With `cos_sin [rows, R]`, a table as for `apply_rope`, the first R features of queries and keys turn by the row
        `positions [T]`. `rotate_last` turns the last R instead.
        Multimodal positions are `[3, T]`. Pair j then follows the row `mrope_axis_map[j]`, or the one that
