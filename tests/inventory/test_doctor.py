@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kernelcat import KernelBackend
+from kernelcat import KernelBackend, get_kernel
 from kernelcat.inventory import probes
 from kernelcat.inventory.commands import doctor
-from tests.support import DEVICE
+from tests.support import DEVICE, case
 
 
 def test_a_sound_machine_has_working_backends(kernelcat, monkeypatch):
@@ -52,3 +52,17 @@ def test_what_triton_needs_is_missed_even_with_its_kernels_cached(monkeypatch, v
     finding = probes.examine(KernelBackend.TRITON, "cuda:0")
     assert finding.state == "BROKEN"
     assert remedy in finding.remedies()[0], finding
+
+
+@pytest.mark.gpu
+def test_flashinfer_works_where_the_selector_can_use_it(kernelcat, monkeypatch):
+    if not (kernel := get_kernel("attention.merge_state_triton", "cuda")).can_use(**case("merge_state_triton")):
+        pytest.skip(kernel.explain(**case("merge_state_triton")))
+
+    def examine(backend, device, plain=probes.examine):
+        return probes.Finding("absent", ["not tried"]) if backend is KernelBackend.TRITON else plain(backend, device)
+
+    monkeypatch.setattr(probes, "examine", examine)
+    run = kernelcat("doctor")
+    assert "cuda works - merge_state_triton (flashinfer) matched float64" in run.prose, run.out
+    assert run.status == 0, run.out

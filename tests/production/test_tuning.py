@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelcat import Rule, TuningWarning, batch_invariant, use_backend, use_tuning
+from kernelcat import Rule, TuningWarning, batch_invariant, get_kernel, trace, use_backend, use_tuning
 from kernelcat.inventory import options, timing
 from kernelcat.inventory.warming import _serving
 from kernelcat.registry import tuning_file
 from kernelcat.registry.device import Device
 from tests.inventory import toy
 from tests.registry.toy import X
+from tests.support import case, faults_of
 
 SAMPLE = Path(__file__).parent / "samples/version1.json"
 TEXT = SAMPLE.read_text()
@@ -180,3 +181,28 @@ def test_tune_reports_a_kernel_that_raises_and_keeps_the_others(tune, tmp_path):
 def test_tune_does_not_overwrite_a_file_that_it_cannot_add_to(tune, tmp_path, text, message):
     path, run = written(tmp_path, text), tune()
     assert run.status == 2 and message in run.err and path.read_text() == text
+
+
+@pytest.mark.gpu
+def test_the_selector_obeys_what_tune_wrote_for_paged_attention(kernelcat, tmp_path):
+    shape = {"heads": 4, "kv_heads": 2, "head_dim": 64, "requests": [(3000, 1), (70, 1)]}
+    words = ",".join(f"{name}={value}" for name, value in shape.items()).replace(" ", "")
+    path = tmp_path / "tuning.json"
+    run = kernelcat(f"tune paged_attention --case D1 --dtype fp16 --shape {words} -o {path}")
+    assert run.status == 0, run.out + run.err
+
+    def served():
+        call, fresh = (case("paged_attention", "D1", **shape, dtype=torch.float16) for _ in range(2))
+        with use_tuning(path), trace() as calls:
+            out = get_kernel("attention.paged_attention")(**call)
+        assert not faults_of("paged_attention", call, out, fresh)
+        return [spec.label for spec, _, _ in calls.served]
+
+    content = json.loads(path.read_text())
+    (entry,) = content["entries"]
+    fastest, *others = entry["microseconds"]
+    assert others and served() == [fastest]
+    for label in others:  # whichever is first by default, the file overrules it at least once
+        entry["prefer"] = [label]
+        (path := tmp_path / f"{label.replace('/', '_')}.json").write_text(json.dumps(content))
+        assert served() == [label]
