@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Set
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.paged.pools import POOLS
 
 Call = dict[str, Any]
 
@@ -16,9 +20,11 @@ ALIASES = {"window_left": "sliding_window_size", "causal": "is_causal", "return_
 MADE_HERE = frozenset(
     """q o qkv slots k_cache v_cache k_block_scales v_block_scales block_tables cu_seqlens_q cu_seqlens_k seq_lens
     max_seqlen_q q_extend k_extend v_extend o_extend k_buffer v_buffer qo_indptr kv_indptr kv_indices max_len_extend
-    attn_logits attn_lse num_kv_splits max_kv_splits b_start_loc b_seq_len max_input_len""".split()  # noqa: SIM905
+    attn_logits attn_lse num_kv_splits max_kv_splits b_start_loc b_seq_len max_input_len
+    pool_rows prefix_lens requests count offsets parents draft_step draft_steps sources destinations""".split()  # noqa: SIM905
 )
 _NVFP4, _NVFP4_BLOCK = torch.uint8, 16
+_NO_VALUES = dict.fromkeys(("v_cache", "v_block_scales"))
 _REQUESTS, _SPLITS = 2, 8
 
 
@@ -35,6 +41,7 @@ class Model:
     slot_dtype: torch.dtype
     page_size: int
     options: Mapping[str, Any]
+    caches: Sequence[Tensor | None] = ()
 
 
 class Batch:
@@ -81,7 +88,21 @@ class Batch:
         )
         pools = self._pools(rows, m.kv_dtype, 2 if m.kv_dtype == _NVFP4 else 1)
         pools += self._pools(rows, torch.float8_e4m3fn, _NVFP4_BLOCK) if m.kv_dtype == _NVFP4 else ()
-        return dict(zip(("k_cache", "v_cache", "k_block_scales", "v_block_scales"), pools, strict=False))
+        return dict(zip(POOLS, pools, strict=False))
+
+    def _twin(self, cache: Tensor | None) -> Tensor | None:
+        """The cache itself, or for a batch on another device its layout without the memory."""
+        if cache is None or cache.device == self.device:
+            return cache
+        return torch.empty_strided(cache.shape, cache.stride(), dtype=cache.dtype, device="meta")
+
+    def _step_buffers(self, kind: Call) -> Call:
+        requests, count = _REQUESTS * kind.get("branches", 1), kind.get("count", 1)
+        shapes = {"block_tables": (requests, 1), "cu_seqlens_q": (requests + 1,), "seq_lens": (requests,)}
+        shapes |= dict.fromkeys(("positions", "slots", "requests"), (requests * count,))
+        if "parents" in kind:
+            shapes |= {"position_offsets": (requests * count,), "tree_mask": (requests * count, count // 32)}
+        return {name: self._zeros(*shape, dtype=torch.int32) for name, shape in shapes.items()}
 
     def _resized(self, name: str, value: Any, rows: tuple[int, ...]) -> Any:
         """An option for this batch, whose queries are counted by the axes `rows`."""
@@ -151,14 +172,45 @@ class Batch:
         }
 
     def write_paged_kv(self, names: Set[str]) -> Iterator[Call]:
-        """The projections come packed in one tensor, unless the options hold separate keys."""
+        """The projections apart, as the layers pass them, and packed too unless the options hold separate keys."""
         m, call = self.model, self._options(names) | self._paged_cache()
         width = (m.heads + m.kv_heads) * m.head_dim + m.kv_heads * m.v_dim * (not m.shared_kv)
-        qkv = self._zeros(self.tokens, width) if call.get("k") is None else self._fresh(self.tokens)[0]
-        call |= {"qkv": qkv, "slots": self._steps(self.tokens, 1, m.slot_dtype)}
-        if call.get("cos_sin") is not None and "positions" not in call:
-            call["positions"] = self._steps(self.tokens, 0, m.slot_dtype)
-        yield call | (dict.fromkeys(("v_cache", "v_block_scales")) if m.shared_kv else {})
+        q, k, v, _ = self._fresh(self.tokens)
+        forms: list[Call] = [{"qkv": q, "k": k, "v": None if m.shared_kv else v}]
+        forms += [] if "k" in call else [{"qkv": self._zeros(self.tokens, width)}]
+        call |= _NO_VALUES if m.shared_kv else {}
+        # A `PagedStep` has int32 slots and positions.
+        for form, dtype in itertools.product(forms, dict.fromkeys((torch.int32, m.slot_dtype))):
+            rope = {} if call.get("cos_sin") is None else {"positions": self._steps(self.tokens, 0, dtype)}
+            yield form | rope | call | {"slots": self._steps(self.tokens, 1, dtype)}
+
+    def move_paged_kv(self, names: Set[str]) -> Iterator[Call]:
+        """Moves that do nothing, so that the engine's own caches can take them."""
+        m = self.model
+        pools = self._paged_cache() | (_NO_VALUES if m.shared_kv else {})
+        if m.caches:
+            pools = {"v_cache": None} | {name: self._twin(x) for name, x in zip(POOLS, m.caches, strict=False)}
+        for dtype, whole_pages in itertools.product(INDICES, (False, True)):
+            moves = dict.fromkeys(("sources", "destinations"), self._steps(self.tokens, 0, dtype) - 1)
+            yield {**pools, **moves, "whole_pages": whole_pages, **self._options(names)}
+
+    def fill_paged_metadata(self, names: Set[str]) -> Iterator[Call]:
+        """Each kind of step of a `PagedBatch`, of padding alone, with inputs from lists and from tensors."""
+        m, options = self.model, self.model.options
+        call: Call = {"page_size": m.page_size}
+        table_dtype = getattr(options.get("req_to_token"), "dtype", m.index_dtype)
+        call["req_to_token"] = self._zeros(_REQUESTS, m.page_size, dtype=table_dtype)
+        if options.get("cache_capacity"):
+            call |= {name: options.get(name, 0) for name in ("cache_capacity", "sink_tokens")}
+        dtypes = list(dict.fromkeys((torch.int64, m.index_dtype)))
+        kinds: list[Call] = [{}, {"offsets": self._steps(_REQUESTS + 1, 1, torch.int64)}]
+        kinds += [{"branches": options["branches"]}] if "branches" in options else []
+        if isinstance(mask := options.get("tree_mask"), Tensor):
+            count = 32 * mask.shape[-1]
+            kinds += [{"count": count, "parents": self._zeros(_REQUESTS, count, dtype=dtype) - 1} for dtype in dtypes]
+        for kind, row_dtype, length_dtype in itertools.product(kinds, dtypes, dtypes):
+            rows, lengths = self._steps(_REQUESTS, 0, row_dtype) - 1, self._steps(_REQUESTS, 0, length_dtype)
+            yield {**call, **kind, **self._step_buffers(kind), "pool_rows": rows, "prefix_lens": lengths}
 
     def attention(self, names: Set[str]) -> Iterator[Call]:
         """A packed batch, and a padded one with and without its ranges. The cache's scales do not apply."""
@@ -182,6 +234,8 @@ BUILDERS: dict[str, Callable[[Batch, Set[str]], Iterator[Call]]] = {
         Batch.decode_attention_fwd,
         Batch.extend_attention_fwd,
         Batch.context_attention_fwd,
+        Batch.fill_paged_metadata,
+        Batch.move_paged_kv,
     )
 }
 """By op. Each takes the names of the op's parameters, and gives it the options among them."""

@@ -11,6 +11,7 @@ import torch
 from kernelcat.inventory.model_calls import ALIASES, BUILDERS, MADE_HERE, Batch, Call, Model
 from kernelcat.inventory.verification import refusal
 from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.paged.pools import POOLS
 from kernelcat.registry import settings
 from kernelcat.registry.op import Op
 from kernelcat.registry.spec import KernelBackend, KernelSpec
@@ -31,6 +32,7 @@ def _ops_named(names: Collection[str] | None) -> list[Op]:
 
 def _check(model: Model, ops: Sequence[Op], workers: int | None) -> None:
     sizes = {name: getattr(model, name) for name in ("heads", "kv_heads", "head_dim", "v_dim", "page_size")}
+    sizes["branches"] = model.options.get("branches", 1)
     for name, size in (sizes | ({} if workers is None else {"workers": workers})).items():
         if type(size) is not int or size < 1:
             raise ValueError(f"warm_up: {name}: expected a positive integer, got {size!r}")
@@ -45,6 +47,16 @@ def _check(model: Model, ops: Sequence[Op], workers: int | None) -> None:
             raise TypeError(f"warm_up: {name} follows from the dims and the batch, and cannot be given")
         if name not in taken and ALIASES.get(name) not in taken:
             raise TypeError(f"warm_up: {name} is an argument of none of {', '.join(op.name for op in ops)}")
+
+
+def _check_caches(caches: Any, ops: Sequence[Op], device: torch.device) -> None:
+    tensors = isinstance(caches, (list, tuple)) and all(x is None or isinstance(x, torch.Tensor) for x in caches)
+    if not tensors or not 1 <= len(caches) <= len(POOLS):
+        raise TypeError(f"warm_up: caches: expected a tuple of {', '.join(POOLS)}, or of the first of them")
+    if strays := [cache.device for cache in caches if cache is not None and cache.device != device]:
+        raise ValueError(f"warm_up: caches: expected tensors on {device}, got one on {strays[0]}")
+    if not any(op.name == "attention.move_paged_kv" for op in ops):
+        raise TypeError("warm_up: caches: expected None, since move_paged_kv is not among the ops")
 
 
 def calls_for(model: Model, ops: Sequence[Op], device: torch.device) -> list[tuple[Op, Call]]:
@@ -110,6 +122,7 @@ def warm_up(
     device: torch.device | str | None = None,
     workers: int | None = None,
     progress: bool = True,
+    caches: Sequence[torch.Tensor | None] | None = None,
     **options: Any,
 ) -> dict[str, KernelSpec]:
     """Compile and load the kernels of one kind of layer, so that no batch size or length compiles afterwards.
@@ -121,22 +134,28 @@ def warm_up(
         v_dim: the width of the values, if not `head_dim`. With `shared_kv` they are the start of the keys, as in MLA.
         kv_dtype: of the cache, if not `dtype`. uint8 means NVFP4.
         index_dtype: of offsets, lengths and block tables.
-        slot_dtype: of `kv_indices`, `slots` and `positions`.
+        slot_dtype: of `kv_indices`, `slots` and `positions`. The int32 ones of a `PagedStep` are always covered.
         ops: by default `paged_attention`, `write_paged_kv`, `attention`, `decode_attention_fwd`,
-            `extend_attention_fwd` and `context_attention_fwd`.
+            `extend_attention_fwd`, `context_attention_fwd`, `fill_paged_metadata` (which `PagedBatch` calls) and
+            `move_paged_kv`.
         device: by default the current GPU. On the CPU the calls are checked, and nothing is compiled.
         workers: compilations at a time, by default one for each core.
         progress: whether to show it on stderr.
+        caches: `(k_cache, v_cache)` and any block scales, as `move_paged_kv` will get them, if that is not one dense
+            layer at a time. Its kernels are compiled for their strides. They are left as they are.
         options: the ops' arguments as the layer will pass them, such as `window_left=127` or `sinks=tensor`. Each goes
             to the ops that have it. A tensor that follows the batch, such as `tree_mask`, may come from any batch.
     """
     v_dim = head_dim if v_dim is None else v_dim
     options = {name: value for name, value in options.items() if value is not None}
     dtypes = dtype, kv_dtype or dtype, index_dtype, slot_dtype
-    model, chosen = Model(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options), _ops_named(ops)
-    _check(model, chosen, workers)
+    chosen = _ops_named(ops)
     device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
     device = torch.empty(0, device=device).device  # with its index, since other threads have another current GPU
+    if caches is not None:
+        _check_caches(caches, chosen, device)
+    model = Model(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options, caches or ())
+    _check(model, chosen, workers)
 
     calls = calls_for(model, chosen, device)
     serving = [_serving(op, call) for op, call in calls]

@@ -16,6 +16,20 @@ def test_nothing_compiles_afterwards(models):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.parametrize("scenario", ["serving", "drafting"])
+def test_the_steps_of_a_paged_batch_compile_nothing_afterwards(scenario):
+    done = python("-m", "tests.inventory.warmed_steps", scenario)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_an_engines_own_caches_and_table_are_left_as_they_are():
+    caches, table = torch.randn(2, 3, 5, 16, 2, 32, device=DEVICE).half(), torch.full((2, 64), -7, device=DEVICE)
+    before = caches.clone()
+    ops = ["move_paged_kv", "fill_paged_metadata"]
+    warm_up(4, 2, 32, ops=ops, caches=tuple(caches), req_to_token=table, whole_pages=False, index_dtype=torch.int64)
+    assert torch.equal(caches, before) and (table == -7).all()
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The last call that a warm-up makes of each op."""
@@ -59,7 +73,8 @@ def test_an_option_reaches_every_op_that_has_it_under_that_ops_name(calls):
     ids=lambda options: next(iter(options)),
 )
 def test_tensors_from_any_batch_give_well_formed_calls(calls, options):
-    warm_up(4, 2, 32, ops=["paged_attention", "write_paged_kv", "attention"], device="cpu", **options)
+    ops = ["fill_paged_metadata", "move_paged_kv", "paged_attention", "write_paged_kv", "attention"]
+    warm_up(4, 2, 32, ops=ops, device="cpu", **options)
     dtypes = {name: value.dtype for call in calls.values() for name, value in call.items() if torch.is_tensor(value)}
     assert all(dtypes[name] == value.dtype for name, value in options.items() if torch.is_tensor(value))
 
@@ -75,6 +90,11 @@ def test_tensors_from_any_batch_give_well_formed_calls(calls, options):
         ({"page_size": 0}, "page_size: expected a positive integer"),
         ({"dtype": "bf16"}, "dtype: expected a torch.dtype"),
         ({"sinks": torch.ones(3)}, "paged_attention: sinks"),
+        ({"branches": 0}, "branches: expected a positive integer"),
+        ({"caches": torch.ones(2, 1, 16, 2, 32)}, "caches: expected a tuple of k_cache, v_cache"),
+        ({"caches": [torch.ones(1, 16, 2, 32, device="meta")]}, "caches: expected tensors on cpu"),
+        ({"caches": [torch.ones(1, 16, 2, 32)], "ops": ["attention"]}, "move_paged_kv is not among the ops"),
+        ({"caches": [torch.ones(16, 2, 32)]}, "move_paged_kv: k_cache"),
     ],
 )
 def test_a_mistake_is_refused(change, message):

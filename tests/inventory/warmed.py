@@ -19,9 +19,10 @@ from kernelcat.registry.device import Device
 from tests.support import DEVICE, case
 
 _PAGED = ("paged_attention", "write_paged_kv")
+_ALL = (*_PAGED, "attention", "decode_attention_fwd", "extend_attention_fwd", "context_attention_fwd")
 MODELS = {
-    "llama": ({"heads": 32, "kv_heads": 8, "head_dim": 128}, {}, None),
-    "gpt_oss": ({"heads": 16, "kv_heads": 2, "head_dim": 64}, {"window_left": 127, "sinks": True}, None),
+    "llama": ({"heads": 32, "kv_heads": 8, "head_dim": 128}, {}, _ALL),
+    "gpt_oss": ({"heads": 16, "kv_heads": 2, "head_dim": 64}, {"window_left": 127, "sinks": True}, _ALL),
     "fp8": (
         {"heads": 8, "kv_heads": 2, "head_dim": 128, "kv_dtype": torch.float8_e4m3fn},
         {"k_scale": 0.5, "v_scale": 2.0},

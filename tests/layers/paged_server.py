@@ -15,9 +15,9 @@ WRITE, ATTEND, MOVE = (get_kernel(f"attention.{op}") for op in ("write_paged_kv"
 class Server:
     """Pages are handed out in a random order, and hold NaN whenever they are free."""
 
-    def __init__(self, page, rows, width, max_tokens=64, window_left=-1, longest=None, **cyclic):
+    def __init__(self, page, rows, width, max_tokens=64, window_left=-1, longest=None, dtype=None, **cyclic):
         self.make, self.page, self.window_left = Inputs(DEVICE), page, window_left
-        self.dtype = torch.float16 if DEVICE == "cuda" else torch.float32
+        self.dtype = dtype or (torch.float16 if DEVICE == "cuda" else torch.float32)
         pages = rows * -(-width // page)
         self.free, self.owned = self.make.permutation(pages).tolist(), [[] for _ in range(rows)]
         self.caches = self.make.poison(2, pages, page, KV_HEADS, DIM, dtype=self.dtype)
