@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.paged.pools import POOLS
+from kernelcat.ops.paged.quantised import BLOCK, NVFP4
 
 Call = dict[str, Any]
 
@@ -23,7 +24,6 @@ MADE_HERE = frozenset(
     attn_logits attn_lse num_kv_splits max_kv_splits b_start_loc b_seq_len max_input_len
     pool_rows prefix_lens requests count offsets parents draft_step draft_steps sources destinations""".split()  # noqa: SIM905
 )
-_NVFP4, _NVFP4_BLOCK = torch.uint8, 16
 _NO_VALUES = dict.fromkeys(("v_cache", "v_block_scales"))
 _REQUESTS, _SPLITS = 2, 8
 
@@ -86,8 +86,8 @@ class Batch:
             if m.options.get("kv_layout") == "HND"
             else (pages, m.page_size, m.kv_heads)
         )
-        pools = self._pools(rows, m.kv_dtype, 2 if m.kv_dtype == _NVFP4 else 1)
-        pools += self._pools(rows, torch.float8_e4m3fn, _NVFP4_BLOCK) if m.kv_dtype == _NVFP4 else ()
+        pools = self._pools(rows, m.kv_dtype, 2 if m.kv_dtype == NVFP4 else 1)
+        pools += self._pools(rows, torch.float8_e4m3fn, BLOCK) if m.kv_dtype == NVFP4 else ()
         return dict(zip(POOLS, pools, strict=False))
 
     def _twin(self, cache: Tensor | None) -> Tensor | None:

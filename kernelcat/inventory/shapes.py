@@ -24,7 +24,7 @@ Shape = Annotated[
 
 
 def dtype_named(word: str) -> torch.dtype:
-    long_names = {short: long for long, short in DTYPE_NAMES.items()}
+    long_names = {short: long for long, short in DTYPE_NAMES.items()} | {"int8": "int8", "nvfp4": "uint8"}
     name = word.lower().removeprefix("torch.")
     if not isinstance(dtype := vars(torch).get(long_names.get(name, name)), torch.dtype):
         raise unknown("dtype", word, long_names)

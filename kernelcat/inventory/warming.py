@@ -12,21 +12,26 @@ from kernelcat.inventory.model_calls import ALIASES, BUILDERS, MADE_HERE, Batch,
 from kernelcat.inventory.verification import refusal
 from kernelcat.ops.catalog import CATALOG
 from kernelcat.ops.paged.pools import POOLS
+from kernelcat.ops.paged.quantised import NVFP4
 from kernelcat.registry import settings
 from kernelcat.registry.op import Op
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 
 # Each request's new tokens: a decode step, drafts and a prompt. A launcher compiles for other lengths by itself.
 _NEW_TOKENS = (1, 4, 160)
+_ON_SLOT_LISTS = ("attention.decode_attention_fwd", "attention.extend_attention_fwd")
+_ONLY_PAGED = (torch.int8, NVFP4)
 
 
-def _ops_named(names: Collection[str] | None) -> list[Op]:
+def _ops_named(names: Collection[str] | None, kv_dtype: torch.dtype | None) -> list[Op]:
+    if names is None:
+        names = [name for name in BUILDERS if name not in _ON_SLOT_LISTS or kv_dtype not in _ONLY_PAGED]
     if isinstance(names, str):
         raise TypeError(f"warm_up: ops: expected a collection of names, got the string {names!r}")
-    full = [name if name in BUILDERS else f"attention.{name}" for name in (BUILDERS if names is None else names)]
+    full = [name if name in BUILDERS else f"attention.{name}" for name in names]
     if not full or not BUILDERS.keys() >= set(full):
         known = ", ".join(name.partition(".")[2] for name in BUILDERS)
-        raise ValueError(f"warm_up: ops: expected some of {known}, got {list(names or ())}")
+        raise ValueError(f"warm_up: ops: expected some of {known}, got {list(names)}")
     return [CATALOG.op(name) for name in dict.fromkeys(full)]
 
 
@@ -137,7 +142,7 @@ def warm_up(
         slot_dtype: of `kv_indices`, `slots` and `positions`. The int32 ones of a `PagedStep` are always covered.
         ops: by default `paged_attention`, `write_paged_kv`, `attention`, `decode_attention_fwd`,
             `extend_attention_fwd`, `context_attention_fwd`, `fill_paged_metadata` (which `PagedBatch` calls) and
-            `move_paged_kv`.
+            `move_paged_kv`; for an int8 or NVFP4 cache, without the decode and extend ops, which take neither.
         device: by default the current GPU. On the CPU the calls are checked, and nothing is compiled.
         workers: compilations at a time, by default one for each core.
         progress: whether to show it on stderr.
@@ -149,7 +154,7 @@ def warm_up(
     v_dim = head_dim if v_dim is None else v_dim
     options = {name: value for name, value in options.items() if value is not None}
     dtypes = dtype, kv_dtype or dtype, index_dtype, slot_dtype
-    chosen = _ops_named(ops)
+    chosen = _ops_named(ops, kv_dtype)
     device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
     device = torch.empty(0, device=device).device  # with its index, since other threads have another current GPU
     if caches is not None:

@@ -5,6 +5,7 @@ import torch
 
 from kernelcat import warm_up
 from kernelcat.inventory import warming
+from kernelcat.inventory.shapes import dtype_named
 from tests.support import DEVICE, python
 
 E4M3 = torch.float8_e4m3fn
@@ -100,6 +101,13 @@ def test_tensors_from_any_batch_give_well_formed_calls(calls, options):
 def test_a_mistake_is_refused(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         warm_up(4, 2, 32, device="cpu", **change)
+
+
+@pytest.mark.parametrize(("word", "dtype"), [("int8", torch.int8), ("nvfp4", torch.uint8)])
+def test_the_default_ops_are_those_that_take_the_cache(calls, word, dtype):
+    warm_up(4, 2, 32, kv_dtype=dtype_named(word), device="cpu")
+    assert [calls[op]["k_cache"].dtype for op in ("paged_attention", "write_paged_kv", "move_paged_kv")] == [dtype] * 3
+    assert "attention" in calls and "decode_attention_fwd" not in calls
 
 
 def test_the_command_passes_its_options_on(kernelcat, calls):
