@@ -8,11 +8,11 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.inventory.verification import verify
-from kernelcat.kernels.triton.attention import plan, workload
+from kernelcat.kernels.triton.attention import merging, plan, workload
 from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.ops.attention.cases.parts import MLA
 from kernelcat.ops.cases import cases_of
-from tests.support import DEVICE
+from tests.support import DEVICE, case
 
 # Each request as (cached, new).
 SCHEDULES = {
@@ -55,6 +55,26 @@ def test_short_and_long_requests_of_a_batch_go_to_their_own_kernels(op, monkeypa
     monkeypatch.setattr(workload, "_LONG_CALL", 0)
     assert faults(op, [(200, 1), (10, 40), (0, 0), (70, 8), (0, 9), (0, 33)], head_dim=32, heads=2, kv_heads=1) == []
     assert launches == [("by_keys", 1), ("by_queries", 9)]
+
+
+@pytest.mark.parametrize("shape", ["_wide", "_deep"])
+@pytest.mark.parametrize(("parts", "length"), [(2, 300), (11, 900), (70, 4600)])
+def test_either_shape_of_the_merge_takes_any_number_of_parts(shape, parts, length, monkeypatch):
+    merged = []
+
+    def run(merge, out, buffer, parts, *rest):
+        merged.append(parts)
+        with monkeypatch.context() as patch:
+            for name in ("_wide", "_deep"):
+                patch.setattr(merge, name, getattr(merge, shape))
+            plain(merge, out, buffer, parts, *rest)
+
+    plain = merging.Merge.run
+    monkeypatch.setattr(merging.Merge, "run", run)
+    monkeypatch.setattr(plan.Plan, "_count_parts", lambda *_: parts)
+    requests = [(length, 2), (0, 0), (70, 1)]
+    assert faults("extend_attention_fwd", requests, head_dim=128, heads=5, kv_heads=1, lse=True, sinks=True) == []
+    assert merged == [parts]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +136,40 @@ def test_random_batches_at_serving_size(op, parameters):
             lengths = [round(source.random() ** 3 * 30000 / batch**0.5) for _ in range(batch)]
             requests = [(length, round(source.random() ** 3 * most) + (batch < 5)) for length in lengths]
             assert faults(op, requests, **parameters) == [], (batch, most)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("op", "heads"), [("extend_attention_fwd", 32), ("paged_attention", 24)])
+def test_requests_too_long_for_the_l2_cache(op, heads):
+    requests = [(0, 4300), (7000, 1500), (0, 130), (100, 6100)]
+    assert faults(op, requests, head_dim=128, heads=heads, kv_heads=heads) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [128, 96])
+@pytest.mark.parametrize("decodes", [[(9000, 1)] * 100, [(900, 1)] * 2], ids=["decodes_last", "prompt_last"])
+def test_a_mixed_batch_keeps_its_place_in_the_stream(head_dim, decodes, monkeypatch):
+    """Its two kernels run side by side. Both must see what came before, and what follows must see them both."""
+    monkeypatch.setattr(workload, "_LONG_CALL", 0)
+    kernel = get_kernel("attention.paged_attention", "triton")
+    call = case("paged_attention", requests=[*decodes, (700, 700)], head_dim=head_dim)
+    queries, wanted = [call["q"].clone(), -call["q"]], []
+    for q in queries:
+        wanted.append(kernel(**call | {"q": q}))
+        torch.cuda.synchronize()
+    assert not torch.equal(*wanted)
+    out, got = torch.empty_like(wanted[0]), []
+
+    def steps():
+        for q in queries * 20:
+            torch.mul(q, 1, out=call["q"])
+            got.append(kernel(**call | {"out": out}) * 1)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        steps()
+    graph.replay()
+    steps()
+    assert all(map(torch.equal, got, wanted * 40))
 
 
 @pytest.mark.gpu

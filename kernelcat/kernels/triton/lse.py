@@ -54,3 +54,16 @@ def merge_rows(outputs: tl.tensor, lses: tl.tensor) -> tuple[tl.tensor, tl.tenso
     masses = tl.exp(lses - top)
     total = tl.sum(masses, 0, keep_dims=True)
     return tl.sum(weighted(outputs, lses, masses * reciprocal(total)), 0, keep_dims=True), top + tl.log(total)
+
+
+@triton.jit
+def merge_tiles(parts: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """Merge any number of pairs like those of `merge_two`, in one step."""
+    top = parts[0][1]
+    for i in tl.static_range(1, len(parts)):
+        top = tl.maximum(top, parts[i][1])
+    top, values, total = pivot(top), tl.zeros_like(parts[0][0]), tl.zeros_like(top)
+    for i in tl.static_range(len(parts)):
+        output, lse = parts[i]
+        values, total = values + weighted(output, lse, tl.exp(lse - top)), total + tl.exp(lse - top)
+    return values * reciprocal(total)[:, None], top + tl.log(total)

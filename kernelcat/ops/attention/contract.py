@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, FP8, KERNEL_FLOATS
 from kernelcat.ops.specs import Dtypes, register_triton
-from kernelcat.registry.op import Feature, Op
+from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.spec import Rule
 
 KV_SCALES = Feature("kv_scales", lambda a: a.k_scale != 1 or a.v_scale != 1, {"k_scale": 1.0, "v_scale": 1.0})
@@ -31,17 +31,20 @@ def addressable(v: str) -> Rule:
     return Rule("fewer than 2^31 rows of keys", lambda a: getattr(a, v).shape[0] < 2**31)
 
 
+def core_widths(widths: Callable[[Arguments], tuple[torch.Tensor, int]]) -> Rule:
+    """What the Triton attention core can hold in the shared memory of every card, given queries and a value dim."""
+
+    def fits(a: Arguments) -> bool:
+        query, v_dim = widths(a)
+        widest = (320, 256) if query.itemsize == 4 else (640, 512)
+        return query.shape[-1] <= widest[0] and v_dim <= widest[1]
+
+    return Rule("head dims of at most 640/512, or 320/256 in fp32", fits)
+
+
 def core_limits(q: str, v: str) -> tuple[Rule, ...]:
-    """What the Triton attention core can hold in the shared memory of every card, for the arguments so named."""
-
-    def fits(query: torch.Tensor, value: torch.Tensor) -> bool:
-        widest = (640, 512) if query.itemsize == 2 else (320, 256)
-        return query.shape[-1] <= widest[0] and value.shape[-1] <= widest[1]
-
-    return (
-        Rule("head dims of at most 640/512, or 320/256 in fp32", lambda a: fits(getattr(a, q), getattr(a, v))),
-        addressable(v),
-    )
+    """The core's limits, for the arguments so named."""
+    return core_widths(lambda a: (getattr(a, q), getattr(a, v).shape[-1])), addressable(v)
 
 
 def register_core(op: Op, target: str, *, q: str, v: str, **fields: Any) -> None:

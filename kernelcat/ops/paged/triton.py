@@ -6,13 +6,12 @@ import math
 
 import torch
 
-from kernelcat.ops.attention.contract import register_twins
+from kernelcat.ops.attention.contract import core_widths, register_twins
 from kernelcat.ops.dtypes import KERNEL_FLOATS
 from kernelcat.ops.paged.attention import ATTENTION
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.quantised import FORMATS
 from kernelcat.ops.paged.results import value_dim
-from kernelcat.registry.op import Arguments
 from kernelcat.registry.spec import Rule
 
 _ROLES = {"q": (*KERNEL_FLOATS, torch.float8_e4m3fn), "kv": (*KERNEL_FLOATS, *FORMATS)}
@@ -20,13 +19,8 @@ _ROLES = {"q": (*KERNEL_FLOATS, torch.float8_e4m3fn), "kv": (*KERNEL_FLOATS, *FO
 
 def limits(v: str) -> tuple[Rule, ...]:
     """What the shared memory of every card holds, and what 32 bits count, where `v` names the values."""
-
-    def fits(a: Arguments) -> bool:
-        widest = (320, 256) if a.q.itemsize == 4 else (640, 512)
-        return a.q.shape[-1] <= widest[0] and value_dim(getattr(a, v)) <= widest[1]
-
     return (
-        Rule("head dims of at most 640/512, or 320/256 in fp32", fits),
+        core_widths(lambda a: (a.q, value_dim(getattr(a, v)))),
         Rule("fewer than 2^31 queries, counting each head", lambda a: math.prod(a.q.shape[:-1]) < 2**31),
         Rule("fewer than 2^31 pages and rows of keys", lambda a: max(getattr(a, v).shape) < 2**31),
         Rule(

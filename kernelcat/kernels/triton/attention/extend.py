@@ -9,12 +9,10 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.attention import arguments, ragged
 from kernelcat.kernels.triton.attention.keys import Keys
+from kernelcat.kernels.triton.attention.masks import FARTHEST, NARROW
 from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, plan_for
 from kernelcat.kernels.triton.replay import replayable
 
-# Positions are 32-bit, and none is this far from another.
-_WIDEST_WINDOW = 2**30
-_NARROW_WINDOW = 256
 _NO_TABLE = ragged.Table()
 
 
@@ -54,7 +52,7 @@ def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
     ) -> None:
         cached, dims = arguments.cache(q_extend, k_buffer, v_buffer, kv_indices)
         scale = float(sm_scale or dims.head_dim**-0.5)
-        window = min(int(sliding_window_size), _WIDEST_WINDOW) if sliding_window_size > 0 else None
+        window = min(int(sliding_window_size), FARTHEST) if sliding_window_size > 0 else None
         table = _NO_TABLE
         if custom_mask is not None and mask_indptr is not None:
             skipped = window_kv_offsets.contiguous() if window and window_kv_offsets is not None else None
@@ -77,7 +75,7 @@ def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
             dims,
             ragged,
             kind=kind,
-            narrow=window is not None and window <= _NARROW_WINDOW and bool(is_causal),
+            narrow=window is not None and window <= NARROW and bool(is_causal),
             positive_scale=bool(scale > 0 and k_scale > 0),
             score_mod=score_mod,
             causal=bool(is_causal) and custom_mask is None,

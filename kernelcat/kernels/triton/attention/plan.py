@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernelcat.kernels.triton.attention import schedules, shares, tiles
+from kernelcat.kernels.triton.attention import schedules, tiles
+from kernelcat.kernels.triton.attention.merging import Merge
 from kernelcat.kernels.triton.attention.queries import Heads
-from kernelcat.kernels.triton.attention.splits import Merge, scratch_size
+from kernelcat.kernels.triton.attention.splits import scratch_size
 from kernelcat.kernels.triton.attention.tiled import Tiled
 from kernelcat.kernels.triton.attention.workload import Workload
 from kernelcat.kernels.triton.hardware import gpu_of
@@ -21,9 +23,11 @@ from kernelcat.kernels.triton.replay import empty
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
 _MERGED_AT_ONCE = 32
-_START_COST, _SHORTEST_PART = shares.START_COST.value, shares.SHORTEST_PART.value
+# See `shares`. Idle SMs cost a short call more than merging many parts does.
+_DEFAULTS = {"start_cost": 1, "shortest_part": 1, "narrow": False, "clear": None}
 
 Arguments = tuple[Any, ...]
+Launcher = Callable[[], bool]
 
 
 class Dims(NamedTuple):
@@ -58,7 +62,7 @@ class Plan:
         self.device, self.gpu, self.dims = device, gpu_of(device), dims
         self.group = dims.heads // dims.kv_heads
         self._one_token = options["one_token"]
-        key_tile = options.pop("key_tile", tiles.key_tile)
+        key_tile, most_rows = options.pop("key_tile", tiles.key_tile), options.pop("most_rows", None)
         main, tail = options.pop("split", None) or tiles.split_width(dims.head_dim)
         main_tile, tail_tile, self._v_tile = tiles.padded(main), tail and tiles.padded(tail), tiles.padded(dims.v_dim)
         if self.gpu.sm == 90:
@@ -75,17 +79,16 @@ class Plan:
         result |= {name: options.pop(name, False) for name in ("sink_in_lse", "empty_lse_is_positive")}
         result["overlap"] = self.gpu.overlaps_launches
         result["store"] = options.pop("store", None)
-        options.setdefault("clear", None)
         keys = {"main_width": main, "main": main_tile, "tail_width": tail, "tail": tail_tile, "shared_kv": shared_kv}
-        self.constants = result | keys | {"start_cost": _START_COST, "shortest_part": _SHORTEST_PART} | options
+        self.constants = result | keys | _DEFAULTS | options
 
-        key_tiles = [key_tile(self.gpu, widths, self.group if self._one_token else 64)]
+        key_tiles = [key_tile(self.gpu, widths, min(self.group if self._one_token else 64, most_rows or 64))]
         if key_tile is tiles.key_tile:
-            key_tiles = tiles.key_tiles(self.gpu, widths, self.group, self._one_token)
+            key_tiles = tiles.key_tiles(self.gpu, widths, self.group, self._one_token, most_rows or 64)
         self._splits = [Tiled(self.split_kernel, tile, self.constants, device) for tile in key_tiles]
-        query_tile = (
-            key_tiles[0] if self._one_token else tiles.query_tile(self.gpu, widths, options.get("narrow", False))
-        )
+        query_tile = key_tiles[0] if self._one_token else key_tiles[-1]
+        if not (self._one_token or most_rows):
+            query_tile = tiles.query_tile(self.gpu, widths, self.constants["narrow"])
         self._unsplit = Tiled(schedules.by_queries, query_tile, self.constants, device)
         self._merge = Merge(device, result)
         # The most tokens with which a request runs like a decode, and with which it is still bound by reading keys.
@@ -96,12 +99,15 @@ class Plan:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
         if batch == 0 or tokens == 0:
             return
-        first = False
-        for fewest, most, split in self._shares(Workload(batch, tokens, max(min(longest, tokens), 1), keys)):
-            if split:
-                first |= self._run_split(problem, out, batch, fewest, most, keys + tokens * (not self._one_token))
-            else:
-                first |= self.run_unsplit(problem, out, batch, tokens, fewest)
+        (_, most, split), *rest = self._shares(Workload(batch, tokens, max(min(longest, tokens), 1), keys))
+        run_split = functools.partial(self._run_split, problem, out, batch, keys + tokens * (not self._one_token))
+        if not rest:
+            first = run_split(1, most) if split else self.run_unsplit(problem, out, batch, tokens)
+        elif rest[0][2]:
+            first = run_split(1, most) | run_split(*rest[0][:2])
+        else:
+            # The long requests take over each SM as the short ones leave it.
+            first = run_split(1, most, beside=self.prepare_unsplit(problem, out, batch, tokens, most + 1))
         # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.
         if first or not self._has_run:
             self.compile_all(problem, out)
@@ -114,18 +120,21 @@ class Plan:
         if not self._one_token:
             self.compile_unsplit(problem, out)
 
-    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int = 1) -> bool:
+    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int) -> bool:
         """One program for each tile of queries, so a request's bits do not depend on the rest of the batch.
 
-        `tokens` bounds the batch's queries, and requests with fewer than `fewest` are left out.
-        Returns whether the kernel ran for the first time.
+        `tokens` bounds the batch's queries. Returns whether the kernel ran for the first time.
         """
+        return self.prepare_unsplit(problem, out, batch, tokens, 1)()
+
+    def prepare_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int) -> Launcher:
+        """The one launch that serves the requests of `fewest` tokens or more. What must precede it is launched now."""
 
         def attempt(tile: tiles.Tile, options: dict[str, Any]) -> bool:
             grid = (self.count_tiles(batch, tokens, tile.rows),)
             return launch(schedules.by_queries, grid, self.device, problem, *out, batch, fewest, **options)
 
-        return self._unsplit.fitted(attempt)
+        return functools.partial(self._unsplit.fitted, attempt)
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
         self._unsplit.compile(problem, *out, 0, 0)
@@ -150,11 +159,15 @@ class Plan:
         whole, split = load.long_part().times(*card)
         return [(1, self._decodes, True), (self._decodes + 1, load.longest, split < whole)]
 
-    def _split_for(self, rows: int, keys: int) -> Tiled:
+    def _split_for(self, rows: int, batch: int, keys: int) -> Tiled:
         """The first tile that holds the rows, or else the last. A quick twin follows a tile of the same rows."""
         fitting = [split for split in self._splits if split.choice[0].rows >= rows] or self._splits[-1:]
         twins = [split for split in self._splits if split.choice[0].rows == fitting[0].choice[0].rows]
-        return twins[-1 if keys * self.dims.kv_heads < 64 * _FEW_TILES * self.gpu.sm_count else 0]
+        kv_heads, sm_count = self.dims.kv_heads, self.gpu.sm_count
+        short = keys * kv_heads < 64 * _FEW_TILES * sm_count
+        # On rows this long the twin streams as fast with half the programs, so a small batch has fewer parts to merge.
+        small = self._v_tile * self.dims.kv_bytes >= 256 and batch * kv_heads <= 3 * sm_count
+        return twins[-1 if short or small else 0]
 
     def _count_parts(self, programs: int, tile: tiles.Tile, batch: int, keys: int) -> int:
         """Into how many runs to cut the keys, if the card holds `programs` for each KV head and tile of rows."""
@@ -166,29 +179,40 @@ class Plan:
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
         return aligned if 16 * (parts - aligned) <= parts else parts
 
-    def _run_split(self, problem: Arguments, out: Arguments, batch: int, fewest: int, most: int, keys: int) -> bool:
-        """Serve the requests of `fewest` to `most` tokens."""
+    def _run_split(
+        self,
+        problem: Arguments,
+        out: Arguments,
+        batch: int,
+        keys: int,
+        fewest: int,
+        most: int,
+        beside: Launcher | None = None,
+    ) -> bool:
+        """Serve the requests of `fewest` to `most` tokens, with another kernel running `beside` before the merge."""
         kv_heads, device, rows = self.dims.kv_heads, self.device, most * self.group
-        split = self._split_for(rows, keys)
+        split, leads = self._split_for(rows, batch, keys), int(beside is not None)
         if not split.programs:
             self._compile_split(split, problem, out)
 
-        def attempt(tile: tiles.Tile, options: dict[str, Any]) -> bool:
+        def attempt(tile: tiles.Tile, options: dict[str, Any]) -> tuple[bool, Tensor, int]:
             lanes = kv_heads * cdiv(rows, tile.rows)
             parts = self._count_parts((split.programs or self.gpu.sm_count) // lanes, tile, batch, keys)
-            size = scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0
-            scratch = (empty(size, torch.float32, device), parts, rows)
-            first = launch(split.kernel, (parts * lanes,), device, problem, *out, batch, fewest, *scratch, **options)
-            if parts > 1:
-                self._merge.run(out, *scratch, batch)
-            return first
+            buffer = empty(scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0, torch.float32, device)
+            args = problem, *out, batch, fewest, buffer, parts, rows, leads
+            return launch(split.kernel, (parts * lanes,), device, *args, **options), buffer, parts
 
-        return split.fitted(attempt)
+        first, buffer, parts = split.fitted(attempt)
+        if beside is not None:
+            first |= beside()
+        if parts > 1:
+            self._merge.run(out, buffer, parts, rows, batch)
+        return first
 
     def _compile_split(self, split: Tiled, problem: Arguments, out: Arguments) -> None:
-        scratch = (torch.empty(0, dtype=torch.float32, device=self.device), 0, 0)
-        self._merge.compile(out, scratch[0])
-        split.compile(problem, *out, 0, 0, *scratch)
+        buffer = torch.empty(0, dtype=torch.float32, device=self.device)
+        self._merge.compile(out, buffer)
+        split.compile(problem, *out, 0, 0, buffer, 0, 0, 0)
 
 
 @functools.cache
@@ -207,9 +231,9 @@ def plan_for(
     """The plan for an op whose `sizes` and `body` are those of the module `requests`.
 
     `kind` is a subclass of `Plan`. `one_token` allows each request one token. `split` fixes the widths of the main
-    part and the tail, and `key_tile` replaces the rule `tiles.key_tile`. `empty_lse_is_positive` gives a row without
-    keys the LSE +inf. `narrow` says that a query sees only a few tiles of keys. Other `options` become constants for
-    the op's own device functions.
+    part and the tail, `key_tile` replaces the rule `tiles.key_tile`, and `most_rows` caps every tile's rows.
+    `empty_lse_is_positive` gives a row without keys the LSE +inf. `narrow` says that a query sees only a few tiles of
+    keys. Other `options` become constants for the op's own device functions.
     """
     named = {
         "one_token": one_token,

@@ -23,11 +23,11 @@ from kernelcat.kernels.triton.attention.queries import Heads, rows_of
 from kernelcat.kernels.triton.attention.shares import Batch, deliver, locate, piece_of, record, sizes_in, take_run
 from kernelcat.kernels.triton.attention.softmax import normalise
 from kernelcat.kernels.triton.attention.splits import Scratch
-from kernelcat.kernels.triton.overlap import follow
+from kernelcat.kernels.triton.overlap import accompany, follow, outlast
 
 _SCAN = tl.constexpr(256)
 
-VARYING = ["lse_row_stride", "lse_head_stride", "batch", "fewest", "parts", "rows"]
+VARYING = ["lse_row_stride", "lse_head_stride", "batch", "fewest", "parts", "rows", "leads"]
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -44,9 +44,9 @@ def by_queries(
 ) -> None:
     """One program for each tile of queries and KV head, of the requests with `fewest` tokens or more.
 
-    The grid may be longer than the work.
+    The grid may be longer than the work. Shorter requests fall to a `by_keys` that leads, and this runs beside it.
     """
-    follow(C.overlap)
+    accompany(C.overlap, fewest > 1)
     problem, served = problem, Batch(batch, fewest, None)
     kv_head = tl.program_id(0) % C.kv_heads
     # Backwards, so that under a causal mask a request's longest tiles start first.
@@ -63,6 +63,7 @@ def by_queries(
         write(Output(o, sinks, lse, lse_row_stride, lse_head_stride), rows, tl.arange(0, C.v_tile), values, total, C)
     if C.clear is not None:
         C.clear(problem, Output(o, sinks, lse, lse_row_stride, lse_head_stride), batch, tl.arange(0, _SCAN), C)
+    outlast(C.overlap)
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -78,24 +79,25 @@ def by_keys(
     buffer: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
+    leads: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """For requests of at least `fewest` tokens and at most `rows` rows: their keys are cut into `parts` runs.
 
     A request that lies in several runs is finished by `merge_splits`.
     """
-    follow(C.overlap)
+    follow(C.overlap, leads != 0)
     problem, served = problem, Batch(batch, fewest, rows // C.group)
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     run = take_run(problem, served, scratch, tl.arange(0, _SCAN), C)
     request, start = run.request, run.start
     while start < run.end:
         piece = piece_of(problem, served, run, request, start, C)
-        record(scratch, run, request, piece, served, C)
         if run.first_row < piece.tokens * C.group:
             tile = rows_of(piece.first_row, piece.tokens, run.kv_head, run.first_row, C.rows, C)
             values, total = normalise(C.body(problem, request, tile, piece.first_tile, piece.last_tile, C))
             deliver(output, scratch, run, piece, tile, tl.arange(0, C.v_tile), values, total, C)
+        record(scratch, run, request, piece, served, C)
         request, start = request + 1, piece.stop
     if C.clear is not None:
         C.clear(problem, output, batch, tl.arange(0, _SCAN), C)

@@ -3,6 +3,9 @@
 All requests' work is laid end to end. Split by keys, it is cut into runs, one for each part; the stretch of one request
 within one run is a piece. Runs are equal, unless giving each request parts of its own is about as even: then no program
 pays for starting twice, which is much of a short call.
+
+Starting a request (its queries, the first loads, its result) counts as `C.start_cost` tiles of keys, which may be 0
+only if every request has a tile. A part has at least `C.shortest_part` tiles.
 """
 
 from __future__ import annotations
@@ -14,13 +17,7 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.output import Output, write
 from kernelcat.kernels.triton.attention.queries import Rows
-from kernelcat.kernels.triton.attention.splits import Scratch, store_partial, store_record
-
-# The default `C.start_cost`: starting a request (its queries, the first loads, its result) takes about as long as this
-# many tiles of keys. It may be 0 only if every request has a tile.
-START_COST = tl.constexpr(1)
-# The default `C.shortest_part`, in tiles. Idle SMs cost a short call more than merging many parts does.
-SHORTEST_PART = tl.constexpr(1)
+from kernelcat.kernels.triton.attention.splits import Record, Scratch, store_partial, store_record
 
 
 class Batch(NamedTuple):
@@ -160,7 +157,7 @@ def take_run(problem: tl.tuple, batch: Batch, scratch: Scratch, scan: tl.tensor,
     if (lane == 0) & (parts > 1) & (part < batch.size):
         _row, own_tokens, _tiles = sizes_in(batch, problem, part, C)
         if (batch.size > parts) | (own_tokens <= 0):
-            store_record(scratch, part, 0, 0, 0, 0, C)
+            store_record(scratch, part, Record(0, 0, 0, 0), C)
     start = tl.where(begin < end, start, end)
     return Run(part, lane % C.kv_heads, lane // C.kv_heads * C.rows, request, start, begin, end, work, used)
 
@@ -182,7 +179,7 @@ def record(scratch: Scratch, run: Run, request: tl.tensor, piece: Piece, batch: 
         if piece.stop < run.work:
             last = ((piece.stop.to(tl.int64) * run.used_parts - 1) // run.work).to(tl.int32)
         index = tl.where(batch.size > scratch.parts, run.part, request)
-        store_record(scratch, index, run.part, last - run.part + 1, piece.first_row, piece.tokens, C)
+        store_record(scratch, index, Record(run.part, last - run.part + 1, piece.first_row, piece.tokens), C)
 
 
 @triton.jit

@@ -13,6 +13,14 @@ from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import compile_ahead, constants, resident_programs
 
 
+def options_for(tile: Tile, fixed: dict[str, Any]) -> dict[str, Any]:
+    """The options of a launch, with the tile's constants and the `fixed` ones as `C`."""
+    shape = {name: getattr(tile, name) for name in ("rows", "keys", "ahead", "one_loop", "tight")}
+    limit = {"maxnreg": tile.registers} if tile.registers else {}
+    bundle = constants(**fixed, **shape)
+    return {"C": bundle, "num_warps": tile.warps, "num_stages": 1, "launch_pdl": fixed["overlap"], **limit}
+
+
 class Tiled:
     """The tile rules can only estimate shared memory: masks, a `score_mod` and the compiler's version all add to it."""
 
@@ -21,12 +29,8 @@ class Tiled:
         self._use(tile)
 
     def _use(self, tile: Tile) -> None:
-        shape = {name: getattr(tile, name) for name in ("rows", "keys", "ahead", "one_loop", "tight")}
-        limit = {"maxnreg": tile.registers} if tile.registers else {}
-        options = {"C": constants(**self._fixed, **shape), "num_warps": tile.warps, "num_stages": 1, **limit}
-        options["launch_pdl"] = self._fixed["overlap"]
         # One assignment, so that another thread never pairs a tile with another's options.
-        self.choice: tuple[Tile, dict[str, Any]] = tile, options
+        self.choice: tuple[Tile, dict[str, Any]] = tile, options_for(tile, self._fixed)
         self.programs = 0
         """How many programs the card holds at once, or 0 before `compile`."""
 

@@ -92,18 +92,20 @@ def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
         # With half the bytes to read, the barriers of a softmax across warps would be the limit. One warp needs none.
         tile = Tile(16, 32, 1, 2)
     elif widths.values <= 64:
-        tile = Tile(16, 64, 2, 2)
+        # Four programs keep the memory busy. More would only cut more requests into parts.
+        tile = Tile(16, 64, 2, 2, resident=4)
     else:
         tile = Tile(16, 64, 2 if widths.values <= 128 else 4, 1)
     return _fitted(tile, gpu, widths)
 
 
-def key_tiles(gpu: Gpu, widths: Widths, group: int, one_token: bool) -> list[Tile]:
+def key_tiles(gpu: Gpu, widths: Widths, group: int, one_token: bool, most_rows: int) -> list[Tile]:
     """The tiles for requests of one token, and unless there are only those, of a few. They come in order of rows."""
-    found = [key_tile(gpu, widths, group)]
+    found = [key_tile(gpu, widths, min(group, most_rows))]
     if found[0].warps < 4:
         # For a batch too small to fill the memory system: more warps and loads, so that each step is short.
-        found.append(_fitted(Tile(16, 64, 4, 2), gpu, widths))
-    if not one_token and (tall := key_tile(gpu, widths, 64)).rows > found[0].rows:
+        quick = Tile(16, 128, 4, 1) if widths.values <= 64 else Tile(16, 64, 4, 2)
+        found.append(_fitted(quick, gpu, widths))
+    if not one_token and (tall := key_tile(gpu, widths, most_rows)).rows > found[0].rows:
         found.append(tall)
     return found

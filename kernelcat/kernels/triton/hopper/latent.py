@@ -5,9 +5,9 @@ and passes its weights through shared memory to a follower, which forms the righ
 The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores,
 queries in registers, and prefetching into L2 are no faster.
 
-A source of keys supplies `C.describe` and `C.scales` as for `prefill_load`, and:
+A source of keys supplies `C.describe`, `C.query_starts` and `C.scales` as for `prefill_load`, and:
 
-    C.query_parts(p, rows) -> (pointers to the latent parts, pointers to the tails)
+    C.query_tails(p, rows) -> pointers, or it is None if the tails follow the latent parts
     C.list_keys(p, request, j, C) -> a number for each key, which is read one tile ahead
     C.key_rows(p, request, j, numbers, kv_head, C) -> (pointers, which of them may be read)
 
@@ -93,7 +93,8 @@ def _load(
         if run.first_row < piece.tokens * C.group:
             r, j = C.describe(p, request), piece.first_tile * C.keys + gl.arange(0, C.keys, COPY_ROWS)
             ahead, rows = C.list_keys(p, r, j, C), _rows(run, piece, COPY_ROWS, C)
-            q_starts, q_tails = C.query_parts(p, rows)
+            q_starts = C.query_starts(p, rows)
+            q_tails = q_starts + 2 * _HALF if C.query_tails is None else C.query_tails(p, rows)
             _gather(queries, turn, q_starts, q_tails, rows.live)
             for _tile in range(piece.first_tile, piece.last_tile):
                 starts, live = C.key_rows(p, r, j, ahead, run.kv_head, C)
@@ -216,10 +217,11 @@ def latent_decode(
     buffer: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
+    leads: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """Takes the place of the core's `by_keys`, with the same runs and the same merge."""
-    follow(C.overlap)
+    follow(C.overlap, leads != 0)
     p, served = p, Batch(batch, fewest, rows // C.group)  # see `schedules`
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)

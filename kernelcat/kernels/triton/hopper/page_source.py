@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.variants.scalars import count_of
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier
@@ -91,11 +90,6 @@ def fetch(
         pipes.gather(ring, stage, sources, live, TAIL)
         if not CARRIED:
             mbarrier.arrive(ring.pipe.filled.index(stage))
-
-
-@jit
-def query_parts(p: Problem, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
-    return query_starts(p, rows), query_starts(p, rows) + 512
 
 
 @jit

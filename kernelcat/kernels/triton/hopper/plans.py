@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention import context, decode, extend
-from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Plan
-from kernelcat.kernels.triton.attention.tiled import Tiled
+from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Launcher, Plan
+from kernelcat.kernels.triton.attention.tiled import Tiled, options_for
 from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.hopper import slot_source
 from kernelcat.kernels.triton.hopper.dialect import TensorDescriptor
@@ -20,7 +21,7 @@ from kernelcat.kernels.triton.launch import compile_ahead, ensure_context, launc
 from kernelcat.kernels.triton.replay import empty
 
 _PREFILL_HOOKS = "describe", "scales", "query_starts", "look_up", "fetch"
-_LATENT_HOOKS = "describe", "scales", "query_parts", "list_keys", "key_rows"
+_LATENT_HOOKS = "describe", "scales", "query_starts", "list_keys", "key_rows"
 # Up to so many tokens a request, the MLA kernel's speed outweighs the programs that shorter requests leave idle.
 _LATENT_DRAFTS = 8
 
@@ -63,11 +64,12 @@ class PrefillPlan(HopperPlan):
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         super().__init__(device, dims, options)
         hooks = {name: getattr(self.source, name) for name in _PREFILL_HOOKS}
-        self.tile, wide = prefill_tile(dims, bool(self.constants.get("narrow"))), prefill_tile(dims, False)
-        self._prefill, by_keys = (
-            Tiled(kernel, tile, self.constants | hooks | self.source_constants(tile), device)
-            for kernel, tile in ((prefill, self.tile), (prefill_by_keys, wide))
-        )
+        self.tile, wide = prefill_tile(dims, self.constants["narrow"]), prefill_tile(dims, False)
+        # Values are freed late in a step and needed early in one. At this width there is room for a further tile.
+        spare = int(dims.head_dim == 128 and self.tile == wide)
+        fixed = self.constants | hooks | {"spare_values": 0}
+        self._options = options_for(self.tile, fixed | self.source_constants(self.tile) | {"spare_values": spare})
+        by_keys = Tiled(prefill_by_keys, wide, fixed | self.source_constants(wide), device)
         self._reset_is_compiled = False
         if not self.constants["one_token"]:
             self._splits = [split for split in self._splits if split.choice[0].rows <= 16] + [by_keys]
@@ -104,18 +106,18 @@ class PrefillPlan(HopperPlan):
             ensure_context()
         return counter, int(queued), *self.maps(p)
 
-    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int = 1) -> bool:
+    def prepare_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int) -> Launcher:
         tiles = self.count_tiles(batch, tokens, self.tile.rows)
         programs = min(tiles, self.gpu.sm_count)
         if programs == 0 or not self.suits(problem):
-            return self.portable.run_unsplit(problem, out, batch, tokens, fewest)
-        own, options = self._own_arguments(problem, tiles > programs), self._prefill.choice[1]
-        return launch(prefill, (programs,), self.device, problem, *out, batch, fewest, *own, **options)
+            return self.portable.prepare_unsplit(problem, out, batch, tokens, fewest)
+        args = problem, *out, batch, fewest, *self._own_arguments(problem, tiles > programs)
+        return functools.partial(launch, prefill, (programs,), self.device, *args, **self._options)
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
         own = self._own_arguments(problem, False)
         # The maps are made for this tile, so it must not shrink.
-        compile_ahead(prefill, self.device, problem, *out, 0, 0, *own, **self._prefill.choice[1])
+        compile_ahead(prefill, self.device, problem, *out, 0, 0, *own, **self._options)
 
 
 def latent_tile(*_: Any) -> Tile:
@@ -125,11 +127,12 @@ def latent_tile(*_: Any) -> Tile:
 class LatentPlan(HopperPlan):
     split_kernel = latent_decode
     fillers = False
+    query_tails: Any = None
 
     def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
         hooks = {name: getattr(self.source, name) for name in _LATENT_HOOKS}
         own = {"key_tile": latent_tile, "fillers": self.fillers, "causal": options.get("causal", False)}
-        super().__init__(device, dims, options, **hooks, **own)
+        super().__init__(device, dims, options, **hooks, **own, query_tails=self.query_tails)
         self.short = max(self.short, _LATENT_DRAFTS)
 
     def suits(self, p: Any) -> bool:

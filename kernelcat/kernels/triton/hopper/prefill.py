@@ -3,7 +3,7 @@
 One warpgroup loads: it gathers queries and scattered keys row by row, and hands whole tiles to TMA. The others each
 hold 64 rows of the tile and share its keys. While they finish one tile, the next one's loads are under way.
 
-Without a narrow window, none of these is faster: taking turns between the warpgroups, a third stage, a third
+Without a narrow window, none of these is faster: taking turns between the warpgroups, a third stage of keys, a third
 multiplying warpgroup, queries in registers (7% slower), and gathering all keys instead of using TMA (15% slower).
 """
 
@@ -23,7 +23,7 @@ from kernelcat.kernels.triton.hopper.pipes import LOADER_THREADS, SCAN, Ring
 from kernelcat.kernels.triton.hopper.prefill_load import load_by_keys, load_by_queries
 from kernelcat.kernels.triton.hopper.prefill_multiply import multiply
 from kernelcat.kernels.triton.hopper.prefill_work import Orders, new_note
-from kernelcat.kernels.triton.overlap import follow
+from kernelcat.kernels.triton.overlap import accompany, follow, outlast
 
 
 @jit
@@ -47,13 +47,13 @@ def _new_rings(DTYPE: tl.constexpr, C: tl.constexpr) -> tuple[Ring, Ring, Ring]:
     return (
         _new_ring(C.rows // 64, 64, C.main, C.tail, 1, DTYPE, C),
         _new_ring(STAGES, C.keys, C.main, C.tail, STAGES, DTYPE, C),
-        _new_ring(STAGES, C.keys, C.v_tile, 0, STAGES, DTYPE, C),
+        _new_ring(STAGES + C.spare_values, C.keys, C.v_tile, 0, STAGES + C.spare_values, DTYPE, C),
     )
 
 
 @jit
 def reset(counter: tl.tensor) -> None:
-    follow(True, BRIEF=True)
+    follow(True, leads=True)
     gl.store(counter, 0)
 
 
@@ -86,7 +86,7 @@ def prefill(
     CARRIED: tl.constexpr = k_map is not None and C.paged and C.box < C.keys
     orders = Orders(new_note(), pipes.new_pipe(1, 1, 2)) if CARRIED else ()
     fence_async_shared()
-    follow(C.overlap)
+    accompany(C.overlap, fewest > 1)
     # Triton cannot build such a list in steps. The first partition has 4 warps, and as many registers as the second.
     if C.rows == 128 and not CARRIED:
         gl.warp_specialize(
@@ -123,6 +123,7 @@ def prefill(
         )
     if C.clear is not None:
         C.clear(p, output, batch, gl.arange(0, 256, SCAN), C)
+    outlast(C.overlap)
 
 
 @jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -138,13 +139,14 @@ def prefill_by_keys(
     buffer: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
+    leads: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """Takes the place of the core's `by_keys`, for short turns on a long prefix. It gathers all its keys."""
     p, served = p, Batch(batch, fewest, rows // C.group)
     rings, note = _new_rings(p.q.base.dtype.element_ty, C), new_note()
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    follow(C.overlap)
+    follow(C.overlap, leads != 0)
     run = take_run(p, served, scratch, gl.arange(0, 256, SCAN), C)
     gl.warp_specialize(
         [

@@ -22,6 +22,8 @@ from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
 from kernelcat.kernels.triton.hopper.prefill_work import Orders, Request, Work, post, work_at, work_in
 from kernelcat.kernels.triton.hopper.registers import pinned
 
+# Each half of Hopper's L2 keeps a copy of what its SMs read.
+_L2_BYTES = tl.constexpr(24 << 20)
 _EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -29,6 +31,15 @@ _EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 def _announce(q_ring: Ring) -> None:
     pipes.signal_copies(q_ring.pipe.filled.index(0))
     pipes.signal(q_ring.pipe.filled.index(0))
+
+
+@jit
+def _fill(
+    p: tl.tuple, maps: tl.tuple, ring: Ring, n: tl.tensor, what: tl.tuple, VALUES: tl.constexpr, C: tl.constexpr
+) -> None:
+    stage = pipes.await_room(ring.pipe, n)
+    C.fetch(p, maps, ring, stage, *what, VALUES, C)
+    pipes.signal_copies(ring.pipe.filled.index(stage))
 
 
 @jit
@@ -52,9 +63,7 @@ def _feed(
     ahead, ticket = C.look_up(p, maps, r, work, 0, C), 0
     for tile in range(work.tiles):
         found, ahead = ahead, C.look_up(p, maps, r, work, tile + 1, C)
-        stage = pipes.await_room(k_ring.pipe, n + tile)
-        C.fetch(p, maps, k_ring, stage, r, work, tile, found, False, C)
-        pipes.signal_copies(k_ring.pipe.filled.index(stage))
+        _fill(p, maps, k_ring, n + tile, (r, work, tile, found), False, C)
         if tile == 0:
             pipes.await_room(q_ring.pipe, turn)
             post(note, work)
@@ -65,9 +74,7 @@ def _feed(
                 rows = rows_at(r.first_row, r.tokens, work.kv_head, start, lane, C)
                 pipes.gather(q_ring, part, C.query_starts(p, rows), rows.live, C.tail)
             _announce(q_ring)
-        pipes.await_room(v_ring.pipe, n + tile)
-        C.fetch(p, maps, v_ring, stage, r, work, tile, found, True, C)
-        pipes.signal_copies(v_ring.pipe.filled.index(stage))
+        _fill(p, maps, v_ring, n + tile, (r, work, tile, found), True, C)
         if len(queue) > 0:
             if (queue[1] != 0) & (tile == gl.maximum(work.tiles - 2, 0)):
                 ticket = gl.atomic_add(queue[0], 1, sem="relaxed")
@@ -96,6 +103,24 @@ def _units(p: tl.tuple, batch: Batch, request: tl.tensor, C: tl.constexpr) -> tl
 
 
 @jit
+def _unit_at(
+    unit: tl.tensor, units: tl.tensor, r: Request, last: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile of queries and the KV head of one of a request's `units`.
+
+    A request whose keys would not stay in L2 is done a few heads at a time. Each such section still fills the card, and
+    in the `last` request several times over, so that no long tile starts late. Narrow windows reread few keys.
+    """
+    FITTING_KEYS: tl.constexpr = _L2_BYTES // (2 * C.kv_heads * (C.main + C.tail + C.v_tile))
+    keys, least, halvings = r.prefix + r.tokens - r.oldest, gl.num_programs(0) * gl.where(last, 4, 1), unit * 0
+    for i in gl.static_range(5):
+        if not C.narrow and C.kv_heads % (2 << i) == 0:
+            halvings += ((keys >> i > FITTING_KEYS) & (units >> (i + 1) >= least)).to(gl.int32)
+    section, spread = unit // (units >> halvings), (unit % (units >> halvings)) << halvings
+    return spread // C.kv_heads, (section * C.kv_heads + spread % C.kv_heads) >> halvings
+
+
+@jit
 def load_by_queries(
     p: tl.tuple,
     maps: tl.tuple,
@@ -117,8 +142,9 @@ def load_by_queries(
             request, before = request + gl.sum(passed.to(gl.int32)), before + gl.sum(gl.where(passed, units, 0))
         else:
             r = C.describe(p, request)
-            # Backwards, so that under a causal mask a request's longest tiles start first.
-            work = work_at(p, r, (after - 1 - unit) // C.kv_heads * C.rows, unit % C.kv_heads, C)
+            # Backwards, so that under a causal mask the longest tiles start first.
+            tile, kv_head = _unit_at(after - 1 - unit, after - before, r, request == size - 1, C)
+            work = work_at(p, r, tile * C.rows, kv_head, C)
             _order(orders, work, turn)
             unit = gl.num_programs(0) + _feed(p, maps, rings, note, r, work, (n, turn), queue, C)
             n, turn, request = n + work.tiles, turn + 1, gl.where(queue[1] != 0, request, size)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.keys import key_starts
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.ragged import Ragged, prefix_of, queries_of
 from kernelcat.kernels.triton.hopper import pipes
@@ -70,14 +71,9 @@ def fetch(
             gl.where(is_cached, cached.head_stride, fresh.head_stride),
         )
         lane = gl.arange(0, C.keys, COPY_ROWS)
-        starts = row_starts(source, gl.where(is_cached, slots, row + lane), work.kv_head)
+        starts = key_starts(source, gl.where(is_cached, slots, row + lane), work.kv_head)
         pipes.gather(ring, stage, starts, lane < end - first, TAIL)
         mbarrier.arrive(ring.pipe.filled.index(stage))
-
-
-@jit
-def query_parts(p: Ragged, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
-    return query_starts(p, rows), query_starts(p, rows) + 512
 
 
 @jit
@@ -89,4 +85,4 @@ def list_keys(p: Ragged, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor
 def key_rows(
     p: Ragged, r: Request, j: tl.tensor, slots: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    return row_starts(p.cached.k, slots.to(gl.int32), kv_head), slots >= 0
+    return key_starts(p.cached.k, slots.to(gl.int32), kv_head), slots >= 0

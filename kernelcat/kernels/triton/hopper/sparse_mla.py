@@ -13,11 +13,12 @@ from kernelcat.kernels.triton.attention.keys import Keys
 from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of, varying
 from kernelcat.kernels.triton.hopper import plans, slot_source
 from kernelcat.kernels.triton.hopper.dialect import jit
 from kernelcat.kernels.triton.hopper.prefill_work import Request
 from kernelcat.kernels.triton.sparse import mla
-from kernelcat.kernels.triton.sparse.common import SPLITTING, coded, decoded
+from kernelcat.kernels.triton.sparse.common import SPLITTING
 
 
 class Lists(NamedTuple):
@@ -32,8 +33,8 @@ class Lists(NamedTuple):
 
 @jit
 def describe(p: Lists, request: tl.tensor) -> Request:
-    origin = request.to(tl.int64) * decoded(p.row_stride_code)
-    return Request(request, request, 1, decoded(p.entries_code) - 1, 0, origin)
+    origin = request.to(tl.int64) * stride_of(p.row_stride_code)
+    return Request(request, request, 1, count_of(p.entries_code) - 1, 0, origin)
 
 
 @jit
@@ -42,16 +43,17 @@ def scales(p: Lists, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
 
 
 @jit
-def query_parts(p: Lists, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
-    return row_starts(p.q, rows.q_row, rows.head), row_starts(p.q_tail, rows.q_row, rows.head)
+def query_tails(p: Lists, rows: Rows) -> tl.tensor:
+    return row_starts(p.q_tail, rows.q_row, rows.head)
 
 
-list_keys, key_rows = slot_source.list_keys, slot_source.key_rows
+query_starts, list_keys, key_rows = slot_source.query_starts, slot_source.list_keys, slot_source.key_rows
 
 
 class _ListsPlan(plans.LatentPlan):
     source = sys.modules[__name__]
     fillers = True
+    query_tails = query_tails
 
     def suits(self, p: Any) -> bool:
         return True
@@ -61,7 +63,7 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
     if not plans.aligned(q_nope, q_rope, kv):
         return mla.sparse_mla(q_nope, q_rope, kv, indices, sm_scale, d_v)
     (tokens, query_heads, _), entries, rows = q_nope.shape, indices.shape[-1], heads(kv)
-    counts = coded(indices.stride(0)), coded(entries)
+    counts = varying(indices.stride(0)), varying(entries)
     problem = Lists(heads(q_nope), heads(q_rope), Keys(rows, rows, indices), *counts, float(sm_scale))
     kind: Any = _ListsPlan
     plan = plan_for(

@@ -6,8 +6,6 @@ A strided tensor travels as `(pointer, *strides)`: inputs as `[batch, token, hea
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -17,10 +15,6 @@ from kernelcat.kernels.triton.launch import constants, launch, next_power_of_2
 from kernelcat.kernels.triton.ragged import Vector, read, write_scan
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor, *tensor.stride())
 
 
 def indices(tensor: Tensor | None) -> tuple[Tensor | None, int]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from kernelcat.kernels.triton.launch import cdiv
-from kernelcat.kernels.triton.linear.addressing import number_chunks, strided
+from kernelcat.kernels.triton.linear.addressing import number_chunks
 from kernelcat.kernels.triton.linear.decay_batch import Batch, Dims, rates_of
 from kernelcat.kernels.triton.linear.decay_prefill import SEGMENT, Joints, prefill
 from kernelcat.kernels.triton.linear.decay_step import step
 from kernelcat.kernels.triton.linear.decay_tree import attend_tree
 from kernelcat.kernels.triton.ragged import vector
+from kernelcat.kernels.triton.rows import strided
 
 _SEGMENT: int = SEGMENT.value
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
 from kernelcat.kernels.triton.linear import delta_solve
-from kernelcat.kernels.triton.linear.addressing import dot_size, indices, number_chunks, strided
+from kernelcat.kernels.triton.linear.addressing import dot_size, indices, number_chunks
 from kernelcat.kernels.triton.linear.delta_scan import scan_chunks
 from kernelcat.kernels.triton.linear.delta_step import count_sequences, step_tokens
+from kernelcat.kernels.triton.rows import strided
 
 _CHUNK: int = delta_solve.CHUNK.value
 

@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.linear.addressing import element, indices, line, span, state_at, strided, tile, tokens_at
+from kernelcat.kernels.triton.linear.addressing import element, indices, line, span, state_at, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_solve import CHUNK
+from kernelcat.kernels.triton.rows import strided
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.kernels.triton.attention.masks import FARTHEST
 from kernelcat.kernels.triton.attention.plan import Arguments
 from kernelcat.kernels.triton.attention.queries import Heads
 from kernelcat.kernels.triton.attention.scores import Scoring
@@ -14,7 +15,7 @@ from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.paged import results
-from kernelcat.kernels.triton.paged.problem import FARTHEST, Extents, Factor, Grid, Paging, Problem, Scales, View
+from kernelcat.kernels.triton.paged.problem import Extents, Factor, Grid, Paging, Problem, Scales, View
 from kernelcat.kernels.triton.replay import empty
 
 _NO_FACTOR, _NO_GRID = Factor(), Grid()

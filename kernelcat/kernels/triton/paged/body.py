@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Blocks, Mask, reach
+from kernelcat.kernels.triton.attention.masks import FARTHEST, Blocks, Mask, reach
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import FP8_WEIGHT_GAIN, State, empty_state, scale_values
 from kernelcat.kernels.triton.attention.sweep import sweep, sweep_blocks
 from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
 from kernelcat.kernels.triton.paged.operands import evicted, load_queries, read
-from kernelcat.kernels.triton.paged.problem import FARTHEST, Grid, Problem
+from kernelcat.kernels.triton.paged.problem import Grid, Problem
 from kernelcat.kernels.triton.paged.requests import Request, needed_keys, request_at, scales_of
 
 _SCAN = tl.constexpr(1024)

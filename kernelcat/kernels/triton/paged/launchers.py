@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernelcat.kernels.triton.attention.masks import FARTHEST
 from kernelcat.kernels.triton.attention.plan import Plan
 from kernelcat.kernels.triton.attention.variants.scalars import table_rows, varying
 from kernelcat.kernels.triton.paged.arguments import problem_of, results_of, view
 from kernelcat.kernels.triton.paged.plans import dims_of, plan_of
-from kernelcat.kernels.triton.paged.problem import FARTHEST, Extents, Paging, Problem
+from kernelcat.kernels.triton.paged.problem import Extents, Paging, Problem
 from kernelcat.kernels.triton.replay import replayable
 
 Result = Tensor | tuple[Tensor, Tensor]

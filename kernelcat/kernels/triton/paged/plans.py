@@ -9,26 +9,12 @@ from typing import Any
 
 import torch
 
+from kernelcat.kernels.triton.attention.masks import FARTHEST, NARROW
 from kernelcat.kernels.triton.attention.plan import Dims, Plan, plan_for
-from kernelcat.kernels.triton.attention.schedules import by_queries
-from kernelcat.kernels.triton.attention.tiled import Tiled
-from kernelcat.kernels.triton.attention.tiles import key_tile
 from kernelcat.kernels.triton.attention.variants.tile_rules import short_of_registers
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.paged import body, results
-from kernelcat.kernels.triton.paged.problem import FARTHEST, Problem, View
-
-_NARROW = 256
-
-
-class _ShortTiles(Plan):
-    """Tiles of at most 32 rows. For sm100's larger matrix instructions, Triton cannot compile an NVFP4 cache."""
-
-    def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
-        rule = options.get("key_tile", key_tile)
-        options["key_tile"] = lambda gpu, widths, rows: rule(gpu, widths, min(rows, 32))
-        super().__init__(device, dims, options)
-        self._unsplit = Tiled(by_queries, self._splits[0].choice[0], self.constants, device)
+from kernelcat.kernels.triton.paged.problem import Problem, View
 
 
 def _is_view(values: View, keys: View, narrower: bool) -> bool:
@@ -91,8 +77,9 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
         strides = *p.k_scales[1:], *p.v_scales[1:]
         options["scale_alignment"] = math.gcd(8, dims.head_dim // 16, dims.v_dim // 16, *strides)
         if gpu_of(a.q.device).sm // 10 in (10, 11):
-            kind = _ShortTiles
-    narrow = min(p.chunk or FARTHEST, p.window if causal and p.window is not None else FARTHEST) <= _NARROW
+            # For these cards' larger matrix instructions, Triton cannot compile an NVFP4 cache.
+            options["most_rows"] = 32
+    narrow = min(p.chunk or FARTHEST, p.window if causal and p.window is not None else FARTHEST) <= NARROW
     if p.cos_sin is not None:
         narrow = True
         options |= {"rotary": p.cos_sin.base.shape[1], "neox": bool(a.shift_is_neox), "key_tile": short_of_registers}

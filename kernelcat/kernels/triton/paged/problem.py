@@ -11,9 +11,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-# Positions are 32-bit, and none is this far from another.
-FARTHEST = 2**30
-
 
 class View(NamedTuple):
     """A tensor `[pages, rows, heads, width]` whose last axis is dense.

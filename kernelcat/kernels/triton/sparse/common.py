@@ -1,4 +1,4 @@
-"""What the sparse kernels share: queries of any stride, counts that cause no compilation, and the latent tile rule."""
+"""What the sparse kernels share: queries of any stride, and the latent tile rule."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.kernels.triton.rows import load_columns, rows_at
 
 # A tile of gathered latent rows takes several microseconds, so a small batch is cut into single tiles.
-SPLITTING: dict[str, Any] = {"start_cost": 0, "shortest_part": 1}
+SPLITTING: dict[str, Any] = {"start_cost": 0}
 
 
 @triton.jit
@@ -30,16 +30,6 @@ def operand(tensor: Tensor, gpu: Gpu) -> tuple[Any, ...]:
     """A `[rows, heads, width]` tensor as `rows_at` takes it. e4m3fnuz, which no NVIDIA card has, goes as int8."""
     stored = tensor.view(torch.int8) if tensor.dtype is torch.float8_e4m3fnuz else storage(tensor, gpu)
     return stored, *tensor.stride()
-
-
-def coded(count: int) -> int:
-    """A count for a tuple, where Triton would specialise on a 1 or a multiple of 16. `decoded` gives it back."""
-    return 2 * count + 3
-
-
-@triton.jit
-def decoded(code: tl.tensor) -> tl.tensor:
-    return (code >> 1) - 1
 
 
 @triton.jit

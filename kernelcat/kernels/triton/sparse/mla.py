@@ -17,6 +17,7 @@ from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, varying
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
 from kernelcat.kernels.triton.rows import load_columns, rows_at
@@ -24,8 +25,6 @@ from kernelcat.kernels.triton.sparse.common import (
     SPLITTING,
     as_query,
     clamped,
-    coded,
-    decoded,
     latent_tile,
     load_heads,
     operand,
@@ -59,7 +58,7 @@ def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
 
 @triton.jit
 def sizes(p: Listed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    return request, live.to(tl.int32), request * 0 + tiles_for(decoded(p.entries_code), C)
+    return request, live.to(tl.int32), request * 0 + tiles_for(count_of(p.entries_code), C)
 
 
 @triton.jit
@@ -69,7 +68,7 @@ def body(
     nope = load_heads(p.q_nope, rows, 0, C.main_width, C.main)
     rope = load_heads(p.q_rope, rows, 0, C.tail_width, C.tail) if C.tail > 0 else nope
     query = as_query(nope, rope, p.kv[0].dtype.element_ty)
-    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, decoded(p.entries_code)))
+    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, count_of(p.entries_code)))
     if C.in_pairs:
         return sweep_pairs(query, rows, p, span, C)
     else:
@@ -85,7 +84,7 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
     (tokens, heads, rotary), v_dim, device = q_rope.shape, int(d_v), kv.device
     gpu, entries, scale = gpu_of(device), indices.shape[-1], float(sm_scale)
     lists = table(indices if indices.dim() == 2 else indices[:, 0])
-    problem = Listed(operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu), lists, coded(entries), scale)
+    problem = Listed(operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu), lists, varying(entries), scale)
     dims = Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True)
     plan = plan_for(
         device,

@@ -23,6 +23,7 @@ from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.attention.tiles import Tile, Widths
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, varying
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
@@ -30,8 +31,6 @@ from kernelcat.kernels.triton.sparse.common import (
     SPLITTING,
     as_query,
     clamped,
-    coded,
-    decoded,
     latent_tile,
     load_heads,
     operand,
@@ -70,7 +69,7 @@ class Packed(NamedTuple):
 
 @triton.jit
 def _used(scope: Scope, owner: tl.tensor, live: tl.tensor) -> tl.tensor:
-    entries = owner * 0 + decoded(scope.entries_code)
+    entries = owner * 0 + count_of(scope.entries_code)
     if scope.length is not None:
         length = tl.load(scope.length + owner.to(tl.int64) * scope.length_stride, live, 0)
         entries = tl.minimum(tl.maximum(length, 0), entries).to(tl.int32)
@@ -80,7 +79,7 @@ def _used(scope: Scope, owner: tl.tensor, live: tl.tensor) -> tl.tensor:
 @triton.jit
 def _counts(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The query's keys in the first scope, and in both."""
-    owner = request // decoded(p.queries_code)
+    owner = request // count_of(p.queries_code)
     first = _used(p.first, owner, live)
     return first, first + _used(p.extra, owner, live) if C.extra_page_size > 0 else first
 
@@ -167,7 +166,7 @@ def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
 def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
     stored = cache if cache.dtype is torch.uint8 else cache.view(torch.uint8)
     stride = 0 if length is None else length.stride(0)
-    return Scope(stored, cache.stride(0), table(indices.flatten(0, 1)), coded(indices.shape[2]), length, stride)
+    return Scope(stored, cache.stride(0), table(indices.flatten(0, 1)), varying(indices.shape[2]), length, stride)
 
 
 def _attend(
@@ -194,7 +193,7 @@ def _attend(
         aligned=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),
         has_e4m3=gpu.has_e4m3,
     )
-    problem = Packed(operand(q.flatten(0, 1), gpu), coded(queries), scopes[0], scopes[-1], scale)
+    problem = Packed(operand(q.flatten(0, 1), gpu), varying(queries), scopes[0], scopes[-1], scale)
     out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=device)
     lse = torch.empty(tokens, heads, dtype=torch.float32, device=device)
     keys = sum(indices.numel() for _, indices, _ in given)
