@@ -24,7 +24,7 @@ from kernelcat.kernels.triton.replay import empty
 _FEW_TILES = 16
 _MERGED_AT_ONCE = 32
 # See `shares`. Idle SMs cost a short call more than merging many parts does.
-_DEFAULTS = {"start_cost": 1, "shortest_part": 1, "narrow": False, "clear": None}
+_DEFAULTS: dict[str, Any] = {"start_cost": 1, "shortest_part": 1, "narrow": False, "clear": None}
 
 Arguments = tuple[Any, ...]
 Launcher = Callable[[], bool]
@@ -80,7 +80,7 @@ class Plan:
         result["overlap"] = self.gpu.overlaps_launches
         result["store"] = options.pop("store", None)
         keys = {"main_width": main, "main": main_tile, "tail_width": tail, "tail": tail_tile, "shared_kv": shared_kv}
-        self.constants = result | keys | _DEFAULTS | options
+        self.constants: dict[str, Any] = result | keys | _DEFAULTS | options
 
         key_tiles = [key_tile(self.gpu, widths, min(self.group if self._one_token else 64, most_rows or 64))]
         if key_tile is tiles.key_tile:

@@ -104,8 +104,7 @@ def key_tiles(gpu: Gpu, widths: Widths, group: int, one_token: bool, most_rows: 
     found = [key_tile(gpu, widths, min(group, most_rows))]
     if found[0].warps < 4:
         # For a batch too small to fill the memory system: more warps and loads, so that each step is short.
-        quick = Tile(16, 128, 4, 1) if widths.values <= 64 else Tile(16, 64, 4, 2)
-        found.append(_fitted(quick, gpu, widths))
+        found.append(_fitted(Tile(16, 64, 4, 2), gpu, widths))
     if not one_token and (tall := key_tile(gpu, widths, most_rows)).rows > found[0].rows:
         found.append(tall)
     return found
