@@ -132,6 +132,7 @@ CASES = Cases(
         "E5": {"heads": 16, "kv_heads": 16, "head_dim": 192, "v_dim": 128, "requests": [(0, 4096)] * 4},
         "H2": {**LLAMA, "requests": [(16, 4)]},
         "llama_8k": {**LLAMA, "requests": [(0, 8192)]},
+        "llama_16k": {**LLAMA, "requests": [(0, 16384)]},
         "llama_tree": {**LLAMA, "requests": [(8192, 8)] * 32, "mask": True},
         "deepseek_absorbed": {**MLA, "requests": [(4096, 128)] * 8},
     },

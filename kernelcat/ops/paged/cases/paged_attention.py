@@ -16,6 +16,7 @@ from kernelcat.ops.paged.addressing import cyclic_slots, least_capacity, live_pl
 from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
 from kernelcat.ops.paged.cases.options import E4M3, ONE_OPTION, SMALL
 from kernelcat.ops.paged.paged_attention import paged_attention
+from kernelcat.ops.paged.quantised import NVFP4
 
 Requests = Sequence[tuple[int, int]]
 
@@ -160,6 +161,8 @@ CASES = Cases(
         "E3": {**_GPT_OSS, "requests": [(8192, 4096)] * 4, "window_left": 127},
         "E4": {**LLAMA, "requests": [(4096 + 4, 4)] * 32},
         "E5": {"heads": 16, "kv_heads": 16, "head_dim": 192, "v_dim": 128, "requests": [(4096, 4096)] * 4},
+        "decode_int8": {**LLAMA, "requests": _D1, "kv_dtype": torch.int8},
+        "decode_nvfp4": {**LLAMA, "requests": _D1, "kv_dtype": NVFP4},
         "mixed": {**LLAMA, "requests": _D1 + _PREFILLS},
         "mixed_decode": {**LLAMA, "requests": _D1},
         "mixed_prefill": {**LLAMA, "requests": _PREFILLS},
