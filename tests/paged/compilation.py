@@ -63,10 +63,11 @@ def fp8_queries_meet_fp8_instructions():
     assert re.search(r"wgmma\.mma_async\S*e4m3\.e4m3", kernels[0].asm["ptx"])
 
 
-def nvfp4_caches_compile_for_sm100():
-    with compiling_for(Gpu(100, 232448, 148)) as kernels:
-        launchers.paged_attention_unsplit(**case("paged_attention", "nvfp4_cache", "cpu"))
-    assert kernels
+def unpacked_operands_compile_for_sm100():
+    for name, changes in (("int8_cache", {}), ("nvfp4_cache", {}), ("shift", {"shift_is_neox": False})):
+        with compiling_for(Gpu(100, 232448, 148)) as kernels:
+            launchers.paged_attention_unsplit(**case("paged_attention", name, "cpu", **changes))
+        assert kernels, name
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def faults(name, case_name, schedule="portable", **changes):
 def test_compiled_for_an_absent_card():
     checks = (
         "lengths_compile_nothing",
-        "nvfp4_caches_compile_for_sm100",
+        "unpacked_operands_compile_for_sm100",
         "odd_widths_are_loaded_16_bytes_at_a_time",
         "unpacked_operands_are_no_wider_than_their_products",
         "fp8_queries_meet_fp8_instructions",

@@ -76,9 +76,9 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
     if p.k_scales is not None and p.v_scales is not None:
         strides = *p.k_scales[1:], *p.v_scales[1:]
         options["scale_alignment"] = math.gcd(8, dims.head_dim // 16, dims.v_dim // 16, *strides)
-        if gpu_of(a.q.device).sm // 10 in (10, 11):
-            # For these cards' larger matrix instructions, Triton cannot compile an NVFP4 cache.
-            options["most_rows"] = 32
+    if gpu_of(a.q.device).sm // 10 in (10, 11) and (p.k_scales is not None or p.k.base.dtype == torch.int8):
+        # Triton cannot pipeline these cards' larger matrix instructions behind `untraced`, which both formats need.
+        options["most_rows"] = 32
     narrow = min(p.chunk or FARTHEST, p.window if causal and p.window is not None else FARTHEST) <= NARROW
     if p.cos_sin is not None:
         narrow = True
