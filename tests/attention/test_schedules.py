@@ -9,6 +9,7 @@ import torch
 from kernelcat import get_kernel
 from kernelcat.inventory.verification import verify
 from kernelcat.kernels.triton.attention import merging, plan, workload
+from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.ops.attention.cases.parts import MLA
 from kernelcat.ops.cases import cases_of
@@ -94,6 +95,14 @@ def test_keys_are_split_only_when_that_keeps_more_sms_busy(load, launches, monke
     assert llama._shares(workload.Workload(*load)) == launches
 
 
+@pytest.mark.parametrize(("batch", "length", "parts"), [(3, 1500, 75), (15, 720, 120), (64, 4096, 256)])
+def test_small_decodes_are_cut_no_finer_than_the_merge_repays(batch, length, parts, monkeypatch):
+    for module in (plan, merging):
+        monkeypatch.setattr(module, "gpu_of", lambda _: Gpu(90, 232448, 132))
+    qwen = plan.Plan(torch.device(DEVICE), plan.Dims(16, 1, 128, 128, 2, 2), {"one_token": True})
+    assert qwen._count_parts(264, Tile(16, 64, 4, 2), 16, batch, batch * length) == parts
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("op", "parameters"),
@@ -126,6 +135,7 @@ def test_every_schedule(op, parameters):
         ("decode_attention_fwd", MLA),
         ("extend_attention_fwd", {}),
         ("paged_attention", {}),
+        ("paged_attention", {"head_dim": 128, "kv_dtype": torch.int8, "window_left": 5000}),
     ],
 )
 def test_random_batches_at_serving_size(op, parameters):

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.assembly import HAS_ASSEMBLY, untraced
+from kernelcat.kernels.triton.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.hardware import Gpu
 
 # The conversion instruction has an eighth of the usual rate. As the low byte of the fp16 1024, x + 128 counts in ones.
@@ -37,8 +37,7 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
         return tl.where((bits & 0x7F) == 0x7F, float("nan"), half).to(dtype)
     elif HAS_ASSEMBLY and x.dtype == tl.int8:
-        half = tl.inline_asm_elementwise(_FOUR_INT8, "=r,=r,r", [x], tl.float16, is_pure=True, pack=4)
-        return untraced(half).to(dtype)
+        return tl.inline_asm_elementwise(_FOUR_INT8, "=r,=r,r", [x], tl.float16, is_pure=True, pack=4).to(dtype)
     elif x.dtype.is_fp8():
         return x.to(tl.float16).to(dtype)
     else:

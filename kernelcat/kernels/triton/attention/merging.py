@@ -96,11 +96,14 @@ class Merge:
     def _blocks(self, shape: _Shape, rows: int) -> int:
         return cdiv(rows * self._kv_heads, shape.rows) * (self._width // shape.width)
 
+    def deep_waves(self, rows: int, records: int) -> int:
+        """How often the deep shape would fill the card, at two programs on each SM."""
+        return cdiv(self._blocks(self._deep, rows) * records, 2 * self._sm_count)
+
     def run(self, out: tuple[Any, ...], buffer: Tensor, parts: int, rows: int, batch: int) -> None:
         records, steps = min(batch, parts), cdiv(parts, batch * self._wide.parts)
-        # Two deep programs on each SM take as long as one and a half steps of the wide shape.
-        deep = 3 * cdiv(self._blocks(self._deep, rows) * records, 2 * self._sm_count) <= 2 * (steps - 1)
-        shape = self._deep if deep else self._wide
+        # A deep wave takes as long as one and a half steps of the wide shape.
+        shape = self._deep if 3 * self.deep_waves(rows, records) <= 2 * (steps - 1) else self._wide
         blocks = self._blocks(shape, rows)
         grid = cdiv(blocks, cdiv(blocks * records, _RESIDENT * self._sm_count)), records
         launch(merge_splits, grid, self._device, *out, buffer, parts, rows, **shape.options)

@@ -22,7 +22,6 @@ from kernelcat.kernels.triton.replay import empty
 
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
-_MERGED_AT_ONCE = 32
 # See `shares`. Idle SMs cost a short call more than merging many parts does.
 _DEFAULTS: dict[str, Any] = {"start_cost": 1, "shortest_part": 1, "narrow": False, "clear": None}
 
@@ -40,6 +39,7 @@ class Dims(NamedTuple):
     q_bytes: int
     kv_bytes: int
     shared_kv: bool = False
+    int8_kv: bool = False
 
 
 def heads(tensor: Tensor) -> Heads:
@@ -73,7 +73,7 @@ class Plan:
         row_bytes = (main_tile + tail_tile + self._v_tile) * dims.q_bytes
         if self._one_token:
             row_bytes = (main_tile + tail_tile + self._v_tile * (not shared_kv)) * dims.kv_bytes
-        widths = tiles.Widths(main_tile + tail_tile, self._v_tile, dims.q_bytes, dims.kv_bytes, row_bytes)
+        widths = tiles.Widths(main_tile + tail_tile, self._v_tile, dims.q_bytes, dims.kv_bytes, row_bytes, dims.int8_kv)
 
         result = {"kv_heads": dims.kv_heads, "group": self.group, "v_width": dims.v_dim, "v_tile": self._v_tile}
         result |= {name: options.pop(name, False) for name in ("sink_in_lse", "empty_lse_is_positive")}
@@ -169,12 +169,13 @@ class Plan:
         small = self._v_tile * self.dims.kv_bytes >= 256 and batch * kv_heads <= 3 * sm_count
         return twins[-1 if short or small else 0]
 
-    def _count_parts(self, programs: int, tile: tiles.Tile, batch: int, keys: int) -> int:
+    def _count_parts(self, programs: int, tile: tiles.Tile, rows: int, batch: int, keys: int) -> int:
         """Into how many runs to cut the keys, if the card holds `programs` for each KV head and tile of rows."""
         work = keys // tile.keys + batch * (self.constants["start_cost"] + 1)
         parts = max(min(programs, work // self.constants["shortest_part"] - self.constants["start_cost"]), 1)
-        # A part more saves less and less, and the merge takes a step for every `_MERGED_AT_ONCE` of a request's.
-        parts = min(parts, max(math.isqrt(_MERGED_AT_ONCE * work * batch), batch))
+        # A part more saves less and less. In the time of a tile of keys the merge gets through `pace` of a request's.
+        pace = 32 if tile.rows * self._v_tile > 16 * 128 or self._merge.deep_waves(rows, batch) == 1 else 5
+        parts = min(parts, max(math.isqrt(pace * work * batch), batch))
         # At a small loss of programs, a batch of equal lengths is cut at its requests' ends and needs less merging.
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
         return aligned if 16 * (parts - aligned) <= parts else parts
@@ -197,7 +198,7 @@ class Plan:
 
         def attempt(tile: tiles.Tile, options: dict[str, Any]) -> tuple[bool, Tensor, int]:
             lanes = kv_heads * cdiv(rows, tile.rows)
-            parts = self._count_parts((split.programs or self.gpu.sm_count) // lanes, tile, batch, keys)
+            parts = self._count_parts((split.programs or self.gpu.sm_count) // lanes, tile, rows, batch, keys)
             buffer = empty(scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0, torch.float32, device)
             args = problem, *out, batch, fewest, buffer, parts, rows, leads
             return launch(split.kernel, (parts * lanes,), device, *args, **options), buffer, parts

@@ -31,7 +31,7 @@ def dims_of(p: Problem, heads: int, kv_heads: int) -> Dims:
     # Where e4m3 queries are not multiplied as such, they are held in fp16.
     native = p.q.base.dtype == p.k.base.dtype == torch.float8_e4m3fn
     q_bytes = 1 if native else max(p.q.base.itemsize, 2)
-    return Dims(heads, kv_heads, head_dim, v_dim, q_bytes, p.k.base.itemsize, shared)
+    return Dims(heads, kv_heads, head_dim, v_dim, q_bytes, p.k.base.itemsize, shared, p.k.base.dtype == torch.int8)
 
 
 @functools.cache
@@ -76,9 +76,9 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
     if p.k_scales is not None and p.v_scales is not None:
         strides = *p.k_scales[1:], *p.v_scales[1:]
         options["scale_alignment"] = math.gcd(8, dims.head_dim // 16, dims.v_dim // 16, *strides)
-    if gpu_of(a.q.device).sm // 10 in (10, 11) and (p.k_scales is not None or p.k.base.dtype == torch.int8):
-        # Triton cannot pipeline these cards' larger matrix instructions behind `untraced`, which both formats need.
-        options["most_rows"] = 32
+        if gpu_of(a.q.device).sm // 10 in (10, 11):
+            # Triton cannot pipeline these cards' larger matrix instructions behind `untraced`, which NVFP4 needs.
+            options["most_rows"] = 32
     narrow = min(p.chunk or FARTHEST, p.window if causal and p.window is not None else FARTHEST) <= NARROW
     if p.cos_sin is not None:
         narrow = True
