@@ -162,7 +162,7 @@ def test_a_mixed_batch_keeps_its_place_in_the_stream(head_dim, decodes, monkeypa
     """Its two kernels run side by side. Both must see what came before, and what follows must see them both."""
     monkeypatch.setattr(workload, "_LONG_CALL", 0)
     kernel = get_kernel("attention.paged_attention", "triton")
-    call = case("paged_attention", requests=[*decodes, (700, 700)], head_dim=head_dim)
+    call = case("paged_attention", requests=[*decodes, (700, 700)], head_dim=head_dim, uses=())
     queries, wanted = [call["q"].clone(), -call["q"]], []
     for q in queries:
         wanted.append(kernel(**call | {"q": q}))

@@ -36,6 +36,14 @@ def test_the_declared_results_are_the_real_ones(op):
                 assert plan == part, name
 
 
+def zeroing(allocate):
+    def zeroed(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        return tensor.zero_() if type(tensor) is torch.Tensor and tensor.device.type == DEVICE else tensor
+
+    return zeroed
+
+
 @each_op(leaving_out=WITHOUT_TENSORS)
 def test_opcheck(op, monkeypatch):
     def allclose(a, b, *args, original=torch.allclose, **kwargs):
@@ -43,6 +51,9 @@ def test_opcheck(op, monkeypatch):
         return original(*(t.float() if t.itemsize == 1 else t for t in (a, b)), *args, **kwargs)
 
     monkeypatch.setattr(torch, "allclose", allclose)
+    # It also compares the parts of a result that an op leaves undefined, so they must not hold what memory did.
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, zeroing(getattr(owner, name)))
     custom = CUSTOM_OPS[op.name]
     slots = encoded(custom, (), cases_of(op).make(None, DEVICE)[0])[1]
     assert set(torch.library.opcheck(custom.overload, (), slots).values()) == {"SUCCESS"}
