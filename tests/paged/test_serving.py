@@ -37,14 +37,16 @@ def faults(name, case_name, schedule="portable", **changes):
     return verify(spec, dataclasses.replace(cases, tests={"it": cases.tests[case_name] | changes}), "it", DEVICE)
 
 
-def test_compiled_for_an_absent_card():
-    checks = (
-        "lengths_compile_nothing",
-        "unpacked_operands_compile_for_sm100",
-        "odd_widths_are_loaded_16_bytes_at_a_time",
-        "unpacked_operands_are_no_wider_than_their_products",
-        "fp8_queries_meet_fp8_instructions",
-    )
+@pytest.mark.parametrize(
+    "checks",
+    [
+        ("odd_widths_are_loaded_16_bytes_at_a_time", "unpacked_operands_are_no_wider_than_their_products"),
+        ("lengths_compile_nothing", "unpacked_operands_compile_for_sm100", "fp8_queries_meet_fp8_instructions"),
+    ],
+    ids=["before_sm89", "from_sm89"],
+)
+def test_compiled_for_an_absent_card(checks):
+    """Triton 3.6 chooses its instructions for e5m2 once in a process, so older cards need a process of their own."""
     done = python("-m", "tests.paged.compilation", *checks, TRITON_STORE_BINARY_ONLY="0")
     assert done.returncode == 0, done.stderr[-2000:]
 
