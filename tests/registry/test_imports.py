@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import kernelcat
 from tests.registry.toy import X
 from tests.support import ROOT, python
 
@@ -17,6 +18,8 @@ MAY_IMPORT = {
     "kernels/triton": ["torch", "triton", "numpy"],
     "kernels/cuda": ["torch", "flashinfer", "numpy"],
     "layers": ["kernelcat.get_kernel", "torch", "transformers"],
+    "flash_attn": ["kernelcat.get_kernel", "torch"],
+    "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
     "inventory": [
         "kernelcat.ops",
         "kernelcat.registry",
