@@ -1,0 +1,138 @@
+"""Random weights under which attention matters.
+
+The engines' own dummy weights are within 1e-3 of zero. Every key then gets the same weight, and any attention, right
+or wrong, gives the same logits. These give scores a standard deviation of about 2, so a few keys take most of a row.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.serving.models import Config, Model
+
+Shapes = dict[str, tuple[int, ...]]
+
+_QUERY_KEY_GAIN = 1.4
+_OUTPUT_GAIN = 2.0  # an average of many values is small, beside the rest of the residual stream
+_NO_SINK = -1000.0
+
+
+def write_model(model: Model, folder: Path, tiny: bool = False) -> Path:
+    """Write a folder that either engine, or transformers, loads. A tensor's values depend on its name and shape."""
+    config = model.config(tiny)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    if not model.weights:
+        return folder
+    dtype = getattr(torch, config["torch_dtype"])
+    tensors = {name: _values(name, shape, config).to(dtype) for name, shape in _shapes(config).items()}
+    for layer in range(config["num_hidden_layers"]):
+        attention = f"model.layers.{layer}.self_attn"
+        if not model.sinks:
+            tensors[f"{attention}.sinks"].fill_(_NO_SINK)
+        if model.kv_scales:
+            tensors[f"{attention}.k_scale"], tensors[f"{attention}.v_scale"] = map(torch.tensor, model.kv_scales)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def randomise(module: torch.nn.Module) -> None:
+    """Refill an engine's loaded Llama in place, on its device: for a model that is too large to write out."""
+    for name, weight in module.named_parameters():
+        if weight.dim() == 2 or "norm" in name:
+            weight.data.copy_(_values(name, tuple(weight.shape), {"model_type": "llama"}, weight.device))
+
+
+def _values(name: str, shape: tuple[int, ...], config: Config, device: torch.device | str = "cpu") -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    normal = torch.randn(shape, generator=generator, device=device)
+    gemma = config["model_type"] == "gemma3_text"
+    # YaRN already makes scores about twice as large.
+    gain = 1.0 if "rope_scaling" in config else _QUERY_KEY_GAIN
+
+    if "norm" in name:
+        # The last norm's random signs keep a model with tied embeddings from repeating its input token.
+        scale = normal if name == "model.norm.weight" else 1 + 0.1 * normal
+        scale = scale * gain if name.endswith(("q_norm.weight", "k_norm.weight")) else scale
+        return scale - 1 if gemma else scale  # Gemma adds 1
+    if name.endswith("sinks"):
+        return 4 + 2 * normal  # near the log-sum-exp of a window's scores
+    if name.endswith("bias"):
+        return 0.1 * normal
+    if "embed" in name and not gemma:  # Gemma multiplies its embeddings by the root of their size
+        return normal
+    if "o_proj" in name:
+        gain = _OUTPUT_GAIN
+    elif not any(part in name for part in ("q_proj", "k_proj", "qkv_proj")):
+        gain = 1.0
+    return normal * (gain * shape[1] ** -0.5)  # axis 1 is the input's, for a stack of experts too
+
+
+def _shapes(config: Config) -> Shapes:
+    hidden, vocabulary, kind = config["hidden_size"], config["vocab_size"], config["model_type"]
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    if kind == "gemma3_text":
+        norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+    attention = _latent_attention(config) if kind == "deepseek_v3" else _grouped_attention(config)
+    mlp = _experts(config) if kind == "gpt_oss" else _dense_mlp(config)
+    layer: Shapes = {f"{norm}.weight": (hidden,) for norm in norms}
+    layer |= {f"self_attn.{name}": shape for name, shape in attention.items()}
+    layer |= {f"mlp.{name}": shape for name, shape in mlp.items()}
+
+    shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocabulary, hidden)
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes
+
+
+def _grouped_attention(config: Config) -> Shapes:
+    hidden, size = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    matrices = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+    shapes: Shapes = {f"{name}_proj.weight": shape for name, shape in matrices.items()}
+    if config.get("attention_bias"):
+        shapes |= {f"{name}_proj.bias": shape[:1] for name, shape in matrices.items()}
+    if config["model_type"] == "gpt_oss":
+        shapes["sinks"] = (config["num_attention_heads"],)
+    if config["model_type"] == "gemma3_text":
+        shapes |= {"q_norm.weight": (size,), "k_norm.weight": (size,)}
+    return shapes
+
+
+def _latent_attention(config: Config) -> Shapes:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    query_rank, latent = config["q_lora_rank"], config["kv_lora_rank"]
+    plain, rotated, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    return {
+        "q_a_proj.weight": (query_rank, hidden),
+        "q_a_layernorm.weight": (query_rank,),
+        "q_b_proj.weight": (heads * (plain + rotated), query_rank),
+        "kv_a_proj_with_mqa.weight": (latent + rotated, hidden),
+        "kv_a_layernorm.weight": (latent,),
+        "kv_b_proj.weight": (heads * (plain + value), latent),
+        "o_proj.weight": (hidden, heads * value),
+    }
+
+
+def _dense_mlp(config: Config) -> Shapes:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    return {"gate_proj.weight": (inner, hidden), "up_proj.weight": (inner, hidden), "down_proj.weight": (hidden, inner)}
+
+
+def _experts(config: Config) -> Shapes:
+    hidden, inner, experts = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
+    return {
+        "router.weight": (experts, hidden),
+        "router.bias": (experts,),
+        "experts.gate_up_proj": (experts, hidden, 2 * inner),
+        "experts.gate_up_proj_bias": (experts, 2 * inner),
+        "experts.down_proj": (experts, inner, hidden),
+        "experts.down_proj_bias": (experts, hidden),
+    }
