@@ -199,3 +199,40 @@ def test_each_head_reads_its_own_group(kernel, dim, v_dim):
     v = rows(range(4), dim=v_dim).transpose(0, 1).repeat(3, 1, 1)
     kernel(**(call := decode_call(v, q=rows([0], 28, dim))))
     assert_levels(call["o"], [[head // 7 for head in range(28)]])
+
+
+@each_extend
+@pytest.mark.parametrize("pool_dtype", [torch.bfloat16, E4M3])
+def test_mla_prefill_without_a_prefix_leaves_the_latent_pool_unread(kernel, pool_dtype):
+    pool, zeros = nan(8, 1, 576).to(pool_dtype), rows([0, 0, 0], 2, 192)
+    expanded = {"q_extend": zeros, "k_extend": zeros, "v_extend": rows([2, 4, 9], 2, 128), "o_extend": nan(3, 2, 128)}
+    call = extend_call([], [0, 0, 0], **expanded, k_buffer=pool, v_buffer=pool[..., :512], lse_extend=None)
+    kernel(**call)
+    assert_levels(call["o_extend"], [2, 3, 5])
+
+
+@each_decode
+def test_decode_uses_the_first_heads_of_scratch_that_has_more(kernel):
+    scratch = {"attn_logits": nan(2, 3, 1, 64, dtype=torch.float32), "attn_lse": nan(2, 3, 1, dtype=torch.float32)}
+    kernel(**(call := decode_call([1, 5, 5, 5], [1, 3], **scratch)))
+    assert_levels(call["o"], [1, 5])
+    assert_levels(call["attn_lse"][:, 0], [0, math.log(3)])
+    assert call["attn_lse"][:, 1:].isnan().all()
+
+
+@each_decode
+def test_fp16_queries_keep_their_precision_and_a_bf16_cache_its_range(kernel):
+    # The query has too many bits for bf16, and the first key and value are too large for fp16. The first key scores
+    # 1 + 2^-10, and the second 0.
+    q, out = rows([(1 + 2**-10) / 1024], dtype=torch.float16), nan(1, 1, 64, dtype=torch.float32)
+    kernel(**(call := decode_call([2**17, 2**17], q=q, k_buffer=rows([2**17, 0]), o=out, sm_scale=2**-13)))
+    assert_levels(lse_of(call), [math.log(1 + math.exp(1 + 2**-10))])
+    assert_levels(out / 2**17, [1], slack=2**-9)  # the softmax weights are rounded to bf16
+
+
+@each_extend
+def test_fp16_tokens_extend_a_bf16_cache(kernel):
+    call = extend_call([1, 3], [8, 4])
+    call |= {name: call[name].half() for name in ("q_extend", "k_extend", "v_extend", "o_extend")}
+    kernel(**call)
+    assert_levels(call["o_extend"], [4, 4])

@@ -58,7 +58,7 @@ def decode(
     else:
         lse = attend(q, torch.arange(batch + 1, dtype=torch.int32), keys, o, scale=sm_scale * k_scale, cap=logit_cap)
     finish(o, lse, v_scale, sinks)
-    attn_lse[:batch, :, 0] = lse
+    attn_lse[:batch, : q.shape[1], 0] = lse
 
 
 def prepare(*args: Any, **kwargs: Any) -> None:

@@ -81,10 +81,13 @@ def check_output(c: Checker, name: str, shape: str, q: torch.Tensor) -> None:
     c.tensor(name, shape, (q.dtype, torch.float32), dense_rows=True, written=True)
 
 
-def check_caches(c: Checker, q: torch.Tensor) -> None:
-    keys = c.tensor("k_buffer", "slots Hkv D", (q.dtype, *FP8), dense_rows=True)
+def check_caches(c: Checker, q: torch.Tensor, *, read: bool = True) -> None:
+    """Caches that the call does not `read` may have any heads and widths."""
+    keys = c.tensor(
+        "k_buffer", "slots Hkv D" if read else "slots _ _", (q.dtype, torch.bfloat16, *FP8), dense_rows=True
+    )
     c.groups("k_buffer")
-    c.tensor("v_buffer", "slots Hkv Dv", keys.dtype, dense_rows=True)
+    c.tensor("v_buffer", "slots Hkv Dv" if read else "slots _ _", keys.dtype, dense_rows=True)
 
 
 def check_scoring(c: Checker, rows: str) -> None:

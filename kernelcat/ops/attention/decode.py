@@ -48,10 +48,12 @@ def decode_attention_fwd(
 
     Request `b` sees the `N` slots `kv_indices[kv_indptr[b] : kv_indptr[b + 1]]` of `k_buffer [slots, Hkv, D]` and
     `v_buffer [slots, Hkv, Dv]`, its own token included, and has the position `N - 1`. With `N = 0` its output is 0.
-    The scales, `logit_cap`, `xai_temperature_len`, `score_mod` and `sinks` are as in `extend_attention_fwd`.
+    The caches' dtypes, the scales, `logit_cap`, `xai_temperature_len`, `score_mod` and `sinks` are as in
+    `extend_attention_fwd`.
 
-    With `S = max_kv_splits`, `attn_logits` is fp32 scratch `[>= B, Hq, S, Dv]`. If `attn_lse [>= B, Hq, S]` arrives
-    filled with -inf, its logsumexp over the last axis is afterwards the LSE, without the sink.
+    With `S = max_kv_splits`, `attn_logits` is fp32 scratch `[>= B, >= Hq, S, Dv]`. If `attn_lse [>= B, >= Hq, S]`
+    arrives filled with -inf, the logsumexp of `attn_lse[:B, :Hq]` over the last axis is afterwards the LSE, without the
+    sink.
 
     `num_kv_splits [>= B]`, `has_mla`, `use_pdl`, `page_size`, `enable_lean` and the `lean_*` tensors are hints.
     """
@@ -65,7 +67,7 @@ def decode_attention_fwd(
             k, v = gather(k_buffer, slots, k_scale, dtype), gather(v_buffer, slots, v_scale, dtype)
             out, lse = attend(q[b, None], k, v, scoring, q_start=length - 1, q_rows=b)
             o[b] = add_sinks(out, lse, sinks)[0][:, 0].to(o.dtype)
-            attn_lse[b, :, 0] = lse[:, 0].to(attn_lse.dtype)
+            attn_lse[b, : q.shape[1], 0] = lse[:, 0].to(attn_lse.dtype)
 
 
 def _check(a: Arguments) -> None:
@@ -77,8 +79,8 @@ def _check(a: Arguments) -> None:
     c.tensor("kv_indices", "_", INDICES)
     c["max_kv_splits"] = c.integer("max_kv_splits", 1)
     scratch = (torch.float32, working_dtype(q))
-    c.tensor("attn_logits", ">=B Hq max_kv_splits Dv", scratch)
-    c.tensor("attn_lse", ">=B Hq max_kv_splits", scratch, written=True)
+    c.tensor("attn_logits", ">=B >=Hq max_kv_splits Dv", scratch)
+    c.tensor("attn_lse", ">=B >=Hq max_kv_splits", scratch, written=True)
     c.tensor("num_kv_splits", ">=B", INDICES)
     c.number("sm_scale")
     c.integer("page_size", 1)

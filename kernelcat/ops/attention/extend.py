@@ -56,7 +56,9 @@ def extend_attention_fwd(
 
     Request `b` owns the `E` rows `qo_indptr[b] : qo_indptr[b + 1]` of `q_extend [T, Hq, D]`, `k_extend [T, Hkv, D]` and
     `v_extend [T, Hkv, Dv]`. Its prefix is the `P` slots `kv_indices[kv_indptr[b] : kv_indptr[b + 1]]` of `k_buffer` and
-    `v_buffer`, oldest first. Prefix keys have positions `0 .. P - 1`, and new token `i` has `p = P + i`.
+    `v_buffer`, oldest first. Prefix keys have positions `0 .. P - 1`, and new token `i` has `p = P + i`. The caches
+    are in the queries' dtype, bf16 or fp8. With an empty `kv_indices` or with `skip_prefix` they are not read, and may
+    have other heads and widths, as MLA's latent pool has.
 
     Key `j` is visible if `j <= p` (when `is_causal`) and `p - j <= sliding_window_size` (when that is positive; in a
     draft tree too it counts rows, not depth). A `custom_mask` replaces causality: its entry
@@ -80,9 +82,10 @@ def extend_attention_fwd(
         own = slice(rows[b], rows[b + 1])
         first_key = cached if skip_prefix else max(cached - window, 0) if window else 0
         slots = kv_indices[lists[b] + first_key : lists[b + 1]]
-        k, v = gather(k_buffer, slots, k_scale, dtype), gather(v_buffer, slots, v_scale, dtype)
-        if not skip_extend:
-            k, v = torch.cat([k, k_extend[own].to(dtype)]), torch.cat([v, v_extend[own].to(dtype)])
+        k, v = (tensor[slice(0) if skip_extend else own].to(dtype) for tensor in (k_extend, v_extend))
+        if len(slots):
+            k = torch.cat([gather(k_buffer, slots, k_scale, dtype), k])
+            v = torch.cat([gather(v_buffer, slots, v_scale, dtype), v])
         table = None
         if custom_mask is not None and mask_indptr is not None:
             start, off = (
@@ -118,10 +121,10 @@ def _check(a: Arguments) -> None:
     c.groups("k_extend")
     c.tensor("v_extend", f"{rows} Hkv Dv", q.dtype, dense_rows=True)
     contract.check_output(c, "o_extend", "T Hq Dv", q)
-    contract.check_caches(c, q)
+    listed = c.tensor("kv_indices", "_", INDICES)
+    contract.check_caches(c, q, read=not a.skip_prefix and listed.numel() > 0)
     c.tensor("qo_indptr", "B+1", INDICES)
     c.tensor("kv_indptr", ">=B+1", INDICES)
-    c.tensor("kv_indices", "_", INDICES)
     c.integer("max_len_extend", 0)
     c.integer("page_size", 1)
     c.number("sm_scale", optional=True)
@@ -178,4 +181,5 @@ EXTEND = register_op(
     )
 )
 
-contract.register_core(EXTEND, "attention.extend:extend", q="q_extend", v="v_buffer")
+_LIMITS = contract.core_widths(lambda a: (a.q_extend, a.v_extend.shape[-1])), contract.addressable("v_buffer")
+contract.register_core(EXTEND, "attention.extend:extend", q="q_extend", v="v_buffer", can_use=_LIMITS)

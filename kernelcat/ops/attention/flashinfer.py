@@ -33,13 +33,15 @@ _DIMS = (*_NARROW_DIMS, (192, 128), (256, 256))
 
 def limits(op: Op, v: str, pairs: Dims = _DIMS) -> list[Rule]:
     """What every kernel demands of the queries, the values `v` and the output."""
+    wide = op.roles.get("out", v)  # as wide as the values that are read, which a cache need not be
     q, text = op.roles["q"], ", ".join(str(dim) if dim == v_dim else f"{dim}/{v_dim}" for dim, v_dim in pairs)
     return [
-        Rule(f"head dims among {text}", lambda a: (getattr(a, q).shape[-1], getattr(a, v).shape[-1]) in pairs),
+        Rule(f"head dims among {text}", lambda a: (getattr(a, q).shape[-1], getattr(a, wide).shape[-1]) in pairs),
         Rule(
             "head dim 128 or 256 for an fp8 cache",
             lambda a: getattr(a, v).dtype not in FP8 or getattr(a, q).shape[-1] in (128, 256),
         ),
+        Rule(f"{v} in fp8 or the dtype of {q}", lambda a: getattr(a, v).dtype in (getattr(a, q).dtype, *FP8)),
         Rule("fewer than 2^31 rows of keys", lambda a: getattr(a, v).shape[:-2].numel() < 2**31),
         within_32_bits(q),
         *([one_dtype(q, op.roles["out"])] if "out" in op.roles else []),

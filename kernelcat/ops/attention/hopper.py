@@ -9,6 +9,7 @@ from kernelcat.ops.attention.contract import addressable
 from kernelcat.ops.attention.decode import DECODE
 from kernelcat.ops.attention.extend import EXTEND
 from kernelcat.ops.dtypes import HALVES, KERNEL_FLOATS
+from kernelcat.ops.rules import one_dtype
 from kernelcat.ops.specs import aligned_strides, register_hopper
 from kernelcat.registry.spec import Rule
 
@@ -42,7 +43,10 @@ register_hopper(
     {"out": KERNEL_FLOATS},
     description="Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel",
     features={"logit_cap", "xai_temperature", "sinks", "window", "lse", "skip_prefix"},
-    can_use=_prefill_rules("q_extend", "k_extend", "v_extend", "k_buffer", "v_buffer"),
+    can_use=(
+        *_prefill_rules("q_extend", "k_extend", "v_extend", "k_buffer", "v_buffer"),
+        one_dtype("q_extend", "k_buffer"),
+    ),
 )
 
 register_hopper(
@@ -65,6 +69,7 @@ register_hopper(
         Rule("head dims 576/512", lambda a: (a.q.shape[2], a.o.shape[2]) == (576, 512)),
         Rule("values with the strides of the keys", lambda a: a.k_buffer.stride() == a.v_buffer.stride()),
         aligned_strides("q", "k_buffer"),
+        one_dtype("q", "k_buffer"),
         addressable("v_buffer"),
     ),
 )

@@ -50,6 +50,9 @@ def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
         extend_seq_lens_cpu: Sequence[int] | None = None,
         identity_kv_indices: bool = False,
     ) -> None:
+        if k_buffer.shape[1:] != k_extend.shape[1:] or v_buffer.shape[1:] != v_extend.shape[1:]:
+            # The op admits caches of other dims only where it reads none of their slots.
+            k_buffer, v_buffer, skip_prefix = k_extend, v_extend, True
         cached, dims = arguments.cache(q_extend, k_buffer, v_buffer, kv_indices)
         scale = float(sm_scale or dims.head_dim**-0.5)
         window = min(int(sliding_window_size), FARTHEST) if sliding_window_size > 0 else None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import LN2, NEG_INF, pivot, reciprocal
 
 # Weights are at most 1. This moves them to the top of e4m3's range, so that small ones do not round to 0.
@@ -22,10 +23,23 @@ class State(NamedTuple):
 
 
 @triton.jit
+def operand(x: tl.tensor, QUERY_TYPE: tl.constexpr) -> tl.tensor:
+    """Loaded keys or values as `product` takes them. bf16 stays bf16 beside fp16 queries, whose range is smaller."""
+    if x.dtype == tl.bfloat16 and QUERY_TYPE.is_fp16():
+        return x
+    else:
+        return widen(x, QUERY_TYPE)
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`. fp32 operands keep their precision, which the default of one tf32 product would not."""
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="tf32x3")
+    elif a.dtype == tl.float16 and b.dtype == tl.bfloat16:  # an fp16 number is exactly the sum of two in bf16
+        high = a.to(tl.float32).to(tl.bfloat16)
+        low = (a.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
+        return tl.dot(low, b, tl.dot(high, b, total))
     elif a.dtype.is_fp8() and a.shape[1] < 32:  # too short for an fp8 instruction
         return tl.dot(a.to(tl.float16), b.to(tl.float16), total)
     else:

@@ -38,6 +38,7 @@ def build(
     kv_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     shared: bool = False,
+    latent_pool: bool = False,
     spare_rows: int = 0,
     sinks: bool = False,
     bias: bool = False,
@@ -64,6 +65,9 @@ def build(
         "v_scale": 1.0,
         **parts.score_options(make, rows, heads, sinks, bias),
     }
+    if latent_pool:  # MLA's expanded prefill has no prefix, and passes its pool all the same
+        pool = make.poison(9, 1, MLA["head_dim"], dtype=kv_dtype or dtype)
+        call |= {"k_buffer": pool, "v_buffer": pool[..., : MLA["v_dim"]], "kv_indices": call["kv_indices"][:0]}
     for name in ("q_extend", "k_extend", "v_extend"):
         call[name][sum(new) :] = torch.nan
     if mask:
@@ -90,6 +94,7 @@ def cost(a: Arguments) -> Cost:
 
 _LONG = ((300, 150), (5, 70))
 _DRAFTS = ((700, 4), (0, 4), (65, 3), (300, 1))
+_EXPANDED = {"requests": ((0, 70), (0, 9)), "kv_heads": 4, "head_dim": 192, "v_dim": 128, "latent_pool": True}
 
 CASES = Cases(
     build,
@@ -111,6 +116,8 @@ CASES = Cases(
         **parts.SCORE_TESTS,
         "narrow_values": {"head_dim": 192, "v_dim": 16, "kv_dtype": torch.float8_e4m3fn, "strided": True},
         "mla": {**MLA, "heads": 4, "requests": ((70, 9), (0, 3))},
+        "mla_expanded": _EXPANDED,
+        "mla_expanded_e4m3_pool": {**_EXPANDED, "kv_dtype": torch.float8_e4m3fn, "k_scale": 0.6, "v_scale": 2.0},
         "everything": {
             "requests": _DRAFTS,
             "kv_dtype": torch.float8_e4m3fn,
@@ -150,6 +157,7 @@ CASES = Cases(
         Malformed("qo_indptr", lambda a: a.qo_indptr + 50, by_value=True),
         Malformed("max_len_extend", lambda a: float(a.max_len_extend)),
         Malformed("max_len_extend", lambda a: 2, by_value=True),
+        Malformed("kv_indices", lambda a: a.kv_indices.new_zeros(1), case="mla_expanded", blames="k_buffer"),
         Malformed("is_causal", lambda a: None),
         Malformed("lse_extend", lambda a: a.lse_extend.T, case="lse"),
         Malformed("lse_extend", lambda a: a.lse_extend.half(), case="lse"),

@@ -91,6 +91,8 @@ SCORE_TESTS: dict[str, dict[str, Any]] = {
     "negative_scale": {"sm_scale": -0.2},
     "e4m3_cache": {"kv_dtype": torch.float8_e4m3fn, "head_dim": 128, "k_scale": 0.7, "v_scale": 1.3},
     "e5m2_cache": {"kv_dtype": torch.float8_e5m2, "dtype": torch.float16},
+    "bfloat16_cache": {"kv_dtype": torch.bfloat16, "dtype": torch.float16},
+    "float32_on_bfloat16": {"kv_dtype": torch.bfloat16, "dtype": torch.float32},
     "float16": {"dtype": torch.float16},
     "float32": {"dtype": torch.float32, "head_dim": 48},
     "float32_output": {"out_dtype": torch.float32},
