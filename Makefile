@@ -11,6 +11,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 export BENCHMARKS_SGLANG ?= $(wildcard $(CURDIR)/build/sglang)
 UNPACK := $(RUN) -m pip install --quiet --no-deps --no-compile --only-binary :all:
+ENGINES := $(foreach name,common vllm sglang,build/engines/$(name)/.ready)
 
 .PHONY: help setup demo test lint fetch sanitize
 
@@ -18,7 +19,7 @@ help:
 	@echo "make demo      run a language model on the kernels, and compare it with transformers"
 	@echo "make test      run the tests: on the GPU, or without one in Triton's interpreter"
 	@echo "make lint      run ruff and mypy"
-	@echo "make fetch     unpack SGLang and the newest Triton into build/, so that make test also covers them"
+	@echo "make fetch     unpack vLLM, SGLang and the newest Triton into build/, so that make test also covers them"
 	@echo "make sanitize  run the kernels on the GPU under NVIDIA's compute-sanitizer"
 	@echo "make setup     only set up $(VENV)"
 
@@ -35,11 +36,14 @@ lint: setup
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-# Only SGLang's Python files are used, so any platform's wheel will do.
-fetch: setup
+# build/sglang is the older SGLang whose ops kernelcat has. Only its Python files are used, so any wheel will do.
+fetch: setup $(ENGINES)
 	test -d build/sglang || $(UNPACK) --python-version 3.12 --platform manylinux_2_34_x86_64 --target build/sglang \
 		sglang==0.5.20
 	test -d build/triton || $(UNPACK) --target build/triton triton==3.9.0
+
+build/engines/%/.ready: tests/engines/requirements/%.txt tests/engines/fetch.py | setup
+	$(RUN) -m tests.engines.fetch $* $(@D)
 
 # PyTorch's own kernels, whose names are mangled, are left out.
 sanitize: setup

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.release.packages import copied, install, pip, run
+from tests.release.packages import PACKAGES, copied, install, pip, run
 from tests.support import ROOT
 
 
@@ -12,7 +12,8 @@ def repository(tmp_path_factory):
     if not shutil.which("git"):
         pytest.skip("needs git")
     folder = tmp_path_factory.mktemp("repository")
-    copied("kernelcat", folder)
+    for package in PACKAGES:
+        copied(package, folder)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")

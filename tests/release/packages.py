@@ -7,13 +7,18 @@ import sys
 
 from tests.support import ROOT
 
+PACKAGES = ["kernelcat", "kernelcat_entry_points"]
 _SETTINGS = ("PYTHONPATH", "TRITON_INTERPRET", "KERNELCAT_PLUGINS", "PYTEST_ADDOPTS")
+
+
+def environment_of(path, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name not in _SETTINGS}
+    return inherited | {"PYTHONPATH": os.pathsep.join(map(str, path)), "COLUMNS": "200"} | environment
 
 
 def run(*command, cwd, path=(), status=0, **environment):
     """Run a command away from the checkout, with `path` ahead of the installed packages. Returns its output."""
-    inherited = {name: value for name, value in os.environ.items() if name not in _SETTINGS}
-    variables = inherited | {"PYTHONPATH": os.pathsep.join(map(str, path)), "COLUMNS": "200"} | environment
+    variables = environment_of(path, **environment)
     done = subprocess.run(
         command, cwd=cwd, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
     )

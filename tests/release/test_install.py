@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from kernelcat import list_kernels
 from tests.registry.test_imports import imports_of
-from tests.release.packages import copied, install, run
+from tests.release.packages import PACKAGES, copied, install, run
 from tests.support import DEVICE, ROOT
 
 FIRST_CALL = f"""
@@ -29,8 +29,9 @@ def files_in(folder):
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
 def test_the_command_line_and_a_first_call_work_outside_the_checkout(origin, request, tmp_path):
     site = request.getfixturevalue(origin)
-    assert files_in(site / "kernelcat") == files_in(ROOT / "kernelcat")
-    assert sorted(path.name for path in site.iterdir() if path.suffix != ".dist-info") == ["bin", "kernelcat"]
+    for package in PACKAGES:
+        assert files_in(site / package) == files_in(ROOT / package)
+    assert sorted(path.name for path in site.iterdir() if path.suffix != ".dist-info") == ["bin", *PACKAGES]
     listed = json.loads(run(site / "bin/kernelcat", "list", "--json", cwd=tmp_path, path=[site]))
     assert [record["target"] for record in listed] == [spec.target for spec in list_kernels()]
     assert run(sys.executable, "-c", FIRST_CALL, cwd=tmp_path, path=[site]) == f"{site}/kernelcat/__init__.py 2.0\n"
@@ -39,8 +40,11 @@ def test_the_command_line_and_a_first_call_work_outside_the_checkout(origin, req
 def test_every_import_is_a_declared_requirement(from_wheel):
     [installed] = importlib.metadata.distributions(path=[str(from_wheel)])
     declared = {Requirement(text).name.removesuffix("-python").replace("-", "_") for text in installed.requires}
-    imported = {name.partition(".")[0] for path in (ROOT / "kernelcat").rglob("*.py") for name in imports_of(path)}
-    assert imported - sys.stdlib_module_names - declared == {"kernelcat"}
+    for path in (path for package in PACKAGES for path in (ROOT / package).rglob("*.py")):
+        # An engine's backend is only ever imported by that engine.
+        host = {"vllm", "sglang"} & {*path.relative_to(ROOT).with_suffix("").parts}
+        imported = {name.partition(".")[0] for name in imports_of(path)}
+        assert imported - sys.stdlib_module_names - declared - host <= {*PACKAGES}, path
 
 
 def test_an_installed_plugin_gets_the_tests_verify_and_bench(from_wheel, tmp_path):
