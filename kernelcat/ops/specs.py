@@ -66,7 +66,7 @@ def register_flashinfer(
         "name": "flashinfer",
         "priority": 10,
         "capabilities": {CapabilityRequirement.cuda(min_sm=(7, 5), max_sm=(12, 1))},
-        "requires": ("flashinfer-python>=0.7.8,<0.8",),
+        "requires": ("flashinfer-python>=0.7.6.post1,<0.8",),
         "prepare": f"kernelcat.kernels.cuda.{prepare}",
     }
     return _register(op, KernelBackend.CUDA, target, dtypes, roles or {}, defaults | fields)

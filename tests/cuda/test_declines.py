@@ -27,6 +27,7 @@ def reasons(name, spec_name="flashinfer", **parameters):
         (EXTEND, {"spare_rows": 2**23}, "2^31 elements in q_extend"),
         (DECODE, {"head_dim": 96}, "head dims among"),
         (DECODE, {"out_dtype": torch.float32}, "not float32"),
+        (DECODE, {"dtype": torch.float16, "kv_dtype": torch.bfloat16}, "in fp8 or the dtype of q"),
         (DECODE, {"kv_dtype": torch.float8_e4m3fn}, "for an fp8 cache"),
         ("verify_splitkv_fwd", {"sinks": True}, "does not turn down"),
         ("merge_state_triton", {"out_dtype": torch.float16}, "one dtype"),
