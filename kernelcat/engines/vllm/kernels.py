@@ -1,0 +1,104 @@
+"""The calls that plain and MLA layers share: writing a paged cache, attending to it, and compiling both beforehand."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+
+from kernelcat import get_kernel, warm_up
+from kernelcat.engines.vllm.bounds import Mask
+
+attention = get_kernel("attention.attention")
+paged_attention = get_kernel("attention.paged_attention")
+write_paged_kv = get_kernel("attention.write_paged_kv")
+
+# vLLM allocates these caches as bytes.
+FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+Options = dict[str, Any]
+_warm: set[str] = set()
+
+
+@dataclass
+class Step:
+    """A batch as `paged_attention` takes it. The names are vLLM's, whose wrappers of a backend set some of them.
+
+    `key_bounds` has the whole mask of each kind of layer, in place of `causal` and the window. If `sharded`, it and
+    `seq_lens` count only the keys of this rank.
+    """
+
+    block_table: Tensor
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    max_query_len: int
+    causal: bool = True
+    key_bounds: dict[Mask, Tensor] | None = None
+    sharded: bool = False
+    slot_mapping: Tensor | None = None
+
+
+def follow_batch_invariance() -> None:
+    if envs.VLLM_BATCH_INVARIANT:
+        os.environ["KERNELCAT_BATCH_INVARIANT"] = "1"
+
+
+def warm_up_once(*dims: int, **options: Any) -> None:
+    """`warm_up`, unless an earlier layer had the same dims and options."""
+    described = {name: (x.dtype, x.shape) if isinstance(x, Tensor) else x for name, x in options.items()}
+    if (kind := repr((dims, described, envs.VLLM_BATCH_INVARIANT))) not in _warm:
+        warm_up(*dims, **options)
+        _warm.add(kind)
+
+
+class LayerKernels:
+    """One layer's calls. `options` are those of all its steps, and `may_bound` says if any step has `key_bounds`."""
+
+    def __init__(self, options: Options, mask: Mask, may_bound: bool) -> None:
+        self._mask, self._may_bound = mask, may_bound
+        window = {"window_left": mask.window_left} if mask.window_left >= 0 else {}
+        # Without causality, vLLM's windows are two-sided.
+        both_ways = window | {"window_right": mask.window_left} if window else {}
+        self._bounded = options | {"causal": False}
+        self.by_causality = {True: options | window, False: self._bounded | both_ways}
+        self._rehearsed: set[tuple[Any, ...]] = set()
+
+    def warm_up(self, *dims: int, causalities: Iterable[bool], device: torch.device, **more: Any) -> None:
+        """Compile in parallel for a dense cache. `more` holds the arguments of `warm_up` and of `attend`."""
+        variants = [self.by_causality[causal] for causal in causalities]
+        if self._may_bound:
+            variants.append(self._bounded | {"key_bounds": torch.zeros(1, 2, dtype=torch.int32, device=device)})
+        for options in variants:
+            warm_up_once(*dims, ops=["paged_attention"], kv_layout="HND", device=device, **options, **more)
+
+    def attend(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: Step, **more: Any) -> Any:
+        out = more.get("out")
+        layout = k_cache.shape, k_cache.stride(), step.causal, out is not None and out.dtype
+        if layout not in self._rehearsed and not torch.cuda.is_current_stream_capturing():
+            self._rehearsed.add(layout)
+            self._rehearse(q, k_cache, v_cache, step, more)
+        if step.key_bounds is None:
+            options = self.by_causality[step.causal]
+        else:
+            options = self._bounded | {"key_bounds": step.key_bounds[self._mask][: q.shape[0]]}
+        batch = step.block_table, step.query_start_loc, step.seq_lens, step.max_query_len
+        return paged_attention(q, k_cache, v_cache, *batch, kv_layout="HND", **options, **more)
+
+    def _rehearse(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: Step, more: Options) -> None:
+        """Run each kind of step on a request without tokens, when vLLM's start-up first shows us the real tensors.
+
+        This compiles what `warm_up` cannot foresee: a cache with padded pages or with strides beyond 32 bits, or an
+        output that `torch.compile` has chosen to quantise.
+        """
+        zeros = step.seq_lens.new_zeros(max(2 * len(q), 2))
+        bounded = {self._mask: zeros.view(-1, 2)}
+        masks = [None] * (step.key_bounds is None) + [bounded] * (self._may_bound or step.key_bounds is not None)
+        for key_bounds in masks:
+            for longest in (1, 2):
+                empty = Step(step.block_table[:1], zeros[:2], zeros[:1], longest, step.causal, key_bounds)
+                self.attend(q, k_cache, v_cache, empty, **more)

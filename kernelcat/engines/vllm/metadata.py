@@ -1,0 +1,53 @@
+"""A step's metadata for plain attention layers. Nothing is planned ahead, so it is mostly vLLM's own tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
+
+from kernelcat.engines.vllm.bounds import KeyBounds, image_spans
+from kernelcat.engines.vllm.kernels import Step
+
+
+class KernelcatBuilder(AttentionMetadataBuilder[Step]):
+    """Serves a group of layers with one kind of cache. Making it compiles their kernels."""
+
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        masks = [layer.impl.prepare(layer, kv_cache_spec, vllm_config, device) for layer in layers]
+        self._bounds = KeyBounds(masks, vllm_config, kv_cache_spec, device)
+        self._local_lens = torch.zeros(vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32, device=device)
+        self.supports_draft_decode_metadata_update = not self._bounds.sharded
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+        common, bounds = common_attn_metadata, self._bounds
+        requests, causal = common.num_reqs, common.causal
+        cu_seqlens_q, seq_lens = common.query_start_loc[: requests + 1], common.seq_lens[:requests]
+        step = Step(common.block_table_tensor[:requests], cu_seqlens_q, seq_lens, int(common.max_query_len))
+        step.slot_mapping = common.slot_mapping
+        if step.max_query_len > 1:
+            # The kernels judge a batch's work by the table's width, and cut it up better when that is the real one.
+            step.block_table = step.block_table[:, : max(-(-common.max_seq_len // self.kv_cache_spec.block_size), 1)]
+
+        has_images = common.mm_req_doc_ranges is not None
+        spans = image_spans(common, self.device) if has_images else None
+        # A graph that holds prompts was captured without images, and may be replayed with them.
+        graphs = self.vllm_config.compilation_config.cudagraph_mode
+        in_any_step = has_images and graphs.mixed_mode() == CUDAGraphMode.FULL
+        if spans is not None or in_any_step or isinstance(causal, Tensor) or bounds.sharded:
+            step.key_bounds = bounds.fill(cu_seqlens_q, seq_lens, common.num_actual_tokens, causal, spans)
+        else:
+            step.causal = causal
+        if bounds.sharded:
+            step.seq_lens, step.sharded = self._local_lens[:requests].copy_(bounds.local(seq_lens)), True
+        return step
+
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        """A draft's steps have only vLLM's own buffers, which vLLM advances."""
