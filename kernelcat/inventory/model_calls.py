@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,7 @@ class Model:
     page_size: int
     options: Mapping[str, Any]
     caches: Sequence[Tensor | None] = ()
+    packed: bool = False
 
 
 class Batch:
@@ -113,12 +115,17 @@ class Batch:
         shapes = {
             "position_offsets": rows,
             "tree_mask": (*rows, *value.shape[-1:]),
+            "key_bounds": (*rows, 2),
             "positions": (*value.shape[:-1], *rows),
             "cache_indirection": (_REQUESTS, self.length),
             "window_kv_offsets": (_REQUESTS,),
             **dict.fromkeys(("q_ranges", "kv_ranges"), (_REQUESTS, 2)),
-            **dict.fromkeys(("out", "out_block_scales", "k", "v"), (*rows, *value.shape[-2:])),
+            **dict.fromkeys(("out", "out_block_scales", "qv", "k", "v"), (*rows, *value.shape[-2:])),
         }
+        if name == "out_block_scales" and value.dim() == 2:  # swizzled
+            shapes[name] = (-(-math.prod(rows) // 128) * 128, value.shape[1])
+        if name in ("q_scale", "k_scale", "v_scale", "alibi_slopes") and value.dim() == 2:
+            return value[:1].to(self.device).expand(_REQUESTS, -1)
         if name in ("custom_mask", "relative_bias") and value.dim() == 4:
             shapes[name] = (min(len(value), _REQUESTS), value.shape[1], self.new, self.length)
         return self._zeros(*shapes[name], dtype=value.dtype) if name in shapes else value.to(self.device)
@@ -218,9 +225,10 @@ class Batch:
         padded = names - {"k", "v", "k_scale", "v_scale"}
         packed = padded - {"q_ranges", "kv_ranges"}
         offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), self._steps(_REQUESTS + 1, self.new))
+        padded_forms = () if self.model.packed else (packed, padded)
         for rows, extra in (
             ((self.tokens,), {**offsets, "max_seqlen_q": self.new, **self._options(packed)}),
-            *(((_REQUESTS, self.new), self._options(form, _REQUESTS, self.new)) for form in (packed, padded)),
+            *(((_REQUESTS, self.new), self._options(form, _REQUESTS, self.new)) for form in padded_forms),
         ):
             yield dict(zip("qkv", self._fresh(*rows, heads_first=heads_first), strict=False)) | extra
 

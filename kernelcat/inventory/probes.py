@@ -30,7 +30,7 @@ _SECONDS = 600
 
 _REMEDIES = {
     r"needs triton": "pip install 'triton>=3.6', or a CUDA build of PyTorch, which brings it (Linux only)",
-    r"needs flashinfer": "pip install 'kernelcat[cuda]' (Python 3.11 or later); the Triton kernels do not need it",
+    r"needs flashinfer": "pip install 'kernelcat[cuda]'; the Triton kernels do not need it",
     r"C compiler|No such file.*(cc|clang)'": "install a C compiler (apt install gcc), or name one in CC",
     r"Python\.h": "install Python's headers (apt install python3-dev)",
     r"libcuda|-lcuda": "install NVIDIA's driver library, or name the folder of libcuda.so.1 in TRITON_LIBCUDA_PATH",

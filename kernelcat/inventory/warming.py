@@ -128,6 +128,7 @@ def warm_up(
     workers: int | None = None,
     progress: bool = True,
     caches: Sequence[torch.Tensor | None] | None = None,
+    packed: bool = False,
     **options: Any,
 ) -> dict[str, KernelSpec]:
     """Compile and load the kernels of one kind of layer, so that no batch size or length compiles afterwards.
@@ -148,6 +149,7 @@ def warm_up(
         progress: whether to show it on stderr.
         caches: `(k_cache, v_cache)` and any block scales, as `move_paged_kv` will get them, if that is not one dense
             layer at a time. Its kernels are compiled for their strides. They are left as they are.
+        packed: `attention` will only get packed batches, so its padded forms need no compiling.
         options: the ops' arguments as the layer will pass them, such as `window_left=127` or `sinks=tensor`. Each goes
             to the ops that have it. A tensor that follows the batch, such as `tree_mask`, may come from any batch.
     """
@@ -159,7 +161,7 @@ def warm_up(
     device = torch.empty(0, device=device).device  # with its index, since other threads have another current GPU
     if caches is not None:
         _check_caches(caches, chosen, device)
-    model = Model(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options, caches or ())
+    model = Model(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options, caches or (), packed)
     _check(model, chosen, workers)
 
     calls = calls_for(model, chosen, device)

@@ -30,10 +30,11 @@ _watchers_lock = threading.Lock()
 # `os.environ.get` encodes its key and catches a KeyError on every miss, which costs as much as the rest of a
 # dispatch. The dictionary behind it sees the same changes.
 _environment: Any = getattr(os.environ, "_data", os.environ)
-_BACKEND, _CHECK, _INTERPRET, _TRACE, _SHADOW, _TUNING = (
+_BACKEND, _INVARIANT, _CHECK, _INTERPRET, _TRACE, _SHADOW, _TUNING = (
     os.environ.encodekey(name) if _environment is not os.environ else name
     for name in (
         "KERNELCAT_BACKEND",
+        "KERNELCAT_BATCH_INVARIANT",
         "KERNELCAT_CHECK",
         "TRITON_INTERPRET",
         "KERNELCAT_TRACE",
@@ -41,7 +42,7 @@ _BACKEND, _CHECK, _INTERPRET, _TRACE, _SHADOW, _TUNING = (
         "KERNELCAT_TUNING",
     )
 )
-_TRUE = ("1", "true", "on", "yes", "y")
+_TRUE, _FALSE = ("1", "true", "on", "yes", "y"), ("", "0", "false", "off", "no", "n")
 
 
 class Settings(NamedTuple):
@@ -63,6 +64,7 @@ def token() -> tuple[Any, ...]:
         _tuning.get(),
         _watchers,
         read(_BACKEND),
+        read(_INVARIANT),
         read(_CHECK),
         read(_INTERPRET),
         read(_TRACE),
@@ -85,14 +87,15 @@ def _decoded(
     *variables: bytes | str | None,
 ) -> Settings:
     *words, path = (os.fsdecode(value or "").strip() for value in variables)
-    backend, check, interpret, tracing, rate = (word.lower() for word in words)
+    backend, always_invariant, check, interpret, tracing, rate = (word.lower() for word in words)
+    invariant |= _is_on("KERNELCAT_BATCH_INVARIANT", always_invariant)
     if preferred is None and backend:
         with _blaming("KERNELCAT_BACKEND"):
             preferred = KernelBackend(backend)
     if tuning is None and path:
         with _blaming("KERNELCAT_TUNING"):
             tuning = _tuning_at(path)
-    if tracing in _TRUE:
+    if _is_on("KERNELCAT_TRACE", tracing):
         watchers = (_process_trace(), *watchers)
     if rate not in ("", "0"):
         with _blaming("KERNELCAT_SHADOW"):
@@ -100,13 +103,19 @@ def _decoded(
     return Settings(
         preferred,
         invariant,
-        check in _TRUE,
+        _is_on("KERNELCAT_CHECK", check),
         interpret in _TRUE,
         # A tuning chooses by the size of the batch.
         None if invariant or tuning is _NO_TUNING else tuning,
         tuple(watcher for watcher in watchers if isinstance(watcher, Trace)),
         next((watcher for watcher in reversed(watchers) if isinstance(watcher, Shadow)), None),
     )
+
+
+def _is_on(variable: str, word: str) -> bool:
+    if word not in _TRUE and word not in _FALSE:
+        raise ValueError(f"{variable}: expected 1 or 0, got {word!r}")
+    return word in _TRUE
 
 
 @contextlib.contextmanager
@@ -153,7 +162,10 @@ def use_backend(backend: KernelBackend | str) -> contextlib.AbstractContextManag
 
 
 def batch_invariant() -> contextlib.AbstractContextManager[None]:
-    """Within the block, use only kernels that give a request the same bits whatever else is in the batch."""
+    """Within the block, use only kernels that give a request the same bits whatever else is in the batch.
+
+    It holds for this thread or task. `KERNELCAT_BATCH_INVARIANT=1` does the same for the whole process.
+    """
     return _setting(_invariant, True)
 
 

@@ -36,7 +36,7 @@ def options_of(op, call):
         "shared_values": k.data_ptr() == v.data_ptr(),
         "number_scales": isinstance(a.k_scale, float),
         "tensor_scales": scale_count == 1,
-        "head_scales": scale_count > 1,
+        "head_scales": scale_count > 1 and a.k_scale.dim() == 1,
         "shift": "shift" in found and a.shift_is_neox,
         "interleaved_shift": "shift" in found and not a.shift_is_neox,
     }
@@ -58,7 +58,7 @@ def test_no_option_of_a_case_is_drowned_out_by_the_others(name):
     op, calls = covering_calls(name, **{"whole": True} if name == "paged_attention" else {})
     for number, call in enumerate(calls):
         # The comparison of a quantised output consults the call, so what is switched off is compared unquantised.
-        call |= {"out": None, "out_dtype": None, "out_block_scales": None}
+        call |= {"out": None, "out_dtype": None, "out_block_scales": None, "out_scales_swizzled": False}
         want = expected_results(op, cases_of(op), call)
         for feature in op.features:
             if feature.used(op.bind((), call)):
@@ -76,6 +76,6 @@ def test_the_cases_take_each_page_size_in_each_layout():
 @pytest.mark.parametrize("pair", pairs.MEANINGLESS, ids="-".join)
 def test_a_pair_without_meaning_raises_before_anything_is_written(name, pair):
     call = case(name, **pairs.parameters(OPTIONS[name], (*pair, "out")))
-    with pytest.raises(ValueError, match="fp8 matmuls"):
+    with pytest.raises(ValueError, match="qv: expected None" if "qv" in pair else "fp8 matmuls"):
         get_kernel(f"attention.{name}")(**call)
     assert call["out"].isnan().all()

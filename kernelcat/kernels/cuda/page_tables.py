@@ -60,6 +60,10 @@ def paged_launcher(run: Callable[[Call], tuple[Tensor, Tensor | None]]) -> Calla
         out_dtype: torch.dtype | None = None,
         out_scale: float | Tensor | None = None,
         out_block_scales: Tensor | None = None,
+        window_right: int = -1,
+        key_bounds: Tensor | None = None,
+        qv: Tensor | None = None,
+        out_scales_swizzled: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         a = Call(**locals())
         if kv_layout == "HND":

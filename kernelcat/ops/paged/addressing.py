@@ -42,9 +42,15 @@ def live_places(length: int, new: int, window_left: int, chunk_size: int, sink_t
     )
 
 
-def live_keys(a: Arguments, length: int, new: int) -> Tensor:
-    """`live_places` for a call, on its device."""
-    return live_places(length, new, a.window_left, a.chunk_size, a.sink_tokens).to(a.q.device)
+def live_keys(a: Arguments, rows: tuple, length: int, new: int) -> Tensor:
+    """`live_places` for the request whose queries are `rows`, less the keys outside all their `key_bounds`."""
+    places = live_places(length, new, a.window_left, a.chunk_size, a.sink_tokens).to(a.q.device)
+    if a.key_bounds is None:
+        return places
+    start, end = a.key_bounds[rows].unbind(1)
+    some = start < end
+    within = (places >= start[some].min()) & (places < end[some].max()) if some.any() else places < 0
+    return places[within if a.position_offsets is None else within | (places >= length - new)]
 
 
 def evicted(a: Arguments, length: int, new: int) -> int:

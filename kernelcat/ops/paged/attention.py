@@ -12,12 +12,12 @@ from torch import Tensor
 
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import INDICES, working_dtype
+from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.paged import contract, features
-from kernelcat.ops.paged.addressing import by_token
-from kernelcat.ops.paged.formula import Request, attend_requests
-from kernelcat.ops.paged.quantised import decode
-from kernelcat.ops.paged.results import returned, value_dim
+from kernelcat.ops.paged.addressing import by_token, live_keys
+from kernelcat.ops.paged.formula import Request, attend_requests, decoded
+from kernelcat.ops.paged.results import defined, returned, value_dim
+from kernelcat.ops.regions import part
 from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Op
 
@@ -60,15 +60,20 @@ def attention(
     out_dtype: torch.dtype | None = None,
     out_scale: float | Tensor | None = None,
     out_block_scales: Tensor | None = None,
+    window_right: int = -1,
+    key_bounds: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_scales_swizzled: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over plain tensors. Returns the output, or with `return_lse` that and the LSE.
 
-    `q`, `k`, `v`, the output and all block scales are `[tokens, heads, width]`, or `[heads, tokens, width]` if `layout`
-    is "HND", with any strides before the last. The LSE has the output's shape without its last axis.
+    `q`, `qv`, `k`, `v`, the output and all block scales are `[tokens, heads, width]`, or `[heads, tokens, width]` if
+    `layout` is "HND", with any strides before the last. The LSE has the output's shape without its last axis.
     - 3-D tensors are one request.
     - With `cu_seqlens_q` and `cu_seqlens_k [B + 1]`, which start at 0, and `max_seqlen_q`, they are a packed batch.
     - 4-D tensors, with the batch first, are a padded batch. `q_ranges` and `kv_ranges [B, 2]` hold the start and the
-      end of each request's live tokens; None means all. `position_offsets` and `tree_mask` gain the batch axis too.
+      end of each request's live tokens; None means all. `position_offsets`, `tree_mask` and `key_bounds` gain the
+      batch axis too.
     Tokens outside the requests may hold anything. Such queries get the output 0 and the LSE -inf.
 
     A request's `length` live keys are at the positions `0 .. length - 1`, and query `i` of its `n` live ones is at
@@ -101,14 +106,15 @@ def count(rows: Any) -> int:
 
 
 def _requests(a: Arguments) -> Iterator[Request]:
-    def values(stored: Tensor, scale: Any, blocks: Tensor | None, keys: Any) -> Tensor:
-        blocks = None if blocks is None else by_token(blocks, a.layout)[keys]
-        return decode(by_token(stored, a.layout)[keys], working_dtype(a.q), scale, blocks)
-
     for b, rows, keys in spans(a):
-        k, v = values(a.k, a.k_scale, a.k_block_scales, keys), values(a.v, a.v_scale, a.v_block_scales, keys)
+        places = live_keys(a, rows, count(keys), count(rows))
+        k, v, k_blocks, v_blocks = (
+            None if x is None else part(by_token(x, a.layout)[keys], places)
+            for x in (a.k, a.v, a.k_block_scales, a.v_block_scales)
+        )
+        assert k is not None and v is not None
         corner = (rows[-1].start, keys[-1].start) if a.q.dim() == 4 else (0, 0)
-        yield Request(b, rows, len(k), torch.arange(len(k), device=k.device), k, v, corner)
+        yield Request(b, rows, count(keys), places, *decoded(a, b, (k, k_blocks), (v, v_blocks)), corner)
 
 
 def _check_unused(a: Arguments, why: str, *names: str) -> None:
@@ -138,6 +144,8 @@ def _check(a: Arguments) -> None:
         _check_unused(a, "unless 4-D tensors hold a padded batch", "q_ranges", "kv_ranges")
     contract.check_options(c, a, f"{batch}T", "_" if packed else ">=N")
     contract.check_output(c, a, batch + q_rows)
+    if a.out_scales_swizzled and a.layout == "HND":
+        fail("out_scales_swizzled", "False with the layout 'HND', whose output is no matrix of tokens", True)
 
 
 def _check_values(a: Arguments) -> None:
@@ -168,6 +176,7 @@ ATTENTION = register_op(
         features=features.SHARED,
         returns=lambda a: returned(a, a.v),
         reference_rules=(affordable(_longest, lambda a: by_token(a.q, a.layout).shape[-2]),),
+        defined=defined,
         infinities={"return[1]": -math.inf},
         cases="kernelcat.ops.paged.cases.attention:CASES",
     )

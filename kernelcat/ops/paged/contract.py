@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterable
 
@@ -15,7 +16,8 @@ from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, FORMATS, NVFP4
 from kernelcat.ops.paged.results import output_dtype, value_dim
 from kernelcat.registry.op import Arguments
 
-_SCALES = {"q_scale": "Hq", "k_scale": "Hkv", "v_scale": "Hkv", "out_scale": None}
+# The axes along which each scale may vary, besides the batch.
+_SCALES = {"q_scale": ("Hq", "Hkv"), "k_scale": ("Hkv",), "v_scale": ("Hkv",), "out_scale": ()}
 
 
 def check_layout(c: Checker, name: str) -> bool:
@@ -26,17 +28,19 @@ def check_layout(c: Checker, name: str) -> bool:
     return layout == "HND"
 
 
-def check_scale(c: Checker, name: str, heads: str | None) -> None:
-    """None, a positive number, or a tensor with one element or one for each of the axis `heads`."""
+def check_scale(c: Checker, name: str, *heads: str, by_request: bool = False) -> None:
+    """None, a positive number, or a tensor with one element or one for each of an axis among `heads`.
+
+    With `by_request`, a 2-D tensor has such a row for each request.
+    """
     scale = c.value(name)
     if isinstance(scale, Tensor):
         c.tensor(name, None, FLOATS)
-        if scale.dim() > 1 or scale.numel() not in (1, c[heads] if heads else 1):
-            fail(
-                name,
-                "one element" + (f", or shape [{heads}] with {heads} = {c[heads]}" if heads else ""),
-                list(scale.shape),
-            )
+        row = scale.shape[1:] if by_request and scale.dim() == 2 and scale.shape[0] == c["B"] else scale.shape
+        if len(row) > 1 or (len(row) == 1 and row[0] not in (1, *(c[axis] for axis in heads))):
+            shapes = "".join(f", or shape [{axis}] with {axis} = {c[axis]}" for axis in heads)
+            rows = f", or such a row for each of {c['B']} requests" if by_request else ""
+            fail(name, f"one element{shapes}{rows}", list(scale.shape))
     elif scale is not None and c.number(name) <= 0:
         fail(name, "a positive number", scale)
 
@@ -76,6 +80,23 @@ def check_operands(c: Checker, q_rows: str, k_name: str, v_name: str, kv_rows: s
         fail(v_name, "a width of 1 or more", list(v.shape))
     check_block_scales(c, "k_block_scales", kv_rows, "D", packed)
     check_block_scales(c, "v_block_scales", kv_rows, "Dv", packed)
+    if c.tensor("qv", f"{q_rows} Dv", q.dtype, optional=True, dense_rows=True) is not None:
+        if k.dtype in FORMATS:
+            fail(
+                "qv", "None with quantised keys, which must be one row with their values and share a scale", "a tensor"
+            )
+        for name in ("k_scale", "v_scale", "shift_cos_sin"):
+            if c.value(name) is not None:
+                fail("qv", f"None with {name}, since the values are then a part of the keys", "a tensor")
+
+
+def _check_swizzled(c: Checker, a: Arguments) -> None:
+    if output_dtype(a) != NVFP4 or c["Dv"] % BLOCK:
+        fail("out_scales_swizzled", f"False, unless the output is NVFP4 of a multiple of {BLOCK} features", True)
+    scales = c.tensor("out_block_scales", "_ _", BLOCK_SCALE, written=True)
+    padded = -(-math.prod(a.q.shape[:-2]) // 128) * 128, -(-c["Hq"] * c["Dv"] // BLOCK // 4) * 4
+    if scales.shape != padded or not scales.is_contiguous():
+        fail("out_block_scales", f"a contiguous tensor {list(padded)}, to be swizzled", list(scales.shape))
 
 
 def check_output(c: Checker, a: Arguments, rows: str) -> None:
@@ -84,7 +105,10 @@ def check_output(c: Checker, a: Arguments, rows: str) -> None:
         fail("out_dtype", "a floating-point dtype, fp8, or uint8 for NVFP4", a.out_dtype)
     out = c.tensor("out", None, a.out_dtype or allowed, optional=True, dense_rows=True, written=True)
     packed = output_dtype(a) == NVFP4
-    check_block_scales(c, "out_block_scales", rows, "Dv", packed, written=True)
+    if a.out_scales_swizzled:
+        _check_swizzled(c, a)
+    else:
+        check_block_scales(c, "out_block_scales", rows, "Dv", packed, written=True)
     if out is not None:
         c.shape("out", out, f"{rows} {c['Dv'] // 2}" if packed else f"{rows} Dv")
 
@@ -126,9 +150,11 @@ def _check_shift(c: Checker, a: Arguments) -> None:
 
 def check_options(c: Checker, a: Arguments, tokens: str, keys: str) -> None:
     """Check the keywords. `tokens` are the axes that count queries, and `keys` is the last axis of a table."""
-    c.flags("causal", "return_lse", "shift_is_neox")
+    c.flags("causal", "return_lse", "shift_is_neox", "out_scales_swizzled")
     c.number("sm_scale", optional=True)
     c.integer("window_left", -1)
+    c.integer("window_right", -1)
+    c.tensor("key_bounds", f"{tokens} 2", INDICES, optional=True)
     c.integer("chunk_size", 0)
     c.integer("sink_tokens", 0)
     if c.number("logit_cap") < 0:
@@ -136,9 +162,10 @@ def check_options(c: Checker, a: Arguments, tokens: str, keys: str) -> None:
     if c.integer("logn_length", 0) == 1:
         fail("logn_length", "a length above 1, since its logarithm divides", 1)
     for name, heads in _SCALES.items():
-        check_scale(c, name, heads)
+        check_scale(c, name, *heads, by_request=bool(heads))
     c.tensor("sinks", "Hq", FLOATS, optional=True)
-    c.tensor("alibi_slopes", "Hq", FLOATS, optional=True)
+    if (slopes := c.tensor("alibi_slopes", None, FLOATS, optional=True)) is not None:
+        c.shape("alibi_slopes", slopes, "B Hq" if slopes.dim() == 2 else "Hq")
     c.tensor("position_offsets", tokens, INDICES, optional=True)
     c.tensor("tree_mask", f"{tokens} >=1", torch.int32, optional=True)
     _check_table(c, "custom_mask", (torch.bool,), keys)

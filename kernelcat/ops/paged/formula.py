@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from kernelcat.ops.dtypes import working_dtype
 from kernelcat.ops.merge.formula import merge_partials
 from kernelcat.ops.paged.addressing import by_token, evicted
 from kernelcat.ops.paged.quantised import decode, encode
-from kernelcat.ops.paged.results import Result, empty_results
+from kernelcat.ops.paged.results import Result, empty_results, swizzled_places
+from kernelcat.ops.regions import as_bits
 from kernelcat.ops.rope.formula import cos_sin, rotate
 from kernelcat.registry.op import Arguments
 
@@ -34,6 +36,21 @@ class Request:
     k: Tensor
     v: Tensor
     corner: tuple[int, int] = (0, 0)
+
+
+def _own(value: Any, request: int) -> Any:
+    """A request's row of scales or slopes, which have one for each request if they are 2-D."""
+    return value[request] if isinstance(value, Tensor) and value.dim() == 2 else value
+
+
+def decoded(
+    a: Arguments, request: int, k: tuple[Tensor, Tensor | None], v: tuple[Tensor, Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    """A request's keys and values, each given as stored numbers and block scales. With `qv`, keys begin with values."""
+    dtype = working_dtype(a.q)
+    keys = decode(k[0], dtype, _own(a.k_scale, request), k[1])
+    values = decode(v[0], dtype, _own(a.v_scale, request), v[1])
+    return keys if a.qv is None else torch.cat([values, keys], -1), values
 
 
 def t5_buckets(ahead: Tensor, buckets: int, max_distance: int, two_sided: bool) -> Tensor:
@@ -69,7 +86,7 @@ class _Pairs:
         if a.logit_cap:
             s = a.logit_cap * torch.tanh(s / a.logit_cap)
         if a.alibi_slopes is not None:
-            s = s + a.alibi_slopes.to(s.dtype)[:, None, None] * (j - p)
+            s = s - _own(a.alibi_slopes, self.request.index).to(s.dtype)[:, None, None] * (j - p).abs()
         if a.relative_max_distance:
             bucket = t5_buckets(j - p, a.relative_bias.shape[1], a.relative_max_distance, not a.causal)
             s = s + a.relative_bias.to(s.dtype)[:, bucket]
@@ -82,6 +99,11 @@ class _Pairs:
         seen = (j <= p) | (not a.causal)
         if a.window_left >= 0:
             seen = seen & ((p - j <= a.window_left) | (j < a.sink_tokens))
+        if a.window_right >= 0:
+            seen = seen & (j - p <= a.window_right)
+        if a.key_bounds is not None:
+            bounds = a.key_bounds[self.request.rows]
+            seen = seen & (j >= bounds[i, 0]) & (j < bounds[i, 1])
         if a.chunk_size:
             seen = seen & (j // a.chunk_size == p // a.chunk_size)
         if a.custom_mask is not None:
@@ -125,14 +147,19 @@ def attend_requests(a: Arguments, requests: Iterable[Request], layout: str, v_di
     """Write the output of a call whose queries are in `layout`, and return what the op returns."""
     dtype = working_dtype(a.q)
     out, lse = empty_results(a, v_dim)
-    q = by_token(a.q, layout)
+    q = by_token(a.q if a.qv is None else torch.cat([a.qv, a.q], -1), layout)
     values = torch.zeros(*q.shape[:-1], v_dim, dtype=dtype, device=q.device)
     totals = torch.full(q.shape[:-1], -torch.inf, dtype=dtype, device=q.device)
     for request in requests:
-        partial = _attend(a, request, decode(q[request.rows], dtype, a.q_scale))
+        scale = _own(a.q_scale, request.index)
+        if isinstance(scale, Tensor):  # it may have an element for each KV head
+            scale = scale.flatten().repeat_interleave(q.shape[-2] // scale.numel())
+        partial = _attend(a, request, decode(q[request.rows], dtype, scale))
         values[request.rows], totals[request.rows] = add_sinks(*partial, a.sinks)
     stored, block_scales = encode(values, out.dtype, a.out_scale)
     by_token(out, layout).copy_(stored)
-    if block_scales is not None:
+    if block_scales is not None and a.out_scales_swizzled:
+        as_bits(a.out_block_scales)[swizzled_places(a)] = as_bits(block_scales)
+    elif block_scales is not None:
         by_token(a.out_block_scales, layout).copy_(block_scales)
     return out if lse is None else (out, lse.copy_(totals.mT if layout == "HND" else totals))

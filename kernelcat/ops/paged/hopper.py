@@ -10,8 +10,9 @@ from kernelcat.ops.paged.triton import limits
 from kernelcat.ops.specs import register_hopper
 from kernelcat.registry.spec import Rule
 
-_SCORES = {"not_causal", "sinks", "logit_cap", "logn", "kv_scales", "q_scale", "lse", "out_dtype"}
-_MASKS = {"window", "chunk"}
+_SCORES = {"not_causal", "sinks", "logit_cap", "logn", "lse", "out_dtype"}
+_SCALES = {"kv_scales", "q_scale", "grouped_q_scale", "request_scales"}
+_MASKS = {"window", "window_right", "key_bounds", "chunk"}
 _DESCRIPTION = "Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel"
 
 register_hopper(
@@ -19,7 +20,7 @@ register_hopper(
     "paged:paged_attention",
     HALVES,
     description=_DESCRIPTION,
-    features=_SCORES | _MASKS | {"cyclic", "cache_indirection"},
+    features=_SCORES | _SCALES | _MASKS | {"cyclic", "cache_indirection"},
     can_use=(prefill_dims("q", "v_cache"), *limits("v_cache")),
 )
 
@@ -29,10 +30,16 @@ register_hopper(
     HALVES,
     name="hopper_mla",
     description="Warp-specialised Gluon for MLA decode and drafts: 64 heads share one read of the latent",
-    features={"sinks", "logit_cap", "kv_scales", "lse"},
+    features={"sinks", "logit_cap", "kv_scales", "lse", "qv"},
     can_use=(
-        Rule("head dims 576/512", lambda a: (a.q.shape[2], a.v_cache.shape[3]) == (576, 512)),
-        Rule("values with the strides of the keys", lambda a: a.k_cache.stride() == a.v_cache.stride()),
+        Rule(
+            "head dims 576/512, or 64/512 with qv",
+            lambda a: (a.q.shape[2], a.v_cache.shape[3]) == (576 if a.qv is None else 64, 512),
+        ),
+        Rule(
+            "values with the strides of the keys, or qv",
+            lambda a: a.qv is not None or a.k_cache.stride() == a.v_cache.stride(),
+        ),
         *limits("v_cache"),
     ),
 )
@@ -42,6 +49,6 @@ register_hopper(
     "paged:attention",
     HALVES,
     description=_DESCRIPTION,
-    features=_SCORES | _MASKS,
+    features=_SCORES | _SCALES | _MASKS,
     can_use=(prefill_dims("q", "v"), *limits("v")),
 )

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import INDICES, working_dtype
+from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.paged import contract, features
 from kernelcat.ops.paged.addressing import by_token, cyclic_slots, least_capacity, live_keys
-from kernelcat.ops.paged.formula import Request, attend_requests
-from kernelcat.ops.paged.quantised import decode
-from kernelcat.ops.paged.results import returned, value_dim
+from kernelcat.ops.paged.formula import Request, attend_requests, decoded
+from kernelcat.ops.paged.results import defined, returned, value_dim
 from kernelcat.ops.regions import part
 from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Op
@@ -61,6 +60,10 @@ def paged_attention(
     out_dtype: torch.dtype | None = None,
     out_scale: float | Tensor | None = None,
     out_block_scales: Tensor | None = None,
+    window_right: int = -1,
+    key_bounds: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_scales_swizzled: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over pages. Returns the output `[T, Hq, Dv]`, or with `return_lse` that and the LSE `[T, Hq]`.
 
@@ -75,7 +78,8 @@ def paged_attention(
       smaller.
     - `cache_indirection [B, slots]`: slot `s` is found through the row `cache_indirection[b, s]` of `block_tables`.
     Slots past the length may hold anything. So may a page whose keys the window or the chunk hides from all of a
-    request's queries, and its entries in the tables.
+    request's queries, and its entries in the tables. So may the keys before the earliest start, and from the latest
+    end, of its queries' `key_bounds`, unless `position_offsets` places them.
 
     Positions. A key's position `j` is its place, and query `i` has `p = length - n + i`. With `position_offsets [T]`,
     each in `0 .. n - 1`, new token `i` is at `length - n + offset` instead, both as a query and as the key at place
@@ -84,6 +88,8 @@ def paged_attention(
     Key `j` is visible to head `h` if all of these hold:
     - `causal`: `j <= p`.
     - `window_left >= 0`: `j >= p - window_left` or `j < sink_tokens`.
+    - `window_right >= 0`: `j <= p + window_right`.
+    - `key_bounds`, any integers `[T, 2]`: `start <= j < end`, for the query's `(start, end)`.
     - `chunk_size > 0`: `j // chunk_size == p // chunk_size`.
     - `custom_mask`, bool `[B or 1, Hq or 1, >= max_seqlen_q, >= length]`: its entry `[b, h, i, x]`.
     - `tree_mask`, int32 `[T, words]`: if the key is new token `t < 32 * words`, bit `t % 32` of the query's word
@@ -92,11 +98,13 @@ def paged_attention(
     - `block_sparse = (size, local_blocks, vertical_stride, head_step)`: `abs(p // size - j // size) < local_blocks`, or
       `(j // size + h * head_step + 1) % vertical_stride == 0`.
 
-    A score is the dot product, taken through these steps in order:
-    - `sm_scale` multiplies it; None means `D ** -0.5`.
+    A score is the dot product of query and key. With `qv [T, Hq, Dv]`, that of `qv` and the value is added, as in MLA
+    with separate latent and rotary caches; this excludes quantised caches, `k_scale`, `v_scale` and `shift_cos_sin`. It
+    is then taken through these steps in order:
+    - `sm_scale` multiplies it; None means `D ** -0.5`, or with `qv`, `(D + Dv) ** -0.5`.
     - `logn_length`: it is multiplied by `max(1, log(p + 1) / log(logn_length))`.
     - `logit_cap`: it becomes `cap * tanh(score / cap)`.
-    - `alibi_slopes [Hq]`: `slope * (j - p)` is added.
+    - `alibi_slopes [Hq]` or `[B, Hq]`: `slope * abs(j - p)` is subtracted.
     - `relative_bias`, shaped and indexed like `custom_mask`, is added, and may hold -inf. With
       `relative_max_distance > 0` it is `[Hq, buckets]` instead, indexed by T5's bucket of `j - p`, which is two-sided
       unless `causal`.
@@ -110,14 +118,15 @@ def paged_attention(
     row 0. No other option sees this shift. `shift_is_neox` only qualifies the table, and does nothing without one.
 
     Formats. A value is the stored number times its scale: a positive number, or a tensor with one element, or one for
-    each KV head (`k_scale`, `v_scale`) or query head (`q_scale`). Caches have the dtype of `q`, or int8, e4m3 or e5m2,
-    or are NVFP4: uint8 of half the width, the even element in the low nibble, with e4m3 `k_block_scales` and
-    `v_block_scales` in the caches' layout, one for each 16 elements. A `q` in e4m3 asks for fp8 matmuls, which may
-    round the softmax weights to e4m3; it needs an fp8 cache, and excludes `shift_cos_sin`.
+    each KV head, or for `q_scale` also for each query head. A 2-D tensor has such a row for each request. Caches have
+    the dtype of `q`, or int8, e4m3 or e5m2, or are NVFP4: uint8 of half the width, the even element in the low nibble,
+    with e4m3 `k_block_scales` and `v_block_scales` in the caches' layout, one for each 16 elements. A `q` in e4m3 asks
+    for fp8 matmuls, which may round the softmax weights to e4m3; it needs an fp8 cache, and excludes `shift_cos_sin`.
 
     The output is divided by `out_scale` and stored in `out`, or a new tensor of `out_dtype`: by default that of `q`, or
     bfloat16 for e4m3. fp8 saturates. With e4m3 `out_block_scales [T, Hq, Dv / 16]`, which is written, the output is
-    NVFP4.
+    NVFP4. With `out_scales_swizzled` those scales are the matrix `[T, Hq * Dv / 16]`, padded to multiples of 128 and 4,
+    and stored in the tiles of 128 by 4 that NVFP4 matmuls read. Its padding is left as it is.
     """
     a = Arguments(**locals())
     return attend_requests(a, _requests(a), "NHD", value_dim(v_cache))
@@ -142,7 +151,7 @@ def _pages(a: Arguments, b: int, slots: Tensor) -> Tensor:
 
 def _requests(a: Arguments) -> Iterator[Request]:
     for b, rows, length, new in _spans(a):
-        places = live_keys(a, length, new)
+        places = live_keys(a, rows, length, new)
         slots = cyclic_slots(places, a.cache_capacity, a.sink_tokens)
         at = _pages(a, b, slots), slots % _page_size(a)
         k, v, k_blocks, v_blocks = (
@@ -150,10 +159,7 @@ def _requests(a: Arguments) -> Iterator[Request]:
             for cache in (a.k_cache, a.v_cache, a.k_block_scales, a.v_block_scales)
         )
         assert k is not None and v is not None
-        dtype = working_dtype(a.q)
-        yield Request(
-            b, rows, length, places, decode(k, dtype, a.k_scale, k_blocks), decode(v, dtype, a.v_scale, v_blocks)
-        )
+        yield Request(b, rows, length, places, *decoded(a, b, (k, k_blocks), (v, v_blocks)))
 
 
 def _check_capacity(c: Checker, a: Arguments) -> None:
@@ -186,11 +192,11 @@ def _check_values(a: Arguments) -> None:
     check_range("seq_lens", a.seq_lens, 0, None)
     spans = list(_spans(a))
     contract.check_option_values(a, (span[1:] for span in spans))
-    for b, _, length, new in spans:
+    for b, rows, length, new in spans:
         used = min(length, a.cache_capacity or length)
         if used > (room := a.block_tables.shape[1] * _page_size(a)):
             fail("seq_lens", f"at most the {room} tokens that a row of block_tables holds", length)
-        slots = cyclic_slots(live_keys(a, length, new), a.cache_capacity, a.sink_tokens)
+        slots = cyclic_slots(live_keys(a, rows, length, new), a.cache_capacity, a.sink_tokens)
         if a.cache_indirection is not None:
             if used > a.cache_indirection.shape[1]:
                 fail(
@@ -211,6 +217,7 @@ PAGED_ATTENTION = register_op(
         features=features.PAGED,
         returns=lambda a: returned(a, a.v_cache),
         reference_rules=(affordable(lambda a: min(a.max_seqlen_q, len(a.q)), lambda a: a.q.shape[1]),),
+        defined=defined,
         infinities={"return[1]": -math.inf},
         cases="kernelcat.ops.paged.cases.paged_attention:CASES",
     )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelcat.ops.dtypes import FP8
-from kernelcat.ops.paged.quantised import NVFP4
+from kernelcat.ops.paged.quantised import BLOCK, NVFP4
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.results import NewTensor, given_or
 
@@ -28,6 +29,24 @@ def output_dtype(a: Arguments) -> torch.dtype:
 def value_dim(v: Tensor) -> int:
     """The head dim of stored values."""
     return v.shape[-1] * (2 if v.dtype == NVFP4 else 1)
+
+
+def swizzled_places(a: Arguments) -> tuple[Tensor, Tensor]:
+    """The index into swizzled `out_block_scales` that gives them the shape `[..., Hq, Dv / 16]`.
+
+    Tiles of 128 rows by 4 columns follow each other along the rows. In a tile, rows that are 32 apart are neighbours.
+    """
+    *tokens, heads, _ = a.q.shape
+    blocks, width = value_dim(a.v_cache if hasattr(a, "v_cache") else a.v) // BLOCK, a.out_block_scales.shape[1]
+    row = torch.arange(math.prod(tokens), device=a.q.device).view(*tokens, 1, 1)
+    column = torch.arange(heads * blocks, device=a.q.device).view(heads, blocks)
+    place = (row // 128 * (width // 4) + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    return place // width, place % width
+
+
+def defined(a: Arguments) -> dict[str, Any]:
+    """For `Op.defined`."""
+    return {"out_block_scales": swizzled_places(a)} if a.out_scales_swizzled else {}
 
 
 def _planned(a: Arguments, v_dim: int) -> tuple[NewTensor, NewTensor]:

@@ -21,6 +21,7 @@ def limits(v: str) -> tuple[Rule, ...]:
     """What the shared memory of every card holds, and what 32 bits count, where `v` names the values."""
     return (
         core_widths(lambda a: (a.q, value_dim(getattr(a, v)))),
+        Rule("with qv, rows of q of at most 256 bytes", lambda a: a.qv is None or a.q.shape[-1] * a.q.itemsize <= 256),
         Rule("fewer than 2^31 queries, counting each head", lambda a: math.prod(a.q.shape[:-1]) < 2**31),
         Rule("fewer than 2^31 pages and rows of keys", lambda a: max(getattr(a, v).shape) < 2**31),
         Rule(

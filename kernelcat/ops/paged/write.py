@@ -66,8 +66,8 @@ def write_paged_kv(
     4. It is divided by `q_scale`, `k_scale` or `v_scale`. A `q_scale` also makes the queries e4m3.
 
     Token t goes to row `slots[t] % page` of the page `slots[t] // page`. A negative slot stores nothing, though the
-    token's queries are still returned and its position must be valid. Where tokens share a slot, its contents are
-    unspecified.
+    token's queries are still returned and its position must be valid. `slots` may have fewer than T entries, and the
+    further tokens are then such padding. Where tokens share a slot, its contents are unspecified.
     """
     a = Arguments(**locals())
     queries, keys, values = _split(a)
@@ -76,7 +76,8 @@ def write_paged_kv(
     at = slots[stored].long() // page_size, slots[stored].long() % page_size
 
     def store(x: Tensor, cache: Tensor, scale: Scale, block_scales: Tensor | None) -> None:
-        for pool, rows in zip((cache, block_scales), _encoded(x[stored], cache.dtype, scale, dtype), strict=True):
+        encoded = _encoded(x[: len(slots)][stored], cache.dtype, scale, dtype)
+        for pool, rows in zip((cache, block_scales), encoded, strict=True):
             if pool is not None and rows is not None:
                 as_bits(by_token(pool, kv_layout))[at] = as_bits(rows)
 

@@ -87,8 +87,9 @@ def _check_rope(a: Arguments, c: Checker) -> None:
 def check(a: Arguments) -> None:
     c = Checker(a)
     check_pools(c)
-    c.tensor("slots", "T", INDICES)
     _check_sources(a, c)
+    if c.tensor("slots", "_", INDICES).shape[0] > c["T"]:
+        fail("slots", f"at most one for each of the {c['T']} tokens", a.slots.shape[0])
     _check_norms(c)
     _check_rope(a, c)
     check_scale(c, "q_scale", "Hq")

@@ -53,8 +53,8 @@ def biased(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Takes and returns what `score` returns, for the keys number `index`. Only a table needs that, and `seen`."""
     if scoring.slopes is not None:
-        slope = tl.load(scoring.slopes + rows.head).to(tl.float32) * LOG2E
-        s, factor = _plus(s, factor, slope[:, None] * (kv_pos[None, :] - q_pos[:, None]).to(tl.float32))
+        slope = -tl.load(scoring.slopes + rows.head).to(tl.float32) * LOG2E
+        s, factor = _plus(s, factor, slope[:, None] * tl.abs((kv_pos[None, :] - q_pos[:, None]).to(tl.float32)))
     if scoring.buckets is not None:
         entries = tl.load(row_starts(scoring.buckets, _bucket(kv_pos[None, :] - q_pos[:, None], C), rows.head[:, None]))
         s, factor = _plus(s, factor, _in_scores_units(entries))

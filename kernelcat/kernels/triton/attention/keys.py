@@ -46,10 +46,15 @@ def key_starts(tensor: Heads, row: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_pair(
-    k_starts: tl.tensor, v_starts: tl.tensor, live: tl.tensor, SHARED: tl.constexpr, C: tl.constexpr
+    k_starts: tl.tensor,
+    v_starts: tl.tensor,
+    live: tl.tensor,
+    SHARED: tl.constexpr,
+    C: tl.constexpr,
+    tails: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """With `SHARED`, the values are the main part of the keys, and one read serves both."""
-    k, k_tail = load_split(k_starts, live, C)
+    k, k_tail = load_split(k_starts, live, C, tails)
     if SHARED:
         return k, k_tail, k
     else:

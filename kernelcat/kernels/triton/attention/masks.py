@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.queries import Rows
 FARTHEST = 2**30
 # A query that sees no more keys than this is served by short tiles.
 NARROW = 256
-_FAR = tl.constexpr(2**31 - 1)
+_FAR, _LAST = tl.constexpr(2**31 - 1), tl.constexpr(FARTHEST)
 
 
 class Blocks(NamedTuple):
@@ -30,11 +30,22 @@ class Blocks(NamedTuple):
     columns: tl.tensor
 
 
+class Hull(NamedTuple):
+    """Of several rows' ranges of keys: `lo .. hi` holds them all, and `clear_lo .. clear_hi` is within each."""
+
+    lo: tl.tensor
+    hi: tl.tensor
+    clear_lo: tl.tensor
+    clear_hi: tl.tensor
+
+
 class Mask(NamedTuple):
     """The request's token 0 has the position `position`. The other fields are conditions, or None.
 
-    A query at `p` sees no key before `p - window`, and none outside its own `chunk`. `table` points, for each row, at
-    the entry for key 0 of a custom mask, whose keys are dense or `table_stride` apart.
+    A query at `p` sees no key before `p - window` or after `p + window_right`, and none outside its own `chunk`.
+    `bounds` are the start and the end of the positions that each row sees, and `hull` is theirs, for spans whose
+    `position` is 0. `table` points, for each row, at the entry for key 0 of a custom mask, whose keys are dense or
+    `table_stride` apart.
 
     The fields from `lowest` on are for a span of drafts. Those at positions outside `lowest .. highest` are hidden.
     `offsets` points at their positions, counted from `position`. `tree` points, for each row, at `words` words with a
@@ -47,6 +58,9 @@ class Mask(NamedTuple):
     table_stride: tl.tensor = None
     chunk: tl.tensor = None
     blocks: Blocks | None = None
+    window_right: tl.tensor = None
+    bounds: tl.tuple = None
+    hull: Hull | None = None
     lowest: tl.tensor = None
     highest: tl.tensor = None
     offsets: tl.tensor = None
@@ -74,10 +88,25 @@ def column_of(head: tl.tensor, blocks: Blocks) -> tl.tensor:
 
 
 @triton.jit
-def key_bounds(
+def load_bounds(key_bounds: tl.tensor, q_row: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The `(start, end)` of the queries `q_row`, from a dense `[rows, 2]`, within what a position can be."""
+    start, end = tl.load(key_bounds + 2 * q_row, live, 0), tl.load(key_bounds + 2 * q_row + 1, live, 0)
+    return tl.minimum(tl.maximum(start, 0), _LAST).to(tl.int32), tl.minimum(tl.maximum(end, 0), _LAST).to(tl.int32)
+
+
+@triton.jit
+def hull_of(bounds: tl.tuple, live: tl.tensor) -> Hull:
+    """A row that sees nothing does not widen the hull."""
+    start, end = bounds
+    lo, hi = tl.min(tl.where(start < end, start, _LAST)), tl.max(tl.where(start < end, end, 0))
+    return Hull(lo, hi, tl.max(start), tl.min(tl.where(live, end, _LAST)))
+
+
+@triton.jit
+def key_range(
     first_token: tl.tensor, last_token: tl.tensor, span: Span, mask: Mask, CAUSAL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The keys `lo .. hi` that some of these tokens can see, and those that no window, chunk or diagonal hides."""
+    """The keys `lo .. hi` that some of these tokens see, and those that no window, chunk, bound or diagonal hides."""
     first = mask.position + first_token - span.position
     last = mask.position + last_token - span.position
     lo, hi, clear_lo, clear_hi = span.lo, span.hi, span.lo, span.hi
@@ -86,6 +115,12 @@ def key_bounds(
             lo, clear_lo = tl.maximum(lo, first - mask.window), tl.maximum(lo, last - mask.window)
         if CAUSAL:
             hi, clear_hi = tl.minimum(hi, last + 1), tl.minimum(hi, first + 1)
+        if mask.window_right is not None:
+            hi = tl.minimum(hi, last + mask.window_right + 1)
+            clear_hi = tl.minimum(clear_hi, first + mask.window_right + 1)
+        if mask.hull is not None:
+            lo, clear_lo = tl.maximum(lo, mask.hull.lo), tl.maximum(clear_lo, mask.hull.clear_lo)
+            hi, clear_hi = tl.minimum(hi, mask.hull.hi), tl.minimum(clear_hi, mask.hull.clear_hi)
         if mask.chunk is not None:
             early = rounded_down(mask.position + first_token, mask.chunk) - span.position
             late = rounded_down(mask.position + last_token, mask.chunk) - span.position
@@ -96,13 +131,17 @@ def key_bounds(
 
 @triton.jit
 def reach(rows: Rows, mask: Mask, CAUSAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first and last position that each row's window, chunk and diagonal allow."""
+    """The first and last position that each row's windows, chunk, bounds and diagonal allow."""
     q_pos = mask.position + rows.token
     first, last = q_pos * 0 - _FAR, q_pos * 0 + _FAR
     if mask.window is not None:
         first = q_pos - mask.window
     if CAUSAL:
         last = q_pos
+    if mask.window_right is not None:
+        last = tl.minimum(last, q_pos + mask.window_right)
+    if mask.bounds is not None:
+        first, last = tl.maximum(first, mask.bounds[0]), tl.minimum(last, mask.bounds[1] - 1)
     if mask.chunk is not None:
         start = rounded_down(q_pos, mask.chunk)
         first, last = tl.maximum(first, start), tl.minimum(last, start + mask.chunk - 1)
@@ -135,9 +174,9 @@ def visible(
 ) -> tl.tensor:
     """A mask that broadcasts to `[rows, keys]`, for the keys number `index` at the positions `kv_pos`."""
     first, last = reach(rows, mask, CAUSAL)
-    BOUNDED: tl.constexpr = mask.chunk is not None or mask.lowest is not None
+    BOUNDED: tl.constexpr = mask.chunk is not None or mask.bounds is not None or mask.lowest is not None
     seen = present[None, :]
-    if CAUSAL or BOUNDED:
+    if CAUSAL or BOUNDED or mask.window_right is not None:
         seen = seen & (kv_pos[None, :] <= last[:, None])
     if mask.window is not None or BOUNDED:
         seen = seen & (kv_pos[None, :] >= first[:, None])

@@ -23,7 +23,7 @@ from kernelcat.kernels.triton.replay import empty
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
 # See `shares`. Idle SMs cost a short call more than merging many parts does.
-_DEFAULTS: dict[str, Any] = {"start_cost": 1, "shortest_part": 1, "narrow": False, "clear": None}
+_DEFAULTS: dict[str, Any] = {"start_cost": 1, "shortest_part": 1, "narrow": False, "aligned": False, "clear": None}
 
 Arguments = tuple[Any, ...]
 Launcher = Callable[[], bool]
@@ -234,7 +234,7 @@ def plan_for(
     `kind` is a subclass of `Plan`. `one_token` allows each request one token. `split` fixes the widths of the main
     part and the tail, `key_tile` replaces the rule `tiles.key_tile`, and `most_rows` caps every tile's rows.
     `empty_lse_is_positive` gives a row without keys the LSE +inf. `narrow` says that a query sees only a few tiles of
-    keys. Other `options` become constants for the op's own device functions.
+    keys, and `aligned` is explained in `sweep`. Other `options` become constants for the op's own device functions.
     """
     named = {
         "one_token": one_token,

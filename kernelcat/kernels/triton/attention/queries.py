@@ -85,11 +85,13 @@ def load_rows(starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PADDED: t
 
 
 @triton.jit
-def load_split(starts: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Rows of queries or keys, as a main part and a tail."""
+def load_split(
+    starts: tl.tensor, live: tl.tensor, C: tl.constexpr, tails: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of queries or keys, as a main part and a tail, which follows it unless it lies at `tails`."""
     main = load_rows(starts, live, C.main_width, C.main)
     if C.tail > 0:
-        return main, load_rows(starts + C.main_width, live, C.tail_width, C.tail)
+        return main, load_rows(starts + C.main_width if tails is None else tails, live, C.tail_width, C.tail)
     else:
         return main, main
 

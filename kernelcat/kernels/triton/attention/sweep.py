@@ -7,11 +7,10 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.biases import biased
 from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Mask, column_of, key_bounds, local_keys, positions, visible
+from kernelcat.kernels.triton.attention.masks import Mask, column_of, key_range, local_keys, positions, visible
 from kernelcat.kernels.triton.attention.queries import Query, Rows
 from kernelcat.kernels.triton.attention.scores import Scoring, score
-from kernelcat.kernels.triton.attention.softmax import State, absorb, product
-from kernelcat.kernels.triton.fp8 import widen
+from kernelcat.kernels.triton.attention.softmax import State, absorb, operand, product
 from kernelcat.kernels.triton.lse import NEG_INF
 
 
@@ -29,9 +28,9 @@ def _step(
     query, rows, keys, span, mask, scale, scoring = fixed
     k, k_tail, v, present = READ(keys, span, rows.kv_head, j, inside, C)
     DTYPE: tl.constexpr = query.main.dtype
-    dots = product(query.main, tl.trans(widen(k, DTYPE)), tl.zeros([C.rows, C.keys], tl.float32))
+    dots = product(query.main, tl.trans(operand(k, DTYPE)), tl.zeros([C.rows, C.keys], tl.float32))
     if C.tail > 0:
-        dots = product(query.tail, tl.trans(widen(k_tail, DTYPE)), dots)
+        dots = product(query.tail, tl.trans(operand(k_tail, DTYPE)), dots)
     index, q_pos = span.position + j, mask.position + rows.token
     kv_pos = positions(index, present, mask)
     seen = visible(rows, index, kv_pos, present, mask, CAUSAL)
@@ -39,7 +38,7 @@ def _step(
     s, factor = biased(s, factor, scoring, rows, q_pos, index, kv_pos, seen, C)
     if inside is not None:
         s = tl.where(seen, s, NEG_INF)
-    return absorb(state, s, factor, v if DTYPE.is_fp8() else widen(v, DTYPE))
+    return absorb(state, s, factor, v if DTYPE.is_fp8() else operand(v, DTYPE))
 
 
 @triton.jit
@@ -60,14 +59,22 @@ def sweep(
     """Add a span's keys to `state`. Tiles outside the window or above the diagonal are never visited.
 
     `READ` is a reader (see `keys`), which makes `LEVELS` dependent loads in turn: 1 for consecutive rows, 2 for a list.
+
+    With `C.aligned`, tiles start at multiples of their size and take one loop, in order. A tile that is hidden from a
+    row changes no bit of its state, so a row's bits then do not depend on which other rows share its tile of queries.
+    The reader must report as present only the keys that are `inside`.
     """
-    lo, hi, clear_lo, clear_hi = key_bounds(rows.first_token, rows.last_token, span, mask, CAUSAL)
+    lo, hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, span, mask, CAUSAL)
     fixed = (query, rows, keys, Span(span.origin, span.position, lo, hi), mask, scale, scoring)
     # Triton divides a loop's stages between the levels of its loads.
     STAGES: tl.constexpr = C.ahead * LEVELS + 1
     PATTERNED: tl.constexpr = mask.table is not None or mask.blocks is not None
     DRAFTS: tl.constexpr = mask.lowest is not None
-    if C.one_loop or PATTERNED or DRAFTS:
+    if C.aligned:
+        for start in tl.range(lo - lo % C.keys, hi, C.keys, num_stages=STAGES, disable_licm=C.tight):
+            j = start + tl.arange(0, C.keys)
+            state = _step(state, fixed, j, (j >= lo) & (j < hi), READ, CAUSAL, C)
+    elif C.one_loop or PATTERNED or DRAFTS:
         # A few new tokens are a single tile, and buffers for their masks would cost the SM one of its programs.
         DEPTH: tl.constexpr = 1 if C.one_loop and (DRAFTS or (LEVELS == 1 and mask.table is not None)) else STAGES
         for start in tl.range(lo, hi, C.keys, num_stages=DEPTH, disable_licm=C.tight):
@@ -111,7 +118,7 @@ def sweep_blocks(
         blocks, period = mask.blocks, mask.blocks.size * mask.blocks.stride
         near = tl.maximum(near, local_keys(mask.position + rows.first_token, blocks)[0])
         beyond = tl.minimum(beyond, local_keys(mask.position + rows.last_token, blocks)[1])
-        lo, hi, _clear_lo, _clear_hi = key_bounds(rows.first_token, rows.last_token, span, mask, CAUSAL)
+        lo, hi, _clear_lo, _clear_hi = key_range(rows.first_token, rows.last_token, span, mask, CAUSAL)
         hi = tl.where(beyond >= hi, tl.minimum(hi, near), hi)
         fixed = (query, rows, keys, Span(span.origin, 0, lo, hi), mask, scale, scoring)
         count = tl.where(lo < hi, tl.cdiv(hi, period) - lo // period, 0) * blocks.columns * blocks.size

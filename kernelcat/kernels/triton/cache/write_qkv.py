@@ -25,7 +25,7 @@ _STILL = (0, 0, True)
 
 
 @triton.jit(
-    do_not_specialize=["slot_stride", "axis_stride", "token_stride"],
+    do_not_specialize=["slot_stride", "slot_count", "axis_stride", "token_stride"],
     do_not_specialize_on_alignment=["slots", "positions", "q_scale", "k_scale", "v_scale"],
 )
 def _write_qkv(
@@ -45,6 +45,7 @@ def _write_qkv(
     v_scale_stride: tl.tensor,
     slots: tl.tensor,
     slot_stride: tl.tensor,
+    slot_count: tl.tensor,
     table: tl.tuple,
     axis_map: tl.tuple,
     positions: tl.tensor,
@@ -59,7 +60,7 @@ def _write_qkv(
 ) -> None:
     token, block = (tl.program_id(0) // BLOCKS).to(tl.int64), (tl.program_id(0) % BLOCKS).to(tl.int64)
     rope = Rope(table, (positions, axis_stride, token_stride), axis_map)
-    slot = tl.load(slots + token * slot_stride).to(tl.int64)
+    slot = tl.load(slots + token * slot_stride, token < slot_count, -1).to(tl.int64)
     # Every load comes before the first store, which the compiler could not move one past.
     if v is not None:
         values = load_heads(v, token, block, eps, rope, V, AXES)
@@ -118,7 +119,7 @@ def write_paged_kv(
     k_block_scales: Tensor | None = None,
     v_block_scales: Tensor | None = None,
 ) -> Tensor:
-    device, tokens, gpu = slots.device, slots.shape[0], gpu_of(slots.device)
+    device, gpu = slots.device, gpu_of(slots.device)
     page_size, kv_heads = k_cache.shape[1:3] if kv_layout == "NHD" else k_cache.shape[2:0:-1]
     k_dim = k_cache.shape[3] * (1 if k_block_scales is None else 2)
     v_dim = 0 if v_cache is None else v_cache.shape[3] * (1 if v_block_scales is None else 2)
@@ -126,10 +127,10 @@ def write_paged_kv(
     if k is None:
         assert qkv is not None
         heads, q_dim, dtype = (qkv.shape[1] - kv_heads * v_dim) // k_dim - kv_heads, k_dim, qkv.dtype
-        views = by_heads(qkv, k_dim), by_heads(qkv, k_dim), by_heads(qkv, v_dim)
+        tokens, views = qkv.shape[0], (by_heads(qkv, k_dim), by_heads(qkv, k_dim), by_heads(qkv, v_dim))
     else:
         (heads, q_dim), dtype = (0, k_dim) if qkv is None else qkv.shape[1:], k.dtype
-        views = strided(qkv), strided(k), strided(v)
+        tokens, views = k.shape[0], (strided(qkv), strided(k), strided(v))
     out = empty((tokens, heads, q_dim), dtype if q_scale is None else torch.float8_e4m3fn, device)
 
     share = max(heads * next_power_of_2(q_dim), kv_heads * next_power_of_2(max(k_dim, v_dim)))
@@ -159,6 +160,7 @@ def write_paged_kv(
         *_scale(v_scale),
         slots,
         slots.stride(0),
+        slots.shape[0],
         strided(cos_sin) or absent,
         strided(mrope_axis_map) or absent,
         *position_arguments(slots if positions is None else positions),

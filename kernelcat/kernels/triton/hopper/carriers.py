@@ -12,7 +12,7 @@ from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier, reinterpret, tma_load
 from kernelcat.kernels.triton.hopper.page_source import describe, is_whole, map_place, places
 from kernelcat.kernels.triton.hopper.pipes import SWIZZLED, Ring
-from kernelcat.kernels.triton.hopper.prefill_work import Orders, element, keys_of, read
+from kernelcat.kernels.triton.hopper.prefill_work import Orders, element, keys_of, read, within_bounds
 from kernelcat.kernels.triton.paged.problem import Problem
 
 
@@ -46,7 +46,7 @@ def carry(p: Problem, maps: tl.tuple, ring: Ring, orders: Orders, VALUES: tl.con
     n, turn = 0, 0
     work = _next_work(orders, turn)
     while work.tiles > 0:
-        r = describe(p, work.request)
+        r = within_bounds(describe(p, work.request), work, C)
         for tile in range(work.tiles):
             first, _end = keys_of(work, tile, C)
             pages, rows, _live = places(p, r, first + starts, C)

@@ -9,7 +9,7 @@ A source of keys supplies `C.describe`, `C.query_starts` and `C.scales` as for `
 
     C.query_tails(p, rows) -> pointers, or it is None if the tails follow the latent parts
     C.list_keys(p, request, j, C) -> a number for each key, which is read one tile ahead
-    C.key_rows(p, request, j, numbers, kv_head, C) -> (pointers, which of them may be read)
+    C.key_rows(p, request, j, numbers, kv_head, C) -> (pointers to the latents and to the tails, which may be read)
 
 With `C.fillers`, keys with a negative number are skipped.
 """
@@ -97,10 +97,10 @@ def _load(
             q_tails = q_starts + 2 * _HALF if C.query_tails is None else C.query_tails(p, rows)
             _gather(queries, turn, q_starts, q_tails, rows.live)
             for _tile in range(piece.first_tile, piece.last_tile):
-                starts, live = C.key_rows(p, r, j, ahead, run.kv_head, C)
+                starts, tails, live = C.key_rows(p, r, j, ahead, run.kv_head, C)
                 j += C.keys
                 ahead = C.list_keys(p, r, j, C)
-                _gather(keys, n, starts, starts + 2 * _HALF, live)
+                _gather(keys, n, starts, tails, live)
                 n += 1
             turn += 1
         record(scratch, run, request, piece, batch, C)
@@ -122,7 +122,7 @@ def _lead(
     rows, column = _rows(run, piece, gl.SliceLayout(1, SCORES), C), gl.arange(0, C.keys, gl.SliceLayout(0, SCORES))
     top = gl.full([64], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
     mass, acc = gl.zeros_like(top), gl.zeros([64, _HALF], gl.float32, _VALUES)
-    scale, last = (mass + 1) * C.scales(p, rows)[0], r.prefix + r.tokens - 1
+    scale, last = (mass + 1) * C.scales(p, rows, r.number)[0], r.prefix + r.tokens - 1
     newest = gl.minimum(r.prefix + rows.token, last) if C.causal else rows.token * 0 + last
     pipes.await_tile(queries.left_pipe, turn)
     pipes.await_tile(queries.right_pipe, turn)
@@ -197,7 +197,7 @@ def _multiply(
             else:
                 state = _follow(piece, rings, n, turn)
             rows = _rows(run, piece, _VALUE_ROWS, C)
-            values, lse = normalise(scale_values(state, C.scales(p, rows)[1]))
+            values, lse = normalise(scale_values(state, C.scales(p, rows, request)[1]))
             column = FIRST_COLUMN + gl.arange(0, _HALF, gl.SliceLayout(0, _VALUES))
             deliver(output, scratch, run, piece, rows, column, values, lse, C)
             n, turn = n + piece.last_tile - piece.first_tile, turn + 1

@@ -31,14 +31,14 @@ class Steps(NamedTuple):
 @jit
 def describe(p: Problem, request: tl.tensor) -> Request:
     r = requests.request_at(p, request, request >= 0)
-    _sinks, oldest = requests.needed_keys(p, r)
-    return Request(request, r.first_row, r.tokens, r.length - r.tokens, oldest, r.origin)
+    _sinks, oldest, end = requests.needed_keys(p, r)
+    return Request(request, r.first_row, r.tokens, r.length - r.tokens, oldest, r.origin, end)
 
 
 @jit
 def places(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     own = requests.Request(r.number, r.first_row, r.tokens, r.origin, r.prefix + r.tokens)
-    live = (j >= r.oldest) & (j < own.length)
+    live = (j >= r.oldest) & (j < r.end)
     page, row = requests.key_places(p, own, j, live, C)
     return page, row, live
 
@@ -46,7 +46,7 @@ def places(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tuple[tl.te
 @jit
 def is_whole(r: Request, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """TMA would also read keys that are not the request's, whose NaN a weight of 0 does not cancel."""
-    return (first >= r.oldest) & (first + C.keys <= r.prefix + r.tokens)
+    return (first >= r.oldest) & (first + C.keys <= r.end)
 
 
 @jit
@@ -100,6 +100,7 @@ def list_keys(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tenso
 @jit
 def key_rows(
     p: Problem, r: Request, j: tl.tensor, pages: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     _pages, rows, live = places(p, r, j, C)
-    return starts(p.k, pages, rows, kv_head), live
+    latents = starts(p.k, pages, rows, kv_head)
+    return latents, latents + C.main if p.k_tail is None else starts(p.k_tail, pages, rows, kv_head), live

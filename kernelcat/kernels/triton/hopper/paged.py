@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from kernelcat.kernels.triton.attention.plan import Arguments
+import torch
+
+from kernelcat.kernels.triton.attention.plan import Arguments, Dims
 from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.hopper import page_source
 from kernelcat.kernels.triton.hopper.dialect import TensorDescriptor
 from kernelcat.kernels.triton.hopper.pipes import SWIZZLED
 from kernelcat.kernels.triton.hopper.plans import LatentPlan, PrefillPlan, aligned
+from kernelcat.kernels.triton.paged import requests
 from kernelcat.kernels.triton.paged.launchers import attention_launcher, paged_launcher
 from kernelcat.kernels.triton.paged.problem import Problem, View
 
@@ -75,8 +78,12 @@ class PagedPrefillPlan(PrefillPlan):
 class PagedLatentPlan(LatentPlan):
     source = page_source
 
+    def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
+        self.query_tails = requests.query_tails if "split" in options else None
+        super().__init__(device, dims, options)
+
     def suits(self, p: Problem) -> bool:
-        return self.dims.shared_kv and _all_aligned(p.q, p.k)
+        return self.dims.shared_kv and _all_aligned(*filter(None, (p.q, p.k, p.q_tail, p.k_tail)))
 
 
 paged_attention = paged_launcher(kind=PagedPrefillPlan)

@@ -67,7 +67,7 @@ class PrefillPlan(HopperPlan):
         self.tile, wide = prefill_tile(dims, self.constants["narrow"]), prefill_tile(dims, False)
         # Values are freed late in a step and needed early in one. At this width there is room for a further tile.
         spare = int(dims.head_dim == 128 and self.tile == wide)
-        fixed = self.constants | hooks | {"spare_values": 0}
+        fixed = {"bounded": False} | self.constants | hooks | {"spare_values": 0}
         self._options = options_for(self.tile, fixed | self.source_constants(self.tile) | {"spare_values": spare})
         by_keys = Tiled(prefill_by_keys, wide, fixed | self.source_constants(wide), device)
         self._reset_is_compiled = False

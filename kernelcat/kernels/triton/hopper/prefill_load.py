@@ -4,7 +4,7 @@ A source of keys (`slot_source`, `page_source`) supplies these device functions 
 
     C.describe(p, request) -> Request
     C.query_starts(p, rows) -> pointers
-    C.scales(p, rows) -> (what multiplies the dot products, what multiplies the values)
+    C.scales(p, rows, request) -> (what multiplies the dot products, what multiplies the values)
     C.look_up(p, maps, request, work, tile, C) -> whatever `fetch` needs from memory, which is read one tile ahead
     C.fetch(p, maps, ring, stage, request, work, tile, found, VALUES, C), which arrives once, unless `carriers` do
 """
@@ -19,12 +19,20 @@ from kernelcat.kernels.triton.attention.splits import Scratch
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
-from kernelcat.kernels.triton.hopper.prefill_work import Orders, Request, Work, post, work_at, work_in
+from kernelcat.kernels.triton.hopper.prefill_work import (
+    EACH_WARP,
+    Orders,
+    Request,
+    Work,
+    post,
+    within_bounds,
+    work_at,
+    work_in,
+)
 from kernelcat.kernels.triton.hopper.registers import pinned
 
 # Each half of Hopper's L2 keeps a copy of what its SMs read.
 _L2_BYTES = tl.constexpr(24 << 20)
-_EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @jit
@@ -60,6 +68,7 @@ def _feed(
     """
     q_ring, k_ring, v_ring = rings
     n, turn = counts
+    r = within_bounds(r, work, C)
     ahead, ticket = C.look_up(p, maps, r, work, 0, C), 0
     for tile in range(work.tiles):
         found, ahead = ahead, C.look_up(p, maps, r, work, tile + 1, C)
@@ -137,7 +146,7 @@ def load_by_queries(
         after = before + _units(p, Batch(size, fewest, None), request, C)
         if unit >= after:
             # Each warp passes up to 32 requests in one step, without a barrier.
-            units = _units(p, Batch(size, fewest, None), request + gl.arange(0, 32, _EACH_WARP), C)
+            units = _units(p, Batch(size, fewest, None), request + gl.arange(0, 32, EACH_WARP), C)
             passed = before + tl.cumsum(units, 0) <= unit
             request, before = request + gl.sum(passed.to(gl.int32)), before + gl.sum(gl.where(passed, units, 0))
         else:

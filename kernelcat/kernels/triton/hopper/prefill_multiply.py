@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Mask, key_bounds, reach
+from kernelcat.kernels.triton.attention.masks import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.output import Output, store, with_sinks
 from kernelcat.kernels.triton.attention.queries import rows_at
 from kernelcat.kernels.triton.attention.scores import score
@@ -49,13 +49,18 @@ def _weigh(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     work, rows, scale = fixed
     first, end = keys_of(work, tile, C)
-    mask = Mask(work.prefix, p.window, None, chunk=p.chunk if C.paged else None)
+    chunk, right = p.chunk if C.paged else None, p.window_right if C.paged else None
+    hull = Hull(work.lo, work.hi, work.clear_lo, work.clear_hi) if C.bounded else None
+    mask = Mask(work.prefix, p.window, None, chunk=chunk, window_right=right, hull=hull)
     column = gl.arange(0, C.keys, gl.SliceLayout(0, dots.type.layout))
     s, factor = score(dots, scale, p.scoring, rows, work.prefix + rows.token, column, None, C)
-    _lo, _hi, clear_lo, clear_hi = key_bounds(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
+    _lo, _hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
     if (first < clear_lo) | (first + C.keys > clear_hi):
-        oldest, newest = reach(rows, mask, C.causal)
-        BOUNDED: tl.constexpr = mask.window is not None or mask.chunk is not None
+        # Only the tiles at the edges need each row's bounds, so they take no registers in between.
+        bounds = load_bounds(p.bounds, rows.q_row, rows.live) if C.bounded else None
+        edges = Mask(work.prefix, p.window, None, chunk=chunk, window_right=right, bounds=bounds)
+        oldest, newest = reach(rows, edges, C.causal)
+        BOUNDED: tl.constexpr = mask.window is not None or mask.chunk is not None or C.bounded
         s = gl.where(between(first, oldest if BOUNDED else None, gl.minimum(newest, end - 1), s), s, NEG_INF)
     return weigh(top, mass, s, factor, SLACK)
 
@@ -72,7 +77,7 @@ def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.con
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(C.keys))
     q = (q_ring.main.index(PART), q_ring.tail.index(PART))
     rows = rows_at(work.first_row, work.tokens, work.kv_head, work.start + 64 * PART, gl.arange(0, 64, ROWS), C)
-    scale, v_scale = C.scales(p, rows)
+    scale, v_scale = C.scales(p, rows, work.request)
     fixed = (work, rows, gl.full([64], 1.0, gl.float32, ROWS) * scale)
     top, mass = gl.full([64], NEG_INF, gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     acc = gl.zeros([64, C.v_tile], gl.float32, product_layout(C.v_tile))

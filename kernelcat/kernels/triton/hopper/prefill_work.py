@@ -7,17 +7,22 @@ from typing import NamedTuple
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Mask, key_bounds
+from kernelcat.kernels.triton.attention.masks import Hull, Mask, hull_of, key_range, load_bounds
 from kernelcat.kernels.triton.attention.shares import Piece, Run
 from kernelcat.kernels.triton.hopper.dialect import gl, jit
 from kernelcat.kernels.triton.hopper.pipes import Pipe
 
 # Every thread holds all the numbers, so picking one costs nothing.
 _NOTE = tl.constexpr(gl.BlockedLayout([16], [32], [4], [0]))
+# Every warp holds the same 32 numbers, so reducing them needs no barrier.
+EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Request(NamedTuple):
-    """Token 0 has the position `prefix`, and no key before `oldest` may be read. `origin` is the source's own."""
+    """Token 0 has the position `prefix`, and no key before `oldest` may be read. `origin` is the source's own.
+
+    On pages, neither may a key from `end` on.
+    """
 
     number: tl.tensor
     first_row: tl.tensor
@@ -25,13 +30,15 @@ class Request(NamedTuple):
     prefix: tl.tensor
     oldest: tl.tensor
     origin: tl.tensor
+    end: tl.tensor = 0
 
 
 class Work(NamedTuple):
     """Keys are named by position. `cached_tiles` tiles run from `cached_lo`, and the rest of `tiles` from `fresh_lo`.
 
     Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
-    goes to the scratch's `slot`, and a whole one, with the slot -1, to the output.
+    goes to the scratch's `slot`, and a whole one, with the slot -1, to the output. The last four numbers are the
+    `Hull` of the queries' key bounds, if they have any.
     """
 
     tiles: tl.tensor
@@ -45,6 +52,10 @@ class Work(NamedTuple):
     cached_tiles: tl.tensor = 0
     fresh_lo: tl.tensor = 0
     slot: tl.tensor = -1
+    lo: tl.tensor = 0
+    hi: tl.tensor = 0
+    clear_lo: tl.tensor = 0
+    clear_hi: tl.tensor = 0
 
 
 class Orders(NamedTuple):
@@ -66,22 +77,48 @@ def _tiles_from(work: Work, first: tl.tensor, last: tl.tensor, slot: tl.tensor, 
         gl.where(some, gl.maximum(work.cached_tiles - first, 0), 0),
         gl.where(some, fresh_lo, work.prefix + work.tokens),
         slot,
+        *work[11:],
     )
+
+
+@jit
+def _hull(key_bounds: tl.tensor, r: Request, first: tl.tensor, last: tl.tensor, C: tl.constexpr) -> Hull:
+    """Of the bounds of a tile's tokens, `first` to `last`."""
+    for i in gl.static_range(((C.rows + C.group - 2) // C.group + 32) // 32):
+        token = first + 32 * i + gl.arange(0, 32, EACH_WARP)
+        more = hull_of(load_bounds(key_bounds, r.first_row.to(gl.int64) + token, token <= last), token <= last)
+        if i == 0:
+            hull = more
+        else:
+            lo, clear_lo = gl.minimum(hull.lo, more.lo), gl.maximum(hull.clear_lo, more.clear_lo)
+            hull = Hull(lo, gl.maximum(hull.hi, more.hi), clear_lo, gl.minimum(hull.clear_hi, more.clear_hi))
+    return hull
+
+
+@jit
+def within_bounds(r: Request, work: Work, C: tl.constexpr) -> Request:
+    """The request, less the keys outside the bounds of all the work's queries. Those may hold NaN."""
+    if C.bounded:
+        return Request(*r[:4], gl.maximum(r.oldest, work.lo), r.origin, gl.minimum(r.end, work.hi))
+    else:
+        return r
 
 
 @jit
 def work_at(p: tl.tuple, r: Request, start: tl.tensor, kv_head: tl.tensor, C: tl.constexpr) -> Work:
     last = gl.minimum((start + C.rows - 1) // C.group, r.tokens - 1)
     span = Span(0, 0, r.oldest, r.prefix + r.tokens)
-    mask = Mask(r.prefix, p.window, None, chunk=p.chunk if C.paged else None)
-    lo, hi, _clear_lo, _clear_hi = key_bounds(start // C.group, last, span, mask, C.causal)
+    hull = _hull(p.bounds, r, start // C.group, last, C) if C.bounded else Hull(0, 0, 0, 0)
+    chunk, right = p.chunk if C.paged else None, p.window_right if C.paged else None
+    mask = Mask(r.prefix, p.window, None, chunk=chunk, window_right=right, hull=hull if C.bounded else None)
+    lo, hi, _clear_lo, _clear_hi = key_range(start // C.group, last, span, mask, C.causal)
     if C.paged:
         cached_tiles, fresh_lo = lo * 0, lo - lo % C.key_step
     else:
         cached_tiles, fresh_lo = gl.cdiv(gl.maximum(r.prefix - lo, 0), C.keys), gl.maximum(lo, r.prefix)
     tiles = cached_tiles + gl.cdiv(hi - fresh_lo, C.keys)
     work = Work(
-        tiles, r.number, r.first_row, r.tokens, start, kv_head, r.prefix, lo, cached_tiles, fresh_lo, lo * 0 - 1
+        tiles, r.number, r.first_row, r.tokens, start, kv_head, r.prefix, lo, cached_tiles, fresh_lo, lo * 0 - 1, *hull
     )
     return _tiles_from(work, 0, tiles, work.slot, C) if C.paged else work
 
@@ -128,4 +165,4 @@ def element(numbers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 @jit
 def read(note: tl.tensor, WARPS: tl.constexpr = 4) -> Work:
     numbers = note.load(gl.BlockedLayout([16], [32], [WARPS], [0]))
-    return Work(*[element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10)])
+    return Work(*[element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14)])

@@ -26,7 +26,7 @@ def query_starts(p: Ragged, rows: Rows) -> tl.tensor:
 
 
 @jit
-def scales(p: Ragged, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+def scales(p: Ragged, rows: Rows, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Of decode, or of an extend call whose cache has the scales 1."""
     return p.cached_scale if p.fresh_scale is None else p.fresh_scale, 1.0 if p.v_scale is None else p.v_scale
 
@@ -84,5 +84,6 @@ def list_keys(p: Ragged, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor
 @jit
 def key_rows(
     p: Ragged, r: Request, j: tl.tensor, slots: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    return key_starts(p.cached.k, slots.to(gl.int32), kv_head), slots >= 0
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    latents = key_starts(p.cached.k, slots.to(gl.int32), kv_head)
+    return latents, latents + C.main, slots >= 0

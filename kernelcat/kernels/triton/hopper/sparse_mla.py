@@ -38,7 +38,7 @@ def describe(p: Lists, request: tl.tensor) -> Request:
 
 
 @jit
-def scales(p: Lists, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+def scales(p: Lists, rows: Rows, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return p.scale, 1.0
 
 

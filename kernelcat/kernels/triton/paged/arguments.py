@@ -34,7 +34,8 @@ def view(tensor: Tensor, heads_first: bool) -> View:
 def _scale(scale: float | Tensor | None) -> tuple[float, Factor]:
     """A scale as the product of a number on the host and an optional one on the device."""
     if isinstance(scale, Tensor):
-        return 1.0, Factor(scale, scale.stride(0) if scale.numel() > 1 else 0)
+        stride = scale.stride(-1) if scale.dim() and scale.shape[-1] > 1 else 0
+        return 1.0, Factor(scale, stride, varying(scale.stride(0)) if scale.dim() == 2 else None)
     return 1.0 if scale is None else float(scale), _NO_FACTOR
 
 
@@ -54,22 +55,27 @@ def _limit(count: int, on: bool) -> int | None:
 
 
 def problem_of(
-    a: Any, q: View, k: Tensor, v: Tensor, heads_first: bool, where: tuple[Extents, Extents, Paging]
+    a: Any, k: Tensor, v: Tensor, heads_first: tuple[bool, bool], where: tuple[Extents, Extents, Paging]
 ) -> Problem:
-    """`a` holds the call's arguments by name."""
+    """`a` holds the call's arguments by name. `heads_first` is the layout of the queries, and of the keys."""
+    q_first, kv_first = heads_first
     (q_scale, q_factor), (k_scale, k_factor), (v_scale, v_factor) = map(_scale, (a.q_scale, a.k_scale, a.v_scale))
-    sm_scale = a.q.shape[-1] ** -0.5 if a.sm_scale is None else float(a.sm_scale)
-    bias, shift = a.relative_bias, a.shift_cos_sin
+    grouped = q_factor.stride and a.q_scale.shape[-1] != a.q.shape[-3 if q_first else -2]
+    q_factor, grouped_q = (_NO_FACTOR, q_factor) if grouped else (q_factor, _NO_FACTOR)
+    width = a.q.shape[-1] + (0 if a.qv is None else a.qv.shape[-1])
+    sm_scale = width**-0.5 if a.sm_scale is None else float(a.sm_scale)
+    bias, shift, slopes = a.relative_bias, a.shift_cos_sin, a.alibi_slopes
+    queries, keys, values = view(a.q, q_first), view(k, kv_first), view(v, kv_first)
     return Problem(
-        q,
-        view(k, heads_first),
-        view(v, heads_first),
+        queries if a.qv is None else view(a.qv, q_first),
+        keys if a.qv is None else values,
+        values,
         *where,
-        Scales(sm_scale * q_scale * k_scale, v_scale, q_factor, k_factor, v_factor),
+        Scales(sm_scale * q_scale * k_scale, v_scale, q_factor, k_factor, v_factor, grouped_q),
         Scoring(
             cap=float(a.logit_cap) or None,
             logn_length=float(a.logn_length) or None,
-            slopes=_dense(a.alibi_slopes),
+            slopes=_dense(slopes),
             buckets=Heads(bias, bias.stride(1), bias.stride(0)) if a.relative_max_distance else None,
         ),
         window=_limit(a.window_left, a.window_left >= 0),
@@ -80,9 +86,14 @@ def problem_of(
         tree_words_code=None if a.tree_mask is None else varying(a.tree_mask.shape[-1]),
         mask=_grid(a.custom_mask),
         bias=_grid(None if a.relative_max_distance else bias),
-        k_scales=None if a.k_block_scales is None else view(a.k_block_scales, heads_first),
-        v_scales=None if a.v_block_scales is None else view(a.v_block_scales, heads_first),
+        k_scales=None if a.k_block_scales is None else view(a.k_block_scales, kv_first),
+        v_scales=None if a.v_block_scales is None else view(a.v_block_scales, kv_first),
         cos_sin=None if shift is None else View(shift, 0, shift.stride(0) * shift.itemsize, 0),
+        window_right=_limit(a.window_right, 0 <= a.window_right < FARTHEST and not a.causal),
+        bounds=_dense(a.key_bounds),
+        slopes_code=varying(slopes.shape[1]) if slopes is not None and slopes.dim() == 2 else None,
+        q_tail=None if a.qv is None else queries,
+        k_tail=None if a.qv is None else keys,
     )
 
 
@@ -93,8 +104,12 @@ def results_of(a: Any, p: Problem, v_dim: int, rows: int, heads_first: bool) -> 
         dtype = torch.uint8 if packed else a.out_dtype or (torch.bfloat16 if q.itemsize == 1 else q.dtype)
         out = empty((*q.shape[:-1], v_dim // 2 if packed else v_dim), dtype, q.device)
     scale, factor = (None, _NO_FACTOR) if a.out_scale is None else _scale(a.out_scale)
-    blocks = view(a.out_block_scales, heads_first) if packed else None
-    o = results.Result(*view(out, heads_first), varying(rows), p.queries.rows_code, scale, factor, blocks)
+    blocks, tiles = None, None
+    if a.out_scales_swizzled:
+        blocks, tiles = View(storage(a.out_block_scales, gpu_of(q.device)), 0, 0, 0), a.out_block_scales.shape[1] // 4
+    elif packed:
+        blocks = view(a.out_block_scales, heads_first)
+    o = results.Result(*view(out, heads_first), varying(rows), p.queries.rows_code, scale, factor, blocks, tiles)
     if not a.return_lse:
         return out, None, (o, _dense(a.sinks), None, 0, 0)
     lse = empty(tuple(q.shape[:-1]), torch.float32, q.device)

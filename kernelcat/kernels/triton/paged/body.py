@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import FARTHEST, Blocks, Mask, reach
+from kernelcat.kernels.triton.attention.masks import FARTHEST, Blocks, Mask, hull_of, load_bounds, reach
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import FP8_WEIGHT_GAIN, State, empty_state, scale_values
@@ -27,8 +27,8 @@ _FAR = tl.constexpr(FARTHEST)
 @triton.jit
 def sizes(p: Problem, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     r = request_at(p, request, live)
-    sinks, oldest = needed_keys(p, r)
-    return r.first_row, r.tokens, tl.cdiv(sinks, C.keys) + tl.cdiv(r.length - oldest, C.keys)
+    sinks, oldest, end = needed_keys(p, r)
+    return r.first_row, r.tokens, tl.cdiv(sinks, C.keys) + tl.cdiv(end - oldest, C.keys)
 
 
 @triton.jit
@@ -80,15 +80,18 @@ def _attend(
     entries = None if p.bias.base is None else _grid_rows(p, p.bias, r, rows)
     bias_stride = None if p.bias.key_code is None else stride_of(p.bias.key_code)
     given = p.scoring
-    scoring = Scoring(given.cap, None, None, None, given.logn_length, given.slopes, given.buckets, entries, bias_stride)
+    slopes = given.slopes if p.slopes_code is None else given.slopes + r.number * stride_of(p.slopes_code)
+    scoring = Scoring(given.cap, None, None, None, given.logn_length, slopes, given.buckets, entries, bias_stride)
     blocks = None if C.blocks is None else Blocks(C.blocks[0], C.blocks[1], C.blocks[2], C.blocks[3], C.blocks[4])
     placed, position, window = _by_position(p, rows), r.length - r.tokens, None if SINKS else p.window
     query, keys = load_queries(p, r, placed, SINKS, C), (p, r, 0 if SINKS else evicted(p, r))
-    scale, _v_scale = scales_of(p, rows)
+    scale, _v_scale = scales_of(p, rows, r.number)
     # Buffers for a shift's cosines and sines would take four times the keys' own shared memory.
     LEVELS: tl.constexpr = (1 + (p.paging.tables is not None) + (p.paging.beams is not None)) * (p.cos_sin is None)
 
-    mask = Mask(position, window, table, stride, p.chunk, blocks)
+    bounds = None if p.bounds is None else load_bounds(p.bounds, rows.q_row, rows.live)
+    hull = None if p.bounds is None else hull_of(bounds, rows.live)
+    mask = Mask(position, window, table, stride, p.chunk, blocks, p.window_right, bounds, hull)
     state = sweep_blocks(state, query, placed, keys, span, mask, scale, scoring, read, LEVELS, C.causal, C)
     if p.offsets is not None or p.tree is not None:
         sinks = 0 if p.sink_tokens is None else p.sink_tokens
@@ -96,7 +99,22 @@ def _attend(
         offsets = None if p.offsets is None else p.offsets + r.first_row
         tree = None if p.tree is None else p.tree + rows.q_row * words
         lowest, highest = 0 if SINKS else sinks, sinks - 1 if SINKS else _FAR
-        mask = Mask(position, window, table, stride, p.chunk, blocks, lowest, highest, offsets, tree, words)
+        mask = Mask(
+            position,
+            window,
+            table,
+            stride,
+            p.chunk,
+            blocks,
+            p.window_right,
+            bounds,
+            hull,
+            lowest,
+            highest,
+            offsets,
+            tree,
+            words,
+        )
         if p.offsets is not None:
             new = _within_reach(offsets, placed, new, mask, C)
         state = sweep(state, query, placed, keys, new, mask, scale, scoring, read, LEVELS, C.causal, C)
@@ -108,10 +126,10 @@ def body(
     p: Problem, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
     r, state = request_at(p, request, request >= 0), empty_state(C)
-    sinks, oldest = needed_keys(p, r)
+    sinks, oldest, end = needed_keys(p, r)
     before, cached = tl.cdiv(sinks, C.keys), r.length - r.tokens
     lo = oldest + tl.maximum(first_tile - before, 0) * C.keys
-    hi = tl.minimum(oldest + (last_tile - before) * C.keys, r.length)
+    hi = tl.minimum(oldest + (last_tile - before) * C.keys, end)
     new = Span(0, 0, tl.maximum(lo, cached), hi)
     if p.sink_tokens is not None:
         span = Span(0, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, sinks))
@@ -119,5 +137,5 @@ def body(
     if p.offsets is not None or p.tree is not None:
         hi = tl.minimum(hi, cached)
     state = _attend(state, p, r, rows, Span(0, 0, lo, hi), new, False, C)
-    _scale, v_scale = scales_of(p, rows)
+    _scale, v_scale = scales_of(p, rows, r.number)
     return scale_values(state, v_scale / FP8_WEIGHT_GAIN if C.rows <= C.fp8_rows else v_scale)

@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelcat.kernels.triton.attention.masks import FARTHEST
 from kernelcat.kernels.triton.attention.plan import Plan
 from kernelcat.kernels.triton.attention.variants.scalars import table_rows, varying
-from kernelcat.kernels.triton.paged.arguments import problem_of, results_of, view
+from kernelcat.kernels.triton.paged.arguments import problem_of, results_of
 from kernelcat.kernels.triton.paged.plans import dims_of, plan_of
 from kernelcat.kernels.triton.paged.problem import Extents, Paging, Problem
 from kernelcat.kernels.triton.replay import replayable
@@ -41,13 +41,13 @@ def _run(a: Any, p: Problem, shape: _Shape, split: bool, kind: Any) -> Result:
             if tensor is not None and rows:
                 tensor.fill_(value)
     elif split:
-        if p.window is not None and a.causal:
+        if p.window is not None:
             keys = min(keys, batch * (p.window + (p.sink_tokens or 0)) + rows)
-        if a.causal and longest > 1:
+        if (a.causal or p.window_right is not None) and longest > 1:
             keys = max(keys - rows, 0)
         plan_of(a, p, dims, kind, longest <= 1, page).run(p, destination, batch, rows, longest, keys)
     else:
-        plan_of(a, p, dims, kind, False, page).run_unsplit(p, destination, batch, rows)
+        plan_of(a, p, dims, kind, False, page, invariant=True).run_unsplit(p, destination, batch, rows)
     return out if lse is None else (out, lse)
 
 
@@ -105,11 +105,15 @@ def paged_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Result
         out_dtype: torch.dtype | None = None,
         out_scale: float | Tensor | None = None,
         out_block_scales: Tensor | None = None,
+        window_right: int = -1,
+        key_bounds: Tensor | None = None,
+        qv: Tensor | None = None,
+        out_scales_swizzled: bool = False,
     ) -> Result:
         a, heads_first = SimpleNamespace(**locals()), kv_layout == "HND"
         page, kv_heads = k_cache.shape[2:0:-1] if heads_first else k_cache.shape[1:3]
         where = Extents(cu_seqlens_q.contiguous()), Extents(lengths=seq_lens.contiguous()), _paging(a)
-        p, batch = problem_of(a, view(q, False), k_cache, v_cache, heads_first, where), seq_lens.numel()
+        p, batch = problem_of(a, k_cache, v_cache, (False, heads_first), where), seq_lens.numel()
         shape = _Shape(
             False, kv_heads, page, batch, q.shape[0], int(max_seqlen_q), batch * page * block_tables.shape[1]
         )
@@ -158,12 +162,16 @@ def attention_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Re
         out_dtype: torch.dtype | None = None,
         out_scale: float | Tensor | None = None,
         out_block_scales: Tensor | None = None,
+        window_right: int = -1,
+        key_bounds: Tensor | None = None,
+        qv: Tensor | None = None,
+        out_scales_swizzled: bool = False,
     ) -> Result:
         a, heads_first = SimpleNamespace(**locals()), layout == "HND"
         tokens, heads = (-2, -3) if heads_first else (-3, -2)
         queries, keys, pages = q.shape[tokens], k.shape[tokens], q.shape[0] if q.dim() == 4 else 1
         where = _extents(cu_seqlens_q, queries, q_ranges), _extents(cu_seqlens_k, keys, kv_ranges), Paging()
-        p = problem_of(a, view(q, heads_first), k, v, heads_first, where)
+        p = problem_of(a, k, v, (heads_first, heads_first), where)
         batch, longest = (pages, queries) if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, int(max_seqlen_q or 0))
         shape = _Shape(heads_first, k.shape[heads], None, batch, pages * queries, longest, pages * keys)
         return _run(a, p, shape, split, kind)

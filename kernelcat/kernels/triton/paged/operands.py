@@ -11,7 +11,7 @@ from kernelcat.kernels.triton.attention.keys import Span, load_pair
 from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys, in_fp16, load_rows, load_split
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.paged.problem import Problem, View, starts
-from kernelcat.kernels.triton.paged.requests import Request, key_places, query_starts
+from kernelcat.kernels.triton.paged.requests import Request, key_places, query_starts, query_tails
 from kernelcat.kernels.triton.rope.rotation import rotate
 
 # Turned, the largest e5m2 numbers would not fit fp16.
@@ -111,7 +111,7 @@ def evicted(p: Problem, r: Request) -> tl.tensor:
 def load_queries(p: Problem, r: Request, rows: Rows, SINKS: tl.constexpr, C: tl.constexpr) -> Query:
     """Under a shift, the queries that meet the `SINKS` stand elsewhere than those that meet the other keys."""
     pointers, gain = query_starts(p, rows), tl.full([C.rows], 1.0, tl.float32)
-    main, tail = load_split(pointers, rows.live, C)
+    main, tail = load_split(pointers, rows.live, C, None if p.q_tail is None else query_tails(p, rows))
     KEY_TYPE: tl.constexpr = p.k.base.dtype.element_ty
     if p.cos_sin is not None:
         q_pos = r.length - r.tokens + rows.token
@@ -139,7 +139,8 @@ def read(
     k_rows, v_rows = starts(p.k, page, row, kv_head), starts(p.v, page, row, kv_head)
     k_scales = None if p.k_scales is None else _scale_starts(p.k_scales, page, row, kv_head, C)
     if p.k_scales is None:
-        k, k_tail, v = load_pair(k_rows, v_rows, inside, C.shared_kv, C)
+        tails = None if p.k_tail is None else starts(p.k_tail, page, row, kv_head)
+        k, k_tail, v = load_pair(k_rows, v_rows, inside, C.shared_kv, C, tails)
     else:
         k = _load_nvfp4(k_rows, k_scales, inside, 0, C.main_width, C.main)
         k_tail = _load_nvfp4(k_rows, k_scales, inside, C.main_width, C.tail_width, C.tail) if C.tail > 0 else k

@@ -25,6 +25,8 @@ def _is_view(values: View, keys: View, narrower: bool) -> bool:
 
 def dims_of(p: Problem, heads: int, kv_heads: int) -> Dims:
     head_dim, v_dim = p.q.base.shape[-1], p.v.base.shape[-1] * (1 if p.v_scales is None else 2)
+    if p.q_tail is not None:
+        head_dim += p.q_tail.base.shape[-1]
     shared = _is_view(p.v, p.k, v_dim < head_dim)
     if p.k_scales is not None and p.v_scales is not None:
         shared = shared and _is_view(p.v_scales, p.k_scales, v_dim < head_dim)
@@ -67,8 +69,10 @@ def _fp8_rows(dims: Dims, device: torch.device) -> int:
     return 32 if gpu_of(device).sm == 90 else FARTHEST
 
 
-def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: int | None) -> Plan:
-    """`a` holds the call's arguments by name."""
+def plan_of(
+    a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: int | None, invariant: bool = False
+) -> Plan:
+    """`a` holds the call's arguments by name. If `invariant`, a token has the same bits however its request is cut."""
     causal = bool(a.causal)
     options: dict[str, Any] = {}
     if a.relative_max_distance:
@@ -79,7 +83,12 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
         if gpu_of(a.q.device).sm // 10 in (10, 11):
             # Triton cannot pipeline these cards' larger matrix instructions behind `untraced`, which NVFP4 needs.
             options["most_rows"] = 32
-    narrow = min(p.chunk or FARTHEST, p.window if causal and p.window is not None else FARTHEST) <= NARROW
+    if p.q_tail is not None:
+        options["split"] = dims.v_dim, dims.head_dim - dims.v_dim
+    ahead = 0 if causal else p.window_right
+    band = FARTHEST if p.window is None or ahead is None else p.window + ahead
+    # An invariant window keeps the usual tile, and so has the bits of the same window given as key bounds.
+    narrow = min(p.chunk or FARTHEST, band) <= NARROW and not invariant
     if p.cos_sin is not None:
         narrow = True
         options |= {"rotary": p.cos_sin.base.shape[1], "neox": bool(a.shift_is_neox), "key_tile": short_of_registers}
@@ -93,6 +102,8 @@ def plan_of(a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: in
         one_token=one_token,
         positive_scale=p.scales.dots > 0,
         narrow=narrow,
+        aligned=invariant,
+        bounded=p.bounds is not None,
         page=page,
         fp8_rows=_fp8_rows(dims, a.q.device),
         blocks=None if a.block_sparse is None else _blocks(a.block_sparse, dims.heads // dims.kv_heads),

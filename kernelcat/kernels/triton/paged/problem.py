@@ -53,20 +53,28 @@ class Paging(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """A scale on the device: a number for each head, or with a `stride` of 0 one for all."""
+    """A scale on the device: a number for each head, or with a `stride` of 0 one for all.
+
+    With a `request_code`, that is the stride from one request's numbers to the next one's.
+    """
 
     base: tl.tensor = None
     stride: tl.tensor = None
+    request_code: tl.tensor = None
 
 
 class Scales(NamedTuple):
-    """The host's scales are multiplied into one for the `dots`, and one for the `sums` of values."""
+    """The host's scales are multiplied into one for the `dots`, and one for the `sums` of values.
+
+    The queries' factor goes by query head as `q`, or by KV head as `grouped_q`.
+    """
 
     dots: tl.tensor
     sums: tl.tensor
     q: Factor = Factor()
     k: Factor = Factor()
     v: Factor = Factor()
+    grouped_q: Factor = Factor()
 
 
 class Grid(NamedTuple):
@@ -82,8 +90,9 @@ class Grid(NamedTuple):
 class Problem(NamedTuple):
     """`scoring` is the core's `Scoring`, less the table `bias`. There are `sink_tokens` only with a `window`.
 
-    `offsets` and `tree` are dense, with a row for each row of queries. `k_scales` and `v_scales` are the block scales
-    of NVFP4, and `cos_sin` is the position shift's table.
+    `offsets`, `tree` and `bounds` are dense, with a row for each row of queries. `k_scales` and `v_scales` are the
+    block scales of NVFP4, and `cos_sin` is the position shift's table. `slopes_code` is the stride between the ALiBi
+    slopes of two requests. With `qv`, that is `q` here and the values are `k`, and the op's q and k are their tails.
     """
 
     q: View
@@ -105,6 +114,11 @@ class Problem(NamedTuple):
     k_scales: View | None = None
     v_scales: View | None = None
     cos_sin: View | None = None
+    window_right: tl.tensor = None
+    bounds: tl.tensor = None
+    slopes_code: tl.tensor = None
+    q_tail: View | None = None
+    k_tail: View | None = None
 
 
 @triton.jit

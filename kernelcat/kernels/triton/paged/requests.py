@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.masks import rounded_down
+from kernelcat.kernels.triton.attention.masks import load_bounds, rounded_down
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
 from kernelcat.kernels.triton.paged.problem import Extents, Factor, Problem, View, starts
@@ -52,17 +52,25 @@ def request_at(p: Problem, request: tl.tensor, live: tl.tensor) -> Request:
 
 
 @triton.jit
-def needed_keys(p: Problem, r: Request) -> tuple[tl.tensor, tl.tensor]:
-    """`(sinks, oldest)`: no query of the request sees the keys between these two, which may have been freed."""
+def needed_keys(p: Problem, r: Request) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`(sinks, oldest, end)`: no query sees the keys between the first two or from the last on, which may be freed.
+
+    The bounds of a decode count here, so that its visible keys are what is split evenly.
+    """
     first = tl.maximum(r.length - r.tokens, 0)
-    sinks, oldest = first * 0, first * 0
+    sinks, oldest, end = first * 0, first * 0, r.length
     if p.window is not None:
         oldest = tl.maximum(first - p.window, 0)
     if p.chunk is not None:
         oldest = tl.maximum(oldest, rounded_down(first, p.chunk))
     if p.sink_tokens is not None:
         sinks = tl.minimum(p.sink_tokens, first if p.offsets is not None or p.tree is not None else r.length)
-    return sinks, tl.maximum(oldest, sinks)
+    oldest = tl.maximum(oldest, sinks)
+    if p.bounds is not None:
+        own = load_bounds(p.bounds, r.first_row.to(tl.int64), r.tokens == 1)
+        oldest = tl.minimum(tl.maximum(oldest, own[0]), end)
+        end = tl.where(r.tokens == 1, tl.maximum(tl.minimum(end, own[1]), oldest), end)
+    return sinks, oldest, end
 
 
 @triton.jit
@@ -106,15 +114,21 @@ def query_starts(p: Problem, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def scaled(value: tl.tensor, factor: Factor, head: tl.tensor) -> tl.tensor:
-    if factor.base is None:
-        return value
-    else:
-        return value * tl.load(factor.base + head * factor.stride).to(tl.float32)
+def query_tails(p: Problem, rows: Rows) -> tl.tensor:
+    return token_starts(p.q_tail, p.queries.rows_code, rows.q_row, rows.head)
 
 
 @triton.jit
-def scales_of(p: Problem, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+def scaled(value: tl.tensor, factor: Factor, head: tl.tensor, request: tl.tensor = None) -> tl.tensor:
+    if factor.base is None:
+        return value
+    else:
+        own = factor.base if factor.request_code is None else factor.base + request * stride_of(factor.request_code)
+        return value * tl.load(own + head * factor.stride).to(tl.float32)
+
+
+@triton.jit
+def scales_of(p: Problem, rows: Rows, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """What multiplies the dot products, a number or one for each row, and what multiplies the values."""
-    dots = scaled(scaled(p.scales.dots, p.scales.k, rows.kv_head), p.scales.q, rows.head)
-    return dots, scaled(p.scales.sums, p.scales.v, rows.kv_head)
+    dots = scaled(scaled(p.scales.dots, p.scales.k, rows.kv_head, request), p.scales.grouped_q, rows.kv_head, request)
+    return scaled(dots, p.scales.q, rows.head, request), scaled(p.scales.sums, p.scales.v, rows.kv_head, request)

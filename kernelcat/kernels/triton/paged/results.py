@@ -19,7 +19,8 @@ from kernelcat.kernels.triton.paged.requests import extent, scaled, token_starts
 class Result(NamedTuple):
     """Takes the place of `Output.o`. It begins as a `View`, with `total_code` rows in pages of `rows_code`, or in one.
 
-    The values are divided by `scale` and `factor`. With `block_scales` they are stored as NVFP4.
+    The values are divided by `scale` and `factor`. With `block_scales` they are stored as NVFP4. Swizzled, those have
+    no strides, and a row of them spans `scale_tiles` tiles.
     """
 
     base: tl.tensor
@@ -31,6 +32,7 @@ class Result(NamedTuple):
     scale: tl.tensor = None
     factor: Factor = Factor()
     block_scales: View | None = None
+    scale_tiles: tl.tensor = None
 
 
 @triton.jit
@@ -44,10 +46,19 @@ def _lse_places(output: Output, q_row: tl.tensor, head: tl.tensor, C: tl.constex
 
 
 @triton.jit
-def _store_columns(
-    view: View, o: Result, rows: Rows, column: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
-) -> None:
-    starts = token_starts(view, o.rows_code, rows.q_row, rows.head)
+def _scale_places(o: Result, q_row: tl.tensor, head: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Swizzled, a tile holds 128 rows by 4 columns, and rows that are 32 apart are neighbours in it."""
+    if o.scale_tiles is None:
+        return token_starts(o.block_scales, o.rows_code, q_row, head) + block
+    else:
+        column = head * (C.v_width // nvfp4.BLOCK) + block
+        tile = q_row // 128 * o.scale_tiles + column // 4
+        return o.block_scales.base + (tile * 512 + q_row % 32 * 16 + q_row % 128 // 32 * 4 + column % 4)
+
+
+@triton.jit
+def _store_columns(o: Result, rows: Rows, column: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
+    starts = token_starts(o, o.rows_code, rows.q_row, rows.head)
     tl.store(starts[:, None] + column[None, :], values, rows.live[:, None] & (column < WIDTH)[None, :])
 
 
@@ -57,22 +68,29 @@ def store(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse:
     o = output.o
     scale = None if o.scale is None else scaled(o.scale, o.factor, 0)
     if o.block_scales is None:
-        _store_columns(o, o, rows, column, quantise.quantised(values, scale, o.base.dtype.element_ty), C.v_width)
+        _store_columns(o, rows, column, quantise.quantised(values, scale, o.base.dtype.element_ty), C.v_width)
     else:
         pairs, scales = quantise.nvfp4(values, scale, o.block_scales.base.dtype.element_ty)
         first = 0 if column.shape[0] == C.v_tile else tl.min(column)
-        _store_columns(o, o, rows, first // 2 + tl.arange(0, pairs.shape[1]), pairs, C.v_width // 2)
-        blocks = first // nvfp4.BLOCK + tl.arange(0, scales.shape[1])
-        _store_columns(o.block_scales, o, rows, blocks, scales, C.v_width // nvfp4.BLOCK)
+        _store_columns(o, rows, first // 2 + tl.arange(0, pairs.shape[1]), pairs, C.v_width // 2)
+        block = (first // nvfp4.BLOCK + tl.arange(0, scales.shape[1]))[None, :]
+        places = _scale_places(o, rows.q_row[:, None], rows.head[:, None], block, C)
+        tl.store(places, scales, rows.live[:, None] & (block < C.v_width // nvfp4.BLOCK))
     if output.lse is not None:
         tl.store(_lse_places(output, rows.q_row, rows.head, C), lse, rows.live)
 
 
 @triton.jit
-def _zero(view: View, o: Result, q_row: tl.tensor, scan: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr) -> None:
+def _zero(o: Result, q_row: tl.tensor, scan: tl.tensor, SCALES: tl.constexpr, C: tl.constexpr) -> None:
+    """A row of the output, or of its block scales."""
+    WIDTH: tl.constexpr = C.v_width // (nvfp4.BLOCK if SCALES else 1 if o.block_scales is None else 2)
     for start in range(0, C.kv_heads * C.group * WIDTH, scan.shape[0]):
         head, column = (start + scan) // WIDTH, (start + scan) % WIDTH
-        tl.store(token_starts(view, o.rows_code, q_row, head) + column, 0.0, head < C.kv_heads * C.group)
+        if SCALES:
+            places = _scale_places(o, q_row, head, column, C)
+        else:
+            places = token_starts(o, o.rows_code, q_row, head) + column
+        tl.store(places, 0.0, head < C.kv_heads * C.group)
 
 
 @triton.jit
@@ -86,9 +104,9 @@ def clear(p: Problem, output: Output, batch: tl.tensor, scan: tl.tensor, C: tl.c
             start, tokens = extent(p.queries, q_row // count_of(o.rows_code), row >= 0)
             padding = (q_row % count_of(o.rows_code) < start) | (q_row % count_of(o.rows_code) >= start + tokens)
         if padding:
-            _zero(o, o, row, scan, C.v_width if o.block_scales is None else C.v_width // 2, C)
+            _zero(o, row, scan, False, C)
             if o.block_scales is not None:
-                _zero(o.block_scales, o, row, scan, C.v_width // nvfp4.BLOCK, C)
+                _zero(o, row, scan, True, C)
             if output.lse is not None:
                 for head in range(0, C.kv_heads * C.group, scan.shape[0]):
                     tl.store(_lse_places(output, row, head + scan, C), NEG_INF, head + scan < C.kv_heads * C.group)

@@ -76,7 +76,7 @@ def build(
             if padding.any():
                 call[name] = make.ints([(own.start, own.stop) for _, own in live])
     call |= keywords
-    batch = options.Batch(tuple(no_query.shape), rows, table, heads, kv_heads, head_dim, (*shape, dims[1]))
+    batch = options.Batch(tuple(no_query.shape), rows, lengths, table, heads, kv_heads, head_dim, (*shape, dims[1]))
     return call | options.option_tensors(make, uses, batch, call)
 
 
@@ -94,11 +94,13 @@ CASES = Cases(
         "tower_72": {**_TOWER, "heads": 2, "kv_heads": 2, "head_dim": 72, "form": "padded", "requests": [(49, 49)] * 2},
         "tower_80": {**_TOWER, "heads": 2, "kv_heads": 2, "head_dim": 80, "requests": ((70, 70), (16, 16))},
         **ONE_OPTION,
+        **options.LONG_MASKS,
         **pairs.cases(pairs.SHARED, 14, _TURNS),
     },
     benchmarks={
         "E1": {**LLAMA, "requests": [(4096, 4096)] * 4},
         "E5": {"heads": 16, "kv_heads": 16, "head_dim": 192, "v_dim": 128, "requests": [(4096, 4096)] * 4},
+        **options.MASK_BENCHMARKS,
         "vision_72": {**_TOWER, "head_dim": 72, "form": "padded", "requests": [(4096, 4096)] * 4},
         "vision_80": {**_TOWER, "head_dim": 80, "requests": [(n, n) for n in (5476, 1024, 2916, 4096)]},
     },

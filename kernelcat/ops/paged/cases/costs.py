@@ -1,4 +1,4 @@
-"""Byte and FLOP counts. They follow causality, windows and chunks, and take no credit for what masks hide."""
+"""Byte and FLOP counts. They follow causality, windows and chunks, and take no credit for what tensors hide."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from kernelcat.registry.op import Arguments
 def _pairs(a: Arguments, length: int, new: int) -> int:
     p = torch.arange(length - new, length)
     start, end = torch.zeros_like(p), p + 1 if a.causal else torch.full_like(p, length)
+    if a.window_right >= 0:
+        end = end.minimum(p + a.window_right + 1)
     if a.chunk_size:
         start = p // a.chunk_size * a.chunk_size
         start, end = start.clamp_min(0), end.minimum(start + a.chunk_size)
@@ -33,6 +35,7 @@ def _cost(a: Arguments, k: Tensor, v: Tensor, layout: str, heads: int, requests:
         pairs, queries = pairs + _pairs(a, length, new), queries + new
         keys += len(live_places(length, new, a.window_left, a.chunk_size, a.sink_tokens))
     dim, v_dim, dtype = a.q.shape[-1], value_dim(v), output_dtype(a)
+    dim += 0 if a.qv is None else v_dim
     key_bytes = cache_row_bytes(*(by_token(t, layout)[(0,) * (t.dim() - 3)] for t in (k, v))) if keys else 0
     if k.dtype == NVFP4:
         key_bytes += 2 * key_bytes // BLOCK

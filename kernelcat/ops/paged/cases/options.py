@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,12 +59,14 @@ class Batch:
 
     Attributes:
         tokens: the axes that count queries, from which each of `rows` selects a request's.
+        lengths: each request's number of keys.
         table: the queries and the keys that a mask must cover.
         out: the output's shape.
     """
 
     tokens: tuple[int, ...]
     rows: Sequence[tuple[Any, ...]]
+    lengths: Sequence[int]
     table: tuple[int, int]
     heads: int
     kv_heads: int
@@ -88,13 +91,25 @@ def _trees(make: Inputs, batch: Batch) -> tuple[Tensor, Tensor]:
     return depths, words
 
 
+def _bounds(make: Inputs, batch: Batch) -> Tensor:
+    """Ranges in no order, of which some are empty and some reach beyond the keys. Rows of no request hold nonsense."""
+    bounds = torch.full((*batch.tokens, 2), 7777)
+    for rows, length in zip(batch.rows, batch.lengths, strict=True):
+        count = len(bounds[rows])
+        start, end = torch.rand(2, count, generator=make.generator) * torch.tensor([[0.9], [0.3]])
+        own = (torch.stack([start + 0.05, end + 0.8], 1) * length).long()
+        own[2::5], own[3::5, 0], own[4::5, 1] = 3, -(2**31), 2**31 - 1
+        bounds[rows] = own
+    return bounds
+
+
 def _rope_table(rows: int, width: int) -> Tensor:
     angles = torch.arange(rows)[:, None] * 100 ** -torch.linspace(0, 1, width // 2)
     return torch.cat([angles.cos(), angles.sin()], 1)
 
 
-def _scales(make: Inputs, heads: int, around: float) -> Tensor:
-    return make.place(around * (0.5 + 0.4 * torch.rand(heads, generator=make.generator)))
+def _scales(make: Inputs, shape: int | tuple[int, int], around: float) -> Tensor:
+    return make.place(around * (0.5 + 0.4 * torch.rand(shape, generator=make.generator)))
 
 
 def option_tensors(make: Inputs, names: Collection[str], batch: Batch, call: dict[str, Any]) -> dict[str, Any]:
@@ -112,13 +127,27 @@ def option_tensors(make: Inputs, names: Collection[str], batch: Batch, call: dic
         table[..., 2::7] = -torch.inf
         return table
 
+    def swizzled() -> Tensor:
+        rows, columns = math.prod(batch.tokens), heads * batch.out[-1] // BLOCK
+        return make.poison(-(-rows // 128) * 128, -(-columns // 4) * 4, dtype=BLOCK_SCALE).contiguous()
+
     def output() -> Tensor:
-        dtype = call.get("out_dtype") or (NVFP4 if "nvfp4_output" in names else default_dtype(call["q"]))
+        packed = "nvfp4_output" in names or "swizzled_nvfp4" in names
+        dtype = call.get("out_dtype") or (NVFP4 if packed else default_dtype(call["q"]))
         return make.poison(*batch.out[:-1], batch.out[-1] // (2 if dtype == NVFP4 else 1), dtype=dtype)
 
     makers: dict[str, Any] = {
         "sinks": lambda: {"sinks": make.normal(heads, dtype=torch.float32, std=3.0)},
         "alibi": lambda: {"alibi_slopes": make.place(2 ** (-8 * torch.arange(1, heads + 1) / heads))},
+        "request_alibi": lambda: {"alibi_slopes": _scales(make, (requests, heads), 0.2)},
+        "key_bounds": lambda: {"key_bounds": make.ints(_bounds(make, batch))},
+        "qv": lambda: {"qv": make.normal(*batch.out, dtype=call["q"].dtype)},
+        "request_scales": lambda: {
+            name: _scales(make, (requests, batch.kv_heads), step) for name in ("k_scale", "v_scale")
+        },
+        "grouped_q_scale": lambda: {"q_scale": _scales(make, batch.kv_heads, 1.0)},
+        "request_q_scale": lambda: {"q_scale": _scales(make, (requests, batch.kv_heads), 1.0)},
+        "swizzled_nvfp4": lambda: {"out_block_scales": swizzled(), "out_scales_swizzled": True},
         "head_scales": lambda: {name: _scales(make, batch.kv_heads, step) for name in ("k_scale", "v_scale")},
         "tensor_scales": lambda: {"k_scale": _scales(make, 1, step)[0], "v_scale": _scales(make, 1, step)},
         "number_scales": lambda: {"k_scale": 0.7 * step, "v_scale": 1.3 * step},
@@ -149,6 +178,10 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _FEATURES: dict[str, dict[str, Any]] = {
     "not_causal": {"causal": False},
     "window": {"window_left": 20},
+    "window_right": {"causal": False, "window_left": 20, "window_right": 3},
+    "grouped_q_scale": {"kv_heads": 2, "uses": ("grouped_q_scale",)},
+    "request_scales": {"kv_heads": 2, "uses": ("request_scales", "request_q_scale")},
+    "swizzled_nvfp4": {"requests": ((150, 140), (9, 1)), "heads": 1, "v_dim": 80, "uses": ("swizzled_nvfp4",)},
     "chunk": {"chunk_size": 24},
     "sink_tokens": {"window_left": 20, "sink_tokens": 3},
     "logit_cap": {"logit_cap": 1.5},
@@ -162,7 +195,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
         name: {"uses": (name,)}
         for name in (
             *("sinks", "alibi", "position_offsets", "relative_table", "relative_buckets", "custom_mask", "tree_mask"),
-            *("shift", "q_scale", "out_scale", "nvfp4_output"),
+            *("shift", "q_scale", "out_scale", "nvfp4_output", "key_bounds", "request_alibi", "qv"),
         )
     },
 }
@@ -179,3 +212,16 @@ _FORMATS: dict[str, dict[str, Any]] = {
 SMALL: dict[str, Any] = {"requests": ((50, 21), (9, 0), (30, 1)), "kv_heads": 1}
 ONE_OPTION = {name: SMALL | parameters for name, parameters in (_FEATURES | _FORMATS).items()}
 """Each option alone, on little work. The covering cases have them on mixed batches."""
+
+_LONG: dict[str, Any] = {"requests": ((300, 270), (140, 1)), "heads": 1, "kv_heads": 1, "causal": False}
+LONG_MASKS = {
+    "long_window_right": {**_LONG, "window_right": 130, "return_lse": True},
+    "long_key_bounds": {**_LONG, "uses": ("key_bounds",), "return_lse": True},
+}
+"""Several tiles of queries and keys, of which a mask hides some and leaves others whole."""
+
+_ENCODER: dict[str, Any] = {"heads": 16, "kv_heads": 16, "head_dim": 64, "requests": [(8192, 8192)] * 4}
+MASK_BENCHMARKS = {
+    "causal_window": {**_ENCODER, "window_left": 128},
+    "two_sided_window": {**_ENCODER, "causal": False, "window_left": 64, "window_right": 64},
+}

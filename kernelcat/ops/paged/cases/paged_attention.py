@@ -107,7 +107,7 @@ def build(
     }
     own = [(slice(*ends),) for ends in itertools.pairwise(itertools.accumulate(new, initial=0))]
     table = call["max_seqlen_q"], max(lengths, default=0)
-    batch = options.Batch((rows,), own, table, heads, kv_heads, head_dim, (rows, heads, dims[1]))
+    batch = options.Batch((rows,), own, lengths, table, heads, kv_heads, head_dim, (rows, heads, dims[1]))
     return call | options.option_tensors(make, uses, batch, call)
 
 
@@ -144,6 +144,8 @@ CASES = Cases(
             "logit_cap": 4.0,
             "return_lse": True,
         },
+        "mla_qv": {"heads": 4, "kv_heads": 1, "v_dim": 512, "requests": ((70, 1), (9, 3)), "uses": ("qv",)},
+        **options.LONG_MASKS,
         "cache_indirection": {**SMALL, "beams": True, "whole": True},
         **pairs.cases(pairs.PAGED, 12, _TURNS),
     },
@@ -161,6 +163,7 @@ CASES = Cases(
         "E3": {**_GPT_OSS, "requests": [(8192, 4096)] * 4, "window_left": 127},
         "E4": {**LLAMA, "requests": [(4096 + 4, 4)] * 32},
         "E5": {"heads": 16, "kv_heads": 16, "head_dim": 192, "v_dim": 128, "requests": [(4096, 4096)] * 4},
+        **options.MASK_BENCHMARKS,
         "decode_int8": {**LLAMA, "requests": _D1, "kv_dtype": torch.int8},
         "decode_nvfp4": {**LLAMA, "requests": _D1, "kv_dtype": NVFP4},
         "mixed": {**LLAMA, "requests": _D1 + _PREFILLS},

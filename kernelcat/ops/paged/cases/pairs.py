@@ -14,6 +14,7 @@ from kernelcat.ops.paged.quantised import NVFP4
 _TENSORS = (
     *("sinks", "alibi", "number_scales", "tensor_scales", "head_scales", "position_offsets", "relative_table"),
     *("relative_buckets", "custom_mask", "tree_mask", "shift", "q_scale", "out_scale", "nvfp4_output", "out"),
+    *("key_bounds", "request_alibi", "request_scales", "grouped_q_scale", "qv", "swizzled_nvfp4"),
 )
 SHARED: dict[str, dict[str, Any]] = {
     "not_causal": {"causal": False},
@@ -22,6 +23,7 @@ SHARED: dict[str, dict[str, Any]] = {
     "chunk": {"chunk_size": 24},
     "sink_tokens": {"sink_tokens": 3},
     "logit_cap": {"logit_cap": 1.5},
+    "window_right": {"window_right": 1},
     "lse": {"return_lse": True},
     "logn": {"logn_length": 16},
     "block_sparse": {"block_sparse": (4, 2, 3, 1)},
@@ -39,17 +41,30 @@ SHARED: dict[str, dict[str, Any]] = {
 """The parameters that switch each option on."""
 PAGED = {**SHARED, "cyclic": {"cyclic": True}, "cache_indirection": {"beams": True}}
 
+_SCALES = ("number_scales", "tensor_scales", "head_scales", "request_scales")
+_CACHES = ("int8_cache", "e4m3_cache", "e5m2_cache", "nvfp4_cache")
+_SHIFTS = ("shift", "interleaved_shift")
 ALTERNATIVES = (
-    ("number_scales", "tensor_scales", "head_scales"),
+    _SCALES,
+    ("alibi", "request_alibi"),
+    ("q_scale", "grouped_q_scale"),
     ("relative_table", "relative_buckets"),
-    ("shift", "interleaved_shift"),
-    ("int8_cache", "e4m3_cache", "e5m2_cache", "nvfp4_cache"),
-    ("out_dtype", "fp8_output", "nvfp4_output"),
+    _SHIFTS,
+    _CACHES,
+    ("out_dtype", "fp8_output", "nvfp4_output", "swizzled_nvfp4"),
 )
 """Values of one argument, of which a call has one."""
-MEANINGLESS = tuple(("fp8_queries", other) for other in ("int8_cache", "nvfp4_cache", "shift", "interleaved_shift"))
+MEANINGLESS = (
+    *(("fp8_queries", other) for other in ("int8_cache", "nvfp4_cache", "qv", *_SHIFTS)),
+    *(("qv", other) for other in (*_SCALES, *_CACHES, *_SHIFTS)),
+)
 """The pairs that raise."""
-NEEDS = {"sink_tokens": ("window",), "cyclic": ("window", "chunk"), "fp8_queries": ("e4m3_cache", "e5m2_cache")}
+NEEDS = {
+    "sink_tokens": ("window",),
+    "window_right": ("not_causal",),
+    "cyclic": ("window", "chunk"),
+    "fp8_queries": ("e4m3_cache", "e5m2_cache"),
+}
 """Options that need one of these others beside them."""
 
 _APART = {frozenset(pair) for group in (*ALTERNATIVES, *MEANINGLESS) for pair in itertools.combinations(group, 2)}
@@ -108,7 +123,14 @@ def _requests(group: Collection[str]) -> tuple[tuple[int, int], ...]:
 
 def cases(options: Mapping[str, Mapping[str, Any]], most: int, turns: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The covering cases by name, each with the next of `turns` for the parameters that are no options."""
-    return {
-        f"pairs_{number:02}": {"requests": _requests(group), "spare_rows": 1, **turn, **parameters(options, group)}
-        for number, (group, turn) in enumerate(zip(covering(options, most), itertools.cycle(turns)))
-    }
+    found = {}
+    for number, (group, turn) in enumerate(zip(covering(options, most), itertools.cycle(turns))):
+        if "swizzled_nvfp4" in group and "layout" in turn:  # such an output is a matrix of tokens
+            turn = {**turn, "layout": "NHD"}
+        found[f"pairs_{number:02}"] = {
+            "requests": _requests(group),
+            "spare_rows": 1,
+            **turn,
+            **parameters(options, group),
+        }
+    return found

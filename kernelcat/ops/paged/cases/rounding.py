@@ -16,7 +16,8 @@ from torch import Tensor
 from kernelcat.ops.cases import Rounded
 from kernelcat.ops.dtypes import FP8, oracle
 from kernelcat.ops.paged.quantised import BLOCK, E2M1, NVFP4, decode
-from kernelcat.ops.paged.results import output_dtype
+from kernelcat.ops.paged.results import output_dtype, swizzled_places
+from kernelcat.ops.regions import part
 from kernelcat.registry.op import Arguments
 
 TOLERANCES = {"lse": 1e-3}
@@ -51,10 +52,12 @@ def rounded(
     found = {name: Rounded(got[name], want[name]) for name in got}
     if dtype in (*FP8, NVFP4):
         unquantised = {"out": None, "out_dtype": torch.float32, "out_block_scales": None, "return_lse": False}
+        unquantised["out_scales_swizzled"] = False
         with oracle():
             exact = reference(**vars(a) | unquantised)
         if dtype == NVFP4:
             scales, largest = got["out_block_scales"], exact.unflatten(-1, (-1, BLOCK)).abs().amax(-1)
+            scales = part(scales, swizzled_places(a)) if a.out_scales_swizzled else scales
             found["out_block_scales"] = _fp8(scales, largest / E2M1[-1])
             found |= {name: _nvfp4(got[name], scales, exact) for name in outputs}
         else:

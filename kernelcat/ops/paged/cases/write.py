@@ -46,6 +46,7 @@ def build(
     kv_dtype: torch.dtype | None = None,
     packed: bool = True,
     padding: bool = True,
+    slotless: int = 0,
     bias: bool = False,
     normed: tuple[int, int] = (0, 0),
     rotary_dim: int = 0,
@@ -62,7 +63,7 @@ def build(
         call["qkv"] = make.normal(tokens, heads, 2 * q_dim, dtype=dtype)[..., :q_dim] if heads else None
         call["k"] = make.normal(tokens, kv_heads, head_dim, dtype=dtype)
         call["v"] = make.normal(tokens, kv_heads, v_dim, dtype=dtype) if v_dim else None
-    slots = make.permutation(pages * page_size)[:tokens]
+    slots = make.permutation(pages * page_size)[: tokens - slotless]
     if padding:
         slots[1::4] = -1
     call |= {"slots": make.ints(slots), "bias": make.normal(width, dtype=dtype) if bias else None}
@@ -129,6 +130,8 @@ CASES = Cases(
         "no_queries": {"heads": 0, "packed": False, "kv_dtype": torch.float16},
         "no_tokens": {"tokens": 0, **_ROPE},
         "strided": {**_ROPE, "bias": True, "normed": (32, 32), "kv_dtype": NVFP4, "k_scale": [0.3, 2.0]},
+        "more_rows_than_slots": {"slotless": 2, "rotary_dim": 16},
+        "more_keys_than_slots": {"slotless": 2, "heads": 0, "packed": False},
     },
     benchmarks={
         f"{name}_{phase}": {**model, "tokens": tokens}
@@ -164,7 +167,7 @@ CASES = Cases(
         Malformed("mrope_section", lambda a: (8, 5, 4), case="mrope"),
         Malformed("mrope_interleaved", lambda a: True, case="rope"),
         Malformed("mrope_axis_map", lambda a: a.mrope_axis_map + 1, case="mrope_mapped", by_value=True),
-        Malformed("slots", lambda a: a.slots[1:], blames="qkv"),
+        Malformed("slots", lambda a: a.slots.repeat(2)),
         Malformed("slots", lambda a: torch.full_like(a.slots, 32), by_value=True),
     ),
 )
