@@ -20,6 +20,11 @@ validation:
 # A page that is missing here is added at the end.
 nav:
   - Home: index.md
+  - Serving:
+      - vllm.md
+      - sglang.md
+      - serving.md
+      - flash-attn.md
   - Using it:
       - architecture.md
       - cli.md
@@ -32,7 +37,7 @@ nav:
       - performance.md
       - cuda.md
       - plugins.md
-      - sglang.md
+      - sglang-routing.md
       - testing.md
       - migrating.md
   - Ops:

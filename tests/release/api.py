@@ -21,7 +21,7 @@ import kernelcat
 from kernelcat.inventory import cli
 
 SNAPSHOT = Path(__file__).with_name("api.json")
-MODULES = ("kernelcat", "kernelcat.ops", "kernelcat.layers", "kernelcat.testing")
+MODULES = ("kernelcat", "kernelcat.ops", "kernelcat.layers", "kernelcat.flash_attn", "kernelcat.testing")
 _SPECIAL = ("__call__", "__getitem__", "__iter__", "__len__", "__enter__")
 _KINDS = {"POSITIONAL_ONLY": "/", "KEYWORD_ONLY": "*", "VAR_POSITIONAL": "...", "VAR_KEYWORD": "**"}
 

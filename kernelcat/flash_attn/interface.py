@@ -1,0 +1,240 @@
+"""flash-attn's functions, with its signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelcat.flash_attn.append import Rotary, appended, rotated
+from kernelcat.flash_attn.attend import attend, options_of
+from kernelcat.flash_attn.batch import Keys, Tokens, check_per_request
+
+
+def _table(block_table: Tensor | None, page_table: Tensor | None) -> Tensor | None:
+    if block_table is not None and page_table is not None:
+        raise ValueError("page_table: expected None, since it is another name for block_table, which is given")
+    return page_table if block_table is None else block_table
+
+
+def _forward(a: Any, queries: Tokens, longest: Any, used: Tensor | None, keys: Keys) -> Any:
+    if a.dropout_p:
+        raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {a.dropout_p}")
+    out, lse = attend(queries, longest, used, keys, options_of(a), bool(a.return_attn_probs or a.return_softmax_lse))
+    if a.return_attn_probs:
+        return out, lse, queries.rows.new_empty(0)  # without dropout, FlashAttention 2's probabilities are empty too
+    return (out, lse) if a.return_softmax_lse else out
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    attention_chunk: int = 0,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Any:
+    """Attention of `q [B, queries, Hq, D]` over `k` and `v [B, keys, Hkv, D or Dv]`. Returns `[B, queries, Hq, Dv]`.
+
+    Args:
+        dropout_p: must be 0.
+        causal: anchored bottom-right, like the window and the chunks.
+        window_size: how many keys a query sees before and after its own. -1 is all.
+        alibi_slopes: `[Hq]` or `[B, Hq]`.
+        return_attn_probs: return the output, the LSE `[B, Hq, queries]` and an empty tensor.
+        qv: `[B, queries, Hq, Dv]`, whose product with the values joins the scores, as in MLA.
+        q_descale, k_descale, v_descale: `[B, Hkv]`. They multiply the stored numbers.
+        sinks, s_aux: two names for a score `[Hq]` that joins the softmax's denominator.
+        return_softmax_lse: return the output and the LSE, which is +inf for a query that sees no key.
+        deterministic, num_splits, pack_gqa, sm_margin: hints for flash-attn's own kernels, which have no effect.
+    """
+    a = SimpleNamespace(**locals())
+    queries, keys, values = (Tokens.checked(name, getattr(a, name), "offsets", None) for name in "qkv")
+    return _forward(a, queries, None, None, Keys(keys.rows, values.rows))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    page_table: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    attention_chunk: int = 0,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Any:
+    """`flash_attn_func` on packed rows `[tokens, heads, D]`. The LSE is `[Hq, tokens]`.
+
+    Args:
+        cu_seqlens_q, cu_seqlens_k: `[B + 1]`, from 0. With None, those tensors are padded as in `flash_attn_func`.
+        max_seqlen_k: not needed.
+        block_table, page_table: two names for `[B, pages]`. `k` and `v` are then `[pages, page, Hkv, D or Dv]`.
+        seqused_q, seqused_k: `[B]`. Only so many of a request's first rows count, and its other queries get 0.
+    """
+    a, tables = SimpleNamespace(**locals()), _table(block_table, page_table)
+    queries = Tokens.checked("q", q, "cu_seqlens_q", cu_seqlens_q)
+    check_per_request(queries.requests, seqused_q=seqused_q, seqused_k=seqused_k)
+    if tables is None:
+        k, v = (Tokens.checked(name, getattr(a, name), "cu_seqlens_k", cu_seqlens_k).rows for name in "kv")
+        keys = Keys(k, v, offsets=cu_seqlens_k, lengths=seqused_k)
+    else:
+        lengths = cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
+        keys = Keys(k, v, tables=tables, lengths=lengths)
+    return _forward(a, queries, max_seqlen_q, seqused_q, keys)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    attention_chunk: int = 0,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    scheduler_metadata: Any = None,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Any:
+    """Append `k` and `v` to the caches `[rows, tokens, Hkv, D or Dv]` in place, if they are given, and attend.
+
+    Args:
+        rotary_cos, rotary_sin: `[positions, R / 2]`. They turn the first R features of `k` and of `q`, from the
+            position `rotary_seqlens` or else `cache_seqlens`. Without causality, a window or chunks, all of a request's
+            queries have that one position.
+        cache_seqlens: where each request's cached keys end, before this call. None is the whole cache.
+        cache_batch_idx: `[B]`, each request's row of the caches, or of the table.
+        cache_leftpad: `[B]`, where each request's keys start.
+        block_table, page_table: two names for `[B, pages]`. The caches' rows are then pages, of any size.
+        cu_seqlens_q, cu_seqlens_k_new: `[B + 1]`, if `q`, or `k` and `v`, are packed.
+        scheduler_metadata: not needed.
+
+    The other arguments are those of `flash_attn_func`.
+    """
+    options, tables = options_of(SimpleNamespace(**locals())), _table(block_table, page_table)
+    queries = Tokens.checked("q", q, "cu_seqlens_q", cu_seqlens_q)
+    requests = queries.requests
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=q.device)
+    check_per_request(requests, cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx)
+    check_per_request(requests, cache_leftpad=cache_leftpad, rotary_seqlens=rotary_seqlens)
+    if cache_batch_idx is not None:
+        tables = cache_batch_idx[:, None] if tables is None else tables.index_select(0, cache_batch_idx)
+    elif tables is None and k_cache.shape[0] > requests:
+        k_cache, v_cache = k_cache[:requests], v_cache[:requests]
+    cache = Keys(k_cache, v_cache, tables=tables, lengths=cache_seqlens, skipped=cache_leftpad)
+
+    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is None and rotary_seqlens is not None):
+        raise ValueError("rotary_cos, rotary_sin: expected both, or neither and no rotary_seqlens")
+    if k is not None and v is not None and cache_seqlens is not None:
+        new = Tokens.checked("k", k, "cu_seqlens_k_new", cu_seqlens_k_new)
+        if new.requests != requests or v.shape[:-1] != k.shape[:-1]:
+            raise ValueError(f"k, v: expected the same tokens of {requests} requests, got {k.shape} and {v.shape}")
+        rotary = None
+        if rotary_cos is not None and rotary_sin is not None:
+            starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
+            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, starts)
+            local = max(options["window_left"], options["window_right"], options["chunk_size"] - 1) >= 0
+            queries = rotated(queries, rotary, in_order=options["causal"] or local)
+        cache = appended(cache, new, v, rotary)
+    elif any(given is not None for given in (k, v, rotary_cos, cu_seqlens_k_new)):
+        raise ValueError("k, v, cache_seqlens: expected all three, to append or to rotate")
+    out, lse = attend(queries, max_seqlen_q, None, cache, options, bool(return_softmax_lse))
+    return (out, lse) if return_softmax_lse else out
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_func` on `qkv [B, tokens, 3, heads, D]`."""
+    q, k, v = qkv.unbind(-3)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_func` on `kv [B, keys, 2, Hkv, D]`."""
+    k, v = kv.unbind(-3)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+) -> Any:
+    """`flash_attn_varlen_func` on `qkv [tokens, 3, heads, D]`."""
+    q, k, v = qkv.unbind(-3)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_varlen_func` on `kv [keys, 2, Hkv, D]`."""
+    k, v = kv.unbind(-3)
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
+
+
+def get_scheduler_metadata(*args: Any, **kwargs: Any) -> None:
+    """FlashAttention 3 plans a step here. Our kernels divide the work themselves, so the plan is None."""
