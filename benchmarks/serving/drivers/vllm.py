@@ -26,6 +26,18 @@ def with_fp8_scales(model: Model) -> Model:
     return replace(model, kv_scales=(0.25, 0.5)).changed(quantization_config=declared)
 
 
+def set_mla_scale(scale: float) -> None:
+    """vLLM 0.36 looks for an MLA layer's scale under a wrong name, and drops it. Set it as the loader would."""
+    from vllm.model_executor.layers.attention import MLAAttention
+
+    def finish(layer: Any, finish_loading: Any = MLAAttention.process_weights_after_loading) -> None:
+        finish_loading(layer)
+        layer._k_scale.fill_(scale)
+        layer._k_scale_float = scale
+
+    MLAAttention.process_weights_after_loading = finish
+
+
 def _comparison(name: str, model: Model, peers: Sequence[str], control_is: str, **options: Any) -> Comparison:
     """Comparisons of one shape share their control."""
     setups = tuple(Setup(peer, model, options) for peer in peers)
@@ -197,4 +209,6 @@ def start(launch: Launch) -> VllmEngine:
         "VLLM_CACHE_ROOT": str(launch.scratch),
         "VLLM_CONFIG_ROOT": str(launch.scratch),
     }
+    if launch.setup.model.kv_scales:
+        set_mla_scale(launch.setup.model.kv_scales[0])
     return VllmEngine(launch)

@@ -89,7 +89,7 @@ class KernelcatImpl(AttentionImpl[Step]):
             causalities = [] if sharded else either if decoder else [False]
             self._kernels.warm_up(*dims, causalities=causalities, **common, **cache)
         else:
-            kernels.warm_up_once(*dims, ops=["attention"], **common, **self._kernels.by_causality[False])
+            kernels.warm_up_once(*dims, ops=["attention"], packed=True, **common, **self._kernels.by_causality[False])
         return mask
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:

@@ -38,7 +38,9 @@ class KernelcatPrefill(MLAPrefillBackend):
         dims = self.num_heads, self.num_heads, self.qk_nope_head_dim + self.qk_rope_head_dim
         layer = {"v_dim": self.v_head_dim, "dtype": self.vllm_config.model_config.dtype, "sm_scale": self.scale}
         for causal in (True, False):
-            kernels.warm_up_once(*dims, ops=["attention"], device=device, causal=causal, return_lse=True, **layer)
+            kernels.warm_up_once(
+                *dims, ops=["attention"], packed=True, device=device, causal=causal, return_lse=True, **layer
+            )
 
     def prepare_metadata(self, prefill_metadata: Any) -> None:
         """The chunks' offsets are slices of one tensor. Off a 16-byte boundary, they would compile other kernels."""
