@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from triton.runtime import JITFunction
+from triton.runtime import KernelInterface
 
 from benchmarks.serving.workload import Served
 
@@ -61,7 +61,7 @@ def kernel_seconds(work: Callable[[], object]) -> dict[str, float]:
 
 def _our_kernel_names() -> set[str]:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("kernelcat.")]
-    return {value.__name__ for module in modules for value in vars(module).values() if isinstance(value, JITFunction)}
+    return {value.fn.__name__ for module in modules for value in vars(module).values() if isinstance(value, KernelInterface)}
 
 
 def figures_of(served: Served, kernels: dict[str, float], engine_attention: str) -> Figures:

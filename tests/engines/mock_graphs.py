@@ -65,7 +65,7 @@ class _Recorder(TorchDispatchMode):
         if op.namespace in _PRIMITIVE:
             return _record(op, args, kwargs, writes=op._schema.is_mutable or op.namespace == "c10d")
         with _Recorder():
-            return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+            return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
 class Graph:
