@@ -1,0 +1,28 @@
+"""Starting the backend, in a scheduler's process."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from sglang.srt.layers.attention.attention_registry import HYBRID_GDN_SM100_BACKENDS
+from sglang.srt.runtime_context import get_exec
+
+from kernelcat.engines.sglang import NAME, drafts, latent
+from kernelcat.engines.sglang.backend import KernelcatBackend
+from kernelcat.engines.sglang.warming import warm_up_layers, warm_up_metadata
+
+
+def create_backend(runner: Any) -> KernelcatBackend:
+    """SGLang calls this once the weights are loaded and the cache is allocated, and before it captures any graph."""
+    if get_exec().deterministic.enable_deterministic_inference:
+        os.environ["KERNELCAT_BATCH_INVARIANT"] = "1"
+    if runner.use_mla_backend:
+        latent.register_forms()
+    if runner.is_draft_worker:
+        drafts.register()
+    HYBRID_GDN_SM100_BACKENDS.add(NAME)
+    backend = KernelcatBackend(runner)
+    warm_up_metadata(backend, runner)
+    warm_up_layers(backend, runner)
+    return backend
