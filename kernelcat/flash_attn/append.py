@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Rotary(NamedTuple):
     def gathered(self, request: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
         """Positions, and the table that they index. It holds these tokens' rows alone, so the whole is never copied."""
         positions = torch.where(token < 0, 0, self.starts[request] + token)
-        table = torch.cat([self.cos.index_select(0, positions), self.sin.index_select(0, positions)], 1)
+        table = torch.cat([_widened(half.index_select(0, positions)) for half in (self.cos, self.sin)], 1)
         return torch.arange(token.shape[0], device=token.device), table
 
 
@@ -44,8 +45,8 @@ def rotated(queries: Tokens, rotary: Rotary, in_order: bool) -> Tokens:
     return queries._replace(rows=turned.view(q.shape))
 
 
-def appended(cache: Keys, k: Tokens, v: Tensor, rotary: Rotary | None) -> Keys:
-    """Store `k` and `v` after each request's keys, and return the cache with its new lengths."""
+def appending(cache: Keys, k: Tokens, v: Tensor, rotary: Rotary | None) -> tuple[Keys, Callable[[], Any]]:
+    """The cache with its new lengths, and the call that stores `k` and `v` after each request's keys."""
     for name, new, old in (("k", k.rows, cache.k), ("v", v, cache.v)):
         if new.dtype != old.dtype:
             raise ValueError(f"{name}: expected the dtype of its cache, {old.dtype}, got {new.dtype}")
@@ -60,5 +61,5 @@ def appended(cache: Keys, k: Tokens, v: Tensor, rotary: Rotary | None) -> Keys:
         positions, table = rotary.gathered(request, token)
         rope = {"positions": positions, "cos_sin": table, "is_neox": not rotary.interleaved}
     rows = {"k": _widened(k.rows.flatten(0, -3)), "v": _widened(v.flatten(0, -3))}
-    _write_paged_kv(None, cache.k, cache.v, slots, **rows, **rope)
-    return cache._replace(lengths=lengths + k.counts())
+    grown = cache._replace(lengths=lengths + k.counts())
+    return grown, lambda: _write_paged_kv(None, cache.k, cache.v, slots, **rows, **rope)

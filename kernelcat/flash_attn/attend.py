@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,26 +16,40 @@ _paged_attention = get_kernel("attention.paged_attention")
 
 _PER_REQUEST = ("q_scale", "k_scale", "v_scale", "alibi_slopes")
 
+_Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
-def options_of(a: Any) -> dict[str, Any]:
-    """The ops' keywords, from flash-attn's arguments by name."""
-    if a.sinks is not None and a.s_aux is not None:
-        raise ValueError("s_aux: expected None, since it is another name for sinks, which is given")
-    left, right = (-1 if side is None else max(int(side), -1) for side in a.window_size)
-    causal = bool(a.causal) or right == 0
-    options = {
+
+def masks(causal: bool, window_size: Sequence[int | None], chunk: int | None) -> dict[str, Any]:
+    """The ops' keywords for what a query sees."""
+    left, right = (-1 if side is None else max(int(side), -1) for side in window_size)
+    causal = bool(causal) or right == 0
+    return {
         "causal": causal,
-        "sm_scale": None if a.softmax_scale is None else float(a.softmax_scale),
         "window_left": left,
         "window_right": -1 if causal else right,
-        "chunk_size": int(a.attention_chunk or 0),
-        "logit_cap": max(float(a.softcap or 0), 0.0),
-        "alibi_slopes": a.alibi_slopes,
-        "sinks": a.s_aux if a.sinks is None else a.sinks,
-        "qv": None if a.qv is None else dense_rows(a.qv),
-        "q_scale": a.q_descale,
-        "k_scale": a.k_descale,
-        "v_scale": a.v_descale,
+        "chunk_size": int(chunk or 0),
+    }
+
+
+def scores(
+    scale: float | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    s_aux: Tensor | None,
+    qv: Tensor | None,
+    *descales: Tensor | None,
+) -> dict[str, Any]:
+    """The ops' keywords for the scores. The descales are those of q, k and v."""
+    if sinks is not None and s_aux is not None:
+        raise ValueError("s_aux: expected None, since it is another name for sinks, which is given")
+    options = {
+        "sm_scale": None if scale is None else float(scale),
+        "logit_cap": max(float(softcap or 0), 0.0),
+        "alibi_slopes": alibi_slopes,
+        "sinks": s_aux if sinks is None else sinks,
+        "qv": None if qv is None else dense_rows(qv),
+        **dict(zip(("q_scale", "k_scale", "v_scale"), descales, strict=True)),
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -60,7 +75,7 @@ def _bounds(queries: Tokens, lengths: Tensor, skipped: Tensor, chunk: int) -> Te
     return torch.stack([start, end], 1)
 
 
-def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, options: dict[str, Any]) -> Any:
+def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, options: dict[str, Any]) -> _Call:
     """Rows that `used` or the keys' lengths leave out become requests of their own, with no keys or no queries.
 
     So each request is then three: itself, its unused queries, and its unused keys.
@@ -82,7 +97,7 @@ def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, opti
             ends = key_offsets[1:] if keys.lengths is None else key_offsets[:-1] + keys.lengths
             key_offsets = _interleaved(key_offsets[:-1], ends, ends, last=key_offsets[-1:])
         batch = {"cu_seqlens_q": offsets, "cu_seqlens_k": key_offsets, "max_seqlen_q": longest}
-        return _attention(q, keys.k, keys.v, **batch, **options)
+        return _attention, (q, keys.k, keys.v), batch | options
 
     tables, lengths = keys.paged(queries.requests)
     if keys.skipped is not None:
@@ -90,7 +105,7 @@ def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, opti
     if split:
         tables, none = tables.repeat_interleave(3, 0), torch.zeros_like(lengths)
         lengths = _interleaved(lengths, none, none, last=none[:0])
-    return _paged_attention(q, keys.k, keys.v, tables, offsets, lengths, longest, **options)
+    return _paged_attention, (q, keys.k, keys.v, tables, offsets, lengths, longest), options
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -106,9 +121,18 @@ class _ForwardOnly(torch.autograd.Function):
 
 
 def attend(
-    queries: Tokens, longest: Any, used: Tensor | None, keys: Keys, options: dict[str, Any], return_lse: bool
+    queries: Tokens,
+    longest: Any,
+    used: Tensor | None,
+    keys: Keys,
+    options: dict[str, Any],
+    return_lse: bool,
+    write: Callable[[], Any] | None = None,
 ) -> tuple[Tensor, Any]:
-    """The output, and the LSE or None, as flash-attn shapes them. `used [B]` counts each request's live queries."""
+    """The output, and the LSE or None, as flash-attn shapes them. `used [B]` counts each request's live queries.
+
+    `write` fills the cache. It runs once the call has been checked, so that a malformed one changes nothing.
+    """
     q, padded = queries.rows, queries.offsets is None
     if not padded and longest is None:
         raise ValueError("max_seqlen_q: expected an integer with cu_seqlens_q, got None")
@@ -117,9 +141,14 @@ def attend(
     if padded and keys.offsets is None and keys.tables is None:
         # Unlike a page's size, the length of these tensors is not compiled into the kernels.
         ranges = _ranges(None, used, q.shape[1]), _ranges(keys.skipped, keys.lengths, keys.k.shape[1])
-        result = _attention(q, keys.k, keys.v, q_ranges=ranges[0], kv_ranges=ranges[1], **options)
+        call: _Call = _attention, (q, keys.k, keys.v), {"q_ranges": ranges[0], "kv_ranges": ranges[1], **options}
     else:
-        result = _packed(queries, q.shape[1] if padded else int(longest), used, keys, options)
+        call = _packed(queries, q.shape[1] if padded else int(longest), used, keys, options)
+    kernel, args, kwargs = call
+    if write is not None:
+        kernel.bind(*args, **kwargs)
+        write()
+    result = kernel(*args, **kwargs)
     out, lse = result if return_lse else (result, None)
     out = out.view(*q.shape[:-1], out.shape[-1])
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):

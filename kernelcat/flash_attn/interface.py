@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelcat.flash_attn.append import Rotary, appended, rotated
-from kernelcat.flash_attn.attend import attend, options_of
-from kernelcat.flash_attn.batch import Keys, Tokens, check_per_request
+from kernelcat.flash_attn.append import Rotary, appending, rotated
+from kernelcat.flash_attn.attend import attend, masks, scores
+from kernelcat.flash_attn.batch import Keys, Tokens, check_per_request, dense_rows
 
 
 def _table(block_table: Tensor | None, page_table: Tensor | None) -> Tensor | None:
     if block_table is not None and page_table is not None:
         raise ValueError("page_table: expected None, since it is another name for block_table, which is given")
     return page_table if block_table is None else block_table
-
-
-def _forward(a: Any, queries: Tokens, longest: Any, used: Tensor | None, keys: Keys) -> Any:
-    if a.dropout_p:
-        raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {a.dropout_p}")
-    out, lse = attend(queries, longest, used, keys, options_of(a), bool(a.return_attn_probs or a.return_softmax_lse))
-    if a.return_attn_probs:
-        return out, lse, queries.rows.new_empty(0)  # without dropout, FlashAttention 2's probabilities are empty too
-    return (out, lse) if a.return_softmax_lse else out
 
 
 def flash_attn_func(
@@ -68,9 +58,22 @@ def flash_attn_func(
         return_softmax_lse: return the output and the LSE, which is +inf for a query that sees no key.
         deterministic, num_splits, pack_gqa, sm_margin: hints for flash-attn's own kernels, which have no effect.
     """
-    a = SimpleNamespace(**locals())
-    queries, keys, values = (Tokens.checked(name, getattr(a, name), "offsets", None) for name in "qkv")
-    return _forward(a, queries, None, None, Keys(keys.rows, values.rows))
+    no_offsets = None, None, None, None
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        *no_offsets,
+        *options,
+        qv=qv,
+        **descales,
+        attention_chunk=attention_chunk,
+        sinks=sinks,
+        s_aux=s_aux,
+        return_softmax_lse=return_softmax_lse,
+    )
 
 
 def flash_attn_varlen_func(
@@ -114,16 +117,23 @@ def flash_attn_varlen_func(
         block_table, page_table: two names for `[B, pages]`. `k` and `v` are then `[pages, page, Hkv, D or Dv]`.
         seqused_q, seqused_k: `[B]`. Only so many of a request's first rows count, and its other queries get 0.
     """
-    a, tables = SimpleNamespace(**locals()), _table(block_table, page_table)
+    if dropout_p:
+        raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {dropout_p}")
+    options = masks(causal, window_size, attention_chunk)
+    options |= scores(softmax_scale, softcap, alibi_slopes, sinks, s_aux, qv, q_descale, k_descale, v_descale)
+    tables = _table(block_table, page_table)
     queries = Tokens.checked("q", q, "cu_seqlens_q", cu_seqlens_q)
     check_per_request(queries.requests, seqused_q=seqused_q, seqused_k=seqused_k)
     if tables is None:
-        k, v = (Tokens.checked(name, getattr(a, name), "cu_seqlens_k", cu_seqlens_k).rows for name in "kv")
-        keys = Keys(k, v, offsets=cu_seqlens_k, lengths=seqused_k)
+        k = Tokens.checked("k", k, "cu_seqlens_k", cu_seqlens_k).rows
+        keys = Keys(k, dense_rows(v), offsets=cu_seqlens_k, lengths=seqused_k)
     else:
         lengths = cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
         keys = Keys(k, v, tables=tables, lengths=lengths)
-    return _forward(a, queries, max_seqlen_q, seqused_q, keys)
+    out, lse = attend(queries, max_seqlen_q, seqused_q, keys, options, bool(return_attn_probs or return_softmax_lse))
+    if return_attn_probs:
+        return out, lse, q.new_empty(0)  # without dropout, FlashAttention 2's probabilities are empty too
+    return (out, lse) if return_softmax_lse else out
 
 
 def flash_attn_with_kvcache(
@@ -168,7 +178,7 @@ def flash_attn_with_kvcache(
     Args:
         rotary_cos, rotary_sin: `[positions, R / 2]`. They turn the first R features of `k` and of `q`, from the
             position `rotary_seqlens` or else `cache_seqlens`. Without causality, a window or chunks, all of a request's
-            queries have that one position.
+            queries have that one position. `rotary_seqlens` only qualifies the tables.
         cache_seqlens: where each request's cached keys end, before this call. None is the whole cache.
         cache_batch_idx: `[B]`, each request's row of the caches, or of the table.
         cache_leftpad: `[B]`, where each request's keys start.
@@ -178,7 +188,9 @@ def flash_attn_with_kvcache(
 
     The other arguments are those of `flash_attn_func`.
     """
-    options, tables = options_of(SimpleNamespace(**locals())), _table(block_table, page_table)
+    options = masks(causal, window_size, attention_chunk)
+    options |= scores(softmax_scale, softcap, alibi_slopes, sinks, s_aux, qv, q_descale, k_descale, v_descale)
+    tables, write = _table(block_table, page_table), None
     queries = Tokens.checked("q", q, "cu_seqlens_q", cu_seqlens_q)
     requests = queries.requests
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
@@ -191,8 +203,8 @@ def flash_attn_with_kvcache(
         k_cache, v_cache = k_cache[:requests], v_cache[:requests]
     cache = Keys(k_cache, v_cache, tables=tables, lengths=cache_seqlens, skipped=cache_leftpad)
 
-    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is None and rotary_seqlens is not None):
-        raise ValueError("rotary_cos, rotary_sin: expected both, or neither and no rotary_seqlens")
+    if (rotary_cos is None) != (rotary_sin is None):
+        raise ValueError("rotary_cos, rotary_sin: expected both or neither")
     if k is not None and v is not None and cache_seqlens is not None:
         new = Tokens.checked("k", k, "cu_seqlens_k_new", cu_seqlens_k_new)
         if new.requests != requests or v.shape[:-1] != k.shape[:-1]:
@@ -203,10 +215,10 @@ def flash_attn_with_kvcache(
             rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, starts)
             local = max(options["window_left"], options["window_right"], options["chunk_size"] - 1) >= 0
             queries = rotated(queries, rotary, in_order=options["causal"] or local)
-        cache = appended(cache, new, v, rotary)
+        cache, write = appending(cache, new, v, rotary)
     elif any(given is not None for given in (k, v, rotary_cos, cu_seqlens_k_new)):
         raise ValueError("k, v, cache_seqlens: expected all three, to append or to rotate")
-    out, lse = attend(queries, max_seqlen_q, None, cache, options, bool(return_softmax_lse))
+    out, lse = attend(queries, max_seqlen_q, None, cache, options, bool(return_softmax_lse), write)
     return (out, lse) if return_softmax_lse else out
 
 
