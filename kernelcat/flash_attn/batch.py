@@ -77,7 +77,7 @@ class Keys(NamedTuple):
         """The tables and the lengths of keys that are not packed. Each row of a padded batch is one page."""
         tables, device = self.tables, self.k.device
         if tables is None:
-            if self.k.shape[0] != requests:
+            if self.k.shape[0] < requests:
                 raise ValueError(f"keys: expected a row for each of {requests} requests, got {list(self.k.shape)}")
             tables = torch.arange(requests, dtype=torch.int32, device=device)[:, None]
         if self.lengths is not None:

@@ -199,8 +199,6 @@ def flash_attn_with_kvcache(
     check_per_request(requests, cache_leftpad=cache_leftpad, rotary_seqlens=rotary_seqlens)
     if cache_batch_idx is not None:
         tables = cache_batch_idx[:, None] if tables is None else tables.index_select(0, cache_batch_idx)
-    elif tables is None and k_cache.shape[0] > requests:
-        k_cache, v_cache = k_cache[:requests], v_cache[:requests]
     cache = Keys(k_cache, v_cache, tables=tables, lengths=cache_seqlens, skipped=cache_leftpad)
 
     if (rotary_cos is None) != (rotary_sin is None):
@@ -218,6 +216,8 @@ def flash_attn_with_kvcache(
         cache, write = appending(cache, new, v, rotary)
     elif any(given is not None for given in (k, v, rotary_cos, cu_seqlens_k_new)):
         raise ValueError("k, v, cache_seqlens: expected all three, to append or to rotate")
+    if tables is None and k_cache.shape[0] > requests:  # only for reading: the write above takes the whole caches
+        cache = cache._replace(k=k_cache[:requests], v=v_cache[:requests])
     out, lse = attend(queries, max_seqlen_q, None, cache, options, bool(return_softmax_lse), write)
     return (out, lse) if return_softmax_lse else out
 
