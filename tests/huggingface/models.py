@@ -19,6 +19,13 @@ BART = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [(
 BART |= {"vocab_size": 64, "d_model": 64, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.15}
 VISION = SIZES | {"initializer_range": 0.15, "image_size": 8, "patch_size": 2}
 GEMMA3 = {"text_config": TEXT | MIXED, "vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 2}
+GEMMA2 = TEXT | MIXED | {"model_type": "gemma2"}
+PALIGEMMA = {
+    "vision_config": VISION | {"patch_size": 4},
+    "image_token_index": 2,
+    "projection_dim": 64,
+    "hidden_size": 64,
+}
 QWEN_VL = {
     "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
     "vision_config": {"depth": 2, "hidden_size": 64, "intermediate_size": 32, "num_heads": 4, "out_hidden_size": 64}
@@ -42,11 +49,15 @@ FAMILIES = {
     "bart": (SEQ2SEQ, BART),
     "bert": (BARE, SIZES | {"initializer_range": 0.15}),
     "modernbert": (BARE, SIZES | {"initializer_range": 0.5, "local_attention": 4, "pad_token_id": 0}),
+    "embedding_gemma": (BARE, TEXT | MIXED | {"use_bidirectional_attention": True}),
     "vit": (BARE, VISION),
     "gemma3": (transformers.AutoModelForImageTextToText, GEMMA3),
+    "paligemma": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": TEXT}),
+    "paligemma2": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": GEMMA2}),
     "qwen2_5_vl": (transformers.AutoModelForImageTextToText, QWEN_VL),
     "whisper": (BARE, WHISPER),
 }
+_MODEL_TYPES = {"embedding_gemma": "gemma3_text", "paligemma2": "paligemma"}
 
 TOKENS = torch.randint(3, 64, (3, 13), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 _ROWS = {
@@ -67,12 +78,20 @@ def tiny(family, implementation="kernelcat"):
     """The same weights for each implementation. Tests share the model, so none may change it."""
     auto, sizes = FAMILIES[family]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes))
+    config = transformers.AutoConfig.for_model(_MODEL_TYPES.get(family, family), **copy.deepcopy(sizes))
     experts = {"experts_implementation": "eager"} if "num_local_experts" in sizes else {}
     model = auto.from_config(config, attn_implementation=implementation, **experts).eval().to(DEVICE)
     if model.can_generate():
         model.generation_config = transformers.GenerationConfig(pad_token_id=0, decoder_start_token_id=0)
     return model
+
+
+def image_prompt(family):
+    """Tokens, of which 8 to 11 are an image, and its inputs. PaliGemma's prefix, labelled 0, is all but the last."""
+    tokens = TOKENS.index_fill(1, torch.arange(8, 12, device=DEVICE), 2)
+    kinds = tokens == 2 if family == "gemma3" else torch.arange(13, device=DEVICE).expand(3, -1) == 12
+    pixels = torch.randn(3, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    return tokens, {"pixel_values": pixels, "token_type_ids": kinds.long()}
 
 
 def assert_close(ours, eager):

@@ -15,6 +15,7 @@ from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_traini
 from kernelcat.layers.huggingface.visibility import layer_calls
 
 _attention = get_kernel("attention.attention")
+_merge_state = get_kernel("attention.merge_state_triton")
 
 
 def attention_forward(
@@ -49,13 +50,32 @@ def attention_forward(
 
     if "read_index" in keywords and keywords.get("cache") is not None:
         return _finish(write_and_attend(module, q, k, v, keywords, scoring), q, sinks), None
-    out = None
-    for call in layer_calls(module, attention_mask, q, k, keywords):
+    out, calls = None, layer_calls(module, attention_mask, q, k, keywords)
+    if "return_lse" in calls[0]:
+        merged = _attend_in_parts(q, k, v, calls, scoring)
+        return _finish(merged[0] if sinks is None else merged, q, sinks), None
+    for call in calls:
         inputs = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)) if "cu_seqlens_q" in call else (q, k, v)
         part = _finish(_attention(*inputs, **call, **scoring), q, sinks)
         out = part if out is None else out.add_(part)  # A call leaves the queries of the others 0.
     assert out is not None
     return out, None
+
+
+def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, calls: list[Call], scoring: Call) -> Any:
+    """The output and the LSE of calls over different keys, with the batch's rows end to end."""
+    merged = None
+    for call in calls:
+        options = {**scoring, **call}
+        if merged is not None:
+            options.pop("sinks", None)  # A sink counts once.
+        keys, values = k, v
+        if (order := options.pop("key_order", None)) is not None:
+            rows = torch.arange(len(order), device=order.device)[:, None]
+            keys, values = k[rows, order], v[rows, order]
+        part = [result.flatten(0, 1) for result in _attention(q, keys, values, **options)]
+        merged = part if merged is None else _merge_state(*merged, *part)
+    return merged
 
 
 def _by_token(states: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,8 @@ from transformers.masking_utils import causal_mask_function, prepare_padding_mas
 from transformers.utils.import_utils import is_cuda_stream_capturing
 
 from kernelcat.layers.huggingface import ranges
+from kernelcat.layers.huggingface.bounds import bounded_calls
+from kernelcat.layers.huggingface.key_sets import key_sets
 from kernelcat.layers.huggingface.patterns import Pattern, recognise
 from kernelcat.layers.huggingface.ranges import Call
 
@@ -115,14 +117,14 @@ def make_mask(
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         return sdpa_mask(*sizes, **options)
 
-    # `use_vmap` marks a function from outside transformers' masking module, which might do anything with a symbol.
+    # `use_vmap` marks a function from outside transformers' masking module, which may only look like one of its own.
     pattern = None if use_vmap else recognise(mask_function)
     live = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if live is not None:
         live = live[:, kv_offset : kv_offset + kv_length].bool()
 
-    calls = None
-    if pattern is None or (live is not None and live.shape != (batch_size, kv_length)):
+    calls, fits = None, live is None or live.shape == (batch_size, kv_length)
+    if pattern is None or not fits:
         pass
     elif pattern.packed:
         fresh = q_length == kv_length and not isinstance(q_offset, Tensor) and q_offset == kv_offset == 0
@@ -135,6 +137,12 @@ def make_mask(
             return None
     elif _in_reach(pattern, q_length, kv_length, q_offset, kv_offset):
         calls = ranges.causal_calls(pattern, live, shape, q_offset, kv_offset, device)
+    if calls is None and fits:
+        rows, q, k = (torch.arange(count, device=device) for count in (batch_size, q_length, kv_length))
+        q, k = q[None] + q_offset, k[None] + kv_offset
+        if sets := key_sets(mask_function, rows[:, None], q, k, foreign=use_vmap):
+            aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+            calls = bounded_calls(sets, live, q.expand(batch_size, -1), kv_offset, kv_length, aligned)
     mask = StepMask(calls or [{"causal": False, "custom_mask": visible()}], shape, dtype, device, visible)
 
     # Layers with compressed keys append columns to their mask, but only if it is a tensor.

@@ -1,7 +1,4 @@
-"""Find out what a mask function means, by calling it on symbols and reading the formula that comes back.
-
-Its closures cannot be inspected under `torch.compile`, but these calls can be traced.
-"""
+"""Recognise the masks that are options of `attention.attention`, among transformers' own mask functions."""
 
 from __future__ import annotations
 
@@ -10,7 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+
+from kernelcat.layers.huggingface.formulas import Formula, clauses_of, formula_of, is_entry, is_variable
+
+_SAME_SEQUENCE = "(q' == k')"
 
 
 @dataclass
@@ -24,77 +24,38 @@ class Pattern:
     packed: bool = False  # a row holds several sequences, which do not see each other
 
 
-def _binary(symbol: str) -> Callable[[_Term, Any], _Term]:
-    def apply(left: _Term, right: Any) -> _Term:
-        if not isinstance(right, _Term):
-            right = _Term("#" if isinstance(right, int) else "?", (right,))
-        return _Term(f"({left.text} {symbol} {right.text})", left.constants + right.constants)
+def _spelled(node: Any) -> tuple[str, tuple[Any, ...]]:
+    """A formula as text, and its constants.
 
-    return apply
-
-
-class _Term:
-    """A formula in the row `b`, the query `q` and the key `k`.
-
-    `#` stands for the next of `constants`, `q'` and `k'` for a table's entries at those indices, and `?` for anything
-    else. A conjunction lists its parts in `clauses`.
+    `#` stands for the next constant, `q'` and `k'` for a table's entries at those indices, and `?` for anything else.
     """
-
-    device = None
-
-    def __init__(self, text: str, constants: tuple[Any, ...] = (), clauses: tuple[_Term, ...] | None = None) -> None:
-        self.text, self.constants, self.clauses = text, constants, clauses
-
-    __sub__, __floordiv__, __or__ = _binary("-"), _binary("//"), _binary("|")
-    __le__, __gt__, __ge__ = _binary("<="), _binary(">"), _binary(">=")
-    __eq__ = _binary("==")  # type: ignore[assignment]
-
-    def __and__(self, other: _Term) -> _Term:
-        return _Term("?", clauses=self.parts() + other.parts())
-
-    def __abs__(self) -> _Term:
-        return _Term("?")
-
-    def __bool__(self) -> bool:
-        raise TypeError("a symbol has no truth value")
-
-    def parts(self) -> tuple[_Term, ...]:
-        return (self,) if self.clauses is None else self.clauses
-
-    def new_ones(self, shape: Any, dtype: torch.dtype) -> _Term:
-        return _Term("?", clauses=())
-
-    def new_zeros(self, shape: Any, dtype: torch.dtype) -> _Term:
-        return _Term("?")
-
-    def to(self, device: Any) -> _Term:
-        return self
+    if not isinstance(node, Formula):
+        return ("#", (node,)) if isinstance(node, int) else ("?", ())
+    if len(node.operands) == 0:
+        return node.op, ()
+    if is_entry(node, "q", "k"):
+        return f"{node.operands[2].op}'", ()
+    if len(node.operands) != 2:
+        return "?", ()
+    if node.op == "[]":
+        return ("#[b]", node.operands[:1]) if is_variable(node.operands[1], "b") else ("?", ())
+    (left, left_constants), (right, right_constants) = _spelled(node.operands[0]), _spelled(node.operands[1])
+    return f"({left} {node.op} {right})", left_constants + right_constants
 
 
-class _Lookups(TorchFunctionMode):
-    """Lets symbols index tensors."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not torch.Tensor.__getitem__:
-            return function(*args, **(kwargs or {}))
-        table, index = args
-        names = [i.text if isinstance(i, _Term) else "?" for i in (index if isinstance(index, tuple) else (index,))]
-        if names == ["b"]:
-            return _Term("#[b]", (table,))
-        return _Term(f"{names[1]}'" if names in (["b", "q"], ["b", "k"]) else "?")
+def is_same_sequence(clause: Any) -> bool:
+    """Whether a clause has the form of the one that transformers adds for packed sequences."""
+    return _spelled(clause)[0] == _SAME_SEQUENCE
 
 
 def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
     """The pattern of one of transformers' own mask functions, or None unless every clause of it is a known one."""
-    try:
-        with _Lookups():
-            clauses = mask_function(_Term("b"), _Term("h"), _Term("q"), _Term("k")).parts()
-    except Exception:  # It does something that symbols cannot.
-        return None
-    pattern = Pattern(packed="(q' == k')" in [clause.text for clause in clauses])
+    clauses = clauses_of(formula_of(mask_function))
+    pattern = Pattern(packed=any(is_same_sequence(clause) for clause in clauses))
     for clause in clauses:
+        spelling, constants = _spelled(clause)
         # Packed tokens are compared by their position ids, which within a sequence differ as their indices do.
-        text, constants = clause.text.replace("'", "") if pattern.packed else clause.text, clause.constants
+        text = spelling.replace("'", "") if pattern.packed else spelling
         if text == "(k <= q)":
             pattern.causal = True
         elif text == "(k > (q - #))" and not pattern.window and constants[0] > 0:
@@ -104,6 +65,6 @@ def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
             if origins is not query_origins or size != query_size or size < 1:
                 return None
             pattern.chunk, pattern.chunk_origins = size, origins
-        elif clause.text != "(q' == k')" and not (text == "(q >= #)" and constants[0] == 0):
+        elif spelling != _SAME_SEQUENCE and not (text == "(q >= #)" and constants[0] == 0):
             return None
     return pattern if pattern.causal or not (pattern.window or pattern.chunk) else None

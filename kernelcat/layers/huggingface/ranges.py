@@ -11,7 +11,8 @@ from transformers.utils import is_tracing
 
 from kernelcat.layers.huggingface.patterns import Pattern
 
-# The keywords of one call that say which keys are visible. A step's calls cover different queries.
+# The keywords of one call that say which keys are visible. A step's calls cover different queries, or if they return
+# their LSE, different keys.
 Call = dict[str, Any]
 
 
@@ -24,11 +25,11 @@ def rule(causal: bool, window: int | None = None, chunk: int = 0) -> Call:
     return call
 
 
-def _ranges(start: Tensor, end: Tensor) -> Tensor:
+def pairs(start: Tensor, end: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(start, end), -1).int()
 
 
-def _by_key(live: Tensor, queries: int) -> Tensor:
+def by_key(live: Tensor, queries: int) -> Tensor:
     """A mask that stores one row for all the queries."""
     return live[:, None, None].expand(-1, 1, queries, -1)
 
@@ -58,8 +59,8 @@ def bidirectional_calls(live: Tensor | None, queries: int) -> list[Call]:
     start = _leading_gap(live)
     end, unbroken, _, whole = _survey(live, start, live.shape[1])
     if not unbroken:
-        return [{**call, "custom_mask": _by_key(live, queries)}]
-    return [call if whole else {**call, "kv_ranges": _ranges(start, end)}]
+        return [{**call, "custom_mask": by_key(live, queries)}]
+    return [call if whole else {**call, "kv_ranges": pairs(start, end)}]
 
 
 def causal_calls(
@@ -90,25 +91,25 @@ def causal_calls(
     def row(place: Tensor) -> Tensor:
         return (place - first).clamp(0, queries)
 
-    to_stop = {**call, "kv_ranges": _ranges(start, stop)}
+    to_stop = {**call, "kv_ranges": pairs(start, stop)}
     if queries > 1:
-        to_stop["q_ranges"] = _ranges(row(start), row(stop))
+        to_stop["q_ranges"] = pairs(row(start), row(stop))
     if live is None:
         return [to_stop]
     live = live & (places >= start[:, None]) & (places < stop[:, None])
     end, unbroken, flush, whole = _survey(live, start, stop)
     if not unbroken:
-        return [{**to_stop, "custom_mask": _by_key(live, queries)}]
+        return [{**to_stop, "custom_mask": by_key(live, queries)}]
     if flush:
         return [call if filled and whole and not pattern.chunk else to_stop]
 
     # Padding on the right sees the live keys too, and `generate` reads its first logits there.
-    tokens = {**call, "kv_ranges": _ranges(start, end), "q_ranges": _ranges(row(start), row(end))}
+    tokens = {**call, "kv_ranges": pairs(start, end), "q_ranges": pairs(row(start), row(end))}
     if pattern.window or pattern.chunk:
-        padding = {**to_stop, "custom_mask": _by_key(live, queries)}
+        padding = {**to_stop, "custom_mask": by_key(live, queries)}
     else:
         padding = {**tokens, "causal": False}
-    return [tokens, {**padding, "q_ranges": _ranges(row(end), row(stop))}]
+    return [tokens, {**padding, "q_ranges": pairs(row(end), row(stop))}]
 
 
 def packed_calls(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kernelcat.layers.huggingface.batching import window_of
 from kernelcat.layers.huggingface.masks import StepMask
-from kernelcat.layers.huggingface.ranges import Call, rule
+from kernelcat.layers.huggingface.ranges import Call, pairs, rule
 from kernelcat.layers.huggingface.refusals import refuse
 
-_PACKABLE = frozenset({"causal", "window_left", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"})
+_PACKABLE = frozenset({"causal", "window_left", "window_right", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"})
 
 
 def layer_calls(
@@ -27,7 +27,7 @@ def layer_calls(
         calls = [_unmasked(module, shape, keywords)]
     elif not isinstance(mask, StepMask):
         calls = [_masked(mask, shape)]
-    elif mask.table is not None or mask.shape != shape or (tables and "cu_seqlens_q" in mask.calls[0]):
+    elif mask.table is not None or mask.shape != shape or _moves_keys(mask.calls, tables, offsets is not None):
         calls = [_masked(mask.as_tensor(), shape)]
     else:
         calls = mask.calls
@@ -40,13 +40,20 @@ def layer_calls(
             return [{**calls[0], "cu_seqlens_q": packing[0], "cu_seqlens_k": packing[1], "max_seqlen_q": longest}]
         if mask is None:
             refuse("cannot apply position_bias or indices to packed sequences without a mask", "pass a mask")
-        calls = _restricted(calls, _same_sequence(*packing, shape))
+        start, end = _same_sequence(*packing, shape)
+        calls = [_narrowed(call, start, end) for call in calls]
     if indices is not None:
         calls = _restricted(calls, _chosen(indices, shape))
     if bias is not None:
         bias = _table(bias, shape)
         calls = [{**c, "relative_bias": c["relative_bias"] + bias if "relative_bias" in c else bias} for c in calls]
     return calls
+
+
+def _moves_keys(calls: list[Call], tables: bool, offsets: bool) -> bool:
+    """Whether the calls take the keys from other places than those by which the layer's tables or offsets name them."""
+    reordered = any("key_order" in call for call in calls)
+    return (tables and "cu_seqlens_q" in calls[0]) or (reordered and (tables or offsets))
 
 
 def _unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Call:
@@ -84,12 +91,22 @@ def _restricted(calls: list[Call], seen: Tensor) -> list[Call]:
     return [{**call, "custom_mask": call["custom_mask"] & seen if "custom_mask" in call else seen} for call in calls]
 
 
-def _same_sequence(q_offsets: Tensor, k_offsets: Tensor, shape: tuple[int, ...]) -> Tensor:
-    def sequence(offsets: Tensor, tokens: int) -> Tensor:
-        places = torch.arange(shape[0] * tokens, device=offsets.device).view(-1, 1, tokens)
-        return torch.bucketize(places, offsets.long(), right=True)
+def _same_sequence(q_offsets: Tensor, k_offsets: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Where the keys of each query's sequence start and end in its row. The offsets count through all rows."""
+    batch, _, queries, keys = shape
+    places = torch.arange(batch * queries, device=q_offsets.device).view(batch, queries)
+    sequence = torch.bucketize(places, q_offsets.long(), right=True)
+    edges = torch.cat([places.new_zeros(1), k_offsets.long(), places.new_full((1,), batch * keys)])
+    row_start = places // queries * keys
+    return edges[sequence] - row_start, edges[sequence + 1] - row_start
 
-    return sequence(q_offsets, shape[2])[..., None] == sequence(k_offsets, shape[3])[:, :, None]
+
+def _narrowed(call: Call, start: Tensor, end: Tensor) -> Call:
+    if "kv_ranges" in call:  # Bounds count from the first live key.
+        start, end = start - call["kv_ranges"][:, :1], end - call["kv_ranges"][:, :1]
+    if "key_bounds" in call:
+        start, end = start.maximum(call["key_bounds"][..., 0]), end.minimum(call["key_bounds"][..., 1])
+    return {**call, "key_bounds": pairs(start, end)}
 
 
 def _chosen(indices: Tensor, shape: tuple[int, ...]) -> Tensor:
