@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 
 import torch
+import triton
 
 from benchmarks.serving.driver import Engine, Generation, Launch, driver_of
 from benchmarks.serving.figures import Figures, figures_of, kernel_seconds
@@ -42,13 +43,19 @@ def _chat(engine: Engine, chat: Chat, vocabulary: int, job: Job, folder: Path) -
     _note("warming up")
     # Other conversations, cut short, so that a backend which compiles at first use has done so.
     others = chat.draw(job.seed + 1, vocabulary)[: chat.users]
-    serve(engine, [other._replace(turns=other.turns[:1]) for other in others], chat.users)
+    serve(engine, [other._replace(turns=other.turns[:2]) for other in others], chat.users)
     conversations = chat.draw(job.seed, vocabulary)
     _note("waiting for the other jobs")
     wait_for_turn(folder)
     _note("timing")
+    compiled: list[str] = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: compiled.append(fn.name)
     engine.forget()
     served = serve(engine, conversations, chat.users)
+    if compiled:
+        _note(f"{served.seconds:.2f} s, in which Triton compiled {compiled}; timing again")
+        engine.forget()
+        served = serve(engine, conversations, chat.users)
     _note(f"{served.output_tokens} tokens in {served.seconds:.2f} s; profiling")
     engine.forget()
     kernels = kernel_seconds(lambda: serve(engine, conversations, chat.users))
