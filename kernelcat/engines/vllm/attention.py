@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.distributed.parallel_state import get_dcp_group
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
@@ -59,6 +60,9 @@ class KernelcatImpl(AttentionImpl[Step]):
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._fp8 = FP8_CACHES.get(kv_cache_dtype) if self._has_cache else None
         self._write_is_compiled = False
+        # As with vLLM's own backends, an e4m3 cache then meets e4m3 queries in the card's fp8 instructions.
+        native_fp8 = self._fp8 == torch.float8_e4m3fn and current_platform.has_device_capability(89)
+        self.supports_quant_query_input = native_fp8 and self.dcp_world_size == 1
 
     def prepare(self, layer: Any, kv_cache_spec: Any, vllm_config: Any, device: torch.device) -> Mask:
         """Settle the layer's options and compile its kernels, now that the weights are loaded and the cache planned."""
@@ -67,7 +71,7 @@ class KernelcatImpl(AttentionImpl[Step]):
             self.dcp_world_size > 1 and kv_cache_spec.dcp_sharded,
         )
         images = decoder and vllm_config.model_config.is_mm_prefix_lm
-        mask = Mask(self.window_left, images and layer.use_mm_prefix, layer.mm_prefix_clamp_sliding_window)
+        mask = Mask(self.window_left, layer.use_mm_prefix, layer.mm_prefix_clamp_sliding_window)
         # A shared cache holds the numbers of the layer that writes it, in that layer's scales.
         layers = vllm_config.compilation_config.static_forward_context
         self._writer = layers.get(layer.kv_sharing_target_layer_name, layer)
@@ -86,6 +90,8 @@ class KernelcatImpl(AttentionImpl[Step]):
         if self._has_cache:
             either = [True, False] if vllm_config.attention_config.use_non_causal else [True]
             cache = {"kv_dtype": self._fp8, "page_size": kv_cache_spec.block_size, **self._scales(self._writer)}
+            if self.supports_quant_query_input:
+                common |= {"dtype": self._fp8, "q_scale": layer._q_scale, "out_dtype": layer.dtype}
             causalities = [] if sharded else either if decoder else [False]
             self._kernels.warm_up(*dims, causalities=causalities, **common, **cache)
         else:
@@ -130,7 +136,7 @@ class KernelcatImpl(AttentionImpl[Step]):
         more = self._scales(self._writer)
         if output_scale is not None:
             more |= _quantised_output(output_scale, output_block_scale)
-        if query.itemsize == 1:  # a few models quantise their queries themselves
+        if query.itemsize == 1:
             more["q_scale"] = layer._q_scale
         if not self._has_cache:
             packing = {"cu_seqlens_q": step.query_start_loc, "cu_seqlens_k": step.query_start_loc}
