@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 NAME = "kernelcat"
 _PACKAGE = "kernelcat.engines.sglang"
-_REGISTRY = "sglang.srt.layers.attention.attention_registry"
 _FLAGS = (
     "attention_backend",
     "prefill_attention_backend",
@@ -36,13 +34,12 @@ def register() -> None:
     with contextlib.suppress(ImportError, AttributeError, ValueError):
         from sglang.srt.arg_groups import choices
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+        from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
         _add_name(choices)
         for step, wrapper in _STEPS.items():
             register_resolution_hook(step)(functools.partial(_if_chosen, wrapper))
-        # A scheduler has imported the registry by now. The launcher has not, and is spared that.
-        if _REGISTRY in sys.modules:
-            _add_factory()
+        register_attention_backend(NAME)(_create_backend)
 
 
 def _add_name(choices: Any) -> None:
@@ -53,10 +50,6 @@ def _add_name(choices: Any) -> None:
     choices.add_chunked_prefix_cache_attention_backend(NAME)
 
 
-def _add_factory() -> None:
-    importlib.import_module(_REGISTRY).register_attention_backend(NAME)(_create_backend)
-
-
 def _create_backend(runner: Any) -> Any:
     return importlib.import_module(f"{_PACKAGE}.factory").create_backend(runner)
 
@@ -64,6 +57,5 @@ def _create_backend(runner: Any) -> Any:
 def _if_chosen(wrapper: str, server_args: Any, step: Callable[[Any], None]) -> None:
     if any(getattr(server_args, flag, None) == NAME for flag in _FLAGS):
         getattr(importlib.import_module(f"{_PACKAGE}.settings"), wrapper)(server_args, step)
-        _add_factory()  # for a model that runs in this very process
     else:
         step(server_args)

@@ -31,7 +31,7 @@ _FP8 = "--kv-cache-dtype fp8_e4m3"
 
 
 def drafting(steps: int, branches: int, tokens: int) -> str:
-    """The model drafts for itself, so a right draft backend has nearly every token of a chain accepted."""
+    """The model drafts for itself, so that many drafts are accepted."""
     return (
         f"--speculative-algorithm STANDALONE --speculative-num-steps {steps} --speculative-eagle-topk {branches} "
         f"--speculative-num-draft-tokens {tokens}"
@@ -69,11 +69,13 @@ def flags_of(launch: Launch) -> list[str]:
         flags += ["--speculative-draft-model-path", str(launch.folder)]
     if not setup.model.weights:
         flags += ["--load-format", "dummy"]
+    # Fewer graphs than by default, for a quick start. Full chunks run without one, as MLA's expanded form needs.
     if launch.timed and not launch.tiny:
-        return flags
-    # Few graphs, for a quick start. Full chunks run without one, which is when MLA takes its expanded form.
-    requests, tokens = [limits.requests // 4, limits.requests], [limits.step_tokens // 4, limits.step_tokens // 2]
-    graphs = {"decode": {"bs": requests, "max_bs": requests[-1]}, "prefill": {"bs": tokens, "max_bs": tokens[-1]}}
+        sizes = {"prefill": [size << shift for shift in range(8) for size in (16, 24)]}
+    else:
+        sizes = {"decode": [limits.requests // 4, limits.requests]}
+        sizes["prefill"] = [limits.step_tokens // 4, limits.step_tokens // 2]
+    graphs = {phase: {"bs": listed, "max_bs": listed[-1]} for phase, listed in sizes.items()}
     return [*flags, "--cuda-graph-config", json.dumps(graphs)]
 
 

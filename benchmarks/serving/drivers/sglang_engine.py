@@ -36,6 +36,7 @@ class Engine:
     Attributes:
         steps: how many forward passes of the target model there were, by their mode and whether a graph replayed.
         compiled: kernelcat's kernels that Triton has compiled or loaded since the start.
+        running: SGLang's requests that have not ended, by their names.
         logits: by request and position, if they are kept.
     """
 
@@ -54,7 +55,7 @@ class Engine:
         self.logits: dict[tuple[int, int], torch.Tensor] = {}
         self.cached_tokens = self.accepted_drafts = 0
         self._keep_logits, self._started, self._numbers = keep_logits, False, itertools.count(-1, -1)
-        self._running: dict[str, Any] = {}
+        self.running: dict[str, Any] = {}
         self._news: dict[int, list[int]] = defaultdict(list)
         self._forward, self.runner.forward = self.runner.forward, self._watched_forward
         scheduler.tick_elastic_scale = lambda: setattr(scheduler, "gracefully_exit", True)  # called once in each turn
@@ -74,7 +75,7 @@ class Engine:
             if reason is not None:
                 if reason["type"] != "length":
                     raise RuntimeError(f"request {name} ended with {reason}")
-                request = self._running.pop(name)
+                request = self.running.pop(name)
                 self.cached_tokens += request.cached_tokens
                 self.accepted_drafts += request.spec_num_correct_drafts
 
@@ -111,7 +112,7 @@ class Engine:
             **unused | fields,
         )
         self.scheduler.process_input_requests([message])
-        self._running[message.rid] = self.scheduler.waiting_queue[-1]
+        self.running[message.rid] = self.scheduler.waiting_queue[-1]
 
     def step(self) -> Mapping[int, Sequence[int]]:
         self.scheduler.gracefully_exit = False

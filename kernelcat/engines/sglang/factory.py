@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import time
 from typing import Any
 
 from sglang.srt.layers.attention.attention_registry import HYBRID_GDN_SM100_BACKENDS
@@ -11,6 +13,8 @@ from sglang.srt.runtime_context import get_exec
 from kernelcat.engines.sglang import NAME, drafts, latent
 from kernelcat.engines.sglang.backend import KernelcatBackend
 from kernelcat.engines.sglang.warming import warm_up_layers, warm_up_metadata
+
+logger = logging.getLogger(__name__)
 
 
 def create_backend(runner: Any) -> KernelcatBackend:
@@ -23,6 +27,9 @@ def create_backend(runner: Any) -> KernelcatBackend:
         drafts.register()
     HYBRID_GDN_SM100_BACKENDS.add(NAME)
     backend = KernelcatBackend(runner)
+    logger.info("kernelcat is compiling its kernels, or loading them from Triton's cache.")
+    begun = time.perf_counter()
     warm_up_metadata(backend, runner)
     warm_up_layers(backend, runner)
+    logger.info("kernelcat is warmed up after %.1f s.", time.perf_counter() - begun)
     return backend

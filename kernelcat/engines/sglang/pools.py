@@ -33,16 +33,13 @@ class Pools:
     def __init__(self, runner: Any) -> None:
         self.ids, self._pool = runner.runner_ids, runner.token_to_kv_pool
         self.router, self._requests = self._pool.layer_router, runner.req_to_token_pool
-        # A decoder's tokens follow its encoder's in mid-page, so such a model is read slot by slot.
-        self.page_size: int = 1 if runner.model_config.is_encoder_decoder else runner.page_size
+        self.page_size: int = runner.page_size
         self.sub_pools: list[SubPool] = []
         for sub_pool in self.router.sub_pools():
             if sub_pool.layer_ids:
                 stored = self.router.layer(sub_pool.layer_ids[0])
                 if type(stored.view).__name__ not in _KEYS_AND_VALUES + _LATENTS:
                     refuse(f"a cache of the class {type(stored.view).__name__}")
-                if self.page_size != runner.page_size and stored.key().dim() == 4:
-                    refuse("an encoder-decoder model on an HND cache of larger pages", "--page-size 1")
                 self.sub_pools.append(SubPool(sub_pool.name, not stored.owner))
 
     @property

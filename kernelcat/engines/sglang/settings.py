@@ -82,6 +82,10 @@ def check_outcome(server_args: Any, step: Step) -> None:
             refuse(f"{_architecture(server_args)} with these settings", f"--attention-backend {resolved}")
     if attention_backends_of(settings)[0] == NAME and settings.cuda_graph_config.prefill.backend == "full":
         refuse("prefill graphs that hold the attention", "--cuda-graph-backend-prefill breakable")
-    if settings.enable_unified_memory and model_config_of(server_args).is_encoder_decoder:
-        refuse("an encoder-decoder model with --enable-unified-memory", "the default memory pool")
+    if model_config_of(server_args).is_encoder_decoder:
+        # SGLang neither translates an encoder's slots, nor counts them when it gives a decode step a new page.
+        if settings.enable_unified_memory:
+            refuse("an encoder-decoder model with --enable-unified-memory", "the default memory pool")
+        if settings.page_size > 1:
+            refuse(f"an encoder-decoder model with --page-size {settings.page_size}", "--page-size 1")
     check_flags(server_args, lambda _: None)

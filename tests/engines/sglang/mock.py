@@ -50,3 +50,4 @@ importlib.import_module("tests.engines.sglang.without_libraries")
 # Each test is a fork of this process, so these are paid for once.
 for module in ("entrypoints.engine", "models.registry", "speculative.standalone_worker_v2"):
     importlib.import_module(f"sglang.srt.{module}")
+importlib.import_module("sglang.kernels.ops.attention.fla.utils").device_torch_lib = cuda

@@ -3,11 +3,14 @@
 Each such kernel gives way to one that SGLang has in Triton or PyTorch. None of them is attention.
 """
 
+import importlib.machinery
 import os
 import sys
+import unittest.mock
 from pathlib import Path
 
 import torch
+from triton.runtime.autotuner import Autotuner
 
 os.environ |= {
     "TORCHDYNAMO_DISABLE": "1",
@@ -16,7 +19,8 @@ os.environ |= {
     "SGLANG_IS_FLASHINFER_AVAILABLE": "false",
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
 }
-MODELS = "baichuan bert deepseek_v2 gemma2 gemma3_causal gemma3_mm gpt_oss llama qwen3_next whisper"
+MODELS = """baichuan bert deepseek_v2 exaone4 gemma2 gemma3_causal gemma3_mm gemma4_causal gpt_oss lfm2 llama llama4
+qwen3_next whisper"""
 
 
 def replace_everywhere(original, substitute):
@@ -71,13 +75,14 @@ def _prefill_graphs():
 
 
 def _draft_trees():
-    from sglang.kernels.ops.speculative import spec_tree, tree
+    from sglang.kernels.ops.speculative import reconstruct_tree, spec_tree, tree
 
     def verify(**tensors):
         spec_tree.verify_tree_greedy_triton(**{name.replace("retrive", "retrieve"): x for name, x in tensors.items()})
 
     spec_tree.sgl_build_tree_kernel_efficient = spec_tree.sgl_build_tree_kernel_triton
     tree.verify_tree_greedy = verify
+    reconstruct_tree.reconstruct_indices_from_tree_mask = reconstruct_tree.reconstruct_indices_from_tree_mask_triton
 
 
 def _merges():
@@ -86,5 +91,15 @@ def _merges():
     merge_state.merge_state_v2 = merge_state.merge_state_triton
 
 
-for adapt in (_few_models, _no_builds, _prefill_graphs, _draft_trees, _merges):
+def stand_in_for_server():
+    """The HTTP server imports these for tool calls and sound files, which no test sends."""
+    for name in ("xgrammar", "xgrammar.structural_tag", "soundfile"):
+        sys.modules[name] = unittest.mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None))
+
+
+def _no_tuning():
+    Autotuner.run = lambda self, *args, **kwargs: self.fn.run(*args, **kwargs, **self.configs[0].all_kwargs())
+
+
+for adapt in (_few_models, _no_builds, _prefill_graphs, _draft_trees, _merges, _no_tuning):
     adapt()

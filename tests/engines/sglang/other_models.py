@@ -1,0 +1,148 @@
+"""Scenarios for models that attend in other ways than a causal decoder does."""
+
+import hashlib
+import json
+import re
+from array import array
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from sglang.srt.managers.io_struct import TokenizedEmbeddingReqInput
+from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalProcessorOutput
+from sglang.srt.multimodal.modality import Modality
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from benchmarks.serving.judgement import distance
+from benchmarks.serving.models import GEMMA3, LLAMA
+from tests.engines.sglang.scenarios import FOLDER, probe, start, worst_error, write, write_random
+
+WEIGHTS = FOLDER / "model.safetensors"
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 64, "vocab_size": 256, "max_position_embeddings": 256}
+GEMMA2 = DECODER | {"sliding_window": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}
+GEMMA2 |= {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None}
+QWEN3_NEXT = DECODER | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "num_experts", "num_experts_per_tok"), 2),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 64),
+}
+HYBRID_FLAGS = "--max-mamba-cache-size 24"
+
+
+def _rewrite(weights):
+    """Into a new file, since the oracle has the old one mapped."""
+    save_file(weights, "new")
+    Path("new").replace(WEIGHTS)
+
+
+def _item(modality, feature, offsets):
+    item = MultimodalDataItem(modality=modality, feature=feature, offsets=offsets)
+    item.set_identity(hashlib.sha256(feature.numpy().tobytes()).digest())  # SGLang's own hash is slow to interpret
+    return item
+
+
+@torch.no_grad()
+def see_images(dtype="float32"):
+    """Gemma 3 with two images in one prompt, beside a prompt of text. Returns also the error of a causal oracle."""
+    begin, end, image, patches = 250, 251, 252, 9
+    text = GEMMA3.changed(torch_dtype="float32").config(tiny=True)
+    vision = SIZES | {"num_hidden_layers": 1, "image_size": 12, "patch_size": 4, "vision_use_head": False}
+    tokens = {"boi_token_index": begin, "eoi_token_index": end, "image_token_index": image}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=patches, **tokens)
+    oracle = write_random(transformers.Gemma3ForConditionalGeneration, config)
+    # As the published checkpoints name them.
+    _rewrite(
+        {
+            re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name): x
+            for name, x in load_file(WEIGHTS).items()
+        }
+    )
+    pixels, span = torch.randn(2, 3, 12, 12), [begin, *[image] * patches, end]
+    prompts = [[5, 6, 7], [9, 8, *span, 7, *span, 6, 5]]
+    features = oracle.model.get_image_features(pixels).pooler_output.to(getattr(torch, dtype))
+    items = [
+        _item(Modality.IMAGE, features[i, None], [(first, first + patches - 1)]) for i, first in enumerate((3, 15))
+    ]
+    inputs = MultimodalProcessorOutput(mm_items=items, im_start_id=begin, im_end_id=end, im_token_id=image)
+
+    engine = start("--enable-multimodal --mm-attention-backend sdpa", dtype, cache_tokens=1024)
+    generations = engine.generate(prompts, 3, [{}, {"mm_inputs": inputs}])
+
+    def logits(tokens, spans=True):
+        ids = torch.tensor([tokens])
+        shown = {"pixel_values": pixels, "token_type_ids": (ids == image).long() * spans} if len(tokens) > 9 else {}
+        return oracle(ids, **shown).logits[0]
+
+    control = worst_error(lambda tokens: logits(tokens, spans=False), prompts, generations)
+    return {"error": worst_error(logits, prompts, generations), "control": control, "compiled": engine.compiled}
+
+
+@torch.no_grad()
+def transcribe(dtype="float32"):
+    """Whisper, whose decoder reads its encoder's tokens from the cache."""
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 128}
+    settings = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()}
+    settings |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+    settings |= {"begin_suppress_tokens": None, "max_source_positions": 21, "max_target_positions": 128}
+    config = transformers.WhisperConfig(vocab_size=256, d_model=128, num_mel_bins=8, **settings)
+    oracle = write_random(transformers.WhisperForConditionalGeneration, config)
+    sounds, prompts = torch.randn(3, 1, 8, 42), [[5, 6, 7], list(range(9, 30)), [8]]
+    fields = [{"mm_inputs": MultimodalProcessorOutput(mm_items=[_item(Modality.AUDIO, x, None)])} for x in sounds]
+
+    engine = start("", dtype, step_tokens=128)
+    generations, errors = engine.generate(prompts, 4, fields), []
+    for sound, prompt, (tokens, logits) in zip(sounds, prompts, generations, strict=True):
+        expected = oracle(sound, decoder_input_ids=torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        errors.append(distance(logits, expected).worst_row)
+    return {"error": torch.tensor(errors).max().item(), "steps": dict(engine.steps), "compiled": engine.compiled}
+
+
+@torch.no_grad()
+def encode(windowed, dtype="float32"):
+    """EmbeddingGemma, one of whose layers has a window to both sides, or BERT."""
+    if windowed:
+        settings = GEMMA3.changed(torch_dtype="float32", use_bidirectional_attention=True).config(tiny=True)
+        oracle = write_random(transformers.Gemma3TextModel, transformers.Gemma3TextConfig(**settings))
+    else:
+        oracle = write_random(
+            transformers.BertModel, transformers.BertConfig(**SIZES, vocab_size=256, position_embedding_type="absolute")
+        )
+    prompts, states = [list(range(3, 40)), [7, 8, 9]], []
+    engine = start("--is-embedding", dtype)
+    engine.keep = lambda batch, output: None
+    engine.runner.model.pooler.register_forward_pre_hook(lambda module, args: states.append(args[0].float().cpu()))
+    for number, prompt in enumerate(prompts):
+        unused = dict.fromkeys(("input_text", "mm_inputs", "token_type_ids"))
+        sampling = SamplingParams(max_new_tokens=0)
+        sampling.normalize(None)
+        request = TokenizedEmbeddingReqInput(
+            rid=str(number), input_ids=array("q", prompt), sampling_params=sampling, **unused
+        )
+        engine.scheduler.process_input_requests([request])
+    engine.forget()
+    expected = torch.cat([oracle(torch.tensor([prompt])).last_hidden_state[0] for prompt in prompts])
+    return {"error": distance(torch.cat(states), expected).worst_row, "compiled": engine.compiled}
+
+
+def serve_with_alibi(dtype="float32"):
+    """Baichuan-13B is a Llama with one QKV matrix, and with ALiBi in place of RoPE."""
+    llama = write(LLAMA.changed(num_key_value_heads=4, head_dim=32))
+    llama.model.rotary_emb.inv_freq.zero_()
+    weights, config = load_file(WEIGHTS), json.loads((FOLDER / "config.json").read_text())
+    for layer in range(config["num_hidden_layers"]):
+        name = f"model.layers.{layer}.self_attn"
+        weights[f"{name}.W_pack.weight"] = torch.cat([weights.pop(f"{name}.{part}_proj.weight") for part in "qkv"])
+    _rewrite(weights)
+    config |= {"architectures": ["BaichuanForCausalLM"], "model_max_length": 4096}
+    (FOLDER / "config.json").write_text(json.dumps(config))
+
+    def logits(tokens):
+        ahead = torch.arange(len(tokens)) - torch.arange(len(tokens))[:, None]
+        bias = (0.25 ** torch.arange(1, 5))[:, None, None] * ahead
+        return llama(torch.tensor([tokens]), attention_mask=bias.masked_fill(ahead > 0, -torch.inf)[None]).logits[0]
+
+    return probe(start(dtype=dtype), logits)
