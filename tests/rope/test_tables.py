@@ -130,16 +130,15 @@ def test_sections_of_a_multimodal_model_leave_its_table_plain():
 @pytest.mark.parametrize(
     ("config", "word"),
     [
-        (scaled(rope_type="proportional"), "proportional"),
+        (scaled(rope_type="cubic"), "cubic"),
         (scaled(**YARN, beta_quick=8), "beta_quick"),
         (scaled(**LLAMA3, mscale=1.0), "mscale"),
         (scaled(rope_type="llama3", factor=8.0), "low_freq_factor"),
         (scaled(type="linear", factor="2"), "factor"),
         (scaled() | {"layer_rope_theta": [1e4, 1e6]}, "layer_rope_theta"),
-        (scaled() | {"per_layer_config": {"1": {"head_dim": 512}}}, "head_dim"),
-        ({**SIZES, "rope_parameters": {"full_attention": {}, "sliding_attention": {}}}, "layer_type"),
-        ({**SIZES, "model_type": "mixtral"}, "rope_theta"),
-        ({**SIZES, "model_type": "phi"}, "partial_rotary_factor"),
+        (scaled() | {"per_layer_config": {"1": {"head_dim": 512}}}, "per_layer_config"),
+        ({**SIZES, "rope_parameters": {"full_attention": YARN, "sliding_attention": {}}}, "layer_type"),
+        ({**SIZES, "model_type": "unheard_of"}, "rope_theta"),
         ({"head_dim": 8}, "length"),
     ],
 )

@@ -47,8 +47,9 @@ def _yarn(rope: RopeSettings, dtype: torch.dtype) -> tuple[Tensor, float]:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    both = given.get("mscale") and given.get("mscale_all_dim")
-    magnitude = gain(given["mscale"]) / gain(given["mscale_all_dim"]) if both else gain(1)
+    # Plain YaRN heeds the two weights only as a pair. DeepSeek's variant heeds each.
+    weighted = given.get("is_deepseek") or (given.get("mscale") and given.get("mscale_all_dim"))
+    magnitude = gain(given.get("mscale", 1)) / gain(given.get("mscale_all_dim", 0)) if weighted else gain(1)
     return 1 / (factor * slowness) * (1 - kept) + 1 / slowness * kept, given.get("attention_factor", magnitude)
 
 
@@ -60,10 +61,31 @@ def _llama3(rope: RopeSettings, plain: Tensor) -> Tensor:
 
 
 def _longrope(rope: RopeSettings, length: int, dtype: torch.dtype) -> tuple[Tensor, float]:
-    factors = rope.parameters["long_factor" if length > rope.original_length else "short_factor"]
+    given, reach = rope.parameters, "long" if length > rope.original_length else "short"
+    factors = given[f"{reach}_factor"]
     slowness = torch.tensor(factors, dtype=dtype, device="cpu") * inverse_frequencies(rope.dim, rope.base, dtype)
     magnitude = math.sqrt(1 + math.log(max(_stretch(rope), 1)) / math.log(rope.original_length))
-    return 1 / slowness, rope.parameters.get("attention_factor", magnitude)
+    return 1 / slowness, given.get(f"{reach}_mscale", given.get("attention_factor", magnitude))
+
+
+def _dynamic_base(rope: RopeSettings, length: int) -> float:
+    given = rope.parameters
+    if "alpha" in given:
+        growth = given["alpha"]
+    else:
+        trained = given.get("max_trained_positions", rope.max_length)
+        growth = given["factor"] * length / trained - (given["factor"] - 1) if length > trained else 1
+    return rope.base * growth ** (rope.dim / (rope.dim - 2))
+
+
+def _ntk(rope: RopeSettings, dtype: torch.dtype) -> Tensor:
+    """Lane j is slowed by the factor to the power ((j + 1) / lanes) ** mixed_b, where `mixed_b` is 1 by default."""
+    factor, lanes = rope.parameters["factor"], rope.dim // 2
+    if (power := rope.parameters.get("mixed_b")) is None:
+        return 1 / inverse_frequencies(rope.dim, rope.base * factor, dtype) / factor ** (1 / lanes)
+    rate = torch.tensor(factor, dtype=dtype, device="cpu").log() / lanes**power
+    slowing = (rate * torch.arange(1, lanes + 1, dtype=dtype, device="cpu") ** power).exp()
+    return 1 / inverse_frequencies(rope.dim, rope.base, dtype) / slowing
 
 
 def frequencies(rope: RopeSettings, length: int, dtype: torch.dtype) -> tuple[Tensor, float]:
@@ -72,11 +94,14 @@ def frequencies(rope: RopeSettings, length: int, dtype: torch.dtype) -> tuple[Te
         return _yarn(rope, dtype)
     if rope.kind == "longrope":
         return _longrope(rope, length, dtype)
-    base = rope.base
-    if rope.kind == "dynamic" and length > rope.max_length:
-        factor = rope.parameters["factor"]
-        base *= (factor * length / rope.max_length - (factor - 1)) ** (rope.dim / (rope.dim - 2))
+    if rope.kind == "ntk":
+        return _ntk(rope, dtype), 1.0
+    base = _dynamic_base(rope, length) if rope.kind == "dynamic" else rope.base
     plain = 1 / inverse_frequencies(rope.dim, base, dtype)
     if rope.kind == "llama3":
         return _llama3(rope, plain), 1.0
-    return plain / rope.parameters["factor"] if rope.kind == "linear" else plain, 1.0
+    if rope.kind == "proportional":
+        plain[rope.parameters["turning"] :] = 0
+    if rope.parameters.get("alternating"):  # Pixtral gives the even lanes to the rows, and the odd ones to the columns.
+        plain = torch.cat([plain[0::2], plain[1::2]])
+    return plain / rope.parameters.get("factor", 1) if rope.kind in ("linear", "proportional") else plain, 1.0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from typing import Any
 
 import torch
@@ -21,6 +23,13 @@ def _angles(length: int, per_position: Tensor, device: torch.device | str | None
     return positions.to(per_position.dtype)[:, None] * per_position.to(positions.device)
 
 
+def _table(
+    length: int, per_position: Tensor, magnitude: float, dtype: torch.dtype, device: torch.device | str | None
+) -> Tensor:
+    angles = _angles(length, per_position, device)
+    return torch.cat([angles.cos(), angles.sin()], 1).mul_(magnitude).to(dtype)
+
+
 def build_rope_table(
     config: Any,
     *,
@@ -28,28 +37,39 @@ def build_rope_table(
     layer_type: str | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str | None = None,
+    layer_index: int | None = None,
 ) -> Tensor:
     """The `[length, R]` table of a Hugging Face model, for `apply_rope`: each row has R/2 cosines, then R/2 sines.
 
-    It holds the values of transformers' rotary embedding, attention factor included, for the types default, linear,
-    dynamic, yarn, llama3 and longrope. Any other type, and any RoPE key that is not understood, is an error.
+    It holds the values of transformers' or vLLM's rotary embedding, attention factor included, for the types default,
+    linear, dynamic, ntk, yarn, llama3, longrope, proportional and axial. Any other type is an error, and so is a RoPE
+    key that is unknown, misspelt, null or in conflict with another. What the config asks for and a table cannot hold,
+    such as `llama_4_scaling_beta`, gives a `UserWarning`.
 
     Args:
-        config: a parsed `config.json` or a config object, in old or new spellings. Of a multimodal one, the
-            `text_config` is read.
+        config: the path of a `config.json`, its parsed form or a config object, in old or new spellings. Of a
+            multimodal one, the language model's part is read.
         length: positions in the table; by default the config's `max_position_embeddings`. It also fixes the base of
             dynamic scaling and LongRoPE's choice of factors, so keep one table for the life of a KV cache.
         layer_type: such as "sliding_attention", for a model whose types of layer have different tables.
         dtype: of the result. Angles are formed in fp32, or in float64 for a float64 table.
-        device: by default PyTorch's default device.
+        device: by default PyTorch's default device. A table on "meta" has a method `remake(device)`, which gives its
+            values; `kernelcat.layers.Rope` calls it in `to_empty`.
+        layer_index: for a model whose tables differ from layer to layer.
     """
     # Checks are skipped for arguments that look like earlier ones, and one config object looks like another.
-    BUILD_TABLE.enforce(_check_table, Arguments(config=config, length=length, layer_type=layer_type, dtype=dtype))
-    rope = read_settings(config, layer_type)
+    layer = {"layer_type": layer_type, "layer_index": layer_index}
+    BUILD_TABLE.enforce(_check_table, Arguments(config=config, length=length, dtype=dtype, **layer))
+    rope = read_settings(config, layer_type, layer_index)
+    for notice in rope.notices:
+        warnings.warn(f"{BUILD_TABLE.name}: {notice}", UserWarning, stacklevel=2)
     length = rope.max_length if length is None else int(length)
     per_position, magnitude = frequencies(rope, length, working_dtype(torch.empty(0, dtype=dtype, device="cpu")))
-    angles = _angles(length, per_position, device)
-    return torch.cat([angles.cos(), angles.sin()], 1).mul_(magnitude).to(dtype)
+    make = functools.partial(_table, length, per_position, magnitude, dtype)
+    table = make(device)
+    if table.is_meta:
+        table.remake = make  # type: ignore[attr-defined]
+    return table
 
 
 def precompute_freqs_cis(
@@ -70,7 +90,9 @@ def precompute_freqs_cis(
 
 
 def _check_table(a: Arguments) -> None:
-    rope = read_settings(a.config, a.layer_type)
+    if not isinstance(a.layer_type, (str, type(None))):
+        fail("layer_type", "a string or None", repr(a.layer_type))
+    rope = read_settings(a.config, a.layer_type, Checker(a).integer("layer_index", 0, optional=True))
     if Checker(a).integer("length", 0, optional=True) is None and rope.max_length is None:
         fail("length", "an integer, since the config has no max_position_embeddings", None)
     if a.dtype not in FLOATS:

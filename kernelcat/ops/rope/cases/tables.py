@@ -24,7 +24,7 @@ def build_freqs_cis(make: Inputs, **changes: float) -> dict[str, Any]:
 
 
 def cost_of_table(a: Arguments) -> Cost:
-    rope = read_settings(a.config, a.layer_type)
+    rope = read_settings(a.config, a.layer_type, a.layer_index)
     return Cost((a.length or rope.max_length) * rope.dim * a.dtype.itemsize)
 
 
@@ -40,6 +40,8 @@ TABLE = Cases(
         "yarn": {"rope_type": "yarn", **_ORIGINAL},
         "llama3": {**_LLAMA3, **_ORIGINAL},
         "longrope": {"type": "su", "short_factor": [1.0] * 8, "long_factor": list(range(1, 9)), **_ORIGINAL},
+        "ntk": {"rope_type": "ntk", "factor": 2.0},
+        "proportional": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
         "no_positions": {"length": 0},
     },
     benchmarks={
@@ -54,13 +56,15 @@ TABLE = Cases(
     },
     cost=cost_of_table,
     malformed=(
-        Malformed("config", lambda a: "config.json"),
+        Malformed("config", lambda a: 7),
         Malformed("config", lambda a: a.config | {"rope_scaling": {"type": "cubic"}}, blames="cubic"),
         Malformed("config", lambda a: a.config | {"rope_scaling": {"type": "linear"}}, blames="factor"),
         Malformed("config", lambda a: a.config | {"rope_scaling": {"factor": 2.0}}, blames="factor"),
         Malformed("config", lambda a: a.config | {"rope_ratio": 500}, blames="rope_ratio"),
         Malformed("config", lambda a: a.config | {"head_dim": 15}, blames="head_dim"),
         Malformed("config", lambda a: a.config | {"rope_local_base_freq": 100.0}, blames="layer_type"),
+        Malformed("config", lambda a: a.config | {"layer_rope_theta": [100.0, 500.0]}, blames="layer_index"),
+        Malformed("config", lambda a: a.config | {"rope_theta": None}, blames="rope_theta"),
         Malformed("config", lambda a: a.config | {"head_dim": 32}, case="longrope", blames="short_factor"),
         Malformed("length", lambda a: -1),
         Malformed("dtype", lambda a: torch.int32),
