@@ -10,6 +10,8 @@ from torch import Tensor
 # Those that depend on where a key stands in its request, with the value that turns each off.
 _POSITIONAL = {
     "window_left": -1,
+    "window_right": -1,
+    "key_bounds": None,
     "chunk_size": 0,
     "sink_tokens": 0,
     "block_sparse": None,

@@ -28,6 +28,8 @@ EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 16}
 SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 HYBRID = {"layer_types": ["full_attention", "linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 1}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+MISTRAL_YARN = YARN | {"original_max_position_embeddings": 4, "mscale": 1.0, "mscale_all_dim": 1.0}
+MISTRAL_YARN |= {"factor": 16.0, "llama_4_scaling_beta": 0.5}
 DEEPSEEK = LATENT | {"num_key_value_heads": HEADS, "head_dim": LATENT["qk_rope_head_dim"], "first_k_dense_replace": 2}
 
 
@@ -39,6 +41,11 @@ QWEN_VL = {"hidden_size": HEADS * DIM, "use_sliding_window": True, **SLIDING, **
 MODELS = {
     "llama": ("LlamaConfig", {"attention_bias": True}),
     "mistral": ("MistralConfig", {"sliding_window": 5}),
+    "ministral3": ("Ministral3Config", {"rope_parameters": MISTRAL_YARN}),
+    "mistral4": (
+        "Mistral4Config",
+        DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": MISTRAL_YARN, "head_dim": 48, "n_routed_experts": 4},
+    ),
     "mixtral": ("MixtralConfig", {"num_local_experts": 2}),
     "phi3": ("Phi3Config", {"sliding_window": 5, "partial_rotary_factor": 0.5}),
     "qwen2": ("Qwen2Config", {"use_sliding_window": True, **SLIDING}),
@@ -102,6 +109,7 @@ def loaded(model):
     return layers
 
 
+@pytest.mark.filterwarnings("error:attention.build_rope_table")
 @pytest.mark.parametrize("name", MODELS)
 def test_every_layer_matches_with_and_without_a_cache(name):
     model = tiny(name)
@@ -131,6 +139,30 @@ def test_multimodal_positions_in_prefill_and_an_offset_for_each_request_in_decod
     assert_same(serve(layer, inputs, call=call, by_token={"positions": positions}), outputs)
 
 
+def test_scaling_beside_a_multimodal_models_text_config_reaches_the_layers():
+    text = SIZES | HYBRID | mrope([2, 1, 1], partial_rotary_factor=0.25)
+    config = transformers.Qwen3_5Config(text_config=text)
+    config.rope_parameters = YARN | {"factor": 2.0}
+    assert attention_layers(config)[0].rope.table[0, 0].item() == pytest.approx(1.0693, abs=1e-4)
+
+
+def test_mistrals_own_spelling_of_the_query_scaling():
+    config = transformers.MistralConfig(**SIZES, llama_4_scaling={"beta": 0.1, "original_max_position_embeddings": 8})
+    assert attention_layers(config)[0].rope.llama_4_scaling == (0.1, 8)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "deepseek_v3"])
+def test_layers_built_on_the_meta_device_match_once_they_are_loaded(name):
+    model = tiny(name)
+    with torch.device("meta"):
+        layers = attention_layers(model.config, dtype=DTYPE)
+    for index, layer in layers.items():
+        layer.to_empty(device=DEVICE).load_weights(model.state_dict(), f"layers.{index}.self_attn")
+    for index, layer in layers.items():
+        inputs, outputs = observed(model, index)
+        assert_same(serve(layer, inputs), outputs)
+
+
 def test_layers_share_their_rope_tables():
     config = transformers.Gemma3TextConfig(**SIZES | {"num_hidden_layers": 7})
     layers = attention_layers(config, range(1, 7))
@@ -143,6 +175,15 @@ def test_layers_share_their_rope_tables():
     [
         (lambda: transformers.Olmo2Config(**SIZES), "unknown model_type 'olmo2'"),
         (lambda: transformers.Gemma3TextConfig(**SIZES, use_bidirectional_attention=True), "a causal model"),
+        (lambda: transformers.LlamaConfig(**SIZES, sliding_window=5), "sliding_window asks for a window"),
+        (lambda: transformers.LlamaConfig(**SIZES, clip_qkv=8.0), "clip_qkv is set"),
+        (lambda: transformers.LlamaConfig(**SIZES, rope_interleaved=True), "rope_interleaved is set"),
+        (lambda: transformers.Gemma3TextConfig(**SIZES, attn_logit_softcapping=2.0), "attn_logit_softcapping is set"),
+        (lambda: transformers.Qwen3NextConfig(**SIZES, attn_output_gate=False), "attn_output_gate is false"),
+        (lambda: transformers.Qwen3Config(**SIZES, layer_types=["chunked_attention"] * 2), "'chunked_attention'"),
+        (lambda: transformers.Qwen3Config(**SIZES, **SLIDING), "sliding layers, but sliding_window is None"),
+        (lambda: transformers.MistralConfig(**SIZES, **SLIDING), "layer_types has full layers"),
+        (lambda: transformers.Qwen3VLTextConfig(**SIZES, **mrope([8, 4, 4], mrope_interleaved=False)), "mrope_inter"),
         (lambda: SIZES, "a transformers config object"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from kernelcat import get_kernel
 from kernelcat.layers.attention.call import AttentionCall
+from kernelcat.layers.attention.gradients import refusing_backward
 from kernelcat.layers.attention.parts import KVCache, Rope, check_part, storage
 from kernelcat.layers.attention.projections import Projections
 from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
@@ -28,6 +30,13 @@ def check_sizes(**sizes: int | None) -> None:
     for name, size in sizes.items():
         if size is not None and (not isinstance(size, int) or isinstance(size, bool) or size < 1):
             raise ValueError(f"{name}: expected a positive integer, got {size!r}")
+
+
+def _in_dtype_of(cache: KVCache | None, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Under autocast the projections give another dtype than the layer's, in which an unquantised cache was made."""
+    if cache is None or cache.k.element_size() == 1 or cache.k.dtype == qkv[0].dtype:
+        return qkv
+    return [x.to(cache.k.dtype) for x in qkv] if torch.is_autocast_enabled(qkv[0].device.type) else qkv
 
 
 class Layer(Projections):
@@ -71,12 +80,16 @@ class Layer(Projections):
 
         self._learns_sinks = options.get("sinks") is True
         if isinstance(options.get("sinks"), bool):
-            options = {**options, "sinks": torch.zeros(num_heads) if self._learns_sinks else None}
+            options = {**options, "sinks": torch.zeros(num_heads, device="cpu") if self._learns_sinks else None}
         own = for_heads(options, self._attended, num_heads)
         scheme._admit(own)
         self._tensor_options = [name for name, value in own.items() if isinstance(value, Tensor)]
         for name in self._tensor_options:
-            self.register_buffer(name, own.pop(name).detach().to(self._like.device, copy=True))
+            values = own.pop(name).detach().clone()
+            if name == "sinks" and self._learns_sinks:
+                self.register_buffer(name, values)
+            else:
+                self._add_constant(name, values, persistent=True)
         self._options = {**own, "sm_scale": 1 / (math.sqrt(dims[0]) * q_scaling)}
         self.to(self._like.device)
 
@@ -84,6 +97,7 @@ class Layer(Projections):
         """This rank's share of an unwritten cache. `dtype` may be int8, fp8, or uint8 for NVFP4.
 
         `page_size` is that of the `PagedBatch`, and `form` may hold `KVCache`'s `kv_layout`, `k_scale` and `v_scale`.
+        An int8 cache needs the scales.
         """
         if page_size < 1 or page_size % (ranks := self.parallel._keys.size):
             raise ValueError(f"page_size: expected a positive multiple of {self.parallel._keys.size}, got {page_size}")
@@ -143,16 +157,19 @@ class Layer(Projections):
             slots = scheme._projected_rows(per_token("adapters", self._checked(adapters), step, -1), counts)
 
         with torch.no_grad():
-            hidden = scheme._enter(hidden, counts)
-            qkv, gate = self._project_inputs(hidden, slots)
-            qkv = scheme._to_attended(qkv, counts)
+            entered = scheme._enter(hidden, counts)
+            qkv, gate = self._project_inputs(entered, slots)
+            qkv = scheme._to_attended(_in_dtype_of(cache, qkv), counts)
             alone = gate is None and slots is None and self.hook is None and not scheme._exchanges
-            out, block_scales = self._attend(hidden, qkv, step, cache, rope, options, may_quantize=alone)
+            out, block_scales = self._attend(entered, qkv, step, cache, rope, options, may_quantize=alone)
             out = scheme._to_output(out, counts)
             if gate is not None:
                 out = out * gate.narrow(1, self.output_heads.start - self.heads.start, len(self.output_heads)).sigmoid()
             partial = self._project_output(out, block_scales, slots)
-            return scheme._reduce(partial, counts) if reduce else partial
+            result = scheme._reduce(partial, counts) if reduce else partial
+        if not torch.is_grad_enabled():
+            return result
+        return refusing_backward(result, itertools.chain([hidden], options.values(), self.parameters()))
 
     def _check_cache(self, step: PagedStep | None, cache: KVCache | None, packed: bool) -> None:
         check_part("step", step, PagedStep)
@@ -187,7 +204,10 @@ class Layer(Projections):
         else:
             stored, slots = [x.new_empty(x.shape) for x in kv], torch.arange(kv[0].shape[0], device=kv[0].device)
             pages = [*(x[:, None] for x in stored if x is not None), None]
-        return _write(q, pages[0], pages[1], slots, **dict(zip("kv", kv, strict=False)), **steps), stored
+        rotated = _write(q, pages[0], pages[1], slots, **dict(zip("kv", kv, strict=False)), **steps)
+        if q is not None and self.rope is not None:
+            rotated = self.rope._scaled(rotated, steps["positions"])
+        return rotated, stored
 
     def _run(self, call: AttentionCall) -> Any:
         if self.hook is None:

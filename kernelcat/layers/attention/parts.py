@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from kernelcat.layers.attention.buffers import PreciseBuffers
 
 NVFP4 = torch.uint8
 NVFP4_BLOCK = 16
@@ -16,18 +19,6 @@ NVFP4_BLOCK = 16
 def check_part(name: str, part: object, kind: type) -> None:
     if part is not None and not isinstance(part, kind):
         raise TypeError(f"{name}: expected a {kind.__name__} or None, got {type(part).__name__}")
-
-
-class PreciseBuffers(nn.Module):
-    """A module whose own buffers follow `to` onto a device, but not into a narrower dtype."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, old in before.items():
-            if old.numel() and (new := self.get_buffer(name)).element_size() < old.element_size():
-                setattr(self, name, old.to(new.device))
-        return self
 
 
 class Rope(PreciseBuffers):
@@ -39,6 +30,8 @@ class Rope(PreciseBuffers):
         is_neox: pair features (j, j + R/2). If False, pair (2j, 2j + 1).
         mrope_section: for multimodal RoPE, how many of the R/2 pairs follow time, height and width.
         mrope_interleaved: the three axes take turns, as in Qwen3-VL, instead of following each other in blocks.
+        llama_4_scaling: Mistral's `(beta, original length)`. The query at position p is multiplied by
+            `1 + beta * log(1 + p // original length)`.
     """
 
     table: Tensor
@@ -50,11 +43,19 @@ class Rope(PreciseBuffers):
         is_neox: bool = True,
         mrope_section: Sequence[int] | None = None,
         mrope_interleaved: bool = False,
+        llama_4_scaling: tuple[float, int] | None = None,
     ) -> None:
         super().__init__()
         if mrope_interleaved and mrope_section is None:
             raise ValueError("mrope_interleaved: expected False, since there is no mrope_section")
-        self.register_buffer("table", table, persistent=False)
+        if llama_4_scaling is not None:
+            beta, length = llama_4_scaling
+            if not math.isfinite(beta) or not length > 0:
+                raise ValueError(f"llama_4_scaling: expected a number and a positive length, got {llama_4_scaling}")
+            if mrope_section is not None:
+                raise ValueError("llama_4_scaling: expected None, since with mrope_section a token has three positions")
+        self._add_constant("table", table, persistent=False)
+        self.llama_4_scaling = llama_4_scaling
         self.is_neox, self.mrope_interleaved = is_neox, mrope_interleaved
         self.mrope_section = None if mrope_section is None else tuple(mrope_section)
 
@@ -64,6 +65,14 @@ class Rope(PreciseBuffers):
         if positions.dim() == 1:
             return arguments
         return {**arguments, "mrope_section": self.mrope_section, "mrope_interleaved": self.mrope_interleaved}
+
+    def _scaled(self, q: Tensor, positions: Tensor) -> Tensor:
+        """The rotated queries `[T, heads, dim]`, under `llama_4_scaling`."""
+        if self.llama_4_scaling is None:
+            return q
+        beta, length = self.llama_4_scaling
+        laps = (positions // length).to(torch.promote_types(q.dtype, torch.float32))
+        return (q * (1 + beta * laps.log1p())[:, None, None]).to(q.dtype)
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,10 @@ class KVCache:
     def __post_init__(self) -> None:
         if self.kv_layout not in ("NHD", "HND"):
             raise ValueError(f"kv_layout: expected 'NHD' or 'HND', got {self.kv_layout!r}")
+        for name, pages, scale in (("k_scale", self.k, self.k_scale), ("v_scale", self.v, self.v_scale)):
+            if pages is not None and pages.dtype == torch.int8 and scale is None:
+                advice = "such as the largest magnitude / 127; without scales, values would be rounded to integers"
+                raise ValueError(f"{name}: expected a scale for an int8 cache, {advice}")
 
     def _format(self) -> dict[str, Any]:
         """The keywords that the paged ops need to read or write it."""

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from kernelcat import get_kernel
+from kernelcat.layers.attention.buffers import PreciseBuffers
 from kernelcat.layers.attention.lora import AdapterSlots
-from kernelcat.layers.attention.parts import NVFP4, PreciseBuffers, storage
+from kernelcat.layers.attention.parts import NVFP4, storage
 from kernelcat.layers.attention.weights import Checkpoint, Part
 
 _QUANTIZED = (torch.float8_e4m3fn, torch.float8_e5m2, NVFP4)
@@ -30,6 +31,7 @@ class Projections(PreciseBuffers):
         # It follows `to`, and so keeps the activations' dtype and device whatever replaces the projections.
         self.register_buffer("_like", torch.empty(0, **factory), persistent=False)
         self._parts: dict[str, Sequence[Part]] = {}
+        self._biased: dict[str, bool] = {}
         self._adapters, self._adapter_slots = nn.ModuleDict(), 0
         self._out_dtype: torch.dtype | None = None
         self._out_scale = 1.0
@@ -66,6 +68,8 @@ class Projections(PreciseBuffers):
         for name, slots in self._adapters.items():
             checkpoint.plan_adapter(slots, slot, self._parts_in(checkpoint, name), scaling)  # type: ignore[arg-type]
         checkpoint.commit()
+        for slots in self._adapters.values():
+            slots.contain(slice(slot, slot + 1))  # type: ignore[operator]
 
     def quantize_output(self, dtype: torch.dtype | None, scale: float | Tensor = 1.0) -> None:
         """Give `o_proj`, which you replace, its input divided by `scale` and stored in fp8 or as NVFP4 (`torch.uint8`).
@@ -83,7 +87,7 @@ class Projections(PreciseBuffers):
         shape = len(parts[0].columns), sum(len(part.rows) for part in parts)
         linear = nn.Linear(*shape, bias, self._like.device, self._like.dtype)
         self.add_module(name, linear.requires_grad_(False))
-        self._parts[name] = parts
+        self._parts[name], self._biased[name] = parts, bias
 
     def _add_norm_weight(self, name: str, size: int) -> None:
         """At least fp32, so that adding 1 to a checkpoint's weights loses nothing."""
@@ -96,7 +100,10 @@ class Projections(PreciseBuffers):
 
     def _plan(self, checkpoint: Checkpoint) -> None:
         for name in self._parts:
-            checkpoint.plan_projection(getattr(self, name), self._parts_in(checkpoint, name))
+            module = getattr(self, name)
+            if self._biased[name] and type(module) is nn.Linear and module.bias is None:
+                raise ValueError(f"{name}: expected an nn.Linear with a bias, since the layer was built with one")
+            checkpoint.plan_projection(module, self._parts_in(checkpoint, name))
 
     def _checked(self, given: Tensor | Sequence[int]) -> Tensor:
         """As in the ops, index values are checked where that costs no wait for a GPU."""

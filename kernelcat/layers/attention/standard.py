@@ -29,8 +29,9 @@ class Attention(Layer):
         hook: called with an `AttentionCall` in place of the attention step.
         parallel: `TensorParallel`, `DataParallel`, `Helix` or `Ulysses`.
         options: the masks and biases of `attention.paged_attention`, under its names: `causal`, `window_left`,
-            `chunk_size`, `sink_tokens`, `block_sparse`, `custom_mask`, `logit_cap`, `logn_length`, `alibi_slopes`,
-            `relative_bias`, `relative_max_distance` and `sinks`. With `sinks=True` the sinks are among the weights.
+            `window_right`, `key_bounds`, `chunk_size`, `sink_tokens`, `block_sparse`, `custom_mask`, `logit_cap`,
+            `logn_length`, `alibi_slopes`, `relative_bias`, `relative_max_distance` and `sinks`. With `sinks=True` the
+            sinks are among the weights.
 
     Attributes:
         kv_heads: the KV heads that this rank's `qkv_proj` computes.

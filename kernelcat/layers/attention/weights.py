@@ -69,13 +69,13 @@ class Checkpoint:
                 if module.bias is not None:
                     self.plan(module.bias[rows], bias)
             elif module.bias is not None:
-                self.plan(module.bias[rows], torch.zeros(()))
+                self.plan(module.bias[rows], torch.zeros((), device="cpu"))
 
     def plan_adapter(self, slots: AdapterSlots, slot: int, parts: Sequence[Part], scaling: float) -> None:
         """Each part has an equal run of the slot's ranks, and is the only one to write its rows."""
         down, up, room = slots.down[slot], slots.up[slot], slots.down.shape[1] // len(parts)
-        self.plan(down, torch.zeros(()))
-        self.plan(up, torch.zeros(()))
+        self.plan(down, torch.zeros((), device="cpu"))
+        self.plan(up, torch.zeros((), device="cpu"))
         for index, (part, rows) in enumerate(_placed(parts)):
             first, second = f"{part.name}.lora_A.weight", f"{part.name}.lora_B.weight"
             if first in self.names or second in self.names:
@@ -93,6 +93,8 @@ class Checkpoint:
         if self._unread:
             unread = ", ".join(self._prefix + name for name in sorted(self._unread)[:8])
             raise ValueError(f"weights: the layer has no place for {unread}")
+        if any(target.is_meta and values.dim() and not values.is_meta for target, values in self._copies):
+            raise ValueError("weights: the layer is on the meta device, which holds no values; call to_empty first")
         for target, values in self._copies:
             target.copy_(values)
 
