@@ -12,9 +12,14 @@ from kernelcat.registry.op import Arguments
 
 
 def build_table(
-    make: Inputs, length: int = 40, head_dim: int = 16, dtype: torch.dtype = torch.float32, **scaling: Any
+    make: Inputs,
+    length: int = 40,
+    head_dim: int = 16,
+    dtype: torch.dtype = torch.float32,
+    base: float = 500.0,
+    **scaling: Any,
 ) -> dict[str, Any]:
-    config = {"head_dim": head_dim, "max_position_embeddings": 32, "rope_theta": 500.0, "rope_scaling": scaling}
+    config = {"head_dim": head_dim, "max_position_embeddings": 32, "rope_theta": base, "rope_scaling": scaling}
     return {"config": config, "length": length, "dtype": dtype, "device": make.device}
 
 
@@ -49,7 +54,7 @@ TABLE = Cases(
             **_LLAMA3,
             "factor": 8.0,
             "original_max_position_embeddings": 8192,
-            "rope_theta": 500000.0,
+            "base": 500000.0,
             "head_dim": 128,
             "length": 131072,
         }
