@@ -19,7 +19,7 @@ _NAME_LENGTH = 160  # a C++ kernel's name has all its template arguments
 
 @dataclass(frozen=True)
 class Figures:
-    """Times are from one pass over the workload, and GPU times from a second pass under the profiler.
+    """Times are from one pass over the workload, and GPU times from its first `users` conversations, profiled.
 
     Attributes:
         attention_kernels, other_kernels: seconds on the GPU by kernel name. Cache writes count as attention.
@@ -61,7 +61,9 @@ def kernel_seconds(work: Callable[[], object]) -> dict[str, float]:
 
 def _our_kernel_names() -> set[str]:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("kernelcat.")]
-    return {value.fn.__name__ for module in modules for value in vars(module).values() if isinstance(value, KernelInterface)}
+    return {
+        value.fn.__name__ for module in modules for value in vars(module).values() if isinstance(value, KernelInterface)
+    }
 
 
 def figures_of(served: Served, kernels: dict[str, float], engine_attention: str) -> Figures:

@@ -16,7 +16,7 @@ import triton
 
 from benchmarks.serving.driver import Engine, Generation, Launch, driver_of
 from benchmarks.serving.figures import Figures, figures_of, kernel_seconds
-from benchmarks.serving.launcher import JOB, OUTCOME, Job, Outcome, wait_for_turn
+from benchmarks.serving.launcher import JOB, UNFINISHED, Job, Outcome, leave_gpu, save_outcome, wait_for_turn
 from benchmarks.serving.weights import write_model
 from benchmarks.serving.workload import CHAT, PROBE, TINY_CHAT, TINY_PROBE, Chat, Probe, serve
 
@@ -24,7 +24,7 @@ _BEGUN = time.monotonic()
 
 
 def _note(stage: str) -> None:
-    print(f"[{time.monotonic() - _BEGUN:6.1f} s] {stage}")
+    print(f"\n[{time.monotonic() - _BEGUN:6.1f} s] {stage}")
 
 
 def _probe(engine: Engine, probe: Probe, vocabulary: int) -> list[Generation]:
@@ -56,10 +56,19 @@ def _chat(engine: Engine, chat: Chat, vocabulary: int, job: Job, folder: Path) -
         _note(f"{served.seconds:.2f} s, in which Triton compiled {compiled}; timing again")
         engine.forget()
         served = serve(engine, conversations, chat.users)
-    _note(f"{served.output_tokens} tokens in {served.seconds:.2f} s; profiling")
+    _note(f"{served.output_tokens} tokens in {served.seconds:.2f} s")
+    pattern, card = driver_of(job.engine).ATTENTION_KERNELS, torch.cuda.get_device_name()
+    save_outcome(folder, Outcome(figures_of(served, {}, pattern), {}, card, UNFINISHED))
+
+    def profiled() -> None:
+        serve(engine, conversations[: chat.users], chat.users)
+        _note("reading the profile")  # which takes longer than making it, and needs no GPU
+        leave_gpu(folder)
+
+    wait_for_turn(folder)
+    _note("profiling")
     engine.forget()
-    kernels = kernel_seconds(lambda: serve(engine, conversations, chat.users))
-    return figures_of(served, kernels, driver_of(job.engine).ATTENTION_KERNELS)
+    return figures_of(served, kernel_seconds(profiled), pattern)
 
 
 def _run(job: Job, folder: Path) -> Outcome:
@@ -84,8 +93,7 @@ def main(folder: Path, preload: list[str]) -> None:
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         outcome = Outcome(error=f"{type(error).__name__}: {error}"[:500])
-    (folder / "partial").write_bytes(pickle.dumps(outcome))
-    (folder / "partial").replace(folder / OUTCOME)
+    save_outcome(folder, outcome)
     _note("failed" if outcome.error else f"done: {outcome.facts}")
     os._exit(bool(outcome.error))  # without the engine's slow shutdown
 

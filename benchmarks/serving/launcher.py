@@ -9,9 +9,9 @@ import signal
 import subprocess
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ OFFLINE = {
 }
 # The files in a job's folder through which it and the launcher talk.
 JOB, READY, OUTCOME = "job.pickle", "ready", "outcome.pickle"
+UNFINISHED = "unfinished"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A job's generations or figures, with the engine's facts and the card. Or only `error`, if it failed."""
+    """A job's generations or figures, with the engine's facts and the card. `error` is set unless the job is done."""
 
     value: Any = None
     facts: dict[str, Any] | None = None
@@ -79,18 +80,22 @@ class Launcher:
         deadline, waiting = time.monotonic() + self.timeout, deque(jobs)
         running: dict[str, subprocess.Popen[bytes]] = {}
         statuses: dict[str, int] = {}
+        turns: Counter[str] = Counter()
         try:
             while (waiting or running) and time.monotonic() < deadline:
-                while waiting and len(running) < self.processes:
+                # No engine starts while another may be in its turn.
+                while waiting and len(running) < self.processes and not any(turns[name] for name in running):
                     job = waiting.popleft()
                     running[job.name] = self._start(job)
                 time.sleep(0.1)
                 for name, process in list(running.items()):
                     if process.poll() is not None:
                         statuses[name] = _stop(running.pop(name))
-                # The first job keeps its turn until it ends. No other starts meanwhile, since no place comes free.
                 if running and all((self.work / name / READY).exists() for name in running):
-                    _give_turn(next(iter(running.values())))
+                    name = min(running, key=turns.__getitem__)
+                    turns[name] += 1
+                    (self.work / name / READY).unlink()
+                    _wake(running[name])
         finally:
             for process in running.values():
                 _stop(process)
@@ -107,30 +112,50 @@ class Launcher:
         command = [sys.executable, "-u", "-m", "benchmarks.serving.job", str(folder), *self.preload]
         with open(self.logs / f"{job.name}.log", "wb") as log:
             return subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
             )
 
     def _outcome(self, name: str, status: int | None) -> Outcome:
         path = self.work / name / OUTCOME
-        if path.exists():
-            return pickle.loads(path.read_bytes())
-        return Outcome(error=f"not done after {self.timeout:g} s" if status is None else f"ended with status {status}")
+        outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome(error=UNFINISHED)
+        if outcome.error != UNFINISHED:
+            return outcome
+        return replace(
+            outcome, error=f"not done after {self.timeout:g} s" if status is None else f"ended with status {status}"
+        )
+
+
+def leave_gpu(folder: Path) -> None:
+    """In a job: let another have a turn."""
+    (folder / READY).touch()
 
 
 def wait_for_turn(folder: Path) -> None:
-    """In a job: wait until every other job is waiting too, or has ended."""
-    (folder / READY).touch()
-    sys.stdin.read()
+    """In a job: wait until all others have left the GPU, and have had as many turns."""
+    leave_gpu(folder)
+    sys.stdin.readline()
 
 
-def _give_turn(process: subprocess.Popen[bytes]) -> None:
+def save_outcome(folder: Path, outcome: Outcome) -> None:
+    (folder / "partial").write_bytes(pickle.dumps(outcome))
+    (folder / "partial").replace(folder / OUTCOME)
+
+
+def _wake(process: subprocess.Popen[bytes]) -> None:
     assert process.stdin is not None
-    process.stdin.close()
+    with contextlib.suppress(BrokenPipeError):  # it has just ended
+        process.stdin.write(b"\n")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> int:
     """End a job, and the workers that its engine started."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    _give_turn(process)
-    return process.wait()
+    process.communicate()
+    return process.returncode

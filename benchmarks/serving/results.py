@@ -35,7 +35,7 @@ class Compared:
 
 @dataclass(frozen=True)
 class Timed:
-    """One backend on the chat workload. It has no figures if its job failed."""
+    """One backend on the chat workload. It has no figures if its job failed before the timed pass ended."""
 
     backend: str
     seed: int
@@ -57,7 +57,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not any(row.faults for row in self.comparisons) and all(row.figures for row in self.chat)
+        """A comparison can do without a spare peer, but the chat workload needs all its jobs."""
+        return not any(row.faults for row in self.comparisons) and not (self.chat and self.errors)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n")

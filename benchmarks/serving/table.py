@@ -49,7 +49,13 @@ def _timed(row: Timed) -> list[str]:
     if not row.figures:
         return [row.backend, "FAILED", "", "", ""]
     rate, median, tail, attention = _measures(row)
-    return [row.backend, f"{rate:,.0f}", f"{median * 1e3:.1f} ms", f"{tail * 1e3:.1f} ms", f"{attention:.2f} s"]
+    return [
+        row.backend,
+        f"{rate:,.0f}",
+        f"{median * 1e3:.1f} ms",
+        f"{tail * 1e3:.1f} ms",
+        f"{attention:.2f} s" if attention else "",
+    ]
 
 
 def _ratios(rows: Sequence[Timed]) -> list[list[str]]:
@@ -58,5 +64,5 @@ def _ratios(rows: Sequence[Timed]) -> list[list[str]]:
     for peer in peers:
         if ours.figures and peer.figures:
             pairs = zip(_measures(ours), _measures(peer), strict=True)
-            lines.append([f"{ours.backend} / {peer.backend}", *(f"{a / b:.2f}" if b else "" for a, b in pairs)])
+            lines.append([f"{ours.backend} / {peer.backend}", *(f"{a / b:.2f}" if a and b else "" for a, b in pairs)])
     return lines

@@ -1,6 +1,7 @@
 """The serving benchmark's processes, on an engine that only takes notes."""
 
 import json
+import os
 import sys
 import time
 import types
@@ -20,16 +21,23 @@ from tests.support import ROOT
 class Noting(Counter):
     def __init__(self, launch):
         super().__init__()
-        if launch.setup.backend == "broken":
+        self.backend = launch.setup.backend
+        if self.backend == "broken":
             raise RuntimeError("no such backend")
         time.sleep(launch.setup.options.get("start_seconds", 0))
-        self.notes = {"started": time.time(), "model": json.loads((launch.folder / "config.json").read_text())}
+        self.notes = {
+            "started": time.time(),
+            "passes": [],
+            "model": json.loads((launch.folder / "config.json").read_text()),
+        }
 
     def forget(self):
-        self.notes.setdefault("timed", time.time())
+        self.notes["passes"].append(time.time())
+        if len(self.notes["passes"]) == 2 and self.backend == "crashing":
+            os._exit(3)
 
     def facts(self):
-        return self.notes | {"ended": time.time()}
+        return self.notes
 
 
 def install():
@@ -42,22 +50,28 @@ def install():
 def launcher_in(folder, monkeypatch, timeout):
     (folder / "noting.py").write_text("from tests.benchmarks.test_serving_launcher import install\ninstall()\n")
     monkeypatch.setenv("PYTHONPATH", f"{folder}:{ROOT}")
-    return Launcher(folder / "work", folder / "logs", 3, timeout, ["noting"])
+    return Launcher(folder / "work", folder / "logs", 4, timeout, ["noting"])
 
 
 def test_timed_jobs_start_together_and_take_turns_whatever_becomes_of_the_others(tmp_path, monkeypatch):
-    setups = [Setup("quick", LLAMA), Setup("broken", LLAMA), Setup("slow", LLAMA, {"start_seconds": 2})]
+    setups = [
+        Setup("quick", LLAMA),
+        Setup("broken", LLAMA),
+        Setup("slow", LLAMA, {"start_seconds": 2}),
+        Setup("crashing", LLAMA),
+    ]
     report = runs.chat("pytest", setups, launcher_in(tmp_path, monkeypatch, 600), tiny=True, seed=0)
-    quick, broken, slow = report.chat
+    quick, broken, slow, crashing = report.chat
     assert (report.passed, broken.figures, report.errors) == (
         False,
         None,
-        {"chat2.broken": "RuntimeError: no such backend"},
+        {"chat2.broken": "RuntimeError: no such backend", "chat4.crashing": "ended with status 3"},
     )
     assert "Traceback" in (tmp_path / "logs/chat2.broken.log").read_text()
-    assert slow.facts["started"] < quick.facts["timed"] < quick.facts["ended"] < slow.facts["timed"]
+    (quick_timed, quick_profiled), (slow_timed, slow_profiled) = quick.facts["passes"], slow.facts["passes"]
+    assert slow.facts["started"] < quick_timed < slow_timed < quick_profiled < slow_profiled
     assert quick.facts["model"] == LLAMA.config(tiny=True)
-    assert quick.figures.output_tokens == slow.figures.output_tokens > 0
+    assert quick.figures.output_tokens == slow.figures.output_tokens == crashing.figures.output_tokens > 0
     report.save(tmp_path / "chat.json")
     assert "| quick / slow |" in as_markdown(Report.load(tmp_path / "chat.json"))
 
