@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed.parallel_state import get_dcp_group
+from vllm.distributed.parallel_state import get_dcp_group, get_dcp_world_size_and_rank
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
@@ -54,7 +54,7 @@ class KernelcatImpl(AttentionImpl[Step]):
         kernels.follow_batch_invariance()
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.sinks, self.logits_soft_cap = float(scale), sinks, logits_soft_cap
-        self.alibi_slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        self.alibi_slopes: list[float] | Tensor | None = alibi_slopes
         self.window_left = -1 if sliding_window is None else sliding_window - 1
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
@@ -66,46 +66,53 @@ class KernelcatImpl(AttentionImpl[Step]):
 
     def prepare(self, layer: Any, kv_cache_spec: Any, vllm_config: Any, device: torch.device) -> Mask:
         """Settle the layer's options and compile its kernels, now that the weights are loaded and the cache planned."""
-        decoder, sharded = (
-            self.attn_type == AttentionType.DECODER,
-            self.dcp_world_size > 1 and kv_cache_spec.dcp_sharded,
-        )
+        decoder = self.attn_type == AttentionType.DECODER
+        sharded = self._has_cache and get_dcp_world_size_and_rank(kv_cache_spec.dcp_sharded)[0] > 1
+        # vLLM shards a draft's cache like its target's, even if it built the draft for one rank or split its KV heads.
+        if sharded and (self.dcp_world_size == 1 or self.num_kv_heads > 1):
+            instead = '"draft_decode_context_parallel_size": 1 in --speculative-config'
+            raise ValueError(refusals.line("this draft model under decode context parallelism", instead))
+        if self.alibi_slopes is not None:
+            self.alibi_slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
         images = decoder and vllm_config.model_config.is_mm_prefix_lm
         mask = Mask(self.window_left, layer.use_mm_prefix, layer.mm_prefix_clamp_sliding_window)
         # A shared cache holds the numbers of the layer that writes it, in that layer's scales.
         layers = vllm_config.compilation_config.static_forward_context
         self._writer = layers.get(layer.kv_sharing_target_layer_name, layer)
-        self._combine = (
-            dcp_a2a_lse_reduce if vllm_config.parallel_config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
-        )
+        all_to_all = vllm_config.parallel_config.dcp_comm_backend == "a2a"
+        self._combine = dcp_a2a_lse_reduce if all_to_all else cp_lse_ag_out_rs
 
         options = {"sm_scale": self.scale, "logit_cap": self.logits_soft_cap or None, "alibi_slopes": self.alibi_slopes}
         options |= {"return_lse": True} if sharded else {"sinks": self.sinks}
         # A diffusion model's requests are causal in some steps and not in others.
         may_bound = images or sharded or vllm_config.diffusion_config is not None
         self._kernels = LayerKernels({name: x for name, x in options.items() if x is not None}, mask, may_bound)
-
-        dims = self.num_heads * (self.dcp_world_size if sharded else 1), self.num_kv_heads, self.head_size
-        common = {"v_dim": layer.head_size_v, "dtype": layer.dtype, "device": device}
-        if self._has_cache:
-            either = [True, False] if vllm_config.attention_config.use_non_causal else [True]
-            cache = {"kv_dtype": self._fp8, "page_size": kv_cache_spec.block_size, **self._scales(self._writer)}
-            if self.supports_quant_query_input:
-                common |= {"dtype": self._fp8, "q_scale": layer._q_scale, "out_dtype": layer.dtype}
-            causalities = [] if sharded else either if decoder else [False]
-            self._kernels.warm_up(*dims, causalities=causalities, **common, **cache)
-        else:
-            kernels.warm_up_once(*dims, ops=["attention"], packed=True, **common, **self._kernels.by_causality[False])
+        decoding = [True, False] if vllm_config.attention_config.use_non_causal else [True]
+        # With a sharded cache, every step has bounds.
+        causalities = [] if sharded else decoding if decoder else [False]
+        self._warm_up(layer, self.dcp_world_size if sharded else 1, causalities, kv_cache_spec.block_size, device)
         return mask
+
+    def _warm_up(self, layer: Any, ranks: int, causalities: list[bool], page_size: int, device: torch.device) -> None:
+        dims = self.num_heads * ranks, self.num_kv_heads, self.head_size
+        formats = {"v_dim": layer.head_size_v, "dtype": layer.dtype, "device": device}
+        if self.supports_quant_query_input:
+            formats |= {"dtype": self._fp8, "q_scale": layer._q_scale, "out_dtype": layer.dtype}
+        if self._has_cache:
+            cache = {"kv_dtype": self._fp8, "page_size": page_size, **self._scales(self._writer)}
+            self._kernels.warm_up(*dims, causalities=causalities, **formats, **cache)
+        else:
+            kernels.warm_up_once(*dims, ops=["attention"], packed=True, **formats, **self._kernels.by_causality[False])
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         """Under context parallelism the ranks' outputs must first be added up."""
         return quant_key in (kFp8StaticTensorSym, kNvfp4Dynamic) and self.dcp_world_size == 1
 
-    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and the values of vLLM's `[blocks, heads, block, D + Dv]`, which has any strides."""
         typed = kv_cache.view(self._fp8) if self._fp8 else kv_cache
-        return typed.split_with_sizes((self.head_size, typed.shape[3] - self.head_size), 3)
+        keys, values = typed.split_with_sizes((self.head_size, typed.shape[3] - self.head_size), 3)
+        return keys, values
 
     def _scales(self, writer: Any) -> Options:
         return {"k_scale": writer._k_scale, "v_scale": writer._v_scale} if self._fp8 else {}

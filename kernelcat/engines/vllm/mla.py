@@ -128,10 +128,12 @@ class KernelcatMLAImpl(MLACommonImpl[MLACommonMetadata]):
         if not kv_cache.numel():
             return
         latent, rotary = self._rows(kv_cache).split_with_sizes((self.kv_lora_rank, self.qk_rope_head_dim), 3)
-        parts = {"k": kv_c_normed.unsqueeze(1), "v": k_pe, **self._scales(k_scale)}
-        if not self.qk_rope_head_dim:
-            rotary, parts = None, parts | {"v": None, "v_scale": None}
-        kernels.write_paged_kv(None, latent, rotary, slot_mapping.flatten(), kv_layout="HND", **parts)
+        parts = {"k": kv_c_normed[:, None], "kv_layout": "HND", **self._scales(k_scale)}
+        if self.qk_rope_head_dim:
+            values = k_pe[:, None] if k_pe.dim() == 2 else k_pe
+            kernels.write_paged_kv(None, latent, rotary, slot_mapping.flatten(), v=values, **parts)
+        else:
+            kernels.write_paged_kv(None, latent, None, slot_mapping.flatten(), **parts | {"v_scale": None})
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-# Beyond these widths of values only kernelcat's slow reference would run. MLA's keys are up to 128 wider.
+# Beyond these widths of values only kernelcat's slow reference would run. MLA's keys add 64 rotary features.
 WIDEST_HEADS = {torch.float16: 512, torch.bfloat16: 512, torch.float32: 256}
 
 
