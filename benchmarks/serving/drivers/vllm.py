@@ -72,12 +72,11 @@ def _cache_bytes(launch: Launch) -> int:
     return 2 * width * layers * launch.limits.cache_tokens
 
 
-def _graph_sizes(launch: Launch) -> list[int] | None:
-    """vLLM's own for the chat workload. A few suffice for a comparison, and make it pad most batches."""
-    if launch.timed and not launch.tiny:
-        return None
+def _graph_sizes(launch: Launch) -> list[int]:
+    """Most steps of the chat workload fit a graph. A few sizes suffice for a comparison, and make it pad."""
+    sizes = (1, 2, 4, *range(8, 65, 8), 96, 128, 160, 192, 256, 384, 512) if launch.timed else (1, 4, 16, 256)
     per_request = 1 + launch.setup.options.get("drafts", 0)
-    return [per_request * size for size in (1, 4, 16, 256) if per_request * size <= launch.limits.step_tokens]
+    return [per_request * size for size in sizes if per_request * size <= launch.limits.step_tokens]
 
 
 def _settings(launch: Launch) -> dict[str, Any]:
