@@ -10,6 +10,7 @@ import torch
 from triton.backends import backends
 
 from tests.engines.mock_cuda import CARD, returns
+from tests.engines.mock_graphs import _as_one_step
 
 RANKS = 2
 
@@ -33,8 +34,6 @@ def _pose_as_cuda():
         "get_device_capability": DeviceCapability(CARD.major, CARD.minor),
         "get_device_name": CARD.name,
         "device_count": RANKS,
-        "get_device_communicator_cls": "vllm.distributed.device_communicators.base_device_communicator"
-        ".DeviceCommunicatorBase",
         "use_custom_op_collectives": False,
         "get_device_total_memory": CARD.total_memory,
         "num_compute_units": CARD.multi_processor_count,
@@ -56,11 +55,31 @@ def _pose_as_cuda():
 
     buffer_utils.is_uva_available = returns(True)
 
+    from vllm.distributed.device_communicators import base_device_communicator, cuda_communicator
+
+    class OverGloo(base_device_communicator.DeviceCommunicatorBase):
+        ca_comm = fi_pcie_ipc_ar_comm = None
+
+    for name in ("all_gather", "all_reduce", "reduce_scatter"):  # a replay must wait for each
+        setattr(OverGloo, name, _as_one_step(getattr(OverGloo, name)))
+
+    cuda_communicator.CudaCommunicator = OverGloo
+
 
 def _merge(output, output_lse, prefix, prefix_lse, suffix, suffix_lse, tokens_with_context=None, output_scale=None):
     from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch as merge
 
     merge(output, prefix, prefix_lse, suffix, suffix_lse, output_lse, tokens_with_context, output_scale)
+
+
+def _weigh_by_lse(out, lses, rank, context, is_lse_base_on_e):
+    """A rank's share of the merged output, and the merged LSE. vLLM's kernel is too slow in the interpreter."""
+    lse = lses.logsumexp(0)
+    return (out * (lses[rank] - lse).exp().nan_to_num()[..., None]).to(out.dtype), lse
+
+
+def _embed_shard(out, tokens, weight, first, stop, *added_vocabulary):
+    out[:] = weight[(tokens - first).clamp(0, stop - first - 1)] * ((first <= tokens) & (tokens < stop))[:, None]
 
 
 def _gather(cache, rows, block_table, cu_seq_lens, batch_size, starts):
@@ -79,15 +98,22 @@ _pose_as_cuda()
 _native = torch.library.Library("_C", "IMPL")
 _native.impl("weak_ref_tensor", lambda tensor: tensor.detach(), "CPU")
 _native.impl("merge_attn_states", _merge, "CPU")
+_native.impl("vocab_parallel_embedding", _embed_shard, "CPU")
 _cache_ops = torch.library.Library("_C_cache_ops", "IMPL")
 _cache_ops.impl("gather_and_maybe_dequant_cache", _gather_and_dequantise, "CPU")
 _cache_ops.impl("cp_gather_cache", _gather, "CPU")
 
-# What every start imports, so that the forks of this process need not.
-for _module in ("entrypoints.llm", "model_executor.models.llama", "v1.worker.gpu_worker", "v1.worker.gpu.model_runner"):
+vllm = sys.modules["vllm"]
+# What most starts import, so that the forks of this process need not.
+_COMMON = """entrypoints.llm entrypoints.common.cli_args v1.engine.core v1.worker.gpu_worker v1.worker.gpu.model_runner
+model_executor.models.transformers.causal model_executor.models.deepseek_v2 model_executor.warmup.kernel_warmup
+v1.attention.ops.dcp v1.sample.ops.topk_topp_triton"""
+for _module in _COMMON.split():
     importlib.import_module(f"vllm.{_module}")
 
-# Spares each start a subprocess that inspects the model, and a large kernel that greedy sampling never runs.
-sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda function: function()
-_sampling = {name: importlib.import_module(f"vllm.v1.sample.ops.topk_topp_{name}") for name in ("sampler", "triton")}
-_sampling["triton"].apply_top_k_top_p_triton = _sampling["sampler"].apply_top_k_top_p_pytorch
+vllm.v1.attention.ops.dcp.correct_attn_out = _weigh_by_lse
+# Spares each start a subprocess that inspects the model, and the sampling kernels that greedy requests never run.
+vllm.model_executor.models.registry._run_in_subprocess = lambda function: function()
+vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run = returns(None)
+_sampling = vllm.v1.sample.ops
+_sampling.topk_topp_triton.apply_top_k_top_p_triton = _sampling.topk_topp_sampler.apply_top_k_top_p_pytorch

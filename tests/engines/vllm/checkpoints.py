@@ -1,0 +1,111 @@
+"""Tiny checkpoints of models beyond the benchmark's four shapes, written by transformers into the working folder."""
+
+import re
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+VOCABULARY = 256
+_TEXT = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": VOCABULARY, "num_attention_heads": 4}
+_ALTERNATING = ["sliding_attention", "full_attention"]
+BEGIN_IMAGE, END_IMAGE, IMAGE = 250, 251, 252
+IMAGE_TOKENS = 16
+
+
+def _saved(model, *companions):
+    """With weights under which a few keys take most of each row of attention."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.dim() >= 2 and "embed_positions" not in name:
+            weight.data.normal_(0, 1.4 * weight[0].numel() ** -0.5, generator=generator)
+    for part in (model, *companions):
+        part.save_pretrained("model")
+    return Path("model").resolve()
+
+
+def _tokenizer(special, **names):
+    """`special` gives some tokens their numbers."""
+    words = {f"w{number}": number for number in range(VOCABULARY) if number not in special.values()}
+    core = Tokenizer(models.WordLevel(words | special, unk_token="w0"))
+    core.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+    core.add_special_tokens(list(special))
+    roles = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2", "unk_token": "w0"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **roles, **names)
+
+
+def bloom():
+    """ALiBi."""
+    config = transformers.BloomConfig(vocab_size=VOCABULARY, hidden_size=128, n_layer=2, n_head=4)
+    return _saved(transformers.BloomForCausalLM(config))
+
+
+def gemma2():
+    """Capped scores, and a single KV head, which two ranks can share out by tokens."""
+    layers = {"num_hidden_layers": 2, "layer_types": _ALTERNATING, "sliding_window": 16}
+    heads = {"num_key_value_heads": 1, "head_dim": 64, "query_pre_attn_scalar": 64, "attn_logit_softcapping": 2.0}
+    return _saved(transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**_TEXT, **layers, **heads)))
+
+
+def gemma4():
+    """Two head sizes, and layers that read the cache of earlier ones."""
+    layers = {"num_hidden_layers": 4, "layer_types": _ALTERNATING * 2, "sliding_window": 16, "num_kv_shared_layers": 2}
+    heads = {"num_key_value_heads": 2, "head_dim": 64, "global_head_dim": 128}
+    inputs = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
+    model = transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**_TEXT, **layers, **heads, **inputs))
+    for name, weight in model.named_parameters():
+        if name.endswith("q_norm.weight"):  # its scores have no other scale
+            weight.data.fill_(0.25)
+    return _saved(model)
+
+
+def gemma3_with_images():
+    """The tokens of an image see each other."""
+    text = _TEXT | {"num_hidden_layers": 2, "layer_types": _ALTERNATING, "sliding_window": 20}
+    text |= {"num_key_value_heads": 2, "head_dim": 64, "query_pre_attn_scalar": 16}
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 16, "patch_size": 4, "vision_use_head": False}
+    numbers = {"boi_token_index": BEGIN_IMAGE, "eoi_token_index": END_IMAGE, "image_token_index": IMAGE}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=IMAGE_TOKENS, **numbers
+    )
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    special = dict(zip(names.values(), (BEGIN_IMAGE, END_IMAGE, IMAGE), strict=True))
+    special |= {"\n" * count: 245 + count for count in range(1, 5)}
+    tokenizer = _tokenizer(special, extra_special_tokens=names)
+    images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
+    processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=IMAGE_TOKENS)
+    folder = _saved(transformers.Gemma3ForConditionalGeneration(config), processor)
+    # vLLM knows the tower's weights only by their names in the published checkpoints.
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    published = {
+        re.sub(r"vision_tower\.(?!vision)", "vision_tower.vision_model.", key): x for key, x in weights.items()
+    }
+    safetensors.torch.save_file(published, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def whisper():
+    """Cross attention, to the 50 positions of a second of sound."""
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 128}
+    sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3}
+    lengths = {"max_source_positions": 50, "max_target_positions": 128}
+    config = transformers.WhisperConfig(
+        vocab_size=VOCABULARY, d_model=128, begin_suppress_tokens=None, **sides, **tokens, **lengths
+    )
+    vocabulary = {"<|endoftext|>" if n == 2 else f"w{n}": n for n in range(VOCABULARY) if n != 3}
+    tokenizer = transformers.WhisperTokenizer(vocab=vocabulary | {"<|startoftranscript|>": 3}, merges=[])
+    processor = transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(chunk_length=1), tokenizer)
+    return _saved(transformers.WhisperForConditionalGeneration(config), processor)
+
+
+def modernbert():
+    """An encoder whose windows are two-sided."""
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+    config = transformers.ModernBertConfig(
+        **_TEXT | {"num_attention_heads": 2}, num_hidden_layers=2, local_attention=16, **tokens
+    )
+    return _saved(transformers.ModernBertModel(config), _tokenizer({}))

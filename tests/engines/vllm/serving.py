@@ -1,0 +1,218 @@
+"""Serving tiny models in vLLM, and measuring how far its logits are from those of transformers in fp32.
+
+Each public function returns a dictionary. Its `error` is the worst row's distance from transformers, and its `control`
+that from a model which attends otherwise. `ops` and `replays` say which of kernelcat's ops and how many graphs ran,
+and `new_kinds_of_call` which calls on a cache were unlike all those of the start-up.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers.models.llama import modeling_llama
+from vllm import LLM, PoolingParams, SamplingParams
+
+import kernelcat
+import kernelcat.kernels.triton  # speeds up Triton's interpreter, in which vLLM's own kernels run
+from benchmarks.serving.drivers.vllm import set_mla_scale, with_fp8_scales
+from benchmarks.serving.judgement import distance
+from benchmarks.serving.models import Model
+from benchmarks.serving.weights import write_model
+from benchmarks.serving.workload import TINY_PROBE
+from kernelcat.engines.vllm import kernels
+from tests.engines.vllm import checkpoints, experts
+
+SETTINGS = {
+    "attention_backend": "KERNELCAT",
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "block_size": 16,
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 48,
+    "max_logprobs": -1,
+    "kv_cache_memory_bytes": 4 << 20,
+    "gpu_memory_utilization": 0.02,
+    "enable_prefix_caching": True,
+    "kernel_config": dict.fromkeys(("enable_flashinfer_autotune", "enable_cutedsl_warmup", "enable_jit_warmup"), False),
+}
+_GREEDY = {"temperature": 0, "max_tokens": TINY_PROBE.new_tokens, "ignore_eos": True, "detokenize": False}
+
+
+_kinds_of_call = set()
+
+
+def _noting(kernel):
+    """Note of each call what decides the kernel that a GPU would compile for it."""
+
+    def described(name, x):
+        if isinstance(x, torch.Tensor):
+            return name, x.dtype, x.data_ptr() % 16 if name != 3 else 0  # but for the slots
+        return name, x > 1 if isinstance(name, int) and isinstance(x, int) else x
+
+    def call(*args, **kwargs):
+        _kinds_of_call.add(frozenset(described(*argument) for argument in (*enumerate(args), *kwargs.items())))
+        return kernel(*args, **kwargs)
+
+    return call
+
+
+kernels.paged_attention, kernels.write_paged_kv = _noting(kernels.paged_attention), _noting(kernels.write_paged_kv)
+
+
+def start(folder, graphs, sizes=(4, 48), **settings):
+    if "GptOss" in (folder / "config.json").read_text():
+        experts.install()
+    compilation = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": graphs}
+    compilation |= {} if graphs == "NONE" else {"cudagraph_capture_sizes": list(sizes)}
+    return LLM(str(folder), compilation_config=compilation, **SETTINGS | settings)
+
+
+def _oracle(folder):
+    name = json.loads((folder / "config.json").read_text())["architectures"][0]
+    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@contextlib.contextmanager
+def _watched():
+    facts, graph = {}, torch.cuda.CUDAGraph
+    before, at_start_up = getattr(graph, "replays", 0), set(_kinds_of_call)
+    with kernelcat.trace() as calls:
+        yield facts
+    facts["ops"] = {spec.op.removeprefix("attention.") for spec, _, _ in calls.served}
+    facts["new_kinds_of_call"] = _kinds_of_call - at_start_up
+    facts["replays"] = getattr(graph, "replays", 0) - before
+
+
+def _generate(llm, batches):
+    sampling = SamplingParams(**_GREEDY, logprobs=-1)
+    with _watched() as facts:
+        results = [result for batch in batches for result in llm.generate(batch, sampling, use_tqdm=False)]
+    return results, facts | {"cached_tokens": sum(result.num_cached_tokens for result in results)}
+
+
+def _logits(result):
+    return torch.tensor([[row[token].logprob for token in sorted(row)] for row in result.outputs[0].logprobs])
+
+
+@torch.no_grad()
+def _error(results, forward):
+    """`forward(index, tokens)` gives a request's logits at every position."""
+    errors = []
+    for index, result in enumerate(results):
+        prompt, answer = list(result.prompt_token_ids), list(result.outputs[0].token_ids)
+        expected = forward(index, torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+        errors.append(distance(*(x - x.mean(-1, keepdim=True) for x in (_logits(result), expected))).worst_row)
+    return float(torch.tensor(errors).max())
+
+
+def _folder(model):
+    if isinstance(model, Model):
+        return write_model(model, Path("model").resolve(), tiny=True)
+    return getattr(checkpoints, model)()
+
+
+def _probe():
+    """Chunked prompts among decodes, and then prompts whose starts are cached."""
+    return [[{"prompt_token_ids": prompt} for prompt in batch] for batch in TINY_PROBE.batches(checkpoints.VOCABULARY)]
+
+
+def _round_llama_to_fp8(k_scale, v_scale):
+    """Make transformers' Llama attend with the queries, keys and values that an fp8 cache leaves."""
+    plain = modeling_llama.eager_attention_forward
+
+    def attend(module, q, k, v, *args, **kwargs):
+        scaled = (q, 1), (k, k_scale), (v, v_scale)
+        return plain(module, *((x / by).to(torch.float8_e4m3fn).float() * by for x, by in scaled), *args, **kwargs)
+
+    modeling_llama.eager_attention_forward = attend
+
+
+def text(model, graphs, draft=None, prefix_chunk=None, **settings):
+    """`model` is a `Model`, or names a function in `checkpoints`. MLA expands `prefix_chunk` cached tokens at once."""
+    folder = _folder(model)
+    if draft:
+        drafting = {"model": str(write_model(draft, Path("draft").resolve(), tiny=True)), "num_speculative_tokens": 2}
+        drafting |= {"method": "draft_model", "draft_decode_context_parallel_size": 1}
+        settings |= {"speculative_config": drafting, "disable_log_stats": False}
+    if prefix_chunk:
+        from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+        MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = staticmethod(lambda _: prefix_chunk)
+    served = folder
+    if settings.get("kv_cache_dtype") == "fp8":
+        model = with_fp8_scales(model)
+        served = write_model(model, Path("fp8").resolve(), tiny=True)
+        set_mla_scale(model.kv_scales[0])
+    llm = start(served, graphs, **settings)
+    results, facts = _generate(llm, _probe())
+    if draft:
+        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+        facts |= {name: counts[f"vllm:spec_decode_num_{name}"] for name in ("draft_tokens", "accepted_tokens")}
+    if settings.get("tensor_parallel_size"):
+        llm.llm_engine.engine_core.shutdown()
+    if served != folder:
+        _round_llama_to_fp8(*model.kv_scales)
+    oracle = _oracle(folder)
+    return facts | {"error": _error(results, lambda _, tokens: oracle(tokens))}
+
+
+def images(graphs, **settings):
+    """Requests with one image, two and none. The control is causal within images too."""
+    folder, rng = checkpoints.gemma3_with_images(), np.random.default_rng(0)
+    pictures = [[Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)) for _ in range(n)] for n in (1, 2, 0)]
+    words = lambda count: rng.integers(3, 240, count).tolist()  # noqa: E731
+    image = [checkpoints.BEGIN_IMAGE]
+    prompts = [words(3) + image + words(2), words(25) + image + words(4) + image + words(1), words(7)]
+    requests = [
+        {"prompt_token_ids": prompt} | ({"multi_modal_data": {"image": own}} if own else {})
+        for prompt, own in zip(prompts, pictures, strict=True)
+    ]
+    towers = {"mm_encoder_attn_backend": "TORCH_SDPA", "limit_mm_per_prompt": {"image": 2}, "skip_mm_profiling": True}
+    results, facts = _generate(start(folder, graphs, skip_tokenizer_init=False, **towers, **settings), [requests])
+    oracle, pixels = _oracle(folder), transformers.AutoProcessor.from_pretrained(folder).image_processor
+
+    def forward(index, tokens, spans=True):
+        given = {"pixel_values": pixels(pictures[index], return_tensors="pt").pixel_values} if pictures[index] else {}
+        return oracle(tokens, token_type_ids=(tokens == checkpoints.IMAGE).long() * spans, **given)
+
+    return facts | {"error": _error(results, forward), "control": _error(results, lambda *x: forward(*x, False))}
+
+
+def speech(graphs, **settings):
+    """The control hears another request's sound."""
+    folder, rng = checkpoints.whisper(), np.random.default_rng(0)
+    sounds = [np.sin(np.cumsum(np.repeat(rng.uniform(0, 3, 20), 800))).astype(np.float32) for _ in range(3)]
+    requests = [
+        {
+            "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (sound, 16000)}},
+            "decoder_prompt": {"prompt_token_ids": [3, *rng.integers(4, 256, count).tolist()]},
+        }
+        for sound, count in zip(sounds, (0, 60, 5), strict=True)
+    ]
+    settings |= {"mm_encoder_attn_backend": "TORCH_SDPA", "max_num_batched_tokens": 128, "enable_prefix_caching": False}
+    results, facts = _generate(start(folder, graphs, skip_tokenizer_init=False, **settings), [requests])
+    oracle, extract = _oracle(folder), transformers.AutoFeatureExtractor.from_pretrained(folder)
+    features = [extract(sound, sampling_rate=16000, return_tensors="pt").input_features for sound in sounds]
+    error, control = (_error(results, lambda i, x, n=n: oracle(features[i - n], decoder_input_ids=x)) for n in (0, 1))
+    return facts | {"error": error, "control": control}
+
+
+def embeddings(graphs, **settings):
+    """Each token's embedding, in a batch of prompts on both sides of the window's length."""
+    folder, generator = checkpoints.modernbert(), torch.Generator().manual_seed(0)
+    prompts = [torch.randint(3, 256, (1, length), generator=generator) for length in (1, 5, 37)]
+    pooling = {"runner": "pooling", "pooler_config": {"task": "token_embed"}, "enable_prefix_caching": False}
+    llm = start(folder, graphs, max_model_len=48, skip_tokenizer_init=False, **pooling, **settings)
+    requests = [{"prompt_token_ids": prompt[0].tolist()} for prompt in prompts]
+    with _watched() as facts:
+        results = llm.encode(requests, PoolingParams(), pooling_task="token_embed", use_tqdm=False)
+    oracle = _oracle(folder)
+    with torch.no_grad():
+        expected = torch.cat([oracle(prompt).last_hidden_state[0] for prompt in prompts])
+    found = torch.cat([result.outputs.data.float().cpu() for result in results])
+    return facts | {"error": distance(found, torch.nn.functional.normalize(expected, dim=-1)).worst_row}

@@ -1,0 +1,85 @@
+"""Whole models in the real engine against transformers, in chunked prefill, mixed batches and decode."""
+
+import pytest
+
+from benchmarks.serving.models import DEEPSEEK_V3, GPT_OSS, LLAMA
+
+# How far a row of logits may be, as a share of its norm. A wrong mask or scale gives 0.1 to 0.7.
+FP32, FP16, FP8 = 1e-3, 1e-2, 0.09
+ON_A_CACHE = {"paged_attention", "write_paged_kv"}
+TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+
+
+@pytest.fixture
+def serve(in_vllm):
+    def serve(function, *args, layout="LBNHC", **settings):
+        # Piecewise graphs without torch.compile.
+        environment = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1", "VLLM_KV_CACHE_LAYOUT": layout}
+        served = in_vllm.call(f"tests.engines.vllm.serving:{function}", *args, environment=environment, **settings)
+        assert served["new_kinds_of_call"] == set(), "these would compile while serving"
+        return served
+
+    return serve
+
+
+def test_llama_with_a_draft_model_and_cached_prefixes(serve):
+    served = serve("text", LLAMA, "FULL_AND_PIECEWISE", draft=LLAMA.changed(num_hidden_layers=1), sizes=(12, 48))
+    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE
+    assert served["replays"] and served["cached_tokens"] and served["accepted_tokens"]
+
+
+def test_gpt_oss_with_sinks_and_a_pool_for_its_windows_in_graphs_of_mixed_batches(serve):
+    served = serve("text", GPT_OSS, "FULL", layout="BLHNC")
+    assert served["error"] < FP32 and served["replays"]
+
+
+def test_gemma_4_with_two_head_sizes_and_a_shared_cache_that_prompts_skip(serve):
+    assert serve("text", "gemma4", "NONE", kv_sharing_fast_prefill=True)["error"] < FP32
+
+
+def test_bloom_with_alibi_on_small_blocks_in_piecewise_graphs(serve):
+    served = serve("text", "bloom", "PIECEWISE", block_size=8, layout="LHBNC")
+    assert served["error"] < FP32 and served["replays"]
+
+
+def test_an_fp8_cache_with_the_checkpoints_scales(serve):
+    served = serve("text", LLAMA, "FULL_DECODE_ONLY", kv_cache_dtype="fp8")
+    # transformers rounds alike here, and is 0.1 away if it does not. A value near a tie may still go the other way.
+    assert served["error"] < FP16 and served["replays"]
+
+
+def test_gemma_3s_images_in_a_graph_that_was_captured_without_any(serve):
+    served = serve("images", "FULL")
+    assert served["error"] < FP32 and served["control"] > 0.1 and served["replays"]
+
+
+def test_whispers_cross_attention(serve):
+    served = serve("speech", "FULL_DECODE_ONLY")
+    assert served["error"] < FP32 and served["control"] > 0.1 and served["replays"]
+
+
+def test_an_encoder_with_two_sided_windows(serve):
+    served = serve("embeddings", "FULL")
+    assert served["error"] < FP32 and served["ops"] == {"attention"} and served["replays"]
+
+
+def test_mla_with_a_prefix_that_is_expanded_in_several_chunks(serve):
+    served = serve("text", DEEPSEEK_V3, "FULL_AND_PIECEWISE", dtype="float16", prefix_chunk=32)
+    assert served["error"] < FP16 and served["ops"] == ON_A_CACHE | {"attention"}
+    assert served["replays"] and served["cached_tokens"]
+
+
+def test_mla_on_an_fp8_cache(serve):
+    served = serve("text", DEEPSEEK_V3, "FULL_DECODE_ONLY", dtype="float16", kv_cache_dtype="fp8")
+    assert FP16 < served["error"] < FP8 and served["replays"]
+
+
+def test_two_ranks_share_out_the_heads_and_the_context_of_windowed_and_capped_layers(serve):
+    served = serve("text", "gemma2", "FULL_DECODE_ONLY", disable_hybrid_kv_cache_manager=True, **TWO_RANKS)
+    assert served["error"] < FP32
+
+
+def test_two_ranks_share_out_mlas_context_while_they_verify_a_plain_models_drafts(serve):
+    drafts = {"draft": LLAMA.changed(num_hidden_layers=1, num_key_value_heads=1), "sizes": (12,)}
+    served = serve("text", DEEPSEEK_V3, "FULL_DECODE_ONLY", dtype="float16", layout="BLNHC", **drafts, **TWO_RANKS)
+    assert served["error"] < FP16 and served["draft_tokens"]
