@@ -102,7 +102,8 @@ def plan_of(
         one_token=one_token,
         positive_scale=p.scales.dots > 0,
         narrow=narrow,
-        aligned=invariant,
+        # Where every query's keys start at 0, the usual loops are already aligned and in order, and a quarter faster.
+        aligned=invariant and any(edge is not None for edge in (p.window, p.chunk, p.bounds)),
         bounded=p.bounds is not None,
         page=page,
         fp8_rows=_fp8_rows(dims, a.q.device),
