@@ -96,8 +96,9 @@ class LayerKernels:
         output that `torch.compile` has chosen to quantise.
         """
         zeros = step.seq_lens.new_zeros(max(2 * len(q), 2))
-        bounded = {self._mask: zeros.view(-1, 2)}
-        masks = [None] * (step.key_bounds is None) + [bounded] * (self._may_bound or step.key_bounds is not None)
+        masks: list[dict[Mask, Tensor] | None] = [] if step.sharded else [None]
+        if self._may_bound:
+            masks.append({self._mask: zeros.view(-1, 2)})
         for key_bounds in masks:
             for longest in (1, 2):
                 empty = Step(step.block_table[:1], zeros[:2], zeros[:1], longest, step.causal, key_bounds)

@@ -32,16 +32,20 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
         cu_seqlens_q, seq_lens = common.query_start_loc[: requests + 1], common.seq_lens[:requests]
         step = Step(common.block_table_tensor[:requests], cu_seqlens_q, seq_lens, int(common.max_query_len))
         step.slot_mapping = common.slot_mapping
-        if step.max_query_len > 1:
+        # A graph of mixed batches is replayed with other requests than it was captured with. One of them may have all
+        # the tokens, which vLLM's diffusion models do not state, or images, which no capture has.
+        graphs = self.vllm_config.compilation_config
+        mixed = graphs.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+        any_batch = mixed and common.num_actual_tokens <= graphs.max_cudagraph_capture_size
+        if any_batch:
+            step.max_query_len = int(common.num_actual_tokens)
+        elif step.max_query_len > 1:
             # The kernels judge a batch's work by the table's width, and cut it up better when that is the real one.
             step.block_table = step.block_table[:, : max(-(-common.max_seq_len // self.kv_cache_spec.block_size), 1)]
 
         has_images = common.mm_req_doc_ranges is not None
         spans = image_spans(common, self.device) if has_images else None
-        # A graph that holds prompts was captured without images, and may be replayed with them.
-        graphs = self.vllm_config.compilation_config.cudagraph_mode
-        in_any_step = has_images and graphs.mixed_mode() == CUDAGraphMode.FULL
-        if spans is not None or in_any_step or isinstance(causal, Tensor) or bounds.sharded:
+        if spans is not None or (has_images and any_batch) or isinstance(causal, Tensor) or bounds.sharded:
             step.key_bounds = bounds.fill(cu_seqlens_q, seq_lens, common.num_actual_tokens, causal, spans)
         else:
             step.causal = causal

@@ -10,7 +10,7 @@ import torch
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -37,6 +37,7 @@ DEFAULTS = {
     "dtype": torch.float32,
     "value_size": SIZE,
     "window": None,
+    "chunk": None,  # Llama 4's local attention, which excludes the other options
     "cap": None,
     "alibi": False,
     "sinks": False,
@@ -97,6 +98,10 @@ class Bench:
 
     def _layer(self, name, **more):
         case = self.case
+        if case.chunk:
+            return ChunkedLocalAttention(
+                HEADS, SIZE, SCALE, case.chunk, KV_HEADS, cache_config=self.config.cache_config, prefix=name
+            )
         more |= {"per_layer_sliding_window": case.window, "logits_soft_cap": case.cap, "alibi_slopes": self.slopes}
         more |= {"use_mm_prefix": case.layer_has_spans, "mm_prefix_clamp_sliding_window": case.clamped}
         more |= {"head_size_v": case.value_size, "cache_config": self.config.cache_config, "sinks": self.sinks}
@@ -154,7 +159,7 @@ class Bench:
         case, p = self.case, torch.arange(LENGTHS[request])[:, None]
         j, causal = p.T, case.causal if isinstance(case.causal, bool) else case.causal[request]
         behind, ahead = (p - j < (case.window or 1000)), (j - p < (case.window or 1000))
-        visible = behind & (j <= p if causal else ahead)
+        visible = behind & (j <= p if causal else ahead) & (j // (case.chunk or 1000) == p // (case.chunk or 1000))
         for first, last in (case.spans or {}).get(request, []) if case.layer_has_spans else []:
             visible |= (first <= p) & (p <= last) & (first <= j) & (j <= last) & (behind | (not case.clamped))
         return visible

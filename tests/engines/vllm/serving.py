@@ -64,10 +64,11 @@ def _noting(kernel):
 kernels.paged_attention, kernels.write_paged_kv = _noting(kernels.paged_attention), _noting(kernels.write_paged_kv)
 
 
-def start(folder, graphs, sizes=(4, 48), **settings):
+def start(folder, graphs, sizes=(4, 48), compiled=False, **settings):
+    """If `compiled`, torch.compile traces the model and cuts it at attention, but generates no code."""
     if "GptOss" in (folder / "config.json").read_text():
         experts.install()
-    compilation = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": graphs}
+    compilation = {"mode": 3 if compiled else 0, "backend": "eager", "custom_ops": ["none"], "cudagraph_mode": graphs}
     compilation |= {} if graphs == "NONE" else {"cudagraph_capture_sizes": list(sizes)}
     return LLM(str(folder), compilation_config=compilation, **SETTINGS | settings)
 

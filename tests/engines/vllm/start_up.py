@@ -1,5 +1,6 @@
 """What vLLM does before it serves. Nothing here imports kernelcat."""
 
+import functools
 import os
 import pickle
 import sys
@@ -11,8 +12,9 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.attention.selector import get_attn_backend
+from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
 
 from benchmarks.serving.models import LLAMA
 from benchmarks.serving.weights import write_model
@@ -49,8 +51,10 @@ def _refusal(function, *args, **kwargs):
 
 def refusals(selections, layers):
     """What is raised for each of `selections`, changes to a layer's description, and of `layers`, their arguments."""
-    with set_current_vllm_config(_config("--attention-backend", "KERNELCAT")):
-        found = {name: _refusal(get_attn_backend, **_LAYER | changes) for name, changes in selections.items()}
+    config = _config("--attention-backend", "KERNELCAT")
+    select = functools.partial(_refusal, current_platform.get_attn_backend_cls, config.attention_config.backend)
+    found = {name: select(AttentionSelectorConfig(block_size=None, **_LAYER | x)) for name, x in selections.items()}
+    with set_current_vllm_config(config):
         return found | {name: _refusal(Attention, 4, 64, 1.0, prefix=name, **more) for name, more in layers.items()}
 
 

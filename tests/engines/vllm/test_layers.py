@@ -10,6 +10,7 @@ CASES = {
     **{f"{layout}-{size}": {"layout": layout, "block_size": size} for layout in LAYOUTS for size in (1, 16, 24)},
     "window-sinks-cap": {"window": 8, "sinks": True, "cap": 3.0},
     "sinks-after-a-merge": {"sinks": True, "merged": True},
+    "local-chunks": {"chunk": 16},
     "alibi": {"alibi": True},
     "narrower-values": {"value_size": 32},
     "fp8-scales-by-head": {"cache": "fp8"},

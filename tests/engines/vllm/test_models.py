@@ -13,8 +13,8 @@ TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 @pytest.fixture
 def serve(in_vllm):
     def serve(function, *args, layout="LBNHC", **settings):
-        # Piecewise graphs without torch.compile.
-        environment = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1", "VLLM_KV_CACHE_LAYOUT": layout}
+        breakable = "0" if settings.get("compiled") else "1"  # piecewise graphs without torch.compile
+        environment = {"VLLM_USE_BREAKABLE_CUDAGRAPH": breakable, "VLLM_KV_CACHE_LAYOUT": layout}
         served = in_vllm.call(f"tests.engines.vllm.serving:{function}", *args, environment=environment, **settings)
         assert served["new_kinds_of_call"] == set(), "these would compile while serving"
         return served
@@ -42,8 +42,8 @@ def test_bloom_with_alibi_on_small_blocks_in_piecewise_graphs(serve):
     assert served["error"] < FP32 and served["replays"]
 
 
-def test_an_fp8_cache_with_the_checkpoints_scales(serve):
-    served = serve("text", LLAMA, "FULL_DECODE_ONLY", kv_cache_dtype="fp8")
+def test_an_fp8_cache_with_the_checkpoints_scales_under_torch_compile(serve):
+    served = serve("text", LLAMA, "FULL_AND_PIECEWISE", kv_cache_dtype="fp8", compiled=True)
     # transformers rounds alike here, and is 0.1 away if it does not. A value near a tie may still go the other way.
     assert served["error"] < FP16 and served["replays"]
 

@@ -14,6 +14,8 @@ SELECTIONS = {
     "bfloat16 cache under a float16 model": {"kv_cache_dtype": "bfloat16"},
     "heads of 1024": {"head_size": 1024},
     "heads of 512 in float32": {"head_size": 512, "dtype": torch.float32},
+    "prefill context": {"use_pcp": True},
+    "R-SWA": {"use_rswa": True},
     "sparse": {"use_mla": True, "use_sparse": True, "head_size": 576},
     "fp8_e5m2": {"use_mla": True, "kv_cache_dtype": "fp8_e5m2", "head_size": 576},
     "windows in MLA": {"use_mla": True, "has_sliding_window": True, "head_size": 576},
