@@ -13,6 +13,15 @@ from kernelcat.engines.vllm.bounds import KeyBounds, image_spans
 from kernelcat.engines.vllm.kernels import Step
 
 
+def _coarse(bound: int) -> int:
+    """Round up by at most a quarter, so that steps repeat their sizes.
+
+    A handle checks and records a call with new sizes, which takes about a millisecond, and replays one that it knows.
+    """
+    unit = 1 << max(int(bound).bit_length() - 3, 0)
+    return max(-(-bound // unit) * unit, 1)
+
+
 class KernelcatBuilder(AttentionMetadataBuilder[Step]):
     """Serves a group of layers with one kind of cache. Making it compiles their kernels."""
 
@@ -41,7 +50,8 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
             step.max_query_len = int(common.num_actual_tokens)
         elif step.max_query_len > 1:
             # The kernels judge a batch's work by the table's width, and cut it up better when that is the real one.
-            step.block_table = step.block_table[:, : max(-(-common.max_seq_len // self.kv_cache_spec.block_size), 1)]
+            columns = -(-common.max_seq_len // self.kv_cache_spec.block_size)
+            step.block_table, step.max_query_len = step.block_table[:, : _coarse(columns)], _coarse(step.max_query_len)
 
         has_images = common.mm_req_doc_ranges is not None
         spans = image_spans(common, self.device) if has_images else None
