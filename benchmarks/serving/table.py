@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from benchmarks.serving.results import Compared, Report, Timed
+
+_MEASURES = (
+    "tokens per second",
+    "the median time to first token",
+    "the 95th percentile of the time to first token",
+    "attention's time",
+)
 
 
 def as_markdown(report: Report) -> str:
@@ -17,6 +25,7 @@ def as_markdown(report: Report) -> str:
         header = ["Backend", "Output tokens/s", "First token, median", "First token, 95%", "Attention on the GPU"]
         parts.append(_table(header, [_timed(row) for row in report.chat] + _ratios(report.chat)))
     notes = [f"- {row.name}: {fault}" for row in report.comparisons for fault in row.faults]
+    notes += _shortfalls(report.chat)
     notes += [f"- The job {name} failed: {error}" for name, error in report.errors.items()]
     return "\n\n".join([*parts, "\n".join(notes)]).strip()
 
@@ -65,4 +74,15 @@ def _ratios(rows: Sequence[Timed]) -> list[list[str]]:
         if ours.figures and peer.figures:
             pairs = zip(_measures(ours), _measures(peer), strict=True)
             lines.append([f"{ours.backend} / {peer.backend}", *(f"{a / b:.2f}" if a and b else "" for a, b in pairs)])
+    return lines
+
+
+def _shortfalls(rows: Sequence[Timed]) -> list[str]:
+    lines = []
+    for peer in rows[1:]:
+        if rows[0].figures and peer.figures:
+            (our_rate, *our_times), (rate, *times) = _measures(rows[0]), _measures(peer)
+            behind = [our_rate < rate, *(ours > theirs > 0 for ours, theirs in zip(our_times, times, strict=True))]
+            names = itertools.compress(_MEASURES, behind)
+            lines += [f"- {rows[0].backend} is behind {peer.backend} in {name}." for name in names]
     return lines
