@@ -72,6 +72,11 @@ class KernelcatImpl(AttentionImpl[Step]):
         if sharded and (self.dcp_world_size == 1 or self.num_kv_heads > 1):
             instead = '"draft_decode_context_parallel_size": 1 in --speculative-config'
             raise ValueError(refusals.line("this draft model under decode context parallelism", instead))
+        graphs = vllm_config.compilation_config
+        breakable = graphs.use_breakable_cudagraph and graphs.cudagraph_mode.has_piecewise_cudagraphs()
+        if vllm_config.cache_config.kv_sharing_fast_prefill and breakable:  # the logits come out wrong
+            setting = "--kv-sharing-fast-prefill in breakable graphs"
+            raise ValueError(refusals.line(setting, "VLLM_USE_BREAKABLE_CUDAGRAPH=0, or drop that flag"))
         if self.alibi_slopes is not None:
             self.alibi_slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
         images = decoder and vllm_config.model_config.is_mm_prefix_lm

@@ -37,6 +37,11 @@ def test_gemma_4_with_two_head_sizes_and_a_shared_cache_that_prompts_skip(serve)
     assert serve("text", "gemma4", "NONE", kv_sharing_fast_prefill=True)["error"] < FP32
 
 
+def test_skipping_shared_layers_is_refused_in_breakable_graphs(serve):
+    with pytest.raises(AssertionError, match="does not serve --kv-sharing-fast-prefill in breakable graphs"):
+        serve("text", "gemma4", "PIECEWISE", kv_sharing_fast_prefill=True)
+
+
 def test_bloom_with_alibi_on_small_blocks_in_piecewise_graphs(serve):
     served = serve("text", "bloom", "PIECEWISE", block_size=8, layout="LHBNC")
     assert served["error"] < FP32 and served["replays"]
