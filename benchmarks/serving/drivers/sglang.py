@@ -110,7 +110,7 @@ def same_bits_in_any_batch(engine: Any, tiny: bool) -> bool:
 
 def _facts(engine: Any, launch: Launch) -> dict[str, Any]:
     flags, ours = launch.setup.options.get("flags", ""), launch.setup.backend == "kernelcat"
-    backend = type(engine.runner.attn_backend)
+    backend = type(engine.backend)
     facts = {"backend": backend.__name__, "steps": dict(engine.steps), "cached_tokens": engine.cached_tokens}
     if "STANDALONE" in flags:
         facts["accepted_drafts"] = engine.accepted_drafts

@@ -15,6 +15,7 @@ import triton
 from sglang.srt.entrypoints.engine import _set_envs_and_config
 from sglang.srt.managers.io_struct import BatchTokenIDOutput, TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler, SpawnRanks, dispatch_event_loop, publish
+from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, prepare_server_args
@@ -49,6 +50,7 @@ class Engine:
         publish(settings, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=rank))
         self.scheduler = scheduler = Scheduler(settings, PortArgs.init_new(settings))
         self.runner = scheduler.tp_worker.model_runner
+        self.backend = self.runner.attn_backend.resolve(ForwardMode.DECODE)  # inside any wrapper
 
         self.steps: Counter[str] = Counter()
         self.compiled: list[str] = []

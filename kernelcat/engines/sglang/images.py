@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kernelcat.engines.sglang import NAME
-from kernelcat.engines.sglang.layers import Layer
+
+if TYPE_CHECKING:
+    from kernelcat.engines.sglang.layers import Layer
+
+logger = logging.getLogger(__name__)
+
+
+def has_spans(model_config: Any) -> bool:
+    """Gemma 3 has such images, and so do some checkpoints of Gemma 4."""
+    both_ways = getattr(model_config.hf_text_config, "use_bidirectional_attention", None) == "vision"
+    return model_config.is_multimodal and (both_ways or model_config.hf_config.model_type == "gemma3")
 
 
 def mark_layers(runner: Any, layers: Iterable[Layer]) -> bool:
     """Set `sees_images` in the layers where the model has it so, and return whether there can be any."""
-    model = runner.model
-    if not hasattr(model, "prepare_attn_masks") or runner.prefill_attention_backend_str != NAME:
+    if runner.prefill_attention_backend_str != NAME or not has_spans(runner.model_config):
         return False
-    # Gemma 3 has it in all layers. Some Gemma 4 checkpoints have it, in the layers with a window.
-    everywhere = model.config.model_type == "gemma3"
-    if not everywhere and getattr(model.config.text_config, "use_bidirectional_attention", None) != "vision":
-        return False
-    for layer in layers:
-        layer.sees_images = everywhere or layer.module.sliding_window_size >= 0
-    model.prepare_attn_masks = lambda *args, **kwargs: None  # it would only warn that attention stays causal
+    for layer in layers:  # Gemma 4 keeps its layers without a window causal
+        layer.sees_images = runner.model_config.hf_config.model_type == "gemma3" or layer.window >= 0
+    runner.model.prepare_attn_masks = lambda *args, **kwargs: None  # it would only warn that attention stays causal
     return True
+
+
+@functools.cache
+def _warn_of_a_cut() -> None:
+    logger.warning("--chunked-prefill-size has cut an image, whose first tokens then miss its last. -1 avoids that.")
 
 
 def _spans(inputs: Any) -> Iterator[tuple[int, int]]:
@@ -46,5 +58,7 @@ def bounds_of(batch: Any) -> Tensor:
         ends[:] = np.arange(prefix + 1, prefix + count + 1)
         for first, last in _spans(inputs[request] if request < len(inputs) else None):
             ends[max(first - prefix, 0) : max(last + 1 - prefix, 0)] = min(last + 1, prefix + count)
+            if first < prefix + count <= last:
+                _warn_of_a_cut()
         row += count
     return torch.from_numpy(bounds).pin_memory().to(batch.seq_lens.device, non_blocking=True)

@@ -74,9 +74,9 @@ class Layer:
         self.pages_name = ENCODER if self.cross else stored.route.sub_pool
         self._encoder = module.is_cross_attention or module.attn_type == AttentionType.ENCODER_ONLY
         self._prefix_lm = module.attn_type == AttentionType.DECODER_BIDIRECTIONAL
-        self._window = -1 if self.cross else module.sliding_window_size
+        self.window: int = -1 if self.cross or module.sliding_window_size is None else module.sliding_window_size
 
-        self._options = {"sm_scale": module.scaling, "logit_cap": module.logit_cap or 0.0, "window_left": self._window}
+        self._options: dict[str, Any] = {"logit_cap": module.logit_cap or 0.0, "window_left": self.window}
         if module.use_irope and type(runner.model).__name__.startswith("Llama4"):
             self._options["chunk_size"] = runner.attention_chunk_size
         if module.out_dtype not in (None, runner.dtype):
@@ -85,7 +85,7 @@ class Layer:
         if (slopes := getattr(parent, "alibi_slopes", None)) is not None:
             self._options["alibi_slopes"] = slopes.to(runner.device, torch.float32)
 
-    def scales(self) -> dict[str, float]:
+    def scales(self) -> dict[str, Any]:
         """A checkpoint's scales describe an fp8 cache, and no other."""
         if self.cache_dtype not in _FP8 or self.expanded:
             return {}
@@ -94,9 +94,10 @@ class Layer:
 
     def options(self, step: Step, tokens: int | None = None) -> dict[str, Any]:
         """The attention ops' keywords that follow from the layer and the step."""
-        options = self._options | step.options
+        # The transformers wrapper only sets the scale as it calls the layer.
+        options = {"sm_scale": self.module.scaling, **self._options, **step.options}
         if self._encoder or (self._prefix_lm and step.prompt):
-            options |= {"causal": False, "window_right": self._window}
+            options |= {"causal": False, "window_right": self.window}
         elif self.sees_images and step.key_bounds is not None:
             options |= {"causal": False, "key_bounds": step.key_bounds[:tokens]}
         return options

@@ -11,6 +11,7 @@ from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4, is_
 from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
 from kernelcat.engines.sglang import NAME, refuse
+from kernelcat.engines.sglang.images import has_spans
 
 Step = Callable[[Any], None]
 
@@ -57,6 +58,13 @@ def check_flags(server_args: Any, step: Step) -> None:
         refuse("--use-ray, whose workers load no plug-ins", "SGLang's own processes")
     if given.enable_mis:
         refuse("--enable-mis", "--attention-backend flashinfer")
+    step(server_args)
+
+
+def keep_images_whole(server_args: Any, step: Step) -> None:
+    """Turn chunked prefill off by default, since the start of an image could not see an end in the next chunk."""
+    if resolving_view(server_args).chunked_prefill_size is None and has_spans(model_config_of(server_args)):
+        declare_resolution(server_args, NAME, chunked_prefill_size=-1)
     step(server_args)
 
 

@@ -45,11 +45,11 @@ class Step:
 
 
 class Shape(NamedTuple):
-    """A step's requests and tokens. `count` is each request's new tokens, or None for prompts, where they differ."""
+    """A step's requests and tokens. `per_request` counts each one's new tokens. It is None for prompts."""
 
     requests: int
     tokens: int
-    count: int | None
+    per_request: int | None
     tree: bool = False
 
 

@@ -11,7 +11,7 @@ from tests.engines.mock_cuda import Idle, returns
 cuda = torch.cuda
 cuda.is_available = cuda.is_bf16_supported = returns(True)
 cuda.manual_seed = cuda.manual_seed_all = cuda.init = cuda._lazy_init = returns(None)
-cuda.device_count, cuda.current_blas_handle, cuda.device = returns(1), returns(0), Idle
+cuda.device_count, cuda.current_blas_handle, cuda.device = returns(2), returns(0), Idle
 torch.get_device_module = returns(cuda)
 torch.version.cuda = "13.0"
 cuda.Stream.wait_stream, cuda.StreamContext, cuda.Stream.cuda_stream = returns(None), Idle, property(id)
@@ -50,4 +50,3 @@ importlib.import_module("tests.engines.sglang.without_libraries")
 # Each test is a fork of this process, so these are paid for once.
 for module in ("entrypoints.engine", "models.registry", "speculative.standalone_worker_v2"):
     importlib.import_module(f"sglang.srt.{module}")
-importlib.import_module("sglang.kernels.ops.attention.fla.utils").device_torch_lib = cuda

@@ -4,11 +4,9 @@ import hashlib
 import json
 import re
 from array import array
-from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from sglang.srt.managers.io_struct import TokenizedEmbeddingReqInput
 from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalProcessorOutput
 from sglang.srt.multimodal.modality import Modality
@@ -16,27 +14,23 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from benchmarks.serving.judgement import distance
 from benchmarks.serving.models import GEMMA3, LLAMA
-from tests.engines.sglang.scenarios import FOLDER, probe, start, worst_error, write, write_random
+from tests.engines.sglang.scenarios import (
+    FOLDER,
+    NO_GRAPHS,
+    probe,
+    read_weights,
+    rewrite_weights,
+    serve_random,
+    start,
+    worst_error,
+    write,
+    write_random,
+)
 
-WEIGHTS = FOLDER / "model.safetensors"
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 64, "vocab_size": 256, "max_position_embeddings": 256}
 GEMMA2 = DECODER | {"sliding_window": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}
 GEMMA2 |= {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None}
-QWEN3_NEXT = DECODER | {
-    "layer_types": ["linear_attention", "full_attention"],
-    "full_attention_interval": 2,
-    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "num_experts", "num_experts_per_tok"), 2),
-    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
-    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 64),
-}
-HYBRID_FLAGS = "--max-mamba-cache-size 24"
-
-
-def _rewrite(weights):
-    """Into a new file, since the oracle has the old one mapped."""
-    save_file(weights, "new")
-    Path("new").replace(WEIGHTS)
 
 
 def _item(modality, feature, offsets):
@@ -55,10 +49,10 @@ def see_images(dtype="float32"):
     config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=patches, **tokens)
     oracle = write_random(transformers.Gemma3ForConditionalGeneration, config)
     # As the published checkpoints name them.
-    _rewrite(
+    rewrite_weights(
         {
             re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name): x
-            for name, x in load_file(WEIGHTS).items()
+            for name, x in read_weights().items()
         }
     )
     pixels, span = torch.randn(2, 3, 12, 12), [begin, *[image] * patches, end]
@@ -124,7 +118,16 @@ def encode(windowed, dtype="float32"):
         )
         engine.scheduler.process_input_requests([request])
     engine.forget()
-    expected = torch.cat([oracle(torch.tensor([prompt])).last_hidden_state[0] for prompt in prompts])
+
+    def encoded(prompt):
+        masks = None
+        if windowed:  # as SGLang's model reads the config, on which versions of transformers disagree
+            far = (torch.arange(len(prompt)) - torch.arange(len(prompt))[:, None]).abs() >= oracle.config.sliding_window
+            band = torch.zeros(1, 1, *far.shape).masked_fill(far, -torch.inf)
+            masks = {"full_attention": torch.zeros_like(band), "sliding_attention": band}
+        return oracle(torch.tensor([prompt]), attention_mask=masks).last_hidden_state[0]
+
+    expected = torch.cat([encoded(prompt) for prompt in prompts])
     return {"error": distance(torch.cat(states), expected).worst_row, "compiled": engine.compiled}
 
 
@@ -132,11 +135,11 @@ def serve_with_alibi(dtype="float32"):
     """Baichuan-13B is a Llama with one QKV matrix, and with ALiBi in place of RoPE."""
     llama = write(LLAMA.changed(num_key_value_heads=4, head_dim=32))
     llama.model.rotary_emb.inv_freq.zero_()
-    weights, config = load_file(WEIGHTS), json.loads((FOLDER / "config.json").read_text())
+    weights, config = read_weights(), json.loads((FOLDER / "config.json").read_text())
     for layer in range(config["num_hidden_layers"]):
         name = f"model.layers.{layer}.self_attn"
         weights[f"{name}.W_pack.weight"] = torch.cat([weights.pop(f"{name}.{part}_proj.weight") for part in "qkv"])
-    _rewrite(weights)
+    rewrite_weights(weights)
     config |= {"architectures": ["BaichuanForCausalLM"], "model_max_length": 4096}
     (FOLDER / "config.json").write_text(json.dumps(config))
 
@@ -146,3 +149,47 @@ def serve_with_alibi(dtype="float32"):
         return llama(torch.tensor([tokens]), attention_mask=bias.masked_fill(ahead > 0, -torch.inf)[None]).logits[0]
 
     return probe(start(dtype=dtype), logits)
+
+
+def serve_gemma2():
+    return serve_random("Gemma2ForCausalLM", GEMMA2, "--page-size 4")
+
+
+def serve_llama4():
+    """Three of its four layers attend within chunks of 16."""
+    dense = {"moe_layers": [], "interleave_moe_layer_step": 8, "intermediate_size_mlp": 128}
+    config = transformers.Llama4TextConfig(**DECODER | dense | {"num_hidden_layers": 4, "attention_chunk_size": 16})
+    oracle = write_random(transformers.Llama4ForCausalLM, config)
+    # This model counts on a RoPE that works in place, and SGLang's PyTorch form does not. So neither side has one.
+    oracle.model.rotary_emb.inv_freq.zero_()
+    return probe(start(), oracle)
+
+
+def serve_gemma4(dtype="float32"):
+    """Its heads have two widths, and its last layer reads the cache of its second."""
+    layers = {"layer_types": ["sliding_attention", "full_attention", "full_attention"], "num_hidden_layers": 3}
+    settings = {
+        "num_kv_shared_layers": 1,
+        "sliding_window": 16,
+        "global_head_dim": 128,
+        "hidden_size_per_layer_input": 0,
+    }
+    oracle = write_random(transformers.Gemma4ForCausalLM, transformers.Gemma4TextConfig(**DECODER | layers | settings))
+    prompts = [list(range(3, 22))]
+    engine = start(NO_GRAPHS, dtype)
+    return {"error": worst_error(oracle, prompts, engine.generate(prompts, 2)), "compiled": engine.compiled}
+
+
+def serve_hybrid():
+    """SGLang wraps the backend, beside one for LFM2's layers that keep a state."""
+    from sglang.srt.layers.attention.mamba import causal_conv1d
+
+    causal_conv1d._HAS_CONV1D_KERNEL = False  # so that it runs in Triton
+    settings = DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    return serve_wrapped(write_random(transformers.Lfm2ForCausalLM, transformers.Lfm2Config(**settings)))
+
+
+def serve_wrapped(oracle):
+    engine, prompts = start("--max-mamba-cache-size 24", "float16"), [[5, 6, 7], list(range(3, 60))]
+    error = worst_error(oracle, prompts, engine.generate(prompts, 3))
+    return {"error": error, "wrapper": type(engine.runner.attn_backend).__name__, "compiled": engine.compiled}

@@ -1,12 +1,14 @@
 """What the tests run inside SGLang. The oracle is transformers, on the same checkpoint."""
 
 import dataclasses
+import re
 import unittest.mock
 from pathlib import Path
 
 import numpy
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from benchmarks.serving.driver import Launch, Setup
 from benchmarks.serving.drivers import sglang as driver
@@ -16,6 +18,7 @@ from benchmarks.serving.weights import write_model
 from benchmarks.serving.workload import TINY_PROBE
 
 FOLDER = Path("model")
+NO_GRAPHS = "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled"
 
 
 def start(flags="", dtype="float32", **limits):
@@ -38,6 +41,16 @@ def load_oracle(kind=transformers.AutoModelForCausalLM):
         if name.endswith("sinks"):
             weight.data = weight.data.bfloat16().float()  # as SGLang holds them
     return oracle
+
+
+def read_weights():
+    return load_file(FOLDER / "model.safetensors")
+
+
+def rewrite_weights(weights):
+    """Into a new file, since an oracle may have the old one mapped."""
+    save_file(weights, "new")
+    Path("new").replace(FOLDER / "model.safetensors")
 
 
 def write_random(kind, config):
@@ -68,10 +81,11 @@ def probe(engine, oracle, new_tokens=TINY_PROBE.new_tokens):
     for batch in TINY_PROBE.batches(engine.runner.model_config.vocab_size):
         prompts += batch
         generations += engine.generate(batch, new_tokens)
-    pools = engine.runner.attn_backend.resolve(1).pools
+    pools = engine.backend.pools
     return {
         "error": worst_error(oracle, prompts, generations),
         "maps": [list(pools.maps(pool)) for pool in pools.sub_pools],
+        "cache_dims": pools.router.read(pools.router.layer_ids()[0]).key().dim(),
         **engine.facts(),
     }
 
@@ -81,22 +95,33 @@ def serve(model, flags="", dtype="float32"):
     return probe(start(flags, dtype), oracle)
 
 
+def serve_mixed():
+    """Prompts of two sizes that arrive while another request decodes."""
+    oracle = write(LLAMA)
+    engine, prompts = start("--enable-mixed-chunk"), [[5, 6], list(range(3, 113))]
+    error = worst_error(oracle, prompts, engine.generate(prompts, 4))
+    result = probe(engine, oracle)
+    return result | {"error": torch.tensor([error, result["error"]]).max().item()}
+
+
 def serve_random(kind, settings, flags="", dtype="float32"):
     kind = getattr(transformers, kind)
     oracle = write_random(kind, kind.config_class(**settings))
     return probe(start(flags, dtype), oracle)
 
 
-def serve_fp8(model, flags):
+def serve_fp8(model):
     """Also the largest magnitude in the first layer's keys, which shows whether they were divided by their scale."""
     oracle = write(model, "float16")
-    engine = start(f"--kv-cache-dtype fp8_e4m3 {flags}", "float16")
+    if model.shape == "deepseek-v3":  # its loader wants the scales where ModelOpt puts them
+        rewrite_weights({re.sub(r"(.)_scale$", r"\1_proj.\1_scale", name): x for name, x in read_weights().items()})
+    engine = start("--kv-cache-dtype fp8_e4m3", "float16")
     result = probe(engine, oracle)
     keys = engine.runner.attn_backend.pools.router.read(0).key()
-    return result | {"cache": (str(keys.dtype), keys.dim()), "largest_key": keys.float().abs().max().item()}
+    return result | {"largest_key": keys.float().abs().max().item()}
 
 
-def serve_latent(model, flags):
+def serve_latent(model):
     """Also the forms that attention took."""
     from kernelcat.engines.sglang import latent
 
@@ -108,11 +133,11 @@ def serve_latent(model, flags):
         return offsets_of(batch, step)
 
     latent.expanded_offsets = watched
-    engine = start(flags, step_tokens=32)
+    engine = start(step_tokens=32)
     prompt = list(range(3, 100))
     error = worst_error(oracle, [prompt], engine.generate([prompt], 2))
     result = probe(engine, oracle)
-    return result | {"error": max(error, result["error"]), "forms": forms}
+    return result | {"error": torch.tensor([error, result["error"]]).max().item(), "forms": forms}
 
 
 def _paths(tree, row, node=0):
@@ -146,8 +171,9 @@ def _probe_trees(engine, oracle, new_tokens):
         cached = [*request.origin_input_ids, *request.output_ids][:length]
         if len(cached) == length:  # the overlap runs a step past a request's end
             errors.append(distance(logits[None], oracle(torch.tensor([cached + path])).logits[0, -1:]).worst_row)
-            if len(path) > 1:
-                # As for EAGLE, SGLang shifts the draft model's tokens by one, so that it never sees the first.
+            # SGLang shifts the draft model's tokens by one. So it never sees the first, and a cached prefix ends in a
+            # token of the request that left it.
+            if len(path) > 1 and not request.cached_tokens:
                 scores = oracle(torch.tensor([cached[1:] + path[:-1]])).logits[0, -1]
                 ranks.add(int((scores > scores[path[-1]]).sum()))
     return result | {"error": torch.tensor(errors).max().item(), "ranks": ranks, "nodes": len(errors) - 1}
@@ -157,6 +183,31 @@ def speculate(model, steps, branches, tokens, flags="", dtype="float32"):
     """The model drafts for itself, so the ranks of its drafts must be below `branches`."""
     oracle = write(model, dtype)
     return _probe_trees(start(f"{driver.drafting(steps, branches, tokens)} {flags}", dtype), oracle, steps + 2)
+
+
+def draft_with_eagle(backend):
+    """The error of the answers, and the trees that an EAGLE head drafted through a window, without graphs."""
+    oracle, trees = write(LLAMA), []
+    head = LLAMA.changed(torch_dtype="float32", num_hidden_layers=1, architectures=["LlamaForCausalLMEagle"])
+    file = write_model(head, Path("head"), tiny=True) / "model.safetensors"
+    weights = {name.removeprefix("model."): x.clone() for name, x in load_file(file).items() if "layers" in name}
+    del weights["layers.0.input_layernorm.weight"]
+    torch.manual_seed(0)
+    save_file(weights | {"fc.weight": torch.randn(128, 256) / 16, "fc.bias": torch.zeros(128)}, file)
+    engine = start(
+        f"""--attention-backend {backend} --speculative-algorithm EAGLE --speculative-draft-model-path head {NO_GRAPHS}
+        --speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6
+        --speculative-draft-window-size 6 --speculative-draft-sink-size 2"""
+    )
+    keep, prompts = engine.keep, [[5, 6, 7], list(range(3, 26))]
+
+    def keep_trees(batch, output):
+        keep(batch, output)
+        if batch.forward_mode.is_target_verify():
+            trees.append(batch.spec_info.draft_token.tolist())
+
+    engine.keep = keep_trees
+    return worst_error(oracle, prompts, engine.generate(prompts, 3)), trees
 
 
 def speculate_from_ngrams(dtype="float32"):

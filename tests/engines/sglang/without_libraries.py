@@ -19,7 +19,7 @@ os.environ |= {
     "SGLANG_IS_FLASHINFER_AVAILABLE": "false",
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
 }
-MODELS = """baichuan bert deepseek_v2 exaone4 gemma2 gemma3_causal gemma3_mm gemma4_causal gpt_oss lfm2 llama llama4
+MODELS = """baichuan bert deepseek_v2 gemma2 gemma3_causal gemma3_mm gemma4_causal gpt_oss lfm2 llama llama4 llama_eagle
 qwen3_next whisper"""
 
 
@@ -93,6 +93,8 @@ def _merges():
 
 def stand_in_for_server():
     """The HTTP server imports these for tool calls and sound files, which no test sends."""
+    import sglang.srt.entrypoints.engine  # noqa: F401  it must see that they are absent
+
     for name in ("xgrammar", "xgrammar.structural_tag", "soundfile"):
         sys.modules[name] = unittest.mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None))
 
