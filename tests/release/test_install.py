@@ -21,9 +21,9 @@ print(kernelcat.__file__, float(out.mean()))
 
 
 def files_in(folder):
-    return {
-        path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts
-    }
+    """Without what running the checkout leaves in it: bytecode, and the lock on recorded evidence."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {path for path in paths if "__pycache__" not in path.parts and path.name != ".lock"}
 
 
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
