@@ -108,18 +108,6 @@ def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, opti
     return _paged_attention, (q, keys.k, keys.v, tables, offsets, lengths, longest), options
 
 
-class _ForwardOnly(torch.autograd.Function):
-    """Without it, a residual connection would let `backward` pass, and leave the projections without gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise NotImplementedError("kernelcat.flash_attn is forward only, and computes no gradients")
-
-
 def attend(
     queries: Tokens,
     longest: Any,
@@ -136,7 +124,6 @@ def attend(
     q, padded = queries.rows, queries.offsets is None
     if not padded and longest is None:
         raise ValueError("max_seqlen_q: expected an integer with cu_seqlens_q, got None")
-    inputs = [x for x in (q, keys.k, keys.v, options.get("qv"), options.get("sinks")) if x is not None]
     options = {**options, "return_lse": return_lse}
     if padded and keys.offsets is None and keys.tables is None:
         # Unlike a page's size, the length of these tensors is not compiled into the kernels.
@@ -151,8 +138,6 @@ def attend(
     result = kernel(*args, **kwargs)
     out, lse = result if return_lse else (result, None)
     out = out.view(*q.shape[:-1], out.shape[-1])
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-        out = _ForwardOnly.apply(out, *inputs)
     if lse is not None:
         # FlashAttention 2 gives +inf to a query that sees no key.
         lse = lse.view(q.shape[:-1]).mT.contiguous().nan_to_num(torch.nan, torch.inf, torch.inf)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops import custom_ops, regions
+from kernelcat.ops import custom_ops, gradients, overlap, regions
 from kernelcat.registry.catalog import Catalog
 from kernelcat.registry.device import Device
 from kernelcat.registry.handle import Kernel
@@ -43,6 +43,14 @@ def _like_a_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+        return tensor.is_meta or not tensor.numel() or (storage.device.type != "meta" and storage.data_ptr() != 0)
+    except RuntimeError:
+        return False
+
+
 CATALOG = Catalog(
     Host(
         torch.Tensor,
@@ -54,6 +62,12 @@ CATALOG = Catalog(
         custom_ops.traced,
         regions.non_finite,
         "kernelcat.inventory.shadowing:shadowed",
+        _has_memory,
+        overlap.check_for,
+        torch.is_grad_enabled,
+        torch._C._any_requires_grad,
+        gradients.forward_only,
+        "kernelcat:get_kernel",
     )
 )
 

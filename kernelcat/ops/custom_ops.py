@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.ops import gradients
 from kernelcat.ops.schemas import NoSchemaError, Schema
 from kernelcat.registry.errors import cause
 from kernelcat.registry.handle import Kernel
@@ -45,15 +46,22 @@ class CustomOp:
         self.library.define(f"{name}{self.schema}", tags=(torch.Tag.pt2_compliant_tag,))
         self.library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{NAMESPACE}::{name}", self._fake, lib=self.library)
-        # Nothing records gradients, as in an eager call.
+        # The handle deals with inputs that require gradients, as in an eager call.
         self.library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         self.overload = getattr(getattr(torch.ops, NAMESPACE), name).default
 
     def planned(self, call: dict[str, Any]) -> Any:
         """The op's declared result."""
-        defaults, tracing = self.schema.defaults, torch.compiler.is_dynamo_compiling()
-        arguments: Any = _LazyArguments(call, defaults) if tracing else Arguments(**defaults | call)
-        return self.op.returns(arguments) if self.op.returns else None
+        return self.op.returns(self._arguments(call)) if self.op.returns else None
+
+    def writes_floats(self, call: dict[str, Any]) -> bool:
+        """Whether the call leaves a result that could have a gradient in one of its arguments."""
+        written = [call.get(name) for name in self.op.written(self._arguments(call))]
+        return any(isinstance(tensor, Tensor) and tensor.is_floating_point() for tensor in written)
+
+    def _arguments(self, call: dict[str, Any]) -> Any:
+        defaults = self.schema.defaults
+        return _LazyArguments(call, defaults) if torch.compiler.is_dynamo_compiling() else Arguments(**defaults | call)
 
     def _run(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:
         call = self.schema.decode(values)
@@ -64,9 +72,8 @@ class CustomOp:
         return self._packed([_dense(tensor) for plan, tensor in pairs if isinstance(plan, NewTensor)], call)
 
     def _fake(self, *values: Any, backend: str | None = None, spec: str | None = None) -> Any:
-        if self.schema.mutated:
-            resolve("kernelcat.ops.inductor:mend")()
         call = self.schema.decode(values)
+        resolve("kernelcat.ops.tracing:note_call")(self.op, Arguments(**self.schema.defaults | call))
         tensors = []
         for plan in parts_of(self.planned(call)):
             if isinstance(plan, NewTensor):
@@ -126,10 +133,16 @@ def traced(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     given, slots = encoded(custom, args, kwargs)
     if isinstance(slots, str):
         return _outside_the_graph(f"this call of {kernel.op.name} cannot be compiled: {slots}", kernel, args, kwargs)
-    with torch.no_grad():
-        planned = custom.planned(given)
+    planned, recording = custom.planned(given), torch.is_grad_enabled()
+    values = [item for value in slots.values() for item in (value if isinstance(value, (list, tuple)) else [value])]
+    learning = [value for value in values if isinstance(value, Tensor) and value.requires_grad] if recording else []
+    # Only a graph that runs uncompiled can mark a written tensor without copying it. See `tracing.note_call`.
+    marks_here = len(learning) > 0 and not custom.writes_floats(given)
+    with torch.set_grad_enabled(recording and not marks_here):
         made = custom.overload(**slots, backend=kernel._pin_name, spec=kernel._name)
-    tensors = list(made) if isinstance(made, (tuple, list)) else [made]
+    tensors = list(made) if isinstance(made, (tuple, list)) else [] if made is None else [made]
+    if marks_here:
+        tensors = gradients.traced_results(kernel.op, tensors, learning)
     return with_parts(planned, [tensors.pop(0) if isinstance(plan, NewTensor) else plan for plan in parts_of(planned)])
 
 

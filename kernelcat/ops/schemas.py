@@ -82,8 +82,9 @@ def _kind(annotation: Any) -> str | None:
 
 def fits(kind: str, value: Any) -> bool:
     if kind == "tensor":
-        # The dispatcher would take one meta tensor for a request to compute nothing.
-        return isinstance(value, Tensor) and not value.is_meta
+        # The dispatcher would take one meta tensor for a request to compute nothing, and give a wrapper such as
+        # DTensor the whole call.
+        return isinstance(value, Tensor) and not value.is_meta and not hasattr(type(value), "__tensor_flatten__")
     if kind in ("ints", "tensors"):
         return isinstance(value, (list, tuple)) and all(fits(kind[:-1], item) for item in value)
     if kind == "bool":

@@ -14,6 +14,7 @@ from typing import Any
 from kernelcat.registry import settings
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import TuningWarning, cause
+from kernelcat.registry.forks import delaying_forks, fork_safe
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
 from kernelcat.registry.op import Op
@@ -29,7 +30,7 @@ class Catalog:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._ops: dict[str, Op] = {}
         self._specs: dict[str, tuple[KernelSpec, ...]] = {}
         self._references: dict[str, Callable[..., Any]] = {}
@@ -37,7 +38,7 @@ class Catalog:
         self._import_failures: dict[str, str] = {}
         self._vetted: weakref.WeakSet[Tuning] = weakref.WeakSet()
         self.warned: set[tuple[str, ...]] = set()
-        self.warning_lock = threading.RLock()
+        self.warning_lock = fork_safe(threading.RLock())
         self.plugins = Plugins(self)
 
     def register_op(self, op: Op) -> Op:
@@ -138,6 +139,7 @@ class Catalog:
     def specs(self, op: str) -> tuple[KernelSpec, ...]:
         return self._specs[op]
 
+    @delaying_forks()
     def decide(
         self,
         op: Op,
@@ -152,7 +154,9 @@ class Catalog:
     ) -> Decision:
         """Check a call, then judge its candidates in order. For a made-up `device` nothing is imported or built."""
         self.plugins.load()
+        self.plugins.check_variable()
         arguments = op.bind(args, kwargs)
+        self.host.check_memory(op, arguments)
         op.enforce(op.check, arguments)
         actual = self.host.device_of(op, arguments)
         if capturing is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from kernelcat.registry import settings
 from kernelcat.registry.attendance import attended
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
+from kernelcat.registry.forks import delaying_forks
 from kernelcat.registry.op import Op
 from kernelcat.registry.results import Record
 from kernelcat.registry.selector import Decision
 from kernelcat.registry.settings import token
 from kernelcat.registry.spec import KernelBackend, KernelSpec
+from kernelcat.registry.targets import resolve
 
 if TYPE_CHECKING:
     from kernelcat.registry.catalog import Catalog
@@ -27,6 +30,7 @@ class _Choice:
     """`runner` is the launcher, or the quicker form that it offers through `specialised()` for one fingerprint.
 
     Whatever checks or counts calls is wrapped round it, and so costs nothing when it is off.
+    A fingerprint holds no addresses, so `check_overlap` runs on every call.
     """
 
     spec: KernelSpec
@@ -34,6 +38,7 @@ class _Choice:
     runner: Callable[..., Any]
     yields_to_capture: bool
     fallback: Decision | None
+    check_overlap: Callable[[Sequence[Any]], None] | None
 
 
 class Kernel:
@@ -47,6 +52,8 @@ class Kernel:
         self._host = catalog.host
         self._compiling = catalog.host.compiling
         self._fingerprint = catalog.host.fingerprint
+        self._grad_enabled = catalog.host.grad_enabled
+        self._requires_grad = catalog.host.requires_grad
         self._attributes = op.attributes
         self._names = tuple(op.signature.parameters)
         self._pin = pin
@@ -61,6 +68,10 @@ class Kernel:
         """A copy of a model shares its handles, as it shares functions."""
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A handle is pickled by name, as a function is."""
+        return functools.partial(resolve(self._host.get_kernel), name=self._name), (self.op.name, self._pin_name)
+
     # Python would otherwise iterate through `__getitem__`, without end.
     __iter__ = None
 
@@ -70,6 +81,8 @@ class Kernel:
         choice = self._choose(args, kwargs)
         if choice.fallback:
             self._warn(choice.fallback)
+        if self._grad_enabled() and self._requires_grad(*args, **kwargs):
+            return self._host.forward_only(self.op, choice.runner, *args, **kwargs)
         return choice.runner(*args, **kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -77,6 +90,8 @@ class Kernel:
         choice = self._choose(args, kwargs)
         if choice.fallback:
             self._warn(choice.fallback)
+        if self._grad_enabled() and self._requires_grad(*args, **kwargs):
+            return self._host.forward_only(self.op, choice.runner, *args, **kwargs)
         return choice.runner(*args, **kwargs)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., Any]:
@@ -109,6 +124,8 @@ class Kernel:
         choice = self._choose(args, kwargs)
         if choice.fallback:
             self._warn(choice.fallback)
+        if self._grad_enabled() and self._requires_grad(*args, **kwargs):
+            return functools.partial(self._host.forward_only, self.op, choice.launcher)
         return choice.launcher
 
     def can_use(self, /, *args: Any, **kwargs: Any) -> bool:
@@ -127,7 +144,10 @@ class Kernel:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Which spec would run this call, and why each other one would not."""
-        return str(self._catalog.decide(self.op, args, kwargs, pin=self._pin, name=self._name))
+        decision = self._catalog.decide(self.op, args, kwargs, pin=self._pin, name=self._name)
+        if check_overlap := self._overlap_check(args, kwargs):
+            check_overlap((*args, *kwargs.values()))
+        return str(decision)
 
     def _forget(self) -> None:
         # A new dictionary, so that a decision that another thread is still making is stored in the old one.
@@ -145,8 +165,19 @@ class Kernel:
             memo[key] = choice
         if choice.yields_to_capture and self._host.capturing():
             return self._choose(args, kwargs, capturing=True)
+        if choice.check_overlap:
+            choice.check_overlap(values)
         return choice
 
+    def _overlap_check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Sequence[Any]], None] | None:
+        if not (self.op.writes or self.op.scratch):
+            return None
+        # Values beyond the named parameters belong to a `*args`.
+        names = [*self._names, *(f"argument {place}" for place in range(len(self._names), len(args)))]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        return self._host.overlap_check(self.op, self.op.bind(args, kwargs), given)
+
+    @delaying_forks()
     def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any], capturing: bool) -> _Choice:
         decision = self._catalog.decide(
             self.op, args, kwargs, pin=self._pin, name=self._name, capturing=capturing, stop_at_winner=True
@@ -165,6 +196,7 @@ class Kernel:
             attended(specialised() if specialised else launcher, decision, self._host),
             yields_to_capture=on_gpu and not spec.graph_safe,
             fallback=decision if fell_back else None,
+            check_overlap=self._overlap_check(args, kwargs),
         )
 
     def _warn(self, decision: Decision) -> None:

@@ -15,6 +15,19 @@ from kernelcat.registry.op import Arguments, Op
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
+def tensors_in(tensor: type, path: str, value: Any, attributes: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
+    """Every instance of `tensor` in `value`, with the path that leads to it."""
+    if isinstance(value, tensor):
+        yield path, value
+    elif isinstance(value, (list, tuple, dict)):
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in _PLAIN:
+                yield from tensors_in(tensor, f"{path}[{place!r}]", item, attributes)
+    elif type(value) not in _PLAIN:
+        for name in attributes:
+            yield from tensors_in(tensor, f"{path}.{name}", getattr(value, name, None))
+
+
 @dataclass(frozen=True)
 class Host:
     """The tensor library, as far as selection needs it.
@@ -29,6 +42,12 @@ class Host:
         traced: takes a handle's `(kernel, args, kwargs)` while it is.
         non_finite: given an op, a finished call's arguments and what it returned, says where it left NaN or Inf.
         shadowed: "module:attribute" of a function that makes a call and compares it with the reference.
+        has_memory: whether a kernel can reach a tensor's elements through its address and strides.
+        overlap_check: given an op and a call's arguments, bound and as given, the check of such calls' addresses.
+        grad_enabled: whether autograd is recording.
+        requires_grad: whether any of a call's arguments requires gradients.
+        forward_only: takes `(op, launcher, *args, **kwargs)` of such a call, and makes it.
+        get_kernel: "module:attribute" of the function that gives another process its handles.
     """
 
     tensor: type
@@ -40,6 +59,12 @@ class Host:
     traced: Callable[..., Any]
     non_finite: Callable[[Op, Arguments, Any], str | None]
     shadowed: str
+    has_memory: Callable[[Any], bool]
+    overlap_check: Callable[[Op, Arguments, Mapping[str, Any]], Callable[[Sequence[Any]], None] | None]
+    grad_enabled: Callable[[], bool]
+    requires_grad: Callable[..., bool]
+    forward_only: Callable[..., Any]
+    get_kernel: str
 
     def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:
         """All the metadata that a check or a rule can read. Equal fingerprints get equal decisions."""
@@ -59,7 +84,7 @@ class Host:
         kind = type(value)
         if isinstance(value, self.tensor):
             tensor: Any = value
-            return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+            return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
         if isinstance(value, (list, tuple)):
             return kind, self.fingerprint(value, attributes)
         if isinstance(value, Mapping):
@@ -77,15 +102,16 @@ class Host:
 
     def tensors(self, path: str, value: Any, attributes: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
         """Every tensor in `value`, with the path that leads to it."""
-        if isinstance(value, self.tensor):
-            yield path, value
-        elif isinstance(value, (list, tuple, dict)):
-            for place, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(item) not in _PLAIN:
-                    yield from self.tensors(f"{path}[{place!r}]", item, attributes)
-        elif type(value) not in _PLAIN:
-            for name in attributes:
-                yield from self.tensors(f"{path}.{name}", getattr(value, name, None))
+        return tensors_in(self.tensor, path, value, attributes)
+
+    def check_memory(self, op: Op, arguments: Arguments) -> None:
+        """Refuse wrappers such as DTensor, whose elements are elsewhere. A class is part of a call's fingerprint."""
+        for name, value in vars(arguments).items():
+            if type(value) is not self.tensor and type(value) not in _PLAIN:
+                for path, tensor in self.tensors(name, value, op.attributes):
+                    if not self.has_memory(tensor):
+                        got = f"a {type(tensor).__name__}, which has none; pass the tensor that it wraps"
+                        raise MalformedCallError(f"{op.name}: {path}: expected a tensor with storage, got {got}")
 
     def device_of(self, op: Op, arguments: Arguments) -> Device:
         """The device that the call's tensors share."""

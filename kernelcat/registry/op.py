@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -43,6 +43,9 @@ class Op:
         check_values: the same for index values. It runs on the CPU, and everywhere under `KERNELCAT_CHECK=1`.
         writes: arguments that hold results afterwards.
         scratch: arguments whose contents are undefined afterwards.
+        only_read: which of those arguments a call does not write after all. The others may overlap no argument.
+        in_place: the pairs of a written argument and another that may be one tensor. The written one may also be an
+            entry along the other's first axis, or differ from it only in where its axes end.
         roles: for each tensor role that specs may restrict by dtype, the argument that stands for it. Without any,
             a spec's dtypes apply to each floating-point tensor, or to each tensor if there are none of those.
         attributes: what is read from arguments that are objects. Selection notices changes in these alone.
@@ -66,6 +69,8 @@ class Op:
     check_values: Callable[[Arguments], None] | None = None
     writes: Sequence[str] = ()
     scratch: Sequence[str] = ()
+    only_read: Callable[[Arguments], Collection[str]] | None = None
+    in_place: Callable[[Arguments], Iterable[tuple[str, str]]] | None = None
     roles: Mapping[str, str] = field(default_factory=dict, hash=False)
     features: Sequence[Feature] = ()
     attributes: Sequence[str] = ()
@@ -143,6 +148,11 @@ class Op:
             raise MalformedCallError(f"{self.name}: {error}") from None
         bound.apply_defaults()
         return Arguments(**bound.arguments)
+
+    def written(self, arguments: Arguments) -> list[str]:
+        """The arguments that this call writes, scratch included."""
+        spared = self.only_read(arguments) if self.only_read else ()
+        return [name for name in (*self.writes, *self.scratch) if name not in spared]
 
     def enforce(self, check: Callable[[Arguments], None] | None, arguments: Arguments) -> None:
         """Run one of the op's checks, and put the op's name in front of what it raises."""

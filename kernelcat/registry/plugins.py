@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kernelcat.registry.errors import PluginWarning, cause
+from kernelcat.registry.forks import delaying_forks
 from kernelcat.registry.spec import KernelSpec
 
 if TYPE_CHECKING:
@@ -36,6 +37,12 @@ def _being_imported(entry: importlib.metadata.EntryPoint) -> bool:
     return any(getattr(getattr(module, "__spec__", None), "_initializing", False) for module in modules)
 
 
+def _chosen() -> set[str] | None:
+    """The names in `KERNELCAT_PLUGINS`, or None for all."""
+    listed = os.environ.get("KERNELCAT_PLUGINS")
+    return None if listed is None else set(listed.replace(",", " ").split())
+
+
 class Plugins:
     """Loads each plug-in once, wholly or not at all. The catalog calls `load` before it looks anything up."""
 
@@ -46,6 +53,7 @@ class Plugins:
         self._loading = False
         self._waiting: list[importlib.metadata.EntryPoint] | None = None
         self._outcomes: list[Plugin] = []
+        self._chosen: set[str] | None = None
 
     def outcomes(self) -> list[Plugin]:
         self.load()
@@ -54,7 +62,7 @@ class Plugins:
     def load(self) -> None:
         if not self.due:
             return
-        with self._lock:
+        with delaying_forks(), self._lock:
             if self._loading:  # a plug-in is using the catalog
                 return
             self._loading = True
@@ -64,8 +72,14 @@ class Plugins:
                 self._loading = False
                 self.due = self._waiting != []
 
+    def check_variable(self) -> None:
+        """Plug-ins cannot be unloaded, so a later choice of them is refused."""
+        if self._waiting is not None and _chosen() != self._chosen:
+            raise ValueError("KERNELCAT_PLUGINS: it has changed since the plug-ins were loaded; set it before first use")
+
     def _load_waiting(self) -> None:
         if self._waiting is None:
+            self._chosen = _chosen()
             self._waiting = self._installed()
         for entry in [entry for entry in self._waiting if not _being_imported(entry)]:
             outcome = self._run(entry)
@@ -78,9 +92,8 @@ class Plugins:
         except Exception as error:  # any package's damaged metadata
             self._report(Plugin("*", GROUP, failure=f"the entry points cannot be read: {cause(error)}"))
             return []
-        if (chosen := os.environ.get("KERNELCAT_PLUGINS")) is None:
+        if (names := self._chosen) is None:
             return found
-        names = set(chosen.replace(",", " ").split())
         for name in sorted(names - {entry.name for entry in found}):
             self._report(Plugin(name, "named in KERNELCAT_PLUGINS", failure="it is not installed"))
         return [entry for entry in found if entry.name in names]

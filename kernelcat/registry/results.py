@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,6 +51,18 @@ def with_parts(declared: Any, parts: list[Any]) -> Any:
     if isinstance(declared, dict):
         return Record(**dict(zip(declared, parts, strict=True)))
     return tuple(parts) if isinstance(declared, tuple) else parts[0]
+
+
+def map_parts(function: Callable[[Any], Any], result: Any) -> Any:
+    """A finished call's result, with `function` applied to each value in it."""
+    if isinstance(result, (tuple, list)):
+        return getattr(result, "_make", type(result))([map_parts(function, item) for item in result])
+    if not (dataclasses.is_dataclass(result) or isinstance(result, (dict, SimpleNamespace))):
+        return function(result)
+    mapped: Any = copy.copy(result)
+    fields = mapped if isinstance(mapped, dict) else vars(mapped)
+    fields.update({name: map_parts(function, item) for name, item in fields.items()})
+    return mapped
 
 
 def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from kernelcat.registry import tuning_file
+from kernelcat.registry import tuning_file, variables
+from kernelcat.registry.forks import fork_safe
 from kernelcat.registry.spec import KernelBackend
 from kernelcat.registry.tuning import Tuning
 from kernelcat.registry.watchers import DEFAULT_FOLDER, Shadow, Trace
@@ -25,7 +26,7 @@ _tuning: ContextVar[Tuning | None] = ContextVar("kernelcat_tuning", default=None
 _NO_TUNING = Tuning("", "", "", ())
 # For the whole process, since a server's calls come from other threads than the one that watches.
 _watchers: tuple[Trace | Shadow, ...] = ()
-_watchers_lock = threading.Lock()
+_watchers_lock = fork_safe(threading.Lock())
 
 # `os.environ.get` encodes its key and catches a KeyError on every miss, which costs as much as the rest of a
 # dispatch. The dictionary behind it sees the same changes.
@@ -74,8 +75,9 @@ def token() -> tuple[Any, ...]:
 
 
 def current() -> Settings:
+    variables.refuse_unknown(list(_environment if _environment is not os.environ else os.environb))
     with _watchers_lock:  # so that threads agree on the watchers that the environment asks for
-        return _decoded(*token())
+        return _decoded(*token(), _shadow_folder())
 
 
 @functools.lru_cache(maxsize=64)
@@ -84,14 +86,15 @@ def _decoded(
     invariant: bool,
     tuning: Tuning | None,
     watchers: tuple[Trace | Shadow, ...],
-    *variables: bytes | str | None,
+    *values: bytes | str | None,
 ) -> Settings:
-    *words, path = (os.fsdecode(value or "").strip() for value in variables)
+    *words, path, folder = (os.fsdecode(value or "").strip() for value in values)
     backend, always_invariant, check, interpret, tracing, rate = (word.lower() for word in words)
     invariant |= _is_on("KERNELCAT_BATCH_INVARIANT", always_invariant)
-    if preferred is None and backend:
+    if backend:
         with _blaming("KERNELCAT_BACKEND"):
-            preferred = KernelBackend(backend)
+            named = KernelBackend(backend)
+        preferred = preferred or named
     if tuning is None and path:
         with _blaming("KERNELCAT_TUNING"):
             tuning = _tuning_at(path)
@@ -99,7 +102,7 @@ def _decoded(
         watchers = (_process_trace(), *watchers)
     if rate not in ("", "0"):
         with _blaming("KERNELCAT_SHADOW"):
-            watchers = (_process_shadow(rate), *watchers)
+            watchers = (_process_shadow(rate, folder), *watchers)
     return Settings(
         preferred,
         invariant,
@@ -139,12 +142,16 @@ def _process_trace() -> Trace:
     return _reported_at_exit("trace", Trace())
 
 
+def _shadow_folder() -> str:
+    return os.environ.get("KERNELCAT_SHADOW_DIR") or DEFAULT_FOLDER
+
+
 @functools.cache
-def _process_shadow(rate: str) -> Shadow:
+def _process_shadow(rate: str, folder: str) -> Shadow:
     share: Any = rate
     with contextlib.suppress(ValueError):
         share = float(rate)
-    return _reported_at_exit("shadow mode", Shadow(share, os.environ.get("KERNELCAT_SHADOW_DIR") or DEFAULT_FOLDER))
+    return _reported_at_exit("shadow mode", Shadow(share, folder))
 
 
 @contextlib.contextmanager
@@ -192,10 +199,11 @@ def trace() -> contextlib.AbstractContextManager[Trace]:
 
 
 def shadow(
-    rate: float = 0.01, folder: str | os.PathLike[str] = DEFAULT_FOLDER
+    rate: float = 0.01, folder: str | os.PathLike[str] | None = None
 ) -> contextlib.AbstractContextManager[Shadow]:
     """Compare the share `rate` of the calls that any thread makes during the block with the reference.
 
     A difference gives a `MismatchWarning`, and each spec's first one is saved in `folder` for `kernelcat verify`.
+    That is by default `KERNELCAT_SHADOW_DIR`, or else "kernelcat-failures".
     """
-    return _watching(Shadow(rate, folder))
+    return _watching(Shadow(rate, _shadow_folder() if folder is None else folder))

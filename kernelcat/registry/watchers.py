@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelcat.registry.forks import fork_safe
 from kernelcat.registry.spec import KernelSpec
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Trace:
     """Which spec served each op, how often, and why no spec ahead of it did. Printing it gives a report."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._calls: dict[Route, list[int]] = {}
 
     def _tally(self, route: Route) -> list[int]:
@@ -93,7 +94,7 @@ class Shadow:
         self._rate, self._folder = rate, Path(folder).expanduser().absolute()
         # Every n-th call would keep hitting the same layers, and the global generator is the program's.
         self._random = random.Random()
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._messages: dict[KernelSpec, str] = {}
 
     def _samples(self) -> bool:

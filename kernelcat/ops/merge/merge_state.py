@@ -56,6 +56,10 @@ MERGE_STATE = register_op(
         merge_state_triton,
         check=_check,
         writes=("output", "output_lse"),
+        in_place=lambda a: [
+            *(("output", part) for part in ("prefix_output", "suffix_output")),
+            *(("output_lse", part) for part in ("prefix_lse", "suffix_lse")),
+        ],
         roles={"prefix": "prefix_output", "suffix": "suffix_output", "out": "output"},
         reference_graph_safe=True,
         returns=lambda a: (

@@ -55,6 +55,7 @@ MERGE_STATES = register_op(
         merge_states,
         check=_check,
         writes=("output", "output_lse"),
+        in_place=lambda a: [("output", "outputs"), ("output_lse", "lses")],
         roles={"parts": "outputs", "out": "output"},
         reference_graph_safe=True,
         returns=_returns,

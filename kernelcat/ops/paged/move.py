@@ -76,6 +76,7 @@ MOVE_PAGED_KV = register_op(
         check=_check,
         check_values=_check_values,
         writes=POOLS,
+        in_place=lambda a: [("v_cache", "k_cache"), ("v_block_scales", "k_block_scales")],
         roles={"kv": "k_cache"},
         features=(Feature("whole_pages", lambda a: a.whole_pages, {"whole_pages": False}),),
         defined=lambda a: dict.fromkeys(POOLS, NOWHERE),

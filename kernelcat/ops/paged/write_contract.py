@@ -100,8 +100,6 @@ def check(a: Arguments) -> None:
 def check_values(a: Arguments) -> None:
     page_size = by_token(a.k_cache, a.kv_layout).shape[1]
     check_range("slots", a.slots, None, len(a.k_cache) * page_size - 1)
-    if a.v_cache is not None and a.v_cache.numel() and a.v_cache.data_ptr() == a.k_cache.data_ptr():
-        fail("v_cache", "None where the values are a view of the keys", "the memory of k_cache")
     if a.cos_sin is not None:
         check_positions("positions", a.positions, a.cos_sin)
     if a.mrope_axis_map is not None:

@@ -48,8 +48,6 @@ def _check(arguments: Arguments) -> None:
 
 def _check_values(a: Arguments) -> None:
     check_positions("positions", a.positions, a.table)
-    if a.inplace and a.k is not None and a.k.numel() and a.q.numel() and a.k.data_ptr() == a.q.data_ptr():
-        fail("k", "memory of its own, to rotate in place", "that of q")
 
 
 APPLY_ROPE = register_op(
@@ -59,6 +57,7 @@ APPLY_ROPE = register_op(
         check=_check,
         check_values=_check_values,
         writes=("q", "k"),
+        only_read=lambda a: () if a.inplace else ("q", "k"),
         roles={"q": "q", "table": "table"},
         features=(
             Feature("adjacent_pairs", lambda a: not a.is_neox, {"is_neox": True}),

@@ -1,0 +1,105 @@
+"""No op computes gradients. So that none goes missing in silence, a backward pass that reaches an op's result raises."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from kernelcat.registry.host import tensors_in
+from kernelcat.registry.op import Op
+from kernelcat.registry.results import map_parts
+
+_ORDINARY_VIEW = torch._C._autograd.CreationMeta.DEFAULT
+
+
+def refuse(op: str, *_: Any) -> NoReturn:
+    raise NotImplementedError(f"{op} is forward only, and computes no gradients; detach its results to go round it")
+
+
+class _ForwardOnly(torch.autograd.Function):
+    """Puts `result` into the autograd graph behind `inputs`, in place."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, op: str, *inputs: Tensor) -> Tensor:
+        ctx.op = op
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        refuse(ctx.op)
+
+
+# The compiler traces a backward pass along with the forward one, so there the error must come from an op that runs.
+_LIBRARY = torch.library.Library("kernelcat", "FRAGMENT")
+_LIBRARY.define("refuse_backward(str op, Tensor gradient) -> Tensor")
+_LIBRARY.impl("refuse_backward", refuse, "CompositeExplicitAutograd")
+torch.library.register_fake("kernelcat::refuse_backward", lambda op, gradient: gradient.new_empty(()), lib=_LIBRARY)
+
+
+class _TracedForwardOnly(torch.autograd.Function):
+    """The same for a new result in a compiled graph. `link` is a scalar that depends on the inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, op: str, link: Tensor) -> Tensor:
+        ctx.op = op
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, None, torch.ops.kernelcat.refuse_backward(ctx.op, gradient).float()
+
+
+def traced_results(op: Op, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """New results that the backward pass to `inputs` cannot cross. The compiler traces this."""
+    link = torch.stack([tensor.float().sum() for tensor in inputs]).sum()
+    return [_TracedForwardOnly.apply(x, op.name, link) if x.is_floating_point() else x for x in results]
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _mark_written(op: str, tensor: Tensor, inputs: Sequence[Tensor]) -> None:
+    """It marks the whole tensor that `tensor` is a view of, as PyTorch's in-place ops do."""
+    base = _base(tensor)
+    if not base.requires_grad and not tensor.requires_grad:
+        _ForwardOnly.apply(base, op, *inputs)
+    elif not isinstance(base.grad_fn, _ForwardOnly._backward_cls):
+        # PyTorch lets no leaf, and no view from `split`, join the graph in place. Nor should a cache's graph grow.
+        holder = base if base.requires_grad else tensor
+        if not any(getattr(hook, "func", None) is refuse for hook in (holder._backward_hooks or {}).values()):
+            holder.register_hook(functools.partial(refuse, op))
+
+
+def forward_only(op: Op, runner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call of which an input requires gradients, and mark what it returns and writes."""
+    arguments = op.bind(args, kwargs)
+    call: Mapping[str, Any] = vars(arguments)
+    tensors = [tensor for name, value in call.items() for _, tensor in tensors_in(Tensor, name, value, op.attributes)]
+    inputs = [_base(tensor) if _base(tensor).requires_grad else tensor for tensor in tensors if tensor.requires_grad]
+    written = [call[name] for name in op.written(arguments) if isinstance(call[name], Tensor)]
+    versioned = tuple(tensor for tensor in written if not tensor.is_inference())
+    # A kernel leaves a tensor's version alone. If a reference did not, autograd would refuse the tensor's other views.
+    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(versioned):
+        result = runner(*args, **kwargs)
+
+    for name in op.writes:
+        if any(call[name] is tensor for tensor in versioned) and call[name].is_floating_point():
+            _mark_written(op.name, call[name], inputs)
+    marked = {id(_base(tensor)) for tensor in versioned}
+    for tensor in tensors:
+        if tensor._base is not None and id(tensor._base) in marked:
+            # Views from `unbind`, or made under `no_grad`, could not be used once their base has joined the graph.
+            torch._C._autograd._set_creation_meta(tensor, _ORDINARY_VIEW)
+
+    def marked_result(part: Any) -> Any:
+        if not isinstance(part, Tensor) or not part.is_floating_point() or any(part is tensor for tensor in tensors):
+            return part
+        return _ForwardOnly.apply(part.detach(), op.name, *inputs)
+
+    return map_parts(marked_result, result)

@@ -1,0 +1,62 @@
+"""What an op's call tells the compiler that traces it. Importing this module imports the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import symbolic_convert
+from torch.fx import GraphModule
+
+from kernelcat.ops import inductor, overlap, shared_storage
+from kernelcat.registry.host import tensors_in
+from kernelcat.registry.op import Arguments, Op
+
+
+class _Backend:
+    """Stands in front of the backend of one graph.
+
+    Attributes:
+        written: the storages of the fake tensors that the graph's ops write.
+        marking: an op that must mark tensors for autograd when the graph runs, which a compiled graph would not see.
+    """
+
+    def __init__(self, backend: Callable[..., Any]) -> None:
+        self.written: set[torch.UntypedStorage] = set()
+        self.marking: Op | None = None
+        self.__name__ = getattr(backend, "__name__", "backend")
+        self._backend = backend
+
+    def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self.marking:
+            reason = f"{self.marking.name} writes from inputs that require gradients; call it under torch.no_grad()"
+            return shared_storage.uncompiled(graph, reason)
+        return shared_storage.compile_apart(self._backend, graph, inputs, self.written)
+
+
+def _present_value(number: Any) -> int | None:
+    """That of a symbolic size, read without a guard. One that depends on data has none."""
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+def note_call(op: Op, arguments: Arguments) -> None:
+    """Take note of a call on fake tensors."""
+    call = vars(arguments)
+    tensors = {name: [t for _, t in tensors_in(Tensor, name, value, op.attributes)] for name, value in call.items()}
+    written = [tensor for name in (*op.writes, *op.scratch) for tensor in tensors[name]]
+    marks = torch.is_grad_enabled() and any(tensor.requires_grad for each in tensors.values() for tensor in each)
+    if not (written or marks):
+        return
+    inductor.mend()
+    overlap.check_traced(op, arguments, _present_value)
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    # An export, or a compilation ahead of time, keeps the graph and drops what its backend returns.
+    if tracer is None or tracer.export or getattr(tracer.output.compiler_fn, "__name__", "") == "fullgraph_compiler":
+        return
+    if not isinstance(tracer.output.compiler_fn, _Backend):
+        tracer.output.compiler_fn = _Backend(tracer.output.compiler_fn)
+    backend = tracer.output.compiler_fn
+    backend.written.update(tensor.untyped_storage() for tensor in written)
+    backend.marking = op if marks else backend.marking
