@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy
@@ -151,11 +151,34 @@ class Checker:
             if not isinstance(value := self.value(name), (numbers.Integral, numpy.bool_)) or value not in (0, 1):
                 fail(name, "True or False", _show(value))
 
+    def unused(self, why: str, *names: str) -> None:
+        """Refuse arguments that this call would pass over. `why` continues "expected None"."""
+        for name in names:
+            if (value := self.value(name)) is not None:
+                fail(name, f"None {why}", _show(value))
+
+    def together(self, first: str, second: str) -> None:
+        """Refuse one half of an option that takes both."""
+        for name, other in ((first, second), (second, first)):
+            if self.value(name) is None and self.value(other) is not None:
+                fail(name, f"a value, since {other} is given", None)
+
     def groups(self, name: str, heads: str = "Hq", kv_heads: str = "Hkv") -> int:
         """Check that query heads share KV heads evenly, blaming `name`; return how many share each."""
         if self[kv_heads] < 1 or self[heads] < 1 or self[heads] % self[kv_heads]:
             fail(name, f"a head count that divides the {self[heads]} query heads", self[kv_heads])
         return self[heads] // self[kv_heads]
+
+
+def check_keywords(
+    given: Mapping[str, Any], hints: Collection[str], fixed: Mapping[str, Sequence[Any]], prefix: str = ""
+) -> None:
+    """Check another library's further keywords. `hints` may have any value, and those in `fixed` only one listed."""
+    for name, value in given.items():
+        if name not in hints and name not in fixed:
+            fail(prefix + name, f"no such keyword; the further ones are {', '.join([*hints, *fixed])}", _show(value))
+        if name in fixed and (isinstance(value, torch.Tensor) or value not in fixed[name]):
+            fail(prefix + name, " or ".join(map(repr, fixed[name])), _show(value))
 
 
 def check_range(name: str, values: torch.Tensor, least: int | None, most: int | None) -> None:

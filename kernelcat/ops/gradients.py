@@ -68,12 +68,24 @@ def _mark_written(op: str, tensor: Tensor, inputs: Sequence[Tensor]) -> None:
     """It marks the whole tensor that `tensor` is a view of, as PyTorch's in-place ops do."""
     base = _base(tensor)
     if not base.requires_grad and not tensor.requires_grad:
-        _ForwardOnly.apply(base, op, *inputs)
+        # After a change of version, PyTorch would refuse to use the other views from an `unbind`, such as other layers.
+        has_siblings = tensor is not base and torch._C._autograd._get_creation_meta(tensor) != _ORDINARY_VIEW
+        with torch.autograd._unsafe_preserve_version_counter((base,) if has_siblings else ()):
+            _ForwardOnly.apply(base, op, *inputs)
     elif not isinstance(base.grad_fn, _ForwardOnly._backward_cls):
         # PyTorch lets no leaf, and no view from `split`, join the graph in place. Nor should a cache's graph grow.
         holder = base if base.requires_grad else tensor
         if not any(getattr(hook, "func", None) is refuse for hook in (holder._backward_hooks or {}).values()):
             holder.register_hook(functools.partial(refuse, op))
+
+
+def _follow_base(view: Tensor) -> None:
+    """Let a view see that its base has been marked, even one from `unbind` or from within `no_grad`."""
+    torch._C._autograd._set_creation_meta(view, _ORDINARY_VIEW)
+    if view.requires_grad and view.grad_fn is None:
+        with torch.autograd._unsafe_preserve_version_counter(view):
+            torch.autograd.graph.increment_version(view)
+            _ = view.grad_fn  # which is derived afresh after a change of version
 
 
 def forward_only(op: Op, runner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -94,8 +106,7 @@ def forward_only(op: Op, runner: Callable[..., Any], /, *args: Any, **kwargs: An
     marked = {id(_base(tensor)) for tensor in versioned}
     for tensor in tensors:
         if tensor._base is not None and id(tensor._base) in marked:
-            # Views from `unbind`, or made under `no_grad`, could not be used once their base has joined the graph.
-            torch._C._autograd._set_creation_meta(tensor, _ORDINARY_VIEW)
+            _follow_base(tensor)
 
     def marked_result(part: Any) -> Any:
         if not isinstance(part, Tensor) or not part.is_floating_point() or any(part is tensor for tensor in tensors):

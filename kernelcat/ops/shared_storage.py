@@ -15,10 +15,12 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
 from kernelcat.ops import overlap
@@ -67,9 +69,24 @@ def _placeholders(graph: GraphModule) -> list[Node]:
     return [node for node in graph.graph.nodes if node.op == "placeholder"]
 
 
+def _has_storage(fake: Any) -> bool:
+    return isinstance(fake, FakeTensor) and fake.layout == torch.strided
+
+
+def written_inputs(graph: GraphModule, storages: Collection[Any]) -> list[int]:
+    """The places of the inputs whose fake tensors lie in those storages."""
+    fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
+    return [i for i, fake in enumerate(fakes) if _has_storage(fake) and fake.untyped_storage() in storages]
+
+
 def _take_apart(graph: GraphModule, group: Group, flat_example: Tensor) -> None:
     """Let the graph cut a group's tensors out of a flat one, which arrives as a further input."""
+    # The compiler goes on to read from the graph that it gave us which inputs to pass, so we change a copy.
+    given: list[Any] = _placeholders(graph)
+    graph.graph = copy.deepcopy(graph.graph)
     nodes: list[Any] = _placeholders(graph)
+    for node, twin in zip(nodes, given, strict=True):
+        node._dynamo_source = twin._dynamo_source
     first = nodes[group[0][0]]
     with graph.graph.inserting_after(nodes[-1]):
         flat: Any = graph.graph.placeholder(f"shared_{group[0][0]}")
@@ -87,14 +104,12 @@ def _take_apart(graph: GraphModule, group: Group, flat_example: Tensor) -> None:
     graph.recompile()
 
 
-def _counts_from_storage(graph: GraphModule, storages: Collection[Any]) -> bool:
-    """Whether the graph calls something like `as_strided` on those storages, whose offset counts from their start."""
+def _views(graph: GraphModule, storages: Collection[Any]) -> Iterator[tuple[Node, Any]]:
+    """The operations that give a tensor in one of those storages, each with that storage."""
     for node in (node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes):
-        if node.op in ("call_method", "call_function") and "as_strided" in str(node.target):
-            value = node.all_input_nodes[0].meta.get("example_value")
-            if isinstance(value, Tensor) and value.untyped_storage() in storages:
-                return True
-    return False
+        fake: Any = node.meta.get("example_value")
+        if node.op != "placeholder" and _has_storage(fake) and fake.untyped_storage() in storages:
+            yield node, fake.untyped_storage()
 
 
 def uncompiled(graph: GraphModule, reason: str) -> Callable[..., Any]:
@@ -111,9 +126,9 @@ def compile_apart(
     backend: Callable[..., Any], graph: GraphModule, inputs: list[Any], storages: Collection[Any]
 ) -> Callable[..., Any]:
     """Compile a graph whose ops write those `storages` of its fake tensors."""
-    fakes = [node.meta.get("example_value") for node in _placeholders(graph)]
-    tensors = [i for i, value in enumerate(inputs) if type(value) in (Tensor, torch.nn.Parameter)]
-    written = [i for i in tensors if fakes[i].untyped_storage() in storages]
+    fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
+    tensors = [i for i, fake in enumerate(fakes) if _has_storage(fake) and isinstance(inputs[i], Tensor)]
+    written = written_inputs(graph, storages)
     if not written:
         return backend(graph, inputs)
     original = GraphModule(graph, copy.deepcopy(graph.graph))
@@ -122,7 +137,8 @@ def compile_apart(
         return uncompiled(original, "a written input overlaps one of another dtype")
     if torch.is_grad_enabled() and any(inputs[i].requires_grad for i in written):
         return uncompiled(original, "a written input requires gradients; call it under torch.no_grad()")
-    if _counts_from_storage(graph, storages):
+    views = list(_views(graph, {fakes[i].untyped_storage() for i in written}))
+    if any("as_strided" in str(node.target) for node, _ in views):  # whose offset counts from the storage's start
         return uncompiled(original, "it calls `as_strided` on a tensor that it writes; take that view outside it")
 
     examples = list(inputs)
@@ -135,42 +151,47 @@ def compile_apart(
     for group, flat in zip(groups, examples[len(inputs) :], strict=True):
         _take_apart(graph, group, flat)
     otherwise = uncompiled(original, "its written inputs overlap in another way than when it was compiled")
-    return _Runner(backend(graph, examples), otherwise, tensors, written, groups)
+    # A compiled graph looks at an input's offset only to take views of it, and a new storage costs microseconds.
+    viewed, together = {storage for _, storage in views}, {i for group in groups for i, _ in group}
+    moved = [i for i in written if i not in together and fakes[i].untyped_storage() in viewed]
+    return _Runner(backend(graph, examples), otherwise, tensors, written, moved, groups)
 
 
+@dataclass(eq=False)
 class _Runner:
-    """Gives a compiled graph its inputs in the form that it was compiled for."""
+    """Gives a compiled graph its inputs in the form that it was compiled for.
 
-    def __init__(
-        self,
-        compiled: Callable[..., Any],
-        otherwise: Callable[..., Any],
-        tensors: list[int],
-        written: list[int],
-        groups: list[Group],
-    ) -> None:
-        self._compiled, self._otherwise = compiled, otherwise
-        self._tensors, self._written, self._groups = tensors, written, groups
-        together = {i for group in groups for i, _ in group}
-        self._apart = [i for i in written if i not in together]
-        self._verdicts: dict[tuple[Any, ...], bool] = {}
+    Attributes:
+        otherwise: runs the calls whose inputs do not fit that form.
+        tensors: the places of the inputs that are tensors.
+        written: those of the inputs that were in a written storage.
+        moved: those of the inputs that must begin their storage.
+    """
+
+    compiled: Callable[..., Any]
+    otherwise: Callable[..., Any]
+    tensors: list[int]
+    written: list[int]
+    moved: list[int]
+    groups: list[Group]
+    verdicts: dict[tuple[Any, ...], bool] = field(default_factory=dict)
 
     def _fits(self, inputs: Sequence[Any]) -> bool:
         """Whether the inputs overlap as they did. Any input may have come to lie in a written storage."""
-        storages = {inputs[i].untyped_storage() for i in self._written}
-        if len(storages) == len(self._written) == sum(inputs[i].untyped_storage() in storages for i in self._tensors):
-            return not self._groups
-        sharing = [(i, inputs[i]) for i in self._tensors if inputs[i].untyped_storage() in storages]
+        storages = {inputs[i].untyped_storage() for i in self.written}
+        if len(storages) == len(self.written) == sum(inputs[i].untyped_storage() in storages for i in self.tensors):
+            return not self.groups
+        sharing = [(i, inputs[i]) for i in self.tensors if inputs[i].untyped_storage() in storages]
         key = tuple([(i, x.data_ptr(), x.storage_offset(), x.shape, x.stride()) for i, x in sharing])
-        if (verdict := self._verdicts.get(key)) is None:
-            if len(self._verdicts) >= _MEMO_SIZE:
-                self._verdicts.clear()
-            verdict = self._verdicts[key] = _groups(inputs, [i for i, _ in sharing]) == self._groups
+        if (verdict := self.verdicts.get(key)) is None:
+            if len(self.verdicts) >= _MEMO_SIZE:
+                self.verdicts.clear()
+            verdict = self.verdicts[key] = _groups(inputs, [i for i, _ in sharing]) == self.groups
         return verdict
 
     def __call__(self, *inputs: Any) -> Any:
         if not self._fits(inputs):
-            return self._otherwise(*inputs)
+            return self.otherwise(*inputs)
         passed, origins = list(inputs), {}
 
         def from_its_start(tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
@@ -178,13 +199,13 @@ class _Runner:
             origins[tail] = tensor
             return tensor.new_empty(0).set_(tail, 0, shape, strides)
 
-        for i in self._apart:
+        for i in self.moved:
             if inputs[i].storage_offset() and inputs[i].numel():
                 passed[i] = from_its_start(inputs[i], inputs[i].shape, inputs[i].stride())
-        for group in self._groups:
+        for group in self.groups:
             lowest = next(inputs[i] for i, distance in group if not distance)
             passed.append(from_its_start(lowest, (_flat_length(inputs, group),), (1,)))
-        outputs = self._compiled(*passed)
+        outputs = self.compiled(*passed)
         return [_in_its_pool(output, origins) for output in outputs] if origins else outputs
 
 

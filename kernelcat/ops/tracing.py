@@ -15,6 +15,10 @@ from kernelcat.registry.host import tensors_in
 from kernelcat.registry.op import Arguments, Op
 
 
+def _share_storage(tensors: list[Tensor]) -> bool:
+    return len({tensor.untyped_storage() for tensor in tensors}) < len(tensors)
+
+
 class _Backend:
     """Stands in front of the backend of one graph.
 
@@ -30,6 +34,15 @@ class _Backend:
         self._backend = backend
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        # A compilation ahead of time keeps only the graph, and drops what is returned here.
+        if self.__name__ == "fullgraph_compiler":
+            written = [inputs[i] for i in shared_storage.written_inputs(graph, self.written)]
+            if self.marking or any(tensor.storage_offset() for tensor in written) or _share_storage(written):
+                raise NotImplementedError(
+                    "ahead of time, kernelcat's ops can write no input that is a view of a pool, and nothing that "
+                    "requires gradients; pass the pool and take its views inside, under torch.no_grad()"
+                )
+            return self._backend(graph, inputs)
         if self.marking:
             reason = f"{self.marking.name} writes from inputs that require gradients; call it under torch.no_grad()"
             return shared_storage.uncompiled(graph, reason)
@@ -52,8 +65,8 @@ def note_call(op: Op, arguments: Arguments) -> None:
     inductor.mend()
     overlap.check_traced(op, arguments, _present_value)
     tracer = getattr(symbolic_convert.tls, "current_tx", None)
-    # An export, or a compilation ahead of time, keeps the graph and drops what its backend returns.
-    if tracer is None or tracer.export or getattr(tracer.output.compiler_fn, "__name__", "") == "fullgraph_compiler":
+    # An exported program makes the calls as they were traced, on the tensors that it is given.
+    if tracer is None or tracer.export or torch.compiler.is_exporting():
         return
     if not isinstance(tracer.output.compiler_fn, _Backend):
         tracer.output.compiler_fn = _Backend(tracer.output.compiler_fn)

@@ -75,7 +75,9 @@ class Plugins:
     def check_variable(self) -> None:
         """Plug-ins cannot be unloaded, so a later choice of them is refused."""
         if self._waiting is not None and _chosen() != self._chosen:
-            raise ValueError("KERNELCAT_PLUGINS: it has changed since the plug-ins were loaded; set it before first use")
+            raise ValueError(
+                "KERNELCAT_PLUGINS: it has changed since the plug-ins were loaded; set it before first use"
+            )
 
     def _load_waiting(self) -> None:
         if self._waiting is None:

@@ -21,5 +21,7 @@ def refuse_unknown(names: Iterable[Any]) -> None:
     for word in map(os.fsdecode, _OURS.findall(b"\0" + b"\0".join(names))):
         if word not in KNOWN and not _SERVICE_LINK.fullmatch(word):
             close = difflib.get_close_matches(word.upper(), KNOWN, n=1)
-            hint = f"did you mean {PREFIX}{close[0]}?" if close else f"{PREFIX} is followed by one of {', '.join(KNOWN)}"
+            hint = (
+                f"did you mean {PREFIX}{close[0]}?" if close else f"{PREFIX} is followed by one of {', '.join(KNOWN)}"
+            )
             raise ValueError(f"{PREFIX}{word}: kernelcat has no such variable; {hint}")

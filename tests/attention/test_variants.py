@@ -52,12 +52,19 @@ def test_verify_scales_only_the_cache(kernel, place):
 
 
 @each_spec(VERIFY)
-def test_verify_takes_none_for_off_and_never_reads_a_mask(kernel):
+def test_verify_takes_none_for_off(kernel):
     off = dict.fromkeys(("logit_cap", "sliding_window_size", "xai_temperature_len"))
-    mask = {"custom_mask": ints([0] * 6, torch.bool), "skip_prefix_custom_mask": False}
-    call = chain([0], [2, 4], **off, **mask, max_len_extend=np.int64(2), max_bs=1)
+    call = chain([0], [2, 4], **off, max_len_extend=np.int64(2), max_bs=1)
     assert kernel(**call) is True
     assert_levels(call["o_extend"], [1, 2])
+
+
+@each_spec(VERIFY)
+def test_a_draft_in_a_tree_does_not_see_its_sibling(kernel):
+    mask = ints([int(bit) for bit in "11100" + "11110" + "11101"], torch.bool)
+    call = chain([1, 2], [3, 10, 2], custom_mask=mask, mask_indptr=ints([0, 15]))
+    assert kernel(**call) is True
+    assert_levels(call["o_extend"], [2, 4, 2])
 
 
 DECLINED = {

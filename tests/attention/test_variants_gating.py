@@ -113,6 +113,10 @@ def test_the_varlen_front_runs_the_op_within_the_contract_and_raises_outside_it(
         assert torch.equal(qwen38_qsa_sm121_varlen(**call, causal=causal, num_splits=4), OP.reference(**call))
     with pytest.raises(ValueError, match="max_seqlen_q"):
         qwen38_qsa_sm121_varlen(**call, max_seqlen_q=2)
+    qwen38_qsa_sm121_varlen(**call, softcap=0.0, window_size=(-1, -1))
+    for name, value in (("softcap", 30.0), ("window_size", (8, 0)), ("sm_scale", 2.0)):
+        with pytest.raises(ValueError, match=name):
+            qwen38_qsa_sm121_varlen(**call, **{name: value})
     del call["max_seqlen_k"]
     with pytest.raises(ValueError, match="max_seqlen_k"):
         qwen38_qsa_sm121_varlen(**call)

@@ -109,7 +109,7 @@ def test_a_much_repeated_call_follows_a_scale_on_the_host():
     ("op", "name", "changes"),
     [
         (VERIFY, "device_scales", {"kv_indptr": [0, 0, 320], "k_scale": [0.3], "v_scale": [-2.0]}),
-        (MTP, "kv_scales", {"seqused_k": [90, 4, 3, 17], "k_descale": [0.3, 0], "v_descale": [-2.0, 0]}),
+        (MTP, "kv_scales", {"seqused_k": [90, 4, 3, 17], "k_descale": [0.3], "v_descale": [-2.0]}),
         (ROPE, "rope", {"kv_indptr": [0, 1, 2, 500, 595], "positions": [3, 0, 1, 2]}),
     ],
 )

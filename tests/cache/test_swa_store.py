@@ -45,14 +45,6 @@ def test_a_packed_page_holds_codes_rotated_features_and_scales(kernel):
     assert torch.equal(kv[1], kv[0]), "a padding token is still normalised"
 
 
-@each_spec(OP)
-@pytest.mark.parametrize("missing", ["swa_cache", "swa_loc"])
-def test_nothing_is_cached_without_both_the_cache_and_the_slots(kernel, missing):
-    call = case(OP, "packed_cache")
-    assert kernel(**call | {missing: None}) is call["q_out"]
-    assert call["swa_cache"].unique().tolist() == [77]
-
-
 @pytest.mark.parametrize("backend", [None, "triton", "reference"])
 def test_the_two_pool_format_is_refused_before_anything_is_written(backend):
     call, kernel = case(OP, "packed_cache"), get_kernel(f"attention.{OP}", backend)

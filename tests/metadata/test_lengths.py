@@ -57,9 +57,9 @@ def test_positions_continue_each_prefix(kernel):
 
 
 @each_spec("compute_position_triton")
-def test_prefixes_of_the_wrong_length_count_as_zero_with_a_warning(kernel):
-    with pytest.warns(UserWarning, match="extend_prefix_lens has 2 entries for 3 requests"):
-        assert kernel(ints([5, 9]), ints([2, 0, 1]), 3)[0].tolist() == [0, 1, 0]
+def test_prefixes_of_the_wrong_length_are_refused(kernel):
+    with pytest.raises(ValueError, match=r"extend_prefix_lens: expected shape \[bs\] with bs = 3"):
+        kernel(ints([5, 9]), ints([2, 0, 1]), 3)
 
 
 @each_spec("expand_prefill_causally")

@@ -136,13 +136,30 @@ def test_every_query_of_a_request_has_its_own_list_and_lse(decode, empty_lse):
 
 
 @each_spec("flash_mla_with_kvcache_sm120")
-def test_defaults_foreign_keywords_and_half_a_second_scope(kernel):
+def test_defaults_and_the_keywords_that_flashmla_does_not_read(kernel):
     call = case("flash_mla_with_kvcache_sm120", batch=1)
     plain = {name: value for name, value in call.items() if not name.startswith("extra")}
     want = kernel(**plain | {"softmax_scale": 512**-0.5})
-    foreign = {"block_table": torch.zeros(1, device="meta"), "causal": True, "tile_scheduler_metadata": object()}
-    got = kernel(**call | foreign | {"softmax_scale": None, "extra_indices_in_kvcache": None})
+    foreign = {"block_table": torch.zeros(1, device="meta"), "causal": False, "tile_scheduler_metadata": object()}
+    got = kernel(**plain | foreign | {"softmax_scale": None})
     assert all(map(torch.equal, got, want))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("sm_scale", 9.0),
+        ("sinks", torch.zeros(4)),
+        ("topk_lenght", None),
+        ("causal", True),
+        ("is_fp8_kvcache", False),
+        ("extra_k_cache", None),
+        ("extra_indices_in_kvcache", None),
+    ],
+)
+def test_flashmla_refuses_what_it_would_not_apply(name, value):
+    with pytest.raises(ValueError, match=f"sm120: {name}: expected"):
+        get_kernel("attention.flash_mla_with_kvcache_sm120")(**case("flash_mla_with_kvcache_sm120") | {name: value})
 
 
 def test_a_scope_that_is_changed_in_place_is_checked_again():

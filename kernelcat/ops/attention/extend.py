@@ -66,8 +66,9 @@ def extend_attention_fwd(
     otherwise 0; with `skip_prefix_custom_mask` the prefix's columns count as true. `skip_prefix` hides the prefix and
     `skip_extend` the new keys. A query that sees no key gets the output 0 and the LSE -inf.
 
-    Cached keys and values, not new ones, are multiplied by `k_scale` and `v_scale`. `sm_scale` defaults to `D ** -0.5`.
-    Then come `logit_cap`, `xai_temperature_len` and `score_mod`. `sinks [Hq]` joins the denominator and the LSE.
+    Cached keys and values, not new ones, are multiplied by `k_scale` and `v_scale`. An `sm_scale` of None or 0 means
+    `D ** -0.5`. Then come `logit_cap`, `xai_temperature_len` and `score_mod`. `sinks [Hq]` joins the denominator and
+    the LSE.
 
     `max_len_extend` bounds `E`. `page_size`, `extend_seq_lens_cpu` and `identity_kv_indices` are hints.
     """
@@ -144,9 +145,14 @@ def _check_values(a: Arguments) -> None:
         fail("max_len_extend", f"at least the {int(new.max())} new tokens of the longest request", a.max_len_extend)
     lists = a.kv_indptr[: batch + 1]
     contract.check_slot_lists(lists, a.kv_indices, None if a.skip_prefix else len(a.k_buffer))
+    check_mask_values(a)
+
+
+def check_mask_values(a: Arguments) -> None:
     if a.custom_mask is not None:
-        width = lists.diff() + new
-        if a.sliding_window_size > 0:
+        new, batch = a.qo_indptr.diff().long(), len(a.qo_indptr) - 1
+        width = a.kv_indptr[: batch + 1].diff() + new
+        if (a.sliding_window_size or 0) > 0:
             check_range("window_kv_offsets", a.window_kv_offsets[:batch], 0, None)
             width = width + a.window_kv_offsets[:batch]
         check_range("mask_indptr", a.mask_indptr[:batch], 0, None)

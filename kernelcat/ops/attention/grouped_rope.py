@@ -97,6 +97,7 @@ GROUPED_ROPE = register_op(
         check_values=_check_values,
         writes=("o", "k_pe_tokens"),
         scratch=("attn_logits",),
+        only_read=lambda a: () if a.use_rope else ("k_pe_tokens",),
         roles={"q": "q", "out": "o"},
         features=(
             contract.LOGIT_CAP,

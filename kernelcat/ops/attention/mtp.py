@@ -10,6 +10,7 @@ from kernelcat.ops.attention.formula import Scoring, attend, gather
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import FP8, INDICES, working_dtype
+from kernelcat.ops.overlap import span
 from kernelcat.ops.regions import between
 from kernelcat.registry.op import Arguments, Feature, Op
 
@@ -35,7 +36,7 @@ def unified_attention_3d_mtp_func(
     `cu_seqlens_q[b] : cu_seqlens_q[b + 1]`, are its last `E` tokens: query `i` sees the keys `j <= N - E + i`. A query
     that sees none, as in a padding request with `N = 0`, gets 0.
 
-    Keys and values are multiplied by the first elements of the fp32 tensors `k_descale` and `v_descale`; None means 1.
+    Keys and values are multiplied by `k_descale` and `v_descale`, fp32 tensors of one number each; None means 1.
     `max_seqlen_q` bounds `E`. `max_seqlen_k`, a bound on `N`, is a hint.
     """
     page, dtype, rows = k.shape[1], working_dtype(q), cu_seqlens_q.tolist()
@@ -70,8 +71,8 @@ def _check(a: Arguments) -> None:
     c.number("softmax_scale")
     for name in ("k_descale", "v_descale"):
         descale = c.tensor(name, None, (torch.float32, working_dtype(q)), optional=True)
-        if descale is not None and descale.numel() == 0:
-            fail(name, "at least one element", f"shape {list(descale.shape)}")
+        if descale is not None and (descale.numel() == 0 or span(descale) > 1):
+            fail(name, "one number for all heads and requests, which may be expanded", f"shape {list(descale.shape)}")
 
 
 def _check_values(a: Arguments) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from kernelcat.ops.attention import contract
 from kernelcat.ops.attention.formula import Scoring, attend
 from kernelcat.ops.catalog import describe, get_kernel, register_op
-from kernelcat.ops.checks import Checker, check_offsets, fail
+from kernelcat.ops.checks import Checker, check_keywords, check_offsets, fail
 from kernelcat.ops.dtypes import INDICES
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
@@ -119,6 +119,14 @@ def can_use_kda_qwen38_qsa_sm121(
     return on_the_card and q.dtype == torch.bfloat16 and all(rule.holds(a) for rule in _QWEN38)
 
 
+_HINTS = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "deterministic")
+_OFF = {
+    **dict.fromkeys(("alibi_slopes", "block_table", "sinks", "q_descale", "k_descale", "v_descale"), (None,)),
+    **dict.fromkeys(("dropout_p", "softcap", "return_attn_probs", "return_softmax_lse"), (None, 0)),
+    "window_size": ((-1, -1), [-1, -1], (None, None)),
+}
+
+
 def qwen38_qsa_sm121_varlen(
     q: Tensor,
     k: Tensor,
@@ -133,8 +141,10 @@ def qwen38_qsa_sm121_varlen(
 ) -> Tensor:
     """`kda_qwen38_qsa_sm121` with FlashAttention's arguments. A lone query sees every key, whatever `causal` says.
 
-    Raises ValueError unless `max_seqlen_q` is 1 and `can_use_kda_qwen38_qsa_sm121` holds.
+    Raises ValueError unless `max_seqlen_q` is 1 and `can_use_kda_qwen38_qsa_sm121` holds. Of FlashAttention's other
+    keywords it takes the tuning hints, and options that are off.
     """
+    check_keywords(ignored, _HINTS, _OFF, "qwen38_qsa_sm121_varlen: ")
     if max_seqlen_q != 1:
         fail("qwen38_qsa_sm121_varlen: max_seqlen_q", "1", max_seqlen_q)
     if not can_use_kda_qwen38_qsa_sm121(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k):

@@ -1,4 +1,4 @@
-"""attention.verify_splitkv_fwd: a linear chain of draft tokens attends to a long prefix."""
+"""attention.verify_splitkv_fwd: a few draft tokens attend to a long prefix."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.ops.attention import contract
-from kernelcat.ops.attention.extend import extend_attention_fwd
+from kernelcat.ops.attention.extend import check_mask_values, extend_attention_fwd
 from kernelcat.ops.catalog import register_op
 from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.dtypes import FLOATS, INDICES
@@ -43,23 +43,25 @@ def verify_splitkv_fwd(
     xai_temperature_len: int | None = -1,
     max_bs: int | None = None,
 ) -> bool:
-    """Verify `max_len_extend` chained drafts of each request. Returns whether it wrote `o_extend`.
+    """Verify `max_len_extend` drafts of each request. Returns whether it wrote `o_extend`.
 
-    The arguments and the result are those of a causal `extend_attention_fwd` without a mask. `k_scale` and `v_scale`
-    may also be None for 1, or tensors of one element; kernels read those on the device.
+    The arguments and the result are those of a causal `extend_attention_fwd`, so a `custom_mask` replaces causality.
+    `k_scale` and `v_scale` may also be None for 1, or tensors of one element; kernels read those on the device.
 
     It returns False and writes nothing, so that the caller can use `extend_attention_fwd`, if: there are `sinks`;
     `sliding_window_size`, `logit_cap` or `xai_temperature_len` is positive; `is_causal` is false; the new keys and
     values and the caches are not all `[_, Hkv, D]` for `q_extend [T, Hq, D]`, with `Hq` a multiple of `Hkv`; there is
     no request; or `max_len_extend` is not a positive integer with `T = B * max_len_extend`.
 
-    The caller promises that any mask is the causal one: `custom_mask`, `mask_indptr`, `skip_prefix_custom_mask` and
-    `window_kv_offsets` are not read. `max_bs` is a hint.
+    `window_kv_offsets` only qualifies a window, and `max_bs` is a hint.
     """
     if _declines(Arguments(**locals())):
         return False
     tensors = q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices
-    extend_attention_fwd(*tensors, None, True, None, max_len_extend, _factor(k_scale), _factor(v_scale), sm_scale)
+    scales = _factor(k_scale), _factor(v_scale), sm_scale
+    extend_attention_fwd(
+        *tensors, custom_mask, True, mask_indptr, max_len_extend, *scales, 0.0, skip_prefix_custom_mask
+    )
     return True
 
 
@@ -112,6 +114,9 @@ def _check(a: Arguments) -> None:
     c["B"] = len(a.qo_indptr) - 1
     c.tensor("kv_indptr", ">=B+1", INDICES)
     c.tensor("kv_indices", "_", INDICES)
+    if c.tensor("custom_mask", "_", (torch.bool, torch.uint8), optional=True) is not None:
+        c.tensor("mask_indptr", ">=B", INDICES)
+        c.flags("skip_prefix_custom_mask")
     c.number("sm_scale", optional=True)
     _check_scale(c, "k_scale", q)
     _check_scale(c, "v_scale", q)
@@ -122,6 +127,7 @@ def _check_values(a: Arguments) -> None:
         check_offsets("qo_indptr", a.qo_indptr, len(a.q_extend))
         check_range("the steps of qo_indptr", a.qo_indptr.diff(), None, a.max_len_extend)
         contract.check_slot_lists(a.kv_indptr[: len(a.qo_indptr)], a.kv_indices, len(a.k_buffer))
+        check_mask_values(a)
 
 
 def _scales_cache(a: Arguments) -> bool:
@@ -136,8 +142,11 @@ VERIFY = register_op(
         check_values=_check_values,
         writes=("o_extend",),
         roles={"q": "q_extend", "kv": "k_buffer", "out": "o_extend"},
-        features=(Feature("kv_scales", _scales_cache, {"k_scale": None, "v_scale": None}),),
-        anywhere=("k_scale", "v_scale", "custom_mask", "mask_indptr", "window_kv_offsets"),
+        features=(
+            Feature("kv_scales", _scales_cache, {"k_scale": None, "v_scale": None}),
+            Feature("custom_mask", lambda a: a.custom_mask is not None and not _declines(a), {"custom_mask": None}),
+        ),
+        anywhere=("k_scale", "v_scale", "window_kv_offsets"),
         returns=lambda a: not _declines(a),
         defined=lambda a: {"o_extend": NOWHERE if _declines(a) else between(a.qo_indptr)},
         cases="kernelcat.ops.attention.cases.verify:CASES",
@@ -151,4 +160,6 @@ def _unless_declined(rule: Rule) -> Rule:
 
 
 _LIMITS = tuple(map(_unless_declined, contract.core_limits("q_extend", "v_buffer")))
-contract.register_core(VERIFY, "attention.variants.verify:verify", q="q_extend", v="v_buffer", can_use=_LIMITS)
+contract.register_core(
+    VERIFY, "attention.variants.verify:verify", q="q_extend", v="v_buffer", can_use=_LIMITS, features=("kv_scales",)
+)

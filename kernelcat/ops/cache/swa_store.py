@@ -20,6 +20,7 @@ from kernelcat.registry.results import NewTensor, given_or
 from kernelcat.registry.spec import Rule
 
 _NAME = "attention.fused_qk_norm_rope_swa_store"
+_NO_CACHE = dict.fromkeys(("swa_cache", "swa_loc"))
 
 
 def fused_qk_norm_rope_swa_store(
@@ -52,14 +53,14 @@ def fused_qk_norm_rope_swa_store(
     in adjacent pairs, by `cos_cache` and `sin_cache` (`[P, R/2]` or `[P, 1, 1, R/2]`) at `positions [T]`.
     KV's result overwrites `kv`. Q's is returned in `q_out [T, H, D]`, which if None is allocated in `dtype`.
 
-    Given both `swa_cache` and `swa_loc [T]`, each token whose slot is not negative is also cached. Slots are distinct.
+    With `swa_cache` and `swa_loc [T]`, each token whose slot is not negative is also cached. Slots are distinct.
 
     - With `bf16_store` the cache is float `[slots, D]`.
     - Otherwise D is 512, R is 64, and the cache is uint8 `[pages, at least 584 n]` with n = `swa_page_size`. Place i of
       a page has 448 e4m3 codes and 64 bf16 rotated features from byte 576 i, and from byte 576 n + 8 i one byte
       e + 127 for each 64 codes, whose scale is 2^e with e = ceil(log2(max(max |v|, 1e-8) / 448)).
 
-    `fp8_2buff`, the two-pool format to which the last four arguments belong, raises NotImplementedError.
+    `fp8_2buff`, a format of two pools, raises NotImplementedError. The last four arguments belong to it, so they are None.
     """
     tokens, dim = kv.shape
     cos, sin = (table[positions.long()].flatten(1) for table in (cos_cache, sin_cache))
@@ -103,6 +104,8 @@ def _check(a: Arguments) -> None:
     c.flags("bf16_store", "fp8_2buff")
     if a.fp8_2buff:
         raise NotImplementedError(f"{_NAME}: fp8_2buff: the two-pool format of AMD gfx95 is not implemented")
+    c.unused("without fp8_2buff", "swa_rope_cache", "k_nope_out", "k_rope_out", "q_rope_out")
+    c.together("swa_cache", "swa_loc")
     c.tensor("kv", "T D", FLOATS, written=True)
     q = c.tensor("q", "S T H*D" if c.tensor("q", None, FLOATS).dim() == 3 else "T H*D", FLOATS)
     if c["D"] < 1 or c["H*D"] < 1 or c["H*D"] % c["D"] or (q.dim() == 3 and c["S"] < 1):
@@ -144,8 +147,8 @@ SWA_STORE = register_op(
         writes=("kv", "swa_cache", "q_out"),
         roles={"q": "q", "kv": "kv", "out": "q_out"},
         features=(
-            Feature("packed_cache", lambda a: _stores(a) and not a.bf16_store, {"swa_loc": None}),
-            Feature("row_cache", lambda a: _stores(a) and a.bf16_store, {"swa_loc": None}),
+            Feature("packed_cache", lambda a: _stores(a) and not a.bf16_store, _NO_CACHE),
+            Feature("row_cache", lambda a: _stores(a) and a.bf16_store, _NO_CACHE),
         ),
         returns=_returns,
         defined=lambda a: {"swa_cache": live_slots(a.swa_loc) if a.bf16_store and a.swa_loc is not None else NOWHERE},

@@ -108,6 +108,7 @@ CHUNK_GATED_DELTA_RULE = register_op(
         check=_check,
         check_values=_check_values,
         writes=("initial_state",),
+        only_read=lambda a: () if a.inplace_update else ("initial_state",),
         roles={"q": "q", "state": "initial_state"},
         features=(PACKED, L2NORM),
         returns=_returns,

@@ -130,6 +130,7 @@ for _reference, _check, _returns, _writes, _cases in (
             check=_check,
             check_values=check_sequences,
             writes=_writes,
+            only_read=(lambda a: () if a.inplace_final_state else ("initial_state",)) if _writes else None,
             roles={"q": "q", "state": "initial_state"},
             features=(PACKED, L2NORM),
             returns=_returns,

@@ -63,7 +63,7 @@ def seg_la_fwd(
 
     `meta` describes `batch_size` requests: request b has `q_lengths[b]` rows from `q_offsets[b]`, and starts from slot
     `s_offsets[b]` if its flag `s_scales[b]` is positive, else from zero. One with a negative slot is skipped. Its rows
-    of `o` are undefined, as are those of no request. The first mode that applies is taken:
+    of `o` are undefined, as are those of no request. The modes exclude each other:
 
     - With `caches [rows, >= m, H, D, D]`, the requests are chains of `m = L / batch_size` rows each, and
       `caches[cache_indices[b], i]` receives the state after token i, unless that index is negative. `s` is not written.
@@ -111,7 +111,7 @@ def _is_tree(a: Arguments) -> bool:
 
 
 def _is_tracked(a: Arguments) -> bool:
-    return a.caches is None and not _is_tree(a) and a.track_lens is not None and a.track_state_indices is not None
+    return a.track_lens is not None
 
 
 def _check(a: Arguments) -> None:
@@ -127,6 +127,11 @@ def _check(a: Arguments) -> None:
     c.tensor("meta.q_lengths", "n", INDICES)
     c.tensor("meta.s_scales", "n", _FLAGS)
     c.number("softmax_scale", optional=True)
+    c.together("track_lens", "track_state_indices")
+    if a.caches is not None and _mask(a.meta) is not None:
+        fail("meta.mask", "None with caches, which are filled for chains only", "a tensor")
+    if a.caches is not None or _is_tree(a):
+        c.unused("for drafts, whose states are not tracked", "track_lens")
     if a.caches is not None:
         c["m"] = c["L"] // max(c["n"], 1)
         if c["m"] * c["n"] != c["L"]:
@@ -185,10 +190,11 @@ SEG_LA_FWD = register_op(
         check=_check,
         check_values=_check_values,
         writes=("s", "caches"),
+        only_read=lambda a: ("s",) if a.caches is not None or _is_tree(a) else (),
         roles={"q": "q", "state": "s", "caches": "caches"},
         features=(
             Feature("chain", lambda a: a.caches is not None, {"caches": None}),
-            Feature("tracking", _is_tracked, {"track_lens": None}),
+            Feature("tracking", _is_tracked, dict.fromkeys(("track_lens", "track_state_indices"))),
         ),
         attributes=("batch_size", "q_offsets", "s_offsets", "q_lengths", "s_scales", "mask"),
         returns=lambda a: new_like(a.q),

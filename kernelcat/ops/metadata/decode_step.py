@@ -93,6 +93,7 @@ declare(
     check=_check,
     check_values=_check_values,
     writes=("cache_seqlens_int32", "cu_seqlens_k", "page_table", "swa_page_table"),
+    in_place=lambda a: [] if a.seq_len_delta else [("cache_seqlens_int32", "seq_lens")],
     attributes=("full_to_swa_index_mapping",),
     features=[
         Feature("swa_page_table", _maps_slots, {"token_to_kv_pool": None}),

@@ -182,16 +182,33 @@ def _check_extend_values(a: Arguments) -> None:
     _check_lengths(a)
 
 
+def _unused_table(a: Arguments) -> list[tuple[str, str]]:
+    return [("page_table_1", "real_page_table")] if a.real_page_size == 1 else []
+
+
+def _in_place(a: Arguments) -> list[tuple[str, str]]:
+    """For steps that copy the lengths as they are."""
+    return [("cache_seqlens", "seq_lens"), *_unused_table(a)]
+
+
 _DESCRIPTION = "One launch; only live entries are visited"
 _WRITES = ("cache_seqlens", "cu_seqlens_k", "page_table_1", "dsa_cache_seqlens", "dsa_cu_seqlens_k", "real_page_table")
 
-declare(fused_dsa_decode_metadata, _DESCRIPTION, check=_check_decode, check_values=_check_lengths, writes=_WRITES)
+declare(
+    fused_dsa_decode_metadata,
+    _DESCRIPTION,
+    check=_check_decode,
+    check_values=_check_lengths,
+    writes=_WRITES,
+    in_place=_in_place,
+)
 declare(
     fused_dsa_target_verify_metadata,
     _DESCRIPTION,
     check=_check_verify,
     check_values=lambda a: _check_lengths(a, a.next_n),
     writes=(*_WRITES, "seqlens_expanded", "paged_mqa_ctx_lens_2d"),
+    in_place=_unused_table,
     features=[Feature("context_lens", lambda a: a.paged_mqa_ctx_lens_2d is not None, {"paged_mqa_ctx_lens_2d": None})],
 )
 declare(
@@ -200,4 +217,5 @@ declare(
     check=_check_extend,
     check_values=_check_extend_values,
     writes=(*_WRITES, "seqlens_expanded"),
+    in_place=_in_place,
 )

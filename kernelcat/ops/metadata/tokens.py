@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -42,7 +41,7 @@ def compute_position_triton(
     """Return each new token's position, int64 `[extend_seq_lens_sum]`, and each request's first row, int32 `[bs]`.
 
     Token `j` of request `b` has the position `extend_prefix_lens[b] + j`. An empty `extend_prefix_lens` means no
-    prefixes; so does any other length but `bs`, with a warning. Positions after the last token are undefined.
+    prefixes. Positions after the last token are undefined.
     """
     owner, place, live = locate(extend_seq_lens, extend_seq_lens_sum)
     if len(extend_prefix_lens) == len(extend_seq_lens):
@@ -96,11 +95,8 @@ def _check_positions(arguments: Arguments) -> None:
     c.tensor("extend_seq_lens", "bs", INDICES)
     c.integer("extend_seq_lens_sum", 0, INT32_MAX)
     # `torch.tensor([])` is a float tensor.
-    if prefixes := len(c.tensor("extend_prefix_lens", "_", None)):
-        c.tensor("extend_prefix_lens", "_", INDICES)
-        if prefixes != c["bs"]:
-            text = f"extend_prefix_lens has {prefixes} entries for {c['bs']} requests, so every prefix counts as 0"
-            warnings.warn(f"attention.compute_position_triton: {text}", stacklevel=1)
+    if len(c.tensor("extend_prefix_lens", "_", None)):
+        c.tensor("extend_prefix_lens", "bs", INDICES)
 
 
 def _check_position_values(a: Arguments) -> None:

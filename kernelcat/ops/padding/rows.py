@@ -113,6 +113,11 @@ def _padded_returns(a: Arguments) -> Any:
     return batch, rows, NewTensor((batch * a.max_len,), torch.bool)
 
 
+def _copied_buffer(a: Arguments) -> tuple[str, ...]:
+    buffer = a.unpad_output_buffer
+    return ("unpad_output_buffer",) if buffer is not None and buffer.dtype != a.raw_out.dtype else ()
+
+
 def _unpadded_returns(a: Arguments) -> Any:
     if a.unpad_output_buffer is not None and a.unpad_output_buffer.dtype == a.raw_out.dtype:
         return a.unpad_output_buffer[: a.sum_seq_lens_q]
@@ -154,6 +159,7 @@ declare(
     check=_check_unpad,
     check_values=lambda a: _check_rows(a, "cu_seqlens_q", "seq_lens_q", a.raw_out.shape[1], a.sum_seq_lens_q),
     writes=("unpad_output_buffer",),
+    only_read=_copied_buffer,
     roles={"rows": "raw_out"},
     returns=_unpadded_returns,
     defined=_unpadded_rows,

@@ -44,7 +44,7 @@ def triton_mrope_fused(
 
     - by default, the axis whose block it is in: first time, then height, then width;
     - with `mrope_interleaved`, axis j mod 3 while j < 3 * mrope_section[j mod 3], and time after that;
-    - with `mrope_interleaved_glm` as well, `axis_map[j]`. Only this mode reads `axis_map`, and it ignores the sections.
+    - with `mrope_interleaved_glm` as well, `axis_map[j]`, in place of the sections. Otherwise `axis_map` is None.
     """
     if mrope_interleaved and mrope_interleaved_glm and axis_map is not None:
         axes = axis_map
@@ -102,9 +102,12 @@ def _check_tensors(arguments: Arguments) -> Checker:
 def _check_mrope(arguments: Arguments) -> None:
     c = _check_tensors(arguments)
     c.flags("mrope_interleaved", "mrope_interleaved_glm")
+    if arguments.mrope_interleaved_glm and not arguments.mrope_interleaved:
+        fail("mrope_interleaved_glm", "False without mrope_interleaved, of which it is a form", True)
     if _is_mapped(arguments):
         check_axis_map(c, "axis_map")
     else:
+        c.unused("without mrope_interleaved_glm", "axis_map")
         check_sections(c, c["lanes"])
 
 
@@ -141,7 +144,7 @@ MROPE = register_op(
         features=(
             _ADJACENT,
             Feature("interleaved_axes", lambda a: a.mrope_interleaved, {"mrope_interleaved": False}),
-            Feature("axis_map", _is_mapped, {"mrope_interleaved_glm": False}),
+            Feature("axis_map", _is_mapped, {"mrope_interleaved_glm": False, "axis_map": None}),
         ),
         reference_graph_safe=True,
         cases="kernelcat.ops.rope.cases.mrope:MROPE",

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker
+from kernelcat.ops.checks import Checker, check_keywords
 from kernelcat.ops.sparse import packed
 from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
+
+_HINTS = ("block_table", "cache_seqlens", "tile_scheduler_metadata", "num_splits")
+_EXTRA = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
 
 
 def flash_mla_with_kvcache_sm120(
@@ -36,11 +39,12 @@ def flash_mla_with_kvcache_sm120(
     e4m3 values by `2^(e - 127)`, and one unused byte. A row's first `head_dim_v` elements are also its value.
 
     Each query of bf16 `q [B, S, H, 512]` attends to the slots `indices [B, S, K]`, except negative entries and those
-    from `topk_length[b]` on. The `extra_*` arguments add a second such list, if its cache and indices are both given.
+    from `topk_length[b]` on. The `extra_*` arguments add a second such list.
     `softmax_scale` defaults to `512^-0.5`. `attn_sink [H]` is an unscaled logit that joins the denominator.
 
     Returns bf16 `[B, S, H, head_dim_v]` and the fp32 LSE `[B, H, S]`, which leaves out the sink. A query with no slot
-    gives 0 and -inf. FlashMLA's other keywords, such as `block_table` and `causal`, are accepted and have no effect.
+    gives 0 and -inf. As in FlashMLA's sparse decode, `causal` must be false and `is_fp8_kvcache` true, and nothing
+    reads `block_table`, `cache_seqlens`, `tile_scheduler_metadata` or `num_splits`. Any other keyword is an error.
     """
     scopes = [packed.Scope(k_cache, indices, topk_length)]
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
@@ -54,7 +58,7 @@ def _has_extra(a: Arguments) -> bool:
 
 
 def _scope_names(a: Arguments) -> list[tuple[str, str, str]]:
-    names = [("k_cache", "indices", "topk_length"), ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")]
+    names = [("k_cache", "indices", "topk_length"), _EXTRA]
     return names if _has_extra(a) else names[:1]
 
 
@@ -65,6 +69,10 @@ def scopes_of(a: Arguments) -> dict[str, packed.Scope]:
 
 def _check(a: Arguments) -> None:
     c = Checker(a)
+    check_keywords(a.kwargs, _HINTS, {"causal": (False, None), "is_fp8_kvcache": (True, None)})
+    c.together("extra_k_cache", "extra_indices_in_kvcache")
+    if not _has_extra(a):
+        c.unused("without extra_k_cache", "extra_topk_length")
     packed.check_queries(c, (torch.bfloat16, torch.float64), "head_dim_v")
     c.number("softmax_scale", optional=True)
     for names in _scope_names(a):
@@ -85,7 +93,7 @@ FLASH_MLA = register_op(
         roles={"q": "q"},
         features=(
             Feature("sinks", lambda a: a.attn_sink is not None, {"attn_sink": None}),
-            Feature("second_scope", _has_extra, {"extra_k_cache": None}),
+            Feature("second_scope", _has_extra, dict.fromkeys(_EXTRA)),
         ),
         anywhere=("kwargs",),
         returns=lambda a: packed.planned_results(a.q, a.head_dim_v),

@@ -34,7 +34,7 @@ def build(
         row[: len(pages)] = pages
         if length % page:
             k[int(pages[-1]), length % page :] = v[int(pages[-1]), length % page :] = torch.nan
-    k_descale, v_descale = (make.place(torch.tensor([x, torch.nan])) for x in descales) if descales else (None, None)
+    k_descale, v_descale = (make.place(torch.tensor([x])) for x in descales) if descales else (None, None)
     return {
         "q": make.normal(sum(drafts), heads, head_dim, dtype=dtype),
         "k": k,
@@ -105,5 +105,6 @@ CASES = Cases(
         Malformed("block_table", lambda a: a.block_table.roll(1, 1), by_value=True),
         Malformed("k_descale", lambda a: 0.5),
         Malformed("v_descale", lambda a: a.v_descale[:0]),
+        Malformed("v_descale", lambda a: a.v_descale.repeat(2)),
     ),
 )

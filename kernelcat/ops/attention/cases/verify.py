@@ -32,6 +32,8 @@ CASES = Cases(
     tests={
         "chains": {},
         "kv_scales": {"lengths": (70, 2), "k_scale": 0.5, "v_scale": 3.0},
+        "custom_mask": {"lengths": (70, 0, 3), "mask": True},
+        "mask_over_prefix": {"lengths": (70, 3), "mask": True, "skip_prefix_custom_mask": False},
         "no_scales": {"k_scale": None, "v_scale": None, "sm_scale": 0.2, "lengths": (40,), "drafts": 1},
         "no_prefix": {"lengths": (0, 0)},
         "long_chains": {"lengths": (70, 5), "drafts": 37},
@@ -52,6 +54,8 @@ CASES = Cases(
         Malformed("qo_indptr", lambda a: a.qo_indptr.float()),
         Malformed("qo_indptr", lambda a: a.qo_indptr.new_tensor([0, 7, 8, 12]), by_value=True),
         Malformed("k_scale", lambda a: torch.ones(2, device=a.q_extend.device)),
+        Malformed("mask_indptr", lambda a: None, case="custom_mask"),
+        Malformed("custom_mask", lambda a: a.custom_mask[:-1], case="custom_mask", by_value=True),
         Malformed("v_scale", lambda a: "1"),
         Malformed("logit_cap", lambda a: "30"),
         *(bad for bad in parts.MALFORMED_CACHE_AND_SCORES if bad.argument in ("kv_indptr", "kv_indices", "sm_scale")),

@@ -148,6 +148,7 @@ CASES = Cases(
         Malformed("caches", lambda a: a.caches[:, :2], case="chain"),
         Malformed("cache_indices", lambda a: None, case="chain"),
         Malformed("cache_indices", lambda a: a.cache_indices + 6, case="chain", by_value=True),
+        Malformed("track_lens", lambda a: None, case="fewer_rows_than_requests"),
         Malformed("track_lens", lambda a: a.track_lens[1:], case="fewer_rows_than_requests"),
         Malformed("track_state_indices", lambda a: a.meta.s_offsets, case="fewer_rows_than_requests", by_value=True),
     ),

@@ -113,7 +113,6 @@ MROPE = Cases(
         "interleaved_axes": {"interleaved": True},
         "interleaved_partial": {"interleaved": True, "head_dim": 96, "sections": (9, 8, 7)},
         "axis_map": {"interleaved": True, "glm": True, "head_dim": 128, "sections": (8, 8, 8), "neox": False},
-        "glm_flag_alone": {"glm": True},
         "strided": {"interleaved": True, "glm": True},
     },
     benchmarks=_benchmarks(
@@ -123,6 +122,8 @@ MROPE = Cases(
     cost=cost,
     malformed=(
         *_MALFORMED,
+        Malformed("mrope_interleaved", lambda a: False, case="axis_map", blames="mrope_interleaved_glm"),
+        Malformed("mrope_interleaved_glm", lambda a: False, case="axis_map", blames="axis_map"),
         Malformed("axis_map", lambda a: None, case="axis_map"),
         Malformed("axis_map", lambda a: a.axis_map[:8], case="axis_map"),
         Malformed("axis_map", lambda a: a.axis_map + 1, case="axis_map", by_value=True),
