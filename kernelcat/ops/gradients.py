@@ -1,4 +1,4 @@
-"""No op computes gradients. So that none goes missing in silence, a backward pass that reaches an op's result raises."""
+"""No op computes gradients. A backward pass that reaches a result raises, so that none goes missing in silence."""
 
 from __future__ import annotations
 

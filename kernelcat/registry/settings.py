@@ -64,6 +64,7 @@ def token() -> tuple[Any, ...]:
         _invariant.get(),
         _tuning.get(),
         _watchers,
+        len(_environment),  # so that a misspelt variable is noticed as soon as it is set
         read(_BACKEND),
         read(_INVARIANT),
         read(_CHECK),
@@ -86,6 +87,7 @@ def _decoded(
     invariant: bool,
     tuning: Tuning | None,
     watchers: tuple[Trace | Shadow, ...],
+    _count: int,
     *values: bytes | str | None,
 ) -> Settings:
     *words, path, folder = (os.fsdecode(value or "").strip() for value in values)
@@ -199,11 +201,11 @@ def trace() -> contextlib.AbstractContextManager[Trace]:
 
 
 def shadow(
-    rate: float = 0.01, folder: str | os.PathLike[str] | None = None
+    rate: float = 0.01, folder: str | os.PathLike[str] = DEFAULT_FOLDER
 ) -> contextlib.AbstractContextManager[Shadow]:
     """Compare the share `rate` of the calls that any thread makes during the block with the reference.
 
     A difference gives a `MismatchWarning`, and each spec's first one is saved in `folder` for `kernelcat verify`.
-    That is by default `KERNELCAT_SHADOW_DIR`, or else "kernelcat-failures".
+    `KERNELCAT_SHADOW_DIR` replaces the default folder.
     """
-    return _watching(Shadow(rate, _shadow_folder() if folder is None else folder))
+    return _watching(Shadow(rate, _shadow_folder() if folder is DEFAULT_FOLDER else folder))

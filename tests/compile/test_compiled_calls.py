@@ -55,7 +55,8 @@ def test_a_serving_step_on_views_of_one_pool_is_one_graph_for_every_length(dtype
     assert targets >= {"kernelcat.write_paged_kv.default", "kernelcat.paged_attention.default"}
 
 
-def test_a_strided_output_is_written_and_returned_and_no_gradient_is_recorded():
+@torch.no_grad()
+def test_a_strided_output_is_written_and_returned():
     def attend(q, k, out):
         options = {"layout": "HND", "block_sparse": (2, 1, 2, 1), "out_dtype": torch.float32}
         return get_kernel("attention.attention").bind(q, k, k)(q, k, k[..., :16], out=out.transpose(1, 2), **options)

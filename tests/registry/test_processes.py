@@ -88,10 +88,14 @@ def test_a_handle_is_pickled_with_its_pin(pin):
     ],
 )
 def test_a_variable_that_cannot_be_applied_is_refused(monkeypatch, name, value, message):
-    kernelcat.list_kernels()
+    parts = torch.ones(2, 1, 1, 8), torch.ones(2, 1, 1)
+    MERGE(*parts)
     monkeypatch.setenv(f"KERNELCAT_{name}", value)
     with pytest.raises(ValueError, match=f"^KERNELCAT_{name}: .*{message}"), kernelcat.use_backend("reference"):
-        MERGE.explain(torch.ones(2, 1, 1, 8), torch.ones(2, 1, 1))
+        MERGE.explain(*parts)
+    if name != "PLUGINS":  # which the tests have set already, so that only a new selection sees the change
+        with pytest.raises(ValueError, match=name):
+            MERGE(*parts)
 
 
 def test_the_variables_that_kubernetes_sets_for_a_service_are_not_ours(world, monkeypatch):

@@ -60,7 +60,7 @@ def fused_qk_norm_rope_swa_store(
       a page has 448 e4m3 codes and 64 bf16 rotated features from byte 576 i, and from byte 576 n + 8 i one byte
       e + 127 for each 64 codes, whose scale is 2^e with e = ceil(log2(max(max |v|, 1e-8) / 448)).
 
-    `fp8_2buff`, a format of two pools, raises NotImplementedError. The last four arguments belong to it, so they are None.
+    `fp8_2buff`, the two-pool format, raises NotImplementedError. The last four arguments belong to it: leave them None.
     """
     tokens, dim = kv.shape
     cos, sin = (table[positions.long()].flatten(1) for table in (cos_cache, sin_cache))
