@@ -142,7 +142,8 @@ def compile_apart(
         return uncompiled(original, "it calls `as_strided` on a tensor that it writes; take that view outside it")
 
     examples = list(inputs)
-    with torch._guards.TracingContext.get().fake_mode:
+    fake_mode: Any = torch._guards.TracingContext.get().fake_mode
+    with fake_mode:
         for i in written:
             fake = fakes[i]
             examples[i] = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)

@@ -139,9 +139,10 @@ def test_bind_gives_the_bare_launcher(world):
     assert world.kernel().bind(X) is toy.triton
 
 
-def test_like_a_kernel_the_reference_records_no_gradients(world):
+def test_like_a_kernel_the_reference_computes_no_gradients(world):
     world.catalog.register_op(Op("toy.double", lambda x: 2 * x))
-    assert not world.catalog.get_kernel("toy.double")(torch.ones(2, requires_grad=True)).requires_grad
+    with pytest.raises(NotImplementedError, match="forward only"):
+        world.catalog.get_kernel("toy.double")(torch.ones(2, requires_grad=True)).sum().backward()
     assert torch.is_grad_enabled()
 
 
