@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from kernelcat.registry import settings
 from kernelcat.registry.attendance import attended
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
-from kernelcat.registry.forks import delaying_forks
 from kernelcat.registry.op import Op
 from kernelcat.registry.results import Record
 from kernelcat.registry.selector import Decision
@@ -177,7 +176,6 @@ class Kernel:
         given = dict(zip(names, args, strict=False)) | kwargs
         return self._host.overlap_check(self.op, self.op.bind(args, kwargs), given)
 
-    @delaying_forks()
     def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any], capturing: bool) -> _Choice:
         decision = self._catalog.decide(
             self.op, args, kwargs, pin=self._pin, name=self._name, capturing=capturing, stop_at_winner=True
