@@ -1,4 +1,4 @@
-"""Two faults of Inductor that make a custom op write to the wrong place when it is given a view, such as `pool[:, 1]`.
+"""Faults of the compiler that make a custom op write to the wrong place when given a view, such as `pool[:, 1]`.
 
 Such a view reaches Inductor as `as_strided(pool, sizes, strides, offset)`. Each repair acts only where its fault is.
 """
@@ -6,13 +6,16 @@ Such a view reaches Inductor as `as_strided(pool, sizes, strides, offset)`. Each
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import Any
 
 import torch
 from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
+auto_functionalize: Any = importlib.import_module("torch._higher_order_ops.auto_functionalize")
 
 
 def _expression(number: Any) -> Any:
@@ -35,8 +38,14 @@ def _as_strided(lowering: Any, tensor: Any, size: Any, stride: Any, storage_offs
     return view
 
 
+def _as_slice(original: Any, base: Any, view: Any) -> Any:
+    """PyTorch passes some views on as slices, and counts their start from the storage's rather than the base's."""
+    return original(base, view) if statically_known_true(base.storage_offset() == 0) else None
+
+
 @functools.cache
 def mend() -> None:
+    auto_functionalize.try_use_slice = functools.partial(_as_slice, auto_functionalize.try_use_slice)
     if aten.sym_storage_offset.default not in lowerings:
         register_lowering(aten.sym_storage_offset.default)(_storage_offset)
     lowerings[aten.as_strided.default] = functools.partial(_as_strided, lowerings[aten.as_strided.default])

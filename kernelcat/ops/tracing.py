@@ -46,7 +46,9 @@ class _Backend:
         if self.marking:
             reason = f"{self.marking.name} writes from inputs that require gradients; call it under torch.no_grad()"
             return shared_storage.uncompiled(graph, reason)
-        return shared_storage.compile_apart(self._backend, graph, inputs, self.written)
+        # The disk caches' keys hold no offsets, so they could serve a graph that was compiled without our repairs.
+        with torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} kernelcat views 1"):
+            return shared_storage.compile_apart(self._backend, graph, inputs, self.written)
 
 
 def _present_value(number: Any) -> int | None:

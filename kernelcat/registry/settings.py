@@ -76,7 +76,7 @@ def token() -> tuple[Any, ...]:
 
 
 def current() -> Settings:
-    variables.refuse_unknown(list(_environment if _environment is not os.environ else os.environb))
+    variables.refuse_misspelt(list(_environment if _environment is not os.environ else os.environb))
     with _watchers_lock:  # so that threads agree on the watchers that the environment asks for
         return _decoded(*token(), _shadow_folder())
 

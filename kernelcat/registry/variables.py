@@ -1,4 +1,4 @@
-"""The names of kernelcat's environment variables. Any other name with their prefix is taken for a misspelling."""
+"""The names of kernelcat's environment variables. A name that nearly matches one is refused as a misspelling."""
 
 from __future__ import annotations
 
@@ -11,17 +11,11 @@ from typing import Any
 PREFIX = "KERNELCAT_"
 KNOWN = ("BACKEND", "BATCH_INVARIANT", "CHECK", "EVIDENCE", "PLUGINS", "SHADOW", "SHADOW_DIR", "TRACE", "TUNING")
 
-# Kubernetes and Docker set these in every container that can reach a service named kernelcat.
-_SERVICE_LINK = re.compile(r"(\w+_)?(SERVICE_HOST|(SERVICE_)?PORT(_\w+)?)")
-_OURS = re.compile(rf"\0{PREFIX}([^\0]*)".encode())
+_PREFIXED = re.compile(rf"\0{PREFIX}([^\0]*)".encode())
 
 
-def refuse_unknown(names: Iterable[Any]) -> None:
-    """`names` are those of the environment, as bytes."""
-    for word in map(os.fsdecode, _OURS.findall(b"\0" + b"\0".join(names))):
-        if word not in KNOWN and not _SERVICE_LINK.fullmatch(word):
-            close = difflib.get_close_matches(word.upper(), KNOWN, n=1)
-            hint = (
-                f"did you mean {PREFIX}{close[0]}?" if close else f"{PREFIX} is followed by one of {', '.join(KNOWN)}"
-            )
-            raise ValueError(f"{PREFIX}{word}: kernelcat has no such variable; {hint}")
+def refuse_misspelt(names: Iterable[Any]) -> None:
+    """`names` are those of the environment, as bytes. Sites and Kubernetes set others with our prefix, which pass."""
+    for word in map(os.fsdecode, _PREFIXED.findall(b"\0" + b"\0".join(names))):
+        if word not in KNOWN and (close := difflib.get_close_matches(word.upper(), KNOWN, n=1, cutoff=0.8)):
+            raise ValueError(f"{PREFIX}{word}: kernelcat has no such variable; did you mean {PREFIX}{close[0]}?")

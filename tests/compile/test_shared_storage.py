@@ -116,6 +116,17 @@ def test_views_that_are_taken_inside_and_returned_stay_in_their_layer(backend):
 
 
 @BACKENDS
+@pytest.mark.parametrize("layer_inside", [False, True])
+def test_a_slice_counts_from_the_start_of_its_layer(backend, layer_inside):
+    def later_pages(given, x, slots):
+        WRITE(None, (given[1] if layer_inside else given).view(torch.float16)[1:], None, slots, k=x)
+
+    pool = zeros(3, 3, 4, 1, 16).view(torch.int16 if layer_inside else torch.float16)
+    compiled(later_pages, backend)[0](pool if layer_inside else pool[1], zeros(1, 1, 16) + 1, ints(2))
+    assert pool[..., 0, 0].nonzero().tolist() == [[1, 1, 2]]
+
+
+@BACKENDS
 def test_all_layers_in_one_graph(backend):
     def model(caches, x, slots):
         for layer, cache in enumerate(caches):

@@ -77,7 +77,7 @@ def test_a_handle_is_pickled_with_its_pin(pin):
     [
         ("CHEK", "1", "did you mean KERNELCAT_CHECK"),
         ("check", "1", "did you mean KERNELCAT_CHECK"),
-        ("FAST", "1", "no such variable"),
+        ("BATCH_INVARIANCE", "1", "did you mean KERNELCAT_BATCH_INVARIANT"),
         ("CHECK", "all", "expected 1 or 0"),
         ("TRACE", "2", "expected 1 or 0"),
         ("BATCH_INVARIANT", "always", "expected 1 or 0"),
@@ -98,8 +98,8 @@ def test_a_variable_that_cannot_be_applied_is_refused(monkeypatch, name, value, 
             MERGE(*parts)
 
 
-def test_the_variables_that_kubernetes_sets_for_a_service_are_not_ours(world, monkeypatch):
-    for name in ("SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT", "PORT_80_TCP_ADDR", "API_SERVICE_PORT"):
+def test_the_variables_of_a_site_or_of_a_kubernetes_service_pass(world, monkeypatch):
+    for name in ("SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT", "PORT_80_TCP_ADDR", "SITE", "HOME"):
         monkeypatch.setenv(f"KERNELCAT_{name}", "80")
     assert world.kernel()(X) == "reference"
 
