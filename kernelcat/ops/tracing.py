@@ -47,7 +47,8 @@ class _Backend:
             reason = f"{self.marking.name} writes from inputs that require gradients; call it under torch.no_grad()"
             return shared_storage.uncompiled(graph, reason)
         # The disk caches' keys hold no offsets, so they could serve a graph that was compiled without our repairs.
-        with torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} kernelcat views 1"):
+        config: Any = torch.compiler.config
+        with config.patch(cache_key_tag=f"{config.cache_key_tag} kernelcat views 1"):
             return shared_storage.compile_apart(self._backend, graph, inputs, self.written)
 
 

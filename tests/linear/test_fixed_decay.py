@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.support import DEVICE, each_spec, ints
@@ -42,18 +43,34 @@ def test_a_fresh_prompt_of_one_token_does_not_inherit_its_slot(kernel):
 
 
 @each_spec("seg_la_fwd")
-def test_a_chain_fills_its_cache_row_and_comes_before_a_mask_and_tracking(kernel):
-    call, caches = one_request([2, 1], mask=[[1, 0], [0, 1]]), floats([0] * 6).view(2, 3, 1, 1, 1)
-    o = kernel(**call, caches=caches, cache_indices=ints([1]), track_lens=ints([1]), track_state_indices=ints([1]))
+def test_a_chain_fills_its_cache_row(kernel):
+    call, caches = one_request([2, 1]), floats([0] * 6).view(2, 3, 1, 1, 1)
+    o = kernel(**call, caches=caches, cache_indices=ints([1]))
     assert_values(o, [6, 4])
     assert_values(caches, [0, 0, 0, 6, 4, 0])
     assert_values(call["s"], [8, 99])
 
 
 @each_spec("seg_la_fwd")
+def test_chains_trees_and_tracking_exclude_each_other(kernel):
+    chain = {"caches": floats([0] * 6).view(2, 3, 1, 1, 1), "cache_indices": ints([1])}
+    tree, tracking = (
+        one_request([2, 1], mask=[[1, 0], [0, 1]]),
+        {"track_lens": ints([1]), "track_state_indices": ints([1])},
+    )
+    for call, name in (
+        (tree | chain, "meta.mask"),
+        (tree | tracking, "track_lens"),
+        (one_request([2, 1]) | chain | tracking, "track_lens"),
+    ):
+        with pytest.raises(ValueError, match=f"{name}: expected None"):
+            kernel(**call)
+
+
+@each_spec("seg_la_fwd")
 def test_a_tree_decays_by_depth_even_when_a_parent_comes_after_its_child(kernel):
     call = one_request([2, 1, 3, 5], mask=[[1, 0, 0, 0], [1, 1, 0, 1], [1, 0, 1, 0], [1, 0, 0, 1]])
-    assert_values(kernel(**call, track_lens=ints([1]), track_state_indices=ints([1])), [6, 5, 6, 8])
+    assert_values(kernel(**call), [6, 5, 6, 8])
     assert_values(call["s"], [8, 99])
 
 

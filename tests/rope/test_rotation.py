@@ -54,7 +54,7 @@ def test_results_are_contiguous_whatever_the_inputs(kernel):
 @pytest.mark.parametrize(("interleaved", "glm"), [(False, False), (True, False), (True, True)])
 def test_mrope_honours_the_pairing_in_every_mode(kernel, neox, interleaved, glm):
     q, k, positions = tensor([HEAD * 2]), tensor([HEAD]), tensor([[1]] * 3)
-    kernel(q, k, quarter_turn(), positions, [1, 1, 0], 6, 4, interleaved, glm, neox, tensor([2, 0]))
+    kernel(q, k, quarter_turn(), positions, [1, 1, 0], 6, 4, interleaved, glm, neox, tensor([2, 0]) if glm else None)
     assert (q.tolist(), k.tolist()) == ([TURNED[neox] * 2], [TURNED[neox]])
 
 
@@ -78,10 +78,10 @@ def axes_followed(rotate):
 @each_spec("triton_mrope_fused")
 @pytest.mark.parametrize(
     ("interleaved", "glm", "expected"),
-    [(False, False, "TTTTHHWW"), (False, True, "TTTTHHWW"), (True, False, "THWTHWTT"), (True, True, "WWHTTHWT")],
+    [(False, False, "TTTTHHWW"), (True, False, "THWTHWTT"), (True, True, "WWHTTHWT")],
 )
 def test_mrope_assigns_lanes_to_axes(kernel, interleaved, glm, expected):
-    axis_map = tensor([2, 2, 1, 0, 0, 1, 2, 0], dtype=torch.uint8)
+    axis_map = tensor([2, 2, 1, 0, 0, 1, 2, 0], dtype=torch.uint8) if glm else None
     options = ([4, 2, 2], 16, 16, interleaved, glm, True, axis_map)
     assert axes_followed(lambda *tensors: kernel(*tensors, *options)) == expected
 
