@@ -160,6 +160,4 @@ def _unless_declined(rule: Rule) -> Rule:
 
 
 _LIMITS = tuple(map(_unless_declined, contract.core_limits("q_extend", "v_buffer")))
-contract.register_core(
-    VERIFY, "attention.variants.verify:verify", q="q_extend", v="v_buffer", can_use=_LIMITS, features=("kv_scales",)
-)
+contract.register_core(VERIFY, "attention.variants.verify:verify", q="q_extend", v="v_buffer", can_use=_LIMITS)

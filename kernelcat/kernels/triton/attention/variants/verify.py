@@ -109,6 +109,9 @@ def _launcher(split: bool) -> Callable[..., bool]:
         cached, dims = arguments.cache(q_extend, k_buffer, v_buffer, kv_indices)
         scale = float(sm_scale or dims.head_dim**-0.5)
         (k_host, k_device), (v_host, v_device) = _factors(k_scale, q_extend), _factors(v_scale, q_extend)
+        table, masked = ragged.Table(), custom_mask is not None
+        if custom_mask is not None and mask_indptr is not None:
+            table = ragged.Table(custom_mask.contiguous(), mask_indptr.contiguous())
         requests = Ragged(
             q=heads(q_extend),
             q_offsets=qo_indptr.contiguous(),
@@ -118,10 +121,17 @@ def _launcher(split: bool) -> Callable[..., bool]:
             v_scale=v_host,
             fresh=Keys(heads(k_extend), heads(v_extend), None),
             fresh_scale=scale,
+            table=table,
         )
         positive = scale > 0 and k_host > 0 and k_device is None
         plan = plan_for(
-            q_extend.device, dims, sys.modules[__name__], positive_scale=positive, causal=True, masked_prefix=False
+            q_extend.device,
+            dims,
+            sys.modules[__name__],
+            positive_scale=positive,
+            causal=not masked,
+            has_table=masked,
+            masked_prefix=masked and not skip_prefix_custom_mask,
         )
         problem, out, tokens = Chains(requests, k_device, v_device), destination(o_extend), q_extend.shape[0]
         if split:
