@@ -8,12 +8,6 @@ import torch
 from torch import Tensor
 
 
-def _check_form(name: str, tensor: Tensor, offsets_name: str, offsets: Tensor | None) -> None:
-    if tensor.dim() != (4 if offsets is None else 3):
-        shape = "[batch, tokens, heads, dim] without" if offsets is None else "[tokens, heads, dim] with"
-        raise ValueError(f"{name}: expected shape {shape} {offsets_name}, got {list(tensor.shape)}")
-
-
 def check_per_request(count: int, **tensors: Tensor | None) -> None:
     """One entry for all requests would otherwise broadcast in silence."""
     for name, tensor in tensors.items():
@@ -33,8 +27,10 @@ class Tokens(NamedTuple):
     offsets: Tensor | None
 
     @classmethod
-    def checked(cls, name: str, rows: Tensor, offsets_name: str, offsets: Tensor | None) -> Tokens:
-        _check_form(name, rows, offsets_name, offsets)
+    def checked(cls, name: str, rows: Tensor, offsets_name: str = "offsets", offsets: Tensor | None = None) -> Tokens:
+        if rows.dim() != (4 if offsets is None else 3):
+            shape = "[batch, tokens, heads, dim] without" if offsets is None else "[tokens, heads, dim] with"
+            raise ValueError(f"{name}: expected shape {shape} {offsets_name}, got {list(rows.shape)}")
         return cls(dense_rows(rows), offsets)
 
     @property

@@ -19,6 +19,24 @@ def _table(block_table: Tensor | None, page_table: Tensor | None) -> Tensor | No
     return page_table if block_table is None else block_table
 
 
+def _forward(
+    queries: Tokens,
+    longest: int | None,
+    used: Tensor | None,
+    keys: Keys,
+    options: dict[str, Any],
+    dropout_p: float,
+    return_attn_probs: bool,
+    return_softmax_lse: bool,
+) -> Any:
+    if dropout_p:
+        raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {dropout_p}")
+    out, lse = attend(queries, longest, used, keys, options, bool(return_attn_probs or return_softmax_lse))
+    if return_attn_probs:
+        return out, lse, queries.rows.new_empty(0)  # without dropout, FlashAttention 2's probabilities are empty too
+    return (out, lse) if return_softmax_lse else out
+
+
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -58,22 +76,10 @@ def flash_attn_func(
         return_softmax_lse: return the output and the LSE, which is +inf for a query that sees no key.
         deterministic, num_splits, pack_gqa, sm_margin: hints for flash-attn's own kernels, which have no effect.
     """
-    no_offsets = None, None, None, None
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    return flash_attn_varlen_func(
-        q,
-        k,
-        v,
-        *no_offsets,
-        *options,
-        qv=qv,
-        **descales,
-        attention_chunk=attention_chunk,
-        sinks=sinks,
-        s_aux=s_aux,
-        return_softmax_lse=return_softmax_lse,
-    )
+    options = masks(causal, window_size, attention_chunk)
+    options |= scores(softmax_scale, softcap, alibi_slopes, sinks, s_aux, qv, q_descale, k_descale, v_descale)
+    queries, keys = Tokens.checked("q", q), Keys(Tokens.checked("k", k).rows, dense_rows(v))
+    return _forward(queries, None, None, keys, options, dropout_p, return_attn_probs, return_softmax_lse)
 
 
 def flash_attn_varlen_func(
@@ -117,8 +123,6 @@ def flash_attn_varlen_func(
         block_table, page_table: two names for `[B, pages]`. `k` and `v` are then `[pages, page, Hkv, D or Dv]`.
         seqused_q, seqused_k: `[B]`. Only so many of a request's first rows count, and its other queries get 0.
     """
-    if dropout_p:
-        raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {dropout_p}")
     options = masks(causal, window_size, attention_chunk)
     options |= scores(softmax_scale, softcap, alibi_slopes, sinks, s_aux, qv, q_descale, k_descale, v_descale)
     tables = _table(block_table, page_table)
@@ -130,10 +134,7 @@ def flash_attn_varlen_func(
     else:
         lengths = cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
         keys = Keys(k, v, tables=tables, lengths=lengths)
-    out, lse = attend(queries, max_seqlen_q, seqused_q, keys, options, bool(return_attn_probs or return_softmax_lse))
-    if return_attn_probs:
-        return out, lse, q.new_empty(0)  # without dropout, FlashAttention 2's probabilities are empty too
-    return (out, lse) if return_softmax_lse else out
+    return _forward(queries, max_seqlen_q, seqused_q, keys, options, dropout_p, return_attn_probs, return_softmax_lse)
 
 
 def flash_attn_with_kvcache(

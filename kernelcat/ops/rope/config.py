@@ -169,7 +169,7 @@ class _Reader:
 
         # As in transformers, a null among the optional numbers asks for the usual value.
         names = [*needed, *(name for name in optional if given.get(name) is not None)]
-        parameters = {
+        parameters: dict[str, Any] = {
             name: given.get(name) for name in names + ["truncate"] * ("truncate" in optional and "truncate" in given)
         }
         for name, value in parameters.items():

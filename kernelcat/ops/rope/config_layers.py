@@ -187,7 +187,8 @@ class Layers:
 
     def _nested(self, nested: Mapping[str, Mapping[str, Any]], flat: Block) -> dict[Any, Block | None]:
         """The blocks of a config that has one for each type of layer."""
-        model, tables = self._model, {}
+        model = self._model
+        tables: dict[Any, Block | None] = {}
         if flat.get("rope_type", ("", "default"))[1] == "default" and set(flat) <= {"rope_type"}:
             flat = {}
         scaled = (FULL, SLIDING) if model.name in _SCALE_BOTH else (FULL,) if model.name in _SCALE_FULL else ()

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="union-attr"
 """Writing the output in any layout and format, and the rows that belong to no request."""
 
 from __future__ import annotations
@@ -19,8 +20,7 @@ from kernelcat.kernels.triton.paged.requests import extent, scaled, token_starts
 class Result(NamedTuple):
     """Takes the place of `Output.o`. It begins as a `View`, with `total_code` rows in pages of `rows_code`, or in one.
 
-    The values are divided by `scale` and `factor`. With `block_scales` they are stored as NVFP4. Swizzled, those have
-    no strides, and a row of them spans `scale_tiles` tiles.
+    Values are divided by `scale` and `factor`. NVFP4 has `block_scales`, whose rows span `scale_tiles` if swizzled.
     """
 
     base: tl.tensor

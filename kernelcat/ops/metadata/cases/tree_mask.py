@@ -42,7 +42,7 @@ PACK_TREE_MASK = Cases(
     build,
     tests={
         "trees": {},
-        "whole_rows": {"whole_rows": True, "as_bytes": True},
+        "prefix_lens": {"whole_rows": True, "as_bytes": True},
         "padded": {"whole_rows": True, "padding": 2},
         "wide_trees": {"prefixes": (4, 9), "count": 70, "whole_rows": True},
         "many_requests": {"prefixes": [request % 7 for request in range(270)], "count": 2, "whole_rows": True},
@@ -54,7 +54,7 @@ PACK_TREE_MASK = Cases(
         Malformed("count", lambda a: 4),
         Malformed("mask", lambda a: a.mask.int()),
         Malformed("tree_mask", lambda a: a.tree_mask[:, :2], case="wide_trees"),
-        Malformed("prefix_lens", lambda a: a.prefix_lens[1:], case="whole_rows"),
-        Malformed("prefix_lens", lambda a: a.prefix_lens - 1, case="whole_rows", by_value=True),
+        Malformed("prefix_lens", lambda a: a.prefix_lens[1:], case="prefix_lens"),
+        Malformed("prefix_lens", lambda a: a.prefix_lens - 1, case="prefix_lens", by_value=True),
     ),
 )
