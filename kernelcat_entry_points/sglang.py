@@ -20,7 +20,6 @@ _FLAGS = (
 # where an older SGLang is refused.
 _STEPS = {
     "handle_mega_moe": "check_flags",
-    "handle_gpu_memory_settings": "keep_images_whole",
     "handle_model_specific_adjustments": "adjust_to_model",
     "handle_speculative_decoding": "as_triton",
     "handle_page_major_kv_layout": "as_triton",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.engines.sglang import NAME
+from kernelcat.engines.sglang.chunks import image_spans, keep_images_whole
 
 if TYPE_CHECKING:
     from kernelcat.engines.sglang.layers import Layer
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def has_spans(model_config: Any) -> bool:
+def _has_spans(model_config: Any) -> bool:
     """Gemma 3 has such images, and so do some checkpoints of Gemma 4."""
     both_ways = getattr(model_config.hf_text_config, "use_bidirectional_attention", None) == "vision"
     return model_config.is_multimodal and (both_ways or model_config.hf_config.model_type == "gemma3")
@@ -27,24 +28,18 @@ def has_spans(model_config: Any) -> bool:
 
 def mark_layers(runner: Any, layers: Iterable[Layer]) -> bool:
     """Set `sees_images` in the layers where the model has it so, and return whether there can be any."""
-    if runner.prefill_attention_backend_str != NAME or not has_spans(runner.model_config):
+    if runner.prefill_attention_backend_str != NAME or not _has_spans(runner.model_config):
         return False
     for layer in layers:  # Gemma 4 keeps its layers without a window causal
         layer.sees_images = runner.model_config.hf_config.model_type == "gemma3" or layer.window >= 0
     runner.model.prepare_attn_masks = lambda *args, **kwargs: None  # it would only warn that attention stays causal
+    keep_images_whole()
     return True
 
 
 @functools.cache
 def _warn_of_a_cut() -> None:
-    logger.warning("--chunked-prefill-size has cut an image, whose first tokens then miss its last. -1 avoids that.")
-
-
-def _spans(inputs: Any) -> Iterator[tuple[int, int]]:
-    """The first and last position of each image of a request."""
-    for item in inputs.mm_items if inputs is not None else ():
-        if item.is_image():
-            yield from item.offsets
+    logger.warning("An image did not fit in a chunk, so its first tokens miss its last. Raise --chunked-prefill-size.")
 
 
 def bounds_of(batch: Any) -> Tensor:
@@ -56,7 +51,7 @@ def bounds_of(batch: Any) -> Tensor:
     ):
         ends = bounds[row : row + count, 1]
         ends[:] = np.arange(prefix + 1, prefix + count + 1)
-        for first, last in _spans(inputs[request] if request < len(inputs) else None):
+        for first, last in image_spans(inputs[request] if request < len(inputs) else None):
             ends[max(first - prefix, 0) : max(last + 1 - prefix, 0)] = min(last + 1, prefix + count)
             if first < prefix + count <= last:
                 _warn_of_a_cut()

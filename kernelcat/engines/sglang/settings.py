@@ -11,7 +11,6 @@ from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4, is_
 from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
 from kernelcat.engines.sglang import NAME, refuse
-from kernelcat.engines.sglang.images import has_spans
 
 Step = Callable[[Any], None]
 
@@ -44,6 +43,8 @@ def check_flags(server_args: Any, step: Step) -> None:
     given = resolving_view(server_args)
     if given.kv_cache_dtype not in _CACHE_DTYPES:
         refuse(f"--kv-cache-dtype {given.kv_cache_dtype}", "auto, fp8_e4m3 or fp8_e5m2")
+    if given.speculative_algorithm == "FROZEN_KV_MTP":  # SGLang's name for NEXTN or EAGLE with such a draft
+        refuse("Gemma 4's assistant as a draft model (FROZEN_KV_MTP)")
     if (given.speculative_algorithm or "EAGLE").upper() not in _SPECULATION:
         refuse(f"--speculative-algorithm {given.speculative_algorithm}", f"one of {', '.join(_SPECULATION)}")
     if given.dcp_size > 1 or given.attn_cp_size > 1 or given.enable_prefill_cp:
@@ -58,13 +59,6 @@ def check_flags(server_args: Any, step: Step) -> None:
         refuse("--use-ray, whose workers load no plug-ins", "SGLang's own processes")
     if given.enable_mis:
         refuse("--enable-mis", "--attention-backend flashinfer")
-    step(server_args)
-
-
-def keep_images_whole(server_args: Any, step: Step) -> None:
-    """Turn chunked prefill off by default, since the start of an image could not see an end in the next chunk."""
-    if resolving_view(server_args).chunked_prefill_size is None and has_spans(model_config_of(server_args)):
-        declare_resolution(server_args, NAME, chunked_prefill_size=-1)
     step(server_args)
 
 

@@ -41,7 +41,10 @@ def _item(modality, feature, offsets):
 
 @torch.no_grad()
 def see_images(dtype="float32"):
-    """Gemma 3 with two images in one prompt, beside a prompt of text. Returns also the error of a causal oracle."""
+    """Gemma 3 with two images in one prompt, beside a prompt of text. Returns also the error of a causal oracle.
+
+    Full chunks would end inside both images.
+    """
     begin, end, image, patches = 250, 251, 252, 9
     text = GEMMA3.changed(torch_dtype="float32").config(tiny=True)
     vision = SIZES | {"num_hidden_layers": 1, "image_size": 12, "patch_size": 4, "vision_use_head": False}
@@ -63,7 +66,7 @@ def see_images(dtype="float32"):
     ]
     inputs = MultimodalProcessorOutput(mm_items=items, im_start_id=begin, im_end_id=end, im_token_id=image)
 
-    engine = start("--enable-multimodal --mm-attention-backend sdpa", dtype, cache_tokens=1024)
+    engine = start("--enable-multimodal --mm-attention-backend sdpa", dtype, cache_tokens=1024, step_tokens=10)
     generations = engine.generate(prompts, 3, [{}, {"mm_inputs": inputs}])
 
     def logits(tokens, spans=True):

@@ -15,7 +15,7 @@ from benchmarks.serving.drivers.sglang_engine import resolve
 from benchmarks.serving.models import LLAMA
 
 
-def settle(config, flags, fields=("attention_backend", "speculative_draft_attention_backend")):
+def settle(config, flags):
     """What the launcher settles on, or its refusal."""
     folder = Path(tempfile.mkdtemp(dir="."))
     (folder / "config.json").write_text(json.dumps(config))
@@ -24,11 +24,7 @@ def settle(config, flags, fields=("attention_backend", "speculative_draft_attent
         settings = resolving_view(resolve(["--model-path", str(folder), *flags.split()]))
     except (ValueError, RuntimeError) as error:
         return str(error)
-    return tuple(getattr(settings, field) for field in fields)
-
-
-def settle_chunk_sizes(config, *flags):
-    return [settle(config, f"--attention-backend kernelcat {more}", ["chunked_prefill_size"])[0] for more in flags]
+    return settings.attention_backend, settings.speculative_draft_attention_backend
 
 
 def settle_each(cases):

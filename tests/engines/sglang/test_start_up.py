@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.serving.drivers.sglang import drafting
-from benchmarks.serving.models import DEEPSEEK_V3, GEMMA3, GPT_OSS, LLAMA
+from benchmarks.serving.models import DEEPSEEK_V3, GPT_OSS, LLAMA
 
 START_UP = "tests.engines.sglang.start_up"
 
@@ -27,6 +27,7 @@ WHISPER = {"architectures": ["WhisperForConditionalGeneration"], "model_type": "
 REFUSED = {
     "--kv-cache-dtype nvfp4": (LLAMA.config(), "--kv-cache-dtype nvfp4"),
     "DFLASH": (LLAMA.config(), "--speculative-algorithm DFLASH"),
+    "assistant": (LLAMA.config(), "--speculative-algorithm FROZEN_KV_MTP"),
     "context parallelism": (LLAMA.config(), "--tp-size 2 --dcp-size 2"),
     "--enable-two-batch-overlap": (LLAMA.config(), "--enable-two-batch-overlap"),
     "--dllm-algorithm": (LLAMA.config(), "--dllm-algorithm LowConfidence"),
@@ -54,17 +55,6 @@ def test_a_refusal_is_one_line_with_an_alternative(settled, words):
     refusal = settled[words]
     assert refusal.startswith("kernelcat does not serve") and "\n" not in refusal
     assert words in refusal.partition(": use ")[0] and refusal.endswith(" instead.")
-
-
-def test_by_default_no_chunk_cuts_an_image(in_sglang):
-    config = {
-        "architectures": ["Gemma3ForConditionalGeneration"],
-        "model_type": "gemma3",
-        "text_config": GEMMA3.config(),
-    }
-    flags = "--enable-multimodal", "--enable-multimodal --chunked-prefill-size 64", ""
-    images, chosen, text = in_sglang.call(f"{START_UP}:settle_chunk_sizes", config, *flags)
-    assert (images, chosen) == (-1, 64) and text > 0
 
 
 def test_another_version_is_refused_only_if_it_asks(in_sglang):
