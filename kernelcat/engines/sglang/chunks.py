@@ -22,23 +22,47 @@ def _image_cut_at(request: Any, end: int) -> int | None:
     return next((first for first, last in image_spans(request.multimodal_inputs) if first < end <= last), None)
 
 
+def _longest_whole(request: Any, prefix: int, most: int, unit: int) -> int:
+    """The longest chunk of at most `most` tokens that cuts no image, or 0. Unless it is the last, `unit` divides it."""
+    if prefix + most >= len(request.full_untruncated_fill_ids):
+        return most
+    length = most // unit * unit
+    while length > 0 and (start := _image_cut_at(request, prefix + length)) is not None:
+        length = (start - prefix) // unit * unit
+    return max(length, 0)
+
+
+def _chunk_length(adder: Any, request: Any, prefix: int, most: int, alignment: int | None) -> int:
+    """What to take of the `most` tokens for which the batch and the cache have room. 0 waits for more room."""
+    if request.multimodal_inputs is None or adder.rem_chunk_tokens is None:
+        return most
+    unit = math.lcm(alignment or 1, adder.page_size)
+    if length := _longest_whole(request, prefix, most, unit):
+        return length
+    # The first request of a batch has the whole chunk size. If even that cannot hold the image, waiting would not end.
+    return 0 if adder.can_run_list or _longest_whole(request, prefix, adder.rem_chunk_tokens, unit) else most
+
+
 @functools.cache
 def keep_images_whole() -> None:
-    """Join the scheduler's two questions: whether to end a chunk early, and whether a cut must wait for more room."""
-    early_cut, must_wait = PrefillAdder._mamba_branch_cut, PrefillAdder._cuts_bidir_prompt
+    """Shorten a request's first chunk and its later ones, once the scheduler has fitted them to its memory."""
+    check_budget, add_later_chunk = PrefillAdder._check_prefill_budget, PrefillAdder._add_chunked_req
 
-    def cut_before_an_image(adder: Any, req: Any, **chunk: Any) -> int | None:
-        theirs, prefix = early_cut(adder, req, **chunk), chunk["prefix_len"]
-        limit, unit = theirs or chunk["chunk_limit"], math.lcm(chunk["cut_alignment"], adder.page_size)
-        if limit is None or req.multimodal_inputs is None or prefix + limit >= len(req.full_untruncated_fill_ids):
-            return theirs
-        length = limit // unit * unit
-        while length > 0 and (start := _image_cut_at(req, prefix + length)) is not None:
-            length = (start - prefix) // unit * unit
-        return length if length > 0 else theirs
+    def first_chunk(adder: Any, req: Any, **chunk: Any) -> tuple[bool, int | None]:
+        admitted, most = check_budget(adder, req, **chunk)
+        if admitted and most is not None:
+            prefix = len(req.full_untruncated_fill_ids) - chunk["extend_input_len"]
+            if not adder.exact_chunk_fill:  # the scheduler then takes whole pages, also of a prompt's last chunk
+                most -= most % adder.page_size
+            most = _chunk_length(adder, req, prefix, most, chunk.get("chunk_align"))
+        return admitted, most
 
-    def waits_for_an_image(adder: Any, req: Any, cut: int) -> bool:
-        # The first request of a batch has all the room that there will ever be.
-        return must_wait(req, cut) or (bool(adder.can_run_list) and _image_cut_at(req, cut) is not None)
+    def later_chunk(adder: Any, req: Any, alignment: int | None) -> Any:
+        floor = adder.floor_chunked_tokens  # it has the last word on the length, but is not told the request
+        adder.floor_chunked_tokens = lambda *sizes: _chunk_length(adder, req, req.prefix_len, floor(*sizes), alignment)
+        try:
+            return add_later_chunk(adder, req, alignment)
+        finally:
+            del adder.floor_chunked_tokens
 
-    PrefillAdder._mamba_branch_cut, PrefillAdder._cuts_bidir_prompt = cut_before_an_image, waits_for_an_image
+    PrefillAdder._check_prefill_budget, PrefillAdder._add_chunked_req = first_chunk, later_chunk

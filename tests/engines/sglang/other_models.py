@@ -1,6 +1,7 @@
 """Scenarios for models that attend in other ways than a causal decoder does."""
 
 import hashlib
+import itertools
 import json
 import re
 from array import array
@@ -9,6 +10,7 @@ import torch
 import transformers
 from sglang.srt.managers.io_struct import TokenizedEmbeddingReqInput
 from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalProcessorOutput
+from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 from sglang.srt.multimodal.modality import Modality
 from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -40,10 +42,10 @@ def _item(modality, feature, offsets):
 
 
 @torch.no_grad()
-def see_images(dtype="float32"):
+def see_images(dtype="float32", scarce=False):
     """Gemma 3 with two images in one prompt, beside a prompt of text. Returns also the error of a causal oracle.
 
-    Full chunks would end inside both images.
+    Full chunks would end inside both images. If `scarce`, the cache mostly has room for less than an image.
     """
     begin, end, image, patches = 250, 251, 252, 9
     text = GEMMA3.changed(torch_dtype="float32").config(tiny=True)
@@ -67,6 +69,14 @@ def see_images(dtype="float32"):
     inputs = MultimodalProcessorOutput(mm_items=items, im_start_id=begin, im_end_id=end, im_token_id=image)
 
     engine = start("--enable-multimodal --mm-attention-backend sdpa", dtype, cache_tokens=1024, step_tokens=10)
+    if scarce:
+        room, add = itertools.cycle([4, 4, 10]), PrefillAdder.add_chunked_req
+
+        def add_in_little_room(adder, *args, **kwargs):
+            adder.memory_budget.available_chunk_tokens = lambda most: min(most, next(room))
+            return add(adder, *args, **kwargs)
+
+        PrefillAdder.add_chunked_req = add_in_little_room
     generations = engine.generate(prompts, 3, [{}, {"mm_inputs": inputs}])
 
     def logits(tokens, spans=True):

@@ -80,8 +80,9 @@ def test_deterministic_mode_runs_only_the_batch_invariant_kernel(in_sglang):
     assert result["specs"] == {"triton/unsplit"} and result["radix_cache"]
 
 
-def test_the_tokens_of_an_image_see_each_other(in_sglang):
-    result = in_sglang.call(f"{OTHERS}:see_images")
+@pytest.mark.parametrize("scarce", [False, True])
+def test_the_tokens_of_an_image_see_each_other(in_sglang, scarce):
+    result = in_sglang.call(f"{OTHERS}:see_images", scarce=scarce)
     assert result["error"] < FLOAT32 and result["control"] > 100 * FLOAT32
 
 
