@@ -1,5 +1,6 @@
 """Attention kernels for LLM inference. `get_kernel` gives each call to the first kernel that runs it correctly."""
 
+from kernelcat.alarms import BadIndexError, check_indices
 from kernelcat.inventory.warming import warm_up
 from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, Rounded
 from kernelcat.ops.catalog import CATALOG as _CATALOG
@@ -18,6 +19,7 @@ from kernelcat.registry.settings import batch_invariant, shadow, trace, use_back
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
 
 __all__ = [
+    "BadIndexError",
     "CapabilityRequirement",
     "Cases",
     "Cost",
@@ -38,6 +40,7 @@ __all__ = [
     "Rule",
     "TuningWarning",
     "batch_invariant",
+    "check_indices",
     "get_kernel",
     "list_kernels",
     "register_kernel",

@@ -24,6 +24,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: a sweep that runs on a GPU, and in the interpreter only with --slow")
 
 
+@pytest.fixture(autouse=True)
+def no_bad_index_is_left_reported():
+    """A report would otherwise fail whichever test came next."""
+    yield
+    from kernelcat import check_indices
+
+    check_indices(wait=True)
+
+
 def pytest_collection_finish():
     # Triton's interpreter makes much garbage, and each collection would otherwise walk all that has been imported.
     gc.freeze()

@@ -116,6 +116,7 @@ class Cases:
         tolerances: tighter bounds than a result's dtypes imply, by its name or "*" for all. 0 demands equality.
         rounded: given the arguments, and the observed and expected results, restates those for which the contract
             allows a rounding that their dtypes do not show.
+        pools: the written arguments, such as caches, in which a bad index skips its write instead of leaving NaN.
     """
 
     build: Callable[..., dict[str, Any]]
@@ -127,6 +128,7 @@ class Cases:
     observe: Callable[[Arguments, dict[str, Any]], dict[str, Any]] | None = None
     tolerances: Mapping[str, float] = field(default_factory=dict)
     rounded: Callable[[Arguments, dict[str, Any], dict[str, Any]], Mapping[str, Rounded]] | None = None
+    pools: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         first = next(iter(self.tests.values()))

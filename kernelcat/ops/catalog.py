@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kernelcat.alarms import BOARD
 from kernelcat.ops import custom_ops, gradients, overlap, regions
 from kernelcat.registry.catalog import Catalog
 from kernelcat.registry.device import Device
@@ -68,6 +69,7 @@ CATALOG = Catalog(
         torch._C._any_requires_grad,
         gradients.forward_only,
         "kernelcat:get_kernel",
+        BOARD.raise_pending,
     )
 )
 

@@ -53,6 +53,7 @@ class Kernel:
         self._fingerprint = catalog.host.fingerprint
         self._grad_enabled = catalog.host.grad_enabled
         self._requires_grad = catalog.host.requires_grad
+        self._raise_reported = catalog.host.raise_reported
         self._attributes = op.attributes
         self._names = tuple(op.signature.parameters)
         self._pin = pin
@@ -77,6 +78,7 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._compiling():
             return self._host.traced(self, args, kwargs)
+        self._raise_reported()
         choice = self._choose(args, kwargs)
         if choice.fallback:
             self._warn(choice.fallback)
@@ -86,6 +88,7 @@ class Kernel:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call that is never traced. `__call__` repeats it, since one more frame would show in the host time."""
+        self._raise_reported()
         choice = self._choose(args, kwargs)
         if choice.fallback:
             self._warn(choice.fallback)

@@ -48,6 +48,7 @@ class Host:
         requires_grad: whether any of a call's arguments requires gradients.
         forward_only: takes `(op, launcher, *args, **kwargs)` of such a call, and makes it.
         get_kernel: "module:attribute" of the function that gives another process its handles.
+        raise_reported: raises if a kernel has reported a bad index.
     """
 
     tensor: type
@@ -65,6 +66,7 @@ class Host:
     requires_grad: Callable[..., bool]
     forward_only: Callable[..., Any]
     get_kernel: str
+    raise_reported: Callable[[], None]
 
     def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:
         """All the metadata that a check or a rule can read. Equal fingerprints get equal decisions."""

@@ -14,11 +14,11 @@ PACKAGE = ROOT / "kernelcat"
 # Beside the standard library and itself.
 MAY_IMPORT = {
     "registry": ["packaging"],
-    "ops": ["kernelcat.registry", "torch", "numpy"],
-    "kernels/triton": ["torch", "triton", "numpy"],
-    "kernels/cuda": ["torch", "flashinfer", "numpy"],
-    "layers": ["kernelcat.get_kernel", "torch", "transformers"],
-    "flash_attn": ["kernelcat.get_kernel", "torch"],
+    "ops": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
+    "kernels/triton": ["kernelcat.alarms", "torch", "triton", "numpy"],
+    "kernels/cuda": ["kernelcat.alarms", "torch", "flashinfer", "numpy"],
+    "layers": ["kernelcat.alarms", "kernelcat.get_kernel", "torch", "transformers"],
+    "flash_attn": ["kernelcat.alarms", "kernelcat.get_kernel", "torch"],
     "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
     "inventory": [
         "kernelcat.ops",
