@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kernelcat.inventory.comparison import relative_error, tolerance_for
-from kernelcat.ops.dtypes import FP8
+from kernelcat.ops.common.dtypes import FP8
+from kernelcat.verification.compare import relative_error, tolerance_for
 
 # Both sides carry rounding errors, and the worst of up to a million rows decides.
 _SLACK = 4

@@ -23,9 +23,9 @@ from benchmarks.results import OURS, Measurement, Run, Task
 from benchmarks.workers import Last, one_line
 from kernelcat import get_kernel
 from kernelcat.inventory import timing
-from kernelcat.inventory.verification import results_of, tensors_of
-from kernelcat.ops.cases import Cases, cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import Cases, cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification.verify import results_of, tensors_of
 
 DEVICE = "cuda"
 _PACKAGES = ("torch", "triton", "flashinfer-python", "fla-core")

@@ -1,10 +1,9 @@
 """Attention kernels for LLM inference. `get_kernel` gives each call to the first kernel that runs it correctly."""
 
 from kernelcat.alarms import BadIndexError, check_indices
-from kernelcat.inventory.warming import warm_up
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, Rounded
-from kernelcat.ops.catalog import CATALOG as _CATALOG
-from kernelcat.ops.catalog import get_kernel, list_kernels, register_kernel, register_op
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, Rounded
+from kernelcat.ops.common.catalog import CATALOG as _CATALOG
+from kernelcat.ops.common.catalog import get_kernel, list_kernels, register_kernel, register_op
 from kernelcat.registry.errors import (
     FallbackWarning,
     MismatchWarning,
@@ -17,6 +16,7 @@ from kernelcat.registry.op import Feature, Op
 from kernelcat.registry.results import NewTensor
 from kernelcat.registry.settings import batch_invariant, shadow, trace, use_backend, use_tuning
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
+from kernelcat.serving.warm_up import warm_up
 
 __all__ = [
     "BadIndexError",

@@ -1,6 +1,6 @@
 """`python -m kernelcat`."""
 
-from kernelcat.inventory.cli import main
+from kernelcat.inventory.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -14,7 +14,7 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.verification import refusal
+from kernelcat.verification.verify import refusal
 from tests.hardening.calls import covering_cases, declared
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.verification import differences, expected_results, refusal, results_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification.verify import differences, expected_results, refusal, results_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kernelcat import list_kernels
-from kernelcat.inventory.verification import verify
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification.verify import verify
 from tests.hardening.calls import verified
 from tests.support import spec_of
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import differences, expected_results, results_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification.verify import differences, expected_results, results_of
 from tests.support import case
 
 pytestmark = pytest.mark.gpu

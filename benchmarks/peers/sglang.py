@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.peers import sglang_loader
 from benchmarks.peers.base import DECODE, EXTEND, Prepared, arguments_of, offsets, prefix_lists, require
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
 
 USES_TRITON = True
 

@@ -11,7 +11,7 @@ import pkgutil
 from types import ModuleType
 from typing import Any
 
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
 
 
 def _import_family(name: str) -> ModuleType:
@@ -22,7 +22,7 @@ def _import_family(name: str) -> ModuleType:
     return family
 
 
-_FAMILIES = [_import_family(module.name) for module in pkgutil.iter_modules(__path__) if module.ispkg]
+_FAMILIES = [_import_family(module.name) for module in pkgutil.iter_modules(__path__) if module.name != "common"]
 
 
 def _predicates() -> dict[str, str]:

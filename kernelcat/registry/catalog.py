@@ -14,7 +14,7 @@ from typing import Any
 from kernelcat.registry import settings
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import TuningWarning, cause
-from kernelcat.registry.forks import delaying_forks, fork_safe
+from kernelcat.registry.fork_safety import delaying_forks, fork_safe
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
 from kernelcat.registry.op import Op

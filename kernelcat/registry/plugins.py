@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kernelcat.registry.errors import PluginWarning, cause
-from kernelcat.registry.forks import delaying_forks
+from kernelcat.registry.fork_safety import delaying_forks
 from kernelcat.registry.spec import KernelSpec
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from kernelcat.registry import tuning_file, variables
-from kernelcat.registry.forks import fork_safe
+from kernelcat.registry.fork_safety import fork_safe
 from kernelcat.registry.spec import KernelBackend
 from kernelcat.registry.tuning import Tuning
 from kernelcat.registry.watchers import DEFAULT_FOLDER, Shadow, Trace

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcat.registry.forks import fork_safe
+from kernelcat.registry.fork_safety import fork_safe
 from kernelcat.registry.spec import KernelSpec
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import numpy
 import pytest
 import torch
 
-from kernelcat.inventory.verification import lse_slack
 from kernelcat.ops import relative_bias
+from kernelcat.verification.verify import lse_slack
 from tests.attention.calls import assert_levels, decode_call, extend_call, nan, rows
 from tests.support import DEVICE, each_spec, ints
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kernelcat import NoKernelError, get_kernel
-from kernelcat.ops.attention import formula
+from kernelcat.ops.slots import formula
 from tests.support import case
 
 F64 = {"device": "cpu", "dtype": torch.float64}

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import verify
 from kernelcat.kernels.triton.attention import merging, plan, workload
 from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.ops.attention.cases.parts import MLA
-from kernelcat.ops.cases import cases_of
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.slots.cases.parts import MLA
+from kernelcat.verification.verify import verify
 from tests.support import DEVICE, case
 
 # Each request as (cached, new).

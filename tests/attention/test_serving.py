@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernelcat import batch_invariant, get_kernel, list_kernels
-from kernelcat.inventory.comparison import TOLERANCES, difference
+from kernelcat.verification.compare import TOLERANCES, difference
 from tests.attention.calls import BF16, assert_levels, decode_call, extend_call, nan, offsets, rows
 from tests.support import DEVICE, capture, case, each_spec, ints, pinned
 

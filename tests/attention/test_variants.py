@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import poisoned_allocations
+from kernelcat.verification.verify import poisoned_allocations
 from tests.attention.calls import BF16, assert_levels, nan, rows
 from tests.support import DEVICE, case, each_spec, ints
 

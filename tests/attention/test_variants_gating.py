@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from kernelcat import NoKernelError, get_kernel, list_kernels
-from kernelcat.inventory.cli import main
-from kernelcat.inventory.comparison import TOLERANCES, difference
-from kernelcat.inventory.verification import poisoned_allocations
+from kernelcat.inventory.cli.main import main
 from kernelcat.ops import can_use_kda_qwen38_qsa_sm121, qwen38_qsa_sm121_varlen
-from kernelcat.ops.attention import qsa
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.ops.slots import qsa
 from kernelcat.registry.device import Device
+from kernelcat.verification.compare import TOLERANCES, difference
+from kernelcat.verification.verify import poisoned_allocations
 from tests.support import DEVICE, case
 
 NAME = "kda_qwen38_qsa_sm121"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.comparison import TOLERANCES, difference
+from kernelcat.verification.compare import TOLERANCES, difference
 from tests.attention.calls import BF16, assert_levels, nan, rows
 from tests.far_memory import far_apart
 from tests.support import DEVICE, capture, case, each_spec, ints

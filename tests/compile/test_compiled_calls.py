@@ -6,9 +6,9 @@ from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kernelcat import NewTensor, NoKernelError, Op, get_kernel, register_op, trace
-from kernelcat.inventory.verification import results_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.custom_ops import CUSTOM_OPS
+from kernelcat.compiler.custom_ops import CUSTOM_OPS
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.verification.verify import results_of
 from tests.inventory.conftest import toy_catalog
 from tests.support import DEVICE, case
 

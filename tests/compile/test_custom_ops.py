@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import differences, results_of, tensors_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.custom_ops import CUSTOM_OPS, encoded
+from kernelcat.compiler.custom_ops import CUSTOM_OPS, encoded
+from kernelcat.ops.common.cases import cases_of
 from kernelcat.registry.results import NewTensor, parts_of
+from kernelcat.verification.verify import differences, results_of, tensors_of
 from tests.support import DEVICE, each_op
 
 WITHOUT_TENSORS = ["attention.build_rope_table", "attention.precompute_freqs_cis"]

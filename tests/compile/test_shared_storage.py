@@ -7,8 +7,8 @@ from torch._dynamo.utils import counters
 
 from kernelcat import FallbackWarning, get_kernel
 from kernelcat.layers import Attention, KVCache, PagedBatch
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from tests.support import DEVICE, each_op
 
 WRITE, ATTEND = get_kernel("attention.write_paged_kv"), get_kernel("attention.paged_attention")

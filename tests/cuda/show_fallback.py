@@ -11,8 +11,8 @@ def main():
     sys.modules.update(dict.fromkeys(sys.argv[1:]))  # importing a name that maps to None fails
 
     from kernelcat import get_kernel
-    from kernelcat.inventory.verification import differences, expected_results, results_of
-    from kernelcat.ops.cases import cases_of
+    from kernelcat.ops.common.cases import cases_of
+    from kernelcat.verification.verify import differences, expected_results, results_of
     from tests.support import case
 
     for name in OPS:

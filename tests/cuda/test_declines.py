@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelcat import list_kernels
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.selector import Call, call_reasons
 from tests.support import case
 

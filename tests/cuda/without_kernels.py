@@ -18,8 +18,8 @@ import flashinfer
 import torch
 
 from kernelcat import list_kernels
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.selector import Call, call_reasons
 from kernelcat.registry.targets import resolve, unmet
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from kernelcat import list_kernels
-from kernelcat.inventory.verification import refusal, tensors_of, verify
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.errors import MalformedCallError
+from kernelcat.verification.verify import refusal, tensors_of, verify
 from tests.support import DEVICE
 
 TRITON_SPECS = list_kernels(backend="triton")

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from kernelcat import batch_invariant, get_kernel
-from kernelcat.inventory.comparison import bits
-from kernelcat.inventory.verification import differences, refusal, results_of, tensors_of
-from kernelcat.ops.dtypes import oracle
+from kernelcat.ops.common.dtypes import oracle
+from kernelcat.verification.compare import bits
+from kernelcat.verification.verify import differences, refusal, results_of, tensors_of
 from tests.hardening.calls import TRITON_SPECS, declared, each, mapped, parameters_of
 from tests.support import DEVICE
 

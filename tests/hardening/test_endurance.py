@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.comparison import bits
-from kernelcat.inventory.verification import results_of
-from kernelcat.ops.cases import cases_of
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.verification.compare import bits
+from kernelcat.verification.verify import results_of
 from tests.hardening.calls import mapped
 from tests.support import case
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from kernelcat import NoKernelError, get_kernel
-from kernelcat.inventory.verification import tensors_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
+from kernelcat.verification.verify import tensors_of
 from tests.attention.calls import assert_levels, decode_call, extend_call
 from tests.hardening.calls import mapped
 from tests.support import DEVICE, case, each_spec, ints

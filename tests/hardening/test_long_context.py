@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.comparison import TOLERANCES, difference
+from kernelcat.verification.compare import TOLERANCES, difference
 from tests.hardening.calls import each, specs_for, verified
 from tests.support import case, pinned
 

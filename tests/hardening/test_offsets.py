@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from kernelcat.inventory.verification import tensors_of, verify
+from kernelcat.verification.verify import tensors_of, verify
 from tests.far_memory import arena_of
 from tests.hardening.calls import TRITON_SPECS, accepts, covering_cases, declared, each, mapped, parameters_of
 from tests.support import DEVICE

@@ -8,9 +8,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from kernelcat import get_kernel
-from kernelcat.inventory.comparison import TOLERANCES, difference
-from kernelcat.inventory.verification import tensors_of
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.dtypes import INDICES
+from kernelcat.verification.compare import TOLERANCES, difference
+from kernelcat.verification.verify import tensors_of
 from tests.hardening.calls import accepts, declared, mapped, specs_for, verified
 from tests.hardening.seeded import seeded
 from tests.support import DEVICE, case

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from kernelcat.inventory.verification import tensors_of
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.dtypes import INDICES
+from kernelcat.verification.verify import tensors_of
 
 # Of an index tensor's elements, how many are tried in search of one that the call uses.
 _TRIES = 24

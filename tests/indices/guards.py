@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelcat.alarms import BOARD
-from kernelcat.inventory.spans import extent, mapped, spans_of, view_of
+from kernelcat.serving.storage_views import extent, mapped, spans_of, view_of
 
 ZONE = 1 << 16
 # In every dtype these bytes are a finite number that no case produces, and as an index they are out of range.

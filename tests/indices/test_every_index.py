@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from kernelcat import BadIndexError, KernelBackend, check_indices, list_kernels
-from kernelcat.inventory.comparison import bits
-from kernelcat.inventory.spans import mapped
-from kernelcat.inventory.verification import differences, expected_results, refusal, results_of, tensors_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
-from kernelcat.ops.regions import as_bits
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.ops.common.regions import as_bits
 from kernelcat.registry.results import named_results
+from kernelcat.serving.storage_views import mapped
+from kernelcat.verification.compare import bits
+from kernelcat.verification.verify import differences, expected_results, refusal, results_of, tensors_of
 from tests.indices.corruptions import corruptions, index_paths
 from tests.indices.guards import FilledAllocations, Guarded, confined_to_arguments, unwritten
 from tests.support import DEVICE

@@ -13,7 +13,7 @@ from triton.compiler.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
 from kernelcat import KernelSpec, register_kernel, register_op
-from kernelcat.inventory.cli import main
+from kernelcat.inventory.cli.main import main
 from tests.inventory import toy
 
 

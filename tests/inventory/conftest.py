@@ -2,8 +2,8 @@ from typing import NamedTuple
 
 import pytest
 
-from kernelcat.inventory.cli import main
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.inventory.cli.main import main
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.catalog import Catalog
 from tests.inventory import toy
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kernelcat import Op, register_op
-from kernelcat.inventory import options, timing
+from kernelcat.inventory import timing
+from kernelcat.inventory.cli import options
 from kernelcat.registry.device import Device
 from tests.inventory import toy
 

@@ -7,8 +7,8 @@ import pytest
 import typer
 
 from kernelcat import CapabilityRequirement, FormatSignature, Op, list_kernels, register_op
-from kernelcat.inventory.cli import app
-from kernelcat.inventory.terminal import progress
+from kernelcat.inventory.cli.main import app
+from kernelcat.inventory.cli.terminal import progress
 from tests.inventory import toy
 from tests.support import ROOT
 

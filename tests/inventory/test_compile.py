@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelcat.inventory.sampling import Candidate, covering
+from kernelcat.inventory.compile.sampling import Candidate, covering
 from tests.inventory import toy
 from tests.support import python
 

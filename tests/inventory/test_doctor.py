@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kernelcat import KernelBackend, get_kernel
-from kernelcat.inventory import probes
-from kernelcat.inventory.commands import doctor
+from kernelcat.inventory import doctor
+from kernelcat.inventory.cli.commands import doctor
 from tests.support import DEVICE, case
 
 
@@ -30,8 +30,8 @@ def test_a_backend_that_ends_its_process_is_broken_and_gets_a_remedy(kernelcat, 
 
 
 def test_a_wrong_answer_is_a_fault(monkeypatch):
-    monkeypatch.setattr(probes.verification, "expected_results", lambda *_: {"nothing": 0})
-    assert probes.examine(KernelBackend.REFERENCE, "cpu").state == "BROKEN"
+    monkeypatch.setattr(doctor.verify, "expected_results", lambda *_: {"nothing": 0})
+    assert doctor.examine(KernelBackend.REFERENCE, "cpu").state == "BROKEN"
 
 
 def test_a_driver_without_a_usable_gpu_is_pointed_out(monkeypatch, tmp_path):
@@ -49,7 +49,7 @@ def test_a_driver_without_a_usable_gpu_is_pointed_out(monkeypatch, tmp_path):
 )
 def test_what_triton_needs_is_missed_even_with_its_kernels_cached(monkeypatch, variable, value, remedy):
     monkeypatch.setenv(variable, value)
-    finding = probes.examine(KernelBackend.TRITON, "cuda:0")
+    finding = doctor.examine(KernelBackend.TRITON, "cuda:0")
     assert finding.state == "BROKEN"
     assert remedy in finding.remedies()[0], finding
 
@@ -59,10 +59,10 @@ def test_flashinfer_works_where_the_selector_can_use_it(kernelcat, monkeypatch):
     if not (kernel := get_kernel("attention.merge_state_triton", "cuda")).can_use(**case("merge_state_triton")):
         pytest.skip(kernel.explain(**case("merge_state_triton")))
 
-    def examine(backend, device, plain=probes.examine):
-        return probes.Finding("absent", ["not tried"]) if backend is KernelBackend.TRITON else plain(backend, device)
+    def examine(backend, device, plain=doctor.examine):
+        return doctor.Finding("absent", ["not tried"]) if backend is KernelBackend.TRITON else plain(backend, device)
 
-    monkeypatch.setattr(probes, "examine", examine)
+    monkeypatch.setattr(doctor, "examine", examine)
     run = kernelcat("doctor")
     assert "cuda works - merge_state_triton (flashinfer) matched float64" in run.prose, run.out
     assert run.status == 0, run.out

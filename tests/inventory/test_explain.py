@@ -3,8 +3,8 @@
 import pytest
 
 from kernelcat import CapabilityRequirement, FormatSignature
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from tests.inventory import toy
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kernelcat import CapabilityRequirement, FormatSignature, list_kernels
-from kernelcat.inventory import evidence
+from kernelcat.inventory.evidence import store as evidence
 from kernelcat.registry.device import Device
 from tests.inventory import toy
 

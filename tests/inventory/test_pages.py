@@ -5,8 +5,8 @@ import re
 import pytest
 
 from kernelcat import KernelSpec, list_kernels
-from kernelcat.inventory import evidence, pages
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.inventory.evidence import pages, store
+from kernelcat.ops.common.catalog import CATALOG
 from tests.support import ROOT, python
 
 MERGE = "attention.merge_state_triton"
@@ -34,12 +34,12 @@ def test_the_check_fails_until_the_pages_are_written(kernelcat, tmp_path):
 
 def test_the_table_shows_the_shipped_grades_of_our_kernels_alone(kernelcat, monkeypatch, tmp_path):
     spec = list_kernels(MERGE, "triton")[0]
-    name, source = evidence.name_of(spec), evidence.fingerprint(spec)
-    monkeypatch.setattr(evidence, "SHIPPED", evidence.own_folder())
-    evidence.save("compile", "sm80", {name: evidence.Record(source, True, 1, "")})
-    evidence.save("verify", "sm90", {name: evidence.Record("0", True, 1, "")})
+    name, source = store.name_of(spec), store.fingerprint(spec)
+    monkeypatch.setattr(store, "SHIPPED", store.own_folder())
+    store.save("compile", "sm80", {name: store.Record(source, True, 1, "")})
+    store.save("verify", "sm90", {name: store.Record("0", True, 1, "")})
     monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path / "own"))
-    evidence.save("verify", "sm86", {name: evidence.Record(source, True, 1, "")})
+    store.save("verify", "sm86", {name: store.Record(source, True, 1, "")})
     monkeypatch.setitem(CATALOG._specs, MERGE, (*CATALOG.specs(MERGE), KernelSpec(MERGE, "triton", "theirs:merge")))
     table = pages.printed()["support.md"]
     cells = "declared | fits | declared | declared | stale (was passed) | declared | declared | declared |  |"

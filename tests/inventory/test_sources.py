@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from kernelcat.inventory import sources
-from kernelcat.inventory.sources import digest
+from kernelcat.inventory.evidence import fingerprint
+from kernelcat.inventory.evidence.fingerprint import digest
 
 FILES = {
     "__init__.py": "raise SystemExit('imported')",
@@ -53,8 +53,8 @@ def digest_after(tmp_path, monkeypatch):
         for name, text in FILES.items():
             (folder / "sample" / name).write_text(text.replace(old, new, 1), encoding="utf-8")
         monkeypatch.syspath_prepend(folder)
-        sources._module.cache_clear()
-        sources._read.cache_clear()
+        fingerprint._module.cache_clear()
+        fingerprint._read.cache_clear()
         return digest(["sample.main:run"])
 
     return write

@@ -3,7 +3,6 @@
 import pytest
 
 from kernelcat import Op, register_op
-from kernelcat.inventory import verification
 from tests.inventory import toy
 from tests.support import python
 
@@ -68,7 +67,7 @@ def test_an_op_without_cases_is_reported_and_verifying_nothing_is_no_success(ker
 
 def test_it_stops_at_the_kernel_that_breaks_the_gpu(kernelcat, toy_catalog, monkeypatch):
     toy.add("crashes")
-    monkeypatch.setattr(verification, "still_works", lambda device: False)
+    monkeypatch.setattr("kernelcat.inventory.cli.commands.verify.still_works", lambda device: False)
     run = kernelcat("verify")
     assert run.status == 1
     assert run.prose.endswith("cuda/crashes left the GPU unusable on case plain: raised RuntimeError: out of resources")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kernelcat import warm_up
-from kernelcat.inventory import warming
-from kernelcat.inventory.shapes import dtype_named
+from kernelcat.inventory.cli.shapes import dtype_named
+from kernelcat.serving import warm_up as warming
 from tests.support import DEVICE, python
 
 E4M3 = torch.float8_e4m3fn

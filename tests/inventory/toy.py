@@ -3,8 +3,8 @@
 import torch
 
 from kernelcat import Feature, KernelSpec, Op, register_kernel
-from kernelcat.ops.cases import Cases, Cost, size_of
-from kernelcat.ops.checks import Checker
+from kernelcat.ops.common.cases import Cases, Cost, size_of
+from kernelcat.ops.common.checks import Checker
 
 
 def scale(x, cache, out, bias=0.0):

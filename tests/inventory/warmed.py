@@ -11,11 +11,11 @@ import torch
 import triton
 
 from kernelcat import get_kernel, warm_up
-from kernelcat.inventory import warming
-from kernelcat.inventory.fitting import gpu_like
+from kernelcat.inventory.compile.cross_compile import gpu_like
 from kernelcat.kernels.triton import offline
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
+from kernelcat.serving import warm_up as warming
 from tests.support import DEVICE, case
 
 _PAGED = ("paged_attention", "write_paged_kv")

@@ -12,12 +12,12 @@ import torch
 import triton
 
 from kernelcat import warm_up
-from kernelcat.inventory import warming
-from kernelcat.inventory.fitting import gpu_like
+from kernelcat.inventory.compile.cross_compile import gpu_like
 from kernelcat.kernels.triton import offline
 from kernelcat.layers import Attention, Rope
 from kernelcat.registry.device import Device
 from kernelcat.registry.handle import Kernel
+from kernelcat.serving import warm_up as warming
 from tests.inventory.warmed import dry_run
 from tests.layers.paged_server import DIM, HEADS, KV_HEADS, MOVE, Server
 from tests.support import DEVICE, ints

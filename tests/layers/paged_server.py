@@ -4,7 +4,7 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.layers import PagedBatch
-from kernelcat.ops.cases import Inputs
+from kernelcat.ops.common.cases import Inputs
 from kernelcat.ops.rope.cases.parts import make_table
 from tests.support import DEVICE
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.comparison import relative_error
+from kernelcat.verification.compare import relative_error
 from tests.support import DEVICE, case, each_spec, pinned
 
 each_chunked = pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.verification import tensors_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification.verify import tensors_of
 from tests.far_memory import arena_of
 from tests.support import DEVICE, case, faults_of
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelcat.inventory.comparison import bits
+from kernelcat.verification.compare import bits
 from tests.support import DEVICE, each_spec, ints
 
 

@@ -15,13 +15,13 @@ import pytest
 import torch
 
 from kernelcat import list_kernels
-from kernelcat.inventory.verification import differences, expected_results, results_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.paged.cases.options import E4M3
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION as OP
 from kernelcat.registry.device import Device
 from kernelcat.registry.selector import Call, call_reasons
+from kernelcat.verification.verify import differences, expected_results, results_of
 from tests.support import DEVICE, case, pinned
 
 CASES = cases_of(OP)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import differences, expected_results
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.paged.cases import pairs
+from kernelcat.verification.verify import differences, expected_results
 from tests.support import case
 
 OPTIONS = {"paged_attention": pairs.PAGED, "attention": pairs.SHARED}

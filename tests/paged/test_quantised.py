@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kernelcat.inventory.verification import differences, expected_results
-from kernelcat.ops.cases import cases_of
+from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.quantised import NVFP4, decode, encode
+from kernelcat.verification.verify import differences, expected_results
 from tests.support import case
 
 

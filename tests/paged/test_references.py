@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.ops.cases import cases_of
+from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.paged.formula import t5_buckets
 from tests.attention.calls import offsets
 from tests.paged.calls import paged_call
@@ -67,7 +67,7 @@ FORMULAS = {
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_both_ops_follow_the_formula_a_few_queries_at_a_time(name, monkeypatch):
-    monkeypatch.setattr("kernelcat.ops.attention.formula.BLOCK", 250)
+    monkeypatch.setattr("kernelcat.ops.slots.formula.BLOCK", 250)
     (options, formula), (q, k, v) = FORMULAS[name], qkv(9, 30)
     want = dense(q, k, v, **formula)
     torch.testing.assert_close(PLAIN(q, k, v, return_lse=True, **options), want)

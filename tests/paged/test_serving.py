@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import differences, expected_results, results_of, verify
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.attention import sweep
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification.verify import differences, expected_results, results_of, verify
 from tests.attention.calls import BF16, offsets
 from tests.paged.calls import paged_call
 from tests.support import DEVICE, capture, case, ints, python, spec_of

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from kernelcat import get_kernel, list_kernels
-from kernelcat.inventory.comparison import bits
-from kernelcat.inventory.verification import verify
 from kernelcat.ops.paged.cases.write import CASES
 from kernelcat.ops.paged.quantised import encode
+from kernelcat.verification.compare import bits
+from kernelcat.verification.verify import verify
 from tests.support import DEVICE, case, each_spec
 
 E4M3 = torch.float8_e4m3fn

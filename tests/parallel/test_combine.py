@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.comparison import bits
+from kernelcat.verification.compare import bits
 from tests.support import DEVICE, case, each_spec
 
 RANKS, DIM = 4, 6

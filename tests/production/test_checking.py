@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from kernelcat import NonFiniteWarning, get_kernel
-from kernelcat.inventory.comparison import bits
-from kernelcat.inventory.verification import tensors_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
-from kernelcat.ops.regions import non_finite, part
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.ops.common.regions import non_finite, part
+from kernelcat.verification.compare import bits
+from kernelcat.verification.verify import tensors_of
 from tests.support import DEVICE, case, each_op
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernelcat.FallbackWarning", "error::kernelcat.NonFiniteWarning")

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from kernelcat import KernelSpec, MismatchWarning, get_kernel, list_kernels, register_kernel, shadow
-from kernelcat.inventory import comparison, saved_call, shadowing
-from kernelcat.inventory.verification import refusal
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.serving import saved_call
+from kernelcat.serving import shadow as shadowing
+from kernelcat.verification import compare
+from kernelcat.verification.verify import refusal
 from tests.inventory import toy
 from tests.support import DEVICE, case, each_op
 
@@ -81,7 +83,7 @@ def writes_a_slot_too_many(key, value, key_cache, value_cache, slot_mapping, **o
 
 
 def test_a_stray_write_is_found_and_little_of_a_large_cache_is_saved(toy_catalog, tmp_path, kernelcat, monkeypatch):
-    monkeypatch.setattr(comparison, "_LARGE", 1 << 16)
+    monkeypatch.setattr(compare, "_LARGE", 1 << 16)
     monkeypatch.setattr(shadowing, "WHOLE_UP_TO", 1 << 16)
     monkeypatch.setattr(saved_call, "_BYTES_AT_ONCE", 1 << 16)
     CATALOG.register_op(WRITE)

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from kernelcat import Rule, TuningWarning, batch_invariant, get_kernel, trace, use_backend, use_tuning
-from kernelcat.inventory import options, timing
-from kernelcat.inventory.warming import _serving
+from kernelcat.inventory import timing
+from kernelcat.inventory.cli import options
 from kernelcat.registry import tuning_file
 from kernelcat.registry.device import Device
+from kernelcat.serving.warm_up import _serving
 from tests.inventory import toy
 from tests.registry.toy import X
 from tests.support import case, faults_of

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kernelcat import CapabilityRequirement, NoKernelError, Op, get_kernel, list_kernels, use_backend
-from kernelcat.ops.catalog import CATALOG, describe
+from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry.catalog import Catalog
 from kernelcat.registry.device import Device
 from kernelcat.registry.selector import Situation, machine_reasons

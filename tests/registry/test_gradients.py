@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.verification import differences, results_of
-from kernelcat.ops.cases import cases_of
+from kernelcat.ops.common.cases import cases_of
 from kernelcat.registry.results import named_results
+from kernelcat.verification.verify import differences, results_of
 from tests.support import DEVICE, case, each_op, ints
 
 ATTENTION, ROPE = get_kernel("attention.attention"), get_kernel("attention.apply_rope")

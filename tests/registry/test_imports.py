@@ -14,13 +14,26 @@ PACKAGE = ROOT / "kernelcat"
 # Beside the standard library and itself.
 MAY_IMPORT = {
     "registry": ["packaging"],
-    "ops": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
+    "guards": ["kernelcat.registry", "torch", "numpy"],
+    "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
+    "ops": ["kernelcat.alarms", "kernelcat.compiler", "kernelcat.guards", "kernelcat.registry", "torch", "numpy"],
+    "verification": ["kernelcat.ops", "kernelcat.registry", "torch"],
+    "serving": [
+        "kernelcat.inventory.cli.terminal",
+        "kernelcat.verification",
+        "kernelcat.ops",
+        "kernelcat.registry",
+        "kernelcat.kernels.triton.offline",
+        "torch",
+    ],
     "kernels/triton": ["kernelcat.alarms", "torch", "triton", "numpy"],
     "kernels/cuda": ["kernelcat.alarms", "torch", "flashinfer", "numpy"],
     "layers": ["kernelcat.alarms", "kernelcat.get_kernel", "torch", "transformers"],
     "flash_attn": ["kernelcat.alarms", "kernelcat.get_kernel", "torch"],
     "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
     "inventory": [
+        "kernelcat.serving",
+        "kernelcat.verification",
         "kernelcat.ops",
         "kernelcat.registry",
         "kernelcat.kernels.triton.offline",
@@ -31,7 +44,14 @@ MAY_IMPORT = {
         "filelock",
         "packaging",
     ],
-    "testing": ["kernelcat.inventory", "kernelcat.ops", "kernelcat.registry", "torch", "pytest"],
+    "testing": [
+        "kernelcat.inventory",
+        "kernelcat.verification",
+        "kernelcat.ops",
+        "kernelcat.registry",
+        "torch",
+        "pytest",
+    ],
 }
 
 
@@ -82,8 +102,8 @@ def test_every_op_runs_on_the_cpu_without_triton_or_flashinfer():
 import sys
 sys.modules["triton"] = sys.modules["flashinfer"] = None
 import torch, kernelcat
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 for op in CATALOG.ops():
     kernelcat.get_kernel(op.name)(**cases_of(op).make(None, "cpu")[0])
 part = torch.ones(1, 1, 8), torch.zeros(1, 1)

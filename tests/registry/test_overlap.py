@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
-from kernelcat.ops.overlap import tensors_overlap
+from kernelcat.guards.overlap import tensors_overlap
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from tests.support import DEVICE, case, each_op, ints
 
 WRITE = get_kernel("attention.write_paged_kv")

@@ -5,8 +5,8 @@ import dataclasses
 import torch
 
 from kernelcat import CapabilityRequirement, Feature, KernelSpec, Op
-from kernelcat.ops.catalog import CATALOG
-from kernelcat.ops.checks import Checker, check_range
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.ops.common.checks import Checker, check_range
 from kernelcat.registry.catalog import Catalog
 from kernelcat.registry.device import Device
 

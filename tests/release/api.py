@@ -18,7 +18,7 @@ from pathlib import Path
 import typer
 
 import kernelcat
-from kernelcat.inventory import cli
+from kernelcat.inventory.cli.main import app, main
 
 SNAPSHOT = Path(__file__).with_name("api.json")
 MODULES = ("kernelcat", "kernelcat.ops", "kernelcat.layers", "kernelcat.flash_attn", "kernelcat.testing")
@@ -77,7 +77,7 @@ def _catalog():
 
 
 def _command_line():
-    for name, command in typer.main.get_command(cli.app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         required = [f"*{p.opts[0]}" for p in command.params if p.required and p not in arguments]
         yield f"$ kernelcat {name}", [f"/{p.name}{'' if p.required else '=None'}" for p in arguments] + required
@@ -87,7 +87,7 @@ def _command_line():
                 if p.multiple:
                     yield f"$ kernelcat {name} {flag} repeats", None
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-        cli.main(["list", "merge_states", "--json"])
+        main(["list", "merge_states", "--json"])
     yield from ((f"$ kernelcat list --json has {key}", None) for key in json.loads(printed.getvalue())[0])
 
 

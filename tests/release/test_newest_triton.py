@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not NEWEST.is_dir(), reason="needs the Triton th
 
 SAMPLE = """
 import sys, triton
-from kernelcat.inventory.cli import main
+from kernelcat.inventory.cli.main import main
 print("Triton", triton.__version__)
 main(sys.argv[1:])
 """

@@ -9,7 +9,7 @@ import json
 import sys
 
 from kernelcat import list_kernels
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
 from tests.absent_card import kernels_after_each
 from tests.support import case
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.inventory.comparison import bits
-from kernelcat.inventory.verification import differences, expected_results, results_of
-from kernelcat.ops.cases import cases_of
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification.compare import bits
+from kernelcat.verification.verify import differences, expected_results, results_of
 from tests.far_memory import far_apart
 from tests.support import DEVICE, case, python
 

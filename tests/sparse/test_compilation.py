@@ -8,7 +8,7 @@ import json
 import pytest
 
 from kernelcat import list_kernels
-from kernelcat.ops.catalog import CATALOG
+from kernelcat.ops.common.catalog import CATALOG
 from tests.absent_card import kernels_after_each
 from tests.support import case, python
 

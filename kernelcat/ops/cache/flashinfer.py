@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from kernelcat.ops.cache.paged_write import WRITE_FLASH
-from kernelcat.ops.dtypes import HALVES
-from kernelcat.ops.rules import head_size_64_to_512, one_dtype
-from kernelcat.ops.specs import register_flashinfer
+from kernelcat.ops.common.dtypes import HALVES
+from kernelcat.ops.common.rules import head_size_64_to_512, one_dtype
+from kernelcat.ops.common.specs import register_flashinfer
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.spec import Rule
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.dtypes import narrow, widen
+from kernelcat.ops.common.dtypes import narrow, widen
 
 CODES, ROTATED, GROUP = 448, 64, 64
 TOKEN_BYTES, SCALE_BYTES = CODES + 2 * ROTATED, 8

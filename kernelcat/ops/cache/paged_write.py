@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, FP8, INDICES, INTEGERS, KERNEL_FLOATS, narrow
-from kernelcat.ops.specs import register_triton
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, FP8, INDICES, INTEGERS, KERNEL_FLOATS, narrow
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 
 _STORED = (*FLOATS, *FP8, torch.uint8)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kernelcat.ops.cache.packed_page import CODES, ROTATED, SCALE_BYTES, TOKEN_BYTES, write_packed
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
-from kernelcat.ops.regions import NOWHERE, live_slots
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
+from kernelcat.ops.common.regions import NOWHERE, live_slots
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.rope.contract import check_eps, check_positions, check_rotary_dim
 from kernelcat.ops.rope.formula import rms, rotate
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor, given_or
 from kernelcat.registry.spec import Rule

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import check_range, fail
-from kernelcat.ops.dtypes import FLOATS, HALVES, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, HALVES, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.regions import NOWHERE, live_slots
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.linear.delta_rule import (
     CHECKPOINT_SPACING,
     L2NORM,
@@ -21,8 +23,6 @@ from kernelcat.ops.linear.delta_rule import (
     zero_states,
 )
 from kernelcat.ops.linear.slots import check_distinct
-from kernelcat.ops.regions import NOWHERE, live_slots
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor, new_like
 from kernelcat.registry.spec import Rule

@@ -7,8 +7,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_offsets, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES, working_dtype
+from kernelcat.ops.common.checks import Checker, check_offsets, fail
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, working_dtype
 from kernelcat.registry.op import Arguments, Feature
 
 CHECKPOINT_SPACING = 64

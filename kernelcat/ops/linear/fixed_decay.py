@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, fail
-from kernelcat.ops.dtypes import FLOATS
+from kernelcat.ops.common.checks import Checker, fail
+from kernelcat.ops.common.dtypes import FLOATS
 
 
 def advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> Tensor:

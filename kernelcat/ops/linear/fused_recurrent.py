@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.dtypes import FLOATS, KERNEL_FLOATS
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.dtypes import FLOATS, KERNEL_FLOATS
+from kernelcat.ops.common.regions import between
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.linear.delta_rule import (
     L2NORM,
     PACKED,
@@ -19,8 +21,6 @@ from kernelcat.ops.linear.delta_rule import (
     sequence_count,
     zero_states,
 )
-from kernelcat.ops.regions import between
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor, new_like
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, working_dtype
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, working_dtype
+from kernelcat.ops.common.regions import NOWHERE, live_slots
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.linear.fixed_decay import advance, check_heads
 from kernelcat.ops.linear.slots import check_distinct
-from kernelcat.ops.regions import NOWHERE, live_slots
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import new_like
 from kernelcat.registry.spec import Rule

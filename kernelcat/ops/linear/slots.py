@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import fail
+from kernelcat.ops.common.checks import fail
 
 
 def check_distinct(name: str, *slots: Tensor) -> None:

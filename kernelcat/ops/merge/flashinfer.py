@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from kernelcat.ops.dtypes import HALVES
+from kernelcat.ops.common.dtypes import HALVES
+from kernelcat.ops.common.rules import head_size_64_to_512, one_dtype, within_32_bits
+from kernelcat.ops.common.specs import register_flashinfer
 from kernelcat.ops.merge.merge_state import MERGE_STATE
 from kernelcat.ops.merge.merge_states import MERGE_STATES
-from kernelcat.ops.rules import head_size_64_to_512, one_dtype, within_32_bits
-from kernelcat.ops.specs import register_flashinfer
 
 register_flashinfer(
     MERGE_STATE,

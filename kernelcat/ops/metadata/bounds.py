@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kernelcat.ops.checks import check_range, fail
+from kernelcat.ops.common.checks import check_range, fail
 
 INT32_MAX = 2**31 - 1
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.specs import register_triton
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.registry.op import Op
 
 

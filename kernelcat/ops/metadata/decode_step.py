@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_range
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.checks import Checker, check_range
+from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX, check_mapped, check_pool_rows, check_sizes
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import overwrite, page_starts, scan, take

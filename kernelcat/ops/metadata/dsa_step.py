@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.checks import Checker
+from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX, check_pool_rows, check_sizes
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import overwrite, page_starts, scan

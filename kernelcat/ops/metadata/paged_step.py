@@ -7,8 +7,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, locate, overwrite, take

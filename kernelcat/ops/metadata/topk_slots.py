@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, fail
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.checks import Checker, fail
+from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.declare import declare, exact_kernel, exact_op
 from kernelcat.ops.metadata.ragged import count_up, take
 from kernelcat.registry.op import Arguments, Feature

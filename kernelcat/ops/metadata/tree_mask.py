@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.paged_step import _packed

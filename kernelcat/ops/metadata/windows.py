@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import check_pool_rows
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, overwrite, take

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_range
-from kernelcat.ops.dtypes import FLOATS, FP8, INDICES
+from kernelcat.ops.common.checks import Checker, check_range
+from kernelcat.ops.common.dtypes import FLOATS, FP8, INDICES
+from kernelcat.ops.common.regions import NOWHERE, rows_from
 from kernelcat.ops.metadata.bounds import check_segments
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, put, take
-from kernelcat.ops.regions import NOWHERE, rows_from
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.results import NewTensor
 

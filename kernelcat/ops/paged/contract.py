@@ -9,8 +9,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, FP8, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, FP8, INDICES, KERNEL_FLOATS
 from kernelcat.ops.paged.addressing import evicted
 from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, FORMATS, NVFP4
 from kernelcat.ops.paged.results import output_dtype, value_dim

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kernelcat.ops.dtypes import FLOATS, FP8
+from kernelcat.ops.common.dtypes import FLOATS, FP8
 from kernelcat.ops.paged.results import default_dtype, output_dtype
 from kernelcat.registry.op import Arguments, Feature
 

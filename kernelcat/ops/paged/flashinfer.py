@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops.attention.flashinfer import FROM_SM80, limits
-from kernelcat.ops.dtypes import HALVES
+from kernelcat.ops.common.dtypes import HALVES
+from kernelcat.ops.common.rules import one_dtype
+from kernelcat.ops.common.specs import register_flashinfer
 from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
-from kernelcat.ops.rules import one_dtype
-from kernelcat.ops.specs import register_flashinfer
+from kernelcat.ops.slots.flashinfer import FROM_SM80, limits
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.spec import CapabilityRequirement, Rule
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.attention.formula import add_sinks, attend
-from kernelcat.ops.dtypes import working_dtype
+from kernelcat.ops.common.dtypes import working_dtype
+from kernelcat.ops.common.regions import as_bits
 from kernelcat.ops.merge.formula import merge_partials
 from kernelcat.ops.paged.addressing import by_token, evicted
 from kernelcat.ops.paged.quantised import decode, encode
 from kernelcat.ops.paged.results import Result, empty_results, swizzled_places
-from kernelcat.ops.regions import as_bits
 from kernelcat.ops.rope.formula import cos_sin, rotate
+from kernelcat.ops.slots.formula import add_sinks, attend
 from kernelcat.registry.op import Arguments
 
 

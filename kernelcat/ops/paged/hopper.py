@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from kernelcat.ops.attention.hopper import prefill_dims
-from kernelcat.ops.dtypes import HALVES
+from kernelcat.ops.common.dtypes import HALVES
+from kernelcat.ops.common.specs import register_hopper
 from kernelcat.ops.paged.attention import ATTENTION
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.triton import limits
-from kernelcat.ops.specs import register_hopper
+from kernelcat.ops.slots.hopper import prefill_dims
 from kernelcat.registry.spec import Rule
 
 _SCORES = {"not_causal", "sinks", "logit_cap", "logn", "lse", "out_dtype"}

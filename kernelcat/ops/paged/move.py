@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES
+from kernelcat.ops.common.regions import NOWHERE, as_bits
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.pools import POOLS, check_pools
-from kernelcat.ops.regions import NOWHERE, as_bits
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 
 

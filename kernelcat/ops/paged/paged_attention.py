@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES
+from kernelcat.ops.common.regions import part
+from kernelcat.ops.common.rules import affordable
 from kernelcat.ops.paged import contract, features
 from kernelcat.ops.paged.addressing import by_token, cyclic_slots, least_capacity, live_keys
 from kernelcat.ops.paged.formula import Request, attend_requests, decoded
 from kernelcat.ops.paged.results import defined, returned, value_dim
-from kernelcat.ops.regions import part
-from kernelcat.ops.rules import affordable
 from kernelcat.registry.op import Arguments, Op
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from kernelcat.ops.checks import Checker, fail
-from kernelcat.ops.dtypes import FLOATS
+from kernelcat.ops.common.checks import Checker, fail
+from kernelcat.ops.common.dtypes import FLOATS
 from kernelcat.ops.paged.contract import check_block_scales, check_layout
 from kernelcat.ops.paged.quantised import FORMATS, NVFP4
 from kernelcat.ops.paged.results import value_dim

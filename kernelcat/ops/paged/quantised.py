@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.dtypes import FP8, narrow, widen
+from kernelcat.ops.common.dtypes import FP8, narrow, widen
 
 Scale = float | Tensor | None
 """None for 1, a number, or a tensor with one element or one for each head."""

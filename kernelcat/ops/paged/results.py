@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.dtypes import FP8
+from kernelcat.ops.common.dtypes import FP8
 from kernelcat.ops.paged.quantised import BLOCK, NVFP4
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.results import NewTensor, given_or

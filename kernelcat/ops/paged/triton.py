@@ -6,12 +6,12 @@ import math
 
 import torch
 
-from kernelcat.ops.attention.contract import core_widths, register_twins
-from kernelcat.ops.dtypes import KERNEL_FLOATS
+from kernelcat.ops.common.dtypes import KERNEL_FLOATS
 from kernelcat.ops.paged.attention import ATTENTION
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.quantised import FORMATS
 from kernelcat.ops.paged.results import value_dim
+from kernelcat.ops.slots.contract import core_widths, register_twins
 from kernelcat.registry.spec import Rule
 
 _ROLES = {"q": (*KERNEL_FLOATS, torch.float8_e4m3fn), "kv": (*KERNEL_FLOATS, *FORMATS)}

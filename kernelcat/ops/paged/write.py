@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.dtypes import KERNEL_FLOATS, widen
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.dtypes import KERNEL_FLOATS, widen
+from kernelcat.ops.common.regions import as_bits, live_slots
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.pools import POOLS
 from kernelcat.ops.paged.quantised import FORMATS, Scale, encode
 from kernelcat.ops.paged.results import value_dim
 from kernelcat.ops.paged.write_contract import FEATURES, check, check_values
-from kernelcat.ops.regions import as_bits, live_slots
 from kernelcat.ops.rope import formula
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, INDICES
 from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.contract import check_scale
 from kernelcat.ops.paged.pools import check_pools

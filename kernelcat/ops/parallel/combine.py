@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker
-from kernelcat.ops.dtypes import FLOATS, FP8, KERNEL_FLOATS, narrow, working_dtype
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker
+from kernelcat.ops.common.dtypes import FLOATS, FP8, KERNEL_FLOATS, narrow, working_dtype
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.merge.formula import merge_partials
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor, given_or
 

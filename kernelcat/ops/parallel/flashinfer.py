@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from kernelcat.ops.dtypes import HALVES
+from kernelcat.ops.common.dtypes import HALVES
+from kernelcat.ops.common.rules import head_size_64_to_512, within_32_bits
+from kernelcat.ops.common.specs import register_flashinfer
 from kernelcat.ops.parallel.combine import COMBINE
-from kernelcat.ops.rules import head_size_64_to_512, within_32_bits
-from kernelcat.ops.specs import register_flashinfer
 
 register_flashinfer(
     COMBINE,

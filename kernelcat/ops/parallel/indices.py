@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
-from kernelcat.ops.dtypes import INDICES
+from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, locate, put, scan, take
 from kernelcat.registry.op import Arguments

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, fail
-from kernelcat.ops.dtypes import FLOATS, FP8
-from kernelcat.ops.regions import NOWHERE
-from kernelcat.ops.specs import register_triton
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, fail
+from kernelcat.ops.common.dtypes import FLOATS, FP8
+from kernelcat.ops.common.regions import NOWHERE
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 
 

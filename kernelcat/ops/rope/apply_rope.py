@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, fail
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.rope.contract import check_positions, check_table
 from kernelcat.ops.rope.formula import cos_sin, rotate, rotate_in_place
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import new_like
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelcat.ops.checks import fail
+from kernelcat.ops.common.checks import fail
 from kernelcat.ops.rope.config_keys import (
     BY_LAYER,
     ORIGINAL_LENGTH,

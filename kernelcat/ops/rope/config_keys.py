@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kernelcat.ops.checks import fail
+from kernelcat.ops.common.checks import fail
 
 SPELLINGS = {
     "rope_theta": ("rope_theta", "rotary_emb_base", "rotary_embedding_base", "global_rope_theta"),

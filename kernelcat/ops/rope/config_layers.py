@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernelcat.ops.checks import fail
+from kernelcat.ops.common.checks import fail
 from kernelcat.ops.rope.config_keys import (
     BLOCKS,
     ORIGINAL_LENGTH,

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelcat.ops.checks import fail
+from kernelcat.ops.common.checks import fail
 from kernelcat.ops.rope.config_keys import (
     BLOCKS,
     ORIGINAL_LENGTH,

@@ -6,8 +6,8 @@ import numbers
 
 from torch import Tensor
 
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, INTEGERS
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, INTEGERS
 
 
 def check_rotary_dim(c: Checker, name: str, head_dim: int | None = None) -> int:

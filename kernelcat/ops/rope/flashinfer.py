@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from kernelcat.ops.dtypes import FLOATS, HALVES
+from kernelcat.ops.common.dtypes import FLOATS, HALVES
+from kernelcat.ops.common.specs import register_flashinfer
 from kernelcat.ops.rope.apply_rope import APPLY_ROPE
 from kernelcat.ops.rope.mla_fp8 import MLA_FP8
 from kernelcat.ops.rope.rms_normalize import RMS_NORMALIZE
-from kernelcat.ops.specs import register_flashinfer
 from kernelcat.registry.spec import Rule
 
 register_flashinfer(

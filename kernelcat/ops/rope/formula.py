@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernelcat.ops.dtypes import widen
+from kernelcat.ops.common.dtypes import widen
 
 
 def rms(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:

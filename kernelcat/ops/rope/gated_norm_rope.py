@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.rope.contract import check_axis_map, check_eps, check_positions, check_rotary_dim, check_table
 from kernelcat.ops.rope.formula import cos_sin, rms, rotate
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor, new_like
 

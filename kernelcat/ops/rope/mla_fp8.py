@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker
-from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, narrow, widen
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, narrow, widen
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.rope.contract import check_positions, check_rotary_dim, check_table
 from kernelcat.ops.rope.formula import cos_sin, rotate
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor
 

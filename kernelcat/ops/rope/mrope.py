@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.rope.contract import check_axis_map, check_positions, check_rotary_dim, check_sections, check_table
 from kernelcat.ops.rope.formula import cos_sin, interleaved_axes, rotate_in_place, sectioned_axes
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, fail
-from kernelcat.ops.dtypes import FLOATS, widen, working_dtype
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, fail
+from kernelcat.ops.common.dtypes import FLOATS, widen, working_dtype
 from kernelcat.ops.rope.config import read_settings
 from kernelcat.ops.rope.contract import check_rotary_dim
 from kernelcat.ops.rope.frequencies import frequencies, inverse_frequencies, yarn_kept

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_keywords
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_keywords
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.sparse import packed
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 
 _HINTS = ("block_table", "cache_seqlens", "tile_scheduler_metadata", "num_splits")

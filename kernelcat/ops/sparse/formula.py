@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernelcat.ops.attention.formula import BLOCK, Scoring, attend
-from kernelcat.ops.dtypes import working_dtype
+from kernelcat.ops.common.dtypes import working_dtype
+from kernelcat.ops.slots.formula import BLOCK, Scoring, attend
 
 
 class Listing(NamedTuple):

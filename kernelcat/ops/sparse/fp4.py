@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range
-from kernelcat.ops.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
-from kernelcat.ops.specs import register_triton
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range
+from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor
 

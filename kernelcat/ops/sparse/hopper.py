@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from kernelcat.ops.attention.contract import addressable
+from kernelcat.ops.common.specs import aligned_strides, register_hopper
+from kernelcat.ops.slots.contract import addressable
 from kernelcat.ops.sparse.mla import SPARSE_MLA
-from kernelcat.ops.specs import aligned_strides, register_hopper
 from kernelcat.registry.spec import Rule
 
 register_hopper(

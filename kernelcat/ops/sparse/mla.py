@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.attention.formula import gather
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import INDICES, widen
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES, widen
+from kernelcat.ops.common.specs import register_triton
+from kernelcat.ops.slots.formula import gather
 from kernelcat.ops.sparse.formula import Listing, attend_listed
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker
-from kernelcat.ops.dtypes import FLOATS, KERNEL_FLOATS
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker
+from kernelcat.ops.common.dtypes import FLOATS, KERNEL_FLOATS
+from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.sparse import packed
-from kernelcat.ops.specs import register_triton
 from kernelcat.registry.op import Arguments, Feature, Op
 
 _FIELDS = ("blocked_k_quantized", "indices_in_kvcache", "topk_length")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, fail
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, fail
 from kernelcat.ops.sparse import selection
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.catalog import register_op
-from kernelcat.ops.checks import Checker, check_offsets, check_range, fail
-from kernelcat.ops.dtypes import INDICES
-from kernelcat.ops.regions import between
+from kernelcat.ops.common.catalog import register_op
+from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
+from kernelcat.ops.common.dtypes import INDICES
+from kernelcat.ops.common.regions import between
 from kernelcat.ops.sparse import selection
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor

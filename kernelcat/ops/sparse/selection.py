@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.attention.formula import BLOCK, Scoring, attend, gather
-from kernelcat.ops.checks import Checker, check_range, fail
-from kernelcat.ops.dtypes import FLOATS, FP8, HALVES, INDICES, working_dtype
-from kernelcat.ops.specs import register_triton
+from kernelcat.ops.common.checks import Checker, check_range, fail
+from kernelcat.ops.common.dtypes import FLOATS, FP8, HALVES, INDICES, working_dtype
+from kernelcat.ops.common.specs import register_triton
+from kernelcat.ops.slots.formula import BLOCK, Scoring, attend, gather
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor
 from kernelcat.registry.spec import Rule

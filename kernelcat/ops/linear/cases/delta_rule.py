@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, size_of
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
 from kernelcat.ops.linear.cases.pools import pool_of, scattered_slots
 from kernelcat.ops.linear.delta_rule import CHECKPOINT_SPACING
 from kernelcat.registry.op import Arguments

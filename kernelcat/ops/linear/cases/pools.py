@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Inputs
+from kernelcat.ops.common.cases import Inputs
 
 
 def scattered_slots(make: Inputs, count: int, padding: Sequence[int] = ()) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, size_of
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
 from kernelcat.ops.linear.cases.pools import decay_rates, pool_of, scattered_slots
 from kernelcat.registry.op import Arguments
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Inputs
+from kernelcat.ops.common.cases import Inputs
 
 # The size of the made-up KV cache.
 SLOTS = 1 << 20

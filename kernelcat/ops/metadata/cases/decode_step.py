@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, size_of
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
 from kernelcat.ops.metadata.cases.batches import (
     MANY,
     cycled,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed
 from kernelcat.ops.metadata.cases.batches import (
     cycled,
     output,

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.attention.cases.parts import LLAMA
-from kernelcat.ops.cases import Cases, Inputs
+from kernelcat.ops.common.cases import Cases, Inputs
 from kernelcat.ops.paged.attention import attention
 from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
 from kernelcat.ops.paged.cases.options import ONE_OPTION
+from kernelcat.ops.slots.cases.parts import LLAMA
 
 MIXED = ((90, 21), (20, 0), (5, 5), (0, 1), (40, 4))
 """(keys, queries) of each request."""

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from kernelcat.ops.attention.cases.parts import cache_row_bytes
-from kernelcat.ops.cases import Cost
+from kernelcat.ops.common.cases import Cost
 from kernelcat.ops.paged.addressing import by_token, live_places
 from kernelcat.ops.paged.attention import count, spans
 from kernelcat.ops.paged.quantised import BLOCK, NVFP4
 from kernelcat.ops.paged.results import output_dtype, value_dim
+from kernelcat.ops.slots.cases.parts import cache_row_bytes
 from kernelcat.registry.op import Arguments
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Malformed
+from kernelcat.ops.common.cases import Malformed
 from kernelcat.ops.paged.cases.options import E4M3
 
 

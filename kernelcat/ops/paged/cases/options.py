@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Inputs
+from kernelcat.ops.common.cases import Inputs
 from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4, encode
 from kernelcat.ops.paged.results import default_dtype
 

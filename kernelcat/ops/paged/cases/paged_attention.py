@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.attention.cases.parts import LLAMA, MLA
-from kernelcat.ops.cases import Cases, Inputs
+from kernelcat.ops.common.cases import Cases, Inputs
 from kernelcat.ops.paged.addressing import cyclic_slots, least_capacity, live_places
 from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
 from kernelcat.ops.paged.cases.options import E4M3, ONE_OPTION, SMALL
 from kernelcat.ops.paged.paged_attention import paged_attention
 from kernelcat.ops.paged.quantised import NVFP4
+from kernelcat.ops.slots.cases.parts import LLAMA, MLA
 
 Requests = Sequence[tuple[int, int]]
 

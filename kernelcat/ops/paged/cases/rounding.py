@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Rounded
-from kernelcat.ops.dtypes import FP8, oracle
+from kernelcat.ops.common.cases import Rounded
+from kernelcat.ops.common.dtypes import FP8, oracle
+from kernelcat.ops.common.regions import part
 from kernelcat.ops.paged.quantised import BLOCK, E2M1, NVFP4, decode
 from kernelcat.ops.paged.results import output_dtype, swizzled_places
-from kernelcat.ops.regions import part
 from kernelcat.registry.op import Arguments
 
 TOLERANCES = {"lse": 1e-3}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, size_of
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
 from kernelcat.ops.paged.pools import POOLS
 from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4
 from kernelcat.ops.rope.cases.parts import make_positions, make_table, table_bytes

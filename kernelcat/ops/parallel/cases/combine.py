@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, size_of
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
 from kernelcat.ops.merge.cases.merge_states import empty_some_parts
 from kernelcat.ops.parallel.cases.pack import exchange_buffers
 from kernelcat.registry.op import Arguments

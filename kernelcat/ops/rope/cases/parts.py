@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernelcat.ops.cases import Inputs
+from kernelcat.ops.common.cases import Inputs
 
 
 def make_table(make: Inputs, length: int, dim: int, dtype: torch.dtype) -> Tensor:

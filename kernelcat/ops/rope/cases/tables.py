@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed
 from kernelcat.ops.rope.config import read_settings
 from kernelcat.registry.op import Arguments
 

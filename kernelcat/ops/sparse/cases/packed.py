@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelcat.ops.cases import Cases, Cost, Inputs, Malformed, size_of
+from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
 from kernelcat.ops.sparse import flash_mla, scoped_decode
 from kernelcat.ops.sparse.cases.parts import slot_lists, unlisted
 from kernelcat.ops.sparse.packed import EXPONENT_BYTES, QUANTISED, ROW_BYTES, SLOT_BYTES, WIDTH, Scope, sections

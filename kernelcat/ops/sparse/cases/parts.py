@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from kernelcat.ops.cases import Inputs
+from kernelcat.ops.common.cases import Inputs
 
 FILLERS = (-1, -2, -(2**31))
 

@@ -1,0 +1,92 @@
+"""`kernelcat explain`: which kernel a call would get, and why no other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from kernelcat.inventory.cli import options, shapes
+from kernelcat.inventory.cli.options import Sm, UsageError, unknown
+from kernelcat.inventory.cli.terminal import bullets, print_table, say, short_dtype
+from kernelcat.ops.common.cases import Cases, cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.registry.op import Op
+from kernelcat.registry.selector import Call, Decision
+from kernelcat.verification.verify import tensors_of
+
+
+def _one_op(pattern: str) -> Op:
+    ops = options.matching_ops(pattern)
+    if len(ops) > 1:
+        names = ", ".join(op.name for op in ops[:3]) + (", ..." if len(ops) > 3 else "")
+        raise UsageError(f"{pattern!r} matches {len(ops)} ops; name one of {names}")
+    return ops[0]
+
+
+def _feature_parameters(op: Op, cases: Cases, features: Sequence[str]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {}
+    for name in features:
+        if name not in op.feature_names or name not in cases.tests:
+            raise unknown("feature", name, (feature.name for feature in op.features if feature.name in cases.tests))
+        parameters |= cases.tests[name]
+    return parameters
+
+
+def _report(decision: Decision, case: str, call: dict[str, Any]) -> None:
+    tensors = tensors_of(decision.op, call)
+    sizes = (f"{path}:{short_dtype(t.dtype)}[{','.join(map(str, t.shape))}]" for path, t in tensors.items())
+    rows = [(spec.label, decision.verdict(spec), bullets(why)) for spec, why in decision.reasons.items()]
+    say(f"Device:    {decision.situation.device}")
+    for title, text in (
+        ("Case:", case),
+        ("Tensors:", " ".join(sizes)),
+        ("Features:", " ".join(Call.of(decision.op, decision.op.bind((), call)).features)),
+    ):
+        say(f"{title:11}{text or 'none'}", indent=" " * 11)
+    if decision.tuned:
+        say(f"{'Tuning:':11}{' '.join(decision.tuned)}", indent=" " * 11)
+    say()
+    print_table(("kernel", "verdict", "reasons"), {decision.op.name: rows})
+
+
+def explain(
+    name: Annotated[str, typer.Argument(metavar="OP", help="An op's name, or a part that only it has.")],
+    sm: Sm = None,
+    case: Annotated[
+        str | None, typer.Option("--case", metavar="NAME", help="A test or benchmark case. By default, the first.")
+    ] = None,
+    dtype: shapes.Dtype = None,
+    kv_dtype: shapes.KvDtype = None,
+    shape: shapes.Shape = None,
+    feature: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Use this feature. Repeatable.")] = None,
+    backend: options.Backend = None,
+    capture: Annotated[bool, typer.Option("--capture", help="As during the capture of a CUDA graph.")] = False,
+) -> None:
+    """Say which kernel would run a call, and why each other one would not."""
+    op, device, pin = _one_op(name), options.device_named(sm), options.backend_named(backend)
+    if (cases := cases_of(op)) is None:
+        raise UsageError(f"{op.name} declares no cases; call get_kernel({op.name!r}).explain(...) with your tensors")
+    if pin and not CATALOG.list_kernels(op.name, pin):
+        raise UsageError(f"{op.name} has no {pin} kernel")
+    named = {**cases.tests, **cases.benchmarks}
+    if case is not None and case not in named:
+        raise unknown("case", case, named)
+
+    given = shapes.overrides(shape, dtype, kv_dtype)
+    # A case that was asked for by name keeps its sizes when a feature's case has others.
+    parameters = {**_feature_parameters(op, cases, feature or ()), **(named[case] if case else {}), **given}
+    case = case or next(iter(feature or named))
+
+    # With real tensors the winner is also imported and built, which reveals a broken installation.
+    real = sm is None and not shape and case in cases.tests
+    call = shapes.checked_call(op, cases, case, parameters, options.local_device() if real else None)
+    decision = CATALOG.decide(op, (), call, pin=pin, device=None if real else device, capturing=capture)
+    if unused := sorted(set(feature or ()) - set(Call.of(op, op.bind((), call)).features)):
+        raise UsageError(f"{unused[0]} cannot be combined with case {case} and the other options")
+
+    _report(decision, case, call)
+    if decision.winner is None:
+        say("No kernel can run this call.")
+        raise typer.Exit(1)

@@ -1,0 +1,147 @@
+"""`kernelcat verify`: every kernel that can run here, against its op's float64 reference."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import typer
+
+from kernelcat.inventory.cli import options
+from kernelcat.inventory.cli.options import Backend, CaseNames, Pattern
+from kernelcat.inventory.cli.terminal import Row, bullets, print_table, progress, say
+from kernelcat.inventory.evidence import store
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.registry import settings
+from kernelcat.registry.errors import cause
+from kernelcat.registry.spec import KernelBackend, KernelSpec
+from kernelcat.serving import saved_call, shadow
+from kernelcat.serving.saved_call import SUFFIX
+from kernelcat.verification.verify import still_works, verify
+
+
+@dataclass
+class _Tally:
+    """How one spec fared on its op's cases."""
+
+    passed: int = 0
+    faults: dict[str, str] = field(default_factory=dict)
+    refusals: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def run(self, case: str, check: Callable[..., list[str] | str], *arguments: Any) -> None:
+        try:
+            outcome = check(*arguments)
+        except Exception as error:
+            outcome = [f"raised {cause(error)}"]
+        if isinstance(outcome, str):
+            self.refusals.update(outcome.split("; "))
+        elif outcome:
+            self.faults[case] = "; ".join(outcome)
+        else:
+            self.passed += 1
+
+    def row(self, spec: KernelSpec, count: int) -> Row:
+        if not count:
+            return spec.label, "skipped", "the op declares no cases"
+        if not self.passed and not self.faults:
+            # What rules out every case matters more than what rules out some.
+            always = [reason for reason, times in self.refusals.items() if times >= count]
+            return spec.label, "skipped", bullets(always or self.refusals)
+        notes = [f"{case}: {fault}" for case, fault in self.faults.items()]
+        notes += (f"{times} skipped: {reason}" for reason, times in self.refusals.items())
+        return spec.label, "FAILED" if self.faults else "ok", f"{self.passed} of {count} cases passed\n{bullets(notes)}"
+
+
+def _setting(device: str) -> str:
+    where = "No GPU: verifying on the CPU" if device == "cpu" else f"Verifying on {options.device_named(None)}"
+    if settings.current().interpreter:
+        return f"{where}, with Triton's interpreter."
+    return (
+        f"{where}; Triton was imported before its interpreter could be turned on." if device == "cpu" else f"{where}."
+    )
+
+
+def _record(tallies: dict[KernelSpec, _Tally]) -> None:
+    """Store the result of each kernel that ran, with the card's name and the versions of what it needs."""
+    device, records = options.device_named(None), {}
+    for spec, tally in tallies.items():
+        ran = tally.passed + len(tally.faults)
+        if ran and spec.backend is not KernelBackend.REFERENCE and (source := store.fingerprint(spec)):
+            setting = ", ".join([device.name, f"torch {torch.__version__}", *store.versions(spec)])
+            records[store.name_of(spec)] = store.Record(source, not tally.faults, ran, setting)
+    options.record("verify", device.card, records)
+
+
+def _conclude(groups: dict[str, list[Row]]) -> None:
+    say()
+    print_table(("kernel", "result", "details"), groups)
+    results = collections.Counter(row[1] for rows in groups.values() for row in rows)
+    say()
+    say(f"Kernels: {results['ok']} passed, {results['FAILED']} failed, {results['skipped']} skipped.")
+    if results["FAILED"] or not results["ok"]:
+        raise typer.Exit(1)
+
+
+def _replay(path: str, backend: str | None) -> None:
+    device = options.local_device()
+    options.interpret_without_a_gpu()
+    saved = options.parsed(saved_call.load, path, device)
+    op = options.parsed(CATALOG.op, saved.op)
+    try:
+        shadow.check_saved(op, saved.arguments)
+    except Exception as error:
+        raise options.UsageError(f"{path} holds a malformed call: {error}") from None
+    specs = options.matching_specs(op.name, backend)[op]
+    say(f"Saved from {saved.spec} on {saved.setting}: {saved.faults}.")
+    say(_setting(device))
+    rows = []
+    with settings.batch_invariant() if saved.batch_invariant else contextlib.nullcontext():
+        # The kernel that failed goes first, lest another one leave the GPU unusable.
+        for spec in sorted(specs, key=lambda spec: spec.label != saved.spec):
+            (tally := _Tally()).run("the call", shadow.replay, spec, saved.arguments)
+            rows.append(tally.row(spec, 1))
+            if tally.faults and not still_works(device):
+                break
+    if not any(row[0] == saved.spec and row[1] != "skipped" for row in rows):
+        say(f"{saved.spec} did not run, so this says nothing about its failure.")
+    _conclude({op.name: rows})
+
+
+def verify_specs(
+    pattern: Pattern = None, backend: Backend = None, case: CaseNames = None, record: options.Record = False
+) -> None:
+    """Check every kernel that can run here against its float64 reference, or replay a saved call (FILE.kcall)."""
+    if pattern and (pattern.lower().endswith(SUFFIX) or os.path.dirname(pattern)):
+        if case or record:
+            raise options.UsageError("--case and --record do not apply to a saved call")
+        return _replay(pattern, backend)
+    device = options.local_device()
+    if record and (case or settings.current().interpreter or not options.device_named(None).card):
+        raise options.UsageError("--record needs a GPU and every case, without Triton's interpreter")
+    options.interpret_without_a_gpu()
+    specs_by_op = options.matching_specs(pattern, backend)
+    declared = {op: cases for op in specs_by_op if (cases := cases_of(op))}
+    names = options.chosen_cases({op: list(declared[op].tests) if op in declared else [] for op in specs_by_op}, case)
+    steps = [(op, spec, name) for op in names for spec in specs_by_op[op] for name in names[op]]
+    say(_setting(device))
+
+    tallies: dict[KernelSpec, _Tally] = collections.defaultdict(_Tally)
+    with progress(len(steps)) as begin:
+        for op, spec, name in steps:
+            begin(op.name, f"{spec.label} {name}")
+            tallies[spec].run(name, verify, spec, declared[op], name, device)
+            if name in tallies[spec].faults and not still_works(device):
+                say(f"{op.name} {spec.label} left the GPU unusable on case {name}: {tallies[spec].faults[name]}")
+                if record:
+                    _record(tallies)
+                raise typer.Exit(1)
+    if record:
+        _record(tallies)
+
+    _conclude({op.name: [tallies[spec].row(spec, len(names[op])) for spec in specs_by_op[op]] for op in names})

@@ -1,0 +1,1 @@
+"""Compiling kernels for cards that need not be present."""

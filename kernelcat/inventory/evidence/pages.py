@@ -1,0 +1,125 @@
+"""The manual's pages that are printed from the specs. They cover kernelcat's own ops and kernels, on any machine."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from kernelcat.inventory.cli.terminal import dtypes_of
+from kernelcat.inventory.evidence import store
+from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.registry.device import CARDS, Device
+from kernelcat.registry.op import Op
+from kernelcat.registry.spec import KernelBackend, KernelSpec
+
+_NOTICE = "<!-- Printed by `kernelcat docs`. Edit the ops and specs, not this file. -->"
+_TITLES = {"rope": "RoPE", "slots": "Attention over slot lists"}
+
+
+def _family(op: Op) -> str:
+    family = op.reference.__module__.split(".")[2]
+    return _TITLES.get(family, family.capitalize())
+
+
+def _families() -> Iterator[tuple[str, list[Op]]]:
+    ops = sorted((op for op in CATALOG.ops() if op.reference.__module__.startswith("kernelcat.ops.")), key=_family)
+    return ((family, list(members)) for family, members in itertools.groupby(ops, _family))
+
+
+def _kernels(op: Op) -> list[KernelSpec]:
+    specs = CATALOG.list_kernels(op.name)
+    return [s for s in specs if s.target.startswith("kernelcat.") and s.backend is not KernelBackend.REFERENCE]
+
+
+def _short(op: Op) -> str:
+    return op.name.partition(".")[2]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _codes(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _signature(op: Op) -> str:
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in op.signature.parameters.values()]
+    text = f"{_short(op)}{inspect.Signature(bare)}"
+    return "```text\n" + textwrap.fill(text, 100, subsequent_indent="    ", break_on_hyphens=False) + "\n```"
+
+
+def _meaning(op: Op) -> str:
+    """The docstring, with the blank line that Markdown needs before a list."""
+    return re.sub(r"(?m)^(?![-\d] |\d\. | )(.+)\n(?=- |1\. )", "\\1\n\n", inspect.getdoc(op.reference) or "")
+
+
+def _kernel_row(op: Op, spec: KernelSpec) -> Sequence[str]:
+    lacking = [feature.name for feature in op.features if feature.name not in spec.features]
+    promises = ["CUDA graphs"] * spec.graph_safe + ["batch-invariant"] * spec.batch_invariant
+    needs = "; ".join(rule.text for rule in spec.can_use).replace("*", r"\*").replace("<", "&lt;")
+    declines = "every option" if len(lacking) == len(op.features) > 1 else _codes(lacking)
+    return f"`{spec.label}`", spec.devices, "; ".join(dtypes_of(spec)), declines, needs, ", ".join(promises)
+
+
+def _entry(op: Op) -> Iterator[str]:
+    yield from (f"### {_short(op)}", _signature(op), _meaning(op))
+    facts = {"Writes": op.writes, "Scratch": op.scratch, "Options": [feature.name for feature in op.features]}
+    if lines := [f"**{title}:** {_codes(names)}." for title, names in facts.items() if names]:
+        yield " ".join(lines)
+    header = "Kernel", "Devices", "Dtypes", "Declines", "Needs", "Promises"
+    kernels = _kernels(op)
+    yield _table(header, (_kernel_row(op, spec) for spec in kernels)) if kernels else "Only the reference runs it."
+
+
+def _reference() -> Iterator[str]:
+    yield "# Op reference"
+    yield (
+        'Get an op with `get_kernel("attention.<name>")`. Its kernels are listed in the order tried, and its PyTorch\n'
+        "reference takes what they all decline. [The support table](support.md) grades them on each card."
+    )
+    for family, ops in _families():
+        yield f"## {family}"
+        yield from (block for op in ops for block in _entry(op))
+
+
+def _support() -> Iterator[str]:
+    grader, devices = Grader([store.SHIPPED]), [Device.named(card) for card in CARDS]
+    families = {
+        family: {(op, spec): grader.grades(spec, devices) for op in ops for spec in _kernels(op)}
+        for family, ops in _families()
+    }
+    every: list[Grade] = [grade for rows in families.values() for row in rows.values() for grade in row.values()]
+
+    def obtained(word: str) -> str:
+        return "; ".join(sorted({grade.setting for grade in every if grade.level == word and grade.setting}))
+
+    yield "# Support table"
+    yield (
+        "The evidence for each kernel on each card, from the results of `compile` and `verify` that ship in the\n"
+        "package. An empty cell means that the kernel is never selected there; the reference runs on every card.\n"
+        "[Evidence](evidence.md) says what the grades cover, and how to record your own."
+    )
+    yield _table(
+        ("Grade", "Meaning", "Obtained with"), ((word, text, obtained(word)) for word, text in MEANINGS.items())
+    )
+    for family, rows in families.items():
+        yield f"## {family}"
+        yield _table(
+            ("Op", "Kernel", *CARDS),
+            (
+                (f"[{_short(op)}](ops.md#{_short(op)})", f"`{spec.label}`", *(str(row.get(c, "")) for c in CARDS))
+                for (op, spec), row in rows.items()
+            ),
+        )
+
+
+def printed() -> dict[str, str]:
+    """Each page's text, by file name."""
+    pages = {"ops.md": _reference(), "support.md": _support()}
+    return {name: "\n\n".join([next(blocks), _NOTICE, *blocks]) + "\n" for name, blocks in pages.items()}

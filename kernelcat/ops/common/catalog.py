@@ -1,0 +1,107 @@
+"""The process's one catalog, bound to PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernelcat.alarms import BOARD
+from kernelcat.compiler import custom_ops
+from kernelcat.guards import gradients, overlap
+from kernelcat.ops.common import regions
+from kernelcat.registry.catalog import Catalog
+from kernelcat.registry.device import Device
+from kernelcat.registry.handle import Kernel
+from kernelcat.registry.host import Host
+from kernelcat.registry.op import Op
+from kernelcat.registry.spec import KernelBackend
+
+
+@functools.cache
+def describe(device: torch.device | None) -> Device:
+    if device is None or device.type != "cuda":
+        return Device("cpu" if device is None else device.type)
+    card: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        gfx = getattr(card, "gcnArchName", "").partition(":")[0]
+        return Device("hip", None, card.shared_memory_per_block, card.multi_processor_count, card.name, gfx)
+    return Device(
+        "cuda", (card.major, card.minor), card.shared_memory_per_block_optin, card.multi_processor_count, card.name
+    )
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _like_a_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(reference)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return reference(*args, **kwargs)
+
+    return run
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+        return tensor.is_meta or not tensor.numel() or (storage.device.type != "meta" and storage.data_ptr() != 0)
+    except RuntimeError:
+        return False
+
+
+CATALOG = Catalog(
+    Host(
+        torch.Tensor,
+        (torch.dtype, torch.device),
+        describe,
+        _capturing,
+        _like_a_kernel,
+        torch.compiler.is_compiling,
+        custom_ops.traced,
+        regions.non_finite,
+        "kernelcat.serving.shadow:shadowed",
+        _has_memory,
+        overlap.check_for,
+        torch.is_grad_enabled,
+        torch._C._any_requires_grad,
+        gradients.forward_only,
+        "kernelcat:get_kernel",
+        BOARD.raise_pending,
+    )
+)
+
+list_kernels = CATALOG.list_kernels
+register_kernel = CATALOG.register_kernel
+
+
+def register_op(op: Op) -> Op:
+    """Add an op, with its reference as the last fallback, and its custom op. Adding an equal op again does nothing."""
+    op = CATALOG.register_op(op)
+    custom_ops.define(op, CATALOG.get_kernel)
+    return op
+
+
+def get_kernel(op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
+    """The callable for `op`. Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises."""
+    if torch.compiler.is_dynamo_compiling():
+        return getattr(_Traced, _fetch(op, backend, name))
+    return CATALOG.get_kernel(op, backend, name=name)
+
+
+class _Traced:
+    """Holds, as attributes, the handles that compiled functions ask for. The compiler can follow those."""
+
+
+def _fetch(op: str, backend: KernelBackend | str | None, name: str | None) -> str:
+    kernel = CATALOG.get_kernel(op, backend, name=name)
+    setattr(_Traced, attribute := f"kernel_{id(kernel)}", kernel)
+    return attribute
+
+
+# The compiler is to run it, not trace it. `torch.compiler.assume_constant_result` would import for seconds to say so.
+vars(_fetch)["_dynamo_marked_constant"] = True

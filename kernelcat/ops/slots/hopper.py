@@ -1,0 +1,75 @@
+"""The specs of the kernels for sm90. What they decline goes to the portable kernels."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from kernelcat.ops.common.dtypes import HALVES, KERNEL_FLOATS
+from kernelcat.ops.common.rules import one_dtype
+from kernelcat.ops.common.specs import aligned_strides, register_hopper
+from kernelcat.ops.slots.context import CONTEXT
+from kernelcat.ops.slots.contract import addressable
+from kernelcat.ops.slots.decode import DECODE
+from kernelcat.ops.slots.extend import EXTEND
+from kernelcat.registry.spec import Rule
+
+_PREFILL_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
+
+
+def _token_major(tensor: Tensor) -> bool:
+    return (tensor.shape[1] - 1) * tensor.stride(1) + tensor.shape[2] <= tensor.stride(0) < 2**31
+
+
+def prefill_dims(q: str, v: str) -> Rule:
+    return Rule(
+        f"head dims among {', '.join(f'{qk}/{vo}' for qk, vo in _PREFILL_DIMS)}",
+        lambda a: (getattr(a, q).shape[-1], getattr(a, v).shape[-1]) in _PREFILL_DIMS,
+    )
+
+
+def _prefill_rules(q: str, k: str, v: str, *caches: str) -> tuple[Rule, ...]:
+    return (
+        prefill_dims(q, v),
+        aligned_strides(q, k, v, *caches),
+        Rule("new keys stored token by token", lambda a: _token_major(getattr(a, k)) and _token_major(getattr(a, v))),
+        addressable(caches[-1] if caches else v),
+    )
+
+
+register_hopper(
+    EXTEND,
+    "plans:hopper_extend",
+    HALVES,
+    {"out": KERNEL_FLOATS},
+    description="Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel",
+    features={"logit_cap", "xai_temperature", "sinks", "window", "lse", "skip_prefix"},
+    can_use=(
+        *_prefill_rules("q_extend", "k_extend", "v_extend", "k_buffer", "v_buffer"),
+        one_dtype("q_extend", "k_buffer"),
+    ),
+)
+
+register_hopper(
+    CONTEXT,
+    "plans:hopper_context",
+    HALVES,
+    {"out": KERNEL_FLOATS},
+    description="Warp-specialised Gluon",
+    can_use=_prefill_rules("q", "k", "v"),
+)
+
+register_hopper(
+    DECODE,
+    "plans:hopper_decode",
+    HALVES,
+    {"out": KERNEL_FLOATS},
+    description="Warp-specialised Gluon for MLA: 64 heads share one read of the latent",
+    features={"kv_scales", "logit_cap", "xai_temperature", "sinks"},
+    can_use=(
+        Rule("head dims 576/512", lambda a: (a.q.shape[2], a.o.shape[2]) == (576, 512)),
+        Rule("values with the strides of the keys", lambda a: a.k_buffer.stride() == a.v_buffer.stride()),
+        aligned_strides("q", "k_buffer"),
+        one_dtype("q", "k_buffer"),
+        addressable("v_buffer"),
+    ),
+)
