@@ -5,7 +5,7 @@ import torch
 
 from kernelcat import KernelBackend, get_kernel
 from kernelcat.inventory import doctor
-from kernelcat.inventory.cli.commands import doctor
+from kernelcat.inventory.cli.commands import doctor as command
 from tests.support import DEVICE, case
 
 
@@ -36,10 +36,10 @@ def test_a_wrong_answer_is_a_fault(monkeypatch):
 
 def test_a_driver_without_a_usable_gpu_is_pointed_out(monkeypatch, tmp_path):
     (driver := tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15  Thu")
-    monkeypatch.setattr(doctor, "_DRIVER", driver)
+    monkeypatch.setattr(command, "_DRIVER", driver)
     monkeypatch.setattr(torch.version, "cuda", None)
-    assert ("NVIDIA driver", "570.86.15") in doctor._versions()
-    assert "install a CUDA build" in next(doctor._advice(has_gpu=False))
+    assert ("NVIDIA driver", "570.86.15") in command._versions()
+    assert "install a CUDA build" in next(command._advice(has_gpu=False))
 
 
 @pytest.mark.gpu
