@@ -17,6 +17,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="without a GPU, run the sweeps too")
+    parser.addoption("--release", action="store_true", help="fail on kernels that do not load, and on stale grades")
 
 
 def pytest_configure(config):
@@ -31,6 +32,22 @@ def no_bad_index_is_left_reported():
     from kernelcat import check_indices
 
     check_indices(wait=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With --release, a kernel that suits the card but cannot be imported or built fails its tests."""
+    from kernelcat.registry.selector import LOAD_FAILURES
+
+    report = yield
+    skipped = call.excinfo is not None and call.excinfo.errisinstance(pytest.skip.Exception)
+    if (
+        skipped
+        and item.config.getoption("release")
+        and any(words in str(call.excinfo.value) for words in LOAD_FAILURES)
+    ):
+        report.outcome, report.longrepr = "failed", str(call.excinfo.value)
+    return report
 
 
 def pytest_collection_finish():

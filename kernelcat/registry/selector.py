@@ -15,6 +15,9 @@ from kernelcat.registry.targets import unmet
 
 _ORDER = {backend: place for place, backend in enumerate(KernelBackend)}
 
+LOAD_FAILURES = ("cannot be imported", "cannot be built")
+"""How the reason begins when a spec accepts a call but its code does not load. It is then the only reason."""
+
 
 def _listed(words: Collection[str], conjunction: str) -> str:
     *first, last = words

@@ -25,7 +25,14 @@ from kernelcat.registry.watchers import Mismatch, Shadow
 from kernelcat.serving import saved_call
 from kernelcat.serving.storage_views import Span, spans_of, with_copies
 from kernelcat.serving.touched_blocks import BLOCK, touched_blocks
-from kernelcat.verification.verify import differences, lse_slack, poisoned_allocations, refusal, tensors_of
+from kernelcat.verification.verify import (
+    differences,
+    lse_slack,
+    poisoned_allocations,
+    refusal,
+    reported_indices,
+    tensors_of,
+)
 
 # The tolerances fit a few rows of random numbers. The worst of millions of real rows is further off.
 _LEEWAY = 3.0
@@ -161,4 +168,4 @@ def replay(spec: KernelSpec, saved: dict[str, Any]) -> list[str] | str:
     call = private(op, saved)
     with poisoned_allocations():
         returned = CATALOG.get_kernel(spec.op, spec.backend, name=spec.name)(**call)
-    return faults_of(op, spec, call, returned, private(op, saved))
+    return reported_indices() + faults_of(op, spec, call, returned, private(op, saved))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kernelcat.alarms import BadIndexError, check_indices
 from kernelcat.ops.common.cases import Cases, Inputs, Rounded
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.common.dtypes import oracle
@@ -15,6 +16,9 @@ from kernelcat.registry.op import Op
 from kernelcat.registry.results import named_results
 from kernelcat.registry.spec import KernelSpec
 from kernelcat.verification.compare import bits, difference, tolerance_for
+
+# A launcher's `specialised()` form replays a recording once it has been called this often.
+_CALLS_TO_RECORD = 2
 
 
 def refusal(spec: KernelSpec, call: dict[str, Any]) -> str | None:
@@ -104,29 +108,72 @@ def _padding(inputs: Inputs) -> list[torch.Tensor]:
     return [bits(copy) for copy in copies]
 
 
-def verify(
-    spec: KernelSpec, cases: Cases, case: str, device: str, run: Callable[..., Any] | None = None
-) -> list[str] | str:
-    """Return the faults of `spec` on a case, none if it passes; or as a string, why it cannot run the case here.
+def reported_indices() -> list[str]:
+    """A fault if a kernel has reported a bad index, for use after calls that have none."""
+    try:
+        check_indices(wait=True)
+    except BadIndexError as error:
+        return [f"reported a bad index: {error}"]
+    return []
 
-    `run(kernel, call)` replaces the plain call, for instance by a capture and a replay.
-    """
-    op = CATALOG.op(spec.op)
-    call, inputs = cases.make(case, device)
-    if reason := refusal(spec, call):
-        return reason
+
+def _faults_of_call(
+    spec: KernelSpec,
+    cases: Cases,
+    made: tuple[dict[str, Any], Inputs],
+    launch: Callable[[dict[str, Any]], Any],
+    want: dict[str, Any],
+) -> list[str]:
+    op, (call, inputs) = CATALOG.op(spec.op), made
     tensors = tensors_of(op, call)
     mutable = {tensors[name].untyped_storage().data_ptr() for name in (*op.writes, *op.scratch) if name in tensors}
     before = {path: bits(t) for path, t in tensors.items() if t.untyped_storage().data_ptr() not in mutable}
     padding = _padding(inputs)
 
-    kernel = CATALOG.get_kernel(spec.op, spec.backend, name=spec.name)
     with poisoned_allocations():
-        returned = run(kernel, call) if run else kernel(**call)
+        returned = launch(call)
 
-    want = expected_results(op, cases, cases.make(case, device)[0])
-    faults = differences(op, cases, call, results_of(op, cases, call, returned), want, lse_slack(spec, call))
+    faults = reported_indices()
+    faults += differences(op, cases, call, results_of(op, cases, call, returned), want, lse_slack(spec, call))
     faults += [f"{path} was changed" for path, old in before.items() if not torch.equal(bits(tensors[path]), old)]
     if not all(map(torch.equal, _padding(inputs), padding)):
         faults.append("wrote outside a strided view")
+    return faults
+
+
+def _is_recorded(spec: KernelSpec, device: str) -> bool:
+    """Whether a handle serves the spec's repeated calls from a recording."""
+    return torch.device(device).type != "cpu" and hasattr(CATALOG.launcher(spec), "specialised")
+
+
+def _faults_of_recording(spec: KernelSpec, cases: Cases, case: str, device: str, want: dict[str, Any]) -> list[str]:
+    """Record a launch on one copy of the case, and judge its replay on another."""
+    op, launcher = CATALOG.op(spec.op), CATALOG.launcher(spec)
+    runner, spare, made = vars(launcher)["specialised"](), cases.make(case, device)[0], cases.make(case, device)
+    for _ in range(_CALLS_TO_RECORD):
+        runner(**spare)
+    # The spare copy stays allocated, but blank, so a replay that still uses one of its addresses gives a wrong result.
+    in_use = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(op, made[0]).values()}
+    for tensor in tensors_of(op, spare).values():
+        if tensor.untyped_storage().data_ptr() not in in_use:
+            tensor.untyped_storage().fill_(0)
+    faults = reported_indices() or _faults_of_call(spec, cases, made, lambda call: runner(**call), want)
+    return [f"{fault} in a recorded launch" for fault in faults]
+
+
+def verify(
+    spec: KernelSpec, cases: Cases, case: str, device: str, run: Callable[..., Any] | None = None
+) -> list[str] | str:
+    """Return the faults of `spec` on a case, none if it passes; or as a string, why it cannot run the case here.
+
+    `run(kernel, call)` replaces the plain call and the recorded one, for instance by a graph's capture and replay.
+    """
+    made = cases.make(case, device)
+    if reason := refusal(spec, made[0]):
+        return reason
+    want = expected_results(CATALOG.op(spec.op), cases, cases.make(case, device)[0])
+    kernel = CATALOG.get_kernel(spec.op, spec.backend, name=spec.name)
+    faults = _faults_of_call(spec, cases, made, lambda call: run(kernel, call) if run else kernel(**call), want)
+    if not faults and not run and _is_recorded(spec, device):
+        return _faults_of_recording(spec, cases, case, device, want)
     return faults

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kernelcat import CapabilityRequirement, FormatSignature, list_kernels
-from kernelcat.inventory.evidence import store as evidence
+from kernelcat.inventory.evidence import store
+from kernelcat.inventory.evidence.grades import Grader
 from kernelcat.registry.device import Device
 from tests.inventory import toy
 
@@ -19,9 +20,9 @@ def spec(kernelcat, toy_catalog):
     return toy.add(backend="triton", capabilities=AMPERE_TO_HOPPER)
 
 
-def store(spec, command, card, ok=True, source=None):
-    record = evidence.Record(source or evidence.fingerprint(spec), ok, 3, "Toy 1.0")
-    return evidence.save(command, card, {evidence.name_of(spec): record})
+def record(spec, command, card, ok=True, source=None):
+    result = store.Record(source or store.fingerprint(spec), ok, 3, "Toy 1.0")
+    return store.save(command, card, {store.name_of(spec): result})
 
 
 def grades(kernelcat, flags=""):
@@ -31,9 +32,9 @@ def grades(kernelcat, flags=""):
 
 def test_each_declared_card_gets_the_grade_that_its_results_earn(kernelcat, spec):
     for card in ("sm86", "sm90", "sm120"):
-        store(spec, "compile", card)
-    store(spec, "compile", "sm87", ok=False)
-    store(spec, "verify", "sm90")
+        record(spec, "compile", card)
+    record(spec, "compile", "sm87", ok=False)
+    record(spec, "verify", "sm90")
     listed = kernelcat("list").prose
     assert "declared: sm80 sm89; fits: sm86; failed: sm87; passed: sm90 reference" in listed
     assert "fits: compiles and fits (Toy 1.0)" in listed
@@ -57,14 +58,14 @@ def test_a_result_for_other_source_is_stale_and_a_failure_is_never_hidden(
 ):
     for command, outcome in (("compile", compiled), ("verify", verified)):
         if outcome is not None:
-            store(spec, command, "sm90", bool(outcome), "0" * 12 if outcome == "old" else None)
+            record(spec, command, "sm90", bool(outcome), "0" * 12 if outcome == "old" else None)
     assert grades(kernelcat, "--sm 90") == {"sm90": grade}
     assert f" {shown}: sm90 " in kernelcat("list --sm 90").prose
 
 
 def test_the_fingerprint_follows_the_code_and_the_calls_taken_but_not_the_cards(spec):
     def changed(**fields):
-        return evidence.fingerprint(type(spec)(**vars(spec) | fields)) != evidence.fingerprint(spec)
+        return store.fingerprint(type(spec)(**vars(spec) | fields)) != store.fingerprint(spec)
 
     assert changed(target=f"{toy.__name__}:slightly_off")
     assert changed(features=["bias"])
@@ -73,18 +74,18 @@ def test_the_fingerprint_follows_the_code_and_the_calls_taken_but_not_the_cards(
 
 
 def test_the_users_fresh_result_outranks_the_shipped_one(kernelcat, spec, monkeypatch, tmp_path):
-    monkeypatch.setattr(evidence, "SHIPPED", store(spec, "verify", "sm90").parent)
+    monkeypatch.setattr(store, "SHIPPED", record(spec, "verify", "sm90").parent)
     monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path / "own"))
-    store(spec, "verify", "sm90", ok=False, source="0" * 12)
+    record(spec, "verify", "sm90", ok=False, source="0" * 12)
     assert grades(kernelcat)["sm90"] == ("passed", None)
-    store(spec, "verify", "sm90", ok=False)
+    record(spec, "verify", "sm90", ok=False)
     assert grades(kernelcat)["sm90"] == ("failed", None)
 
 
 def test_version_1_opens_also_from_windows_and_with_unknown_fields(kernelcat, spec):
-    entry = f'{{"source":"{evidence.fingerprint(spec)}","ok":true,"cases":2,"setting":"Triton 3.6.0","later":1,'
+    entry = f'{{"source":"{store.fingerprint(spec)}","ok":true,"cases":2,"setting":"Triton 3.6.0","later":1,'
     text = f'{{"version":1,"specs":{{\r\n"toy.scale triton/scale":{entry}"kernels":{{"ab":["k",1,2,0,0]}}}}\r\n}}}}'
-    store(spec, "compile", "sm86").write_bytes(text.encode("utf-8-sig"))
+    record(spec, "compile", "sm86").write_bytes(text.encode("utf-8-sig"))
     assert grades(kernelcat)["sm86"] == ("fits", None)
 
 
@@ -100,41 +101,50 @@ def test_version_1_opens_also_from_windows_and_with_unknown_fields(kernelcat, sp
     ],
 )
 def test_an_unreadable_file_is_reported_skipped_and_not_overwritten(kernelcat, spec, text):
-    path = store(spec, "compile", "sm86")
+    path = record(spec, "compile", "sm86")
     path.write_text(text)
     with pytest.warns(UserWarning, match="sm86.compile.json cannot be read as evidence"):
         assert grades(kernelcat)["sm86"] == ("declared", None)
     with pytest.raises(ValueError, match="cannot be read as evidence"):
-        store(spec, "compile", "sm86")
+        record(spec, "compile", "sm86")
     assert path.read_text() == text
 
 
 def test_writers_at_the_same_time_lose_nothing(kernelcat):
-    record = evidence.Record("0", True, 1, "")
+    record = store.Record("0", True, 1, "")
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda number: evidence.save("verify", "sm90", {str(number): record}), range(12)))
-    assert len(evidence.load([evidence.own_folder()], "verify")["sm90"]) == 12
+        list(pool.map(lambda number: store.save("verify", "sm90", {str(number): record}), range(12)))
+    assert len(store.load([store.own_folder()], "verify")["sm90"]) == 12
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_shipped_results_open_and_hold_no_fresh_failure():
-    fingerprints = {evidence.name_of(spec): spec for spec in list_kernels()}
-    stored = [evidence.load([evidence.SHIPPED], command) for command in ("compile", "verify")]
+    fingerprints = {store.name_of(spec): spec for spec in list_kernels()}
+    stored = [store.load([store.SHIPPED], command) for command in ("compile", "verify")]
     assert stored[0]
     failures = [
         (card, name)
         for by_card in stored
         for card, records in by_card.items()
         for name, (record,) in records.items()
-        if not record.ok and name in fingerprints and record.source == evidence.fingerprint(fingerprints[name])
+        if not record.ok and name in fingerprints and record.source == store.fingerprint(fingerprints[name])
     ]
     assert failures == []
+
+
+def test_a_release_has_no_stale_grade_for_sm90(request):
+    if not request.config.getoption("release"):
+        pytest.skip("needs --release")
+    grader, hopper = Grader([store.SHIPPED]), [Device.named("90")]
+    graded = [(store.name_of(spec), grade) for spec in list_kernels() for grade in grader.grades(spec, hopper).values()]
+    assert graded
+    assert [f"{name}: {grade}" for name, grade in graded if grade.stale] == []
 
 
 @pytest.mark.parametrize("flags", ["--case plain", *([] if torch.cuda.is_available() else [""])])
 def test_verify_records_neither_the_interpreter_nor_some_of_the_cases(kernelcat, spec, flags):
     status, _, err = kernelcat(f"verify --record {flags}")
-    assert (status, evidence.own_folder().exists()) == (2, False)
+    assert (status, store.own_folder().exists()) == (2, False)
     assert "--record needs a GPU and every case" in err
 
 

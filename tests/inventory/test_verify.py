@@ -2,9 +2,12 @@
 
 import pytest
 
-from kernelcat import Op, register_op
+from kernelcat import Op, get_kernel, register_op
+from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.verification import verify
 from tests.inventory import toy
-from tests.support import python
+from tests.support import DEVICE, python, spec_of
 
 
 def test_without_a_gpu_it_runs_triton_in_the_interpreter_and_says_so():
@@ -39,6 +42,7 @@ def test_a_right_kernel_passes_and_what_it_declines_is_reported(kernelcat, toy_c
         ("skips_a_row", "plain: out has NaN"),
         ("spoils_its_input", "plain: x was changed"),
         ("ignores_strides", "wrote outside a strided view"),
+        ("reports_a_bad_index", "plain: reported a bad index: toy.scale: x"),
         ("crashes", "plain: raised RuntimeError: out of resources"),
     ],
 )
@@ -49,6 +53,40 @@ def test_a_wrong_kernel_fails(kernelcat, toy_catalog, launcher, fault):
     assert f"cuda/{launcher} FAILED" in run.prose
     assert fault in run.prose
     assert run.prose.endswith("Kernels: 1 passed, 1 failed, 0 skipped.")
+
+
+def test_a_recorded_launch_is_judged_on_other_tensors(toy_catalog, monkeypatch):
+    if DEVICE == "cpu":  # where nothing is recorded
+        monkeypatch.setattr(verify, "_is_recorded", lambda *_: True)
+    assert verify.verify(toy.add("recorded"), toy.CASES, "plain", DEVICE) == []
+    (fault,) = verify.verify(toy.add("keeps_an_address"), toy.CASES, "plain", DEVICE)
+    assert fault.startswith("out has a relative error") and fault.endswith("in a recorded launch")
+
+
+@pytest.mark.gpu
+def test_the_launch_that_is_judged_last_is_a_real_replay(monkeypatch):
+    from kernelcat.kernels.triton import replay
+
+    monkeypatch.setattr(replay._Script, "launch", lambda self, step: None)
+    spec = spec_of("merge_state_triton")
+    # A handle that has not seen the case makes its first call without a recording.
+    get_kernel(spec.op, spec.backend, name=spec.name)._forget()
+    faults = verify.verify(spec, cases_of(CATALOG.op(spec.op)), "allocated", DEVICE)
+    assert faults and all(fault.endswith("in a recorded launch") for fault in faults)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [({"launcher": "missing"}, "cannot be imported"), ({"prepare": "tests.inventory.toy:crashes"}, "cannot be built")],
+)
+def test_a_kernel_that_does_not_load_is_skipped_unless_the_run_is_strict(kernelcat, toy_catalog, fields, reason):
+    toy.add(name="broken", **fields)
+    toy.add(name="absent", requires=["kernelcat-absent"])
+    lenient, strict = kernelcat("verify"), kernelcat("verify --strict")
+    assert (lenient.status, strict.status) == (0, 1)
+    assert f"cuda/broken skipped - {reason}" in lenient.prose
+    assert f"cuda/broken FAILED 0 of 4 cases passed - plain: {reason}" in strict.prose
+    assert "cuda/absent skipped" in strict.prose
 
 
 def test_backend_and_case_narrow_the_run(kernelcat, toy_catalog):

@@ -3,6 +3,7 @@
 import torch
 
 from kernelcat import Feature, KernelSpec, Op, register_kernel
+from kernelcat.alarms import BOARD, Alarm, role_code
 from kernelcat.ops.common.cases import Cases, Cost, size_of
 from kernelcat.ops.common.checks import Checker
 
@@ -35,6 +36,28 @@ def crashes(x, cache, out, bias=0.0):
 
 def runs_out_of_memory(x, cache, out, bias=0.0):
     raise torch.OutOfMemoryError
+
+
+def reports_a_bad_index(x, cache, out, bias=0.0):
+    scale(x, cache, out, bias)
+    BOARD.word.value = Alarm("toy.scale", "x").number << 32 | role_code("x")
+
+
+def recorded(x, cache, out, bias=0.0):
+    scale(x, cache, out, bias)
+
+
+def keeps_an_address(x, cache, out, bias=0.0):
+    scale(x, cache, out, bias)
+
+
+def _replaying_the_second_x():
+    seen = []
+    return lambda x, **others: seen.append(x) or scale(seen[:2][-1], **others)
+
+
+recorded.specialised = lambda: scale
+keeps_an_address.specialised = _replaying_the_second_x
 
 
 def check(arguments):

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "guards": ["kernelcat.registry", "torch", "numpy"],
     "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
     "ops": ["kernelcat.alarms", "kernelcat.compiler", "kernelcat.guards", "kernelcat.registry", "torch", "numpy"],
-    "verification": ["kernelcat.ops", "kernelcat.registry", "torch"],
+    "verification": ["kernelcat.alarms", "kernelcat.ops", "kernelcat.registry", "torch"],
     "serving": [
         "kernelcat.inventory.cli.terminal",
         "kernelcat.verification",

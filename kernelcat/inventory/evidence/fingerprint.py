@@ -1,7 +1,8 @@
 """A digest of the source that a function depends on. It reads files and imports nothing.
 
 Only the top-level definitions that the function reaches count, and only their syntax trees: comments, docstrings,
-formatting, unrelated code in the same files and the version of Python make no difference.
+formatting, unrelated code in the same files and the version of Python make no difference. A module counts whole when
+it is used as a value or looks itself up, since any of its definitions may then run.
 """
 
 from __future__ import annotations
@@ -11,13 +12,19 @@ import collections
 import functools
 import hashlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 _WHOLE = "*"
+# With these names, code can reach definitions of its own module that it does not spell out.
+_REFLECTIVE = frozenset({"__name__", "__spec__", "__file__", "globals", "eval", "exec"})
+_NAMES_CODE = re.compile(r"\w+([.:]\w+)+")
+
 _Symbol = tuple[str, str]
+"""A module, and one of its top-level names or `_WHOLE`."""
 
 
 def _is_text(node: Any) -> bool:
@@ -50,6 +57,15 @@ def _dotted_names(node: ast.AST) -> Iterator[list[str]]:
         yield from _dotted_names(child)
 
 
+def _quoted_names(node: ast.AST) -> Iterator[list[str]]:
+    """The parts of each string such as "package.module" or "package.module:attribute"."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str) and _NAMES_CODE.fullmatch(node.value):
+        yield re.split("[.:]", node.value)
+    for child in ast.iter_child_nodes(node):
+        if not _is_text(child):
+            yield from _quoted_names(child)
+
+
 def _changed_by(node: ast.AST) -> Iterator[str]:
     """The names that top-level code binds or may alter, also under a condition, or as in `TABLE.update(...)`."""
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.alias)):
@@ -71,6 +87,10 @@ class _Module:
             if not isinstance(statement, (ast.Import, ast.ImportFrom)) and not _is_text(statement):
                 for changed in set(_changed_by(statement)):
                     self.statements[changed].append(statement)
+            # A decorator of the module's own, such as `@dispatch.register`, may keep the function for later.
+            for decorator in getattr(statement, "decorator_list", ()):
+                if (owner := next(_dotted_names(decorator), [""])[0]) in self.statements:
+                    self.statements[owner].append(statement)
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
@@ -115,19 +135,24 @@ def _read(symbol: _Symbol, packages: frozenset[str]) -> tuple[str, frozenset[_Sy
     if not place or (module := _module(place)) is None:
         return "", frozenset()
     statements = module.statements.get(name, [])
-    reached = set()
+    quoted = (parts for statement in statements for parts in _quoted_names(statement))
+    reached = {_symbol_at(parts, packages) for parts in quoted if parts[0] in packages}
+    if not statements and name not in module.imports:  # made at run time, as by a module's `__getattr__`
+        reached.add((place, _WHOLE))
     names = [parts for statement in statements for parts in _dotted_names(statement)] + [[_WHOLE]]
     names += [[defined] for defined in (*module.statements, *module.imports)] if name == _WHOLE else [[name]]
     for first, *attributes in names:
         if first in module.statements:
             reached.add((place, first))
+        if first in _REFLECTIVE:
+            reached.add((place, _WHOLE))
         for origin in module.imports.get(first, ()):
             reached.add(_symbol_at([*origin, *attributes], packages))
     return ascii(_canonical(statements)), frozenset(reached)
 
 
-def digest(targets: Iterable[str], extra: str = "") -> str | None:
-    """Covers "module:attribute" targets, as far as their own packages and kernelcat go. None if one has no source."""
+def reached_by(targets: Iterable[str]) -> dict[_Symbol, str] | None:
+    """The text of all that "module:attribute" targets reach in their packages and kernelcat. None without source."""
     todo = [(module, name.partition(".")[0]) for module, _, name in (target.partition(":") for target in targets)]
     packages = frozenset({"kernelcat", *(module.partition(".")[0] for module, _ in todo)})
     texts: dict[_Symbol, str] = {}
@@ -140,4 +165,10 @@ def digest(targets: Iterable[str], extra: str = "") -> str | None:
                 todo += reached
     except (SyntaxError, ImportError, OSError):
         return None
-    return hashlib.sha256(ascii([extra, sorted(texts.items())]).encode()).hexdigest()[:12]
+    return texts
+
+
+def digest(targets: Iterable[str], extra: str = "") -> str | None:
+    """Covers `extra` and all that the targets reach. None if one has no source."""
+    texts = reached_by(targets)
+    return None if texts is None else hashlib.sha256(ascii([extra, sorted(texts.items())]).encode()).hexdigest()[:12]

@@ -17,6 +17,7 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 
 from kernelcat.inventory.evidence.fingerprint import digest
+from kernelcat.ops.slots import RELATIVE_BIAS
 from kernelcat.registry.errors import cause
 from kernelcat.registry.files import replacing
 from kernelcat.registry.spec import KernelSpec
@@ -48,12 +49,17 @@ def name_of(spec: KernelSpec) -> str:
     return f"{spec.op} {spec.label}"
 
 
+def code_of(spec: KernelSpec) -> list[str]:
+    """The targets from which all the code that a spec runs is reached. A score mod comes as an argument."""
+    return [target for target in (spec.target, spec.prepare, "score_mod" in spec.features and RELATIVE_BIAS) if target]
+
+
 def fingerprint(spec: KernelSpec) -> str | None:
     """Changes with the code that the spec runs and with the calls that it takes. None if the code cannot be read."""
     signature = spec.format_signature
     roles = sorted((role, sorted(dtypes)) for role, dtypes in signature.roles.items())
     takes = sorted(signature.supported_dtypes), roles, sorted(spec.features), sorted(r.text for r in spec.can_use)
-    return digest(filter(None, [spec.target, spec.prepare]), ascii(takes))
+    return digest(code_of(spec), ascii(takes))
 
 
 def versions(spec: KernelSpec) -> list[str]:

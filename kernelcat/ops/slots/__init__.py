@@ -9,8 +9,10 @@ from kernelcat.registry.targets import resolve
 
 __all__ = ["can_use_kda_qwen38_qsa_sm121", "qwen38_qsa_sm121_varlen", "relative_bias"]
 
+RELATIVE_BIAS = "kernelcat.kernels.triton.attention.score_mods:relative_bias"
+
 
 def __getattr__(name: str) -> Any:
     if name == "relative_bias":  # a Triton function, so it is imported only when asked for
-        return resolve("kernelcat.kernels.triton.attention.score_mods:relative_bias")
+        return resolve(RELATIVE_BIAS)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

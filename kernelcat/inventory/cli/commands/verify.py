@@ -7,7 +7,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -20,6 +20,7 @@ from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry import settings
 from kernelcat.registry.errors import cause
+from kernelcat.registry.selector import LOAD_FAILURES
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 from kernelcat.serving import saved_call, shadow
 from kernelcat.serving.saved_call import SUFFIX
@@ -28,8 +29,9 @@ from kernelcat.verification.verify import still_works, verify
 
 @dataclass
 class _Tally:
-    """How one spec fared on its op's cases."""
+    """How one spec fared on its op's cases. If `strict`, code that does not load is a fault and no reason to skip."""
 
+    strict: bool = False
     passed: int = 0
     faults: dict[str, str] = field(default_factory=dict)
     refusals: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -39,7 +41,9 @@ class _Tally:
             outcome = check(*arguments)
         except Exception as error:
             outcome = [f"raised {cause(error)}"]
-        if isinstance(outcome, str):
+        if self.strict and isinstance(outcome, str) and outcome.startswith(LOAD_FAILURES):
+            self.faults[case] = outcome
+        elif isinstance(outcome, str):
             self.refusals.update(outcome.split("; "))
         elif outcome:
             self.faults[case] = "; ".join(outcome)
@@ -88,7 +92,7 @@ def _conclude(groups: dict[str, list[Row]]) -> None:
         raise typer.Exit(1)
 
 
-def _replay(path: str, backend: str | None) -> None:
+def _replay(path: str, backend: str | None, strict: bool) -> None:
     device = options.local_device()
     options.interpret_without_a_gpu()
     saved = options.parsed(saved_call.load, path, device)
@@ -104,7 +108,7 @@ def _replay(path: str, backend: str | None) -> None:
     with settings.batch_invariant() if saved.batch_invariant else contextlib.nullcontext():
         # The kernel that failed goes first, lest another one leave the GPU unusable.
         for spec in sorted(specs, key=lambda spec: spec.label != saved.spec):
-            (tally := _Tally()).run("the call", shadow.replay, spec, saved.arguments)
+            (tally := _Tally(strict)).run("the call", shadow.replay, spec, saved.arguments)
             rows.append(tally.row(spec, 1))
             if tally.faults and not still_works(device):
                 break
@@ -114,13 +118,19 @@ def _replay(path: str, backend: str | None) -> None:
 
 
 def verify_specs(
-    pattern: Pattern = None, backend: Backend = None, case: CaseNames = None, record: options.Record = False
+    pattern: Pattern = None,
+    backend: Backend = None,
+    case: CaseNames = None,
+    record: options.Record = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail a kernel that cannot be imported or built. --record implies it.")
+    ] = False,
 ) -> None:
     """Check every kernel that can run here against its float64 reference, or replay a saved call (FILE.kcall)."""
     if pattern and (pattern.lower().endswith(SUFFIX) or os.path.dirname(pattern)):
         if case or record:
             raise options.UsageError("--case and --record do not apply to a saved call")
-        return _replay(pattern, backend)
+        return _replay(pattern, backend, strict)
     device = options.local_device()
     if record and (case or settings.current().interpreter or not options.device_named(None).card):
         raise options.UsageError("--record needs a GPU and every case, without Triton's interpreter")
@@ -131,7 +141,7 @@ def verify_specs(
     steps = [(op, spec, name) for op in names for spec in specs_by_op[op] for name in names[op]]
     say(_setting(device))
 
-    tallies: dict[KernelSpec, _Tally] = collections.defaultdict(_Tally)
+    tallies: dict[KernelSpec, _Tally] = collections.defaultdict(lambda: _Tally(strict or record))
     with progress(len(steps)) as begin:
         for op, spec, name in steps:
             begin(op.name, f"{spec.label} {name}")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernelcat.ops.common.cases import Inputs, Malformed
+from kernelcat.ops.slots import RELATIVE_BIAS
 from kernelcat.registry.targets import resolve
 
 LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128}
@@ -38,7 +39,7 @@ def score_options(make: Inputs, rows: int, heads: int, sinks: bool, bias: bool) 
     if sinks:
         options["sinks"] = make.normal(heads, dtype=torch.float32, std=3.0)
     if bias:
-        options["score_mod"] = resolve("kernelcat.kernels.triton.attention.score_mods:relative_bias")
+        options["score_mod"] = resolve(RELATIVE_BIAS)
         options["aux_tensors"] = [make.normal(rows, heads, 24, dtype=torch.float32, std=2.0)]
     return options
 
