@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelcat import get_kernel
 from kernelcat.flash_attn.batch import Keys, Tokens, dense_rows
+from kernelcat.flash_attn.faults import Faults
 
 _attention = get_kernel("attention.attention")
 _paged_attention = get_kernel("attention.paged_attention")
@@ -75,7 +76,9 @@ def _bounds(queries: Tokens, lengths: Tensor, skipped: Tensor, chunk: int) -> Te
     return torch.stack([start, end], 1)
 
 
-def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, options: dict[str, Any]) -> _Call:
+def _packed(
+    queries: Tokens, longest: int, used: Tensor | None, keys: Keys, options: dict[str, Any], faults: Faults
+) -> _Call:
     """Rows that `used` or the keys' lengths leave out become requests of their own, with no keys or no queries.
 
     So each request is then three: itself, its unused queries, and its unused keys.
@@ -86,6 +89,7 @@ def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, opti
     split = used is not None or (keys.offsets is not None and keys.lengths is not None)
     if split:
         starts, ends = offsets[:-1], offsets[1:]
+        used = None if used is None else faults.checked("seqused_q", used, ends - starts)
         offsets = _interleaved(starts, ends if used is None else starts + used, ends, last=offsets[-1:])
         longest = q.shape[0] if used is not None and queries.offsets is not None else longest
         for name in _PER_REQUEST:
@@ -94,7 +98,9 @@ def _packed(queries: Tokens, longest: int, used: Tensor | None, keys: Keys, opti
 
     if (key_offsets := keys.offsets) is not None:
         if split:
-            ends = key_offsets[1:] if keys.lengths is None else key_offsets[:-1] + keys.lengths
+            ends = key_offsets[1:]
+            if keys.lengths is not None:
+                ends = key_offsets[:-1] + faults.checked("seqused_k", keys.lengths, key_offsets.diff())
             key_offsets = _interleaved(key_offsets[:-1], ends, ends, last=key_offsets[-1:])
         batch = {"cu_seqlens_q": offsets, "cu_seqlens_k": key_offsets, "max_seqlen_q": longest}
         return _attention, (q, keys.k, keys.v), batch | options
@@ -115,6 +121,7 @@ def attend(
     keys: Keys,
     options: dict[str, Any],
     return_lse: bool,
+    faults: Faults,
     write: Callable[[], Any] | None = None,
 ) -> tuple[Tensor, Any]:
     """The output, and the LSE or None, as flash-attn shapes them. `used [B]` counts each request's live queries.
@@ -130,15 +137,15 @@ def attend(
         ranges = _ranges(None, used, q.shape[1]), _ranges(keys.skipped, keys.lengths, keys.k.shape[1])
         call: _Call = _attention, (q, keys.k, keys.v), {"q_ranges": ranges[0], "kv_ranges": ranges[1], **options}
     else:
-        call = _packed(queries, q.shape[1] if padded else int(longest), used, keys, options)
+        call = _packed(queries, q.shape[1] if padded else int(longest), used, keys, options, faults)
     kernel, args, kwargs = call
     if write is not None:
         kernel.bind(*args, **kwargs)
         write()
     result = kernel(*args, **kwargs)
     out, lse = result if return_lse else (result, None)
-    out = out.view(*q.shape[:-1], out.shape[-1])
+    out = faults.marked(queries, out.view(*q.shape[:-1], out.shape[-1]))
     if lse is not None:
         # FlashAttention 2 gives +inf to a query that sees no key.
-        lse = lse.view(q.shape[:-1]).mT.contiguous().nan_to_num(torch.nan, torch.inf, torch.inf)
+        lse = faults.marked(queries, lse.view(q.shape[:-1])).mT.contiguous().nan_to_num(torch.nan, torch.inf, torch.inf)
     return out, lse

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.flash_attn.append import Rotary, appending, rotated
+from kernelcat.flash_attn.append import Rotary, appending, rotated, with_checked_offsets
 from kernelcat.flash_attn.attend import attend, masks, scores
 from kernelcat.flash_attn.batch import Keys, Tokens, check_per_request, dense_rows
+from kernelcat.flash_attn.faults import Faults
 
 
 def _table(block_table: Tensor | None, page_table: Tensor | None) -> Tensor | None:
@@ -31,7 +32,8 @@ def _forward(
 ) -> Any:
     if dropout_p:
         raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {dropout_p}")
-    out, lse = attend(queries, longest, used, keys, options, bool(return_attn_probs or return_softmax_lse))
+    faults = Faults("flash_attn_varlen_func")  # The padded functions take no indices.
+    out, lse = attend(queries, longest, used, keys, options, bool(return_attn_probs or return_softmax_lse), faults)
     if return_attn_probs:
         return out, lse, queries.rows.new_empty(0)  # without dropout, FlashAttention 2's probabilities are empty too
     return (out, lse) if return_softmax_lse else out
@@ -198,8 +200,15 @@ def flash_attn_with_kvcache(
         cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=q.device)
     check_per_request(requests, cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx)
     check_per_request(requests, cache_leftpad=cache_leftpad, rotary_seqlens=rotary_seqlens)
-    if cache_batch_idx is not None:
-        tables = cache_batch_idx[:, None] if tables is None else tables.index_select(0, cache_batch_idx)
+    faults = Faults("flash_attn_with_kvcache")
+    table_name = "block_table" if page_table is None else "page_table"
+    if cache_batch_idx is not None and tables is None:
+        tables, table_name = cache_batch_idx[:, None], "cache_batch_idx"
+    elif cache_batch_idx is not None and tables is not None:
+        tables = tables[faults.checked("cache_batch_idx", cache_batch_idx, tables.shape[0] - 1)]
+    if cache_leftpad is not None:
+        capacity = k_cache.shape[1] * (1 if tables is None else tables.shape[1])
+        cache_leftpad = faults.checked("cache_leftpad", cache_leftpad, capacity)
     cache = Keys(k_cache, v_cache, tables=tables, lengths=cache_seqlens, skipped=cache_leftpad)
 
     if (rotary_cos is None) != (rotary_sin is None):
@@ -208,18 +217,21 @@ def flash_attn_with_kvcache(
         new = Tokens.checked("k", k, "cu_seqlens_k_new", cu_seqlens_k_new)
         if new.requests != requests or v.shape[:-1] != k.shape[:-1]:
             raise ValueError(f"k, v: expected the same tokens of {requests} requests, got {k.shape} and {v.shape}")
-        rotary = None
+        new, rotary = with_checked_offsets(new, faults), None
         if rotary_cos is not None and rotary_sin is not None:
             starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
-            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, starts)
+            name = "cache_seqlens" if rotary_seqlens is None else "rotary_seqlens"
             local = max(options["window_left"], options["window_right"], options["chunk_size"] - 1) >= 0
-            queries = rotated(queries, rotary, in_order=options["causal"] or local)
-        cache, write = appending(cache, new, v, rotary)
+            in_order = options["causal"] or local
+            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, starts)
+            rotary = rotary.checked(name, queries, new, in_order, faults)
+            queries = rotated(queries, rotary, in_order)
+        cache, write = appending(cache, new, v, rotary, table_name, faults)
     elif any(given is not None for given in (k, v, rotary_cos, cu_seqlens_k_new)):
         raise ValueError("k, v, cache_seqlens: expected all three, to append or to rotate")
     if tables is None and k_cache.shape[0] > requests:  # only for reading: the write above takes the whole caches
         cache = cache._replace(k=k_cache[:requests], v=v_cache[:requests])
-    out, lse = attend(queries, max_seqlen_q, None, cache, options, bool(return_softmax_lse), write)
+    out, lse = attend(queries, max_seqlen_q, None, cache, options, bool(return_softmax_lse), faults, write)
     return (out, lse) if return_softmax_lse else out
 
 

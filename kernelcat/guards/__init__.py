@@ -1,1 +1,1 @@
-"""What protects every call, whatever its op: no write into another argument, and no gradient lost in silence."""
+"""What protects every call, whatever its op: no write into another argument, lost gradient or silent bad index."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelcat.registry.errors import MismatchWarning, NonFiniteWarning
 from kernelcat.registry.host import Host
+from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Decision
 from kernelcat.registry.targets import resolve
 from kernelcat.registry.watchers import route_of
@@ -17,13 +18,24 @@ from kernelcat.registry.watchers import route_of
 _CALLER = 3
 
 
+def with_index_check(launcher: Callable[..., Any], op: Op) -> Callable[..., Any]:
+    """For `bind`, which leaves out every other check."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        op.enforce(op.check_values, op.bind(args, kwargs))
+        return launcher(*args, **kwargs)
+
+    return run
+
+
 def attended(runner: Callable[..., Any], decision: Decision, host: Host) -> Callable[..., Any]:
     """`runner` with all that the decision's settings ask for; or if that is nothing, `runner` itself."""
     op, spec, settings, device = decision.op, decision.winner, decision.situation.settings, decision.situation.device
     assert spec is not None
     has_values = device.is_gpu or device.kind == "cpu"
     checks_results = has_values and settings.check_values
-    checks_indices = op.check_values is not None and (checks_results or device.kind == "cpu")
+    must_check = device.kind == "cpu" or (device.is_gpu and spec.trusts_indices)
+    checks_indices = op.check_values is not None and (checks_results or must_check)
     shadow = settings.shadow if has_values and spec is not op.reference_spec else None
     tallies = [(trace, trace._tally(route_of(decision))) for trace in settings.traces]
     if not (checks_results or checks_indices or shadow or tallies):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kernelcat.registry import settings
-from kernelcat.registry.attendance import attended
+from kernelcat.registry.attendance import attended, with_index_check
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
 from kernelcat.registry.op import Op
 from kernelcat.registry.results import Record
@@ -120,7 +120,7 @@ class Kernel:
         return self._choose(args, kwargs).spec
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        """The launcher that would run this call. It checks nothing, and serves equal dtypes, dims and options."""
+        """The launcher that would run this call. It checks only indices, and serves equal dtypes, dims and options."""
         if self._compiling():
             return self
         choice = self._choose(args, kwargs)
@@ -191,9 +191,10 @@ class Kernel:
         fell_back = on_gpu and spec.backend is KernelBackend.REFERENCE and passed_over
         launcher = self._catalog.launcher(spec)
         specialised = getattr(launcher, "specialised", None) if on_gpu else None
+        checks_first = spec.trusts_indices and (on_gpu or situation.device.kind == "cpu")
         return _Choice(
             spec,
-            launcher,
+            with_index_check(launcher, self.op) if checks_first else launcher,
             attended(specialised() if specialised else launcher, decision, self._host),
             yields_to_capture=on_gpu and not spec.graph_safe,
             fallback=decision if fell_back else None,

@@ -40,7 +40,8 @@ class Op:
 
     Attributes:
         check: raises ValueError or TypeError if the arguments' metadata breaks the contract.
-        check_values: the same for index values. It runs on the CPU, and everywhere under `KERNELCAT_CHECK=1`.
+        check_values: the same for index values. It runs on the CPU, before the reference, and everywhere under
+            `KERNELCAT_CHECK=1`.
         writes: arguments that hold results afterwards.
         scratch: arguments whose contents are undefined afterwards.
         only_read: which of those arguments a call does not write after all. The others may overlap no argument.
@@ -52,7 +53,8 @@ class Op:
         anywhere: tensor arguments, or "argument.attribute", that need not be on the device of the others.
         grid: for ops that also take `op[grid](...)`, the grid that the arguments imply.
         reference_rules: conditions under which the reference can run.
-        reference_graph_safe: whether the reference reads no device values on the host.
+        reference_graph_safe: whether the reference reads no device values on the host. It can then be captured, unless
+            the op has `check_values`, which a replay would skip.
         returns: for `torch.compile`, what the call returns, with a `NewTensor` for each tensor that it allocates. It is
             traced, so it should not branch on lengths. An op that is annotated as returning None needs none.
         reference_batch_invariant: whether the reference gives a request the same bits in any batch.
@@ -118,7 +120,8 @@ class Op:
             priority=0,
             features=self.feature_names,
             can_use=self.reference_rules,
-            graph_safe=self.reference_graph_safe,
+            graph_safe=self.reference_graph_safe and self.check_values is None,
+            trusts_indices=self.check_values is not None,
             batch_invariant=self.reference_batch_invariant,
         )
 

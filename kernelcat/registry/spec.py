@@ -124,6 +124,8 @@ class KernelSpec:
         prepare: "module:attribute" of a function that takes the call's arguments and builds what the launcher will
             need, without touching their values. If it raises, the spec is skipped with that error as the reason.
         graph_safe: whether it may be captured in a CUDA graph and then follows new tensor values on replay.
+        trusts_indices: whether a bad index would make it misbehave. The op's `check_values` then runs before each
+            launch, also through `bind`. That waits for the GPU, so the spec cannot be `graph_safe`.
         batch_invariant: whether a request's bits are independent of the rest of the batch.
     """
 
@@ -140,9 +142,12 @@ class KernelSpec:
     can_use: Sequence[Rule] = field(default=(), kw_only=True)
     prepare: str | None = field(default=None, kw_only=True)
     graph_safe: bool = field(default=False, kw_only=True)
+    trusts_indices: bool = field(default=False, kw_only=True)
     batch_invariant: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.trusts_indices and self.graph_safe:
+            raise ValueError("graph_safe: expected False with trusts_indices, since a graph cannot check its indices")
         check_target(self.target)
         if self.prepare is not None:
             check_target(self.prepare)

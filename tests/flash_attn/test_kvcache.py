@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kernelcat.flash_attn import flash_attn_with_kvcache
+from kernelcat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.flash_attn.oracle import (
     DIM,
     FP8,
@@ -21,6 +21,7 @@ from tests.flash_attn.oracle import (
     randn,
     rotate,
 )
+from tests.indices.reports import raising, reporting
 from tests.support import DEVICE, capture, ints
 
 CACHED, PADDING, ROWS, CAPACITY = [17, 0, 6], [9, 0, 2], [4, 0, 2], 24
@@ -174,12 +175,68 @@ def test_nothing_as_long_as_a_row_of_the_cache_is_made(indexed):
     assert q.numel() <= largest.elements < capacity
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU reports a bad length later")
-def test_a_full_row_raises_and_does_not_spill_into_the_next():
-    step = Step([2] * 3, [2] * 3)
-    with pytest.raises(ValueError, match="expected"):
-        step.run(cache_seqlens=ints([CAPACITY - 1, 5, 6]))
-    assert step.caches[:, 1, :5].isnan().all()
+@pytest.mark.parametrize(
+    ("form", "name", "value"),
+    [
+        *(({}, "cache_seqlens", value) for value in (CAPACITY - 1, -1, 2**31 - 1, 2**63 - 1)),
+        ({"page": 8}, "cache_seqlens", CAPACITY - 1),
+        *(({"page": 8, "indexed": True}, "cache_batch_idx", value) for value in (5, -1)),
+        *(({"leftpad": True}, "cache_leftpad", value) for value in (CAPACITY + 1, -1)),
+        *(({"rotary": 16}, "rotary_seqlens", value) for value in (CAPACITY - 1, -1)),
+    ],
+)
+def test_a_bad_index_spoils_only_its_own_request_which_stores_nothing(form, name, value):
+    step = Step([2] * 3, [2] * 3, **form)
+    values = step.call.get(name, ints(CACHED)).long()
+    out, lse = step.run(causal=True, **{name: values})
+    stored = step.caches.clone()
+    own = (slice(None), *step.slots(0, CACHED[0], CACHED[0] + 2))
+    out[0] = lse[0] = stored[own] = math.nan
+    step.caches.copy_(step.before)
+    values[0] = value
+    with reporting(f"flash_attn_with_kvcache: {name}"):
+        got = step.run(causal=True, **{name: values})
+    torch.testing.assert_close((*got, step.caches), (out, lse, stored), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("offsets", [[1, 3, 3, 4], [0, 3, 2, 4], [0, 3, 3, 5], [0, -1, 3, 4]])
+def test_bad_offsets_of_the_new_keys_store_nothing(offsets):
+    step = Step([1, 4, 2], [3, 0, 1], rotary=16)
+    with reporting("flash_attn_with_kvcache: cu_seqlens_k_new"):
+        out, _ = step.run(cu_seqlens_k_new=ints(offsets))
+    assert out.isnan().all()
+    torch.testing.assert_close(step.caches.float(), step.before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("value", [15, -1, 2**61])
+@pytest.mark.parametrize("name", ["page_table", "cache_batch_idx"])
+def test_nothing_is_stored_for_a_page_outside_the_cache(name, value):
+    step = Step([1] * 3, [1] * 3, **{"page": 8} if name == "page_table" else {"indexed": True})
+    values, stored = step.call[name].long(), step.caches.clone()
+    values[0] = value
+    with raising(rf"{name}: |block_tables: "):
+        step.run(**{name: values})
+    for request in (1, 2):  # On a GPU the others have been stored.
+        own = (slice(None), *step.slots(request, CACHED[request], CACHED[request] + 1))
+        stored[own] = step.caches[own]
+    torch.testing.assert_close(step.caches, stored, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("page", [None, 8])
+def test_a_length_past_the_capacity_is_an_error_without_appending_too(page):
+    with raising(r"seq_lens: |kv_ranges: "):
+        Step([1] * 3, page=page).run(cache_seqlens=ints([CAPACITY + 1, 0, 6]))
+
+
+@pytest.mark.parametrize("value", [4, -1])
+@pytest.mark.parametrize("name", ["seqused_q", "seqused_k"])
+def test_a_request_cannot_use_its_neighbours_rows(name, value):
+    (q, k, v), edges = randn(3, 7, KV_HEADS, DIM), offsets([3, 4])
+    want = flash_attn_varlen_func(q, k, v, edges, edges, 4, 4, **{name: ints([3, 2])})
+    want[:3] = math.nan
+    with reporting(f"flash_attn_varlen_func: {name}"):
+        got = flash_attn_varlen_func(q, k, v, edges, edges, 4, 4, **{name: ints([value, 2])})
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

@@ -22,6 +22,7 @@ from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION as OP
 from kernelcat.registry.device import Device
 from kernelcat.registry.selector import Call, call_reasons
 from kernelcat.verification.verify import differences, expected_results, results_of
+from tests.indices.reports import reporting
 from tests.support import DEVICE, case, pinned
 
 CASES = cases_of(OP)
@@ -177,6 +178,44 @@ def test_flashinfers_own_functions_accept_the_adapters_calls(spec, name, paramet
         monkeypatch, xqa, context, through(real.decode, real.decode.trtllm_batch_decode_with_kv_cache)
     )
     check(CATALOG.launcher(SPECS[spec]), name, **parameters)
+
+
+# Three requests of one query, on a cache of four pages of 16. The spoilt rows come last in each entry.
+BAD_INDICES = [
+    *(("block_tables", (1, 1), value, [1]) for value in (4, -1, 2**32)),
+    *(("seq_lens", 1, value, [1]) for value in (33, -1, 2**32 + 5)),
+    *(("cu_seqlens_q", *change, [0, 1, 2]) for change in ((0, 1), (1, -1), (2, 0), (3, 4))),
+    ("max_seqlen_q", 2, 3, [1, 2]),
+]
+
+
+def three_decodes(name=None, place=None, value=None):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(*rows, 1, 64, generator=generator).half() for rows in ((3,), (4, 16), (4, 16)))
+    call = {"q": q, "k_cache": k, "v_cache": v, "block_tables": torch.tensor([[2, -7], [0, 3], [1, 99]])}
+    call |= {"cu_seqlens_q": torch.arange(4), "seq_lens": torch.tensor([9, 20, 16])}
+    if name:
+        call["cu_seqlens_q" if name == "max_seqlen_q" else name][place] = value
+    return {name: tensor.to(DEVICE) for name, tensor in call.items()} | {"max_seqlen_q": 1}
+
+
+@pytest.mark.parametrize("spec", sorted(SPECS.keys() - {"xqa"}))
+def test_an_adapter_that_plans_on_the_host_refuses_a_bad_index_at_once(spec, monkeypatch):
+    stand_in_for_flashinfer(monkeypatch, None, None, None)
+    for name, place, value, _ in BAD_INDICES:
+        with pytest.raises(ValueError, match=f"^{OP.name}: {name}: "):
+            CATALOG.launcher(SPECS[spec])(**three_decodes(name, place, value))
+
+
+@pytest.mark.parametrize(("name", "place", "value", "spoilt"), BAD_INDICES)
+def test_xqa_is_kept_inside_its_tensors_and_the_bad_index_is_reported(name, place, value, spoilt, monkeypatch):
+    stand_in_for_flashinfer(monkeypatch, _xqa, None, None)
+    launcher = CATALOG.launcher(SPECS["xqa"])
+    want = launcher(**three_decodes())
+    want[spoilt] = math.nan
+    with reporting(f"{OP.name}: {name}"):
+        got = launcher(**three_decodes(name, place, value))
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_bound_xqa_refuses_a_step_with_drafts(monkeypatch):

@@ -1,5 +1,6 @@
 """What a handle checks, and what it may remember between calls."""
 
+import dataclasses
 import weakref
 from types import SimpleNamespace
 
@@ -46,6 +47,24 @@ def test_index_values_are_checked_at_every_call_on_the_cpu(world):
     rows[1] = 3
     with pytest.raises(ValueError, match=f"{NAME}: rows: expected values of at most 2, got 3"):
         world.kernel()(X, rows=rows)
+
+
+@pytest.mark.parametrize("backend", ["cuda", "reference"])
+def test_a_kernel_that_trusts_its_indices_is_never_given_a_bad_one(world, backend):
+    world.add("cuda", trusts_indices=True)
+    kernel, rows = world.kernel(backend), torch.tensor([2])
+    for run in (kernel, kernel.bind(X, rows=rows)):
+        assert run(X, rows=rows) == backend
+        with pytest.raises(ValueError, match=f"{NAME}: rows: expected values of at least 0, got -1"):
+            run(X, rows=rows - 3)
+    with pytest.raises(ValueError, match="graph_safe: expected False"):
+        world.add(trusts_indices=True, graph_safe=True)
+
+
+def test_a_reference_is_captured_only_if_it_takes_no_indices(world):
+    capturable = dataclasses.replace(world.op, reference_graph_safe=True)
+    assert not capturable.reference_spec.graph_safe
+    assert dataclasses.replace(capturable, check_values=None).reference_spec.graph_safe
 
 
 def test_index_values_are_read_on_a_gpu_only_on_request_and_never_during_capture(world, monkeypatch):

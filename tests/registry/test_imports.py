@@ -14,7 +14,7 @@ PACKAGE = ROOT / "kernelcat"
 # Beside the standard library and itself.
 MAY_IMPORT = {
     "registry": ["packaging"],
-    "guards": ["kernelcat.registry", "torch", "numpy"],
+    "guards": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
     "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
     "ops": ["kernelcat.alarms", "kernelcat.compiler", "kernelcat.guards", "kernelcat.registry", "torch", "numpy"],
     "verification": ["kernelcat.alarms", "kernelcat.ops", "kernelcat.registry", "torch"],
@@ -27,9 +27,9 @@ MAY_IMPORT = {
         "torch",
     ],
     "kernels/triton": ["kernelcat.alarms", "torch", "triton", "numpy"],
-    "kernels/cuda": ["kernelcat.alarms", "torch", "flashinfer", "numpy"],
-    "layers": ["kernelcat.alarms", "kernelcat.get_kernel", "torch", "transformers"],
-    "flash_attn": ["kernelcat.alarms", "kernelcat.get_kernel", "torch"],
+    "kernels/cuda": ["kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
+    "layers": ["kernelcat.alarms", "kernelcat.guards.indices", "kernelcat.get_kernel", "torch", "transformers"],
+    "flash_attn": ["kernelcat.guards.indices", "kernelcat.get_kernel", "torch"],
     "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
     "inventory": [
         "kernelcat.serving",

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernelcat.guards.indices import report, report_offsets, report_outside
 from kernelcat.kernels.cuda.layout import expand_ranges, gathered, offsets_of
 from kernelcat.kernels.cuda.paged import Pages, listed_pages
 
 Call = SimpleNamespace
+OP = "attention.paged_attention"
 
 
 def paged_launcher(run: Callable[[Call], tuple[Tensor, Tensor | None]]) -> Callable[..., Any]:
@@ -88,6 +90,14 @@ def score_scale(a: Call) -> float:
     return sm_scale * factor(a.q_scale) * factor(a.k_scale)
 
 
+def bad_requests(a: Call, bounds: Tensor, lengths: Tensor) -> Tensor:
+    """Report bad offsets and lengths, which raises if they are on the host, and say which requests they spoil."""
+    counts, bad = bounds.diff(), report_offsets(OP, "cu_seqlens_q", bounds, len(a.q))
+    bad = bad | report(OP, "max_seqlen_q", counts, (counts > a.max_seqlen_q) & ~bad)
+    room = a.block_tables.shape[1] * a.k_cache.shape[1] if len(a.k_cache) else 0
+    return bad | report_outside(OP, "seq_lens", lengths, room + 1)
+
+
 class Step(NamedTuple):
     """The queries that see a key, request by request, and the pages within their reach.
 
@@ -102,6 +112,7 @@ class Step(NamedTuple):
 def attend_step(a: Call, attend: Callable[[Step], tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
     """Plan on the host, call `attend`, and give the rows that it did not get the output 0 and the LSE -inf."""
     bounds, lengths, page = a.cu_seqlens_q.cpu().long(), a.seq_lens.cpu().long(), a.k_cache.shape[1]
+    bad_requests(a, bounds, lengths)
     seeing = torch.minimum(bounds.diff(), lengths) if a.causal else bounds.diff() * (lengths > 0)
     requests = seeing.nonzero()[:, 0]
     seeing, lengths, total = seeing[requests], lengths[requests], int(seeing.sum())
@@ -112,6 +123,7 @@ def attend_step(a: Call, attend: Callable[[Step], tuple[Tensor, Tensor | None]])
         counts = (lengths + page - 1) // page
         entries = requests.repeat_interleave(counts), expand_ranges(skipped, counts, int(counts.sum()))
         listed = a.block_tables[tuple(index.to(a.q.device) for index in entries)]
+        report_outside(OP, "block_tables", listed.cpu(), len(a.k_cache))
         pages = listed_pages(a.k_cache, a.v_cache, offsets_of(counts), listed, lengths.int())
         result, totals = attend(Step(a.q if rows is None else gathered(a.q, rows), offsets_of(seeing), pages))
         if rows is None:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.kernels.cuda.layout import is_packed, packed, readable
+from kernelcat.guards.indices import report_outside
+from kernelcat.kernels.cuda.layout import packed, readable
 
 
-def _lookup(table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """A packed fp32 table below 2^31 entries, and positions in it. Of any other, the rows in use are copied."""
-    if table.dtype == torch.float32 and is_packed(table) and table.numel() < 2**31:
-        return table, positions.contiguous()
-    return packed(table[positions].float()), torch.arange(len(positions), device=table.device)
+def _lookup(op: str, name: str, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens' rows as a packed fp32 table, and their places in it. A position outside `table` gets a row of NaN."""
+    outside = report_outside(op, name, positions, len(table))
+    rows = table[positions.masked_fill(outside, 0)] if len(table) else table.new_empty(len(positions), table.shape[1])
+    rows = rows.float().masked_fill_(outside[:, None], torch.nan)
+    return packed(rows), torch.arange(len(positions), device=table.device)
 
 
 def apply_rope(
@@ -25,7 +27,7 @@ def apply_rope(
 
     if not len(q):
         return result(q, q.clone()), None if k is None else result(k, k.clone())
-    table, positions = _lookup(table, positions)
+    table, positions = _lookup("attention.apply_rope", "positions", table, positions)
     # FlashInfer always turns keys too.
     pair = readable(q), (readable(k) if k is not None else q.new_zeros(len(q), 1, q.shape[2]))
     if inplace:
@@ -53,7 +55,7 @@ def mla_rope_to_fp8(
     if len(q):
         mla_rope_quantize_fp8(
             *map(readable, (q_rope, k_rope, q_nope, k_nope)),
-            *_lookup(cos_sin_cache, pos_ids),
+            *_lookup("attention.mla_quantize_and_rope_for_fp8", "pos_ids", cos_sin_cache, pos_ids),
             is_neox=bool(is_neox),
             q_nope_out=q[..., :kv_lora_rank],
             q_rope_out=q[..., kv_lora_rank:],

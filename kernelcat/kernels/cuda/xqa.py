@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.guards.indices import report_outside
 from kernelcat.kernels.cuda.layout import is_vectorised, packed
 from kernelcat.kernels.cuda.modules import arguments_of, load
-from kernelcat.kernels.cuda.page_tables import Call, paged_launcher, score_scale
+from kernelcat.kernels.cuda.page_tables import OP, Call, bad_requests, paged_launcher, score_scale
 
 # XQA splits keys over at most one block an SM, and a block leaves up to 32 rows of 256 halves and their sums.
 _SCRATCH_PER_SM = 32 << 10
 
 
-def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor]:
+def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A page table and lengths in which each request starts at its window's page, and has a key if it is not `live`.
 
-    XQA loads whole tiles from before the window, and reads table entries past the length.
+    XQA loads whole tiles from before the window, and reads table entries past the length. The third result says
+    which requests list a page outside the cache. They get page 0 in its place.
     """
     page, width = a.k_cache.shape[1], a.block_tables.shape[1]
     last = (a.seq_lens.long()[:, None] - 1) * live[:, None]
@@ -28,7 +30,17 @@ def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor]:
         first_page, width = (last - a.window_left).clamp_min(0) // page, min(width, a.window_left // page + 2)
     columns = torch.minimum(first_page + torch.arange(width, device=last.device), last // page)
     table = a.block_tables.gather(1, columns) * live[:, None]
-    return packed(table.int()), (last + 1 - first_page * page).int()
+    outside = report_outside(OP, "block_tables", table, len(a.k_cache))
+    return packed(table.masked_fill_(outside, 0).int()), (last + 1 - first_page * page).int(), outside.any(1)
+
+
+def _by_row(a: Call, bounds: Tensor, out: Tensor, live: Tensor, bad: Tensor) -> Tensor:
+    """From a result for each request, that of each row of `q`: 0 if it sees no key, and NaN if its request is `bad`."""
+    row = torch.arange(len(a.q), device=out.device)
+    owner = torch.searchsorted(bounds[1:], row, right=True).clamp_max(len(live) - 1)
+    owned = (row < bounds[-1]) | bad.all()
+    result = out[owner].masked_fill_(~(live[owner] & owned)[:, None, None], 0)
+    return result.masked_fill_((bad[owner] & owned)[:, None, None], torch.nan)
 
 
 def _decode(a: Call) -> tuple[Tensor, None]:
@@ -37,15 +49,18 @@ def _decode(a: Call) -> tuple[Tensor, None]:
     if a.max_seqlen_q > 1:  # a launcher that was bound on a decode step may be given any other
         raise ValueError(f"max_seqlen_q: expected at most 1 for XQA, got {a.max_seqlen_q}")
     (rows, _, dim), batch, device = a.q.shape, len(a.seq_lens), a.q.device
-    if not (rows and batch and a.k_cache.numel() and a.block_tables.numel()):
+    if not (rows and batch):
         return a.q.new_zeros(a.q.shape), None
+    bounds = a.cu_seqlens_q.long().contiguous()
+    bad = bad_requests(a, bounds, a.seq_lens)
+    live = (bounds.diff() > 0) & (a.seq_lens > 0) & ~bad
+    if not (a.k_cache.numel() and a.block_tables.numel()):
+        return _by_row(a, bounds, a.q.new_zeros(batch, *a.q.shape[1:]), live, bad), None
     k, v = a.k_cache, a.v_cache
     if not (is_vectorised(k) and is_vectorised(v)):
         k, v = (t.clone(memory_format=torch.contiguous_format) for t in (k, v))
-    bounds = a.cu_seqlens_q.long().contiguous()
-    live = (bounds.diff() > 0) & (a.seq_lens > 0)
-    table, lengths = _within_reach(a, live)
-    q = packed(a.q[bounds[:-1].clamp_max(rows - 1)])[:, None]
+    table, lengths, bad_pages = _within_reach(a, live)
+    q = packed(a.q[bounds[:-1].clamp(0, rows - 1)])[:, None]
     out = torch.empty_like(q)
     sms = torch.cuda.get_device_properties(device).multi_processor_count
     flashinfer.xqa(
@@ -66,9 +81,7 @@ def _decode(a: Call) -> tuple[Tensor, None]:
         sm_count=sms,
         enable_pdl=False,
     )
-    row = torch.arange(rows, device=device)
-    owner = torch.searchsorted(bounds[1:], row, right=True).clamp_max(batch - 1)
-    return out[owner, 0].masked_fill_(~(live[owner] & (row < bounds[-1]))[:, None, None], 0), None
+    return _by_row(a, bounds, out[:, 0], live, bad | bad_pages), None
 
 
 decode = paged_launcher(_decode)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.guards.indices import report_offsets, report_outside
+from kernelcat.layers.attention.steps import requests_of
 from kernelcat.layers.options import refuse_positional
 from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
@@ -66,20 +68,31 @@ class AttentionCall:
         refuse_positional(options, "on a list of keys; leave out the hidden keys instead")
         if keys.dim() != 2 or keys.shape[0] != tokens or keys.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"keys: expected integers [{tokens}, n], got {keys.dtype} {list(keys.shape)}")
-        ends = step.positions + 1 if options.get("causal", True) else step.seq_lens[step.requests]
-        keys = torch.where((keys < ends[:, None]) & (step.slots[:, None] >= 0), keys, -1)
+        requests, bad = requests_of(step)
+        if self.k.dim() == 3:
+            bad = bad | report_offsets("PagedStep", "cu_seqlens_q", step.cu_seqlens_q, tokens)
+        name, ends = "positions", step.positions
+        if not options.get("causal", True):
+            name, ends = "seq_lens", step.seq_lens[requests] - 1
+        room = tokens if self.k.dim() == 3 else step.block_tables.shape[1] * step.page_size
+        bad = bad | report_outside("PagedStep", name, ends, room, used=step.slots >= 0)
+        keys = torch.where((keys <= ends[:, None]) & ((step.slots >= 0) & ~bad)[:, None], keys, -1)
 
         if self.k.dim() == 3:
-            k, v, slots = self.k[:, None], self.v[:, None], keys + step.cu_seqlens_q[step.requests, None]
+            k, v, slots = self.k[:, None], self.v[:, None], keys + step.cu_seqlens_q[requests, None]
         else:
             k, v = (_by_slot(pages, options["kv_layout"]) for pages in (self.k, self.v))
             for name in ("k_block_scales", "v_block_scales"):
                 if name in options:
                     options[name] = _by_slot(options[name], "NHD")
             size = step.page_size
-            pages = step.block_tables[step.requests[:, None], keys.clamp_min(0) // size]
+            pages = step.block_tables[requests[:, None], keys.clamp_min(0) // size]
+            bad = bad | report_outside("PagedStep", "block_tables", pages, self.k.shape[0], used=keys >= 0).any(1)
             slots = self._scheme._own_slots(pages.long() * size + keys % size)
 
-        tables = torch.where(keys >= 0, slots, -1).sort(1, descending=True).values
+        tables = torch.where((keys >= 0) & ~bad[:, None], slots, -1).sort(1, descending=True).values
         each = torch.arange(tokens + 1, dtype=tables.dtype, device=tables.device)
-        return _paged_attention(self.q, k, v, tables, each, (tables >= 0).sum(1, dtype=tables.dtype), 1, **options)
+        result = _paged_attention(self.q, k, v, tables, each, (tables >= 0).sum(1, dtype=tables.dtype), 1, **options)
+        if isinstance(result, Tensor):
+            return result.masked_fill(bad[:, None, None], torch.nan)
+        return result[0].masked_fill(bad[:, None, None], torch.nan), result[1].masked_fill(bad[:, None], torch.nan)

@@ -128,7 +128,9 @@ class LatentAttention(Layer):
 
         new_rows = self._store(None, qkv[1:], step, None, **steps)[1][0]
         new = self._expanded(replace(call, k=new_rows, options=options | {"return_lse": True}))
-        earlier = replace(step, seq_lens=(step.seq_lens - step.cu_seqlens_q.diff()).clamp_min(0))
+        # A negative length stays negative, for the op to report.
+        cached = (step.seq_lens - step.cu_seqlens_q.diff()).clamp_min(0).minimum(step.seq_lens)
+        earlier = replace(step, seq_lens=cached)
         visible = options | {"causal": False, "sinks": None, "return_lse": True}
         return _merge(*new, *self._absorbed(replace(call, step=earlier, options=visible), cache))[0], None
 

@@ -154,7 +154,7 @@ class Layer(Projections):
         rope = self._rope_arguments(step, positions, position_deltas)
         slots = None
         if adapters is not None:
-            slots = scheme._projected_rows(per_token("adapters", self._checked(adapters), step, -1), counts)
+            slots = scheme._projected_rows(self._token_slots(adapters, step), counts)
 
         with torch.no_grad():
             entered = scheme._enter(hidden, counts)

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from kernelcat import get_kernel
+from kernelcat.guards.indices import report
 from kernelcat.layers.attention.buffers import PreciseBuffers
 from kernelcat.layers.attention.lora import AdapterSlots
 from kernelcat.layers.attention.parts import NVFP4, storage
+from kernelcat.layers.attention.steps import per_token
 from kernelcat.layers.attention.weights import Checkpoint, Part
+from kernelcat.layers.paged_step import PagedStep
 
 _QUANTIZED = (torch.float8_e4m3fn, torch.float8_e5m2, NVFP4)
 
@@ -105,14 +108,16 @@ class Projections(PreciseBuffers):
                 raise ValueError(f"{name}: expected an nn.Linear with a bias, since the layer was built with one")
             checkpoint.plan_projection(module, self._parts_in(checkpoint, name))
 
-    def _checked(self, given: Tensor | Sequence[int]) -> Tensor:
-        """As in the ops, index values are checked where that costs no wait for a GPU."""
+    def _token_slots(self, given: Tensor | Sequence[int], step: PagedStep) -> Tensor:
+        """Each token's LoRA slot. One that does not exist raises if it is on the host, and otherwise gives NaN."""
         slots, adapters = self._adapter_slots, torch.as_tensor(given)
         if not slots:
             raise ValueError("adapters: expected None, since reserve_adapters has not been called")
         if adapters.is_cpu and not torch.compiler.is_compiling() and ((adapters < -1) | (adapters >= slots)).any():
             raise ValueError(f"adapters: expected slots from -1 to {slots - 1}, got {adapters.tolist()}")
-        return adapters
+        chosen = per_token("adapters", adapters, step, -1)
+        bad = report(type(self).__name__, "adapters", chosen, (chosen < -1) | (chosen >= slots))
+        return chosen.masked_fill(bad, slots)
 
     def _adapted(self, name: str, x: Tensor, projected: Tensor, adapters: Tensor | None) -> Tensor:
         return projected if adapters is None else projected + self._adapters[name](x, adapters)

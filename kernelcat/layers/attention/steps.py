@@ -8,8 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.guards.indices import report_outside
 from kernelcat.layers.attention.parts import check_part
 from kernelcat.layers.paged_step import PagedStep
+
+# Neither a LoRA slot nor, added to a position, a row of a RoPE table. So a token that gets it comes out as NaN.
+_INVALID = -(2**31)
 
 
 def cacheless_step(tokens: int, cu_seqlens: Tensor | None, max_seqlen: int | None, device: torch.device) -> PagedStep:
@@ -25,7 +29,8 @@ def cacheless_step(tokens: int, cu_seqlens: Tensor | None, max_seqlen: int | Non
         got = f"{cu_seqlens.dtype} {list(cu_seqlens.shape)} on {cu_seqlens.device}"
         raise ValueError(f"cu_seqlens: expected int32 or int64 [requests + 1] on {device}, got {got}")
     live = token < cu_seqlens[-1]
-    requests = (torch.searchsorted(cu_seqlens, token, right=True) - 1) * live
+    # Whatever the offsets hold, this search stays among the requests. The attention op reports bad ones.
+    requests = torch.searchsorted(cu_seqlens[1:-1].contiguous(), token, right=True) * live
     return PagedStep(
         block_tables=token.new_empty(cu_seqlens.shape[0] - 1, 0),
         cu_seqlens_q=cu_seqlens,
@@ -38,13 +43,21 @@ def cacheless_step(tokens: int, cu_seqlens: Tensor | None, max_seqlen: int | Non
     )
 
 
+def requests_of(step: PagedStep) -> tuple[Tensor, Tensor]:
+    """Each token's request, and which tokens name one that the step lacks. Those, and the padding, get request 0."""
+    padding = step.slots < 0
+    bad = report_outside("PagedStep", "requests", step.requests, step.seq_lens.shape[0], used=~padding)
+    return step.requests.masked_fill(bad | padding, 0), bad
+
+
 def per_token(name: str, given: Tensor | Sequence[int], step: PagedStep, padding: int) -> Tensor:
     """Give each token its request's entry."""
     values = torch.as_tensor(given, device=step.slots.device)
     if values.shape != step.seq_lens.shape or values.dtype not in (torch.int32, torch.int64):
         expected = f"an integer for each of the step's {step.seq_lens.shape[0]} requests, padding included"
         raise ValueError(f"{name}: expected {expected}, got {values.dtype} {list(values.shape)}")
-    return torch.where(step.slots >= 0, values[step.requests], padding)
+    requests, bad = requests_of(step)
+    return torch.where(step.slots >= 0, values[requests], padding).masked_fill(bad, _INVALID)
 
 
 def with_step_options(options: dict[str, Any], step: PagedStep) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.guards.indices import report_offsets
 from kernelcat.layers.huggingface.batching import window_of
 from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Call, pairs, rule
@@ -94,11 +95,15 @@ def _restricted(calls: list[Call], seen: Tensor) -> list[Call]:
 def _same_sequence(q_offsets: Tensor, k_offsets: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Where the keys of each query's sequence start and end in its row. The offsets count through all rows."""
     batch, _, queries, keys = shape
+    if q_offsets.shape != k_offsets.shape:
+        raise ValueError(f"cu_seq_lens_k: expected the shape {list(q_offsets.shape)}, got {list(k_offsets.shape)}")
+    bad = report_offsets("transformers attention", "cu_seq_lens_q", q_offsets, batch * queries)
+    bad = bad | report_offsets("transformers attention", "cu_seq_lens_k", k_offsets, batch * keys)
     places = torch.arange(batch * queries, device=q_offsets.device).view(batch, queries)
     sequence = torch.bucketize(places, q_offsets.long(), right=True)
     edges = torch.cat([places.new_zeros(1), k_offsets.long(), places.new_full((1,), batch * keys)])
     row_start = places // queries * keys
-    return edges[sequence] - row_start, edges[sequence + 1] - row_start
+    return edges[sequence] - row_start, edges[sequence + 1].masked_fill(bad, 0) - row_start
 
 
 def _narrowed(call: Call, start: Tensor, end: Tensor) -> Call:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.guards.indices import report_offsets
 from kernelcat.layers.options import refuse_positional
 from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.parallel.ranks import Ranks, Shard
@@ -20,8 +21,8 @@ _merge = get_kernel("attention.merge_states")
 
 
 def _held(lengths: Tensor, keys: Shard) -> Tensor:
-    """How many of the first `lengths` positions a rank holds."""
-    return (lengths + (keys.size - 1 - keys.rank)) // keys.size
+    """How many of the first `lengths` positions a rank holds. A negative length stays so, for the op to report."""
+    return ((lengths + (keys.size - 1 - keys.rank)) // keys.size).minimum(lengths)
 
 
 def _by_residue(step: PagedStep, keys: Shard) -> tuple[PagedStep, Tensor]:
@@ -34,7 +35,7 @@ def _by_residue(step: PagedStep, keys: Shard) -> tuple[PagedStep, Tensor]:
     counts, residue = starts.diff()[:, None], torch.arange(n, dtype=starts.dtype, device=starts.device)
     new_counts = (counts - residue + n - 1) // n
     ends = step.seq_lens[:, None] - counts + residue + (new_counts - 1) * n + 1
-    lengths = _held(ends, keys).clamp_min(0) * (new_counts > 0)
+    lengths = (_held(ends, keys).clamp_min(0) * (new_counts > 0)).minimum(step.seq_lens[:, None])
     offsets = torch.cat([starts[:1], new_counts.flatten().cumsum(0, dtype=starts.dtype)])
 
     token = torch.arange(step.slots.shape[0], dtype=starts.dtype, device=starts.device)
@@ -91,9 +92,10 @@ class Helix(Scheme):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep, options: Mapping[str, Any]) -> Any:
         if step.max_seqlen_q <= 1 or not options.get("causal", True):
             return super()._attend(q, k, v, replace(step, seq_lens=_held(step.seq_lens, self._keys)), options)
-        step, rows = _by_residue(step, self._keys)
+        bad = report_offsets("PagedStep", "cu_seqlens_q", step.cu_seqlens_q, q.shape[0])
+        step, rows = _by_residue(replace(step, cu_seqlens_q=step.cu_seqlens_q.masked_fill(bad, 0)), self._keys)
         out, lse = super()._attend(q.new_empty(q.shape).index_copy_(0, rows.long(), q), k, v, step, options)
-        return out[rows], lse[rows]
+        return out[rows].masked_fill_(bad, torch.nan), lse[rows].masked_fill_(bad, torch.nan)
 
     def _to_output(self, result: tuple[Tensor, Tensor], counts: list[int] | None) -> Tensor:
         """Outputs and LSEs travel in one message, as bytes."""

@@ -68,5 +68,7 @@ def register_flashinfer(
         "capabilities": {CapabilityRequirement.cuda(min_sm=(7, 5), max_sm=(12, 1))},
         "requires": ("flashinfer-python>=0.7.6.post1,<0.8",),
         "prepare": f"kernelcat.kernels.cuda.{prepare}",
+        # An adapter that can be captured checks on the device. The others wait for the GPU anyway.
+        "trusts_indices": not fields.get("graph_safe", False),
     }
     return _register(op, KernelBackend.CUDA, target, dtypes, roles or {}, defaults | fields)

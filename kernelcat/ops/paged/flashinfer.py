@@ -51,6 +51,8 @@ _TILED = (
 
 
 def _register(name: str, target: str, prepare: str, q: Collection[Any], kv: Collection[Any], **fields: Any) -> None:
+    # These adapters check the pages that they list, which is much quicker than the op's loop over the requests.
+    fields["trusts_indices"] = False
     register_flashinfer(PAGED_ATTENTION, target, q, {"kv": kv}, name=name, prepare=prepare, **fields)
 
 
