@@ -37,6 +37,12 @@ def fault_if(bad: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def first_of(fault: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """For where the `other` fault may only be a consequence of the first."""
+    return tl.where(fault != 0, fault, other)
+
+
+@triton.jit
 def report(alarm: tl.tensor, fault: tl.tensor) -> None:
     """Tell the host of a fault, or of one among a block of them. Threads without one store nothing."""
     word = (alarm & _WORD).to(tl.pointer_type(tl.int64))

@@ -65,6 +65,10 @@ def attend(
     dtype, device = working_dtype(q), q.device
     (batch, queries, heads, _), (_, keys, kv_heads, v_dim) = q.shape, v.shape
     k, v = k.to(dtype), v.to(dtype)
+    if visible is not None:
+        # A weight of 0 does not cancel a NaN, so a hidden key's is taken out. It moves to the key's scores.
+        spoils = ~v.isfinite().all(-1).repeat_interleave(heads // kv_heads, 2).mT[:, :, None]
+        v = v.nan_to_num(0.0, 0.0, 0.0)
     out = torch.empty(batch, queries, heads, v_dim, dtype=dtype, device=device)
     lse = torch.empty(batch, queries, heads, dtype=dtype, device=device)
     j = kv_start + torch.arange(keys, device=device)
@@ -76,7 +80,7 @@ def attend(
         grouped = q[:, block].to(dtype).unflatten(2, (kv_heads, heads // kv_heads))
         s = scoring.apply(torch.einsum("behgd,bnhd->bhgen", grouped, k).flatten(1, 2), q_start + i, j, first_row + i)
         if visible is not None:
-            s = s.masked_fill(~visible(q_start + i, j), -torch.inf)
+            s = s.masked_fill(spoils, torch.nan).masked_fill(~visible(q_start + i, j), -torch.inf)
         total = s.logsumexp(-1, keepdim=True)
         weights = s.softmax(-1).masked_fill(total == -torch.inf, 0).unflatten(1, (kv_heads, heads // kv_heads))
         out[:, block] = torch.einsum("bhgen,bnhd->behgd", weights, v).flatten(2, 3)

@@ -9,11 +9,27 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.attention.keys import Keys
 from kernelcat.kernels.triton.attention.plan import Dims, heads
+from kernelcat.kernels.triton.attention.ragged import Table
 from kernelcat.kernels.triton.attention.scores import Scoring
+from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 
-_NO_STEPS = Scoring()
+_NO_STEPS, _NO_TABLE = Scoring(), Table()
+DECODE_ROLES = {"kv_offsets": "kv_indptr", "slots": "kv_indices"}
+EXTEND_ROLES = DECODE_ROLES | {"q_offsets": "qo_indptr", "longest": "max_len_extend", "skipped": "window_kv_offsets"}
+EXTEND_ROLES |= {"mask_offsets": "mask_indptr", "mask": "custom_mask"}
+
+
+def keys_at(k: Tensor, v: Tensor, slots: Tensor | None = None) -> Keys:
+    return Keys(heads(k), heads(v), varying(k.shape[0]), None if slots is None else slots.contiguous())
+
+
+def mask_table(entries: Tensor | None, offsets: Tensor | None, skipped: Tensor | None = None) -> Table:
+    if entries is None or offsets is None:
+        return _NO_TABLE
+    skipped = None if skipped is None else skipped.contiguous()
+    return Table(entries.contiguous(), varying(entries.numel()), offsets.contiguous(), skipped)
 
 
 def cache(q: Tensor, k: Tensor, v: Tensor, slots: Tensor | None) -> tuple[Keys, Dims]:
@@ -21,7 +37,7 @@ def cache(q: Tensor, k: Tensor, v: Tensor, slots: Tensor | None) -> tuple[Keys, 
     if k.itemsize == 1:
         gpu = gpu_of(q.device)
         k, v = storage(k, gpu), storage(v, gpu)
-    keys = Keys(heads(k), heads(v), None if slots is None else slots.contiguous())
+    keys = keys_at(k, v, slots)
     (_, query_heads, head_dim), (_, kv_heads, v_dim) = q.shape, v.shape
     address = k.data_ptr()
     # Empty tensors all have the address 0. Either answer is right for them, so take a full cache's.

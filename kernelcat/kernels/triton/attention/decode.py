@@ -7,9 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention import arguments, ragged
+from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, plan_for
+from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.replay import replayable
+
+_ALARM = Alarm("attention.decode_attention_fwd", **arguments.DECODE_ROLES)
 
 
 def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
@@ -45,8 +50,10 @@ def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
         cached, dims = arguments.cache(q, k_buffer, v_buffer, kv_indices)
         scale = float(sm_scale) * float(k_scale)
         problem = ragged.Ragged(
+            guard(_ALARM.on(q.device), q.shape[0]),
             q=heads(q),
             kv_offsets=kv_indptr.contiguous(),
+            listed_code=varying(kv_indices.numel()),
             cached=cached,
             cached_scale=scale,
             v_scale=float(v_scale),

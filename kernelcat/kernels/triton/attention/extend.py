@@ -7,13 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention import arguments, ragged
-from kernelcat.kernels.triton.attention.keys import Keys
+from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.masks import FARTHEST, NARROW
 from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, plan_for
+from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.replay import replayable
 
-_NO_TABLE = ragged.Table()
+_ALARM = Alarm("attention.extend_attention_fwd", **arguments.EXTEND_ROLES)
 
 
 def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
@@ -56,22 +58,20 @@ def launcher(split: bool = True, kind: Any = Plan) -> Callable[..., None]:
         cached, dims = arguments.cache(q_extend, k_buffer, v_buffer, kv_indices)
         scale = float(sm_scale or dims.head_dim**-0.5)
         window = min(int(sliding_window_size), FARTHEST) if sliding_window_size > 0 else None
-        table = _NO_TABLE
-        if custom_mask is not None and mask_indptr is not None:
-            skipped = window_kv_offsets.contiguous() if window and window_kv_offsets is not None else None
-            table = ragged.Table(custom_mask.contiguous(), mask_indptr.contiguous(), skipped)
         problem = ragged.Ragged(
+            guard(_ALARM.on(q_extend.device), q_extend.shape[0], max_len_extend),
             q=heads(q_extend),
             q_offsets=qo_indptr.contiguous(),
             kv_offsets=kv_indptr.contiguous(),
+            listed_code=varying(kv_indices.numel()),
             cached=None if skip_prefix else cached,
             cached_scale=None if skip_prefix else scale * float(k_scale),
             v_scale=float(v_scale),
-            fresh=None if skip_extend else Keys(heads(k_extend), heads(v_extend), None),
+            fresh=None if skip_extend else arguments.keys_at(k_extend, v_extend),
             fresh_scale=None if skip_extend else scale,
             scoring=arguments.scoring(logit_cap, xai_temperature_len, score_mod, aux_tensors),
             window=window,
-            table=table,
+            table=arguments.mask_table(custom_mask, mask_indptr, window_kv_offsets if window else None),
         )
         plan = plan_for(
             q_extend.device,

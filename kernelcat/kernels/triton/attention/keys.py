@@ -1,8 +1,9 @@
 """Where keys and values lie.
 
-A reader is a device function `(keys, span, kv_head, j, inside, C) -> (k, k_tail, v, present)` that loads the keys
-`j` of a span, one to a row. `inside` is None, or false for the rows past the span's end, which must not be touched
-and must come back as 0: a weight of 0 does not cancel a NaN. `present` is the mask of the keys that exist.
+A reader is a device function `(keys, span, kv_head, j, inside, C) -> (k, k_tail, v, present, faults)` that loads
+the keys `j` of a span, one a row. `inside` is None, or false for the rows past the span's end, which must not be
+touched and must come back as 0: a weight of 0 does not cancel a NaN. `present` is the mask of the keys that exist, and
+`faults` are those of their slots or pages (see `guards`).
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import confined, stray
 from kernelcat.kernels.triton.attention.queries import Heads, load_rows, load_split, row_starts
 
 
@@ -20,6 +22,7 @@ class Keys(NamedTuple):
 
     k: Heads
     v: Heads
+    rows_code: tl.tensor
     slots: tl.tensor
 
 
@@ -62,16 +65,22 @@ def load_pair(
 
 
 @triton.jit
-def read_rows(
-    keys: Keys, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def entries(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Of a slot list or a page table, and 0 for keys that are not `inside`."""
+    if inside is None:
+        return tl.load(pointers)
+    else:
+        return tl.load(pointers, inside, 0)
+
+
+@triton.jit
+def read_rows(keys: Keys, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The reader for a slot list, or for consecutive rows."""
     if keys.slots is None:
-        row = span.origin.to(tl.int32) + j
-    elif inside is None:
-        row = tl.load(keys.slots + span.origin + j).to(tl.int32)
+        row, faults = span.origin.to(tl.int32) + j, j * 0
     else:
-        row = tl.load(keys.slots + span.origin + j, inside, 0).to(tl.int32)
+        slot = entries(keys.slots + span.origin + j, inside)
+        row, faults = confined(slot, keys.rows_code), stray(slot, keys.rows_code, "slots")
     SHARED: tl.constexpr = C.shared_kv and keys.slots is not None
     k, k_tail, v = load_pair(key_starts(keys.k, row, kv_head), key_starts(keys.v, row, kv_head), inside, SHARED, C)
-    return k, k_tail, v, j < span.hi
+    return k, k_tail, v, j < span.hi, faults

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +22,10 @@ from kernelcat.kernels.triton.replay import empty
 # With fewer tiles of keys than this for each SM, a call lasts as long as its chain of dependent loads.
 _FEW_TILES = 16
 # See `shares`. Idle SMs cost a short call more than merging many parts does.
-_DEFAULTS: dict[str, Any] = {"start_cost": 1, "shortest_part": 1, "narrow": False, "aligned": False, "clear": None}
+_DEFAULTS: dict[str, Any] = {"start_cost": 1, "shortest_part": 1, "narrow": False, "aligned": False}
+_DEFAULTS |= {"unordered": False, "fill_row": None, "clear": None}
 
 Arguments = tuple[Any, ...]
-Launcher = Callable[[], bool]
 
 
 class Dims(NamedTuple):
@@ -99,15 +98,12 @@ class Plan:
         """Run with the schedule that suits. `longest` bounds a request's queries, and `keys` the batch's keys."""
         if batch == 0 or tokens == 0:
             return
-        (_, most, split), *rest = self._shares(Workload(batch, tokens, max(min(longest, tokens), 1), keys))
-        run_split = functools.partial(self._run_split, problem, out, batch, keys + tokens * (not self._one_token))
-        if not rest:
-            first = run_split(1, most) if split else self.run_unsplit(problem, out, batch, tokens)
-        elif rest[0][2]:
-            first = run_split(1, most) | run_split(*rest[0][:2])
-        else:
-            # The long requests take over each SM as the short ones leave it.
-            first = run_split(1, most, beside=self.prepare_unsplit(problem, out, batch, tokens, most + 1))
+        first = False
+        for fewest, most, split in self._shares(Workload(batch, tokens, max(min(longest, tokens), 1), keys)):
+            if split:
+                first |= self._run_split(problem, out, batch, keys + tokens * (not self._one_token), fewest, most)
+            else:
+                first |= self.run_unsplit(problem, out, batch, tokens, fewest)
         # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.
         if first or not self._has_run:
             self.compile_all(problem, out)
@@ -120,21 +116,18 @@ class Plan:
         if not self._one_token:
             self.compile_unsplit(problem, out)
 
-    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int) -> bool:
+    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int = 1) -> bool:
         """One program for each tile of queries, so a request's bits do not depend on the rest of the batch.
 
-        `tokens` bounds the batch's queries. Returns whether the kernel ran for the first time.
+        It serves the requests of `fewest` tokens or more, and `tokens` bounds the batch's queries. Returns whether the
+        kernel ran for the first time.
         """
-        return self.prepare_unsplit(problem, out, batch, tokens, 1)()
-
-    def prepare_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int) -> Launcher:
-        """The one launch that serves the requests of `fewest` tokens or more. What must precede it is launched now."""
 
         def attempt(tile: tiles.Tile, options: dict[str, Any]) -> bool:
             grid = (self.count_tiles(batch, tokens, tile.rows),)
             return launch(schedules.by_queries, grid, self.device, problem, *out, batch, fewest, **options)
 
-        return functools.partial(self._unsplit.fitted, attempt)
+        return self._unsplit.fitted(attempt)
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
         self._unsplit.compile(problem, *out, 0, 0)
@@ -180,19 +173,10 @@ class Plan:
         aligned = parts - parts % batch if parts >= batch else cdiv(batch, cdiv(batch, parts))
         return aligned if 16 * (parts - aligned) <= parts else parts
 
-    def _run_split(
-        self,
-        problem: Arguments,
-        out: Arguments,
-        batch: int,
-        keys: int,
-        fewest: int,
-        most: int,
-        beside: Launcher | None = None,
-    ) -> bool:
-        """Serve the requests of `fewest` to `most` tokens, with another kernel running `beside` before the merge."""
+    def _run_split(self, problem: Arguments, out: Arguments, batch: int, keys: int, fewest: int, most: int) -> bool:
+        """Serve the requests of `fewest` to `most` tokens."""
         kv_heads, device, rows = self.dims.kv_heads, self.device, most * self.group
-        split, leads = self._split_for(rows, batch, keys), int(beside is not None)
+        split = self._split_for(rows, batch, keys)
         if not split.programs:
             self._compile_split(split, problem, out)
 
@@ -200,12 +184,10 @@ class Plan:
             lanes = kv_heads * cdiv(rows, tile.rows)
             parts = self._count_parts((split.programs or self.gpu.sm_count) // lanes, tile, rows, batch, keys)
             buffer = empty(scratch_size(parts, rows, kv_heads, self._v_tile) if parts > 1 else 0, torch.float32, device)
-            args = problem, *out, batch, fewest, buffer, parts, rows, leads
+            args = problem, *out, batch, fewest, buffer, parts, rows
             return launch(split.kernel, (parts * lanes,), device, *args, **options), buffer, parts
 
         first, buffer, parts = split.fitted(attempt)
-        if beside is not None:
-            first |= beside()
         if parts > 1:
             self._merge.run(out, buffer, parts, rows, batch)
         return first
@@ -213,7 +195,7 @@ class Plan:
     def _compile_split(self, split: Tiled, problem: Arguments, out: Arguments) -> None:
         buffer = torch.empty(0, dtype=torch.float32, device=self.device)
         self._merge.compile(out, buffer)
-        split.compile(problem, *out, 0, 0, buffer, 0, 0, 0)
+        split.compile(problem, *out, 0, 0, buffer, 0, 0)
 
 
 @functools.cache

@@ -84,4 +84,4 @@ def score(
         )
         factor = ones
     # A scale that underflows to 0 would turn a hidden key's -inf into NaN.
-    return s, tl.maximum(factor * LOG2E, 1e-37)
+    return s, tl.maximum(factor * LOG2E, 1e-37, tl.PropagateNan.ALL)

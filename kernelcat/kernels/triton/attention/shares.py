@@ -60,8 +60,9 @@ class Piece(NamedTuple):
 def sizes_in(
     batch: Batch, problem: tl.tuple, request: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`C.sizes`, with no tokens for the requests that the launch does not serve."""
-    first_row, tokens, key_tiles = C.sizes(problem, request, request < batch.size, C)
+    """`C.sizes`, with no tokens for the requests that the launch does not serve, faulty ones included."""
+    first_row, tokens, key_tiles, fault, _lost = C.sizes(problem, request, batch.size, C)
+    tokens = tl.where(fault == 0, tokens, 0)
     if not C.one_token:
         tokens = tl.where(tokens >= batch.fewest, tokens, 0)
         if batch.most is not None:

@@ -10,12 +10,13 @@ import triton.language as tl
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import LN2, NEG_INF, pivot, reciprocal
 
-# Weights are at most 1. This moves them to the top of e4m3's range, so that small ones do not round to 0.
-FP8_WEIGHT_GAIN = tl.constexpr(256.0)
+# In fp16 a weight below 2^-25 would round to 0, and a long context has enough of them to matter. So a row's largest
+# weight is not 1 but 2 to this power.
+_FP16_HEADROOM = tl.constexpr(15)
 
 
 class State(NamedTuple):
-    """For each row: the largest score so far (in units of ln 2), and the weighted values and weights relative to it."""
+    """For each row: a score near the largest so far (in units of ln 2), and the weighted values and weights by it."""
 
     acc: tl.tensor
     top: tl.tensor
@@ -54,13 +55,17 @@ def empty_state(C: tl.constexpr) -> State:
 
 @triton.jit
 def weigh(
-    top: tl.tensor, mass: tl.tensor, s: tl.tensor, factor: tl.tensor, SLACK: tl.constexpr = 0
+    top: tl.tensor, mass: tl.tensor, s: tl.tensor, factor: tl.tensor, WEIGHT_TYPE: tl.constexpr, SLACK: tl.constexpr = 0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """For scores `s * factor`, -inf where hidden: their weights, what earlier sums shrink by, the new top and mass.
 
     The top stays while no score passes it by more than `SLACK`, so that most tiles shrink nothing.
     """
-    higher = tl.maximum(top, tl.max(s, 1) * factor)
+    largest = tl.max(s, 1) * factor
+    if WEIGHT_TYPE.is_fp16():
+        # Beyond 2^23 the difference would be rounded, perhaps past fp16's range.
+        largest -= tl.where(tl.abs(largest) < 1e6, _FP16_HEADROOM - SLACK, 0)
+    higher = tl.maximum(top, largest)
     if SLACK > 0:
         higher = tl.where(higher > top + SLACK, higher, top)
     shift = pivot(higher)
@@ -71,10 +76,8 @@ def weigh(
 
 @triton.jit
 def absorb(state: State, s: tl.tensor, factor: tl.tensor, v: tl.tensor) -> State:
-    """Add a tile of keys, with scores as for `weigh`. With fp8 values, `acc` is `FP8_WEIGHT_GAIN` times too large."""
-    weights, shrink, top, mass = weigh(state.top, state.mass, s, factor)
-    if v.dtype.is_fp8():
-        weights *= FP8_WEIGHT_GAIN
+    """Add a tile of keys, with scores as for `weigh`."""
+    weights, shrink, top, mass = weigh(state.top, state.mass, s, factor, v.dtype)
     return State(product(weights.to(v.dtype), v, state.acc * shrink[:, None]), top, mass)
 
 

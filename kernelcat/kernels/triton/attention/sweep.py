@@ -11,22 +11,24 @@ from kernelcat.kernels.triton.attention.masks import Mask, column_of, key_range,
 from kernelcat.kernels.triton.attention.queries import Query, Rows
 from kernelcat.kernels.triton.attention.scores import Scoring, score
 from kernelcat.kernels.triton.attention.softmax import State, absorb, operand, product
+from kernelcat.kernels.triton.checks import nan_if, report
 from kernelcat.kernels.triton.lse import NEG_INF
 
 
 @triton.jit
 def _step(
     state: State,
+    faults: tl.tensor,
     fixed: tl.tuple,
     j: tl.tensor,
     inside: tl.tensor,
     READ: tl.constexpr,
     CAUSAL: tl.constexpr,
     C: tl.constexpr,
-) -> State:
+) -> tuple[State, tl.tensor]:
     """`inside` is None for a tile that every row sees whole."""
     query, rows, keys, span, mask, scale, scoring = fixed
-    k, k_tail, v, present = READ(keys, span, rows.kv_head, j, inside, C)
+    k, k_tail, v, present, strays = READ(keys, span, rows.kv_head, j, inside, C)
     DTYPE: tl.constexpr = query.main.dtype
     dots = product(query.main, tl.trans(operand(k, DTYPE)), tl.zeros([C.rows, C.keys], tl.float32))
     if C.tail > 0:
@@ -36,9 +38,27 @@ def _step(
     seen = visible(rows, index, kv_pos, present, mask, CAUSAL)
     s, factor = score(dots, scale * query.gain, scoring, rows, q_pos, kv_pos, seen, C)
     s, factor = biased(s, factor, scoring, rows, q_pos, index, kv_pos, seen, C)
+    # Weights never go into e4m3, in which those below 2^-17 of a row's largest would vanish however many they are.
+    v = operand(v, tl.float16 if DTYPE.is_fp8() else DTYPE)
     if inside is not None:
+        if mask.table is not None or mask.tree is not None or mask.blocks is not None or mask.bounds is not None:
+            # Such a mask may hide a key that holds anything, and a weight of 0 does not cancel a NaN. So the NaN moves
+            # from the value to the key's scores.
+            finite = tl.abs(v) < float("inf")
+            s, v = nan_if(tl.min(finite.to(tl.int32), 1)[None, :] == 0, s), tl.where(finite, v, 0.0)
         s = tl.where(seen, s, NEG_INF)
-    return absorb(state, s, factor, v if DTYPE.is_fp8() else operand(v, DTYPE))
+    return absorb(state, s, factor, v), tl.maximum(faults, strays)
+
+
+@triton.jit
+def reported(state: State, faults: tl.tensor, alarm: tl.tensor) -> State:
+    """`state`, or NaN if one of its keys had a fault. `alarm` is None for keys that are found without an index."""
+    if alarm is None:
+        return state
+    else:
+        fault = tl.max(faults)
+        report(alarm, fault)
+        return State(state.acc, state.top, nan_if(fault != 0, state.mass))
 
 
 @triton.jit
@@ -51,6 +71,7 @@ def sweep(
     mask: Mask,
     scale: tl.tensor,
     scoring: Scoring,
+    alarm: tl.tensor,
     READ: tl.constexpr,
     LEVELS: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -70,27 +91,30 @@ def sweep(
     STAGES: tl.constexpr = C.ahead * LEVELS + 1
     PATTERNED: tl.constexpr = mask.table is not None or mask.blocks is not None
     DRAFTS: tl.constexpr = mask.lowest is not None
+    faults = tl.zeros([C.keys], tl.int32)
     if C.aligned:
         for start in tl.range(lo - lo % C.keys, hi, C.keys, num_stages=STAGES, disable_licm=C.tight):
             j = start + tl.arange(0, C.keys)
-            state = _step(state, fixed, j, (j >= lo) & (j < hi), READ, CAUSAL, C)
+            state, faults = _step(state, faults, fixed, j, (j >= lo) & (j < hi), READ, CAUSAL, C)
     elif C.one_loop or PATTERNED or DRAFTS:
         # A few new tokens are a single tile, and buffers for their masks would cost the SM one of its programs.
         DEPTH: tl.constexpr = 1 if C.one_loop and (DRAFTS or (LEVELS == 1 and mask.table is not None)) else STAGES
         for start in tl.range(lo, hi, C.keys, num_stages=DEPTH, disable_licm=C.tight):
             j = start + tl.arange(0, C.keys)
-            state = _step(state, fixed, j, j < hi, READ, CAUSAL, C)
+            state, faults = _step(state, faults, fixed, j, j < hi, READ, CAUSAL, C)
     else:
         # The tiles that every row sees whole need no masks. One further loop takes the edges on both sides of them.
         tiles = tl.cdiv(tl.maximum(hi - lo, 0), C.keys)
         before = tl.minimum(tl.cdiv(clear_lo - lo, C.keys), tiles)
         clear = tl.maximum((clear_hi - lo) // C.keys - before, 0)
         for tile in tl.range(before, before + clear, num_stages=STAGES):
-            state = _step(state, fixed, lo + tile * C.keys + tl.arange(0, C.keys), None, READ, CAUSAL, C)
+            state, faults = _step(
+                state, faults, fixed, lo + tile * C.keys + tl.arange(0, C.keys), None, READ, CAUSAL, C
+            )
         for edge in tl.range(tiles - clear, num_stages=1):
             j = lo + tl.where(edge < before, edge, edge + clear) * C.keys + tl.arange(0, C.keys)
-            state = _step(state, fixed, j, j < hi, READ, CAUSAL, C)
-    return state
+            state, faults = _step(state, faults, fixed, j, j < hi, READ, CAUSAL, C)
+    return reported(state, faults, alarm)
 
 
 @triton.jit
@@ -103,6 +127,7 @@ def sweep_blocks(
     mask: Mask,
     scale: tl.tensor,
     scoring: Scoring,
+    alarm: tl.tensor,
     READ: tl.constexpr,
     LEVELS: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -122,11 +147,14 @@ def sweep_blocks(
         hi = tl.where(beyond >= hi, tl.minimum(hi, near), hi)
         fixed = (query, rows, keys, Span(span.origin, 0, lo, hi), mask, scale, scoring)
         count = tl.where(lo < hi, tl.cdiv(hi, period) - lo // period, 0) * blocks.columns * blocks.size
+        faults = tl.zeros([C.keys], tl.int32)
         for start in tl.range(0, count, C.keys, num_stages=C.ahead * LEVELS + 1):
             n = start + tl.arange(0, C.keys)
             block = n // blocks.size
             column = column_of(rows.kv_head * C.group + block % blocks.columns, blocks)
             j = (lo // period + block // blocks.columns) * period + column * blocks.size + n % blocks.size
-            state = _step(state, fixed, j, (j >= lo) & (j < hi) & ((j < near) | (j >= beyond)), READ, CAUSAL, C)
+            inside = (j >= lo) & (j < hi) & ((j < near) | (j >= beyond))
+            state, faults = _step(state, faults, fixed, j, inside, READ, CAUSAL, C)
+        state = reported(state, faults, alarm)
     local = Span(span.origin, span.position, near, beyond)
-    return sweep(state, query, rows, keys, local, mask, scale, scoring, READ, LEVELS, CAUSAL, C)
+    return sweep(state, query, rows, keys, local, mask, scale, scoring, alarm, READ, LEVELS, CAUSAL, C)

@@ -45,11 +45,11 @@ def carry(p: Problem, maps: tl.tuple, ring: Ring, orders: Orders, VALUES: tl.con
     starts = C.box * gl.arange(0, BOXES, gl.BlockedLayout([BOXES], [32], [1], [0]))
     n, turn = 0, 0
     work = _next_work(orders, turn)
-    while work.tiles > 0:
+    while work.tiles != 0:
         r = within_bounds(describe(p, work.request), work, C)
         for tile in range(work.tiles):
             first, _end = keys_of(work, tile, C)
-            pages, rows, _live = places(p, r, first + starts, C)
+            pages, rows, _live, _faults = places(p, r, first + starts, C)
             stage = pipes.await_room(ring.pipe, n + tile)
             filled = ring.pipe.filled.index(stage)
             if is_whole(r, first, C):
@@ -61,5 +61,5 @@ def carry(p: Problem, maps: tl.tuple, ring: Ring, orders: Orders, VALUES: tl.con
                         _load_box(ring.tail, stage, box, maps[1], (row, column + C.main, filled), C)
             else:
                 mbarrier.arrive(filled)
-        n, turn = n + work.tiles, turn + 1
+        n, turn = n + gl.maximum(work.tiles, 0), turn + 1
         work = _next_work(orders, turn)

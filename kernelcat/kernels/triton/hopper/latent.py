@@ -5,7 +5,7 @@ and passes its weights through shared memory to a follower, which forms the righ
 The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores,
 queries in registers, and prefetching into L2 are no faster.
 
-A source of keys supplies `C.describe`, `C.query_starts` and `C.scales` as for `prefill_load`, and:
+A source of keys supplies `C.describe`, `C.query_starts`, `C.key_faults` and `C.scales` as for `prefill_load`, and:
 
     C.query_tails(p, rows) -> pointers, or it is None if the tails follow the latent parts
     C.list_keys(p, request, j, C) -> a number for each key, which is read one tile ahead
@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import finish_rows
 from kernelcat.kernels.triton.attention.output import Output
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, rows_at
 from kernelcat.kernels.triton.attention.schedules import VARYING
@@ -27,10 +28,11 @@ from kernelcat.kernels.triton.attention.scores import score
 from kernelcat.kernels.triton.attention.shares import Batch, Piece, Run, deliver, piece_of, record, take_run
 from kernelcat.kernels.triton.attention.softmax import State, normalise, scale_values, weigh
 from kernelcat.kernels.triton.attention.splits import Scratch
+from kernelcat.kernels.triton.checks import nan_if, report
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import fence_async_shared, gl, jit, warpgroup_mma, warpgroup_mma_wait
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, LOADER_THREADS, SCAN, Pipe, product_layout
-from kernelcat.kernels.triton.hopper.prefill_work import Request
+from kernelcat.kernels.triton.hopper.prefill_work import EACH_WARP, Request
 from kernelcat.kernels.triton.hopper.registers import SLACK, between, operand, packed, shrunk
 from kernelcat.kernels.triton.lse import NEG_INF
 from kernelcat.kernels.triton.overlap import follow
@@ -122,25 +124,29 @@ def _lead(
     rows, column = _rows(run, piece, gl.SliceLayout(1, SCORES), C), gl.arange(0, C.keys, gl.SliceLayout(0, SCORES))
     top = gl.full([64], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
     mass, acc = gl.zeros_like(top), gl.zeros([64, _HALF], gl.float32, _VALUES)
-    scale, last = (mass + 1) * C.scales(p, rows, r.number)[0], r.prefix + r.tokens - 1
+    scale, last = (mass + 1) * C.scales(p, rows, r.number, C)[0], r.prefix + r.tokens - 1
     newest = gl.minimum(r.prefix + rows.token, last) if C.causal else rows.token * 0 + last
     pipes.await_tile(queries.left_pipe, turn)
     pipes.await_tile(queries.right_pipe, turn)
+    key = gl.arange(0, C.keys, EACH_WARP)
+    faults = key * 0
     for tile in range(piece.first_tile, piece.last_tile):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.keys + column, C) >= 0
-        stage = pipes.await_tile(keys.left_pipe, n)
+        stage = pipes.stage_of(keys.left_pipe, n)
+        pipes.await_operands(keys.left_pipe, n)
         dots = _start_dots(queries.left, keys.left, stage, gl.zeros([64, C.keys], gl.float32, SCORES), False)
-        pipes.await_tile(keys.right_pipe, n)
+        pipes.await_operands(keys.right_pipe, n)
         dots = _start_dots(queries.right, keys.right, stage, dots, True)
         dots = _start_dots(queries.tail, keys.tail, stage, dots, True)
+        faults = gl.maximum(faults, C.key_faults(p, r, tile * C.keys + key, C))
         pipes.await_room(relay.pipe, n + turn)
         s, factor = score(warpgroup_mma_wait(0, [dots]), scale, p.scoring, rows, r.prefix + rows.token, column, None, C)
         if C.fillers:
             s = gl.where(present[None, :], s, NEG_INF)
         elif (tile + 1) * C.keys > r.prefix + 1:
             s = gl.where(between(tile * C.keys, None, newest, s), s, NEG_INF)
-        s, shrink, top, mass = weigh(top, mass, s, factor, SLACK)
+        s, shrink, top, mass = weigh(top, mass, s, factor, keys.left.dtype, SLACK)
         weights = operand(packed(s, keys.left.dtype), keys.left.dtype, _HALF)
         acc = warpgroup_mma(weights, keys.left.index(stage), shrunk(acc, shrink), is_async=True)
         relay.weights.store(weights)
@@ -152,6 +158,9 @@ def _lead(
         n += 1
     pipes.release(queries.left_pipe, turn)
     pipes.release(queries.right_pipe, turn)
+    fault = gl.max(faults)
+    report(p.guard.alarm, fault)
+    mass = nan_if(fault != 0, mass)
     pipes.await_room(relay.pipe, n + turn)
     relay.numbers.index(0).store(top)
     relay.numbers.index(1).store(mass)
@@ -164,6 +173,7 @@ def _follow(piece: Piece, rings: tl.tuple, n: tl.tensor, turn: tl.tensor) -> Sta
     _queries, keys, relay = rings
     acc = gl.zeros([64, _HALF], gl.float32, _VALUES)
     for _tile in range(piece.first_tile, piece.last_tile):
+        # The leader has fenced this tile of keys too, before it passed on the weights.
         stage = pipes.await_tile(keys.right_pipe, n)
         pipes.await_tile(relay.pipe, n + turn)
         acc = shrunk(acc, relay.numbers.index(0).load(_VALUE_ROWS))
@@ -197,7 +207,7 @@ def _multiply(
             else:
                 state = _follow(piece, rings, n, turn)
             rows = _rows(run, piece, _VALUE_ROWS, C)
-            values, lse = normalise(scale_values(state, C.scales(p, rows, request)[1]))
+            values, lse = normalise(scale_values(state, C.scales(p, rows, request, C)[1]))
             column = FIRST_COLUMN + gl.arange(0, _HALF, gl.SliceLayout(0, _VALUES))
             deliver(output, scratch, run, piece, rows, column, values, lse, C)
             n, turn = n + piece.last_tile - piece.first_tile, turn + 1
@@ -217,11 +227,10 @@ def latent_decode(
     buffer: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
-    leads: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """Takes the place of the core's `by_keys`, with the same runs and the same merge."""
-    follow(C.overlap, leads != 0)
+    follow(C.overlap)
     p, served = p, Batch(batch, fewest, rows // C.group)  # see `schedules`
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
@@ -238,5 +247,4 @@ def latent_decode(
         [4, 4],
         [192, 80],
     )
-    if C.clear is not None:
-        C.clear(p, output, batch, gl.arange(0, 256, SCAN), C)
+    finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)

@@ -31,16 +31,21 @@ class Steps(NamedTuple):
 @jit
 def describe(p: Problem, request: tl.tensor) -> Request:
     r = requests.request_at(p, request, request >= 0)
-    _sinks, oldest, end = requests.needed_keys(p, r)
+    _sinks, oldest, end = requests.needed_keys(p, r, request >= 0)
     return Request(request, r.first_row, r.tokens, r.length - r.tokens, oldest, r.origin, end)
 
 
 @jit
-def places(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def places(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
     own = requests.Request(r.number, r.first_row, r.tokens, r.origin, r.prefix + r.tokens)
     live = (j >= r.oldest) & (j < r.end)
-    page, row = requests.key_places(p, own, j, live, C)
-    return page, row, live
+    page, row, faults = requests.key_places(p, own, j, live, C)
+    return page, row, live, faults
+
+
+@jit
+def key_faults(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return places(p, r, j, C)[3]
 
 
 @jit
@@ -53,6 +58,7 @@ def is_whole(r: Request, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def map_place(
     maps: tl.tuple, page: tl.tensor, row: tl.tensor, kv_head: tl.tensor, VALUES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """A bad page needs no confining here: TMA reads nothing outside its map."""
     steps = maps[3][1 if VALUES else 0]
     return page * count_of(steps[0]) + kv_head * count_of(steps[1]) + row, kv_head * count_of(steps[2])
 
@@ -85,8 +91,9 @@ def fetch(
             row, column = map_place(maps, pages, places(p, r, first, C)[1], work.kv_head, VALUES)
             pipes.map_tile(ring, stage, maps, row, column, VALUES, TAIL)
     else:
-        looked_up, rows, live = places(p, r, first + gl.arange(0, C.keys, COPY_ROWS), C)
-        sources = starts(p.v if VALUES else p.k, looked_up if len(maps) > 0 else pages, rows, work.kv_head)
+        looked_up, rows, live, _faults = places(p, r, first + gl.arange(0, C.keys, COPY_ROWS), C)
+        safe = requests.within_cache(p, looked_up if len(maps) > 0 else pages)
+        sources = starts(p.v if VALUES else p.k, safe, rows, work.kv_head)
         pipes.gather(ring, stage, sources, live, TAIL)
         if not CARRIED:
             mbarrier.arrive(ring.pipe.filled.index(stage))
@@ -101,6 +108,7 @@ def list_keys(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tenso
 def key_rows(
     p: Problem, r: Request, j: tl.tensor, pages: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    _pages, rows, live = places(p, r, j, C)
+    _pages, rows, live, _faults = places(p, r, j, C)
+    pages = requests.within_cache(p, pages)
     latents = starts(p.k, pages, rows, kv_head)
     return latents, latents + C.main if p.k_tail is None else starts(p.k_tail, pages, rows, kv_head), live

@@ -1,7 +1,7 @@
 """Moving tiles from a loading warpgroup to the multiplying ones, through rings of buffers in shared memory.
 
-A tile's barrier opens once its asynchronous copies have landed, and wgmma then reads it with no proxy fence, as in the
-pipelines that Triton builds itself. Only tiles stored from registers need that fence, which stalls the warp.
+A tile's barrier opens once its asynchronous copies have landed. `cp.async` writes through the generic proxy and wgmma
+reads through the async proxy, so the PTX ISA requires a proxy fence between that barrier and the product.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import triton.language as tl
 from kernelcat.kernels.triton.hopper.dialect import (
     arrive_after_copies,
     copy_async,
+    fence_async_shared,
     gl,
     jit,
     mbarrier,
@@ -83,6 +84,13 @@ def await_tile(pipe: Pipe, n: tl.tensor) -> tl.tensor:
     stage = stage_of(pipe, n)
     mbarrier.wait(pipe.filled.index(stage), _lap(pipe, n))
     return stage
+
+
+@jit
+def await_operands(pipe: Pipe, n: tl.tensor) -> None:
+    """`await_tile`, after which wgmma may read that tile and all that were awaited before it."""
+    await_tile(pipe, n)
+    fence_async_shared()
 
 
 @jit

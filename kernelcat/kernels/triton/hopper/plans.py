@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention import context, decode, extend
-from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Launcher, Plan
+from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Plan
 from kernelcat.kernels.triton.attention.tiled import Tiled, options_for
 from kernelcat.kernels.triton.attention.tiles import Tile
 from kernelcat.kernels.triton.hopper import slot_source
@@ -20,8 +19,8 @@ from kernelcat.kernels.triton.hopper.prefill import prefill, prefill_by_keys, re
 from kernelcat.kernels.triton.launch import compile_ahead, ensure_context, launch
 from kernelcat.kernels.triton.replay import empty
 
-_PREFILL_HOOKS = "describe", "scales", "query_starts", "look_up", "fetch"
-_LATENT_HOOKS = "describe", "scales", "query_starts", "list_keys", "key_rows"
+_PREFILL_HOOKS = "describe", "scales", "query_starts", "key_faults", "look_up", "fetch"
+_LATENT_HOOKS = "describe", "scales", "query_starts", "key_faults", "list_keys", "key_rows"
 # Up to so many tokens a request, the MLA kernel's speed outweighs the programs that shorter requests leave idle.
 _LATENT_DRAFTS = 8
 
@@ -106,13 +105,13 @@ class PrefillPlan(HopperPlan):
             ensure_context()
         return counter, int(queued), *self.maps(p)
 
-    def prepare_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int) -> Launcher:
+    def run_unsplit(self, problem: Arguments, out: Arguments, batch: int, tokens: int, fewest: int = 1) -> bool:
         tiles = self.count_tiles(batch, tokens, self.tile.rows)
         programs = min(tiles, self.gpu.sm_count)
         if programs == 0 or not self.suits(problem):
-            return self.portable.prepare_unsplit(problem, out, batch, tokens, fewest)
+            return self.portable.run_unsplit(problem, out, batch, tokens, fewest)
         args = problem, *out, batch, fewest, *self._own_arguments(problem, tiles > programs)
-        return functools.partial(launch, prefill, (programs,), self.device, *args, **self._options)
+        return launch(prefill, (programs,), self.device, *args, **self._options)
 
     def compile_unsplit(self, problem: Arguments, out: Arguments) -> None:
         own = self._own_arguments(problem, False)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import finish_rows
 from kernelcat.kernels.triton.attention.output import Output
 from kernelcat.kernels.triton.attention.queries import Heads
 from kernelcat.kernels.triton.attention.schedules import VARYING
@@ -23,7 +24,7 @@ from kernelcat.kernels.triton.hopper.pipes import LOADER_THREADS, SCAN, Ring
 from kernelcat.kernels.triton.hopper.prefill_load import load_by_keys, load_by_queries
 from kernelcat.kernels.triton.hopper.prefill_multiply import multiply
 from kernelcat.kernels.triton.hopper.prefill_work import Orders, new_note
-from kernelcat.kernels.triton.overlap import accompany, follow, outlast
+from kernelcat.kernels.triton.overlap import follow
 
 
 @jit
@@ -86,7 +87,7 @@ def prefill(
     CARRIED: tl.constexpr = k_map is not None and C.paged and C.box < C.keys
     orders = Orders(new_note(), pipes.new_pipe(1, 1, 2)) if CARRIED else ()
     fence_async_shared()
-    accompany(C.overlap, fewest > 1)
+    follow(C.overlap)
     # Triton cannot build such a list in steps. The first partition has 4 warps, and as many registers as the second.
     if C.rows == 128 and not CARRIED:
         gl.warp_specialize(
@@ -121,9 +122,7 @@ def prefill(
             [4, 4, 4],
             [152, 152, 56],
         )
-    if C.clear is not None:
-        C.clear(p, output, batch, gl.arange(0, 256, SCAN), C)
-    outlast(C.overlap)
+    finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
 
 
 @jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -139,14 +138,13 @@ def prefill_by_keys(
     buffer: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
-    leads: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """Takes the place of the core's `by_keys`, for short turns on a long prefix. It gathers all its keys."""
     p, served = p, Batch(batch, fewest, rows // C.group)
     rings, note = _new_rings(p.q.base.dtype.element_ty, C), new_note()
     scratch, output = Scratch(buffer, parts, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    follow(C.overlap, leads != 0)
+    follow(C.overlap)
     run = take_run(p, served, scratch, gl.arange(0, 256, SCAN), C)
     gl.warp_specialize(
         [
@@ -157,5 +155,4 @@ def prefill_by_keys(
         [4, 4],
         [208, 88],
     )
-    if C.clear is not None:
-        C.clear(p, output, batch, gl.arange(0, 256, SCAN), C)
+    finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)

@@ -4,7 +4,8 @@ A source of keys (`slot_source`, `page_source`) supplies these device functions 
 
     C.describe(p, request) -> Request
     C.query_starts(p, rows) -> pointers
-    C.scales(p, rows, request) -> (what multiplies the dot products, what multiplies the values)
+    C.key_faults(p, request, j, C) -> the faults of the slots or pages of the keys `j`
+    C.scales(p, rows, request, C) -> (what multiplies the dot products, what multiplies the values)
     C.look_up(p, maps, request, work, tile, C) -> whatever `fetch` needs from memory, which is read one tile ahead
     C.fetch(p, maps, ring, stage, request, work, tile, found, VALUES, C), which arrives once, unless `carriers` do
 """
@@ -16,6 +17,7 @@ import triton.language as tl
 from kernelcat.kernels.triton.attention.queries import rows_at
 from kernelcat.kernels.triton.attention.shares import Batch, Run, piece_of, record, sizes_in
 from kernelcat.kernels.triton.attention.splits import Scratch
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
@@ -24,6 +26,7 @@ from kernelcat.kernels.triton.hopper.prefill_work import (
     Orders,
     Request,
     Work,
+    keys_of,
     post,
     within_bounds,
     work_at,
@@ -61,15 +64,18 @@ def _feed(
     counts: tl.tuple,
     queue: tl.tuple,
     C: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     """Load one unit of work. `counts` are those of the tiles of keys and of queries so far.
 
-    Returns a ticket from the `queue`. It is drawn a little before the end, when there is time to wait for it.
+    Returns a ticket from the `queue`, and the keys' fault. The ticket is
+    drawn a little before the end, when there is time to wait for it.
     """
     q_ring, k_ring, v_ring = rings
     n, turn = counts
     r = within_bounds(r, work, C)
     ahead, ticket = C.look_up(p, maps, r, work, 0, C), 0
+    key = gl.arange(0, C.keys, EACH_WARP)
+    faults = key * 0
     for tile in range(work.tiles):
         found, ahead = ahead, C.look_up(p, maps, r, work, tile + 1, C)
         _fill(p, maps, k_ring, n + tile, (r, work, tile, found), False, C)
@@ -84,16 +90,19 @@ def _feed(
                 pipes.gather(q_ring, part, C.query_starts(p, rows), rows.live, C.tail)
             _announce(q_ring)
         _fill(p, maps, v_ring, n + tile, (r, work, tile, found), True, C)
+        faults = gl.maximum(faults, C.key_faults(p, r, keys_of(work, tile, C)[0] + key, C))
         if len(queue) > 0:
             if (queue[1] != 0) & (tile == gl.maximum(work.tiles - 2, 0)):
                 ticket = gl.atomic_add(queue[0], 1, sem="relaxed")
-    return ticket
+    INDEXED: tl.constexpr = (p.paging.tables if C.paged else p.cached_scale) is not None
+    return ticket, gl.max(faults) if INDEXED else n * 0
 
 
 @jit
-def _close(q_ring: Ring, note: tl.tensor, turn: tl.tensor) -> None:
+def _notify(q_ring: Ring, note: tl.tensor, work: Work, turn: tl.tensor) -> None:
+    """Post a work that has no tiles to load."""
     pipes.await_room(q_ring.pipe, turn)
-    post(note, Work(turn * 0))
+    post(note, work)
     _announce(q_ring)
 
 
@@ -103,6 +112,20 @@ def _order(orders: Orders, work: Work, turn: tl.tensor) -> None:
         pipes.await_room(orders.pipe, turn)
         post(orders.note, work)
         pipes.signal(orders.pipe.filled.index(0))
+
+
+@jit
+def _spoil(
+    p: tl.tuple, q_ring: Ring, note: tl.tensor, orders: Orders, work: Work, fault: tl.tensor, turn: tl.tensor
+) -> tl.tensor:
+    """After a fault, have the work's rows written again as NaN. Returns the next turn."""
+    if fault != 0:
+        report(p.guard.alarm, fault)
+        spoiled = Work(turn * 0 - 1, *work[1:])
+        _order(orders, spoiled, turn)
+        _notify(q_ring, note, spoiled, turn)
+        turn += 1
+    return turn
 
 
 @jit
@@ -155,10 +178,11 @@ def load_by_queries(
             tile, kv_head = _unit_at(after - 1 - unit, after - before, r, request == size - 1, C)
             work = work_at(p, r, tile * C.rows, kv_head, C)
             _order(orders, work, turn)
-            unit = gl.num_programs(0) + _feed(p, maps, rings, note, r, work, (n, turn), queue, C)
-            n, turn, request = n + work.tiles, turn + 1, gl.where(queue[1] != 0, request, size)
+            ticket, fault = _feed(p, maps, rings, note, r, work, (n, turn), queue, C)
+            turn = _spoil(p, rings[0], note, orders, work, fault, turn + 1)
+            n, unit, request = n + work.tiles, gl.num_programs(0) + ticket, gl.where(queue[1] != 0, request, size)
     _order(orders, Work(turn * 0), turn)
-    _close(rings[0], note, turn)
+    _notify(rings[0], note, Work(turn * 0), turn)
 
 
 @jit
@@ -171,8 +195,8 @@ def load_by_keys(
         if run.first_row < piece.tokens * C.group:
             r = C.describe(p, request)
             work = work_in(p, r, run, piece, C)
-            _feed(p, (), rings, note, r, work, (n, turn), (), C)
-            n, turn = n + work.tiles, turn + 1
+            _ticket, fault = _feed(p, (), rings, note, r, work, (n, turn), (), C)
+            n, turn = n + work.tiles, _spoil(p, rings[0], note, (), work, fault, turn + 1)
         record(scratch, run, request, piece, batch, C)
         request, start = request + 1, piece.stop
-    _close(rings[0], note, turn)
+    _notify(rings[0], note, Work(turn * 0), turn)

@@ -21,7 +21,7 @@ from kernelcat.kernels.triton.lse import NEG_INF
 
 @jit
 def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    stage = pipes.await_tile(k_ring.pipe, n)
+    stage = pipes.stage_of(k_ring.pipe, n)
     blank = gl.zeros([64, C.keys], gl.float32, product_layout(C.keys))
     dots = warpgroup_mma(q[0], k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True)
     if C.tail > 0:
@@ -31,7 +31,7 @@ def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, C: tl.constexpr) -> tl.
 
 @jit
 def _start_values(weights: tl.tensor, acc: tl.tensor, v_ring: Ring, n: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    stage = pipes.await_tile(v_ring.pipe, n)
+    stage = pipes.stage_of(v_ring.pipe, n)
     return warpgroup_mma(operand(weights, v_ring.main.dtype, C.v_tile), v_ring.main.index(stage), acc, is_async=True)
 
 
@@ -62,7 +62,7 @@ def _weigh(
         oldest, newest = reach(rows, edges, C.causal)
         BOUNDED: tl.constexpr = mask.window is not None or mask.chunk is not None or C.bounded
         s = gl.where(between(first, oldest if BOUNDED else None, gl.minimum(newest, end - 1), s), s, NEG_INF)
-    return weigh(top, mass, s, factor, SLACK)
+    return weigh(top, mass, s, factor, p.q.base.dtype.element_ty, SLACK)
 
 
 @jit
@@ -77,16 +77,19 @@ def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.con
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(C.keys))
     q = (q_ring.main.index(PART), q_ring.tail.index(PART))
     rows = rows_at(work.first_row, work.tokens, work.kv_head, work.start + 64 * PART, gl.arange(0, 64, ROWS), C)
-    scale, v_scale = C.scales(p, rows, work.request)
+    scale, v_scale = C.scales(p, rows, work.request, C)
     fixed = (work, rows, gl.full([64], 1.0, gl.float32, ROWS) * scale)
     top, mass = gl.full([64], NEG_INF, gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     acc = gl.zeros([64, C.v_tile], gl.float32, product_layout(C.v_tile))
+    pipes.await_operands(k_ring.pipe, n)
     dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, C)])
     _release_keys(rings, n, work.tiles == 1)
     s, shrink, top, mass = _weigh(p, fixed, 0, dots, top, mass, C)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
         # This tile's softmax runs beside the product of the last one's weights and values.
+        pipes.await_tile(v_ring.pipe, n)
+        pipes.await_operands(k_ring.pipe, n + 1)
         pending = _start_dots(q, k_ring, n + 1, C)
         later = _start_values(weights, acc, v_ring, n, C)
         dots = warpgroup_mma_wait(1, [pending])
@@ -98,6 +101,7 @@ def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.con
         pipes.release(v_ring.pipe, n)
         weights, acc = packed(s, DTYPE), shrunk(acc, shrink)
         n += 1
+    pipes.await_operands(v_ring.pipe, n)
     acc = warpgroup_mma_wait(0, [_start_values(weights, acc, v_ring, n, C)])
     pipes.release(v_ring.pipe, n)
     state = State(acc, _per_value_row(top, C), _per_value_row(mass, C))
@@ -111,6 +115,13 @@ def _let_pass(rings: tl.tuple, work: Work, n: tl.tensor) -> None:
         _release_keys(rings, n + tile, tile == work.tiles - 1)
         pipes.await_tile(rings[2].pipe, n + tile)
         pipes.release(rings[2].pipe, n + tile)
+
+
+@jit
+def _spoiled(C: tl.constexpr) -> State:
+    acc = gl.zeros([64, C.v_tile], gl.float32, product_layout(C.v_tile))
+    nan = gl.full([64], float("nan"), gl.float32, gl.SliceLayout(1, product_layout(C.v_tile)))
+    return State(acc, nan, nan)
 
 
 @jit
@@ -143,12 +154,15 @@ def multiply(
     n, turn = 0, 0
     pipes.await_tile(rings[0].pipe, turn)
     work = read(note)
-    while work.tiles > 0:
+    while work.tiles != 0:
         start = work.start + 64 * PART
-        if PART > 0 and start >= work.tokens * C.group:
+        if work.tiles < 0:
+            pipes.release(rings[0].pipe, turn)
+            _finish(output, scratch, work, start, _spoiled(C), C)
+        elif PART > 0 and start >= work.tokens * C.group:
             _let_pass(rings, work, n)
         else:
             _finish(output, scratch, work, start, _attend(p, rings, work, n, PART, C), C)
-        n, turn = n + work.tiles, turn + 1
+        n, turn = n + gl.maximum(work.tiles, 0), turn + 1
         pipes.await_tile(rings[0].pipe, turn)
         work = read(note)

@@ -36,7 +36,8 @@ class Request(NamedTuple):
 class Work(NamedTuple):
     """Keys are named by position. `cached_tiles` tiles run from `cached_lo`, and the rest of `tiles` from `fresh_lo`.
 
-    Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
+    Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles` there is no more work, and with -1
+    the rows of the last work become NaN, because one of its keys had a bad slot or page. A partial result
     goes to the scratch's `slot`, and a whole one, with the slot -1, to the output. The last four numbers are the
     `Hull` of the queries' key bounds, if they have any.
     """

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import confined, stray
 from kernelcat.kernels.triton.attention.keys import key_starts
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.ragged import Ragged, prefix_of, queries_of
+from kernelcat.kernels.triton.attention.variants.scalars import count_of
+from kernelcat.kernels.triton.checks import outside
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
@@ -26,9 +29,20 @@ def query_starts(p: Ragged, rows: Rows) -> tl.tensor:
 
 
 @jit
-def scales(p: Ragged, rows: Rows, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def scales(p: Ragged, rows: Rows, request: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Of decode, or of an extend call whose cache has the scales 1."""
     return p.cached_scale if p.fresh_scale is None else p.fresh_scale, 1.0 if p.v_scale is None else p.v_scale
+
+
+@jit
+def key_faults(p: Ragged, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if p.cached_scale is None:
+        return j * 0
+    else:
+        listed = j < (r.prefix + 1 if p.q_offsets is None else r.prefix)
+        return gl.where(
+            listed, stray(gl.load(p.cached.slots + r.origin + j, listed, 0), p.cached.rows_code, "slots"), 0
+        )
 
 
 @jit
@@ -71,7 +85,8 @@ def fetch(
             gl.where(is_cached, cached.head_stride, fresh.head_stride),
         )
         lane = gl.arange(0, C.keys, COPY_ROWS)
-        starts = key_starts(source, gl.where(is_cached, slots, row + lane), work.kv_head)
+        safe = slots if p.cached_scale is None else confined(slots, p.cached.rows_code)
+        starts = key_starts(source, gl.where(is_cached, safe, row + lane), work.kv_head)
         pipes.gather(ring, stage, starts, lane < end - first, TAIL)
         mbarrier.arrive(ring.pipe.filled.index(stage))
 
@@ -86,4 +101,4 @@ def key_rows(
     p: Ragged, r: Request, j: tl.tensor, slots: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     latents = key_starts(p.cached.k, slots.to(gl.int32), kv_head)
-    return latents, latents + C.main, slots >= 0
+    return latents, latents + C.main, ~outside(slots, count_of(p.cached.rows_code))

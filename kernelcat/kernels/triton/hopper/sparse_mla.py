@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.kernels.triton.attention.guards import Guard, guard
 from kernelcat.kernels.triton.attention.keys import Keys
 from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
@@ -18,10 +19,11 @@ from kernelcat.kernels.triton.hopper import plans, slot_source
 from kernelcat.kernels.triton.hopper.dialect import jit
 from kernelcat.kernels.triton.hopper.prefill_work import Request
 from kernelcat.kernels.triton.sparse import mla
-from kernelcat.kernels.triton.sparse.common import SPLITTING
+from kernelcat.kernels.triton.sparse.common import SPLITTING, listed_rows
 
 
 class Lists(NamedTuple):
+    guard: Guard
     q: Heads
     q_tail: Heads
     cached: Keys
@@ -38,8 +40,13 @@ def describe(p: Lists, request: tl.tensor) -> Request:
 
 
 @jit
-def scales(p: Lists, rows: Rows, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def scales(p: Lists, rows: Rows, request: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     return p.scale, 1.0
+
+
+@jit
+def key_faults(p: Lists, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return listed_rows(slot_source.list_keys(p, r, j, C), p.cached.rows_code, "slots")[1]
 
 
 @jit
@@ -64,7 +71,10 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
         return mla.sparse_mla(q_nope, q_rope, kv, indices, sm_scale, d_v)
     (tokens, query_heads, _), entries, rows = q_nope.shape, indices.shape[-1], heads(kv)
     counts = varying(indices.stride(0)), varying(entries)
-    problem = Lists(heads(q_nope), heads(q_rope), Keys(rows, rows, indices), *counts, float(sm_scale))
+    checks = guard(mla.ALARM.on(kv.device), tokens)
+    problem = Lists(
+        checks, heads(q_nope), heads(q_rope), Keys(rows, rows, varying(len(kv)), indices), *counts, float(sm_scale)
+    )
     kind: Any = _ListsPlan
     plan = plan_for(
         kv.device,

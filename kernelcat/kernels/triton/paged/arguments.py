@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.kernels.triton.attention.guards import Guard
 from kernelcat.kernels.triton.attention.masks import FARTHEST
 from kernelcat.kernels.triton.attention.plan import Arguments
 from kernelcat.kernels.triton.attention.queries import Heads
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.variants.scalars import varying
+from kernelcat.kernels.triton.attention.variants.scalars import table_rows, varying
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.paged import results
@@ -19,6 +20,8 @@ from kernelcat.kernels.triton.paged.problem import Extents, Factor, Grid, Paging
 from kernelcat.kernels.triton.replay import empty
 
 _NO_FACTOR, _NO_GRID = Factor(), Grid()
+# Positions are 32-bit, and a loop over keys may count a few tiles past the last.
+_LONGEST = 2**31 - 2**12
 
 
 def view(tensor: Tensor, heads_first: bool) -> View:
@@ -43,7 +46,8 @@ def _grid(table: Tensor | None) -> Grid:
     if table is None:
         return _NO_GRID
     request, head, query, key = (varying(step * (n > 1)) for n, step in zip(table.shape, table.stride(), strict=True))
-    return Grid(table, request, head, query, None if table.shape[3] <= 1 or table.stride(3) == 1 else key)
+    dense = table.shape[3] <= 1 or table.stride(3) == 1
+    return Grid(table, request, head, query, None if dense else key, varying(table.shape[3]))
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -54,8 +58,28 @@ def _limit(count: int, on: bool) -> int | None:
     return min(int(count), FARTHEST) if on else None
 
 
+def pages_of(
+    tables: Tensor,
+    lengths: Tensor,
+    pages: int,
+    page: int,
+    beams: Tensor | None = None,
+    capacity: int = 0,
+    fixed: int = 0,
+) -> tuple[Extents, Paging]:
+    """Where the keys lie in a cache of `pages` pages. With a `capacity`, all but its `fixed` slots form a ring."""
+    room = tables.shape[1] * page if pages and len(tables) else 0
+    paging = Paging(*table_rows(tables), varying(pages))
+    if beams is not None:
+        room = min(room, beams.shape[1])
+        paging = Paging(*paging[:3], *table_rows(beams), varying(len(tables)))
+    if 0 < capacity < 2 * FARTHEST:
+        room, paging = _LONGEST if capacity <= room else room, paging._replace(fixed=fixed, ring=capacity - fixed)
+    return Extents(lengths=lengths.contiguous(), size_code=varying(min(room, _LONGEST))), paging
+
+
 def problem_of(
-    a: Any, k: Tensor, v: Tensor, heads_first: tuple[bool, bool], where: tuple[Extents, Extents, Paging]
+    a: Any, guard: Guard, k: Tensor, v: Tensor, heads_first: tuple[bool, bool], where: tuple[Extents, Extents, Paging]
 ) -> Problem:
     """`a` holds the call's arguments by name. `heads_first` is the layout of the queries, and of the keys."""
     q_first, kv_first = heads_first
@@ -67,6 +91,7 @@ def problem_of(
     bias, shift, slopes = a.relative_bias, a.shift_cos_sin, a.alibi_slopes
     queries, keys, values = view(a.q, q_first), view(k, kv_first), view(v, kv_first)
     return Problem(
+        guard,
         queries if a.qv is None else view(a.qv, q_first),
         keys if a.qv is None else values,
         values,
@@ -89,6 +114,7 @@ def problem_of(
         k_scales=None if a.k_block_scales is None else view(a.k_block_scales, kv_first),
         v_scales=None if a.v_block_scales is None else view(a.v_block_scales, kv_first),
         cos_sin=None if shift is None else View(shift, 0, shift.stride(0) * shift.itemsize, 0),
+        angles_code=None if shift is None else varying(len(shift)),
         window_right=_limit(a.window_right, 0 <= a.window_right < FARTHEST and not a.causal),
         bounds=_dense(a.key_bounds),
         slopes_code=varying(slopes.shape[1]) if slopes is not None and slopes.dim() == 2 else None,
@@ -97,8 +123,8 @@ def problem_of(
     )
 
 
-def results_of(a: Any, p: Problem, v_dim: int, rows: int, heads_first: bool) -> tuple[Tensor, Tensor | None, Arguments]:
-    """The output, the LSE if it is asked for, and the kernels' arguments for both. The batch has `rows` rows."""
+def results_of(a: Any, p: Problem, v_dim: int, heads_first: bool) -> tuple[Tensor, Tensor | None, Arguments]:
+    """The output, the LSE if it is asked for, and the kernels' arguments for both."""
     q, out, packed = a.q, a.out, a.out_block_scales is not None
     if out is None:
         dtype = torch.uint8 if packed else a.out_dtype or (torch.bfloat16 if q.itemsize == 1 else q.dtype)
@@ -109,7 +135,7 @@ def results_of(a: Any, p: Problem, v_dim: int, rows: int, heads_first: bool) -> 
         blocks, tiles = View(storage(a.out_block_scales, gpu_of(q.device)), 0, 0, 0), a.out_block_scales.shape[1] // 4
     elif packed:
         blocks = view(a.out_block_scales, heads_first)
-    o = results.Result(*view(out, heads_first), varying(rows), p.queries.rows_code, scale, factor, blocks, tiles)
+    o = results.Result(*view(out, heads_first), p.queries.rows_code, scale, factor, blocks, tiles)
     if not a.return_lse:
         return out, None, (o, _dense(a.sinks), None, 0, 0)
     lse = empty(tuple(q.shape[:-1]), torch.float32, q.device)

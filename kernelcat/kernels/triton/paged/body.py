@@ -9,35 +9,67 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import Sizes, too_long
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import FARTHEST, Blocks, Mask, hull_of, load_bounds, reach
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.softmax import FP8_WEIGHT_GAIN, State, empty_state, scale_values
-from kernelcat.kernels.triton.attention.sweep import sweep, sweep_blocks
+from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
+from kernelcat.kernels.triton.attention.sweep import reported, sweep, sweep_blocks
 from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
-from kernelcat.kernels.triton.paged.operands import evicted, load_queries, read
+from kernelcat.kernels.triton.checks import fault_if, first_of, outside
+from kernelcat.kernels.triton.paged.operands import load_queries, read
 from kernelcat.kernels.triton.paged.problem import Grid, Problem
-from kernelcat.kernels.triton.paged.requests import Request, needed_keys, request_at, scales_of
+from kernelcat.kernels.triton.paged.requests import (
+    Request,
+    bad_extent,
+    evicted,
+    key_fault,
+    needed_keys,
+    request_at,
+    scales_of,
+)
 
 _SCAN = tl.constexpr(1024)
 _FAR = tl.constexpr(FARTHEST)
 
 
 @triton.jit
-def sizes(p: Problem, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    r = request_at(p, request, live)
-    sinks, oldest, end = needed_keys(p, r)
-    return r.first_row, r.tokens, tl.cdiv(sinks, C.keys) + tl.cdiv(end - oldest, C.keys)
+def sizes(p: Problem, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
+    r = request_at(p, request, request < batch)
+    # If the rows after the last request are cleared, those before the first would be left unwritten.
+    lost = bad_extent(p.queries, request, batch, C.clear is not None)
+    fault = tl.where(r.tokens > 0, first_of(too_long(p.guard, r.tokens), key_fault(p, r, batch)), 0)
+    fault = first_of(fault_if(lost, "q_offsets"), fault)
+    sinks, oldest, end = needed_keys(p, r, fault == 0)
+    first_row, tokens = r.first_row, r.tokens
+    if p.queries.ranges is not None:
+        # In a padded batch, the request's rows are somewhere in its own page.
+        page_rows = count_of(p.queries.rows_code)
+        first_row, tokens = tl.where(lost, request * page_rows, first_row), tl.where(lost, page_rows, tokens)
+        lost = request < 0
+    return Sizes(first_row, tokens, tl.cdiv(sinks, C.keys) + tl.cdiv(end - oldest, C.keys), fault, lost)
 
 
 @triton.jit
-def _by_position(p: Problem, rows: Rows) -> Rows:
+def _offset_faults(p: Problem, r: Request) -> tl.tensor:
+    """Those of all the request's position offsets, since each places a key as well as a query."""
+    faults = tl.zeros([_SCAN], tl.int32)
+    for start in range(0, r.tokens, _SCAN):
+        token = start + tl.arange(0, _SCAN)
+        offset = tl.load(p.offsets + r.first_row + token, token < r.tokens, 0)
+        faults = tl.maximum(faults, fault_if(outside(offset, r.tokens), "position_offsets"))
+    return faults
+
+
+@triton.jit
+def _by_position(p: Problem, r: Request, rows: Rows) -> Rows:
     """The rows with their offsets as their tokens, from which masks and scores take the positions."""
     if p.offsets is None:
         return rows
     else:
-        offset = tl.load(p.offsets + rows.q_row, rows.live, 0).to(tl.int32)
+        offset = tl.load(p.offsets + rows.q_row, rows.live, 0)
+        offset = tl.where(outside(offset, r.tokens), 0, offset).to(tl.int32)
         first, last = tl.min(tl.where(rows.live, offset, _FAR)), tl.max(offset)
         return Rows(rows.kv_head, first, last, offset, rows.q_row, rows.head, rows.live)
 
@@ -83,16 +115,17 @@ def _attend(
     slopes = given.slopes if p.slopes_code is None else given.slopes + r.number * stride_of(p.slopes_code)
     scoring = Scoring(given.cap, None, None, None, given.logn_length, slopes, given.buckets, entries, bias_stride)
     blocks = None if C.blocks is None else Blocks(C.blocks[0], C.blocks[1], C.blocks[2], C.blocks[3], C.blocks[4])
-    placed, position, window = _by_position(p, rows), r.length - r.tokens, None if SINKS else p.window
+    placed, position, window = _by_position(p, r, rows), r.length - r.tokens, None if SINKS else p.window
     query, keys = load_queries(p, r, placed, SINKS, C), (p, r, 0 if SINKS else evicted(p, r))
-    scale, _v_scale = scales_of(p, rows, r.number)
+    scale, _v_scale = scales_of(p, rows, r.number, C)
     # Buffers for a shift's cosines and sines would take four times the keys' own shared memory.
     LEVELS: tl.constexpr = (1 + (p.paging.tables is not None) + (p.paging.beams is not None)) * (p.cos_sin is None)
 
+    alarm = None if p.paging.tables is None else p.guard.alarm
     bounds = None if p.bounds is None else load_bounds(p.bounds, rows.q_row, rows.live)
     hull = None if p.bounds is None else hull_of(bounds, rows.live)
     mask = Mask(position, window, table, stride, p.chunk, blocks, p.window_right, bounds, hull)
-    state = sweep_blocks(state, query, placed, keys, span, mask, scale, scoring, read, LEVELS, C.causal, C)
+    state = sweep_blocks(state, query, placed, keys, span, mask, scale, scoring, alarm, read, LEVELS, C.causal, C)
     if p.offsets is not None or p.tree is not None:
         sinks = 0 if p.sink_tokens is None else p.sink_tokens
         words = None if p.tree is None else count_of(p.tree_words_code)
@@ -117,7 +150,7 @@ def _attend(
         )
         if p.offsets is not None:
             new = _within_reach(offsets, placed, new, mask, C)
-        state = sweep(state, query, placed, keys, new, mask, scale, scoring, read, LEVELS, C.causal, C)
+        state = sweep(state, query, placed, keys, new, mask, scale, scoring, alarm, read, LEVELS, C.causal, C)
     return state
 
 
@@ -126,7 +159,7 @@ def body(
     p: Problem, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
     r, state = request_at(p, request, request >= 0), empty_state(C)
-    sinks, oldest, end = needed_keys(p, r)
+    sinks, oldest, end = needed_keys(p, r, request >= 0)
     before, cached = tl.cdiv(sinks, C.keys), r.length - r.tokens
     lo = oldest + tl.maximum(first_tile - before, 0) * C.keys
     hi = tl.minimum(oldest + (last_tile - before) * C.keys, end)
@@ -137,5 +170,7 @@ def body(
     if p.offsets is not None or p.tree is not None:
         hi = tl.minimum(hi, cached)
     state = _attend(state, p, r, rows, Span(0, 0, lo, hi), new, False, C)
-    _scale, v_scale = scales_of(p, rows, r.number)
-    return scale_values(state, v_scale / FP8_WEIGHT_GAIN if C.rows <= C.fp8_rows else v_scale)
+    if p.offsets is not None:
+        state = reported(state, _offset_faults(p, r), p.guard.alarm)
+    _scale, v_scale = scales_of(p, rows, r.number, C)
+    return scale_values(state, v_scale)

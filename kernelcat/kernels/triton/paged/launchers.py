@@ -9,15 +9,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelcat.kernels.triton.attention.masks import FARTHEST
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Plan
-from kernelcat.kernels.triton.attention.variants.scalars import table_rows, varying
-from kernelcat.kernels.triton.paged.arguments import problem_of, results_of
+from kernelcat.kernels.triton.attention.variants.scalars import varying
+from kernelcat.kernels.triton.paged.arguments import pages_of, problem_of, results_of
 from kernelcat.kernels.triton.paged.plans import dims_of, plan_of
 from kernelcat.kernels.triton.paged.problem import Extents, Paging, Problem
 from kernelcat.kernels.triton.replay import replayable
 
 Result = Tensor | tuple[Tensor, Tensor]
+
+_CHECKED = "custom_mask", "relative_bias", "shift_cos_sin", "position_offsets", "q_scale", "k_scale"
+_ROLES = {"q_offsets": "cu_seqlens_q", "longest": "max_seqlen_q"}
+_PAGED_ALARM = Alarm(
+    "attention.paged_attention", *_CHECKED, "cache_indirection", **_ROLES, lengths="seq_lens", pages="block_tables"
+)
+_PACKED_ALARM = Alarm("attention.attention", *_CHECKED, **_ROLES, lengths="cu_seqlens_k")
+_PADDED_ALARM = Alarm("attention.attention", *_CHECKED, q_offsets="q_ranges", lengths="kv_ranges")
 
 
 class _Shape(NamedTuple):
@@ -35,7 +44,7 @@ class _Shape(NamedTuple):
 def _run(a: Any, p: Problem, shape: _Shape, split: bool, kind: Any) -> Result:
     heads_first, kv_heads, page, batch, rows, longest, keys = shape
     dims = dims_of(p, a.q.shape[-3 if heads_first else -2], kv_heads)
-    out, lse, destination = results_of(a, p, dims.v_dim, rows, heads_first)
+    out, lse, destination = results_of(a, p, dims.v_dim, heads_first)
     if batch == 0 or rows == 0:
         for tensor, value in ((out, 0), (a.out_block_scales, 0), (lse, -torch.inf)):
             if tensor is not None and rows:
@@ -51,16 +60,9 @@ def _run(a: Any, p: Problem, shape: _Shape, split: bool, kind: Any) -> Result:
     return out if lse is None else (out, lse)
 
 
-def _paging(a: Any) -> Paging:
-    beams = (None, None) if a.cache_indirection is None else table_rows(a.cache_indirection)
-    fixed, ring = int(a.sink_tokens), int(a.cache_capacity - a.sink_tokens)
-    cyclic = (fixed, ring) if 0 < a.cache_capacity < 2 * FARTHEST else (None, None)
-    return Paging(*table_rows(a.block_tables), *beams, *cyclic)
-
-
 def _extents(offsets: Tensor | None, rows: int, ranges: Tensor | None) -> Extents:
     if offsets is not None:
-        return Extents(offsets.contiguous())
+        return Extents(offsets.contiguous(), size_code=varying(rows))
     return Extents(None, varying(rows), None if ranges is None else ranges.contiguous())
 
 
@@ -112,8 +114,11 @@ def paged_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Result
     ) -> Result:
         a, heads_first = SimpleNamespace(**locals()), kv_layout == "HND"
         page, kv_heads = k_cache.shape[2:0:-1] if heads_first else k_cache.shape[1:3]
-        where = Extents(cu_seqlens_q.contiguous()), Extents(lengths=seq_lens.contiguous()), _paging(a)
-        p, batch = problem_of(a, k_cache, v_cache, (False, heads_first), where), seq_lens.numel()
+        ring = int(cache_capacity), int(sink_tokens)
+        keys = pages_of(block_tables, seq_lens, len(k_cache), page, cache_indirection, *ring)
+        where = _extents(cu_seqlens_q, len(q), None), *keys
+        checks = guard(_PAGED_ALARM.on(q.device), len(q), max_seqlen_q)
+        p, batch = problem_of(a, checks, k_cache, v_cache, (False, heads_first), where), seq_lens.numel()
         shape = _Shape(
             False, kv_heads, page, batch, q.shape[0], int(max_seqlen_q), batch * page * block_tables.shape[1]
         )
@@ -171,7 +176,10 @@ def attention_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Re
         tokens, heads = (-2, -3) if heads_first else (-3, -2)
         queries, keys, pages = q.shape[tokens], k.shape[tokens], q.shape[0] if q.dim() == 4 else 1
         where = _extents(cu_seqlens_q, queries, q_ranges), _extents(cu_seqlens_k, keys, kv_ranges), Paging()
-        p = problem_of(a, k, v, (heads_first, heads_first), where)
+        alarm = _PADDED_ALARM if cu_seqlens_q is None else _PACKED_ALARM
+        p = problem_of(
+            a, guard(alarm.on(q.device), pages * queries, max_seqlen_q), k, v, (heads_first, heads_first), where
+        )
         batch, longest = (pages, queries) if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, int(max_seqlen_q or 0))
         shape = _Shape(heads_first, k.shape[heads], None, batch, pages * queries, longest, pages * keys)
         return _run(a, p, shape, split, kind)

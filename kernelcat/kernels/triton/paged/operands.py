@@ -7,11 +7,19 @@ import triton.language as tl
 
 from kernelcat.kernels.triton import nvfp4
 from kernelcat.kernels.triton.assembly import untraced
+from kernelcat.kernels.triton.attention.guards import confined
 from kernelcat.kernels.triton.attention.keys import Span, load_pair
 from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys, in_fp16, load_rows, load_split
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.paged.problem import Problem, View, starts
-from kernelcat.kernels.triton.paged.requests import Request, key_places, query_starts, query_tails
+from kernelcat.kernels.triton.paged.requests import (
+    Request,
+    evicted,
+    key_places,
+    query_starts,
+    query_tails,
+    within_cache,
+)
 from kernelcat.kernels.triton.rope.rotation import rotate
 
 # Turned, the largest e5m2 numbers would not fit fp16.
@@ -89,22 +97,12 @@ def _shifted(
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The main part and the tail of `rows`, turned by `position`, in fp32."""
-    angles = starts(p.cos_sin, None, tl.maximum(position, 0), position * 0)
+    angles = starts(p.cos_sin, None, confined(tl.maximum(position, 0), p.angles_code), position * 0)
     main = _turned(parts[0], rows, scales, angles, live, 0, C)
     if C.tail > 0:
         return main, _turned(parts[1], rows, scales, angles, live, C.main_width, C)
     else:
         return main, main
-
-
-@triton.jit
-def evicted(p: Problem, r: Request) -> tl.tensor:
-    """How many tokens lie between the sink tokens and the window of the request's first query."""
-    if p.window is None:
-        return r.length * 0
-    else:
-        beyond = tl.maximum(r.length - r.tokens - p.window, 0)
-        return beyond if p.sink_tokens is None else tl.maximum(beyond - p.sink_tokens, 0)
 
 
 @triton.jit
@@ -129,13 +127,12 @@ def load_queries(p: Problem, r: Request, rows: Rows, SINKS: tl.constexpr, C: tl.
 
 
 @triton.jit
-def read(
-    keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The core's reader, for `keys = (problem, request, how far a shift moves the keys back)`."""
     p, r, moved = keys
     present = j < span.hi if inside is None else inside
-    page, row = key_places(p, r, j, inside, C)
+    listed, row, faults = key_places(p, r, j, inside, C)
+    page = within_cache(p, listed)
     k_rows, v_rows = starts(p.k, page, row, kv_head), starts(p.v, page, row, kv_head)
     k_scales = None if p.k_scales is None else _scale_starts(p.k_scales, page, row, kv_head, C)
     if p.k_scales is None:
@@ -157,6 +154,4 @@ def read(
         k, k_tail = _shifted(p, (k, k_tail), k_rows, k_scales, kv_pos - moved, present, C)
         if C.turned_in_fp16:
             k, k_tail = k * (1 / _HEADROOM), k_tail * (1 / _HEADROOM)
-    if C.fp8_rows > 0 and C.rows > C.fp8_rows:
-        v = widen(v, tl.float16)
-    return k, k_tail, v, present
+    return k, k_tail, v, present, faults

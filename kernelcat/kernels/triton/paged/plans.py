@@ -59,16 +59,6 @@ def _blocks(pattern: Any, group: int) -> tuple[int, ...]:
     return size, min(local, FARTHEST // size), stride, step % stride, min(group, stride // math.gcd(step, stride))
 
 
-def _fp8_rows(dims: Dims, device: torch.device) -> int:
-    """The most rows with which a tile multiplies its weights and values in fp8, as it does its queries and keys.
-
-    Hopper's instructions for 64 rows would need the values transposed byte by byte, and keep only 14 bits of a sum.
-    """
-    if dims.q_bytes > 1:
-        return 0
-    return 32 if gpu_of(device).sm == 90 else FARTHEST
-
-
 def plan_of(
     a: Any, p: Problem, dims: Dims, kind: Any, one_token: bool, page: int | None, invariant: bool = False
 ) -> Plan:
@@ -106,11 +96,12 @@ def plan_of(
         aligned=invariant and any(edge is not None for edge in (p.window, p.chunk, p.bounds)),
         bounded=p.bounds is not None,
         page=page,
-        fp8_rows=_fp8_rows(dims, a.q.device),
         blocks=None if a.block_sparse is None else _blocks(a.block_sparse, dims.heads // dims.kv_heads),
         # A request's only query is its last token, so the diagonal hides nothing.
         causal=causal and not one_token,
         store=results.store,
+        fill_row=results.fill_row,
+        first_padding=results.first_padding,
         clear=None if p.queries.offsets is None and p.queries.ranges is None else results.clear,
         # What takes shared memory must not shrink the tiles of the calls that do without it.
         extras=tuple(x is not None for x in (p.mask.base, p.bias.base, p.offsets, p.tree, p.k_scales, p.paging.beams)),

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import Guard
+
 
 class View(NamedTuple):
     """A tensor `[pages, rows, heads, width]` whose last axis is dense.
@@ -29,25 +31,29 @@ class Extents(NamedTuple):
     """Each request's rows of queries or of keys.
 
     Packed, they lie between its `offsets`. Padded, they are its page of `rows_code` rows, or the `(start, end)` in it
-    that `ranges` gives. In a paged cache, they are the first `lengths` of its pages.
+    that `ranges` gives. In a paged cache, they are the first `lengths` of its pages. `size_code` is the most that an
+    offset or a length can be.
     """
 
     offsets: tl.tensor = None
     rows_code: tl.tensor = None
     ranges: tl.tensor = None
     lengths: tl.tensor = None
+    size_code: tl.tensor = None
 
 
 class Paging(NamedTuple):
-    """The block tables, of pages of `C.page` rows, and the beams' rows of them.
+    """The block tables, of `pages_code` pages of `C.page` rows, and the beams' choices of their `tables_code` rows.
 
     A cyclic cache has `fixed` slots that stay in place, and then a `ring` of others.
     """
 
     tables: tl.tensor = None
     table_stride_code: tl.tensor = None
+    pages_code: tl.tensor = None
     beams: tl.tensor = None
     beam_stride_code: tl.tensor = None
+    tables_code: tl.tensor = None
     fixed: tl.tensor = None
     ring: tl.tensor = None
 
@@ -85,16 +91,19 @@ class Grid(NamedTuple):
     head_code: tl.tensor = None
     query_code: tl.tensor = None
     key_code: tl.tensor = None
+    columns_code: tl.tensor = None
 
 
 class Problem(NamedTuple):
     """`scoring` is the core's `Scoring`, less the table `bias`. There are `sink_tokens` only with a `window`.
 
     `offsets`, `tree` and `bounds` are dense, with a row for each row of queries. `k_scales` and `v_scales` are the
-    block scales of NVFP4, and `cos_sin` is the position shift's table. `slopes_code` is the stride between the ALiBi
-    slopes of two requests. With `qv`, that is `q` here and the values are `k`, and the op's q and k are their tails.
+    block scales of NVFP4, and `cos_sin` is the position shift's table, of `angles_code` rows. `slopes_code` is the
+    stride between the ALiBi slopes of two requests.
+    With `qv`, that is `q` here and the values are `k`, and the op's q and k are their tails.
     """
 
+    guard: Guard
     q: View
     k: View
     v: View
@@ -114,6 +123,7 @@ class Problem(NamedTuple):
     k_scales: View | None = None
     v_scales: View | None = None
     cos_sin: View | None = None
+    angles_code: tl.tensor = None
     window_right: tl.tensor = None
     bounds: tl.tensor = None
     slopes_code: tl.tensor = None

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import bad_offsets, confined, stray
+from kernelcat.kernels.triton.attention.keys import entries
 from kernelcat.kernels.triton.attention.masks import load_bounds, rounded_down
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
+from kernelcat.kernels.triton.checks import fault_if, first_of, nan_if, outside, report_if
 from kernelcat.kernels.triton.paged.problem import Extents, Factor, Problem, View, starts
 
 
@@ -52,7 +55,7 @@ def request_at(p: Problem, request: tl.tensor, live: tl.tensor) -> Request:
 
 
 @triton.jit
-def needed_keys(p: Problem, r: Request) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def needed_keys(p: Problem, r: Request, sound: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`(sinks, oldest, end)`: no query sees the keys between the first two or from the last on, which may be freed.
 
     The bounds of a decode count here, so that its visible keys are what is split evenly.
@@ -67,35 +70,79 @@ def needed_keys(p: Problem, r: Request) -> tuple[tl.tensor, tl.tensor, tl.tensor
         sinks = tl.minimum(p.sink_tokens, first if p.offsets is not None or p.tree is not None else r.length)
     oldest = tl.maximum(oldest, sinks)
     if p.bounds is not None:
-        own = load_bounds(p.bounds, r.first_row.to(tl.int64), r.tokens == 1)
+        own = load_bounds(p.bounds, r.first_row.to(tl.int64), sound & (r.tokens == 1))
         oldest = tl.minimum(tl.maximum(oldest, own[0]), end)
         end = tl.where(r.tokens == 1, tl.maximum(tl.minimum(end, own[1]), oldest), end)
     return sinks, oldest, end
 
 
 @triton.jit
-def key_places(p: Problem, r: Request, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The page and the row of the keys `j`, for `starts`. `inside` is None, or false where nothing may be read."""
-    paging = p.paging
+def evicted(p: Problem, r: Request) -> tl.tensor:
+    """How many tokens lie between the sink tokens and the window of the request's first query."""
+    if p.window is None:
+        return r.length * 0
+    else:
+        beyond = tl.maximum(r.length - r.tokens - p.window, 0)
+        return beyond if p.sink_tokens is None else tl.maximum(beyond - p.sink_tokens, 0)
+
+
+@triton.jit
+def bad_extent(extents: Extents, request: tl.tensor, batch: tl.tensor, FROM_ZERO: tl.constexpr) -> tl.tensor:
+    live = request < batch
+    if extents.lengths is not None:
+        return outside(tl.load(extents.lengths + request, live, 0), count_of(extents.size_code) + 1)
+    elif extents.offsets is not None:
+        bad = bad_offsets(extents.offsets, request, batch, extents.size_code)
+        if FROM_ZERO:
+            bad |= (request == 0) & (tl.load(extents.offsets + request, live, 0) != 0)
+        return bad
+    elif extents.ranges is not None:
+        first, end = tl.load(extents.ranges + 2 * request, live, 0), tl.load(extents.ranges + 2 * request + 1, live, 0)
+        return outside(end, count_of(extents.rows_code) + 1) | (first < 0) | (first > end)
+    else:
+        return request < 0
+
+
+@triton.jit
+def key_fault(p: Problem, r: Request, batch: tl.tensor) -> tl.tensor:
+    """The fault of a request's number of keys, which its tables must cover."""
+    fault = fault_if(bad_extent(p.keys, r.number, batch, True), "lengths")
+    if p.mask.base is not None:
+        fault = first_of(fault, fault_if(r.length > count_of(p.mask.columns_code), "custom_mask"))
+    if p.bias.base is not None:
+        fault = first_of(fault, fault_if(r.length > count_of(p.bias.columns_code), "relative_bias"))
+    if p.cos_sin is not None:
+        fault = first_of(fault, fault_if(r.length - evicted(p, r) > count_of(p.angles_code), "shift_cos_sin"))
+    if p.offsets is not None:
+        fault = first_of(fault, fault_if((r.length > 0) & (r.length < r.tokens), "position_offsets"))
+    return fault
+
+
+@triton.jit
+def key_places(p: Problem, r: Request, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The page and the row of the keys `j`, and their faults. `inside` is None, or false where nothing may be read.
+
+    The page is as the table has it, so that it can be fetched ahead of its use. `within_cache` makes it safe.
+    """
+    paging, faults = p.paging, j * 0
     if paging.tables is None:
-        return (r.number if p.keys.offsets is None else 0 * r.number), r.origin + j
+        return (r.number if p.keys.offsets is None else 0 * r.number), r.origin + j, faults
     else:
         owner, slot = r.number, j
         if paging.ring is not None:
             slot = tl.where(j < paging.fixed, j, paging.fixed + (j - paging.fixed) % paging.ring)
         if paging.beams is not None:
-            owner = _entries(paging.beams + r.number * stride_of(paging.beam_stride_code) + slot, inside)
+            beam = entries(paging.beams + r.number * stride_of(paging.beam_stride_code) + slot, inside)
+            owner, faults = confined(beam, paging.tables_code), stray(beam, paging.tables_code, "cache_indirection")
         # Unsigned, a division by a power of two is one shift.
         column, row = (slot.to(tl.uint32) // C.page).to(tl.int32), (slot.to(tl.uint32) % C.page).to(tl.int32)
-        return _entries(paging.tables + owner * stride_of(paging.table_stride_code) + column, inside), row
+        page = entries(paging.tables + owner * stride_of(paging.table_stride_code) + column, inside)
+        return page.to(tl.int32), row, first_of(faults, stray(page, paging.pages_code, "pages"))
 
 
 @triton.jit
-def _entries(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    if inside is None:
-        return tl.load(pointers).to(tl.int32)
-    else:
-        return tl.load(pointers, inside, 0).to(tl.int32)
+def within_cache(p: Problem, page: tl.tensor) -> tl.tensor:
+    return page if p.paging.tables is None else confined(page, p.paging.pages_code)
 
 
 @triton.jit
@@ -128,7 +175,24 @@ def scaled(value: tl.tensor, factor: Factor, head: tl.tensor, request: tl.tensor
 
 
 @triton.jit
-def scales_of(p: Problem, rows: Rows, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _scaled_dots(
+    p: Problem, dots: tl.tensor, factor: Factor, at: tl.tuple, ROLE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """The host takes a scale on the device to be positive, and compiles a softmax that relies on it."""
+    if factor.base is None:
+        return dots
+    else:
+        number = scaled(1.0, factor, at[0], at[1])
+        if C.positive_scale:
+            report_if(p.guard.alarm, number < 0, ROLE)
+            number = nan_if(number < 0, number)
+        return dots * number
+
+
+@triton.jit
+def scales_of(p: Problem, rows: Rows, request: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """What multiplies the dot products, a number or one for each row, and what multiplies the values."""
-    dots = scaled(scaled(p.scales.dots, p.scales.k, rows.kv_head, request), p.scales.grouped_q, rows.kv_head, request)
-    return scaled(dots, p.scales.q, rows.head, request), scaled(p.scales.sums, p.scales.v, rows.kv_head, request)
+    dots = _scaled_dots(p, p.scales.dots, p.scales.k, (rows.kv_head, request), "k_scale", C)
+    dots = _scaled_dots(p, dots, p.scales.grouped_q, (rows.kv_head, request), "q_scale", C)
+    dots = _scaled_dots(p, dots, p.scales.q, (rows.head, request), "q_scale", C)
+    return dots, scaled(p.scales.sums, p.scales.v, rows.kv_head, request)

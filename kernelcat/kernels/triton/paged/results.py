@@ -12,13 +12,14 @@ from kernelcat.kernels.triton import nvfp4, quantise
 from kernelcat.kernels.triton.attention.output import Output
 from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.variants.scalars import count_of
+from kernelcat.kernels.triton.checks import outside
 from kernelcat.kernels.triton.lse import NEG_INF
 from kernelcat.kernels.triton.paged.problem import Factor, Problem, View
-from kernelcat.kernels.triton.paged.requests import extent, scaled, token_starts
+from kernelcat.kernels.triton.paged.requests import bad_extent, extent, scaled, token_starts
 
 
 class Result(NamedTuple):
-    """Takes the place of `Output.o`. It begins as a `View`, with `total_code` rows in pages of `rows_code`, or in one.
+    """Takes the place of `Output.o`. It begins as a `View`, with its rows in pages of `rows_code`, or in one.
 
     Values are divided by `scale` and `factor`. NVFP4 has `block_scales`, whose rows span `scale_tiles` if swizzled.
     """
@@ -27,7 +28,6 @@ class Result(NamedTuple):
     page_bytes: tl.tensor
     row_bytes: tl.tensor
     head_bytes: tl.tensor
-    total_code: tl.tensor
     rows_code: tl.tensor = None
     scale: tl.tensor = None
     factor: Factor = Factor()
@@ -81,8 +81,10 @@ def store(output: Output, rows: Rows, column: tl.tensor, values: tl.tensor, lse:
 
 
 @triton.jit
-def _zero(o: Result, q_row: tl.tensor, scan: tl.tensor, SCALES: tl.constexpr, C: tl.constexpr) -> None:
-    """A row of the output, or of its block scales."""
+def _fill(
+    o: Result, q_row: tl.tensor, scan: tl.tensor, SCALES: tl.constexpr, NAN: tl.constexpr, C: tl.constexpr
+) -> None:
+    """A row of the output, or of its block scales. As a byte, 0x7F is NaN in both fp8 formats."""
     WIDTH: tl.constexpr = C.v_width // (nvfp4.BLOCK if SCALES else 1 if o.block_scales is None else 2)
     for start in range(0, C.kv_heads * C.group * WIDTH, scan.shape[0]):
         head, column = (start + scan) // WIDTH, (start + scan) % WIDTH
@@ -90,23 +92,43 @@ def _zero(o: Result, q_row: tl.tensor, scan: tl.tensor, SCALES: tl.constexpr, C:
             places = _scale_places(o, q_row, head, column, C)
         else:
             places = token_starts(o, o.rows_code, q_row, head) + column
-        tl.store(places, 0.0, head < C.kv_heads * C.group)
+        if NAN and places.dtype.element_ty.primitive_bitwidth == 8:
+            tl.store(places.to(tl.pointer_type(tl.uint8)), 0x7F, head < C.kv_heads * C.group)
+        else:
+            tl.store(places, float("nan") if NAN else 0.0, head < C.kv_heads * C.group)
 
 
 @triton.jit
-def clear(p: Problem, output: Output, batch: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> None:
-    """Write this program's share of the rows that no request owns. `scan` counts from 0, in any layout."""
-    o = output.o
-    first = 0 if p.queries.offsets is None else tl.load(p.queries.offsets + batch).to(tl.int32)
-    for q_row in range(first + tl.program_id(0), count_of(o.total_code), tl.num_programs(0)):
+def fill_row(output: Output, row: tl.tensor, scan: tl.tensor, NAN: tl.constexpr, C: tl.constexpr) -> None:
+    """With NaN, or as padding. `scan` counts from 0, in any layout."""
+    _fill(output.o, row, scan, False, NAN, C)
+    if output.o.block_scales is not None:
+        _fill(output.o, row, scan, True, NAN, C)
+    if output.lse is not None:
+        for head in range(0, C.kv_heads * C.group, scan.shape[0]):
+            places = _lse_places(output, row, head + scan, C)
+            tl.store(places, float("nan") if NAN else NEG_INF, head + scan < C.kv_heads * C.group)
+
+
+@triton.jit
+def first_padding(p: Problem, batch: tl.tensor) -> tl.tensor:
+    if p.queries.offsets is None:
+        return batch * 0
+    else:
+        end, rows = tl.load(p.queries.offsets + batch), count_of(p.guard.rows_code)
+        return tl.where(outside(end, rows), rows, end).to(tl.int32)
+
+
+@triton.jit
+def clear(p: Problem, output: Output, first: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> None:
+    """Write this program's share of the rows from `first` on that no request owns."""
+    for q_row in range(first + tl.program_id(0), count_of(p.guard.rows_code), tl.num_programs(0)):
         row, padding = q_row + tl.program_id(0).to(tl.int64) * 0, first >= 0
         if p.queries.ranges is not None:
-            start, tokens = extent(p.queries, q_row // count_of(o.rows_code), row >= 0)
-            padding = (q_row % count_of(o.rows_code) < start) | (q_row % count_of(o.rows_code) >= start + tokens)
+            request, place = q_row // count_of(p.queries.rows_code), q_row % count_of(p.queries.rows_code)
+            start, tokens = extent(p.queries, request, row >= 0)
+            padding = ((place < start) | (place >= start + tokens)) & ~bad_extent(
+                p.queries, request, request + 1, False
+            )
         if padding:
-            _zero(o, row, scan, False, C)
-            if o.block_scales is not None:
-                _zero(o, row, scan, True, C)
-            if output.lse is not None:
-                for head in range(0, C.kv_heads * C.group, scan.shape[0]):
-                    tl.store(_lse_places(output, row, head + scan, C), NEG_INF, head + scan < C.kv_heads * C.group)
+            fill_row(output, row, scan, False, C)

@@ -12,6 +12,7 @@ from torch import Tensor
 from kernelcat.kernels.triton.assembly import untraced
 from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys
 from kernelcat.kernels.triton.attention.tiles import Tile, Widths
+from kernelcat.kernels.triton.checks import fault_if
 from kernelcat.kernels.triton.fp8 import storage, widen
 from kernelcat.kernels.triton.hardware import Gpu
 from kernelcat.kernels.triton.rows import load_columns, rows_at
@@ -36,6 +37,13 @@ def operand(tensor: Tensor, gpu: Gpu) -> tuple[Any, ...]:
 def clamped(j: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Lanes past the end repeat the last entry. That takes far fewer instructions than masking their loads."""
     return tl.minimum(j, end - 1)
+
+
+@triton.jit
+def listed_rows(slot: tl.tensor, rows_code: tl.tensor, ROLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Which entries of a list name a row that may be read, and their faults. Negative ones are fillers."""
+    beyond = slot >= (rows_code >> 1) - 1
+    return (slot >= 0) & ~beyond, fault_if(beyond, ROLE)
 
 
 @triton.jit

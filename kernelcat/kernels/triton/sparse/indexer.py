@@ -7,6 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import Guard, Sizes
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.queries import Query, Rows
@@ -37,6 +38,7 @@ class Indexer(NamedTuple):
 class Valued(NamedTuple):
     """What the output needs besides. `sink` may be None."""
 
+    guard: Guard
     indexer: Indexer
     v: tl.tuple
     v_scale: tl.tensor
@@ -81,13 +83,13 @@ def _read(p: Valued, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
     present = j < span.hi
     slot = tl.load(cells(p.indexer.slots, span.origin, j), present, 0)
     k = load_cached(p.indexer.k, slot, kv_head, present, C.main_width, C.main)
-    return k, k, load_cached(p.v, slot, kv_head, present, C.v_width, C.v_tile), present
+    return k, k, load_cached(p.v, slot, kv_head, present, C.v_width, C.v_tile), present, j * 0
 
 
 @triton.jit
-def sizes(p: Valued, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    first_row, tokens, position = extent(p.indexer, request, live)
-    return first_row, tokens, tl.cdiv(position + tokens, C.keys)
+def sizes(p: Valued, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
+    first_row, tokens, position = extent(p.indexer, request, request < batch)
+    return Sizes(first_row, tokens, tl.cdiv(position + tokens, C.keys), request * 0, request < 0)
 
 
 @triton.jit
@@ -105,5 +107,5 @@ def body(
         state = State(state.acc, tl.where(opens, z, state.top), tl.where(opens, 1.0, state.mass))
     end = tl.minimum(last_tile * C.keys, position + tokens)
     span, mask = Span(read(indexer.slot_ids, request), 0, first_tile * C.keys, end), Mask(position, None, None)
-    state = sweep(state, query, rows, p, span, mask, indexer.scale, indexer.scoring, _read, 2, not C.one_token, C)
+    state = sweep(state, query, rows, p, span, mask, indexer.scale, indexer.scoring, None, _read, 2, not C.one_token, C)
     return scale_values(state, p.v_scale)

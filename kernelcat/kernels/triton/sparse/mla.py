@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.attention.guards import Guard, Sizes, guard
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.plan import Dims, Plan, destination, plan_for
@@ -26,6 +28,7 @@ from kernelcat.kernels.triton.sparse.common import (
     as_query,
     clamped,
     latent_tile,
+    listed_rows,
     load_heads,
     operand,
     tiles_for,
@@ -33,11 +36,15 @@ from kernelcat.kernels.triton.sparse.common import (
 from kernelcat.kernels.triton.sparse.few_heads import FewHeads
 from kernelcat.kernels.triton.sparse.pairs import sweep_pairs
 
+ALARM = Alarm("attention.triton_sparse_mla_fwd", slots="indices")
+
 
 class Listed(NamedTuple):
+    guard: Guard
     q_nope: tl.tuple
     q_rope: tl.tuple
     kv: tl.tuple
+    rows_code: tl.tensor
     indices: Table
     entries_code: tl.tensor
     scale: tl.tensor
@@ -48,17 +55,19 @@ class Listed(NamedTuple):
 @triton.jit
 def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
-    rows, present = rows_at(p.kv, slot.to(tl.int64), 0, slot >= 0), inside & (slot >= 0)
+    listed, faults = listed_rows(slot, p.rows_code, "slots")
+    rows, present = rows_at(p.kv, slot.to(tl.int64), 0, listed), inside & listed
     latent = load_columns(rows, 0, C.main_width, C.main)
     if C.tail > 0:
-        return latent, load_columns(rows, C.main_width, C.main_width + C.tail_width, C.tail), latent, present
+        return latent, load_columns(rows, C.main_width, C.main_width + C.tail_width, C.tail), latent, present, faults
     else:
-        return latent, latent, latent, present
+        return latent, latent, latent, present, faults
 
 
 @triton.jit
-def sizes(p: Listed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    return request, live.to(tl.int32), request * 0 + tiles_for(count_of(p.entries_code), C)
+def sizes(p: Listed, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
+    tiles = request * 0 + tiles_for(count_of(p.entries_code), C)
+    return Sizes(request, (request < batch).to(tl.int32), tiles, request * 0, request < 0)
 
 
 @triton.jit
@@ -72,7 +81,8 @@ def body(
     if C.in_pairs:
         return sweep_pairs(query, rows, p, span, C)
     else:
-        return sweep(empty_state(C), query, rows, p, span, Mask(0, None, None), p.scale, p.scoring, _read, 2, False, C)
+        state, mask = empty_state(C), Mask(0, None, None)
+        return sweep(state, query, rows, p, span, mask, p.scale, p.scoring, p.guard.alarm, _read, 2, False, C)
 
 
 def _reads_in_pairs(kv: Tensor, v_dim: int) -> bool:
@@ -84,7 +94,8 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
     (tokens, heads, rotary), v_dim, device = q_rope.shape, int(d_v), kv.device
     gpu, entries, scale = gpu_of(device), indices.shape[-1], float(sm_scale)
     lists = table(indices if indices.dim() == 2 else indices[:, 0])
-    problem = Listed(operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu), lists, varying(entries), scale)
+    operands = operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu)
+    problem = Listed(guard(ALARM.on(device), tokens), *operands, varying(len(kv)), lists, varying(entries), scale)
     dims = Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True)
     plan = plan_for(
         device,

@@ -14,7 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.assembly import untraced
+from kernelcat.kernels.triton.attention.guards import Guard, Sizes, guard
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
@@ -32,6 +34,7 @@ from kernelcat.kernels.triton.sparse.common import (
     as_query,
     clamped,
     latent_tile,
+    listed_rows,
     load_heads,
     operand,
     tiles_for,
@@ -41,6 +44,12 @@ _WIDTH = tl.constexpr(512)
 # A row is eight groups. All but the last are e4m3, with an exponent each; the last is bf16.
 _GROUPS, _GROUP = tl.constexpr(8), tl.constexpr(64)
 _QUANTISED, _ROW_BYTES = tl.constexpr(448), tl.constexpr(576)
+_FLASH_ALARM = Alarm("attention.flash_mla_with_kvcache_sm120", slots="indices", extra_slots="extra_indices_in_kvcache")
+_SCOPED_ALARM = Alarm(
+    "attention.triton_sparse_attn_decode",
+    slots="kv_scope.indices_in_kvcache",
+    extra_slots="extra_kv_scope.indices_in_kvcache",
+)
 
 
 class Scope(NamedTuple):
@@ -48,6 +57,7 @@ class Scope(NamedTuple):
 
     cache: tl.tensor
     page_stride: tl.tensor
+    slots_code: tl.tensor
     indices: Table
     entries_code: tl.tensor
     length: tl.tensor
@@ -58,6 +68,7 @@ class Scope(NamedTuple):
 class Packed(NamedTuple):
     """`queries_code` counts the queries that share a length. Without a second scope, `extra` repeats the first."""
 
+    guard: Guard
     q: tl.tuple
     queries_code: tl.tensor
     first: Scope
@@ -133,17 +144,20 @@ def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: 
         entry = tl.where(j < boundary, entry, cells(p.extra.indices, span.origin, j - boundary))
     slot = tl.load(entry)
     row, exponents = _places(p.first, slot, C.page_size)
+    listed, faults = listed_rows(slot, p.first.slots_code, "slots")
     if C.extra_page_size > 0:
         extra_row, extra_exponents = _places(p.extra, slot, C.extra_page_size)
         row, exponents = tl.where(j < boundary, row, extra_row), tl.where(j < boundary, exponents, extra_exponents)
-    k = _unpack(row, exponents, slot >= 0, C)
-    return k, k, k, inside & (slot >= 0)
+        extra_listed, extra_faults = listed_rows(slot, p.extra.slots_code, "extra_slots")
+        listed, faults = tl.where(j < boundary, listed, extra_listed), tl.where(j < boundary, faults, extra_faults)
+    k = _unpack(row, exponents, listed, C)
+    return k, k, k, inside & listed, faults
 
 
 @triton.jit
-def sizes(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    _, keys = _counts(p, request, live, C)
-    return request, live.to(tl.int32), tiles_for(keys, C)
+def sizes(p: Packed, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
+    _, keys = _counts(p, request, request < batch, C)
+    return Sizes(request, (request < batch).to(tl.int32), tiles_for(keys, C), request * 0, request < 0)
 
 
 @triton.jit
@@ -154,7 +168,8 @@ def body(
     q = load_heads(p.q, rows, 0, _WIDTH, _WIDTH).to(tl.bfloat16)
     query, mask = as_query(q, q, tl.bfloat16), Mask(0, None, None)
     span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, count))
-    return sweep(empty_state(C), query, rows, (p, boundary), span, mask, p.scale, p.scoring, _read, 2, False, C)
+    state, alarm = empty_state(C), p.guard.alarm
+    return sweep(state, query, rows, (p, boundary), span, mask, p.scale, p.scoring, alarm, _read, 2, False, C)
 
 
 def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
@@ -166,11 +181,18 @@ def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
 def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
     stored = cache if cache.dtype is torch.uint8 else cache.view(torch.uint8)
     stride = 0 if length is None else length.stride(0)
-    return Scope(stored, cache.stride(0), table(indices.flatten(0, 1)), varying(indices.shape[2]), length, stride)
+    slots, lists = varying(cache.shape[0] * cache.shape[1]), table(indices.flatten(0, 1))
+    return Scope(stored, cache.stride(0), slots, lists, varying(indices.shape[2]), length, stride)
 
 
 def _attend(
-    q: Tensor, given: list[tuple[Any, ...]], scale: float, v_dim: int, sinks: Tensor | None, empty_is_positive: bool
+    alarm: Alarm,
+    q: Tensor,
+    given: list[tuple[Any, ...]],
+    scale: float,
+    v_dim: int,
+    sinks: Tensor | None,
+    empty_is_positive: bool,
 ) -> tuple[Tensor, Tensor]:
     """`given` holds each scope's cache, indices and length."""
     (batch, queries, heads, width), device = q.shape, q.device
@@ -193,7 +215,8 @@ def _attend(
         aligned=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),
         has_e4m3=gpu.has_e4m3,
     )
-    problem = Packed(operand(q.flatten(0, 1), gpu), varying(queries), scopes[0], scopes[-1], scale)
+    checks = guard(alarm.on(device), tokens)
+    problem = Packed(checks, operand(q.flatten(0, 1), gpu), varying(queries), scopes[0], scopes[-1], scale)
     out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=device)
     lse = torch.empty(tokens, heads, dtype=torch.float32, device=device)
     keys = sum(indices.numel() for _, indices, _ in given)
@@ -220,7 +243,7 @@ def flash_mla(
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         scopes.append((extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
     scale = q.shape[3] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    return _attend(q, scopes, scale, int(head_dim_v), attn_sink, False)
+    return _attend(_FLASH_ALARM, q, scopes, scale, int(head_dim_v), attn_sink, False)
 
 
 def scoped_decode(
@@ -228,4 +251,4 @@ def scoped_decode(
 ) -> tuple[Tensor, Tensor]:
     holders = (kv_scope,) if extra_kv_scope is None else (kv_scope, extra_kv_scope)
     scopes = [(holder.blocked_k_quantized, holder.indices_in_kvcache, holder.topk_length) for holder in holders]
-    return _attend(q, scopes, float(sm_scale), int(d_v), attn_sink, True)
+    return _attend(_SCOPED_ALARM, q, scopes, float(sm_scale), int(d_v), attn_sink, True)

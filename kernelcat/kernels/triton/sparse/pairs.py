@@ -15,10 +15,11 @@ from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.queries import Query, Rows, load_rows
 from kernelcat.kernels.triton.attention.scores import score
 from kernelcat.kernels.triton.attention.softmax import State, product, weigh
+from kernelcat.kernels.triton.attention.sweep import reported
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import NEG_INF
 from kernelcat.kernels.triton.ragged import cells
-from kernelcat.kernels.triton.sparse.common import clamped
+from kernelcat.kernels.triton.sparse.common import clamped, listed_rows
 
 # Bytes 0 and 2 of a register, or bytes 1 and 3, as two fp16 values.
 _CONVERT = "{{ .reg .b16 a, b; .reg .b32 c; prmt.b32 c, $1, 0, {}; mov.b32 {{a, b}}, c; cvt.rn.f16x2.e4m3x2 $0, a; }}"
@@ -44,10 +45,12 @@ def sweep_pairs(query: Query, rows: Rows, p: tl.tuple, span: Span, C: tl.constex
     q_even, q_odd = tl.split(tl.reshape(query.main, [C.rows, HALF, 2]))
     acc_even, acc_odd = tl.zeros([C.rows, HALF], tl.float32), tl.zeros([C.rows, HALF], tl.float32)
     top, mass = tl.full([C.rows], NEG_INF, tl.float32), tl.zeros([C.rows], tl.float32)
+    faults = tl.zeros([C.keys], tl.int32)
     for start in tl.range(span.lo, span.hi, C.keys, num_stages=2 * C.ahead + 1, disable_licm=C.tight):
         j = start + tl.arange(0, C.keys)
         slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
-        starts, listed = p.kv[0] + slot.to(tl.int64) * p.kv[1], slot >= 0
+        listed, strays = listed_rows(slot, p.rows_code, "slots")
+        starts, faults = p.kv[0] + slot.to(tl.int64) * p.kv[1], tl.maximum(faults, strays)
         pairs = load_rows(starts.to(tl.pointer_type(tl.uint16)), listed, C.main_width // 2, HALF)
         even, odd = _halves(pairs, STORED)
         dots = product(q_odd, tl.trans(odd), product(q_even, tl.trans(even), tl.zeros([C.rows, C.keys], tl.float32)))
@@ -56,7 +59,7 @@ def sweep_pairs(query: Query, rows: Rows, p: tl.tuple, span: Span, C: tl.constex
             dots = product(query.tail, tl.trans(widen(rotary, tl.float16)), dots)
         seen = (listed & (j < span.hi))[None, :]
         s, factor = score(dots, p.scale * query.gain, p.scoring, rows, rows.token, j, seen, C)
-        weights, shrink, top, mass = weigh(top, mass, tl.where(seen, s, NEG_INF), factor)
+        weights, shrink, top, mass = weigh(top, mass, tl.where(seen, s, NEG_INF), factor, tl.float16)
         acc_even = product(weights.to(tl.float16), even, acc_even * shrink[:, None])
         acc_odd = product(weights.to(tl.float16), odd, acc_odd * shrink[:, None])
-    return State(tl.interleave(acc_even, acc_odd), top, mass)
+    return reported(State(tl.interleave(acc_even, acc_odd), top, mass), faults, p.guard.alarm)

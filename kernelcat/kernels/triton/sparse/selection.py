@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.ragged import table, vector
@@ -42,7 +43,7 @@ def _output(
     plan = plan_for(
         q.device, dims, indexer, one_token=p.q_offsets is None, positive_scale=p.scale > 0, split=(head_dim, 0)
     )
-    problem = indexer.Valued(p, operand(v, gpu), v_scale, sinks, sink_scale)
+    problem = indexer.Valued(guard(0, tokens), p, operand(v, gpu), v_scale, sinks, sink_scale)
     plan.run(problem, destination(out), batch, tokens, queries, batch * keys)
     return out
 

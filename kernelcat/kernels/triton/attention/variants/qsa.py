@@ -2,42 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from typing import NamedTuple
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention import arguments, ragged, tiles
+from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
-from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.ragged import Ragged
-from kernelcat.kernels.triton.attention.softmax import State
 from kernelcat.kernels.triton.attention.variants.tile_rules import halved_if_wide, qwen38_on_sm121
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.replay import empty, replayable
 
-
-class Packed(NamedTuple):
-    """Decode requests, and the row of each one's query."""
-
-    requests: Ragged
-    q_rows: tl.tensor
-
-
-@triton.jit
-def sizes(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    _, tokens, key_tiles = ragged.sizes(p.requests, request, live, C)
-    return tl.load(p.q_rows + request, live, 0).to(tl.int32), tokens, key_tiles
-
-
-@triton.jit
-def body(
-    p: Packed, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
-) -> State:
-    return ragged.body(p.requests, request, rows, first_tile, last_tile, C)
+_ALARM = Alarm(
+    "attention.kda_qwen38_qsa_sm121", q_offsets="cu_seqlens_q", kv_offsets="cu_seqlens_k", slots="cu_seqlens_k"
+)
 
 
 def _launcher(splits: Callable[[Gpu, int], bool], tile: Callable[..., tiles.Tile]) -> Callable[..., Tensor]:
@@ -55,12 +35,20 @@ def _launcher(splits: Callable[[Gpu, int], bool], tile: Callable[..., tiles.Tile
     ) -> Tensor:
         keys, dims = arguments.cache(q, k, v, None)
         batch, scale, out = q.shape[0], float(softmax_scale), empty(q.shape, q.dtype, q.device)
-        requests = Ragged(heads(q), kv_offsets=cu_seqlens_k.contiguous(), cached=keys, cached_scale=scale, v_scale=1.0)
-        problem = Packed(requests, cu_seqlens_q.contiguous())
+        problem = Ragged(
+            guard(_ALARM.on(q.device), batch),
+            heads(q),
+            q_rows=cu_seqlens_q.contiguous(),
+            kv_offsets=cu_seqlens_k.contiguous(),
+            listed_code=keys.rows_code,
+            cached=keys,
+            cached_scale=scale,
+            v_scale=1.0,
+        )
         plan = plan_for(
             q.device,
             dims._replace(shared_kv=False),
-            sys.modules[__name__],
+            ragged,
             one_token=True,
             positive_scale=scale > 0,
             masked_prefix=False,

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.attention.guards import Guard, Sizes, confined, guard, stray
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
@@ -17,23 +19,29 @@ from kernelcat.kernels.triton.attention.queries import Heads, Rows, for_keys, lo
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, normalise
 from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import dense_rows, stride_of, table_rows, varying
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, dense_rows, stride_of, table_rows, varying
 from kernelcat.kernels.triton.attention.variants.tile_rules import few_keys
+from kernelcat.kernels.triton.checks import fault_if, outside
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.lse import canonical, merge_two
 from kernelcat.kernels.triton.replay import replayable
 from kernelcat.kernels.triton.rows import load_columns, rows_at, strided
 
+_ALARM = Alarm("attention.merge_suffix_attention_in_place", slots="suffix_page_table", lengths="suffix_cache_seqlens")
+
 
 class Suffixes(NamedTuple):
     """`k`, `v` and `prefix` are tensors as in `rows`, with any strides. The other strides are encoded by `varying`."""
 
+    guard: Guard
     q: Heads
     k: tl.tuple
     v: tl.tuple
+    slots_code: tl.tensor
     table: tl.tensor
     table_stride: tl.tensor
+    columns_code: tl.tensor
     lengths: tl.tensor
     scale: tl.tensor
     prefix: tl.tuple
@@ -45,19 +53,23 @@ class Suffixes(NamedTuple):
 @triton.jit
 def _read_strided(
     p: Suffixes, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """The reader for a slot list into caches whose last axis need not be dense."""
     present = j < span.hi
-    slot, head = tl.load(p.table + span.origin + j, present, 0).to(tl.int64), kv_head.to(tl.int64)
+    listed = tl.load(p.table + span.origin + j, present, 0)
+    slot, head = confined(listed, p.slots_code).to(tl.int64), kv_head.to(tl.int64)
     keys = rows_at(p.k, slot, head, present)
     k = load_columns(keys, 0, C.main_width, C.main)
     k_tail = load_columns(keys, C.main_width, C.main_width + C.tail_width, C.tail) if C.tail > 0 else k
-    return k, k_tail, load_columns(rows_at(p.v, slot, head, present), 0, C.v_width, C.v_tile), present
+    v = load_columns(rows_at(p.v, slot, head, present), 0, C.v_width, C.v_tile)
+    return k, k_tail, v, present, stray(listed, p.slots_code, "slots")
 
 
 @triton.jit
-def sizes(p: Suffixes, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return request, live.to(tl.int32), tl.cdiv(tl.load(p.lengths + request, live, 0).to(tl.int32), C.keys)
+def sizes(p: Suffixes, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
+    length = tl.load(p.lengths + request, request < batch, 0)
+    fault = fault_if(outside(length, count_of(p.columns_code) + 1), "lengths")
+    return Sizes(request, (request < batch).to(tl.int32), tl.cdiv(length.to(tl.int32), C.keys), fault, request < 0)
 
 
 @triton.jit
@@ -72,7 +84,9 @@ def body(
     prefix_lse = canonical(tl.load(lses, rows.live, 0.0))
     span = Span(request * stride_of(p.table_stride), 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, length))
     mask = Mask(length, None, None)
-    state = sweep(empty_state(C), query, rows, p, span, mask, p.scale, Scoring(), _read_strided, 2, False, C)
+    state = sweep(
+        empty_state(C), query, rows, p, span, mask, p.scale, Scoring(), p.guard.alarm, _read_strided, 2, False, C
+    )
     suffix, suffix_lse = normalise(state)
     merged, _ = merge_two(prefix.to(tl.float32), prefix_lse, suffix, suffix_lse)
     # The result is final, and nobody reads its LSE.
@@ -95,10 +109,13 @@ def suffix(
     (tokens, query_heads, head_dim), (_, kv_heads, v_dim) = q.shape, v_cache.shape
     gpu, scale = gpu_of(q.device), float(softmax_scale)
     problem = Suffixes(
+        guard(_ALARM.on(q.device), tokens),
         heads(dense_rows(q)),
         strided(storage(k_cache, gpu)),
         strided(storage(v_cache, gpu)),
+        varying(len(k_cache)),
         *table_rows(suffix_page_table),
+        varying(suffix_page_table.shape[1] if len(k_cache) else 0),
         suffix_cache_seqlens.contiguous(),
         scale,
         strided(prefix),

@@ -3,56 +3,21 @@
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention import arguments, ragged
-from kernelcat.kernels.triton.attention.keys import Keys
+from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
-from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.ragged import Ragged
-from kernelcat.kernels.triton.attention.softmax import State
-from kernelcat.kernels.triton.attention.variants.scalars import times
+from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.replay import replayable
 
-
-class Chains(NamedTuple):
-    """`k_scale` and `v_scale` point at further factors of the cache, or are None."""
-
-    requests: Ragged
-    k_scale: tl.tensor
-    v_scale: tl.tensor
-
-
-@triton.jit
-def sizes(p: Chains, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return ragged.sizes(p.requests, request, live, C)
-
-
-@triton.jit
-def body(
-    p: Chains, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
-) -> State:
-    given = p.requests
-    scaled = Ragged(
-        q=given.q,
-        q_offsets=given.q_offsets,
-        kv_offsets=given.kv_offsets,
-        cached=given.cached,
-        cached_scale=times(given.cached_scale, p.k_scale),
-        v_scale=times(given.v_scale, p.v_scale),
-        fresh=given.fresh,
-        fresh_scale=given.fresh_scale,
-        scoring=given.scoring,
-        table=given.table,
-    )
-    return ragged.body(scaled, request, rows, first_tile, last_tile, C)
+_ALARM = Alarm("attention.verify_splitkv_fwd", **arguments.EXTEND_ROLES)
 
 
 def _factors(scale: Tensor | float | None, q: Tensor) -> tuple[float, Tensor | None]:
@@ -109,31 +74,33 @@ def _launcher(split: bool) -> Callable[..., bool]:
         cached, dims = arguments.cache(q_extend, k_buffer, v_buffer, kv_indices)
         scale = float(sm_scale or dims.head_dim**-0.5)
         (k_host, k_device), (v_host, v_device) = _factors(k_scale, q_extend), _factors(v_scale, q_extend)
-        table, masked = ragged.Table(), custom_mask is not None
-        if custom_mask is not None and mask_indptr is not None:
-            table = ragged.Table(custom_mask.contiguous(), mask_indptr.contiguous())
-        requests = Ragged(
+        masked = custom_mask is not None
+        problem = Ragged(
+            guard(_ALARM.on(q_extend.device), q_extend.shape[0], max_len_extend),
             q=heads(q_extend),
             q_offsets=qo_indptr.contiguous(),
             kv_offsets=kv_indptr.contiguous(),
+            listed_code=varying(kv_indices.numel()),
             cached=cached,
             cached_scale=scale * k_host,
             v_scale=v_host,
-            fresh=Keys(heads(k_extend), heads(v_extend), None),
+            k_factor=k_device,
+            v_factor=v_device,
+            fresh=arguments.keys_at(k_extend, v_extend),
             fresh_scale=scale,
-            table=table,
+            table=arguments.mask_table(custom_mask, mask_indptr),
         )
         positive = scale > 0 and k_host > 0 and k_device is None
         plan = plan_for(
             q_extend.device,
             dims,
-            sys.modules[__name__],
+            ragged,
             positive_scale=positive,
             causal=not masked,
             has_table=masked,
             masked_prefix=masked and not skip_prefix_custom_mask,
         )
-        problem, out, tokens = Chains(requests, k_device, v_device), destination(o_extend), q_extend.shape[0]
+        out, tokens = destination(o_extend), q_extend.shape[0]
         if split:
             plan.run(problem, out, batch, tokens, int(max_len_extend), kv_indices.numel())
         else:
