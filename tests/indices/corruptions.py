@@ -56,10 +56,11 @@ def _places(tensor):
 
 
 def _nearest_refused(op, call, far, good):
-    """Move a refused value towards the accepted `good`, until it is refused by just one."""
+    """Move a refused value towards the accepted `good`, while the same argument is blamed for it."""
+    blamed = far.objection(op, call).partition(":")[0]
     while abs(far.value - good) > 1:
         middle = far._replace(value=(far.value + good) // 2)
-        if middle.objection(op, call):
+        if (middle.objection(op, call) or "").partition(":")[0] == blamed:
             far = middle
         else:
             good = middle.value
@@ -80,7 +81,7 @@ def _bounds(op, call, path):
 
 
 def corruptions(op, call, path, thorough):
-    """Values just too high and just too low, and far ones. A value that is refused nowhere must be safe too."""
+    """Values just too high and just too low, and if `thorough` far ones. A value that passes must be safe too."""
     if path in call and type(call[path]) is int:
         return _bounds(op, call, path)[: None if thorough else 1]
     tensor, found = tensors_of(op, call)[path], []
@@ -95,8 +96,8 @@ def corruptions(op, call, path, thorough):
             continue
         for far in dict.fromkeys([refused[0], min(refused), max(refused)]):
             good = int(tensor[far.place])
-            found += [_nearest_refused(op, call, far, good), far]
+            found += [_nearest_refused(op, call, far, good), far][: 1 + thorough]
             # Narrowed to 32 bits, this one would look like the good value.
-            if tensor.dtype == torch.int64:
+            if thorough and tensor.dtype == torch.int64:
                 found.append(far._replace(value=good + (2**32 if extreme > 0 else -(2**32))))
     return found

@@ -153,9 +153,9 @@ def check_mask_values(a: Arguments) -> None:
         new, batch = a.qo_indptr.diff().long(), len(a.qo_indptr) - 1
         width = a.kv_indptr[: batch + 1].diff() + new
         if (a.sliding_window_size or 0) > 0:
-            check_range("window_kv_offsets", a.window_kv_offsets[:batch], 0, None)
+            check_range("window_kv_offsets", a.window_kv_offsets[:batch], 0, 2**31 - 1)
             width = width + a.window_kv_offsets[:batch]
-        check_range("mask_indptr", a.mask_indptr[:batch], 0, None)
+        check_range("mask_indptr", a.mask_indptr[:batch], 0, len(a.custom_mask))
         if batch and (needed := int((a.mask_indptr[:batch] + new * width).max())) > len(a.custom_mask):
             fail("custom_mask", f"the {needed} entries that mask_indptr and the lengths imply", len(a.custom_mask))
 
