@@ -18,6 +18,8 @@ from kernelcat.registry.settings import batch_invariant, shadow, trace, use_back
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
 from kernelcat.serving.warm_up import warm_up
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BadIndexError",
     "CapabilityRequirement",

@@ -1,7 +1,10 @@
-"""What each op means, by family: its reference, its checks, its cases and its specs.
+"""Every op's handle under its short name, as in `from kernelcat.ops import paged_attention`.
 
-Every module of a family is imported here, except its `cases`, which load on demand. The package also exports each
-op's `can_use` as `can_use_<name>`, and whatever a family lists in its `__all__`.
+The package also exports each handle's `can_use` as `can_use_<name>`, and whatever a family lists in its `__all__`.
+`__init__.pyi` gives editors and type checkers the same names, with the signatures of the references.
+
+A family is a folder that holds its ops' references, checks, cases and specs. All its modules are imported here, except
+its `cases`, which load on demand.
 """
 
 from __future__ import annotations
@@ -23,20 +26,20 @@ def _import_family(name: str) -> ModuleType:
 
 
 _FAMILIES = [_import_family(module.name) for module in pkgutil.iter_modules(__path__) if module.name != "common"]
-
-
-def _predicates() -> dict[str, str]:
-    return {f"can_use_{op.name.rpartition('.')[2]}": op.name for op in CATALOG.ops()}
+_EXPORTED_BY = {name: family for family in _FAMILIES for name in getattr(family, "__all__", ())}
 
 
 def __getattr__(name: str) -> Any:
-    for family in globals().get("_FAMILIES", ()):
-        if name in getattr(family, "__all__", ()):
-            return getattr(family, name)
-    if op := _predicates().get(name):
-        return globals().setdefault(name, CATALOG.get_kernel(op).can_use)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _EXPORTED_BY:
+        return getattr(_EXPORTED_BY[name], name)
+    if name.startswith("_"):  # tools probe modules for such names, which must not load the plug-ins
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        handle = CATALOG.get_kernel(name.removeprefix("can_use_"))
+    except LookupError as error:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}: {error}") from None
+    return globals().setdefault(name, handle.can_use if name.startswith("can_use_") else handle)
 
 
 def __dir__() -> list[str]:
-    return sorted({*_predicates(), *(name for family in _FAMILIES for name in getattr(family, "__all__", ()))})
+    return sorted({*_EXPORTED_BY, *(prefix + op.short_name for op in CATALOG.ops() for prefix in ("", "can_use_"))})

@@ -17,7 +17,7 @@ from kernelcat.registry.errors import TuningWarning, cause
 from kernelcat.registry.fork_safety import delaying_forks, fork_safe
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
-from kernelcat.registry.op import Op
+from kernelcat.registry.op import BUILT_IN_PREFIX, Op
 from kernelcat.registry.plugins import Plugins
 from kernelcat.registry.selector import Call, Decision, Situation, call_reasons, machine_reasons, ranked
 from kernelcat.registry.spec import KernelBackend, KernelSpec
@@ -98,6 +98,8 @@ class Catalog:
         key = (op, None if backend is None else KernelBackend(backend), name)
         if handle := self._handles.get(key):
             return handle
+        if (full := self.full_name(op)) != op:
+            return self.get_kernel(full, backend, name=name)
         declared = self.op(op)
         if name is not None:
             if backend is None:
@@ -113,6 +115,17 @@ class Catalog:
         return [
             spec for op in self.ops(pattern) for spec in ranked(self._specs[op.name]) if wanted in (None, spec.backend)
         ]
+
+    def full_name(self, name: str) -> str:
+        """The op that a short name stands for; any other name is returned. No plug-in takes over a built-in name."""
+        self.plugins.load()
+        for candidate in (name, f"{BUILT_IN_PREFIX}{name}"):
+            if candidate in self._ops:
+                return candidate
+        found = sorted(op.name for op in list(self._ops.values()) if op.short_name == name)
+        if len(found) > 1:
+            raise LookupError(f"{name!r} may mean {' or '.join(found)}; use the full name")
+        return found[0] if found else name
 
     def op(self, name: str) -> Op:
         self.plugins.load()

@@ -23,6 +23,23 @@ _NVIDIA: dict[SM, tuple[int, int]] = {
     (12, 1): (101376, 48),
 }
 
+MODELS = {
+    "sm70": ("v100",),
+    "sm75": ("t4", "rtx2080", "rtx2080ti"),
+    "sm80": ("a100", "a800", "a30"),
+    "sm86": ("a10", "a10g", "a40", "a6000", "rtxa6000", "rtx3080", "rtx3090"),
+    "sm87": ("orin",),
+    "sm89": ("l4", "l20", "l40", "l40s", "rtx6000ada", "rtx4080", "rtx4090"),
+    "sm90": ("h100", "h200", "h800", "h20", "gh200"),
+    "sm100": ("b100", "b200", "gb200"),
+    "sm103": ("b300", "gb300"),
+    "sm110": ("thor",),
+    "sm120": ("rtx5080", "rtx5090", "rtxpro6000"),
+    "sm121": ("gb10", "dgxspark"),
+    "gfx942": ("mi300a", "mi300x", "mi325x"),
+}
+"""The names under which each generation's cards are sold."""
+
 CARDS = ("sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "sm121", "gfx942")
 """The cards on which the catalog is graded."""
 
@@ -53,8 +70,10 @@ class Device:
 
     @classmethod
     def named(cls, text: str) -> Device:
-        """Make up a device from "86", "8.6", "sm86", "sm_90a", "gfx942" or "cpu"."""
+        """Make up a device from "86", "8.6", "sm86", "sm_90a", "gfx942" or "cpu". "H100" stands for its generation."""
         word = text.strip().lower()
+        model = re.sub(r"nvidia|geforce|[\s_-]", "", word)
+        word = next((card for card, models in MODELS.items() if model in models), word)
         if word == "cpu":
             return cls("cpu")
         if re.fullmatch(r"gfx[0-9a-f]{3,4}", word):
@@ -63,7 +82,9 @@ class Device:
         if match and (sm := (int(match[1]), int(match[2]))) in _NVIDIA:
             return cls("cuda", sm, *_NVIDIA[sm])
         known = ", ".join(sm_name(sm)[2:] for sm in _NVIDIA)
-        raise ValueError(f"unknown device {text!r}; use one of {known}, an AMD name such as gfx942, or cpu")
+        raise ValueError(
+            f"unknown device {text!r}; use one of {known}, a card such as h100, an AMD name such as gfx942, or cpu"
+        )
 
     def __str__(self) -> str:
         model = sm_name(self.sm) if self.sm else self.kind

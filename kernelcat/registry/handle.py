@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from kernelcat.registry import settings
 from kernelcat.registry.attendance import attended, with_index_check
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 # A server repeats each step's shapes in every layer and then moves on, so old entries are simply dropped.
 _MEMO_SIZE = 1024
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
@@ -40,7 +43,7 @@ class _Choice:
     check_overlap: Callable[[Sequence[Any]], None] | None
 
 
-class Kernel:
+class Kernel(Generic[_Parameters, _Result]):
     """An op, ready to call. Each call goes to the first spec that can run it correctly on its tensors' device."""
 
     def __init__(self, catalog: Catalog, op: Op, pin: KernelBackend | None, name: str | None) -> None:
@@ -75,7 +78,7 @@ class Kernel:
     # Python would otherwise iterate through `__getitem__`, without end.
     __iter__ = None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         if self._compiling():
             return self._host.traced(self, args, kwargs)
         self._raise_reported()
@@ -96,7 +99,7 @@ class Kernel:
             return self._host.forward_only(self.op, choice.runner, *args, **kwargs)
         return choice.runner(*args, **kwargs)
 
-    def __getitem__(self, grid: Sequence[int]) -> Callable[..., Any]:
+    def __getitem__(self, grid: Sequence[int]) -> Callable[_Parameters, _Result]:
         """`op[grid](...)`, for the ops that are also launched like bare Triton kernels."""
         implied = self.op.grid
         if implied is None:
@@ -115,11 +118,11 @@ class Kernel:
 
         return launch
 
-    def select(self, /, *args: Any, **kwargs: Any) -> KernelSpec:
+    def select(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> KernelSpec:
         """The spec that would run this call."""
         return self._choose(args, kwargs).spec
 
-    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    def bind(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Callable[_Parameters, _Result]:
         """The launcher that would run this call. It checks only indices, and serves equal dtypes, dims and options."""
         if self._compiling():
             return self
@@ -144,7 +147,7 @@ class Kernel:
             pass
         return False
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+    def explain(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> str:
         """Which spec would run this call, and why each other one would not."""
         decision = self._catalog.decide(self.op, args, kwargs, pin=self._pin, name=self._name)
         if check_overlap := self._overlap_check(args, kwargs):

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from kernelcat.registry.errors import MalformedCallError
 from kernelcat.registry.spec import KernelBackend, KernelSpec, Rule
 
+BUILT_IN_PREFIX = "attention."
+
 Arguments = SimpleNamespace
 """A call's arguments as attributes, defaults included."""
 
@@ -99,6 +101,11 @@ class Op:
         ):
             if name not in self.signature.parameters:
                 raise ValueError(f"{self.name}: the reference has no argument {name!r}")
+
+    @property
+    def short_name(self) -> str:
+        """The name without its prefix: "paged_attention" for "attention.paged_attention"."""
+        return self.name.rpartition(".")[2]
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

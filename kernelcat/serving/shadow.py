@@ -102,7 +102,7 @@ def save(folder: Path, op: Op, spec: KernelSpec, faults: str, call: dict[str, An
     device = describe(next((d for d in devices if d.type != "cpu"), None))
     invariant = settings.current().batch_invariant
     saved = saved_call.SavedCall(op.name, spec.label, f"{device}, torch {torch.__version__}", faults, invariant, call)
-    name = re.sub(r"\W+", "-", f"{op.name.rpartition('.')[2]} {spec.label}")
+    name = re.sub(r"\W+", "-", f"{op.short_name} {spec.label}")
     path = folder / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}{saved_call.SUFFIX}"
     saved_call.save(path, saved, spans)
     return path

@@ -6,7 +6,7 @@ import re
 import pytest
 import typer
 
-from kernelcat import CapabilityRequirement, FormatSignature, Op, list_kernels, register_op
+from kernelcat import CapabilityRequirement, FormatSignature, Op, __version__, list_kernels, register_op
 from kernelcat.inventory.cli.main import app
 from kernelcat.inventory.cli.terminal import progress
 from tests.inventory import toy
@@ -132,3 +132,7 @@ def test_a_terminal_gets_a_progress_bar_on_stderr(capsys, monkeypatch):
     assert out == ""
     assert "1/2" in err
     assert "scale [bias]" in err
+
+
+def test_version(kernelcat):
+    assert kernelcat("--version") == (0, f"kernelcat {__version__}\n", "")

@@ -1,5 +1,7 @@
 """`kernelcat explain`."""
 
+import re
+
 import pytest
 
 from kernelcat import CapabilityRequirement, FormatSignature
@@ -77,3 +79,34 @@ def test_a_builder_that_hands_on_its_keywords_still_names_the_known_ones(kernelc
     assert run.status == 2
     assert "unknown parameter 'head_size'" in run.err
     assert "head_dim" in run.err
+
+
+@pytest.mark.parametrize("words", ["paged_attention --shape causal=false", "attention causal=False"])
+def test_causality_can_be_turned_off(kernelcat, words):
+    off, on = (kernelcat(f"explain {text} --sm h100") for text in (words, words[:-5] + "true"))
+    assert (off.status, on.status) == (0, 0)
+    assert "not_causal" in off.out and "not_causal" not in on.out
+
+
+def test_causal_also_stands_for_is_causal(kernelcat):
+    assert kernelcat("explain extend_attention_fwd causal=false --sm h100").status == 0
+    assert kernelcat("explain merge_states causal=false --sm h100").status == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "is_mla"),
+    [
+        ("paged_attention heads=128 head_dim=576", True),
+        ("paged_attention --shape heads=128,kv_heads=1,head_dim=576,v_dim=512", True),
+        ("decode_attention_fwd heads=128 head_dim=576 v_dim=512", True),
+        ("paged_attention heads=128 kv_heads=1 head_dim=576 v_dim=512 shared=false", False),
+        ("paged_attention heads=128 kv_heads=2 head_dim=576 v_dim=512", False),
+        ("paged_attention head_dim=192 v_dim=128", False),
+    ],
+)
+def test_mla_is_recognised_by_its_dims(kernelcat, words, is_mla):
+    run = kernelcat(f"explain {words} --sm h100")
+    assert run.status == 0, run.err
+    assert ("as MLA" in run.prose) == is_mla
+    assert ("needs values with the strides of the keys" in run.prose) != is_mla
+    assert not is_mla or re.search(r"triton/hopper(_mla)? selected", run.prose)

@@ -63,7 +63,7 @@ def test_ways_to_name_a_card(word):
     assert Device.named(word) == Device("cuda", (8, 6), shared_bytes=101376, sm_count=84)
 
 
-@pytest.mark.parametrize("word", ["", "9", "99", "h100", "-86", "gfx"])
+@pytest.mark.parametrize("word", ["", "9", "99", "h1000", "-86", "gfx"])
 def test_an_unknown_card_is_refused_with_the_choices(word):
     with pytest.raises(ValueError, match="use one of 70, 75, 80"):
         Device.named(word)

@@ -32,6 +32,7 @@ MAY_IMPORT = {
     "flash_attn": ["kernelcat.guards.indices", "kernelcat.get_kernel", "torch"],
     "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
     "inventory": [
+        "kernelcat.__version__",
         "kernelcat.serving",
         "kernelcat.verification",
         "kernelcat.ops",

@@ -13,7 +13,7 @@ from tests.registry import toy
 from tests.registry.toy import NAME, X
 
 
-@pytest.mark.parametrize("typo", ["attention.merge_stat_triton", "merge_state_triton", "atention.MERGE_STATE_TRITON"])
+@pytest.mark.parametrize("typo", ["attention.merge_stat_triton", "merge_state_tritn", "atention.MERGE_STATE_TRITON"])
 def test_an_unknown_op_suggests_the_nearest_name_first(typo):
     with pytest.raises(LookupError, match=rf"unknown op '{typo}'; did you mean attention.merge_state_triton\b"):
         get_kernel(typo)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from kernelcat import __version__
 from kernelcat.inventory.cli.commands.bench import bench
 from kernelcat.inventory.cli.commands.compile import compile_specs
 from kernelcat.inventory.cli.commands.docs import docs
@@ -37,6 +38,21 @@ app.command("warm-up")(warm_up_model)
 app.command()(doctor)
 app.command()(docs)
 app.command()(tune)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kernelcat {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _refuse(message: str) -> NoReturn:

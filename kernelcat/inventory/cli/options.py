@@ -24,7 +24,7 @@ Pattern = Annotated[
 ]
 Backend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="Only triton, cuda or reference.")]
 Sm = Annotated[
-    str | None, typer.Option("--sm", metavar="SM", help="Answer for another device: 86, 90, 120, gfx942, cpu, ...")
+    str | None, typer.Option("--sm", metavar="SM", help="Answer for another device: 86, 90, h100, gfx942, cpu, ...")
 ]
 CaseNames = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

@@ -19,8 +19,10 @@ from kernelcat.registry.op import Op
 Dtype = Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="Of the activations: bf16, ...")]
 KvDtype = Annotated[str | None, typer.Option("--kv-dtype", metavar="DTYPE", help="Of the cache: e4m3, ...")]
 Shape = Annotated[
-    list[str] | None, typer.Option("--shape", metavar="K=V,...", help="Sizes, such as heads=32,head_dim=128.")
+    list[str] | None, typer.Option("--shape", metavar="K=V,...", help="Sizes and options: heads=32,causal=false.")
 ]
+
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def dtype_named(word: str) -> torch.dtype:
@@ -31,9 +33,17 @@ def dtype_named(word: str) -> torch.dtype:
     return dtype
 
 
+class _LowerCaseConstants(ast.NodeTransformer):
+    """Reads true, false, none and null, in any case, as Python's constants."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        word = node.id.lower()
+        return ast.Constant(_CONSTANTS[word]) if word in _CONSTANTS else node
+
+
 def _assigned(flag: str, text: str) -> dict[str, Any]:
     try:
-        call = ast.parse(f"shape({text})", mode="eval").body
+        call = _LowerCaseConstants().visit(ast.parse(f"shape({text})", mode="eval").body)
         if isinstance(call, ast.Call) and not call.args and all(keyword.arg for keyword in call.keywords):
             return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError):

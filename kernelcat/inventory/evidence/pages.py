@@ -35,10 +35,6 @@ def _kernels(op: Op) -> list[KernelSpec]:
     return [s for s in specs if s.target.startswith("kernelcat.") and s.backend is not KernelBackend.REFERENCE]
 
 
-def _short(op: Op) -> str:
-    return op.name.partition(".")[2]
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (header, *rows)]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
@@ -50,7 +46,7 @@ def _codes(names: Iterable[str]) -> str:
 
 def _signature(op: Op) -> str:
     bare = [parameter.replace(annotation=parameter.empty) for parameter in op.signature.parameters.values()]
-    text = f"{_short(op)}{inspect.Signature(bare)}"
+    text = f"{op.short_name}{inspect.Signature(bare)}"
     return "```text\n" + textwrap.fill(text, 100, subsequent_indent="    ", break_on_hyphens=False) + "\n```"
 
 
@@ -68,7 +64,7 @@ def _kernel_row(op: Op, spec: KernelSpec) -> Sequence[str]:
 
 
 def _entry(op: Op) -> Iterator[str]:
-    yield from (f"### {_short(op)}", _signature(op), _meaning(op))
+    yield from (f"### {op.short_name}", _signature(op), _meaning(op))
     facts = {"Writes": op.writes, "Scratch": op.scratch, "Options": [feature.name for feature in op.features]}
     if lines := [f"**{title}:** {_codes(names)}." for title, names in facts.items() if names]:
         yield " ".join(lines)
@@ -113,7 +109,7 @@ def _support() -> Iterator[str]:
         yield _table(
             ("Op", "Kernel", *CARDS),
             (
-                (f"[{_short(op)}](ops.md#{_short(op)})", f"`{spec.label}`", *(str(row.get(c, "")) for c in CARDS))
+                (f"[{op.short_name}](ops.md#{op.short_name})", f"`{spec.label}`", *(str(row.get(c, "")) for c in CARDS))
                 for (op, spec), row in rows.items()
             ),
         )

@@ -87,7 +87,10 @@ def register_op(op: Op) -> Op:
 
 
 def get_kernel(op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
-    """The callable for `op`. Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises."""
+    """The handle for `op`, such as "paged_attention" or, in full, "attention.paged_attention".
+
+    Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises.
+    """
     if torch.compiler.is_dynamo_compiling():
         return getattr(_Traced, _fetch(op, backend, name))
     return CATALOG.get_kernel(op, backend, name=name)

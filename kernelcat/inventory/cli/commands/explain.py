@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -34,6 +35,16 @@ def _feature_parameters(op: Op, cases: Cases, features: Sequence[str]) -> dict[s
     return parameters
 
 
+def _mla_parameters(cases: Cases, given: dict[str, Any]) -> dict[str, Any]:
+    """What else follows if the dims are MLA's: one KV head, whose keys are the values and then a few rotary lanes."""
+    head_dim = given.get("head_dim")
+    v_dim = given.get("v_dim") or (512 if head_dim == 576 else None)
+    is_mla = v_dim in (256, 512) and head_dim in (v_dim + 32, v_dim + 64) and given.get("kv_heads", 1) == 1
+    if is_mla and "shared" in inspect.signature(cases.build).parameters and "shared" not in given:
+        return {"v_dim": v_dim, "kv_heads": 1, "shared": True}
+    return {}
+
+
 def _report(decision: Decision, case: str, call: dict[str, Any]) -> None:
     tensors = tensors_of(decision.op, call)
     sizes = (f"{path}:{short_dtype(t.dtype)}[{','.join(map(str, t.shape))}]" for path, t in tensors.items())
@@ -53,6 +64,7 @@ def _report(decision: Decision, case: str, call: dict[str, Any]) -> None:
 
 def explain(
     name: Annotated[str, typer.Argument(metavar="OP", help="An op's name, or a part that only it has.")],
+    assignments: Annotated[list[str] | None, typer.Argument(metavar="[K=V]...", help="The same as --shape.")] = None,
     sm: Sm = None,
     case: Annotated[
         str | None, typer.Option("--case", metavar="NAME", help="A test or benchmark case. By default, the first.")
@@ -74,7 +86,11 @@ def explain(
     if case is not None and case not in named:
         raise unknown("case", case, named)
 
+    shape = [*(shape or ()), *(assignments or ())]
     given = shapes.overrides(shape, dtype, kv_dtype)
+    if "causal" in given and "is_causal" in op.signature.parameters:
+        given["is_causal"] = given.pop("causal")
+    given |= (mla := _mla_parameters(cases, given))
     # A case that was asked for by name keeps its sizes when a feature's case has others.
     parameters = {**_feature_parameters(op, cases, feature or ()), **(named[case] if case else {}), **given}
     case = case or next(iter(feature or named))
@@ -86,7 +102,7 @@ def explain(
     if unused := sorted(set(feature or ()) - set(Call.of(op, op.bind((), call)).features)):
         raise UsageError(f"{unused[0]} cannot be combined with case {case} and the other options")
 
-    _report(decision, case, call)
+    _report(decision, f"{case}, as MLA: the values are the start of the keys" if mla else case, call)
     if decision.winner is None:
         say("No kernel can run this call.")
         raise typer.Exit(1)
