@@ -9,6 +9,7 @@ Unlike a real capture, this one also computes, and does not object to reading a 
 
 import contextlib
 import sys
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -106,6 +107,24 @@ class Graph:
 
     def reset(self):
         self._steps = []
+
+
+def error_after_a_report(generate):
+    """What `generate` raises if a kernel in each replayed graph reports a bad index, or else None."""
+    from kernelcat.alarms import BOARD, Alarm, BadIndexError, role_code
+
+    replay, report = Graph.replay, Alarm("replayed", "slots").number << 32 | role_code("slots")
+
+    def replay_and_report(graph):
+        replay(graph)
+        BOARD.word.value = report
+
+    with mock.patch.object(Graph, "replay", replay_and_report):
+        try:
+            generate()
+        except BadIndexError as error:
+            return str(error)
+    return None
 
 
 @contextlib.contextmanager

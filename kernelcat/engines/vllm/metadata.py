@@ -9,6 +9,8 @@ from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
+from kernelcat import check_indices
+from kernelcat.engines.vllm import outputs
 from kernelcat.engines.vllm.bounds import KeyBounds, image_spans
 from kernelcat.engines.vllm.kernels import Step
 
@@ -29,6 +31,7 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        outputs.check_each_step()
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         masks = [layer.impl.prepare(layer, kv_cache_spec, vllm_config, device) for layer in layers]
         self._bounds = KeyBounds(masks, vllm_config, kv_cache_spec, device)
@@ -36,6 +39,7 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
         self.supports_draft_decode_metadata_update = not self._bounds.sharded
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+        check_indices()  # Only one of a model's ranks hands out an output, and a replayed graph calls no op.
         common, bounds = common_attn_metadata, self._bounds
         requests, causal = common.num_reqs, common.causal
         cu_seqlens_q, seq_lens = common.query_start_loc[: requests + 1], common.seq_lens[:requests]

@@ -95,6 +95,15 @@ def serve(model, flags="", dtype="float32"):
     return probe(start(flags, dtype), oracle)
 
 
+def report_in_the_last_step():
+    """Without the overlap, no later step calls an op that would raise."""
+    from tests.engines.mock_graphs import error_after_a_report
+
+    write(LLAMA.changed(num_hidden_layers=1))
+    engine = start("--disable-overlap-schedule --disable-prefill-cuda-graph")
+    return error_after_a_report(lambda: engine.generate([[5, 6]], 2))
+
+
 def serve_mixed():
     """Prompts of two sizes that arrive while another request decodes."""
     oracle = write(LLAMA)
@@ -182,7 +191,11 @@ def _probe_trees(engine, oracle, new_tokens):
 def speculate(model, steps, branches, tokens, flags="", dtype="float32"):
     """The model drafts for itself, so the ranks of its drafts must be below `branches`."""
     oracle = write(model, dtype)
-    return _probe_trees(start(f"{driver.drafting(steps, branches, tokens)} {flags}", dtype), oracle, steps + 2)
+    engine = start(f"{driver.drafting(steps, branches, tokens)} {flags}", dtype)
+    result = _probe_trees(engine, oracle, steps + 2)
+    # This request's last drafts lie past the end of the context.
+    longest = [list(range(3, TINY_PROBE.limits.context - 5))]
+    return result | {"error_at_the_end": worst_error(oracle, longest, engine.generate(longest, 6))}
 
 
 def draft_with_eagle(backend):

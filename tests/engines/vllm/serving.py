@@ -133,7 +133,13 @@ def _round_llama_to_fp8(k_scale, v_scale):
     modeling_llama.eager_attention_forward = attend
 
 
-def text(model, graphs, draft=None, prefix_chunk=None, **settings):
+def _to_the_end_of_the_context():
+    """Requests whose last steps would draft past the end of their block tables."""
+    most, rng = SETTINGS["max_model_len"], np.random.default_rng(0)
+    return [{"prompt_token_ids": rng.integers(3, 240, most - room).tolist()} for room in (1, 3, 4)]
+
+
+def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_step_reports=False, **settings):
     """`model` is a `Model`, or names a function in `checkpoints`. MLA expands `prefix_chunk` cached tokens at once."""
     folder = _folder(model)
     if draft:
@@ -150,7 +156,12 @@ def text(model, graphs, draft=None, prefix_chunk=None, **settings):
         served = write_model(model, Path("fp8").resolve(), tiny=True)
         set_mla_scale(model.kv_scales[0])
     llm = start(served, graphs, **settings)
-    results, facts = _generate(llm, _probe())
+    results, facts = _generate(llm, _probe() + [_to_the_end_of_the_context()] * to_the_end)
+    if last_step_reports:
+        from tests.engines.mock_graphs import error_after_a_report
+
+        one_step = {"prompt_token_ids": [5, 6]}, SamplingParams(**_GREEDY | {"max_tokens": 1})
+        facts["reported"] = error_after_a_report(lambda: llm.generate(*one_step, use_tqdm=False))
     if draft:
         counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
         facts |= {name: counts[f"vllm:spec_decode_num_{name}"] for name in ("draft_tokens", "accepted_tokens")}

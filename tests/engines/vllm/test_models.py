@@ -23,14 +23,16 @@ def serve(in_vllm):
 
 
 def test_llama_with_a_draft_model_and_cached_prefixes(serve):
-    served = serve("text", LLAMA, "FULL_AND_PIECEWISE", draft=LLAMA.changed(num_hidden_layers=1), sizes=(12, 48))
+    draft = LLAMA.changed(num_hidden_layers=1)
+    served = serve("text", LLAMA, "FULL_AND_PIECEWISE", draft=draft, sizes=(12, 48), to_the_end=True)
     assert served["error"] < FP32 and served["ops"] == ON_A_CACHE
     assert served["replays"] and served["cached_tokens"] and served["accepted_tokens"]
 
 
 def test_gpt_oss_with_sinks_and_a_pool_for_its_windows_in_graphs_of_mixed_batches(serve):
-    served = serve("text", GPT_OSS, "FULL", layout="BLHNC")
+    served = serve("text", GPT_OSS, "FULL", layout="BLHNC", last_step_reports=True)
     assert served["error"] < FP32 and served["replays"]
+    assert served["reported"].startswith("replayed: slots")
 
 
 def test_gemma_4_with_two_head_sizes_and_a_shared_cache_that_prompts_skip(serve):
