@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +10,10 @@ import torch
 from torch import Tensor
 
 from kernelcat.engines.sglang import NAME
-from kernelcat.engines.sglang.chunks import image_spans, keep_images_whole
+from kernelcat.engines.sglang.chunks import TOO_LARGE, image_spans, keep_images_whole
 
 if TYPE_CHECKING:
     from kernelcat.engines.sglang.layers import Layer
-
-logger = logging.getLogger(__name__)
 
 
 def _has_spans(model_config: Any) -> bool:
@@ -37,13 +33,8 @@ def mark_layers(runner: Any, layers: Iterable[Layer]) -> bool:
     return True
 
 
-@functools.cache
-def _warn_of_a_cut() -> None:
-    logger.warning("An image did not fit in a chunk, so its first tokens miss its last. Raise --chunked-prefill-size.")
-
-
 def bounds_of(batch: Any) -> Tensor:
-    """A token sees the keys up to itself, or to the end of its image, as far as this step reaches."""
+    """A token sees the keys up to itself, or to the end of its image."""
     bounds, row = np.zeros((len(batch.input_ids), 2), np.int32), 0
     inputs = batch.mm_inputs or ()
     for request, (prefix, count) in enumerate(
@@ -52,8 +43,8 @@ def bounds_of(batch: Any) -> Tensor:
         ends = bounds[row : row + count, 1]
         ends[:] = np.arange(prefix + 1, prefix + count + 1)
         for first, last in image_spans(inputs[request] if request < len(inputs) else None):
-            ends[max(first - prefix, 0) : max(last + 1 - prefix, 0)] = min(last + 1, prefix + count)
+            ends[max(first - prefix, 0) : max(last + 1 - prefix, 0)] = last + 1
             if first < prefix + count <= last:
-                _warn_of_a_cut()
+                raise ValueError(TOO_LARGE)
         row += count
     return torch.from_numpy(bounds).pin_memory().to(batch.seq_lens.device, non_blocking=True)

@@ -85,7 +85,15 @@ def see_images(dtype="float32", scarce=False):
         return oracle(ids, **shown).logits[0]
 
     control = worst_error(lambda tokens: logits(tokens, spans=False), prompts, generations)
-    return {"error": worst_error(logits, prompts, generations), "control": control, "compiled": engine.compiled}
+    result = {"error": worst_error(logits, prompts, generations), "control": control, "compiled": engine.compiled}
+
+    wide = _item(Modality.IMAGE, features.flatten(0, 1)[None], [(1, 2 * patches)])
+    try:
+        too_large = MultimodalProcessorOutput(mm_items=[wide], im_start_id=begin, im_end_id=end, im_token_id=image)
+        engine.generate([[begin, *[image] * 2 * patches, end]], 1, [{"mm_inputs": too_large}])
+    except RuntimeError as error:
+        result["too_large"] = str(error)
+    return result
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 Each probe also has chunked prefill, padded graphs and a prefix from the radix cache, or the driver raises.
 """
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -19,6 +20,10 @@ def test_llama_in_mixed_batches_and_prefill_graphs(in_sglang):
     result = in_sglang.call(f"{SCENARIOS}:serve_mixed")
     assert result["error"] < FLOAT32
     assert {"mixed graph", "extend eager", "extend graph", "decode graph"} <= result["steps"].keys()
+
+
+def test_a_bad_index_in_a_replayed_graph_raises_before_the_steps_tokens_leave(in_sglang):
+    assert in_sglang.call(f"{SCENARIOS}:report_in_the_last_step").startswith("replayed: slots")
 
 
 def test_gpt_oss_with_sinks_in_unified_memory(in_sglang):
@@ -52,13 +57,13 @@ def test_an_fp8_cache_has_the_checkpoints_scales(in_sglang, model):
 def test_a_chain_of_drafts(in_sglang):
     result = in_sglang.call(f"{SCENARIOS}:speculate", LLAMA, 3, 1, 4)
     assert result["error"] < FLOAT32 and result["nodes"] > 20
-    assert result["ranks"] == {0}
+    assert result["ranks"] == {0} and result["error_at_the_end"] < FLOAT32
 
 
 def test_a_tree_of_drafts_on_pages_of_a_window_pool(in_sglang):
     result = in_sglang.call(f"{SCENARIOS}:speculate", GEMMA3, 3, 2, 6, "--page-size 4")
     assert result["error"] < FLOAT32 and result["nodes"] > 20
-    assert result["ranks"] == {0, 1}
+    assert result["ranks"] == {0, 1} and result["error_at_the_end"] < FLOAT32
 
 
 def test_eagle_drafts_the_trees_that_it_does_on_sglangs_triton_backend(in_sglang):
@@ -84,6 +89,7 @@ def test_deterministic_mode_runs_only_the_batch_invariant_kernel(in_sglang):
 def test_the_tokens_of_an_image_see_each_other(in_sglang, scarce):
     result = in_sglang.call(f"{OTHERS}:see_images", scarce=scarce)
     assert result["error"] < FLOAT32 and result["control"] > 100 * FLOAT32
+    assert re.search(r"request \S+ ended with .*abort.*does not fit in a chunk", result["too_large"])
 
 
 def test_cross_attention(in_sglang):
