@@ -218,6 +218,15 @@ def test_xqa_is_kept_inside_its_tensors_and_the_bad_index_is_reported(name, plac
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
+def test_scores_below_xqas_stand_in_for_minus_infinity_are_reported(monkeypatch):
+    stand_in_for_flashinfer(monkeypatch, _xqa, None, None)
+    call = three_decodes()
+    call["q"][2], call["k_cache"][1] = 200, -200
+    with reporting(f"{OP.name}: the scores of q"):
+        out = CATALOG.launcher(SPECS["xqa"])(**call)
+    assert out.isnan().flatten(1).all(1).tolist() == [False, False, True]
+
+
 def test_a_bound_xqa_refuses_a_step_with_drafts(monkeypatch):
     stand_in_for_flashinfer(monkeypatch, _xqa, None, None)
     with pytest.raises(ValueError, match="max_seqlen_q"):

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.guards.indices import report_outside
+from kernelcat.guards.indices import report, report_outside
 from kernelcat.kernels.cuda.layout import is_vectorised, packed
 from kernelcat.kernels.cuda.modules import arguments_of, load
 from kernelcat.kernels.cuda.page_tables import OP, Call, bad_requests, paged_launcher, score_scale
 
 # XQA splits keys over at most one block an SM, and a block leaves up to 32 rows of 256 halves and their sums.
 _SCRATCH_PER_SM = 32 << 10
+# XQA gives hidden keys the score -1e5, so they count unless a visible key's is well above that.
+_LOWEST_SCORE = -9e4
 
 
 def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,6 +34,15 @@ def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     table = a.block_tables.gather(1, columns) * live[:, None]
     outside = report_outside(OP, "block_tables", table, len(a.k_cache))
     return packed(table.masked_fill_(outside, 0).int()), (last + 1 - first_page * page).int(), outside.any(1)
+
+
+def _scores_too_low(a: Call, q: Tensor, table: Tensor, lengths: Tensor, live: Tensor) -> Tensor:
+    """Report the requests in which hidden keys might count. The newest key is always visible, so it is the witness."""
+    last, page = lengths.long() - 1, a.k_cache.shape[1]
+    newest = a.k_cache[table.gather(1, last // page), last % page]
+    scores = (q.unflatten(2, (newest.shape[2], -1)).float() * newest[..., None, :]).sum(-1) * score_scale(a)
+    lowest = scores.flatten(1).amin(1).clamp_min(-(2**31))
+    return report(OP, "the scores of q", lowest, (lowest < _LOWEST_SCORE) & live)
 
 
 def _by_row(a: Call, bounds: Tensor, out: Tensor, live: Tensor, bad: Tensor) -> Tensor:
@@ -61,6 +72,7 @@ def _decode(a: Call) -> tuple[Tensor, None]:
         k, v = (t.clone(memory_format=torch.contiguous_format) for t in (k, v))
     table, lengths, bad_pages = _within_reach(a, live)
     q = packed(a.q[bounds[:-1].clamp(0, rows - 1)])[:, None]
+    bad = bad | bad_pages | _scores_too_low(a, q, table, lengths, live & ~bad_pages)
     out = torch.empty_like(q)
     sms = torch.cuda.get_device_properties(device).multi_processor_count
     flashinfer.xqa(
@@ -81,7 +93,7 @@ def _decode(a: Call) -> tuple[Tensor, None]:
         sm_count=sms,
         enable_pdl=False,
     )
-    return _by_row(a, bounds, out[:, 0], live, bad | bad_pages), None
+    return _by_row(a, bounds, out[:, 0], live, bad), None
 
 
 decode = paged_launcher(_decode)
