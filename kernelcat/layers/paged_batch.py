@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelcat import get_kernel
 from kernelcat.layers.dynamic import mark_rows
 from kernelcat.layers.paged_step import PagedStep
-from kernelcat.layers.step_inputs import Ints, bounded, integers, on_device, warn_of_overlaps
+from kernelcat.layers.step_inputs import BAD_SLOT, Ints, bounded, check_own_entries, integers, on_device
 
 _MOST_TREE_WORDS = 32
 _PROGRAMS_PER_SM, _REGISTERS_PER_SM = 16, 65536
@@ -22,8 +22,8 @@ class PagedBatch:
 
     The engine owns that table and fills it, in whole pages, before each step. In every method, `rows` are the requests'
     pool rows, and `prefix_lens` count the tokens that were cached before the step. They are lists, or tensors on any
-    device. A negative row is padding. `pad_requests` adds such requests up to that many. Requests that would store
-    their tokens in the same entries of a row get a `RuntimeWarning`.
+    device. A negative row is padding. `pad_requests` adds such requests up to that many. No two requests may
+    store their tokens in the same entries of a row.
 
     A step's tensors are views of this object's buffers, so the next step overwrites them, and a CUDA graph captured on
     one step serves every later one of the same kind and padded size.
@@ -150,7 +150,11 @@ class PagedBatch:
         branch, place = torch.arange(branches, device=device)[:, None], torch.arange(page - 1, device=device)
         live = (row >= 0) & (place < prefix % page)
         first = prefix - prefix % page + branch * _spread(prefix, steps, page)
-        slots = (self._req_to_token[row * live, first * live] + place).where(live, -1)
+        rows_held, width = self._req_to_token.shape
+        bad = (row >= 0) & ((row >= rows_held) | (prefix < 0) | (prefix > width) | (first[:, -1:] >= width))
+        live = live & ~bad
+        first_slots = self._req_to_token[row * live, first * live]
+        slots = (first_slots + place).where(live & (first_slots >= 0), -1).masked_fill(bad, BAD_SLOT)
         # Copies, since a view's stride and alignment would follow the batch, and Triton compiles for each.
         sources = slots[:, :1].repeat(1, branches - 1, 1)
         return sources.view(-1), slots[:, 1:].clone(memory_format=torch.contiguous_format).view(-1)
@@ -184,7 +188,7 @@ class PagedBatch:
             bounded("prefix_lens", int((prefix * (rows >= 0)).min()), 0)
             if not self._cyclic["cache_capacity"]:
                 bounded("entries of req_to_token", int((needed * (rows >= 0)).max()), 0, self._req_to_token.shape[1])
-            warn_of_overlaps(rows, prefix, needed, cyclic=self._cyclic["cache_capacity"] > 0)
+            check_own_entries(rows, prefix, needed, cyclic=self._cyclic["cache_capacity"] > 0)
         return on_device(rows, self._device), on_device(prefix, self._device)
 
     def _step(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.layers.dynamic import Length
-from kernelcat.layers.step_inputs import integers, on_device
+from kernelcat.layers.step_inputs import BAD_SLOT, integers, on_device
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,10 +49,12 @@ class PagedStep:
         accepted = on_device(accepted, self.slots.device)
         edges = self.cu_seqlens_q[: len(accepted) + 1, None]
         in_order = torch.arange(accepted.shape[1], device=accepted.device).expand_as(accepted)
-        tokens = edges[:-1] + torch.stack([accepted, in_order])
-        live = (accepted >= 0) & (tokens < edges[1:]).all(0)
-        if accepted.is_cpu and not torch.equal(live, accepted >= 0):
+        chosen = torch.stack([accepted, in_order])
+        bad = (accepted >= 0) & (chosen >= edges.diff(dim=0)).any(0)
+        if accepted.is_cpu and bool(bad.any()):
             raise ValueError(f"accepted: expected indices of each request's new tokens, got {accepted.tolist()}")
         slots = torch.nn.functional.pad(self.slots, (0, 1), value=-1)
-        sources, destinations = tokens.where(live, -1).flatten(1)
-        return slots[sources], slots[destinations]
+        sources, destinations = (edges[:-1] + chosen).where((accepted >= 0) & ~bad, -1).flatten(1)
+        return slots[sources].masked_fill(bad.flatten(), BAD_SLOT), slots[destinations].masked_fill(
+            bad.flatten(), BAD_SLOT
+        )

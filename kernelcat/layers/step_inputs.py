@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import numbers
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,9 @@ import torch
 from torch import Tensor
 
 Ints = Sequence[int] | Tensor
+
+BAD_SLOT = 2**31 - 1
+"""Stands for a bad input that only the GPU can see. No cache has this slot, so `move_paged_kv` skips and reports it."""
 
 
 def bounded(name: str, value: int | None, least: int, most: int = 2**31 - 1, default: int | None = None) -> int:
@@ -33,11 +35,8 @@ def integers(name: str, values: Any, *shapes: tuple[int, ...]) -> Tensor:
     return values
 
 
-def warn_of_overlaps(rows: Tensor, starts: Tensor, ends: Tensor, *, cyclic: bool) -> None:
-    """Request b stores into the entries `starts[b]:ends[b]` of a row. In a cyclic cache any two spans may collide.
-
-    This is no error, because an engine may pad with a spare row, or store nothing in this step.
-    """
+def check_own_entries(rows: Tensor, starts: Tensor, ends: Tensor, *, cyclic: bool) -> None:
+    """Request b stores into the entries `starts[b]:ends[b]` of a row. In a cyclic cache any two spans may collide."""
     real = [row for row in rows.tolist() if row >= 0]
     if len(set(real)) == len(real):
         return
@@ -45,9 +44,10 @@ def warn_of_overlaps(rows: Tensor, starts: Tensor, ends: Tensor, *, cyclic: bool
     stored = sorted((row, start, end) for row, start, end in spans if row >= 0 and start < end)
     for (row, _, end), (other, start, _) in itertools.pairwise(stored):
         if row == other and (cyclic or start < end):
-            message = f"rows: two requests have the row {row}, and may overwrite each other's keys"
-            warnings.warn(f"{message}; pad with the row -1", RuntimeWarning, stacklevel=5)
-            return
+            raise ValueError(
+                f"rows: expected requests that store into entries of their own, got two in the row {row}; "
+                "pad with the row -1"
+            )
 
 
 def on_device(values: Tensor, device: torch.device) -> Tensor:

@@ -1,7 +1,5 @@
 """PagedBatch: its tables, and each kind of step run through the paged ops."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -111,23 +109,34 @@ def test_a_bad_step_raises_and_leaves_the_last_one_alone(batch, blamed, call):
         ),
     ],
 )
-def test_a_row_whose_entries_are_stored_twice_is_reported(batch, call):
-    with pytest.warns(RuntimeWarning) as caught:
+def test_a_row_whose_entries_are_stored_twice_is_refused(batch, call):
+    with pytest.raises(ValueError, match=r"^rows: expected .* two in the row 1"):
         call(batch)
-    assert str(caught[0].message).startswith("rows: two requests have the row 1") and caught[0].filename == __file__
 
 
 def test_checking_finds_a_slot_that_two_rows_share(monkeypatch):
     monkeypatch.setenv("KERNELCAT_CHECK", "1")
     batch = PagedBatch(tensor([[0, 1, 2, 3], [0, 1, 4, 5], [0, 1, 2, 3]]), 2, 2, 2)
-    with pytest.warns(RuntimeWarning, match="pool rows 2 and 0 get the same slot"):
+    with pytest.raises(ValueError, match="one slot for the rows 2 and 0"):
         batch.decode(tensor([2, 0]), tensor([3, 3]))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
-        assert batch.decode(tensor([1, 0]), tensor([3, 3])).slots.tolist() == [5, 3]
+    assert batch.decode(tensor([1, 0]), tensor([3, 3])).slots.tolist() == [5, 3]
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning:kernelcat", "error:rows:RuntimeWarning")
+def test_a_page_that_was_evicted_is_not_forked():
+    batch = PagedBatch(tensor([[-1, -1, -1, -1, 4, 5, 6, 7]]), 4, 2, 2)
+    assert batch.fork_moves([0], [3], 1, 2)[0].tolist() == [-1, -1, -1]
+
+
+@pytest.mark.gpu
+def test_bad_inputs_on_the_gpu_give_moves_that_no_cache_has(batch):
+    far = 2**31 - 1
+    sources, destinations = batch.fork_moves(tensor([7, 1, 0, 2]), tensor([2, 2, -2, 13]), 1, 2)
+    assert sources.view(4, 3).tolist() == [[far] * 3, [16, 17, -1], [far] * 3, [far] * 3]
+    assert destinations.view(4, 3).tolist() == [[far] * 3, [20, 21, -1], [far] * 3, [far] * 3]
+    sources, destinations = batch.verify([0, 1], [0, 0], 2).accept_moves(tensor([[0, 2], [1, -1]]))
+    assert (sources.tolist(), destinations.tolist()) == ([0, far, 17, -1], [0, far, 16, -1])
+
+
 def test_padding_and_a_later_chunk_may_repeat_a_row():
     server = Server(4, 1, 12)
     server.reserve(0, 12)

@@ -17,11 +17,13 @@ STEPS = ([1], [1] * 7, [1] * 64, [4] * 8, [16], [40], [200], [1, 1, 1, 100], [1]
 )
 def test_the_report_bounds_the_peak_and_is_near_it(heads, kv_heads, dim, v_dim, kv_dtype):
     attend = get_kernel("attention.paged_attention", "triton")
-    batch = PagedBatch(torch.arange(36000, device="cuda")[None], 16, 64, 4096)
-    keys = torch.zeros(2250, 16, kv_heads, dim, dtype=kv_dtype, device="cuda")
+    # The requests share their prefix, and each has room for 2,048 new tokens.
+    slots = torch.arange(32000 + 64 * 2048, device="cuda")
+    batch = PagedBatch(torch.cat([slots[:32000].expand(64, -1), slots[32000:].view(64, -1)], 1), 16, 64, 4096)
+    keys = torch.zeros(len(slots) // 16, 16, kv_heads, dim, dtype=kv_dtype, device="cuda")
     caches, shares = (keys, keys[..., :v_dim] if v_dim < dim else keys.clone()), []
     for counts in STEPS:
-        step = batch.extend([0] * len(counts), [32000] * len(counts), counts)
+        step = batch.extend(range(len(counts)), [32000] * len(counts), counts)
         q, out = (torch.zeros(sum(counts), heads, width, dtype=torch.bfloat16, device="cuda") for width in (dim, v_dim))
         torch.cuda.reset_peak_memory_stats()
         for _ in range(20):  # the last calls are launched from a recording

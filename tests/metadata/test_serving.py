@@ -1,11 +1,12 @@
 """What a server needs of every index and padding kernel: one launch, one compilation, any size, fresh values."""
 
+import contextlib
 import sys
 
 import pytest
 import torch
 
-from kernelcat import get_kernel, list_kernels
+from kernelcat import BadIndexError, check_indices, get_kernel, list_kernels
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.verification.verify import tensors_of
 from tests.far_memory import arena_of
@@ -139,6 +140,8 @@ def test_buffers_that_are_refilled_in_place_are_read_afresh(name, captured):
     for tensor in tensors.values():
         tensor.zero_()
     run(**call)
+    with contextlib.suppress(BadIndexError):  # sizes of 0 do not add up to the call's tokens
+        check_indices(wait=True)
     if captured:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

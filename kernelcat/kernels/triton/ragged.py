@@ -19,6 +19,7 @@ from torch import Tensor
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv
 
+INT32_MAX = tl.constexpr(2**31 - 1)
 # Requests that a program scans at a time.
 _STEP_BITS = tl.constexpr(8)
 _STEP = tl.constexpr(1 << _STEP_BITS.value)
@@ -89,6 +90,14 @@ def write(target: Vector, index: tl.tensor, value: tl.tensor, live: tl.tensor = 
 
 
 @triton.jit
+def saturated(value: tl.tensor) -> tl.tensor:
+    """The nearest int32. Cut to 32 bits instead, an index that is far out of range could pass for a good one."""
+    if value.dtype == tl.int64:
+        value = tl.minimum(tl.maximum(value, -INT32_MAX - 1), INT32_MAX).to(tl.int32)
+    return value
+
+
+@triton.jit
 def cells(source: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The addresses of `source[row, column]`; the two broadcast."""
     start = source.base + tl.cast(row, tl.int64) * ((source.row_code >> 1) - 1)
@@ -115,7 +124,13 @@ def write_scan(
         size = tl.where(request < count, SIZES(source, request, request < count) + added, 0)
         if sizes is not None:
             write(sizes, request, size, request < count)
-        write(offsets, request, before + tl.cumsum(size, 0) - size, request <= last)
+        offset = before + tl.cumsum(size, 0) - size
+        write(
+            offsets,
+            request,
+            saturated(offset) if offsets.base.dtype.element_ty == tl.int32 else offset,
+            request <= last,
+        )
         before += tl.sum(size, 0)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import INDICES
-from kernelcat.ops.metadata.bounds import INT32_MAX
+from kernelcat.ops.metadata.bounds import INT32_MAX, check_pool_rows
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, overwrite, take
 from kernelcat.registry.op import Arguments, Feature
@@ -62,7 +62,7 @@ def fill_block_tables(
     listed = used & (column < req_to_token.shape[1])
     slots = take(req_to_token, pool_rows[source, None].long(), column, live=listed, other=-1).long()
     pages = _through(page_map, _through(slot_map, slots) // page_size)
-    overwrite(block_tables, pages.clamp_min(0).int(), used)
+    overwrite(block_tables, pages.clamp_min(0), used)
 
 
 def _check(a: Arguments) -> None:
@@ -82,11 +82,11 @@ def _check(a: Arguments) -> None:
 
 
 def _check_values(a: Arguments) -> None:
-    check_range("pool_rows", a.pool_rows, 0, len(a.req_to_token) - 1)
-    check_range("lengths", a.lengths, 0, None)
+    check_range("lengths", a.lengths, 0, INT32_MAX - a.added)
     needed = last = a.lengths.long() + a.added
+    check_pool_rows("pool_rows", a.pool_rows, needed, a.req_to_token)
     if a.first_columns is not None:
-        check_range("first_columns", a.first_columns, 0, None)
+        check_range("first_columns", a.first_columns, 0, INT32_MAX)
         last = last + a.first_columns
     last = last + (a.branches - 1) * -(-(a.lengths % a.page_size + a.draft_steps) // a.page_size) * a.page_size
     room = {"block_tables": (needed, a.block_tables.shape[1] * a.page_size)}

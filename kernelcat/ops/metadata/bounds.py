@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from torch import Tensor
 
 from kernelcat.ops.common.checks import check_range, fail
@@ -12,7 +14,7 @@ INT32_MAX = 2**31 - 1
 def check_sizes(name: str, sizes: Tensor, total: int, *, exact: bool = False) -> None:
     """Check that sizes are not negative, and that together they fit in `total`, or with `exact`, fill it."""
     check_range(name, sizes, 0, None)
-    got = int(sizes.sum())
+    got = sum(sizes.tolist())  # a tensor's sum could overflow
     if got > total or (exact and got != total):
         fail(name, f"a sum of {'' if exact else 'at most '}{total}", got)
 
@@ -21,7 +23,7 @@ def check_segments(name: str, starts: Tensor, sizes: Tensor, rows: int) -> None:
     """Check that segments lie within `rows`. An empty one may start anywhere."""
     starts, sizes = starts[sizes > 0].long(), sizes[sizes > 0]
     check_range(name, starts, 0, None)
-    if len(starts) and (end := int((starts + sizes).max())) > rows:
+    if len(starts) and (end := max(map(operator.add, starts.tolist(), sizes.tolist()))) > rows:
         fail(name, f"segments that end within {rows} rows", f"one that ends at {end}")
 
 

@@ -37,7 +37,8 @@ def normal_decode_set_metadata(
     Unless `skip_page_table`, row `b` of `page_table` gets the pages of the first `L[b]` slots in
     `req_to_token[req_pool_indices[b]]`, at most `max_seq_pages` of them; later columns are untouched. If both
     `swa_page_table` and `token_to_kv_pool` are given, that table gets the pages of the same slots as mapped by
-    `token_to_kv_pool.full_to_swa_index_mapping`, where -1 stays -1.
+    `token_to_kv_pool.full_to_swa_index_mapping`, where -1 stays -1. As in SGLang, a `swa_page_table` without the pool
+    is left as it is, for the caller to fill.
     """
     lengths = seq_lens.long() + seq_len_delta
     cache_seqlens_int32.copy_(lengths)
@@ -76,6 +77,7 @@ def _check(arguments: Arguments) -> None:
 
 def _check_values(a: Arguments) -> None:
     check_sizes("seq_lens", a.seq_lens, INT32_MAX - len(a.seq_lens) * a.seq_len_delta)
+    check_range("seq_lens", a.seq_lens, max(-a.seq_len_delta, 0), INT32_MAX)
     if a.skip_page_table:
         return
     lengths = (a.seq_lens.long() + a.seq_len_delta).clamp_max(a.max_seq_pages * a.page_size)

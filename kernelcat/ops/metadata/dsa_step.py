@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelcat.ops.common.checks import Checker
+from kernelcat.ops.common.checks import Checker, fail
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX, check_pool_rows, check_sizes
 from kernelcat.ops.metadata.declare import declare
@@ -172,14 +172,19 @@ def _check_extend(arguments: Arguments) -> None:
     c.flags("static_extend_len")
 
 
-def _check_lengths(a: Arguments, added: int = 0) -> None:
+def _check_lengths(a: Arguments, new_lens: Tensor | int = 1, added: int = 0) -> None:
     check_sizes("seq_lens", a.seq_lens[: a.bs], INT32_MAX - a.bs * added)
-    check_pool_rows("req_pool_indices", a.req_pool_indices[: a.bs], a.seq_lens[: a.bs] + added, a.req_to_token)
+    lengths = a.seq_lens[: a.bs].long() + added
+    check_pool_rows("req_pool_indices", a.req_pool_indices[: a.bs], lengths, a.req_to_token)
+    new_lens = torch.zeros_like(lengths) + new_lens
+    visible = causal_lengths(lengths, new_lens, int(new_lens.sum()))[0]
+    if (selected := int(visible.clamp_max(a.dsa_index_topk).sum())) > INT32_MAX:
+        fail("seq_lens", f"at most {INT32_MAX} selected keys in all", selected)
 
 
 def _check_extend_values(a: Arguments) -> None:
     check_sizes("extend_seq_lens", a.extend_seq_lens[: a.bs], a.total_len, exact=True)
-    _check_lengths(a)
+    _check_lengths(a, a.extend_seq_lens[: a.bs])
 
 
 def _unused_table(a: Arguments) -> list[tuple[str, str]]:
@@ -206,7 +211,7 @@ declare(
     fused_dsa_target_verify_metadata,
     _DESCRIPTION,
     check=_check_verify,
-    check_values=lambda a: _check_lengths(a, a.next_n),
+    check_values=lambda a: _check_lengths(a, a.next_n, a.next_n),
     writes=(*_WRITES, "seqlens_expanded", "paged_mqa_ctx_lens_2d"),
     in_place=_unused_table,
     features=[Feature("context_lens", lambda a: a.paged_mqa_ctx_lens_2d is not None, {"paged_mqa_ctx_lens_2d": None})],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import itertools
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fai
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX
 from kernelcat.ops.metadata.declare import declare
-from kernelcat.ops.metadata.ragged import count_up, locate, overwrite, take
+from kernelcat.ops.metadata.ragged import count_up, locate, overwrite, saturated, take
 from kernelcat.ops.paged.addressing import cyclic_slots
 from kernelcat.registry.op import Arguments, Feature
 
@@ -30,7 +30,8 @@ _WRITTEN = (
 def _lineage(parents: Tensor) -> Tensor:
     """`[B, n, n]`: whether token t is token i or one of its ancestors."""
     token = count_up(parents.shape[1], parents)
-    lineage, jump = (token[:, None] == token).expand(len(parents), -1, -1), parents.long().where(parents >= 0, token)
+    lineage = (token[:, None] == token).expand(len(parents), -1, -1)
+    jump = parents.long().where((parents >= 0) & (parents < token), token)
     for _ in range(len(token).bit_length()):
         lineage = lineage | lineage.gather(1, jump[..., None].expand_as(lineage))
         jump = jump.gather(1, jump)
@@ -69,13 +70,13 @@ def fill_paged_metadata(
 
     Request b has `prefix_lens[b]` tokens cached, and `count` new ones; or, with `offsets [B + 1]` in place of `count`,
     the packed tokens from `offsets[b]` to `offsets[b + 1]`. Row `pool_rows[b]` of `req_to_token` lists the slots of
-    both, in whole pages. Only each page's first entry is read.
+    both, in whole pages. A page that was evicted has negative slots.
 
     The op writes the live entries of `block_tables [N, W]`, `cu_seqlens_q [N + 1]`, `seq_lens [N]` (new tokens
     included), and each of T tokens' position, cache slot and row in the batch: `positions`, `slots` and `requests`.
     Requests past the B given, and those with a negative pool row, are padding and get the length 0. Their tokens, and
-    any after the last request's, get the slot -1, the position 0 and the request 0. Where index values are
-    checked, two tokens that get one slot give a `RuntimeWarning`.
+    any after the last request's, get the slot -1, the position 0 and the request 0. No two requests may
+    store into one slot.
 
     Args:
         cache_capacity: with `sink_tokens`, a cyclic cache, as in `paged_attention`.
@@ -109,7 +110,7 @@ def fill_paged_metadata(
     page = take(
         block_tables, owner, place // page_size, live=live & (place < block_tables.shape[1] * page_size), other=-1
     )
-    slots.copy_((page * page_size + place % page_size).clamp_min(-1))
+    slots.copy_(saturated(page.long() * page_size + place % page_size).clamp_min(-1))
     requests.copy_(owner * live)
     if parents is not None and position_offsets is not None and tree_mask is not None:
         seen = take(_lineage(parents), owner, index, live=live, other=False)
@@ -156,8 +157,28 @@ def _check(a: Arguments) -> None:
         fail("parents", "a tensor, to fill position_offsets and tree_mask from", None)
 
 
-def _warn_of_shared_slots(a: Arguments) -> None:
-    """A row given twice has this effect, and so do two rows that share their last page."""
+def _check_whole_pages(a: Arguments, pool_rows: Tensor, prefix: Tensor, kept: Tensor, spread: Tensor) -> None:
+    place = count_up(int(kept.max()) if len(kept) else 0, kept)
+    within = place % a.page_size
+    own = place - within + a.page_size > prefix[:, None]
+    for branch in range(a.branches):
+        column = place + branch * spread[:, None] * own
+        held = take(a.req_to_token, pool_rows[:, None], column, live=place < kept[:, None], other=-1).long()
+        first = held[:, place - within]
+        if bool(((held >= 0) & ((first < 0) | (held != first - first % a.page_size + within))).any()):
+            fail("req_to_token", f"slots in whole pages of {a.page_size}", "a row whose slots are not")
+
+
+def _check_own_entries(a: Arguments, pool_rows: Tensor, starts: Tensor, ends: Tensor) -> None:
+    """Requests store into `starts:ends` of their rows. In a cyclic cache any two such ranges may meet."""
+    ranges = sorted(zip(pool_rows.tolist(), starts.tolist(), ends.tolist(), strict=True))
+    for (row, _, end), (other, start, _) in itertools.pairwise(ranges):
+        if row == other and (a.cache_capacity or start < end):
+            fail("pool_rows", "requests that store into entries of their own", f"two in the row {row}")
+
+
+def _check_own_slots(a: Arguments) -> None:
+    """Two rows may list one page, but not store into it."""
     filled = dict(vars(a))
     filled.update((name, torch.zeros_like(filled[name])) for name in _WRITTEN if filled[name] is not None)
     fill_paged_metadata(**filled)
@@ -165,8 +186,7 @@ def _warn_of_shared_slots(a: Arguments) -> None:
     if len(shared := ((slots[1:] == slots[:-1]) & (slots[1:] >= 0)).nonzero()):
         at = int(shared[0])
         first, second = a.pool_rows[filled["requests"][order[at : at + 2]] // a.branches].tolist()
-        message = f"requests with the pool rows {first} and {second} get the same slot, and so one another's keys"
-        warnings.warn(f"attention.fill_paged_metadata: pool_rows: {message}", RuntimeWarning, stacklevel=2)
+        fail("pool_rows", "a slot for each new token", f"one slot for the rows {first} and {second}")
 
 
 def _check_values(a: Arguments) -> None:
@@ -176,27 +196,26 @@ def _check_values(a: Arguments) -> None:
         check_offsets("offsets", a.offsets, len(a.slots))
         check_range("offsets", a.offsets[:1], 0, 0)
     prefix = a.prefix_lens[real].long()
-    check_range("prefix_lens", prefix, 0, None)
+    check_range("prefix_lens", prefix, 0, INT32_MAX)
     counts = torch.full_like(prefix, a.count) if a.offsets is None else a.offsets.diff()[real]
     kept = lengths = prefix + a.draft_step + counts
+    check_range("prefix_lens + new tokens", lengths, None, INT32_MAX)
     if a.cache_capacity:
         kept, ring = lengths.clamp_max(a.cache_capacity), a.cache_capacity - a.sink_tokens
         if bool(((lengths > a.cache_capacity) & (counts > ring)).any()):
             fail("cache_capacity", "room for a step's new tokens beside the sink tokens", a.cache_capacity)
-    spread = (a.branches - 1) * -(-(prefix % a.page_size + a.draft_steps) // a.page_size) * a.page_size
+    spread = -(-(prefix % a.page_size + a.draft_steps) // a.page_size) * a.page_size
+    later_branches = (a.branches - 1) * spread
     room = {"block_tables": (kept, a.block_tables.shape[1] * a.page_size)}
-    for name, (needed, size) in (room | {"req_to_token": (kept + spread, a.req_to_token.shape[1])}).items():
+    for name, (needed, size) in (room | {"req_to_token": (kept + later_branches, a.req_to_token.shape[1])}).items():
         if len(needed) and int(needed.max()) > size:
             fail(name, f"room for {int(needed.max())} tokens a request", size)
-    column = count_up(int(kept.max()) if len(kept) else 0, kept)
-    held = a.req_to_token[a.pool_rows[real].long(), : len(column)]
-    wanted = held[:, column - column % a.page_size].clamp_min(0) // a.page_size * a.page_size + column % a.page_size
-    # A page that has been evicted may be marked by negative slots.
-    if bool(((held != wanted) & (held >= 0) & (column < kept[:, None])).any()):
-        fail("req_to_token", f"slots in whole pages of {a.page_size}", "a row whose slots are not")
+    pool_rows, stores = a.pool_rows[real].long(), counts > 0
+    _check_whole_pages(a, pool_rows, prefix, kept, spread)
     if a.parents is not None and bool((a.parents[real] >= count_up(a.count, real)).any()):
         fail("parents", "each parent before its children", "one that is not")
-    _warn_of_shared_slots(a)
+    _check_own_entries(a, pool_rows[stores], prefix[stores], (lengths + later_branches)[stores])
+    _check_own_slots(a)
 
 
 declare(

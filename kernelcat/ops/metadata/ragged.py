@@ -31,6 +31,11 @@ def take(source: Tensor, *indices: Tensor, live: Tensor, other: int = 0) -> Tens
     return values.where(live.reshape(live.shape + (1,) * (source.dim() - len(indices))), other)
 
 
+def saturated(values: Tensor) -> Tensor:
+    """The nearest int32. Cut to 32 bits instead, an index that is far out of range could pass for a good one."""
+    return values.clamp(-(2**31), 2**31 - 1).int()
+
+
 def put(target: Tensor, index: Tensor, values: Tensor, live: Tensor) -> None:
     """`target[index] = values` where `live`."""
     # What is not live lands in a spare last row.
@@ -40,9 +45,9 @@ def put(target: Tensor, index: Tensor, values: Tensor, live: Tensor) -> None:
 
 
 def overwrite(table: Tensor, values: Tensor, live: Tensor) -> None:
-    """Write the `live` entries of `values` into the top left corner of `table`."""
+    """Write the `live` entries of `values` into the top left corner of the int32 `table`."""
     corner = table[: values.shape[0], : values.shape[1]]
-    corner.copy_(values.where(live, corner))
+    corner.copy_(saturated(values).where(live, corner))
 
 
 def page_starts(

@@ -12,7 +12,7 @@ from kernelcat.ops.common.checks import Checker, check_range
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX, check_mapped, check_pool_rows
 from kernelcat.ops.metadata.declare import declare
-from kernelcat.ops.metadata.ragged import count_up, take
+from kernelcat.ops.metadata.ragged import count_up, saturated, take
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.results import NewTensor
 
@@ -39,7 +39,7 @@ def build_page_table_positions(
         seq_lens_casual=visible,
         positions_casual=visible - 1,
         swa_topk_lengths=visible.clamp_max(swa_window),
-        page_table=(slots // page_size).to(torch.int32),
+        page_table=saturated(slots // page_size),
     )
 
 
@@ -69,7 +69,7 @@ def build_causal_swa_page_indices(
     """
     columns = -(-swa_window // page_index_aligned_size) * page_index_aligned_size
     slots, live = _window(req_to_token, req_pool_indices_repeated, seq_lens_casual, swa_window, columns)
-    return take(full_to_swa_mapping, slots, live=live & (slots >= 0), other=-1).int()
+    return saturated(take(full_to_swa_mapping, slots, live=live & (slots >= 0), other=-1))
 
 
 def _token_checker(arguments: Arguments) -> Checker:

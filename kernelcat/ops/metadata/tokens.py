@@ -118,7 +118,8 @@ def _check_prefill(arguments: Arguments) -> None:
 
 def _check_prefill_values(a: Arguments) -> None:
     check_sizes("extend_seq_lens", a.extend_seq_lens, a.num_tokens, exact=True)
-    check_range("seq_lens - extend_seq_lens", a.seq_lens - a.extend_seq_lens, 0, INT32_MAX - a.num_tokens)
+    check_range("seq_lens", a.seq_lens, 0, INT32_MAX)
+    check_range("seq_lens - extend_seq_lens", a.seq_lens - a.extend_seq_lens, 0, None)
 
 
 def _causal_returns(a: Arguments) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelcat.ops.common.checks import Checker, fail
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.declare import declare, exact_kernel, exact_op
-from kernelcat.ops.metadata.ragged import count_up, take
+from kernelcat.ops.metadata.ragged import count_up, saturated, take
 from kernelcat.registry.op import Arguments, Feature
 from kernelcat.registry.results import NewTensor, given_or
 from kernelcat.registry.spec import Rule
@@ -21,7 +21,7 @@ from kernelcat.registry.spec import Rule
 
 def _slots(page_table: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
     chosen = (positions >= 0) & (positions < page_table.shape[1])
-    return take(page_table, rows[:, None], positions, live=chosen, other=-1).int()
+    return saturated(take(page_table, rows[:, None], positions, live=chosen, other=-1))
 
 
 def transform_index_page_table_decode(

@@ -49,7 +49,7 @@ def _check(a: Arguments) -> None:
 
 def _check_values(a: Arguments) -> None:
     if a.prefix_lens is not None:
-        check_range("prefix_lens", a.prefix_lens, 0, None)
+        check_range("prefix_lens", a.prefix_lens, 0, INT32_MAX)
 
 
 declare(

@@ -6,9 +6,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import report_if
 from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.metadata.pages import page_of, tile_for
-from kernelcat.kernels.triton.ragged import Table, Vector, cells, read, row_splits, table, vector, write
+from kernelcat.kernels.triton.metadata.requests import beyond, check_request, checked_length, pages_to_write
+from kernelcat.kernels.triton.ragged import (
+    INT32_MAX,
+    Table,
+    Vector,
+    cells,
+    read,
+    row_splits,
+    saturated,
+    table,
+    vector,
+    write,
+)
+
+_ALARM = Alarm("attention.fill_block_tables", "pool_rows", "lengths", room="lengths or first_columns")
 
 
 @triton.jit
@@ -40,24 +56,29 @@ def _block_tables(
     added: tl.tensor,
     branches: tl.tensor,
     steps: tl.tensor,
+    alarm: tl.tensor,
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row, turn = tl.program_id(0), tl.program_id(1)
     source = row // branches
     pool_row, prefix = read(pool_rows, source), read(lengths, source)
-    start = 0 if first_columns is None else read(first_columns, source)
-    write(seq_lens, row, prefix + added, turn == 0)
-    spread = row % branches * tl.cdiv(prefix % PAGE + steps, PAGE)
-    used = tl.minimum(tl.cdiv(prefix + added, PAGE), pages)
+    start = tl.cast(0, tl.int64) if first_columns is None else read(first_columns, source)
+    length = checked_length(prefix, added, tl.minimum(tl.cast(pages, tl.int64) * PAGE, INT32_MAX))
+    spread = tl.cdiv(prefix % PAGE + steps, PAGE)
+    cramped = (length >= 0) & (beyond(start) | (start + length + (branches - 1) * spread * PAGE > width))
+    report_if(alarm, cramped, "lengths" if first_columns is None else "room")
+    bad = check_request(alarm, length, pool_row, rows) | cramped
+    length = tl.where(bad, -1, length)
+    write(seq_lens, row, length, turn == 0)
+    used = pages_to_write(length, pages, PAGE)
     for first in range(turn * TILE, used, tl.num_programs(1) * TILE):
         entry = tl.cast(first, tl.int64) + tl.arange(0, TILE)
-        live = entry < used
-        column = start + (entry + tl.where(entry >= prefix // PAGE, spread, 0)) * PAGE
-        listed = live & (pool_row >= 0) & (pool_row < rows) & (column >= 0) & (column < width)
-        slot = _through(slot_map, slot_count, tl.load(cells(req_to_token, pool_row, column), listed, -1), live)
-        page = _through(page_map, page_count, page_of(slot, PAGE), live)
-        tl.store(cells(block_tables, row, entry), tl.maximum(page, 0), live)
+        live = (entry < used) & ~bad
+        column = start + (entry + tl.where(entry >= prefix // PAGE, row % branches * spread, 0)) * PAGE
+        slot = _through(slot_map, slot_count, tl.load(cells(req_to_token, pool_row, column), live, -1), live)
+        page = saturated(_through(page_map, page_count, page_of(slot, PAGE), live))
+        tl.store(cells(block_tables, row, entry), tl.where(bad, -1, tl.maximum(page, 0)), entry < used)
 
 
 def fill_block_tables(
@@ -90,6 +111,7 @@ def fill_block_tables(
         int(added),
         int(branches),
         int(draft_steps),
+        _ALARM.on(device),
         int(page_size),
         tile,
     )

@@ -12,9 +12,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import report_if
 from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.metadata.pages import copy_pages, tile_for
+from kernelcat.kernels.triton.metadata.requests import (
+    check_request,
+    check_total,
+    checked_length,
+    overruns,
+    packed_sizes,
+    pages_to_write,
+    write_lengths,
+)
 from kernelcat.kernels.triton.ragged import (
+    INT32_MAX,
     Table,
     Vector,
     cells,
@@ -22,26 +34,37 @@ from kernelcat.kernels.triton.ragged import (
     locate,
     read,
     row_splits,
+    saturated,
     table,
     token_programs,
     vector,
     write,
-    write_scan,
 )
 
 _QUERY_TILE = tl.constexpr(256)
+_ROLES = {"pool_rows": "req_pool_indices (where seq_lens is not 0)", "lengths": "seq_lens"}
+_DECODE = Alarm("attention.fused_dsa_decode_metadata", **_ROLES)
+_VERIFY = Alarm("attention.fused_dsa_target_verify_metadata", **_ROLES)
+_EXTEND = Alarm("attention.fused_dsa_draft_extend_metadata", **_ROLES, sizes="extend_seq_lens")
 
 
 @triton.jit
 def _find(
-    new_lens: Vector, each: tl.tensor, count: tl.tensor, cursor: tl.tuple, first: tl.tensor, TILE: tl.constexpr
+    new_lens: Vector,
+    each: tl.tensor,
+    count: tl.tensor,
+    queries: tl.tensor,
+    cursor: tl.tuple,
+    first: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Like `locate`; without `new_lens`, every request has `each` queries."""
+    """Like `locate`, where a bad size leaves its queries to no request. Without `new_lens`, each has `each` queries."""
+    query = first + tl.arange(0, TILE)
     if new_lens is None:
-        query = first + tl.arange(0, TILE)
         return query // each, query % each, cursor
     else:
-        return locate(read, new_lens, count, cursor, first, TILE)
+        owner, place, cursor = locate(packed_sizes, new_lens, count, cursor, first, TILE)
+        return tl.where(overruns(new_lens, owner, query - place, owner < count, queries), count, owner), place, cursor
 
 
 @triton.jit
@@ -57,29 +80,33 @@ def _write_query_lengths(
     count: tl.tensor,
     queries: tl.tensor,
     topk: tl.tensor,
+    alarm: tl.tensor,
 ) -> None:
-    cursor, before = first_cursor(), tl.cast(0, tl.int32)
+    cursor, before = first_cursor(), tl.cast(0, tl.int64)
     for first in range(0, queries + 1, _QUERY_TILE):
         query = first + tl.arange(0, _QUERY_TILE)
-        owner, place, cursor = _find(new_lens, each, count, cursor, first, _QUERY_TILE)
-        live = (query < queries) & (owner < count)
-        length = read(seq_lens, owner, live) + added
+        owner, place, cursor = _find(new_lens, each, count, queries, cursor, first, _QUERY_TILE)
+        live = query < queries
+        owned = live & (owner < count)
+        length = tl.where(owned, checked_length(read(seq_lens, owner, owned), added), -1)
         if new_lens is None:
             cached = length - each
         else:
-            cached = length - read(new_lens, owner, live)
-        visible = tl.where(live, tl.maximum(cached + place + 1, 0), 0)
-        selected = tl.minimum(visible, topk).to(tl.int32)
+            cached = length - read(new_lens, owner, owned)
+        visible = tl.where(length < 0, -1, tl.maximum(cached + place + 1, 0))
+        selected = tl.minimum(visible, topk)
         if visible_lens is not None:
             write(visible_lens, query, visible, live)
         if context_lens is not None:
             tl.store(cells(context_lens, owner, place), length, live)
         write(selected_lens, query, selected, live)
-        write(selected_offsets, query, before + tl.cumsum(selected, 0) - selected, query <= queries)
-        before += tl.sum(selected, 0)
+        size = tl.maximum(selected, 0)
+        write(selected_offsets, query, saturated(before + tl.cumsum(size, 0) - size), query <= queries)
+        before += tl.sum(size, 0)
+    report_if(alarm, before > INT32_MAX, "lengths")
 
 
-@triton.jit(do_not_specialize=["each", "added", "count", "queries", "width", "topk"])
+@triton.jit(do_not_specialize=["each", "added", "count", "queries", "width", "topk", "rows"])
 def _dsa_step(
     lengths: Vector,
     offsets: Vector,
@@ -99,6 +126,8 @@ def _dsa_step(
     queries: tl.tensor,
     width: tl.tensor,
     topk: tl.tensor,
+    rows: tl.tensor,
+    alarm: tl.tensor,
     PAGE: tl.constexpr,
     SLOT_TILE: tl.constexpr,
     PAGE_TILE: tl.constexpr,
@@ -117,26 +146,39 @@ def _dsa_step(
                 count,
                 queries,
                 topk,
+                alarm,
             )
     elif tl.program_id(0) == 1:
         if tl.program_id(1) == 0:
-            write_scan(offsets, lengths, read, seq_lens, count, count, added)
+            write_lengths(alarm, lengths, offsets, seq_lens, count, added, INT32_MAX)
+            if new_lens is not None:
+                check_total(alarm, new_lens, count, queries, True)
     else:
         cursor = first_cursor()
         for query in range(tl.program_id(0) - 2, queries, tl.num_programs(0) - 2):
-            owners, _, cursor = _find(new_lens, each, count, cursor, query, 1)
+            owners, _, cursor = _find(new_lens, each, count, queries, cursor, query, 1)
             owner = tl.max(owners, 0)
             pool_row = read(pool_rows, owner, owner < count)
-            used = tl.minimum(read(seq_lens, owner, owner < count) + added, width)
+            length = checked_length(read(seq_lens, owner, owner < count), added)
+            # `check_total` reports a query that no request owns.
+            bad = check_request(alarm, length, pool_row, rows) | (owner >= count)
+            used = pages_to_write(tl.where(owner < count, length, -1), width, 1)
             if slots is not None:
-                copy_pages(slots, query, 0, req_to_token, pool_row, 0, used, 1, SLOT_TILE)
+                copy_pages(slots, query, 0, req_to_token, pool_row, 0, used, bad, 1, SLOT_TILE)
             if pages is not None:
                 live = tl.cdiv(used, PAGE)
-                copy_pages(pages, query, 0, req_to_token, pool_row, 0, live, PAGE, PAGE_TILE, LAST_FIRST=True)
+                copy_pages(pages, query, 0, req_to_token, pool_row, 0, live, bad, PAGE, PAGE_TILE, LAST_FIRST=True)
 
 
 def _refresh(
-    a: dict[str, Any], queries: int, width: int, *, each: int = 0, added: int = 0, new_lens: Tensor | None = None
+    alarm: Alarm,
+    a: dict[str, Any],
+    queries: int,
+    width: int,
+    *,
+    each: int = 0,
+    added: int = 0,
+    new_lens: Tensor | None = None,
 ) -> None:
     """`a` holds a launcher's arguments. Requests are `added` longer than `seq_lens` says."""
     device, page, queries, width = a["seq_lens"].device, int(a["real_page_size"]), int(queries), int(width)
@@ -165,6 +207,8 @@ def _refresh(
         queries,
         width,
         int(a["dsa_index_topk"]),
+        a["req_to_token"].shape[0],
+        alarm.on(device),
         page,
         slot_tile,
         page_tile,
@@ -186,7 +230,7 @@ def fused_dsa_decode_metadata(
     dsa_index_topk: int,
     real_page_size: int,
 ) -> None:
-    _refresh(locals(), bs, max_len, each=1)
+    _refresh(_DECODE, locals(), bs, max_len, each=1)
 
 
 def fused_dsa_target_verify_metadata(
@@ -207,7 +251,7 @@ def fused_dsa_target_verify_metadata(
     next_n: int,
     paged_mqa_ctx_lens_2d: Tensor | None = None,
 ) -> None:
-    _refresh(locals(), bs * next_n, max_seqlen_k, each=next_n, added=next_n)
+    _refresh(_VERIFY, locals(), bs * next_n, max_seqlen_k, each=next_n, added=next_n)
 
 
 def fused_dsa_draft_extend_metadata(
@@ -231,4 +275,4 @@ def fused_dsa_draft_extend_metadata(
     max_total_len: int,
     static_extend_len: bool = False,
 ) -> None:
-    _refresh(locals(), total_len, max_seqlen_k, new_lens=extend_seq_lens)
+    _refresh(_EXTEND, locals(), total_len, max_seqlen_k, new_lens=extend_seq_lens)

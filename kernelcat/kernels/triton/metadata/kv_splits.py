@@ -6,8 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import report_if
 from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.ragged import (
+    INT32_MAX,
     Vector,
     read,
     vector,
@@ -15,7 +18,13 @@ from kernelcat.kernels.triton.ragged import (
 )
 
 _TILE = 512
-_INT32_MAX = 2**31 - 1
+_ALARM = Alarm("attention.get_num_kv_splits_triton", lengths="seq_lens_ptr")
+
+
+@triton.jit
+def _counted(length: tl.tensor) -> tl.tensor:
+    """A length that is no positive int32 counts as 1, so every choice stays a valid number of splits."""
+    return tl.where((length < 1) | (length > INT32_MAX), 1, length).to(tl.int32)
 
 
 @triton.jit
@@ -32,13 +41,16 @@ def _kv_splits(
     work: tl.tensor,
     most: tl.tensor,
     cores: tl.tensor,
+    alarm: tl.tensor,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     longs, shorts = tl.full([TILE], 1, tl.int32), tl.full([TILE], 2**31 - 1, tl.int32)
     for first in range(0, count, TILE):
         request = tl.minimum(first + tl.arange(0, TILE), count - 1)
-        length = tl.maximum(read(seq_lens, request), 1).to(tl.int32)
+        given = read(seq_lens, request)
+        report_if(alarm, given > INT32_MAX, "lengths")
+        length = _counted(given)
         longs, shorts = tl.maximum(longs, length), tl.minimum(shorts, length)
     longest, shortest = tl.max(longs, 0), tl.min(shorts, 0)
     even = 8 * longest.to(tl.int64) < 10 * shortest.to(tl.int64)
@@ -50,7 +62,7 @@ def _kv_splits(
     for first in range(0, count * GROUP, TILE):
         row = first + tl.arange(0, TILE)
         live = row < count * GROUP
-        write(out, row, _chunks(tl.maximum(read(seq_lens, row // GROUP, live), 1).to(tl.int32), chunk), live)
+        write(out, row, _chunks(_counted(read(seq_lens, row // GROUP, live)), chunk), live)
 
 
 def get_num_kv_splits_triton(
@@ -72,9 +84,10 @@ def get_num_kv_splits_triton(
         vector(num_kv_splits_ptr),
         vector(seq_lens_ptr),
         int(num_seq),
-        min(work, _INT32_MAX),
+        min(work, INT32_MAX.value),
         int(max_kv_splits),
         int(device_core_count),
+        _ALARM.on(seq_lens_ptr.device),
         int(num_group),
         _TILE,
     )

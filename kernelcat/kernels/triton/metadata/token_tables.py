@@ -9,15 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import outside, report_if
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
 from kernelcat.kernels.triton.metadata.pages import page_of, through
+from kernelcat.kernels.triton.metadata.requests import check_request, checked_length
 from kernelcat.kernels.triton.ragged import (
     Table,
     Vector,
     cells,
     read,
     row_splits,
+    saturated,
     table,
     vector,
 )
@@ -25,9 +29,14 @@ from kernelcat.kernels.triton.ragged import (
 _PAGE_TILE = 256
 _MOST_TOKENS = 16
 _WINDOW_TILE = 512
+_ROLES = {"pool_rows": "req_pool_indices_repeated", "lengths": "seq_lens_casual"}
+_POSITIONS = Alarm("attention.build_page_table_positions", **_ROLES)
+_WINDOWS = Alarm(
+    "attention.build_causal_swa_page_indices", **_ROLES, slots="req_to_token (a slot that full_to_swa_mapping lacks)"
+)
 
 
-@triton.jit(do_not_specialize=["tokens", "span", "columns", "window"])
+@triton.jit(do_not_specialize=["tokens", "span", "columns", "window", "rows"])
 def _positions_and_pages(
     pages: Table,
     lengths: tl.tensor,
@@ -40,6 +49,8 @@ def _positions_and_pages(
     span: tl.tensor,
     columns: tl.tensor,
     window: tl.tensor,
+    rows: tl.tensor,
+    alarm: tl.tensor,
     PAGE: tl.constexpr,
     TOKENS: tl.constexpr,
     TILE: tl.constexpr,
@@ -48,7 +59,9 @@ def _positions_and_pages(
     end = tl.minimum(begin + span, tokens)
     token = begin + tl.arange(0, TOKENS)
     mine = (token < end) & (tl.program_id(1) == 0)
-    length = read(visible, token, mine)
+    length = checked_length(read(visible, token, mine))
+    report_if(alarm, length < 0, "lengths")
+    report_if(alarm, mine & outside(read(pool_rows, token, mine), rows), "pool_rows")
     for first in range(tl.program_id(1) * TILE, columns, tl.num_programs(1) * TILE):
         column = first + tl.arange(0, TILE)
         # Reading costs a sector an entry, so tokens of one request, which are neighbours, read their row once.
@@ -57,13 +70,12 @@ def _positions_and_pages(
             pool_row = read(pool_rows, row)
             if pool_row != held_row:
                 held_row = pool_row
-                held = page_of(tl.load(cells(req_to_token, pool_row, column * PAGE), column < columns), PAGE).to(
-                    tl.int32
-                )
+                listed = (column < columns) & ~outside(pool_row, rows)
+                held = page_of(tl.load(cells(req_to_token, pool_row, column * PAGE), listed, -1), PAGE)
             tl.store(cells(pages, row, column), held, column < columns)
     if lengths is not None:
         tl.store(lengths + token, length, mine)
-    tl.store(positions + token, length - 1, mine)
+    tl.store(positions + token, tl.maximum(length - 1, -1), mine)
     tl.store(window_lens + token, tl.minimum(length, window), mine)
 
 
@@ -98,6 +110,8 @@ def build_page_table_positions(
         span,
         columns,
         int(swa_window),
+        req_to_token.shape[0],
+        _POSITIONS.on(device),
         page,
         _MOST_TOKENS,
         _PAGE_TILE,
@@ -110,7 +124,7 @@ def build_page_table_positions(
     )
 
 
-@triton.jit(do_not_specialize=["tokens", "window", "columns"])
+@triton.jit(do_not_specialize=["tokens", "window", "columns", "rows", "longest", "mapped_slots"])
 def _window_slots(
     out: tl.tensor,
     req_to_token: Table,
@@ -120,15 +134,20 @@ def _window_slots(
     tokens: tl.tensor,
     window: tl.tensor,
     columns: tl.tensor,
+    rows: tl.tensor,
+    longest: tl.tensor,
+    mapped_slots: tl.tensor,
+    alarm: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     age = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    length = read(visible, token, token < tokens)
-    live = age < tl.minimum(length, window)
-    slot = tl.load(cells(req_to_token, read(pool_rows, token, token < tokens), length - 1 - age), live)
-    tl.store(out + token * columns + age, through(mapping, slot, live), (token < tokens) & (age < columns))
+    pool_row = read(pool_rows, token, token < tokens)
+    length = checked_length(read(visible, token, token < tokens), 0, longest)
+    live = (age < tl.minimum(length, window)) & ~check_request(alarm, length, pool_row, rows)
+    slot = through(alarm, mapping, mapped_slots, tl.load(cells(req_to_token, pool_row, length - 1 - age), live, -1))
+    tl.store(out + token * columns + age, saturated(slot), (token < tokens) & (age < columns))
 
 
 def build_causal_swa_page_indices(
@@ -157,6 +176,9 @@ def build_causal_swa_page_indices(
         tokens,
         int(swa_window),
         columns,
+        *req_to_token.shape,
+        full_to_swa_mapping.shape[0],
+        _WINDOWS.on(device),
         rows,
         width,
     )

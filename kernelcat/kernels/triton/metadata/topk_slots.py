@@ -10,21 +10,52 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm, check_indices
+from kernelcat.kernels.triton.checks import report_if
 from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.metadata.requests import STEP, sound_offsets
 from kernelcat.kernels.triton.ragged import (
+    INT32_MAX,
     Table,
     Vector,
     cells,
     owner_in,
+    read,
+    saturated,
     table,
     vector,
 )
 
 _LOOKUP_TILE = 1024
 _COUNT_TILE = 2048
+_DECODE = Alarm("attention.transform_index_page_table_decode")
+_PREFILL = Alarm("attention.transform_index_page_table_prefill", offsets="cu_seqlens_q")
 
 
-@triton.jit(do_not_specialize=["count", "queries", "columns", "k"])
+def _checksum(lengths: Sequence[int], device: torch.device) -> int:
+    """A weighted sum of the lengths' scan, by which the kernel tells whether the offsets on the device are that scan.
+
+    It is -1, for none, while a CUDA graph is captured, because a replay may divide the queries anew.
+    """
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return -1
+    return int(sum(itertools.accumulate(itertools.accumulate(lengths)))) & INT32_MAX.value
+
+
+@triton.jit
+def _check_offsets(
+    alarm: tl.tensor, offsets: Vector, count: tl.tensor, queries: tl.tensor, checksum: tl.tensor
+) -> None:
+    sound_offsets(alarm, offsets, count, queries)
+    sums = tl.zeros([STEP], tl.int64)
+    for first in range(1, count + 1, STEP):
+        index = first + tl.arange(0, STEP)
+        sums += read(offsets, index, index <= count) * (count + 1 - index)
+    differs = (checksum >= 0) & ((tl.sum(sums, 0) & INT32_MAX) != checksum)
+    report_if(alarm, differs | (read(offsets, count) != queries), "offsets")
+
+
+@triton.jit(do_not_specialize=["count", "queries", "columns", "k", "checksum"])
 def _look_up(
     out: Table,
     slots: Table,
@@ -34,8 +65,15 @@ def _look_up(
     queries: tl.tensor,
     columns: tl.tensor,
     k: tl.tensor,
+    checksum: tl.tensor,
+    alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    """With `offsets`, a last program checks them."""
+    if offsets is not None:
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            _check_offsets(alarm, offsets, count, queries, checksum)
+            return
     tiles = tl.cdiv(k, TILE)
     query = tl.program_id(0) // tiles
     column = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
@@ -46,15 +84,23 @@ def _look_up(
     else:
         row = owner_in(offsets, count, query)
     slot = tl.load(cells(slots, row, position), (position >= 0) & (position < columns), other=-1)
-    tl.store(cells(out, query, column), slot, column < k)
+    tl.store(cells(out, query, column), saturated(slot), column < k)
 
 
-def _transform(out: Tensor, page_table: Tensor, topk_indices: Tensor, offsets: Tensor | None, queries: int) -> Tensor:
+def _transform(
+    alarm: Alarm,
+    out: Tensor,
+    page_table: Tensor,
+    topk_indices: Tensor,
+    queries: int,
+    offsets: Tensor | None = None,
+    checksum: int = -1,
+) -> Tensor:
     """Without `offsets`, each query has a row of its own."""
     rows, k = out.shape
     launch(
         _look_up,
-        (rows * cdiv(k, _LOOKUP_TILE),),
+        (rows * cdiv(k, _LOOKUP_TILE) + (offsets is not None),),
         out.device,
         table(out),
         table(page_table),
@@ -64,6 +110,8 @@ def _transform(out: Tensor, page_table: Tensor, topk_indices: Tensor, offsets: T
         queries,
         page_table.shape[1],
         k,
+        checksum,
+        alarm.on(out.device),
         _LOOKUP_TILE,
     )
     return out
@@ -74,7 +122,7 @@ def transform_index_page_table_decode(
 ) -> Tensor:
     if result is None:
         result = torch.empty(topk_indices.shape, dtype=torch.int32, device=topk_indices.device)
-    return _transform(result, page_table, topk_indices, None, result.shape[0])
+    return _transform(_DECODE, result, page_table, topk_indices, result.shape[0])
 
 
 def transform_index_page_table_prefill(
@@ -88,12 +136,15 @@ def transform_index_page_table_prefill(
 ) -> Tensor:
     device, (tokens, k) = topk_indices.device, topk_indices.shape
     out = torch.empty(tokens if output_num_tokens is None else output_num_tokens, k, dtype=torch.int32, device=device)
+    queries = int(sum(extend_lens_cpu))
     if page_table_is_expanded:
-        cu_seqlens_q = None
-    elif cu_seqlens_q is None:
+        return _transform(_PREFILL, out, page_table, topk_indices, queries)
+    if cu_seqlens_q is None:
         offsets = torch.tensor(list(itertools.accumulate(extend_lens_cpu, initial=0)), dtype=torch.int32)
         cu_seqlens_q = offsets.to(device, non_blocking=True)
-    return _transform(out, page_table, topk_indices, cu_seqlens_q, int(sum(extend_lens_cpu)))
+    return _transform(
+        _PREFILL, out, page_table, topk_indices, queries, cu_seqlens_q, _checksum(extend_lens_cpu, device)
+    )
 
 
 @triton.jit(do_not_specialize=["k"])
@@ -109,6 +160,7 @@ def _count_slots(counts: tl.tensor, slots: Table, k: tl.tensor, TILE: tl.constex
 
 
 def prepare_trtllm_nope_sparse_metadata(page_table: Tensor) -> Tensor:
+    check_indices()
     rows, k = page_table.shape
     counts = page_table.new_empty(rows)
     launch(_count_slots, (rows,), counts.device, counts, table(page_table), k, _COUNT_TILE)

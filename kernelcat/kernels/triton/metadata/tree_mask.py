@@ -6,32 +6,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import report_if
 from kernelcat.kernels.triton.launch import launch
+from kernelcat.kernels.triton.metadata.requests import STEP, beyond
 from kernelcat.kernels.triton.ragged import Table, Vector, cells, read, table, vector, write
 
-_REQUESTS = tl.constexpr(256)
+_ALARM = Alarm("attention.pack_tree_mask", "prefix_lens")
 
 
 @triton.jit(do_not_specialize=["size", "count"])
 def _pack(
-    tree_mask: Table, position_offsets: Vector, mask: Vector, prefix_lens: Vector, size: tl.tensor, count: tl.tensor
+    tree_mask: Table,
+    position_offsets: Vector,
+    mask: Vector,
+    prefix_lens: Vector,
+    size: tl.tensor,
+    count: tl.tensor,
+    alarm: tl.tensor,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     request, index, start = token // count, token % count, token * count
+    bad = tl.cast(False, tl.int1)
     if prefix_lens is not None:
-        start += (index + 1) * read(prefix_lens, request)
-        for first in range(0, request, _REQUESTS):
-            earlier = first + tl.arange(0, _REQUESTS)
-            start += count * tl.sum(read(prefix_lens, earlier, earlier < request), 0)
+        # A bad prefix also hides where the later requests' rows begin.
+        skipped, faults = tl.zeros([STEP], tl.int64), tl.zeros([STEP], tl.int32)
+        for first in range(0, request + 1, STEP):
+            other = first + tl.arange(0, STEP)
+            prefix = read(prefix_lens, other, other <= request)
+            skipped += prefix * tl.where(other < request, count, index + 1)
+            faults |= beyond(prefix).to(tl.int32)
+        start += tl.sum(skipped, 0)
+        bad = tl.max(faults, 0) != 0
+        report_if(alarm, bad, "prefix_lens")
     bit, depth = tl.arange(0, 32), -1
     for word in range(tl.cdiv(count, 32)):
         column = 32 * word + bit
         entry = start + column
-        listed = read(mask, entry, (column < count) & (entry >= 0) & (entry < size)) != 0
+        listed = read(mask, entry, (column < count) & (entry >= 0) & (entry < size) & ~bad) != 0
         seen = (listed | (column == index)).to(tl.int32)
         tl.store(cells(tree_mask, token, word), tl.sum(seen << bit, 0))
         depth += tl.sum(seen, 0)
-    write(position_offsets, token, depth)
+    write(position_offsets, token, tl.where(bad, -1, depth))
 
 
 def pack_tree_mask(
@@ -45,4 +61,5 @@ def pack_tree_mask(
         *map(vector, (position_offsets, mask, prefix_lens)),
         mask.shape[0],
         int(count),
+        _ALARM.on(tree_mask.device),
     )

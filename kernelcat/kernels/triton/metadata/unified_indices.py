@@ -7,7 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import fault_if, report, report_if
 from kernelcat.kernels.triton.launch import launch
+from kernelcat.kernels.triton.metadata.requests import beyond
 from kernelcat.kernels.triton.ragged import (
     Vector,
     first_cursor,
@@ -15,26 +18,62 @@ from kernelcat.kernels.triton.ragged import (
     read,
     token_programs,
     vector,
-    write_scan,
 )
 
 _TILE = 256
+_ALARM = Alarm(
+    "attention.build_unified_kv_indices",
+    "prefix_kv_indptr",
+    "extend_start_loc",
+    "extend_seq_lens",
+    room="extend_seq_lens or prefix_kv_indptr",
+)
 
 
 @triton.jit
-def _prefix_lens(offsets: Vector, request: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return read(offsets, request + 1, live) - read(offsets, request, live)
+def _parts(source: tl.tuple, request: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The start and size of a request's prefix, those of its new slots, and its fault. A bad size counts as 0."""
+    prefix_offsets, new_starts, new_lens, room = source
+    start, end = read(prefix_offsets, request, live), read(prefix_offsets, request + 1, live)
+    new_start, new = read(new_starts, request, live), read(new_lens, request, live)
+    bad_prefix, bad_size = beyond(end, room[0]) | beyond(start, end), beyond(new, room[1])
+    fault = fault_if((new > 0) & beyond(new_start, room[1] - new), "extend_start_loc")
+    fault = tl.where(bad_size, fault_if(bad_size, "extend_seq_lens"), fault)
+    fault = tl.maximum(fault, fault_if(bad_prefix, "prefix_kv_indptr"))
+    return start, tl.where(bad_prefix, 0, end - start), new_start, tl.where(bad_size, 0, new), fault
 
 
 @triton.jit
 def _sizes(source: tl.tuple, request: tl.tensor, live: tl.tensor) -> tl.tensor:
-    prefix_offsets, new_lens = source
-    return _prefix_lens(prefix_offsets, request, live) + read(new_lens, request, live)
+    _, cached, _, new, _ = _parts(source, request, live)
+    return cached + new
 
 
-@triton.jit(do_not_specialize=["count", "room"])
+@triton.jit
+def _write_offsets(
+    alarm: tl.tensor,
+    offsets: tl.tensor,
+    prefix_lens: tl.tensor,
+    source: tl.tuple,
+    count: tl.tensor,
+    room: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    before = tl.cast(0, tl.int64)
+    for first in range(0, count + 1, TILE):
+        request = first + tl.arange(0, TILE)
+        _, cached, _, new, fault = _parts(source, request, request < count)
+        report(alarm, fault)
+        ends = before + tl.cumsum(cached + new, 0)
+        tl.store(offsets + request, tl.minimum(ends - cached - new, room), request <= count)
+        tl.store(prefix_lens + request, tl.where((fault != 0) | (ends > room), -1, cached), request < count)
+        before += tl.sum(cached + new, 0)
+    report_if(alarm, before > room, "room")
+
+
+@triton.jit(do_not_specialize=["count", "prefix_room", "new_room"])
 def _unified_indices(
-    offsets: Vector,
+    offsets: tl.tensor,
     slots: tl.tensor,
     prefix_lens: tl.tensor,
     prefix_offsets: Vector,
@@ -43,28 +82,29 @@ def _unified_indices(
     new_lens: Vector,
     new_slots: Vector,
     count: tl.tensor,
-    room: tl.tensor,
+    prefix_room: tl.tensor,
+    new_room: tl.tensor,
+    alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, TILE)
+    source = prefix_offsets, new_starts, new_lens, (prefix_room, new_room)
+    room = tl.cast(prefix_room, tl.int64) + new_room
     if tl.program_id(0) == 0:
-        write_scan(offsets, None, _sizes, (prefix_offsets, new_lens), count, count)
-    elif tl.program_id(0) == 1:
-        for start in range(0, count, TILE):
-            request = start + lane
-            tl.store(prefix_lens + request, _prefix_lens(prefix_offsets, request, request < count), request < count)
+        _write_offsets(alarm, offsets, prefix_lens, source, count, room, TILE)
     else:
         cursor = first_cursor()
-        first = (tl.program_id(0) - 2).to(tl.int64) * TILE
+        first = (tl.program_id(0) - 1).to(tl.int64) * TILE
         while first < room:
-            owner, place, cursor = locate(_sizes, (prefix_offsets, new_lens), count, cursor, first, TILE)
-            live = (owner < count) & (first + lane < room)
-            past_prefix = place - _prefix_lens(prefix_offsets, owner, live)
-            slot = read(prefix_slots, read(prefix_offsets, owner, live) + place, live & (past_prefix < 0))
-            slot += read(new_slots, read(new_starts, owner, live) + past_prefix, live & (past_prefix >= 0))
-            tl.store(slots + first + lane, slot, live)
+            entry = first + tl.arange(0, TILE)
+            owner, place, cursor = locate(_sizes, source, count, cursor, first, TILE)
+            live = (owner < count) & (entry < room)
+            start, cached, new_start, new, fault = _parts(source, owner, live)
+            good = live & (fault == 0) & (entry - place + cached + new <= room)
+            slot = read(prefix_slots, start + place, good & (place < cached))
+            slot += read(new_slots, new_start + place - cached, good & (place >= cached))
+            tl.store(slots + entry, tl.where(good, slot, -1), live)
             # The inputs are often buffers far larger than their contents.
-            first = tl.where(tl.max(owner, 0) < count, first + (tl.num_programs(0) - 2) * TILE, room)
+            first = tl.where(tl.max(owner, 0) < count, first + (tl.num_programs(0) - 1) * TILE, room)
 
 
 def build_unified_kv_indices(
@@ -82,9 +122,9 @@ def build_unified_kv_indices(
     prefix_lens = prefix_kv_indptr.new_empty(bs)
     launch(
         _unified_indices,
-        (2 + token_programs(device, room, _TILE),),
+        (1 + token_programs(device, room, _TILE),),
         device,
-        vector(offsets),
+        offsets,
         slots,
         prefix_lens,
         vector(prefix_kv_indptr),
@@ -93,7 +133,9 @@ def build_unified_kv_indices(
         vector(extend_seq_lens),
         vector(extend_kv_indices),
         bs,
-        room,
+        prefix_kv_indices.shape[0],
+        extend_kv_indices.shape[0],
+        _ALARM.on(device),
         _TILE,
     )
     return offsets, slots, prefix_lens
