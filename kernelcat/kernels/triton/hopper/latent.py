@@ -53,10 +53,14 @@ class Latents(NamedTuple):
 
 
 class Relay(NamedTuple):
-    """From leader to follower: each tile's weights and `numbers[0]`, its shrink; then the piece's top and mass."""
+    """From leader to follower: each tile's weights and `numbers[0]`, its shrink; then the piece's top and mass.
+
+    The follower has the registers to check slots and pages. With a piece's last tile it returns a `verdict`, 0 or NaN.
+    """
 
     weights: tl.tensor
     numbers: tl.tensor
+    verdict: tl.tensor
     pipe: Pipe
 
 
@@ -128,8 +132,6 @@ def _lead(
     newest = gl.minimum(r.prefix + rows.token, last) if C.causal else rows.token * 0 + last
     pipes.await_tile(queries.left_pipe, turn)
     pipes.await_tile(queries.right_pipe, turn)
-    key = gl.arange(0, C.keys, EACH_WARP)
-    faults = key * 0
     for tile in range(piece.first_tile, piece.last_tile):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.keys + column, C) >= 0
@@ -139,7 +141,6 @@ def _lead(
         pipes.await_operands(keys.right_pipe, n)
         dots = _start_dots(queries.right, keys.right, stage, dots, True)
         dots = _start_dots(queries.tail, keys.tail, stage, dots, True)
-        faults = gl.maximum(faults, C.key_faults(p, r, tile * C.keys + key, C))
         pipes.await_room(relay.pipe, n + turn)
         s, factor = score(warpgroup_mma_wait(0, [dots]), scale, p.scoring, rows, r.prefix + rows.token, column, None, C)
         if C.fillers:
@@ -158,10 +159,8 @@ def _lead(
         n += 1
     pipes.release(queries.left_pipe, turn)
     pipes.release(queries.right_pipe, turn)
-    fault = gl.max(faults)
-    report(p.guard.alarm, fault)
-    mass = nan_if(fault != 0, mass)
     pipes.await_room(relay.pipe, n + turn)
+    mass += gl.where(piece.first_tile < piece.last_tile, relay.verdict.load(mass.type.layout), 0.0)
     relay.numbers.index(0).store(top)
     relay.numbers.index(1).store(mass)
     pipes.signal(relay.pipe.filled.index(0))
@@ -169,10 +168,19 @@ def _lead(
 
 
 @jit
-def _follow(piece: Piece, rings: tl.tuple, n: tl.tensor, turn: tl.tensor) -> State:
+def _follow(
+    p: tl.tuple, r: Request, piece: Piece, rings: tl.tuple, n: tl.tensor, turn: tl.tensor, C: tl.constexpr
+) -> State:
     _queries, keys, relay = rings
     acc = gl.zeros([64, _HALF], gl.float32, _VALUES)
-    for _tile in range(piece.first_tile, piece.last_tile):
+    key = gl.arange(0, C.keys, EACH_WARP)
+    faults = key * 0
+    for tile in range(piece.first_tile, piece.last_tile):
+        faults = gl.maximum(faults, C.key_faults(p, r, tile * C.keys + key, C))
+        if tile == piece.last_tile - 1:
+            fault = gl.max(faults)
+            report(p.guard.alarm, fault)
+            relay.verdict.store(nan_if(fault != 0, gl.zeros([64], gl.float32, EACH_WARP)))
         # The leader has fenced this tile of keys too, before it passed on the weights.
         stage = pipes.await_tile(keys.right_pipe, n)
         pipes.await_tile(relay.pipe, n + turn)
@@ -205,7 +213,7 @@ def _multiply(
             if FIRST_COLUMN == 0:
                 state = _lead(p, C.describe(p, request), run, piece, rings, n, turn, C)
             else:
-                state = _follow(piece, rings, n, turn)
+                state = _follow(p, C.describe(p, request), piece, rings, n, turn, C)
             rows = _rows(run, piece, _VALUE_ROWS, C)
             values, lse = normalise(scale_values(state, C.scales(p, rows, request, C)[1]))
             column = FIRST_COLUMN + gl.arange(0, _HALF, gl.SliceLayout(0, _VALUES))
@@ -237,7 +245,8 @@ def latent_decode(
     run = take_run(p, served, scratch, gl.arange(0, 256, SCAN), C)
     queries, keys = _new_latents(1, 64, DTYPE), _new_latents(2, C.keys, DTYPE)
     numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    relay = Relay(pipes.new_tiles(1, 64, C.keys, DTYPE).index(0), numbers, pipes.new_pipe(1, 1, 1))
+    verdict = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    relay = Relay(pipes.new_tiles(1, 64, C.keys, DTYPE).index(0), numbers, verdict, pipes.new_pipe(1, 1, 1))
     gl.warp_specialize(
         [
             (_multiply, (p, output, scratch, run, served, (queries, keys, relay), 0, C)),
