@@ -62,7 +62,7 @@ def rounded(
             found |= {name: _nvfp4(got[name], scales, exact) for name in outputs}
         else:
             found |= {name: _fp8(got[name], exact) for name in outputs}
-    if a.q.dtype in FP8:  # the softmax weights may be rounded to e4m3, and fp8 matmuls sum in fewer bits than fp32 has
+    if a.q.dtype in FP8:  # fp8 matmuls sum in fewer bits than fp32 has
         return {name: pair._replace(tolerance=TOLERANCES.get(name, _E4M3_ROUNDING)) for name, pair in found.items()}
     if a.shift_cos_sin is not None and "lse" in found:  # rotated queries and keys are rounded to the dtype of q
         found["lse"] = found["lse"]._replace(tolerance=torch.finfo(a.q.dtype).eps)
