@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
 from kernelcat.kernels.triton.hardware import gpu_of
@@ -14,6 +15,8 @@ from kernelcat.kernels.triton.sparse.block_scores import Choice, score_blocks
 from kernelcat.kernels.triton.sparse.common import operand
 from kernelcat.kernels.triton.sparse.page_table import page_table
 from kernelcat.kernels.triton.sparse.top_blocks import top_blocks
+
+_DECODE = Alarm("attention.flash_decode_with_topk_idx", "seq_lens", "slot_ids", "req_to_token")
 
 
 def _factor(scale: float | None, default: float = 1.0) -> float:
@@ -71,6 +74,7 @@ def decode(
     k_scale: float | None = None,
     v_scale: float | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor | None]:
+    alarm = _DECODE.on(q.device)
     scale = _factor(sm_scale, q.shape[2] ** -0.5) * _factor(q_scale)
     p = _indexer(q, k_cache, req_to_token, (slot_ids, seq_lens, None), scale * _factor(k_scale))
     choice = Choice(int(block_size), int(topk), int(init_blocks), int(local_blocks), score_type == "lse")
@@ -80,7 +84,7 @@ def decode(
     if v_cache is not None and not disable_index_value:
         out = _output(p, v_cache, _factor(v_scale), sink, scale, 1, longest)
     if use_dense_main_attn:
-        return out, *page_table(p, selection, choice.block_size, int(page_size))
+        return out, *page_table(p, selection, choice.block_size, int(page_size), alarm)
     return out, selection, None
 
 
