@@ -19,7 +19,7 @@ from kernelcat.kernels.triton.attention.tiles import padded, split_width
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.launch import Constants, cdiv, constants, next_power_of_2
 from kernelcat.kernels.triton.quantise import nvfp4, quantised
-from kernelcat.kernels.triton.rope.axes import position_addresses
+from kernelcat.kernels.triton.rope.axes import lane_positions
 from kernelcat.kernels.triton.rope.norm import rms_scale
 from kernelcat.kernels.triton.rows import store_columns
 
@@ -33,10 +33,11 @@ class Source(NamedTuple):
 
 
 class Rope(NamedTuple):
-    """`positions` is `(base, axis stride, token stride)`."""
+    """A token's `(time, height, width)` as `position`, and as `readable` whether the table has those rows."""
 
     table: tl.tuple
-    positions: tl.tuple
+    position: tl.tuple
+    readable: tl.tensor
     axis_map: tl.tuple
 
 
@@ -68,6 +69,7 @@ def head_shape(
         normed=normed,
         norm_width=padded(normed),
         **dict(zip(("first", "half", "neox"), turn, strict=True)),
+        lanes=next_power_of_2(turn[1]),
         end=turn[0] + 2 * turn[1],
         page_size=page_size,
     )
@@ -127,11 +129,11 @@ def _part(
         else:
             even, odd = tl.split(tl.reshape(x, [H.rows, WIDTH // 2, 2]))
             partner = tl.reshape(tl.join(odd, even), [H.rows, WIDTH])
-        position = tl.load(position_addresses(rope.positions, rope.axis_map, at[0], tl.maximum(lane, 0), turns, AXES))
+        position = lane_positions(rope.position, rope.axis_map, lane, turns, AXES)
         if H.neox and AXES.rule == "one":
             lane = tl.broadcast_to(lane, x.shape)
         row = rope.table[0] + position.to(tl.int64) * rope.table[1], rope.table[2]
-        cos, sin = _floats(row, lane, turns), _floats(row, lane + H.half, turns)
+        cos, sin = _floats(row, lane, turns & rope.readable), _floats(row, lane + H.half, turns & rope.readable)
         x = tl.where(turns, x * cos + partner * tl.where(leads, -sin, sin), x)
     return x
 

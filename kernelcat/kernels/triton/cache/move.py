@@ -1,7 +1,8 @@
 """attention.move_paged_kv: moves that all read before any writes, with no copy of what is not in danger.
 
-Three launches. The first notes which move writes each place. The second sets aside the sources that some move writes,
-and the third copies. The notes are never cleared: one is believed only if the move that it names writes that place.
+Three launches. The first checks the moves, and notes which of them writes each place. The second sets aside the sources
+that some move writes, and finds the moves that share a destination. The third copies. The notes are never cleared: one
+is believed only if the move that it names writes that place.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import fault_if, report, report_if
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.ragged import Vector, read, vector
@@ -24,19 +27,38 @@ _TILE, _PER_WARP = 8192, 2048
 _PROGRAMS_PER_SM = 8
 # A call whose sources might need more room than this goes through its layers and heads in several passes.
 _SCRATCH = 64 << 20
+# The bits of a move's flags: its source is overwritten, or another move has its destination.
+_IN_DANGER, _CONTESTED = tl.constexpr(1), tl.constexpr(2)
+
+_ALARM = Alarm("attention.move_paged_kv", "sources", "destinations")
 
 
 @triton.jit
-def _move(sources: Vector, destinations: Vector, move: tl.tensor, live: tl.tensor) -> tl.tuple:
+def _move(sources: Vector, destinations: Vector, places: tl.tensor, move: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """A move's source and destination, whether it is to be made, and its fault."""
     source, destination = read(sources, move, live), read(destinations, move, live)
-    return source, destination, live & (source >= 0) & (destination >= 0) & (source != destination)
+    live = live & (source >= 0) & (destination >= 0) & (source != destination)
+    fault = tl.maximum(
+        fault_if(live & (source >= places), "sources"), fault_if(live & (destination >= places), "destinations")
+    )
+    return source, destination, live & (fault == 0), fault
 
 
-@triton.jit(do_not_specialize=["count"])
-def _note_writers(sources: Vector, destinations: Vector, writers: tl.tensor, count: tl.tensor) -> None:
+@triton.jit(do_not_specialize=["count", "places"])
+def _note_writers(
+    sources: Vector,
+    destinations: Vector,
+    writers: tl.tensor,
+    flags: tl.tensor,
+    count: tl.tensor,
+    places: tl.tensor,
+    alarm: tl.tensor,
+) -> None:
     move = tl.program_id(0) * _NOTES + tl.arange(0, _NOTES)
-    _, destination, live = _move(sources, destinations, move, move < count)
+    _, destination, live, fault = _move(sources, destinations, places, move, move < count)
     tl.store(writers + destination, move, live)
+    tl.store(flags + move, 0, move < count)
+    report(alarm, fault)
 
 
 @triton.jit
@@ -73,15 +95,17 @@ def _copy_tile(
         tl.store(stores[index][0], stores[index][1], stores[index][2])
 
 
-@triton.jit(do_not_specialize=["count", "first", "tiles", "splits"])
+@triton.jit(do_not_specialize=["count", "places", "first", "tiles", "splits"])
 def _copy_units(
     pools: tl.tuple,
     spares: tl.tuple,
-    dangers: tl.tensor,
     sources: Vector,
     destinations: Vector,
     writers: tl.tensor,
+    flags: tl.tensor,
     count: tl.tensor,
+    places: tl.tensor,
+    alarm: tl.tensor,
     first: tl.tensor,
     tiles: tl.tensor,
     splits: tl.tensor,
@@ -90,15 +114,19 @@ def _copy_units(
 ) -> None:
     """`splits` programs a move take turns at its `tiles` tiles of rows, from the tile `first`."""
     move = tl.program_id(0) // splits
-    source, destination, live = _move(sources, destinations, move, move < count)
+    source, destination, live, _ = _move(sources, destinations, places, move, move < count)
     if SET_ASIDE:
-        writer = tl.load(writers + source, live, other=-1)
-        _, written, writes = _move(sources, destinations, writer, (writer >= 0) & (writer < count))
-        in_danger = writes & (written == source)
+        writer, rival = tl.load(writers + source, live, other=-1), tl.load(writers + destination, live, other=-1)
+        _, written, writes, _ = _move(sources, destinations, places, writer, (writer >= 0) & (writer < count))
+        in_danger, contested = writes & (written == source), live & (rival != move)
         live = in_danger
-        tl.store(dangers + move, in_danger.to(tl.int32), tl.program_id(0) % splits == 0)
+        if (tl.program_id(0) % splits == 0) & (in_danger | contested):
+            tl.atomic_or(flags + move, tl.where(contested, _CONTESTED, _IN_DANGER), sem="relaxed")
+            tl.atomic_or(flags + rival, _CONTESTED, contested, sem="relaxed")
+            report_if(alarm, contested, "destinations")
     else:
-        in_danger = tl.load(dangers + move) != 0
+        flag = tl.load(flags + move)
+        in_danger, live = flag == _IN_DANGER, live & (flag < _CONTESTED)
     if live:
         for tile in range(tl.program_id(0) % splits, tiles, splits):
             lane = tl.arange(0, C.tile)[:, None]
@@ -130,7 +158,8 @@ def move_paged_kv(
     page_size, heads = (second, third) if kv_layout == "NHD" else (third, second)
     slots = page_size if whole_pages else 1
     rows, widths = layers * slots * heads, tuple(cache.shape[-1] for cache in caches)
-    if not count * rows * pages:
+    places, alarm = pages * (1 if whole_pages else page_size), _ALARM.on(device)
+    if not count * rows * page_size:
         return
     padded = tuple(map(next_power_of_2, widths))
     row_bytes = max(width * cache.element_size() for width, cache in zip(padded, caches, strict=True))
@@ -144,14 +173,13 @@ def move_paged_kv(
     at_once = cdiv(all_tiles, cdiv(all_tiles, max(_SCRATCH // (count * tile_bytes), 1)))
     pools = tuple(cache.view(_BITS[cache.element_size()]) for cache in caches)
     spares = tuple(pool.new_empty(count * at_once * tile * width) for pool, width in zip(pools, widths, strict=True))
-    writers = torch.empty(pages * page_size // slots, dtype=torch.int32, device=device)
-    dangers = writers.new_empty(count)
-    moves = vector(sources), vector(destinations), writers, count
+    writers = torch.empty(places, dtype=torch.int32, device=device)
+    moves = vector(sources), vector(destinations), writers, writers.new_empty(count), count, places, alarm
     launch(_note_writers, (cdiv(count, _NOTES.value),), device, *moves)
     # Most sources are not in danger, and a program that finds so still costs time.
     few = cdiv(_PROGRAMS_PER_SM * gpu_of(device).sm_count, count)
     for first in range(0, all_tiles, at_once):
         tiles = min(at_once, all_tiles - first)
         for set_aside, splits in ((True, min(few, tiles)), (False, tiles)):
-            arguments = pools, spares, dangers, *moves, first, tiles, splits, set_aside, fixed
+            arguments = pools, spares, *moves, first, tiles, splits, set_aside, fixed
             launch(_copy_units, (count * splits,), device, *arguments, num_warps=warps)

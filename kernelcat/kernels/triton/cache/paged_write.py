@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.cache.slots import checked_slots
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.fp8 import storage, widen
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import Constants, cdiv, constants, launch, next_power_of_2
@@ -18,6 +21,10 @@ _TILE = 1024
 _WARPS = 4
 # Triton lays a scattered store's threads along the rows first, so with few rows a warp touches fewer cache lines.
 _SCATTERED_TILE = 256
+
+_ROLES = {"slots": "slot_mapping", "remap": "swa_slot_mapping"}
+_FLASH_ALARM = Alarm("attention.launch_reshape_and_cache_flash", **_ROLES)
+_SHUFFLED_ALARM = Alarm("attention.launch_reshape_and_cache_shuffle_5d", **_ROLES)
 
 
 @triton.jit
@@ -38,7 +45,7 @@ def _store(
 
 
 @triton.jit(
-    do_not_specialize=["slot_stride", "remap_stride", "tokens"],
+    do_not_specialize=["slot_stride", "remap_stride", "remap_size", "pages", "tokens"],
     do_not_specialize_on_alignment=["slots", "remap", "k_scale", "v_scale"],
 )
 def _paged_write(
@@ -50,6 +57,9 @@ def _paged_write(
     slot_stride: tl.tensor,
     remap: tl.tensor,
     remap_stride: tl.tensor,
+    remap_size: tl.tensor,
+    pages: tl.tensor,
+    alarm: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
     tokens: tl.tensor,
@@ -59,7 +69,7 @@ def _paged_write(
     ROWS: tl.constexpr,
 ) -> None:
     token, head, live = tile_rows(tl.program_id(0), tokens, HEADS, ROWS)
-    slot = tl.load(slots + token * slot_stride, live, other=-1).to(tl.int64)
+    slot = tl.load(slots + token * slot_stride, live, other=-1)
     # Loaded whatever the slot, so that they need not wait for it.
     keys = load_columns(rows_at(key, token, head, live), 0, KEYS.dim, KEYS.width)
     values = load_columns(rows_at(value, token, head, live), 0, VALUES.dim, VALUES.width)
@@ -67,10 +77,17 @@ def _paged_write(
         k_scale = tl.load(k_scale)
     if v_scale is not None:
         v_scale = tl.load(v_scale)
-    if remap is not None:
-        slot = tl.where(slot >= 0, tl.load(remap + slot * remap_stride, slot >= 0).to(tl.int64), -1)
+    capacity = pages.to(tl.int64) * KEYS.page_size
+    if remap is None:
+        slot, fault = checked_slots(slot, capacity, "slots")
+    else:
+        entry, fault = checked_slots(slot, remap_size, "slots")
+        slot = tl.where(entry >= 0, tl.load(remap + entry * remap_stride, entry >= 0).to(tl.int64), -1)
+        slot, remap_fault = checked_slots(slot, capacity, "remap")
+        fault = tl.maximum(fault, remap_fault)
     _store(key_cache, keys, k_scale, slot, head, KEYS)
     _store(value_cache, values, v_scale, slot, head, VALUES)
+    report(alarm, fault)
 
 
 @functools.cache
@@ -94,6 +111,7 @@ def _plain_axis(count: int, stride: int) -> tuple[int, int, int, int]:
 
 
 def _write(
+    alarm: Alarm,
     sources: tuple[Tensor, Tensor],
     caches: tuple[Tensor, Tensor],
     layouts: tuple[Constants, Constants],
@@ -103,12 +121,13 @@ def _write(
     scales: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
     key, value = sources
-    (tokens, heads, dim), gpu = key.shape, gpu_of(key.device)
+    device = key.device
+    (tokens, heads, dim), gpu = key.shape, gpu_of(device)
     rows = min(cdiv(tile, next_power_of_2(max(dim, value.shape[2]))), 64)
     launch(
         _paged_write,
         (cdiv(tokens * heads, rows),),
-        key.device,
+        device,
         strided(storage(key, gpu)),
         strided(storage(value, gpu)),
         storage(caches[0], gpu),
@@ -117,6 +136,9 @@ def _write(
         slots.stride(0),
         remap,
         0 if remap is None else remap.stride(0),
+        0 if remap is None else remap.shape[0],
+        caches[0].shape[0],
+        alarm.on(device),
         *scales,
         tokens,
         *layouts,
@@ -142,7 +164,8 @@ def write_flash(
     v_scale: Tensor | None = None,
 ) -> None:
     layouts = _flash_layout(key_cache), _flash_layout(value_cache)
-    _write((key, value), (key_cache, value_cache), layouts, _TILE, slot_mapping, swa_slot_mapping, (k_scale, v_scale))
+    caches, scales = (key_cache, value_cache), (k_scale, v_scale)
+    _write(_FLASH_ALARM, (key, value), caches, layouts, _TILE, slot_mapping, swa_slot_mapping, scales)
 
 
 def write_shuffled(
@@ -158,4 +181,5 @@ def write_shuffled(
     keys = _layout(page, head, _plain_axis(page_size, slot), (key.shape[2], run, outer, inner))
     page, head, outer, feature, inner = value_cache.stride()
     values = _layout(page, head, (page_size, run, outer, inner), _plain_axis(value.shape[2], feature))
-    _write((key, value), (key_cache, value_cache), (keys, values), _SCATTERED_TILE, slot_mapping, swa_slot_mapping)
+    caches = key_cache, value_cache
+    _write(_SHUFFLED_ALARM, (key, value), caches, (keys, values), _SCATTERED_TILE, slot_mapping, swa_slot_mapping)

@@ -9,24 +9,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.cache.packed_page import store_packed
+from kernelcat.kernels.triton.cache.slots import checked_slots
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.rope.axes import ONE_AXIS, load_positions
 from kernelcat.kernels.triton.rope.norm_rope import head_tile, load_head, normalised, rotated, store_head
 from kernelcat.kernels.triton.rope.rotation import rotary, table_lanes
 from kernelcat.kernels.triton.rows import in_units, rows_at, strided, tile_rows
 
+_ALARM = Alarm("attention.fused_qk_norm_rope_swa_store", "positions", slots="swa_loc")
+
 
 @triton.jit
-def _angles(lookup: tl.tuple, token: tl.tensor, live: tl.tensor, ROTARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    positions, position_stride, cos, sin = lookup
-    mask = live[:, None]
-    position = tl.load(positions + token[:, None] * position_stride, mask, other=0)
-    return table_lanes(cos, position, mask, 0, ROTARY), table_lanes(sin, position, mask, 0, ROTARY)
+def _angles(lookup: tl.tuple, token: tl.tensor, live: tl.tensor, AXES: tl.constexpr, ROTARY: tl.constexpr) -> tl.tuple:
+    """Cosines and sines `[rows, lanes]`, and faults `[rows]`."""
+    positions, cos, sin = lookup
+    position, fault = load_positions(positions, token, live, AXES)
+    row, good = position[0][:, None], (live & (fault == 0))[:, None]
+    return table_lanes(cos, row, good, 0, ROTARY), table_lanes(sin, row, good, 0, ROTARY), fault
 
 
 @triton.jit(
-    do_not_specialize=["split_stride", "splits", "position_stride", "slot_stride", "tokens"],
+    do_not_specialize=["split_stride", "splits", "position_stride", "table_rows", "slot_stride", "capacity", "tokens"],
     do_not_specialize_on_alignment=["positions", "slots"],
 )
 def _swa_store(
@@ -44,25 +51,31 @@ def _swa_store(
     sin_table: tl.tuple,
     positions: tl.tensor,
     position_stride: tl.tensor,
+    table_rows: tl.tensor,
     cache: tl.tuple,
     slots: tl.tensor,
     slot_stride: tl.tensor,
+    capacity: tl.tensor,
     STORE: tl.constexpr,
     tokens: tl.tensor,
+    alarm: tl.tensor,
     HEADS: tl.constexpr,
+    AXES: tl.constexpr,
     TILE: tl.constexpr,
     ROTARY: tl.constexpr,
 ) -> None:
-    lookup = (positions, position_stride, cos_table, sin_table)
+    lookup = ((positions, 0, position_stride, table_rows), cos_table, sin_table)
     # The KV programs go first, since theirs is the longer job.
     tile, kv_tiles = tl.program_id(0), tl.cdiv(tokens, TILE.rows)
     if tile < kv_tiles:
         token, head, live = tile_rows(tile, tokens, 1, TILE.rows)
         rows = rows_at(kv, token, head, live)
         x = load_head(rows, TILE, ROTARY)
-        cos, sin = _angles(lookup, token, live, ROTARY)
+        cos, sin, fault = _angles(lookup, token, live, AXES, ROTARY)
         if cache is not None:
-            slot = tl.load(slots + token * slot_stride, live, other=-1).to(tl.int64)
+            slot = tl.load(slots + token * slot_stride, live, other=-1)
+            slot, slot_fault = checked_slots(tl.where(fault == 0, slot, -1), capacity, "slots")
+            fault = tl.maximum(fault, slot_fault)
         whole, a, b = rotated(normalised(x, kv_weight, kv_eps, 0.0, TILE, ROTARY), cos, sin)
         # The result replaces its input, which other warps of this program may still be to read.
         tl.debug_barrier()
@@ -75,11 +88,13 @@ def _swa_store(
                 store_head(
                     rows_at((cache[0], cache[1], 0, cache[2]), slot, head, slot >= 0), (whole, a, b), TILE, ROTARY
                 )
+        report(alarm, fault)
     else:
         token, head, live = tile_rows(tile - kv_tiles, tokens, HEADS, TILE.rows)
         rows = rows_at(q, token, head, live)
         whole, a, b = load_head(rows, TILE, ROTARY)
-        cos, sin = _angles(lookup, token, live, ROTARY)
+        # The KV programs report bad positions.
+        cos, sin, _ = _angles(lookup, token, live, AXES, ROTARY)
         if splits is not None:
             for split in range(1, splits):
                 offset = tl.cast(split, tl.int64) * SPLIT_UNIT * split_stride
@@ -97,13 +112,13 @@ def _table(table: Tensor) -> tuple[Any, ...]:
 def _destination(cache: Tensor | None, slots: Tensor | None, page_size: int, plain_rows: bool) -> tuple[Any, ...]:
     """The kernel's arguments from `cache` to `STORE`."""
     if cache is None or slots is None:
-        return None, None, 0, None
+        return None, None, 0, 0, None
     if plain_rows:
         store = constants(packed=False)
     else:
         e4m3 = tl.float8e4nv if gpu_of(cache.device).has_e4m3 else tl.uint8
         store = constants(packed=True, page_size=int(page_size), e4m3=e4m3)
-    return strided(cache), slots, slots.stride(0), store
+    return strided(cache), slots, slots.stride(0), cache.shape[0] * (1 if plain_rows else int(page_size)), store
 
 
 def swa_store(
@@ -130,15 +145,15 @@ def swa_store(
     q_rope_out: Tensor | None = None,
 ) -> Tensor:
     tokens, dim = kv.shape
-    heads = q.shape[-1] // dim
+    heads, device = q.shape[-1] // dim, q.device
     if q_out is None:
-        q_out = torch.empty(tokens, heads, dim, dtype=dtype, device=q.device)
+        q_out = torch.empty(tokens, heads, dim, dtype=dtype, device=device)
     *split_stride, token_stride, column_stride = q.stride()
     rows, warps, tile = head_tile(dim)
     launch(
         _swa_store,
         (cdiv(tokens, rows) + cdiv(tokens * heads, rows),),
-        q.device,
+        device,
         (q, token_stride, dim * column_stride, column_stride),
         *((*in_units(split_stride[0], token_stride)[:2], q.shape[0]) if split_stride else (1, 0, None)),
         strided(q_out),
@@ -151,9 +166,12 @@ def swa_store(
         _table(sin_cache),
         positions,
         positions.stride(0),
+        cos_cache.shape[0],
         *_destination(swa_cache, swa_loc, swa_page_size, bf16_store),
         tokens,
+        _ALARM.on(device),
         heads,
+        ONE_AXIS,
         tile,
         rotary(rope_head_dim, False, dim - rope_head_dim),
         num_warps=warps,

@@ -10,12 +10,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.cache.heads import Rope, Source, head_shape, load_heads, load_scale, store_heads
+from kernelcat.kernels.triton.cache.slots import checked_slots
+from kernelcat.kernels.triton.checks import nan_if, report
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
 from kernelcat.kernels.triton.replay import empty, replayable
-from kernelcat.kernels.triton.rope.axes import MAPPED, ONE_AXIS, position_arguments, sectioned
+from kernelcat.kernels.triton.rope.axes import (
+    MAPPED,
+    ONE_AXIS,
+    axis_map_fault,
+    load_positions,
+    position_arguments,
+    sectioned,
+)
 from kernelcat.kernels.triton.rows import by_heads, strided
 
 # The most elements of q, of k or of v that a program takes, and how many of them go to a warp.
@@ -23,9 +33,11 @@ _TILE = 4096
 _PER_WARP = 1024
 _STILL = (0, 0, True)
 
+_ALARM = Alarm("attention.write_paged_kv", "slots", "positions", axis_map="mrope_axis_map")
+
 
 @triton.jit(
-    do_not_specialize=["slot_stride", "slot_count", "axis_stride", "token_stride"],
+    do_not_specialize=["slot_stride", "slot_count", "capacity", "axis_stride", "token_stride", "table_rows"],
     do_not_specialize_on_alignment=["slots", "positions", "q_scale", "k_scale", "v_scale"],
 )
 def _write_qkv(
@@ -46,11 +58,14 @@ def _write_qkv(
     slots: tl.tensor,
     slot_stride: tl.tensor,
     slot_count: tl.tensor,
+    capacity: tl.tensor,
     table: tl.tuple,
     axis_map: tl.tuple,
     positions: tl.tensor,
     axis_stride: tl.tensor,
     token_stride: tl.tensor,
+    table_rows: tl.tensor,
+    alarm: tl.tensor,
     eps: tl.tensor,
     Q: tl.constexpr,
     K: tl.constexpr,
@@ -59,8 +74,9 @@ def _write_qkv(
     BLOCKS: tl.constexpr,
 ) -> None:
     token, block = (tl.program_id(0) // BLOCKS).to(tl.int64), (tl.program_id(0) % BLOCKS).to(tl.int64)
-    rope = Rope(table, (positions, axis_stride, token_stride), axis_map)
-    slot = tl.load(slots + token * slot_stride, token < slot_count, -1).to(tl.int64)
+    slot = tl.load(slots + token * slot_stride, token < slot_count, -1)
+    position, fault = load_positions((positions, axis_stride, token_stride, table_rows), token, K.half > 0, AXES)
+    rope = Rope(table, position, fault == 0, axis_map)
     # Every load comes before the first store, which the compiler could not move one past.
     if v is not None:
         values = load_heads(v, token, block, eps, rope, V, AXES)
@@ -73,10 +89,19 @@ def _write_qkv(
         queries = load_heads(q, token, block, eps, rope, Q, AXES)
         if q_scale is not None:
             q_scale = load_scale(q_scale, q_scale_stride, queries[0], Q)
+    if AXES.rule == "mapped":
+        fault = tl.maximum(fault, axis_map_fault(axis_map, K.half, K.lanes))
+    # A key that was not rotated is not stored, since int8 and NVFP4 have no NaN to mark it with.
+    slot, slot_fault = checked_slots(tl.where(fault == 0, slot, -1), capacity, "slots")
+    fault = tl.maximum(fault, slot_fault)
+    if q is not None:
+        # Attention would miss the key of a token that is not stored, so its queries are spoilt too.
+        queries = queries[0], nan_if(fault != 0, queries[1]), nan_if(fault != 0, queries[2])
         store_heads(q_out, None, token, queries, q_scale, Q)
     store_heads(k_cache, k_block_scales, slot, keys, k_scale, K)
     if v is not None:
         store_heads(v_cache, v_block_scales, slot, values, v_scale, V)
+    report(alarm, fault)
 
 
 def _pool(cache: Tensor | None, kv_layout: str, gpu: Gpu) -> tuple[Any, ...] | None:
@@ -161,9 +186,11 @@ def write_paged_kv(
         slots,
         slots.stride(0),
         slots.shape[0],
+        k_cache.shape[0] * page_size,
         strided(cos_sin) or absent,
         strided(mrope_axis_map) or absent,
-        *position_arguments(slots if positions is None else positions),
+        *((slots, 0, 0, 0) if positions is None or cos_sin is None else position_arguments(positions, cos_sin)),
+        _ALARM.on(device),
         float(norm_eps),
         shape(heads, q_dim, 0, q_norm, True, 1),
         shape(kv_heads, k_dim, heads * q_dim, k_norm, True, page_size),

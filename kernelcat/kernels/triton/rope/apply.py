@@ -10,14 +10,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.launch import Constants, cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.rope.axes import MAPPED, ONE_AXIS, load_positions, position_arguments, sectioned
-from kernelcat.kernels.triton.rope.rotation import cos_sin, load_pairs, rotary, rotate, store_pairs
+from kernelcat.kernels.triton.rope.axes import (
+    MAPPED,
+    ONE_AXIS,
+    load_positions,
+    position_arguments,
+    sectioned,
+    token_angles,
+)
+from kernelcat.kernels.triton.rope.rotation import load_pairs, rotary, rotate, store_pairs
 from kernelcat.kernels.triton.rows import by_heads, load_columns, rows_at, store_columns, strided
 
 # The most elements of q or of k that a program takes, and how many of them go to a warp.
 _TILE = 4096
 _PER_WARP = 1024
+
+_ALARM = Alarm("attention.apply_rope", "positions")
+_MROPE_ALARM = Alarm("attention.triton_mrope_fused", "positions", "axis_map")
+_ERNIE_ALARM = Alarm("attention.triton_ernie45_rope_fused_inplace", "positions")
 
 
 @triton.jit
@@ -39,7 +52,9 @@ def _finish(
         store_columns(target, ROTARY.end, end, load_columns(source, ROTARY.end, end, SHAPE.copy_width))
 
 
-@triton.jit(do_not_specialize=["axis_stride", "token_stride"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(
+    do_not_specialize=["axis_stride", "token_stride", "table_rows"], do_not_specialize_on_alignment=["positions"]
+)
 def _apply_rope(
     q: tl.tuple,
     q_out: tl.tuple,
@@ -50,25 +65,29 @@ def _apply_rope(
     positions: tl.tensor,
     axis_stride: tl.tensor,
     token_stride: tl.tensor,
+    table_rows: tl.tensor,
+    alarm: tl.tensor,
     AXES: tl.constexpr,
     ROTARY: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
     token = tl.full([1], tl.program_id(0) // SHAPE.blocks, tl.int64)
     block = (tl.program_id(0) % SHAPE.blocks).to(tl.int64)
-    live = tl.full([1], True, tl.int1)
-    position = load_positions((positions, axis_stride, token_stride), axis_map, token, live, AXES, ROTARY)
+    live = tl.full([1, 1], True, tl.int1)
+    loaded = load_positions((positions, axis_stride, token_stride, table_rows), token[:, None], live, AXES)
     q_rows = _heads_at(q, token, block, SHAPE.q_heads, SHAPE.q_rows)
     q_pairs = load_pairs(q_rows, ROTARY)
     if k is not None:
         k_rows = _heads_at(k, token, block, SHAPE.k_heads, SHAPE.k_rows)
         k_pairs = load_pairs(k_rows, ROTARY)
-    angles = cos_sin(table, position, live[:, None], ROTARY)
+    cos, sin, fault = token_angles(table, axis_map, loaded, live, AXES, ROTARY)
+    angles = cos, sin
     # A small tile is loaded by several warps, and none may find it already rotated in place.
     tl.debug_barrier()
     _finish(q_rows, _heads_at(q_out, token, block, SHAPE.q_heads, SHAPE.q_rows), q_pairs, angles, ROTARY, SHAPE)
     if k is not None:
         _finish(k_rows, _heads_at(k_out, token, block, SHAPE.k_heads, SHAPE.k_rows), k_pairs, angles, ROTARY, SHAPE)
+    report(alarm, fault)
 
 
 @functools.cache
@@ -93,7 +112,7 @@ def apply_rope(
     q: Tensor, k: Tensor | None, positions: Tensor, table: Tensor, *, is_neox: bool = True, inplace: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     tokens, heads, dim = q.shape
-    rotary_dim = table.shape[1]
+    rotary_dim, device = table.shape[1], q.device
     q_out, k_out = q, k
     if not inplace:
         q_out = torch.empty_like(q, memory_format=torch.contiguous_format)
@@ -102,14 +121,15 @@ def apply_rope(
     launch(
         _apply_rope,
         (tokens * blocks,),
-        q.device,
+        device,
         strided(q),
         strided(q_out),
         strided(k),
         strided(k_out),
         strided(table),
         None,
-        *position_arguments(positions),
+        *position_arguments(positions, table),
+        _ALARM.on(device),
         ONE_AXIS,
         rotary(rotary_dim, is_neox),
         shape,
@@ -119,6 +139,7 @@ def apply_rope(
 
 
 def _rotate_flat(
+    alarm: Alarm,
     q: Tensor,
     k: Tensor,
     table: Tensor,
@@ -128,20 +149,21 @@ def _rotate_flat(
     axes: Constants,
     axis_map: Tensor | None,
 ) -> None:
-    head_size = int(head_size)
+    head_size, device = int(head_size), q.device
     blocks, warps, shape = _plan(q.shape[1] // head_size, k.shape[1] // head_size, table.shape[1], 0)
     queries, keys = by_heads(q, head_size), by_heads(k, head_size)
     launch(
         _apply_rope,
         (q.shape[0] * blocks,),
-        q.device,
+        device,
         queries,
         queries,
         keys,
         keys,
         strided(table),
         strided(axis_map),
-        *position_arguments(positions),
+        *position_arguments(positions, table),
+        alarm.on(device),
         axes,
         turn,
         shape,
@@ -166,7 +188,8 @@ def mrope(
         axes = MAPPED
     else:
         axes, axis_map = sectioned("interleaved" if mrope_interleaved else "blocks", mrope_section), None
-    _rotate_flat(q, k, cos_sin_cache, positions, head_size, rotary(rotary_dim, is_neox_style), axes, axis_map)
+    turn = rotary(rotary_dim, is_neox_style)
+    _rotate_flat(_MROPE_ALARM, q, k, cos_sin_cache, positions, head_size, turn, axes, axis_map)
 
 
 def ernie_rope(
@@ -179,5 +202,5 @@ def ernie_rope(
     rotary_dim: int,
     is_neox_style: bool,
 ) -> None:
-    axes = sectioned("alternating", mrope_section)
-    _rotate_flat(q, k, cos_sin_cache.to(q.device), positions, head_size, rotary(rotary_dim, is_neox_style), axes, None)
+    axes, turn = sectioned("alternating", mrope_section), rotary(rotary_dim, is_neox_style)
+    _rotate_flat(_ERNIE_ALARM, q, k, cos_sin_cache.to(q.device), positions, head_size, turn, axes, None)

@@ -6,11 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.launch import cdiv, launch
-from kernelcat.kernels.triton.rope.axes import MAPPED, ONE_AXIS, load_positions, position_arguments
+from kernelcat.kernels.triton.rope.axes import MAPPED, ONE_AXIS, load_positions, position_arguments, token_angles
 from kernelcat.kernels.triton.rope.norm_rope import head_tile, load_head, normalised, rotated, store_head
-from kernelcat.kernels.triton.rope.rotation import cos_sin, rotary
+from kernelcat.kernels.triton.rope.rotation import rotary
 from kernelcat.kernels.triton.rows import by_heads, load_columns, rows_at, store_columns, strided, tile_rows
+
+_ALARM = Alarm("attention.fused_qk_gemma_rmsnorm_rope_gate", "positions", axis_map="mrope_axis_map")
 
 
 @triton.jit
@@ -25,12 +29,12 @@ def _heads(
     TILE: tl.constexpr,
     ROTARY: tl.constexpr,
 ) -> None:
-    tokens, positions, table = lookup
+    tokens, positions, table, alarm = lookup
     token, head, live = tile_rows(tile, tokens, HEADS, TILE.rows)
     source = rows_at(tensors[0], token, head, live)
     x = load_head(source, TILE, ROTARY)
-    position = load_positions(positions, axis_map, token, live, AXES, ROTARY)
-    cos, sin = cos_sin(table, position, live[:, None], ROTARY)
+    loaded = load_positions(positions, token[:, None], live[:, None], AXES)
+    cos, sin, fault = token_angles(table, axis_map, loaded, live[:, None], AXES, ROTARY)
     if tensors[3] is not None:
         gate = load_columns(source, TILE.dim, 2 * TILE.dim, TILE.width)
     whole, a, b = normalised(x, tensors[1], eps, 1.0, TILE, ROTARY)
@@ -40,9 +44,13 @@ def _heads(
     store_head(rows_at(tensors[2], token, head, live), y, TILE, ROTARY)
     if tensors[3] is not None:
         store_columns(rows_at(tensors[3], token, head, live), 0, TILE.dim, gate)
+    report(alarm, fault)
 
 
-@triton.jit(do_not_specialize=["tokens", "axis_stride", "token_stride"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(
+    do_not_specialize=["tokens", "axis_stride", "token_stride", "table_rows"],
+    do_not_specialize_on_alignment=["positions"],
+)
 def _gated_norm_rope(
     q: tl.tuple,
     k: tl.tuple,
@@ -51,6 +59,8 @@ def _gated_norm_rope(
     positions: tl.tensor,
     axis_stride: tl.tensor,
     token_stride: tl.tensor,
+    table_rows: tl.tensor,
+    alarm: tl.tensor,
     tokens: tl.tensor,
     eps: tl.tensor,
     Q_HEADS: tl.constexpr,
@@ -61,7 +71,7 @@ def _gated_norm_rope(
 ) -> None:
     """`q` and `k` are each (input, weight, output, gate output or None)."""
     tile, k_tiles = tl.program_id(0), tl.cdiv(tokens.to(tl.int64) * K_HEADS, TILE.rows)
-    lookup = (tokens, (positions, axis_stride, token_stride), table)
+    lookup = (tokens, (positions, axis_stride, token_stride, table_rows), table, alarm)
     if tile < k_tiles:
         _heads(tile, k, lookup, axis_map, eps, K_HEADS, AXES, TILE, ROTARY)
     else:
@@ -86,16 +96,17 @@ def gated_norm_rope(
     tokens, q_heads, k_heads, dim = k.shape[0], int(num_q_heads), int(num_kv_heads), int(head_dim)
     q_out, k_out = k.new_empty(tokens, q_heads * dim), k.new_empty(tokens, k_heads * dim)
     gate = k.new_empty(tokens, q_heads, dim) if has_gate else None
-    rows, warps, tile = head_tile(dim)
+    (rows, warps, tile), device = head_tile(dim), k.device
     launch(
         _gated_norm_rope,
         (cdiv(tokens * q_heads, rows) + cdiv(tokens * k_heads, rows),),
-        k.device,
+        device,
         (by_heads(q_gate, 2 * dim if has_gate else dim), strided(q_weight), by_heads(q_out, dim), strided(gate)),
         (by_heads(k, dim), strided(k_weight), by_heads(k_out, dim), None),
         strided(cos_sin_cache),
         strided(mrope_axis_map),
-        *position_arguments(positions),
+        *position_arguments(positions, cos_sin_cache),
+        _ALARM.on(device),
         tokens,
         float(eps),
         q_heads,

@@ -9,15 +9,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.rope.rotation import cos_sin, load_pairs, rotary, rotate, store_pairs
+from kernelcat.kernels.triton.rope.axes import ONE_AXIS, load_positions, token_angles
+from kernelcat.kernels.triton.rope.rotation import load_pairs, rotary, rotate, store_pairs
 from kernelcat.kernels.triton.rows import load_columns, rows_at, store_columns, strided, tile_rows
 
 # Unrotated elements a program.
 _TILE = 2048
 _WARPS = 4
+
+_ALARM = Alarm("attention.mla_quantize_and_rope_for_fp8", positions="pos_ids")
 
 
 @triton.jit
@@ -27,42 +32,47 @@ def _heads(
     lookup: tl.tuple,
     HEADS: tl.constexpr,
     ROPE_AT: tl.constexpr,
+    AXES: tl.constexpr,
     TILE: tl.constexpr,
     ROTARY: tl.constexpr,
 ) -> None:
     """The rotated features land from column `ROPE_AT` of their output."""
     nope, rope, nope_out, rope_out = tensors
-    tokens, positions, position_stride, table = lookup
+    tokens, positions, table, alarm = lookup
     token, head, live = tile_rows(tile, tokens, HEADS, TILE.rows)
-    position = tl.load(positions + token[:, None] * position_stride, live[:, None], other=0)
+    loaded = load_positions(positions, token[:, None], live[:, None], AXES)
     plain = load_columns(rows_at(nope, token, head, live), 0, TILE.dim, TILE.width)
     a, b = load_pairs(rows_at(rope, token, head, live), ROTARY)
-    cos, sin = cos_sin(table, position, live[:, None], ROTARY)
+    cos, sin, fault = token_angles(table, None, loaded, live[:, None], AXES, ROTARY)
     a, b = rotate(a, b, cos, sin)
     store_columns(rows_at(nope_out, token, head, live), 0, TILE.dim, plain)
     pointers, stride, mask = rows_at(rope_out, token, head, live)
     store_pairs((pointers + ROPE_AT * stride, stride, mask), a, b, ROTARY)
+    report(alarm, fault)
 
 
-@triton.jit(do_not_specialize=["tokens", "position_stride"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize=["tokens", "position_stride", "table_rows"], do_not_specialize_on_alignment=["positions"])
 def _mla_rope_to_fp8(
     q: tl.tuple,
     k: tl.tuple,
     table: tl.tuple,
     positions: tl.tensor,
     position_stride: tl.tensor,
+    table_rows: tl.tensor,
+    alarm: tl.tensor,
     tokens: tl.tensor,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
+    AXES: tl.constexpr,
     TILE: tl.constexpr,
     ROTARY: tl.constexpr,
 ) -> None:
     tile, k_tiles = tl.program_id(0), tl.cdiv(tokens.to(tl.int64) * K_HEADS, TILE.rows)
-    lookup = (tokens, positions, position_stride, table)
+    lookup = (tokens, (positions, 0, position_stride, table_rows), table, alarm)
     if tile < k_tiles:
-        _heads(tile, k, lookup, K_HEADS, 0, TILE, ROTARY)
+        _heads(tile, k, lookup, K_HEADS, 0, AXES, TILE, ROTARY)
     else:
-        _heads(tile - k_tiles, q, lookup, Q_HEADS, TILE.dim, TILE, ROTARY)
+        _heads(tile - k_tiles, q, lookup, Q_HEADS, TILE.dim, AXES, TILE, ROTARY)
 
 
 def _with_heads(tensor: Tensor) -> tuple[Any, ...]:
@@ -100,9 +110,12 @@ def mla_rope_to_fp8(
         strided(cos_sin_cache),
         pos_ids,
         pos_ids.stride(0),
+        cos_sin_cache.shape[0],
+        _ALARM.on(device),
         tokens,
         q_heads,
         k_heads,
+        ONE_AXIS,
         constants(dim=dim, width=width, rows=rows),
         rotary(qk_rope_head_dim, is_neox),
         num_warps=_WARPS,

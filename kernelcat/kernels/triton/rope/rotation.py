@@ -33,11 +33,13 @@ def table_lanes(
 ) -> tl.tensor:
     """One entry a lane, from column `FIRST` of `table = (base, row stride, column stride)`.
 
-    `position` and `live` are `[rows, 1]`, or `[rows, lanes]` where lanes follow different axes.
+    `position` and `live` are `[rows, 1]`, or `[rows, lanes]` where lanes follow different axes. Where `live` is
+    false nothing is read and the entry is NaN, as is then every pair that it turns.
     """
     base, row_stride, column_stride = table
-    rows = (base + position.to(tl.int64) * row_stride, column_stride, live)
-    return load_floats(rows, FIRST, FIRST + ROTARY.half, ROTARY.lanes)
+    lane = tl.arange(0, ROTARY.lanes)[None, :]
+    pointers = base + position.to(tl.int64) * row_stride + (FIRST + lane).to(tl.int64) * column_stride
+    return tl.load(pointers, live & (lane < ROTARY.half), other=float("nan")).to(tl.float32)
 
 
 @triton.jit

@@ -7,12 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.cache.slots import checked_slots
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.launch import cdiv, launch
 
 _WIDTH, _GROUPS, _GROUP, _CODE_BYTES = tl.constexpr(128), tl.constexpr(4), tl.constexpr(32), tl.constexpr(64)
 _ROWS = tl.constexpr(16)
 # That of the smallest scale, 1e-4, rounded up to a power of two.
 _LEAST_EXPONENT = tl.constexpr(114)
+
+_ALARM = Alarm("attention.store_fp4_index_k_cache", "loc")
 
 
 @triton.jit
@@ -51,7 +56,7 @@ def _quantize(x: tl.tuple, codes: tl.tensor, scales: tl.tensor, count: tl.tensor
     _store_bytes(scales.to(tl.pointer_type(tl.uint8)) + row * _GROUPS, exponents, row < count)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["loc"])
+@triton.jit(do_not_specialize=["count", "pages"], do_not_specialize_on_alignment=["loc"])
 def _store(
     x: tl.tuple,
     cache: tl.tensor,
@@ -59,14 +64,18 @@ def _store(
     loc: tl.tensor,
     loc_stride: tl.tensor,
     count: tl.tensor,
+    pages: tl.tensor,
+    alarm: tl.tensor,
     PAGE_SIZE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
-    slot = tl.load(loc + row * loc_stride, row < count, -1).to(tl.int64)
+    slot = tl.load(loc + row * loc_stride, row < count, -1)
     data, exponents = _quantised(x, row, row < count)
+    slot, fault = checked_slots(slot, pages.to(tl.int64) * PAGE_SIZE, "loc")
     page, offset = cache + slot // PAGE_SIZE * page_stride, slot % PAGE_SIZE
     _store_bytes(page + offset * _CODE_BYTES, data, slot >= 0)
     _store_bytes(page + PAGE_SIZE * _CODE_BYTES + offset * _GROUPS, exponents, slot >= 0)
+    report(alarm, fault)
 
 
 def _rows(x: Tensor) -> tuple[tuple[Tensor, int, int], int]:
@@ -84,6 +93,6 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def store(input: Tensor, cache: Tensor, loc: Tensor, *, page_size: int) -> None:
-    rows, count = _rows(input)
-    arguments = rows, cache, cache.stride(0), loc, loc.stride(0), count
-    launch(_store, (cdiv(count, _ROWS.value),), cache.device, *arguments, PAGE_SIZE=int(page_size), num_warps=4)
+    (rows, count), device = _rows(input), cache.device
+    arguments = rows, cache, cache.stride(0), loc, loc.stride(0), count, cache.shape[0], _ALARM.on(device)
+    launch(_store, (cdiv(count, _ROWS.value),), device, *arguments, PAGE_SIZE=int(page_size), num_warps=4)

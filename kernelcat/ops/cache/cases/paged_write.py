@@ -104,6 +104,7 @@ FLASH = Cases(
         Malformed("v_scale", lambda a: a.v_scale.expand(2), case="v_scale"),
     ),
     tolerances={"*": 0},
+    pools=("key_cache", "value_cache"),
 )
 
 SHUFFLED = Cases(
@@ -123,4 +124,5 @@ SHUFFLED = Cases(
     cost=cost,
     malformed=(*_MALFORMED, Malformed("key_cache", lambda a: a.key_cache[:, :, :, :12])),
     tolerances={"*": 0},
+    pools=("key_cache", "value_cache"),
 )

@@ -124,4 +124,5 @@ CASES = Cases(
         Malformed("swa_loc", lambda a: a.swa_loc + 20, by_value=True),
         Malformed("swa_loc", lambda a: a.swa_loc * 0, by_value=True),
     ),
+    pools=("swa_cache",),
 )

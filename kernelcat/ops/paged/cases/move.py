@@ -95,4 +95,5 @@ CASES = Cases(
         Malformed("destinations", lambda a: torch.zeros_like(a.destinations), by_value=True),
     ),
     tolerances={"*": 0},
+    pools=POOLS,
 )

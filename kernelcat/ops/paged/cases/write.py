@@ -170,4 +170,5 @@ CASES = Cases(
         Malformed("slots", lambda a: a.slots.repeat(2)),
         Malformed("slots", lambda a: torch.full_like(a.slots, 32), by_value=True),
     ),
+    pools=POOLS,
 )

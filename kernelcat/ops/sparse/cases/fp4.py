@@ -82,4 +82,5 @@ STORE = Cases(
         Malformed("loc", lambda a: a.loc + 1000, by_value=True),
         Malformed("page_size", lambda a: 0),
     ),
+    pools=("cache",),
 )
