@@ -74,6 +74,8 @@ def _check_rope(a: Arguments, c: Checker) -> None:
     dim, c["lanes"] = min(c["Dq"], c["D"]), c["R"] // 2
     if c["R"] % 2 or not 0 < c["R"] <= dim:
         fail("cos_sin", f"an even number of columns, from 2 to the head dim {dim}", c["R"])
+    if c["T"] and not c["P"]:
+        fail("cos_sin", "a row for each of the positions", "no rows")
     if a.mrope_section is not None:
         check_sections(c, c["lanes"])
         _check_unused(a, "mrope_section is given", mrope_axis_map=None)

@@ -33,11 +33,10 @@ class Source(NamedTuple):
 
 
 class Rope(NamedTuple):
-    """A token's `(time, height, width)` as `position`, and as `readable` whether the table has those rows."""
+    """`position` is the token's `(time, height, width)`, each of which is a row of the table."""
 
     table: tl.tuple
     position: tl.tuple
-    readable: tl.tensor
     axis_map: tl.tuple
 
 
@@ -133,7 +132,7 @@ def _part(
         if H.neox and AXES.rule == "one":
             lane = tl.broadcast_to(lane, x.shape)
         row = rope.table[0] + position.to(tl.int64) * rope.table[1], rope.table[2]
-        cos, sin = _floats(row, lane, turns & rope.readable), _floats(row, lane + H.half, turns & rope.readable)
+        cos, sin = _floats(row, lane, turns), _floats(row, lane + H.half, turns)
         x = tl.where(turns, x * cos + partner * tl.where(leads, -sin, sin), x)
     return x
 

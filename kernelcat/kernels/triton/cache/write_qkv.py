@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.cache.heads import Rope, Source, head_shape, load_heads, load_scale, store_heads
 from kernelcat.kernels.triton.cache.slots import checked_slots
-from kernelcat.kernels.triton.checks import nan_if, report
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
@@ -34,6 +34,11 @@ _PER_WARP = 1024
 _STILL = (0, 0, True)
 
 _ALARM = Alarm("attention.write_paged_kv", "slots", "positions", axis_map="mrope_axis_map")
+
+
+@triton.jit
+def _nan_like(tile: tl.tensor) -> tl.tensor:
+    return tl.full(tile.shape, float("nan"), tl.float32)
 
 
 @triton.jit(
@@ -76,7 +81,9 @@ def _write_qkv(
     token, block = (tl.program_id(0) // BLOCKS).to(tl.int64), (tl.program_id(0) % BLOCKS).to(tl.int64)
     slot = tl.load(slots + token * slot_stride, token < slot_count, -1)
     position, fault = load_positions((positions, axis_stride, token_stride, table_rows), token, K.half > 0, AXES)
-    rope = Rope(table, position, fault == 0, axis_map)
+    good = fault == 0
+    # A bad position reads row 0, which the op's check makes sure of. A mask on the table would cost 40 registers.
+    rope = Rope(table, (position[0] * good, position[1] * good, position[2] * good), axis_map)
     # Every load comes before the first store, which the compiler could not move one past.
     if v is not None:
         values = load_heads(v, token, block, eps, rope, V, AXES)
@@ -95,13 +102,15 @@ def _write_qkv(
     slot, slot_fault = checked_slots(tl.where(fault == 0, slot, -1), capacity, "slots")
     fault = tl.maximum(fault, slot_fault)
     if q is not None:
-        # Attention would miss the key of a token that is not stored, so its queries are spoilt too.
-        queries = queries[0], nan_if(fault != 0, queries[1]), nan_if(fault != 0, queries[2])
-        store_heads(q_out, None, token, queries, q_scale, Q)
+        store_heads(q_out, None, tl.where(fault == 0, token, -1), queries, q_scale, Q)
     store_heads(k_cache, k_block_scales, slot, keys, k_scale, K)
     if v is not None:
         store_heads(v_cache, v_block_scales, slot, values, v_scale, V)
-    report(alarm, fault)
+    if fault != 0:
+        report(alarm, fault)
+        # Also for a bad slot, since attention would miss the token's own key.
+        if q is not None:
+            store_heads(q_out, None, token, (queries[0], _nan_like(queries[1]), _nan_like(queries[2])), None, Q)
 
 
 def _pool(cache: Tensor | None, kv_layout: str, gpu: Gpu) -> tuple[Any, ...] | None:
