@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.ops.common.checks import Checker, check_range
+from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import FLOATS, FP8, INDICES
 from kernelcat.ops.common.regions import NOWHERE, rows_from
 from kernelcat.ops.metadata.bounds import check_segments
@@ -63,9 +63,10 @@ def unpad_draft_extend_output(
 ) -> Tensor:
     """Pack the real rows of `raw_out` `[>= bs, S, H, D]` into `[sum_seq_lens_q, H, D]`, in the same dtype.
 
-    The first `seq_lens_q[b]` rows of request `b`, at most `S`, go to the rows from `cu_seqlens_q[b]` on. Rows that
-    none covers are undefined, or with `unpad_output_buffer`, keep its contents. The result is a view of the buffer
-    if that has the dtype of `raw_out`; otherwise it is a converted copy, and the buffer is untouched.
+    The first `seq_lens_q[b]` rows of request `b`, at most `S`, go to the rows from `cu_seqlens_q[b]` on, which no
+    other request may have. Rows that none covers are undefined, or with `unpad_output_buffer`, keep its contents. The
+    result is a view of the buffer if that has the dtype of `raw_out`; otherwise it is a converted copy, and the buffer
+    is untouched.
     """
     if unpad_output_buffer is None:
         out = raw_out.new_empty(sum_seq_lens_q, *raw_out.shape[2:])
@@ -80,6 +81,13 @@ def _check_rows(a: Arguments, starts: str, lengths: str, padded_length: int, row
     sizes = getattr(a, lengths)
     check_range(lengths, sizes, 0, None)
     check_segments(starts, getattr(a, starts)[: len(sizes)], sizes.clamp_max(padded_length), rows)
+
+
+def _check_unpad_values(a: Arguments) -> None:
+    _check_rows(a, "cu_seqlens_q", "seq_lens_q", a.raw_out.shape[1], a.sum_seq_lens_q)
+    rows = rows_from(a.cu_seqlens_q, a.seq_lens_q.clamp_max(a.raw_out.shape[1]))
+    if shared := len(rows) - len(rows.unique()):
+        fail("cu_seqlens_q", "requests that share no rows", f"{shared} shared")
 
 
 def _check_sequences(arguments: Arguments) -> None:
@@ -157,7 +165,7 @@ declare(
     unpad_draft_extend_output,
     _DESCRIPTION,
     check=_check_unpad,
-    check_values=lambda a: _check_rows(a, "cu_seqlens_q", "seq_lens_q", a.raw_out.shape[1], a.sum_seq_lens_q),
+    check_values=_check_unpad_values,
     writes=("unpad_output_buffer",),
     only_read=_copied_buffer,
     roles={"rows": "raw_out"},

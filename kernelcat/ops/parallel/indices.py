@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.common.dtypes import INDICES
+from kernelcat.ops.metadata.bounds import INT32_MAX
 from kernelcat.ops.metadata.declare import declare
 from kernelcat.ops.metadata.ragged import count_up, locate, put, scan, take
 from kernelcat.registry.op import Arguments
@@ -69,16 +71,29 @@ def _check_indices(arguments: Arguments) -> None:
     c.integer("dcp_world_size", 1)
 
 
+def _check_starts(a: Arguments, name: str, sizes: Tensor, shift: int) -> None:
+    """Check that the runs of indices from `shift` + each start are not negative, and fit the result's dtype."""
+    starts, sizes = getattr(a, name)[: len(sizes)][sizes > 0].long(), sizes[sizes > 0]
+    check_range(name, starts, 0, None)
+    if (starts > torch.iinfo(a.kv_indices_ptr.dtype).max - shift - (sizes - 1)).any():
+        fail(name, f"indices that fit in {a.kv_indices_ptr.dtype}", f"some from {shift + int(starts.max())}")
+
+
 def _check_index_values(a: Arguments) -> None:
     check_range("extend_lens_ptr", a.extend_lens_ptr, 0, None)
     check_range("extend_prefix_lens_ptr", a.extend_prefix_lens_ptr, 0, None)
-    sizes = a.extend_prefix_lens_ptr.long() + a.extend_lens_ptr
-    offsets = a.kv_indptr[: len(sizes) + 1]
+    prefixes, new = a.extend_prefix_lens_ptr.long(), a.extend_lens_ptr.long()
+    offsets = a.kv_indptr[: len(new) + 1].long()
     check_offsets("kv_indptr", offsets, None)
-    if len(sizes) and (short := int((sizes - offsets.diff()).max())) > 0:
-        fail("kv_indptr", "room for each request's prefix and new tokens", f"{short} too few")
+    # Lengths are subtracted one at a time, since their sum may overflow.
+    left = offsets.diff() - prefixes
+    if (short := (left < new).nonzero()).numel():
+        fail("kv_indptr", "room for each request's prefix and new tokens", f"too little for request {int(short[0])}")
+    sizes = prefixes + new
     if sizes.any() and (end := int((offsets[:-1] + sizes)[sizes > 0].max())) > len(a.kv_indices_ptr):
         fail("kv_indices_ptr", f"at least {end} entries", len(a.kv_indices_ptr))
+    _check_starts(a, "extend_cu_prefix_lens_ptr", prefixes, 0)
+    _check_starts(a, "extend_cu_lens_ptr", new, a.extend_prefix_lens_sum)
 
 
 def _check_interleave(arguments: Arguments) -> None:
@@ -91,7 +106,7 @@ def _check_interleave(arguments: Arguments) -> None:
 
 
 def _check_interleave_values(a: Arguments) -> None:
-    check_range("in_seqs_ptr", a.in_seqs_ptr[: a.tokens], 0, None)
+    check_range("in_seqs_ptr", a.in_seqs_ptr[: a.tokens], 0, INT32_MAX)
     present = int((_dealt(a.in_seqs_ptr[: a.tokens], a.cp_size, a.cp_rank) > 0).sum())
     for name in ("out_seqs_ptr", "bs_idx_ptr"):
         if len(getattr(a, name)) < present:

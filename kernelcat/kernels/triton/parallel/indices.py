@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import fault_if, report
 from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.ragged import (
     Vector,
@@ -17,6 +19,26 @@ from kernelcat.kernels.triton.ragged import (
 
 _FILL_TILE = 1024
 _REQUEST_TILE = 128
+_INT32_MAX = tl.constexpr(2**31 - 1)
+
+_FILL_ALARM = Alarm(
+    "attention.create_dcp_kv_indices",
+    out="kv_indices_ptr",
+    offsets="kv_indptr",
+    prefix_lens="extend_prefix_lens_ptr",
+    prefix_starts="extend_cu_prefix_lens_ptr",
+    new_lens="extend_lens_ptr",
+    new_starts="extend_cu_lens_ptr",
+)
+_DEAL_ALARM = Alarm(
+    "attention.dsa_cp_interleave_q_seqs_kernel", lengths="in_seqs_ptr", shares="out_seqs_ptr", requests="bs_idx_ptr"
+)
+
+
+@triton.jit
+def _unless(earlier: tl.tensor, bad: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
+    """A fault, unless there is an `earlier` one, whose value the check `bad` may have relied on."""
+    return tl.where(earlier != 0, earlier, fault_if(bad, ROLE))
 
 
 @triton.jit(do_not_specialize=["all_prefixes", "room"])
@@ -29,15 +51,34 @@ def _fill_indices(
     new_starts: Vector,
     all_prefixes: tl.tensor,
     room: tl.tensor,
+    alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
-    offset, prefix = read(offsets, request), read(prefix_lens, request)
-    size = tl.minimum(prefix + read(new_lens, request), room - offset)
-    prefix_shift, new_shift = read(prefix_starts, request), all_prefixes + read(new_starts, request) - prefix
+    previous, offset, end = read(offsets, request - 1, request > 0), read(offsets, request), read(offsets, request + 1)
+    prefix, new = read(prefix_lens, request), read(new_lens, request)
+    prefix_start, new_start = read(prefix_starts, request), read(new_starts, request)
+    largest = tl.full([], (1 << (out.base.dtype.element_ty.primitive_bitwidth - 1)) - 1, tl.int64)
+
+    # Below the previous offset lie other requests' entries. If that one is beyond the tensor, it is the bad one.
+    misplaced = (offset < 0) | ((offset < previous) & (previous <= room))
+    fault = tl.maximum(fault_if(prefix < 0, "prefix_lens"), fault_if(new < 0, "new_lens"))
+    fault = _unless(fault, misplaced | (end < offset) | (prefix > end - offset - new) | (new > end - offset), "offsets")
+    size = prefix + new
+    fault = _unless(fault, (size > 0) & (size > room - offset), "out")
+    wraps = prefix_start > largest - (prefix - 1)
+    fault = _unless(fault, (prefix > 0) & ((prefix_start < 0) | wraps), "prefix_starts")
+    wraps = new_start > largest - all_prefixes - (new - 1)
+    fault = _unless(fault, (new > 0) & ((new_start < 0) | wraps), "new_starts")
+
+    # A bad request has -1 in all the entries that the offsets give it.
+    size = tl.where(fault == 0, size, tl.where(misplaced | (end < offset), 0, tl.minimum(end, room) - offset))
+    new_shift = all_prefixes + new_start - prefix
     for first in range(tl.program_id(1) * TILE, size, tl.num_programs(1) * TILE):
         place = first + tl.arange(0, TILE)
-        write(out, offset + place, place + tl.where(place < prefix, prefix_shift, new_shift), place < size)
+        index = tl.where(fault == 0, place + tl.where(place < prefix, prefix_start, new_shift), -1)
+        write(out, offset + place, index, place < size)
+    report(alarm, fault)
 
 
 def create_dcp_kv_indices(
@@ -63,49 +104,62 @@ def create_dcp_kv_indices(
         vector(extend_cu_lens_ptr),
         int(extend_prefix_lens_sum),
         room,
+        _FILL_ALARM.on(device),
         _FILL_TILE,
     )
 
 
-@triton.jit(do_not_specialize=["count", "room", "rank"])
+@triton.jit(do_not_specialize=["count", "share_room", "request_room", "rank"])
 def _deal_tokens(
     shares: Vector,
     requests: Vector,
     lengths: Vector,
     count: tl.tensor,
-    room: tl.tensor,
+    share_room: tl.tensor,
+    request_room: tl.tensor,
     rank: tl.tensor,
+    alarm: tl.tensor,
     RANKS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     # Of the batch's first n tokens, this rank holds (n + RANKS - 1 - rank) // RANKS.
     before, written = tl.cast(RANKS - 1 - rank, tl.int64), tl.cast(0, tl.int32)
+    spoilt = tl.cast(0, tl.int32)
     for first in range(0, count, TILE):
         request = first + tl.arange(0, TILE)
         length = read(lengths, request, request < count)
+        bad = ((length < 0) | (length > _INT32_MAX)).to(tl.int32)
+        # A share depends on all earlier lengths, so from a bad one on, each request has an entry of -1.
+        unknown = (spoilt + tl.cumsum(bad, 0) > 0) & (request < count)
         end = before + tl.cumsum(length, 0)
-        share = end // RANKS - (end - length) // RANKS
-        present = (share > 0).to(tl.int32)
+        share = tl.where(unknown, -1, end // RANKS - (end - length) // RANKS)
+        present = (share != 0).to(tl.int32)
         place = written + tl.cumsum(present, 0) - 1
-        write(shares, place, share, (share > 0) & (place < room))
-        write(requests, place, request, (share > 0) & (place < room))
+        write(shares, place, share, (share != 0) & (place < share_room))
+        write(requests, place, tl.where(unknown, -1, request), (share != 0) & (place < request_room))
         before += tl.sum(length, 0)
         written += tl.sum(present, 0)
+        spoilt += tl.sum(bad, 0)
+    fault = _unless(fault_if(spoilt > 0, "lengths"), written > share_room, "shares")
+    report(alarm, _unless(fault, written > request_room, "requests"))
 
 
 def dsa_cp_interleave_q_seqs_kernel(
     in_seqs_ptr: Tensor, out_seqs_ptr: Tensor, bs_idx_ptr: Tensor, tokens: int, cp_size: int, cp_rank: int
 ) -> None:
+    device = in_seqs_ptr.device
     launch(
         _deal_tokens,
         (1,),
-        in_seqs_ptr.device,
+        device,
         vector(out_seqs_ptr),
         vector(bs_idx_ptr),
         vector(in_seqs_ptr),
         int(tokens),
-        min(out_seqs_ptr.shape[0], bs_idx_ptr.shape[0]),
+        out_seqs_ptr.shape[0],
+        bs_idx_ptr.shape[0],
         int(cp_rank),
+        _DEAL_ALARM.on(device),
         int(cp_size),
         _REQUEST_TILE,
         num_warps=1,  # a scan is quickest within one warp

@@ -170,6 +170,7 @@ UNPAD_DRAFT_EXTEND_OUTPUT = Cases(
         Malformed("unpad_output_buffer", lambda a: a.unpad_output_buffer[:5]),
         Malformed("unpad_output_buffer", lambda a: a.unpad_output_buffer.mT),
         Malformed("cu_seqlens_q", lambda a: a.cu_seqlens_q[:2]),
+        Malformed("cu_seqlens_q", lambda a: a.cu_seqlens_q // 3, by_value=True),
         Malformed("sum_seq_lens_q", lambda a: 5, blames="cu_seqlens_q", by_value=True),
     ),
     tolerances=_EXACT,

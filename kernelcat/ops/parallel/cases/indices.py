@@ -55,7 +55,10 @@ CREATE_DCP_KV_INDICES = Cases(
         Malformed("extend_lens_ptr", lambda a: a.extend_lens_ptr - 1, by_value=True),
         Malformed("kv_indices_ptr", lambda a: a.kv_indices_ptr.float()),
         Malformed("kv_indices_ptr", lambda a: a.kv_indices_ptr[:50], by_value=True),
+        Malformed("extend_cu_lens_ptr", lambda a: a.extend_cu_lens_ptr - 1, by_value=True),
+        Malformed("extend_prefix_lens_sum", lambda a: 2**31 - 9, blames="extend_cu_lens_ptr", by_value=True),
     ),
+    pools=("kv_indices_ptr",),
 )
 
 
