@@ -76,6 +76,8 @@ def tensor_results(op, call, returned):
 
 
 def same(a, b):
+    # Copied as booleans, the bytes of an unwritten mask would all become 1.
+    a, b = as_bits(a), as_bits(b)
     return (bits(a) == bits(b)).reshape(*a.shape, -1).all(-1) if a.numel() else torch.zeros_like(a, dtype=torch.bool)
 
 
