@@ -56,11 +56,15 @@ def _places(tensor):
 
 
 def _nearest_refused(op, call, far, good):
-    """Move a refused value towards the accepted `good`, while the same argument is blamed for it."""
+    """Move a refused value towards the accepted `good`, while the same argument is blamed for it.
+
+    A slot that another token has too is passed over. It lies within the cache, and engines pad with one such slot.
+    """
     blamed = far.objection(op, call).partition(":")[0]
     while abs(far.value - good) > 1:
         middle = far._replace(value=(far.value + good) // 2)
-        if (middle.objection(op, call) or "").partition(":")[0] == blamed:
+        objection = middle.objection(op, call) or ""
+        if objection.partition(":")[0] == blamed and "distinct slots" not in objection:
             far = middle
         else:
             good = middle.value

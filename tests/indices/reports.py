@@ -1,4 +1,4 @@
-"""Seeing what code in PyTorch does with a bad index where it cannot raise at once."""
+"""Seeing what a kernel, or code in PyTorch, does with a bad index where it cannot raise at once."""
 
 import contextlib
 from unittest import mock
@@ -6,10 +6,21 @@ from unittest import mock
 import pytest
 import torch
 
-from kernelcat import BadIndexError, check_indices
+from kernelcat import BadIndexError, check_indices, get_kernel
 from kernelcat.alarms import BOARD
 from kernelcat.guards import indices
+from tests.indices.guards import FilledAllocations, confined_to_arguments
 from tests.support import DEVICE
+
+
+def blaming(argument, op, /, *args, **kwargs):
+    """The result of an op's Triton kernel, which must report `argument`. A handle on a CPU would refuse it at once."""
+    launcher = get_kernel(f"attention.{op}", "triton").bind(*args, **kwargs)
+    with confined_to_arguments(), FilledAllocations():
+        returned = launcher(*args, **kwargs)
+    with pytest.raises(BadIndexError, match=f"^attention.{op}: {argument}: "):
+        check_indices(wait=True)
+    return returned
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelcat.verification.compare import bits
+from tests.indices.reports import blaming
 from tests.support import DEVICE, each_spec, ints
 
 
@@ -63,3 +64,44 @@ def test_a_buffer_of_another_dtype_is_only_read(kernel):
     out = kernel(numbered(2, 2), ints([0, 2]), ints([1, 3]), 5, buffer)
     assert (numbers(out), out.dtype) == ([1, -2, 3, 4, -5], torch.bfloat16)
     assert numbers(buffer) == [-1, -2, -3, -4, -5, -6]
+
+
+def marked(rows):
+    """`numbers`, with 99 for NaN."""
+    return numbers(rows.float().nan_to_num(99))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float64])
+def test_a_sequence_beyond_the_rows_is_nan_and_not_masked_out(dtype):
+    rows = numbered(4, dtype=dtype)[:, 1]
+    _, out, mask = blaming("offsets", "pad_sequence_with_mask", rows, ints([0, 3, 2]), ints([1, 2, 1]), 3)
+    assert marked(out[:, :, None]) == [[1, 0, 0], [99, 99, 0], [3, 0, 0]]
+    assert mask.view(3, 3).sum(1).tolist() == [1, 2, 1]
+
+
+def test_a_negative_length_spoils_all_of_its_padded_rows():
+    padded = -numbered(2, 2)
+    blaming("seq_lens_q", "pad_draft_extend_query", numbered(6), padded, ints([1, -1]), ints([0, 2, 6]))
+    assert marked(padded) == [[1, -2], [99, 99]]
+
+
+@pytest.mark.parametrize(
+    ("argument", "starts", "lengths", "expected"),
+    [
+        ("cu_seqlens_q", [0, 4, 3], [1, 2, 2], [1, 99, 99, 5, 6]),
+        ("seq_lens_q", [0, 1, 3], [1, -2, 2], [1, 99, 99, 5, 6]),
+        ("cu_seqlens_q", [0, 2, 3], [1, 2, 2], [1, 99, 99, 99, 99]),
+    ],
+    ids=["beyond_the_end", "negative_length", "shared_row"],
+)
+def test_unpadding_leaves_no_row_of_a_bad_request_unwritten(argument, starts, lengths, expected):
+    assert (
+        marked(blaming(argument, "unpad_draft_extend_output", numbered(3, 2), ints(starts), ints(lengths), 5))
+        == expected
+    )
+
+
+def test_distant_requests_that_share_a_row_are_found():
+    starts, raw = ints([*range(39), 0]), numbered(40, 1)
+    out = blaming("cu_seqlens_q", "unpad_draft_extend_output", raw, starts, torch.ones_like(starts), 39)
+    assert marked(out) == [99, *range(2, 40)]

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, report
+from kernelcat.kernels.triton.checks import fault_if, first_of, report
 from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.ragged import (
     Vector,
@@ -35,12 +35,6 @@ _DEAL_ALARM = Alarm(
 )
 
 
-@triton.jit
-def _unless(earlier: tl.tensor, bad: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
-    """A fault, unless there is an `earlier` one, whose value the check `bad` may have relied on."""
-    return tl.where(earlier != 0, earlier, fault_if(bad, ROLE))
-
-
 @triton.jit(do_not_specialize=["all_prefixes", "room"])
 def _fill_indices(
     out: Vector,
@@ -63,13 +57,14 @@ def _fill_indices(
     # Below the previous offset lie other requests' entries. If that one is beyond the tensor, it is the bad one.
     misplaced = (offset < 0) | ((offset < previous) & (previous <= room))
     fault = tl.maximum(fault_if(prefix < 0, "prefix_lens"), fault_if(new < 0, "new_lens"))
-    fault = _unless(fault, misplaced | (end < offset) | (prefix > end - offset - new) | (new > end - offset), "offsets")
+    cramped = (end < offset) | (prefix > end - offset - new)
+    fault = first_of(fault, fault_if(misplaced | cramped, "offsets"))
     size = prefix + new
-    fault = _unless(fault, (size > 0) & (size > room - offset), "out")
+    fault = first_of(fault, fault_if((size > 0) & (size > room - offset), "out"))
     wraps = prefix_start > largest - (prefix - 1)
-    fault = _unless(fault, (prefix > 0) & ((prefix_start < 0) | wraps), "prefix_starts")
+    fault = first_of(fault, fault_if((prefix > 0) & ((prefix_start < 0) | wraps), "prefix_starts"))
     wraps = new_start > largest - all_prefixes - (new - 1)
-    fault = _unless(fault, (new > 0) & ((new_start < 0) | wraps), "new_starts")
+    fault = first_of(fault, fault_if((new > 0) & ((new_start < 0) | wraps), "new_starts"))
 
     # A bad request has -1 in all the entries that the offsets give it.
     size = tl.where(fault == 0, size, tl.where(misplaced | (end < offset), 0, tl.minimum(end, room) - offset))
@@ -140,8 +135,8 @@ def _deal_tokens(
         before += tl.sum(length, 0)
         written += tl.sum(present, 0)
         spoilt += tl.sum(bad, 0)
-    fault = _unless(fault_if(spoilt > 0, "lengths"), written > share_room, "shares")
-    report(alarm, _unless(fault, written > request_room, "requests"))
+    cramped = first_of(fault_if(written > share_room, "shares"), fault_if(written > request_room, "requests"))
+    report(alarm, first_of(fault_if(spoilt > 0, "lengths"), cramped))
 
 
 def dsa_cp_interleave_q_seqs_kernel(
