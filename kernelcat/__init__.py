@@ -14,8 +14,10 @@ from kernelcat.registry.errors import (
 )
 from kernelcat.registry.op import Feature, Op
 from kernelcat.registry.results import NewTensor
-from kernelcat.registry.settings import batch_invariant, shadow, trace, use_backend, use_tuning
+from kernelcat.registry.settings import batch_invariant, use_backend, use_tuning
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
+from kernelcat.serving.shadow import shadow
+from kernelcat.serving.trace import trace
 from kernelcat.serving.warm_up import warm_up
 
 __version__ = "0.1.0"

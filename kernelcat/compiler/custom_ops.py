@@ -142,7 +142,7 @@ def traced(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         made = custom.overload(**slots, backend=kernel._pin_name, spec=kernel._name)
     tensors = list(made) if isinstance(made, (tuple, list)) else [] if made is None else [made]
     if marks_here:
-        tensors = gradients.traced_results(kernel.op, tensors, learning)
+        tensors = [gradients.refusing_backward(tensor, kernel.op.name, learning) for tensor in tensors]
     return with_parts(planned, [tensors.pop(0) if isinstance(plan, NewTensor) else plan for plan in parts_of(planned)])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -41,23 +41,28 @@ _LIBRARY.impl("refuse_backward", refuse, "CompositeExplicitAutograd")
 torch.library.register_fake("kernelcat::refuse_backward", lambda op, gradient: gradient.new_empty(()), lib=_LIBRARY)
 
 
-class _TracedForwardOnly(torch.autograd.Function):
-    """The same for a new result in a compiled graph. `link` is a scalar that depends on the inputs."""
+class _ForwardOnlyCopy(torch.autograd.Function):
+    """The same for a copy of `result`, in a form that the compiler can trace."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, op: str, link: Tensor) -> Tensor:
-        ctx.op = op
+    def forward(ctx: Any, result: Tensor, name: str, *inputs: Tensor) -> Tensor:
+        ctx.op, ctx.shapes = name, [tensor.shape for tensor in inputs]
         return result.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return None, None, torch.ops.kernelcat.refuse_backward(ctx.op, gradient).float()
+        refused = torch.ops.kernelcat.refuse_backward(ctx.op, gradient)
+        return None, None, *(refused.expand(shape) for shape in ctx.shapes)
 
 
-def traced_results(op: Op, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """New results that the backward pass to `inputs` cannot cross. The compiler traces this."""
-    link = torch.stack([tensor.float().sum() for tensor in inputs]).sum()
-    return [_TracedForwardOnly.apply(x, op.name, link) if x.is_floating_point() else x for x in results]
+def refusing_backward(result: Tensor, name: str, inputs: Iterable[object]) -> Tensor:
+    """The new `result` of the op or layer `name`, which raises in a backward pass to any of `inputs`."""
+    sources: list[Tensor] = []
+    for tensor in inputs:
+        # The compiler refuses to pass one tensor twice.
+        if isinstance(tensor, Tensor) and tensor.requires_grad and not any(tensor is other for other in sources):
+            sources.append(tensor)
+    return _ForwardOnlyCopy.apply(result, name, *sources) if sources and result.is_floating_point() else result
 
 
 def _base(tensor: Tensor) -> Tensor:

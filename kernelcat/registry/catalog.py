@@ -1,4 +1,4 @@
-"""The registered ops and specs, and the decision among them for one call."""
+"""The registered ops and specs, and their handles."""
 
 from __future__ import annotations
 
@@ -6,23 +6,15 @@ import contextlib
 import difflib
 import fnmatch
 import threading
-import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-from kernelcat.registry import settings
-from kernelcat.registry.device import Device
-from kernelcat.registry.errors import TuningWarning, cause
-from kernelcat.registry.fork_safety import delaying_forks, fork_safe
+from kernelcat.registry.fork_safety import fork_safe
 from kernelcat.registry.handle import Kernel
 from kernelcat.registry.host import Host
 from kernelcat.registry.op import BUILT_IN_PREFIX, Op
 from kernelcat.registry.plugins import Plugins
-from kernelcat.registry.selector import Call, Decision, Situation, call_reasons, machine_reasons, ranked
+from kernelcat.registry.selector import Selector, ranked
 from kernelcat.registry.spec import KernelBackend, KernelSpec
-from kernelcat.registry.targets import resolve
-from kernelcat.registry.tuning import Tuning
 
 
 class Catalog:
@@ -33,13 +25,10 @@ class Catalog:
         self._lock = fork_safe(threading.Lock())
         self._ops: dict[str, Op] = {}
         self._specs: dict[str, tuple[KernelSpec, ...]] = {}
-        self._references: dict[str, Callable[..., Any]] = {}
         self._handles: dict[tuple[str, KernelBackend | None, str | None], Kernel] = {}
-        self._import_failures: dict[str, str] = {}
-        self._vetted: weakref.WeakSet[Tuning] = weakref.WeakSet()
-        self.warned: set[tuple[str, ...]] = set()
-        self.warning_lock = fork_safe(threading.RLock())
-        self.plugins = Plugins(self)
+        self.plugins = Plugins(self.all_or_nothing)
+        self.selector = Selector(host, self._ops, self._specs, self.plugins)
+        self.decide, self.launcher = self.selector.decide, self.selector.launcher
 
     def register_op(self, op: Op) -> Op:
         """Add an op, with its reference as the last fallback. Adding an equal op again does nothing."""
@@ -47,7 +36,6 @@ class Catalog:
         with self._lock:
             if op.name not in self._ops:
                 self._specs[op.name] = (op.reference_spec,)
-                self._references[op.name] = self.host.like_a_kernel(op.reference)
                 self._ops[op.name] = op
             elif self._ops[op.name] != op:
                 raise ValueError(f"a different op is already registered as {op.name}")
@@ -84,7 +72,7 @@ class Catalog:
         except BaseException:
             with self._lock:
                 for name in self._ops.keys() - before.keys():
-                    del self._ops[name], self._specs[name], self._references[name]
+                    del self._ops[name], self._specs[name]
                 self._specs.update(before)
                 for key, handle in list(self._handles.items()):
                     handle._forget()
@@ -107,7 +95,7 @@ class Catalog:
             if name not in (names := [spec.name for spec in self._specs[op] if spec.backend is key[1]]):
                 raise LookupError(f"{op} has no {key[1]} spec named {name!r}; it has {', '.join(names) or 'none'}")
         with self._lock:
-            return self._handles.setdefault(key, Kernel(self, declared, *key[1:]))
+            return self._handles.setdefault(key, Kernel(self.selector, declared, *key[1:]))
 
     def list_kernels(self, pattern: str | None = None, backend: KernelBackend | str | None = None) -> list[KernelSpec]:
         """The specs of the ops that `pattern` names (in full, by a part or by a glob), in the order tried."""
@@ -151,87 +139,3 @@ class Catalog:
 
     def specs(self, op: str) -> tuple[KernelSpec, ...]:
         return self._specs[op]
-
-    @delaying_forks()
-    def decide(
-        self,
-        op: Op,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        *,
-        pin: KernelBackend | None = None,
-        name: str | None = None,
-        device: Device | None = None,
-        capturing: bool | None = None,
-        stop_at_winner: bool = False,
-    ) -> Decision:
-        """Check a call, then judge its candidates in order. For a made-up `device` nothing is imported or built."""
-        self.plugins.load()
-        self.plugins.check_variable()
-        arguments = op.bind(args, kwargs)
-        self.host.check_memory(op, arguments)
-        op.enforce(op.check, arguments)
-        actual = self.host.device_of(op, arguments)
-        if capturing is None:
-            capturing = actual.is_gpu and self.host.capturing()
-        situation = Situation(device or actual, settings.current(), pin, capturing)
-        call = Call.of(op, arguments)
-        winner, verdicts = None, {}
-        tuned = self._tuned(op, call, situation) if name is None else ()
-        for spec in ranked(self._specs[op.name], situation.settings.preferred, tuned):
-            if pin not in (None, spec.backend) or name not in (None, spec.name):
-                continue
-            reasons = verdicts[spec] = machine_reasons(spec, situation) + call_reasons(spec, call)
-            if reasons or winner:
-                continue
-            if device is None and (failure := self._load(spec, args, kwargs)):
-                reasons.append(failure)
-                continue
-            winner = spec
-            if stop_at_winner:
-                break
-        return Decision(op, str(call), situation, winner, verdicts, tuned)
-
-    def _tuned(self, op: Op, call: Call, situation: Situation) -> Sequence[str]:
-        """The labels of the specs that the tuning file puts first."""
-        tuning, device = situation.settings.tuning, situation.device
-        if tuning is None:
-            return ()
-        if misfit := tuning.misfit(device):
-            # A server on the right card may well make some calls on the host.
-            if device.is_gpu or any(entry.op == op.name for entry in tuning.entries):
-                self.warn_once((misfit,), TuningWarning, lambda: f"{misfit}, so it is ignored; run `kernelcat tune`")
-            return ()
-        if tuning not in self._vetted:
-            if strays := list(tuning.strays(self._ops, self._specs)):
-                message = f"the tuning file {tuning.path} names what is not in the catalog: {'; '.join(strays)}"
-                self.warn_once((message,), TuningWarning, lambda: message)
-            self._vetted.add(tuning)
-        return tuning.preferred(op.name, call)
-
-    def warn_once(
-        self, event: tuple[str, ...], category: type[Warning], message: Callable[[], str], stacklevel: int = 1
-    ) -> None:
-        with self.warning_lock:
-            if event not in self.warned:
-                warnings.warn(message(), category, stacklevel=stacklevel + 1)
-                # Not reached if the user has made the warning an error, which then refuses every such call.
-                self.warned.add(event)
-
-    def launcher(self, spec: KernelSpec) -> Callable[..., Any]:
-        return self._references[spec.op] if spec is self._ops[spec.op].reference_spec else resolve(spec.target)
-
-    def _load(self, spec: KernelSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-        """Import the spec's launcher and build what it needs; return why that failed, or None."""
-        if spec.target in self._import_failures:
-            return self._import_failures[spec.target]
-        try:
-            self.launcher(spec)
-        except Exception as error:
-            return self._import_failures.setdefault(spec.target, f"cannot be imported: {cause(error)}")
-        try:
-            if spec.prepare:
-                resolve(spec.prepare)(*args, **kwargs)
-        except Exception as error:
-            return f"cannot be built: {cause(error)}"
-        return None

@@ -1,5 +1,8 @@
 """What the catalog raises and warns."""
 
+import sys
+import warnings
+
 
 class NoKernelError(RuntimeError):
     """No candidate can run the call. The message lists each one with its reasons."""
@@ -32,3 +35,11 @@ class TuningWarning(UserWarning):
 def cause(error: BaseException) -> str:
     """An exception on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called into kernelcat, however many wrappers lie between."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("kernelcat."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)

@@ -5,20 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from kernelcat.registry import settings
-from kernelcat.registry.attendance import attended, with_index_check
 from kernelcat.registry.errors import FallbackWarning, MalformedCallError, NoKernelError
 from kernelcat.registry.op import Op
-from kernelcat.registry.results import Record
-from kernelcat.registry.selector import Decision
+from kernelcat.registry.results import TracedNamespace
+from kernelcat.registry.selector import Decision, Selector
 from kernelcat.registry.settings import token
 from kernelcat.registry.spec import KernelBackend, KernelSpec
-from kernelcat.registry.targets import resolve
-
-if TYPE_CHECKING:
-    from kernelcat.registry.catalog import Catalog
+from kernelcat.registry.value_checks import with_index_check, with_value_checks
 
 # A server repeats each step's shapes in every layer and then moves on, so old entries are simply dropped.
 _MEMO_SIZE = 1024
@@ -46,17 +42,17 @@ class _Choice:
 class Kernel(Generic[_Parameters, _Result]):
     """An op, ready to call. Each call goes to the first spec that can run it correctly on its tensors' device."""
 
-    def __init__(self, catalog: Catalog, op: Op, pin: KernelBackend | None, name: str | None) -> None:
+    def __init__(self, selector: Selector, op: Op, pin: KernelBackend | None, name: str | None) -> None:
         self.op = op
         self.__doc__ = op.reference.__doc__
         self.__signature__ = op.signature
-        self._catalog = catalog
-        self._host = catalog.host
-        self._compiling = catalog.host.compiling
-        self._fingerprint = catalog.host.fingerprint
-        self._grad_enabled = catalog.host.grad_enabled
-        self._requires_grad = catalog.host.requires_grad
-        self._raise_reported = catalog.host.raise_reported
+        self._selector = selector
+        self._host = selector.host
+        self._compiling = selector.host.compiling
+        self._fingerprint = selector.host.fingerprint
+        self._grad_enabled = selector.host.grad_enabled
+        self._requires_grad = selector.host.requires_grad
+        self._raise_reported = selector.host.raise_reported
         self._attributes = op.attributes
         self._names = tuple(op.signature.parameters)
         self._pin = pin
@@ -73,7 +69,7 @@ class Kernel(Generic[_Parameters, _Result]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A handle is pickled by name, as a function is."""
-        return functools.partial(resolve(self._host.get_kernel), name=self._name), (self.op.name, self._pin_name)
+        return functools.partial(self._host.get_kernel, name=self._name), (self.op.name, self._pin_name)
 
     # Python would otherwise iterate through `__getitem__`, without end.
     __iter__ = None
@@ -107,7 +103,7 @@ class Kernel(Generic[_Parameters, _Result]):
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             if self._compiling():
-                arguments: Any = Record(**dict(zip(self._names, args, strict=False)), **kwargs)
+                arguments: Any = TracedNamespace(**dict(zip(self._names, args, strict=False)), **kwargs)
             else:
                 self._choose(args, kwargs)
                 arguments = self.op.bind(args, kwargs)
@@ -149,7 +145,7 @@ class Kernel(Generic[_Parameters, _Result]):
 
     def explain(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> str:
         """Which spec would run this call, and why each other one would not."""
-        decision = self._catalog.decide(self.op, args, kwargs, pin=self._pin, name=self._name)
+        decision = self._selector.decide(self.op, args, kwargs, pin=self._pin, name=self._name)
         if check_overlap := self._overlap_check(args, kwargs):
             check_overlap((*args, *kwargs.values()))
         return str(decision)
@@ -183,7 +179,7 @@ class Kernel(Generic[_Parameters, _Result]):
         return self._host.overlap_check(self.op, self.op.bind(args, kwargs), given)
 
     def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any], capturing: bool) -> _Choice:
-        decision = self._catalog.decide(
+        decision = self._selector.decide(
             self.op, args, kwargs, pin=self._pin, name=self._name, capturing=capturing, stop_at_winner=True
         )
         spec, situation = decision.winner, decision.situation
@@ -192,13 +188,16 @@ class Kernel(Generic[_Parameters, _Result]):
         on_gpu = situation.device.is_gpu
         passed_over = any(other.backend is not KernelBackend.REFERENCE for other in decision.reasons)
         fell_back = on_gpu and spec.backend is KernelBackend.REFERENCE and passed_over
-        launcher = self._catalog.launcher(spec)
+        launcher = self._selector.launcher(spec)
         specialised = getattr(launcher, "specialised", None) if on_gpu else None
+        runner = specialised() if specialised else launcher
+        for wrapper in situation.settings.wrappers:
+            runner = wrapper(runner, decision)
         checks_first = spec.trusts_indices and (on_gpu or situation.device.kind == "cpu")
         return _Choice(
             spec,
             with_index_check(launcher, self.op) if checks_first else launcher,
-            attended(specialised() if specialised else launcher, decision, self._host),
+            with_value_checks(runner, decision, self._host),
             yields_to_capture=on_gpu and not spec.graph_safe,
             fallback=decision if fell_back else None,
             check_overlap=self._overlap_check(args, kwargs),
@@ -206,6 +205,6 @@ class Kernel(Generic[_Parameters, _Result]):
 
     def _warn(self, decision: Decision) -> None:
         event = (self.op.name, *(reason for reasons in decision.reasons.values() for reason in reasons))
-        self._catalog.warn_once(
-            event, FallbackWarning, lambda: f"falling back to the slow PyTorch reference for {decision}", stacklevel=3
+        self._selector.warn_once(
+            event, FallbackWarning, lambda: f"falling back to the slow PyTorch reference for {decision}"
         )

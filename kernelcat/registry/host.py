@@ -41,13 +41,12 @@ class Host:
         compiling: whether a compiler is tracing the caller.
         traced: takes a handle's `(kernel, args, kwargs)` while it is.
         non_finite: given an op, a finished call's arguments and what it returned, says where it left NaN or Inf.
-        shadowed: "module:attribute" of a function that makes a call and compares it with the reference.
         has_memory: whether a kernel can reach a tensor's elements through its address and strides.
         overlap_check: given an op and a call's arguments, bound and as given, the check of such calls' addresses.
         grad_enabled: whether autograd is recording.
         requires_grad: whether any of a call's arguments requires gradients.
         forward_only: takes `(op, launcher, *args, **kwargs)` of such a call, and makes it.
-        get_kernel: "module:attribute" of the function that gives another process its handles.
+        get_kernel: the function that gives another process its handles.
         raise_reported: raises if a kernel has reported a bad index.
     """
 
@@ -59,13 +58,12 @@ class Host:
     compiling: Callable[[], bool]
     traced: Callable[..., Any]
     non_finite: Callable[[Op, Arguments, Any], str | None]
-    shadowed: str
     has_memory: Callable[[Any], bool]
     overlap_check: Callable[[Op, Arguments, Mapping[str, Any]], Callable[[Sequence[Any]], None] | None]
     grad_enabled: Callable[[], bool]
     requires_grad: Callable[..., bool]
     forward_only: Callable[..., Any]
-    get_kernel: str
+    get_kernel: Callable[..., Any]
     raise_reported: Callable[[], None]
 
     def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:

@@ -171,3 +171,36 @@ class Op:
                 check(arguments)
         except (ValueError, TypeError) as error:
             raise MalformedCallError(f"{self.name}: {error}").with_traceback(error.__traceback__) from None
+
+
+def _is_array(value: object) -> bool:
+    # NumPy's scalars have a dtype too, but no length.
+    return hasattr(value, "dtype") and hasattr(value, "__len__")
+
+
+@functools.cache
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A well-formed call, as specs see it."""
+
+    arguments: Arguments
+    dtypes: Mapping[str, str]
+    features: tuple[str, ...]
+
+    @classmethod
+    def of(cls, op: Op, arguments: Arguments) -> Call:
+        values = vars(arguments)
+        tensors = {role: values[name] for role, name in op.roles.items()} or values
+        dtypes = {role: _dtype_name(t.dtype) for role, t in tensors.items() if _is_array(t)}
+        if not op.roles:
+            dtypes = {name: dtype for name, dtype in dtypes.items() if "float" in dtype} or dtypes
+        return cls(arguments, dtypes, tuple(feature.name for feature in op.features if feature.used(arguments)))
+
+    def __str__(self) -> str:
+        dtypes = ", ".join(f"{role} {dtype}" for role, dtype in self.dtypes.items())
+        features = f"uses {', '.join(self.features)}" if self.features else ""
+        return "; ".join(filter(None, [dtypes, features]))

@@ -7,15 +7,13 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from kernelcat.registry.errors import PluginWarning, cause
 from kernelcat.registry.fork_safety import delaying_forks
 from kernelcat.registry.spec import KernelSpec
-
-if TYPE_CHECKING:
-    from kernelcat.registry.catalog import Catalog
 
 GROUP = "kernelcat.plugins"
 
@@ -46,9 +44,9 @@ def _chosen() -> set[str] | None:
 class Plugins:
     """Loads each plug-in once, wholly or not at all. The catalog calls `load` before it looks anything up."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, all_or_nothing: Callable[[], AbstractContextManager[list[KernelSpec]]]) -> None:
         self.due = False
-        self._catalog = catalog
+        self._all_or_nothing = all_or_nothing
         self._lock = threading.RLock()
         self._loading = False
         self._waiting: list[importlib.metadata.EntryPoint] | None = None
@@ -102,7 +100,7 @@ class Plugins:
 
     def _run(self, entry: importlib.metadata.EntryPoint) -> Plugin:
         try:
-            with self._catalog.all_or_nothing() as added:
+            with self._all_or_nothing() as added:
                 if not callable(register := entry.load()):
                     raise TypeError(f'expected "module:function", got a {type(register).__name__}')
                 register()

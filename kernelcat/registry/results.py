@@ -22,7 +22,7 @@ class NewTensor:
         return f"NewTensor({tuple(self.shape)}, {self.dtype})"
 
 
-class Record:
+class TracedNamespace:
     """Stands for a `SimpleNamespace`, which the compiler cannot make."""
 
     def __init__(self, **values: Any) -> None:
@@ -49,7 +49,7 @@ def parts_of(result: Any) -> list[Any]:
 def with_parts(declared: Any, parts: list[Any]) -> Any:
     """The result that has the form of `declared`, and these parts."""
     if isinstance(declared, dict):
-        return Record(**dict(zip(declared, parts, strict=True)))
+        return TracedNamespace(**dict(zip(declared, parts, strict=True)))
     return tuple(parts) if isinstance(declared, tuple) else parts[0]
 
 
@@ -69,7 +69,7 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (tuple, list)):
         for place, item in enumerate(value):
             yield from _flattened(f"{path}[{place}]", item)
-    elif dataclasses.is_dataclass(value) or isinstance(value, (SimpleNamespace, Record)):
+    elif dataclasses.is_dataclass(value) or isinstance(value, (SimpleNamespace, TracedNamespace)):
         for name, item in vars(value).items():
             yield from _flattened(f"{path}.{name}", item)
     else:

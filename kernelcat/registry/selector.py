@@ -1,17 +1,24 @@
-"""The rules that rank an op's specs for a call, and give each refusal a reason. They read metadata only."""
+"""Choosing a spec for a call, with a reason for each refusal. It reads the tensors' metadata, never their values."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kernelcat.registry import settings
 from kernelcat.registry.device import Device
-from kernelcat.registry.op import Arguments, Op
+from kernelcat.registry.errors import TuningWarning, cause, warn_caller
+from kernelcat.registry.fork_safety import delaying_forks, fork_safe
+from kernelcat.registry.host import Host
+from kernelcat.registry.op import Call, Op
+from kernelcat.registry.plugins import Plugins
 from kernelcat.registry.settings import Settings
 from kernelcat.registry.spec import KernelBackend, KernelSpec
-from kernelcat.registry.targets import unmet
+from kernelcat.registry.targets import resolve, unmet
+from kernelcat.registry.tuning import Tuning
 
 _ORDER = {backend: place for place, backend in enumerate(KernelBackend)}
 
@@ -22,16 +29,6 @@ LOAD_FAILURES = ("cannot be imported", "cannot be built")
 def _listed(words: Collection[str], conjunction: str) -> str:
     *first, last = words
     return f"{', '.join(first)} {conjunction} {last}" if first else last
-
-
-def _is_array(value: object) -> bool:
-    # NumPy's scalars have a dtype too, but no length.
-    return hasattr(value, "dtype") and hasattr(value, "__len__")
-
-
-@functools.cache
-def _dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -45,29 +42,6 @@ class Situation:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A well-formed call, as specs see it."""
-
-    arguments: Arguments
-    dtypes: Mapping[str, str]
-    features: tuple[str, ...]
-
-    @classmethod
-    def of(cls, op: Op, arguments: Arguments) -> Call:
-        values = vars(arguments)
-        tensors = {role: values[name] for role, name in op.roles.items()} or values
-        dtypes = {role: _dtype_name(t.dtype) for role, t in tensors.items() if _is_array(t)}
-        if not op.roles:
-            dtypes = {name: dtype for name, dtype in dtypes.items() if "float" in dtype} or dtypes
-        return cls(arguments, dtypes, tuple(feature.name for feature in op.features if feature.used(arguments)))
-
-    def __str__(self) -> str:
-        dtypes = ", ".join(f"{role} {dtype}" for role, dtype in self.dtypes.items())
-        features = f"uses {', '.join(self.features)}" if self.features else ""
-        return "; ".join(filter(None, [dtypes, features]))
-
-
-@dataclass(frozen=True)
 class Decision:
     """Every candidate in the order tried, with the reasons why it cannot run the call (none if it can)."""
 
@@ -77,6 +51,11 @@ class Decision:
     winner: KernelSpec | None
     reasons: Mapping[KernelSpec, list[str]]
     tuned: Sequence[str] = ()
+
+    @property
+    def can_read_values(self) -> bool:
+        """False for tensors on "meta", which have none."""
+        return self.situation.device.is_gpu or self.situation.device.kind == "cpu"
 
     def verdict(self, spec: KernelSpec) -> str:
         return "selected" if spec is self.winner else "declines" if self.reasons[spec] else "ranks lower"
@@ -141,3 +120,100 @@ def call_reasons(spec: KernelSpec, call: Call) -> list[str]:
     reasons += (f"does not honour {feature}" for feature in call.features if feature not in spec.features)
     reasons += (f"needs {rule.text}" for rule in spec.can_use if not rule.holds(call.arguments))
     return reasons
+
+
+class Selector:
+    """Decides calls among the `ops` and `specs` of a catalog, which goes on adding to them."""
+
+    def __init__(
+        self, host: Host, ops: Mapping[str, Op], specs: Mapping[str, Sequence[KernelSpec]], plugins: Plugins
+    ) -> None:
+        self.host = host
+        self._ops, self._specs, self._plugins = ops, specs, plugins
+        self._import_failures: dict[str, str] = {}
+        self._vetted: weakref.WeakSet[Tuning] = weakref.WeakSet()
+        self._warned: set[tuple[str, ...]] = set()
+        self._warning_lock = fork_safe(threading.RLock())
+
+    @delaying_forks()
+    def decide(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        pin: KernelBackend | None = None,
+        name: str | None = None,
+        device: Device | None = None,
+        capturing: bool | None = None,
+        stop_at_winner: bool = False,
+    ) -> Decision:
+        """Check a call, then judge its candidates in order. For a made-up `device` nothing is imported or built."""
+        self._plugins.load()
+        self._plugins.check_variable()
+        arguments = op.bind(args, kwargs)
+        self.host.check_memory(op, arguments)
+        op.enforce(op.check, arguments)
+        actual = self.host.device_of(op, arguments)
+        if capturing is None:
+            capturing = actual.is_gpu and self.host.capturing()
+        situation = Situation(device or actual, settings.current(), pin, capturing)
+        call = Call.of(op, arguments)
+        winner, verdicts = None, {}
+        tuned = self._tuned(op, call, situation) if name is None else ()
+        for spec in ranked(self._specs[op.name], situation.settings.preferred, tuned):
+            if pin not in (None, spec.backend) or name not in (None, spec.name):
+                continue
+            reasons = verdicts[spec] = machine_reasons(spec, situation) + call_reasons(spec, call)
+            if reasons or winner:
+                continue
+            if device is None and (failure := self._load(spec, args, kwargs)):
+                reasons.append(failure)
+                continue
+            winner = spec
+            if stop_at_winner:
+                break
+        return Decision(op, str(call), situation, winner, verdicts, tuned)
+
+    def _tuned(self, op: Op, call: Call, situation: Situation) -> Sequence[str]:
+        """The labels of the specs that the tuning file puts first."""
+        tuning, device = situation.settings.tuning, situation.device
+        if tuning is None:
+            return ()
+        if misfit := tuning.misfit(device):
+            # A server on the right card may well make some calls on the host.
+            if device.is_gpu or any(entry.op == op.name for entry in tuning.entries):
+                self.warn_once((misfit,), TuningWarning, lambda: f"{misfit}, so it is ignored; run `kernelcat tune`")
+            return ()
+        if tuning not in self._vetted:
+            if strays := list(tuning.strays(self._ops, self._specs)):
+                message = f"the tuning file {tuning.path} names what is not in the catalog: {'; '.join(strays)}"
+                self.warn_once((message,), TuningWarning, lambda: message)
+            self._vetted.add(tuning)
+        return tuning.preferred(op.name, call)
+
+    def warn_once(self, event: tuple[str, ...], category: type[Warning], message: Callable[[], str]) -> None:
+        with self._warning_lock:
+            if event not in self._warned:
+                warn_caller(message(), category)
+                # Not reached if the user has made the warning an error, which then refuses every such call.
+                self._warned.add(event)
+
+    def launcher(self, spec: KernelSpec) -> Callable[..., Any]:
+        op = self._ops[spec.op]
+        return self.host.like_a_kernel(op.reference) if spec is op.reference_spec else resolve(spec.target)
+
+    def _load(self, spec: KernelSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """Import the spec's launcher and build what it needs; return why that failed, or None."""
+        if spec.target in self._import_failures:
+            return self._import_failures[spec.target]
+        try:
+            self.launcher(spec)
+        except Exception as error:
+            return self._import_failures.setdefault(spec.target, f"cannot be imported: {cause(error)}")
+        try:
+            if spec.prepare:
+                resolve(spec.prepare)(*args, **kwargs)
+        except Exception as error:
+            return f"cannot be built: {cause(error)}"
+        return None

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
+import itertools
 import os
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,33 +15,29 @@ from kernelcat.registry import tuning_file, variables
 from kernelcat.registry.fork_safety import fork_safe
 from kernelcat.registry.spec import KernelBackend
 from kernelcat.registry.tuning import Tuning
-from kernelcat.registry.watchers import DEFAULT_FOLDER, Shadow, Trace
 
-_Watcher = TypeVar("_Watcher", Trace, Shadow)
+Wrapper = Callable[[Callable[..., Any], Any], Callable[..., Any]]
+"""Takes the function that runs a call and the selector's `Decision`, and returns the function to run instead."""
+
+_Wrapper = TypeVar("_Wrapper", bound=Wrapper)
 
 _preferred: ContextVar[KernelBackend | None] = ContextVar("kernelcat_backend", default=None)
 _invariant: ContextVar[bool] = ContextVar("kernelcat_batch_invariant", default=False)
 _tuning: ContextVar[Tuning | None] = ContextVar("kernelcat_tuning", default=None)
 _NO_TUNING = Tuning("", "", "", ())
-# For the whole process, since a server's calls come from other threads than the one that watches.
-_watchers: tuple[Trace | Shadow, ...] = ()
-_watchers_lock = fork_safe(threading.Lock())
+# For the whole process, since a server's calls come from other threads than the one that traces them.
+_wrappers: tuple[Wrapper, ...] = ()
+_wrappers_lock = fork_safe(threading.Lock())
 
 # `os.environ.get` encodes its key and catches a KeyError on every miss, which costs as much as the rest of a
 # dispatch. The dictionary behind it sees the same changes.
 _environment: Any = getattr(os.environ, "_data", os.environ)
-_BACKEND, _INVARIANT, _CHECK, _INTERPRET, _TRACE, _SHADOW, _TUNING = (
-    os.environ.encodekey(name) if _environment is not os.environ else name
-    for name in (
-        "KERNELCAT_BACKEND",
-        "KERNELCAT_BATCH_INVARIANT",
-        "KERNELCAT_CHECK",
-        "TRITON_INTERPRET",
-        "KERNELCAT_TRACE",
-        "KERNELCAT_SHADOW",
-        "KERNELCAT_TUNING",
-    )
-)
+_read, _present = _environment.get, _environment.keys()
+_encoded: Any = str if _environment is os.environ else os.environ.encodekey
+_NAMES = ("KERNELCAT_BACKEND", "KERNELCAT_BATCH_INVARIANT", "KERNELCAT_CHECK", "KERNELCAT_TUNING", "TRITON_INTERPRET")
+_BACKEND, _INVARIANT, _CHECK, _TUNING, _INTERPRET = map(_encoded, _NAMES)
+_wrapper_makers: list[tuple[tuple[str, ...], Callable[..., Wrapper | None]]] = []
+_wrapper_keys: list[Any] = []
 _TRUE, _FALSE = ("1", "true", "on", "yes", "y"), ("", "0", "false", "off", "no", "n")
 
 
@@ -52,33 +47,31 @@ class Settings(NamedTuple):
     check_values: bool = False
     interpreter: bool = False
     tuning: Tuning | None = None
-    traces: tuple[Trace, ...] = ()
-    shadow: Shadow | None = None
+    wrappers: tuple[Wrapper, ...] = ()
+    """The innermost first, which is the oldest."""
 
 
 def token() -> tuple[Any, ...]:
     """A value that changes whenever `current()` does, and is cheap enough to take on every call."""
-    read = _environment.get
     return (
         _preferred.get(),
         _invariant.get(),
         _tuning.get(),
-        _watchers,
+        _wrappers,
         len(_environment),  # so that a misspelt variable is noticed as soon as it is set
-        read(_BACKEND),
-        read(_INVARIANT),
-        read(_CHECK),
-        read(_INTERPRET),
-        read(_TRACE),
-        read(_SHADOW),
-        read(_TUNING),
+        () if _present.isdisjoint(_wrapper_keys) else tuple(map(_read, _wrapper_keys)),
+        _read(_BACKEND),
+        _read(_INVARIANT),
+        _read(_CHECK),
+        _read(_TUNING),
+        _read(_INTERPRET),
     )
 
 
 def current() -> Settings:
     variables.refuse_misspelt(list(_environment if _environment is not os.environ else os.environb))
-    with _watchers_lock:  # so that threads agree on the watchers that the environment asks for
-        return _decoded(*token(), _shadow_folder())
+    with _wrappers_lock:  # so that threads agree on the wrappers that the environment asks for
+        return _decoded(*token())
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,74 +79,43 @@ def _decoded(
     preferred: KernelBackend | None,
     invariant: bool,
     tuning: Tuning | None,
-    watchers: tuple[Trace | Shadow, ...],
+    wrappers: tuple[Wrapper, ...],
     _count: int,
+    wrapper_values: tuple[bytes | str | None, ...],
     *values: bytes | str | None,
 ) -> Settings:
-    *words, path, folder = (os.fsdecode(value or "").strip() for value in values)
-    backend, always_invariant, check, interpret, tracing, rate = (word.lower() for word in words)
-    invariant |= _is_on("KERNELCAT_BATCH_INVARIANT", always_invariant)
-    if backend:
-        with _blaming("KERNELCAT_BACKEND"):
-            named = KernelBackend(backend)
-        preferred = preferred or named
-    if tuning is None and path:
-        with _blaming("KERNELCAT_TUNING"):
-            tuning = _tuning_at(path)
-    if _is_on("KERNELCAT_TRACE", tracing):
-        watchers = (_process_trace(), *watchers)
-    if rate not in ("", "0"):
-        with _blaming("KERNELCAT_SHADOW"):
-            watchers = (_process_shadow(rate, folder), *watchers)
+    pairs = itertools.zip_longest((*_NAMES, *map(os.fsdecode, _wrapper_keys)), (*values, *wrapper_values))
+    words = {name: os.fsdecode(value or "").strip() for name, value in pairs}
+
+    def parsed(parse: Callable[..., Any], *names: str) -> Any:
+        """None if the first of the variables is unset or empty. It takes the blame for an error."""
+        try:
+            return parse(*(words[name] for name in names)) if words[names[0]] else None
+        except ValueError as error:
+            raise ValueError(f"{names[0]}: {error}") from None
+
+    invariant |= bool(parsed(is_on, "KERNELCAT_BATCH_INVARIANT"))
+    backend = parsed(KernelBackend, "KERNELCAT_BACKEND")
+    tuning = tuning or parsed(_tuning_at, "KERNELCAT_TUNING")
     return Settings(
-        preferred,
+        preferred or backend,
         invariant,
-        _is_on("KERNELCAT_CHECK", check),
-        interpret in _TRUE,
+        bool(parsed(is_on, "KERNELCAT_CHECK")),
+        words["TRITON_INTERPRET"].lower() in _TRUE,
         # A tuning chooses by the size of the batch.
         None if invariant or tuning is _NO_TUNING else tuning,
-        tuple(watcher for watcher in watchers if isinstance(watcher, Trace)),
-        next((watcher for watcher in reversed(watchers) if isinstance(watcher, Shadow)), None),
+        (*filter(None, (parsed(make, *names) for names, make in _wrapper_makers)), *wrappers),
     )
 
 
-def _is_on(variable: str, word: str) -> bool:
-    if word not in _TRUE and word not in _FALSE:
-        raise ValueError(f"{variable}: expected 1 or 0, got {word!r}")
-    return word in _TRUE
-
-
-@contextlib.contextmanager
-def _blaming(variable: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{variable}: {error}") from None
+def is_on(word: str) -> bool:
+    """The meaning of a variable that is a switch."""
+    if word.lower() not in _TRUE + _FALSE:
+        raise ValueError(f"expected 1 or 0, got {word.lower()!r}")
+    return word.lower() in _TRUE
 
 
 _tuning_at = functools.cache(tuning_file.read)
-
-
-def _reported_at_exit(title: str, watcher: _Watcher) -> _Watcher:
-    atexit.register(lambda: print(f"kernelcat {title}:\n{watcher}", file=sys.stderr))
-    return watcher
-
-
-@functools.cache
-def _process_trace() -> Trace:
-    return _reported_at_exit("trace", Trace())
-
-
-def _shadow_folder() -> str:
-    return os.environ.get("KERNELCAT_SHADOW_DIR") or DEFAULT_FOLDER
-
-
-@functools.cache
-def _process_shadow(rate: str, folder: str) -> Shadow:
-    share: Any = rate
-    with contextlib.suppress(ValueError):
-        share = float(rate)
-    return _reported_at_exit("shadow mode", Shadow(share, folder))
 
 
 @contextlib.contextmanager
@@ -184,28 +146,20 @@ def use_tuning(path: str | os.PathLike[str] | None) -> contextlib.AbstractContex
 
 
 @contextlib.contextmanager
-def _watching(watcher: _Watcher) -> Iterator[_Watcher]:
-    global _watchers
-    with _watchers_lock:
-        _watchers += (watcher,)
+def wrapping(wrapper: _Wrapper) -> Iterator[_Wrapper]:
+    """Put `wrapper` round the calls that any thread makes during the block."""
+    global _wrappers
+    with _wrappers_lock:
+        _wrappers += (wrapper,)
     try:
-        yield watcher
+        yield wrapper
     finally:
-        with _watchers_lock:
-            _watchers = tuple(other for other in _watchers if other is not watcher)
+        with _wrappers_lock:
+            _wrappers = tuple(other for other in _wrappers if other is not wrapper)
 
 
-def trace() -> contextlib.AbstractContextManager[Trace]:
-    """Count the calls that any thread makes during the block, by the spec that served them and why."""
-    return _watching(Trace())
-
-
-def shadow(
-    rate: float = 0.01, folder: str | os.PathLike[str] = DEFAULT_FOLDER
-) -> contextlib.AbstractContextManager[Shadow]:
-    """Compare the share `rate` of the calls that any thread makes during the block with the reference.
-
-    A difference gives a `MismatchWarning`, and each spec's first one is saved in `folder` for `kernelcat verify`.
-    `KERNELCAT_SHADOW_DIR` replaces the default folder.
-    """
-    return _watching(Shadow(rate, _shadow_folder() if folder is DEFAULT_FOLDER else folder))
+def wrap_by_variables(make: Callable[..., Wrapper | None], *names: str) -> None:
+    """While the first of these environment variables is set, put `make(*their values)` round every call."""
+    with _wrappers_lock:
+        _wrapper_makers.append((names, make))
+        _wrapper_keys.extend(map(_encoded, names))

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kernelcat.registry.device import Device
-from kernelcat.registry.op import Op
+from kernelcat.registry.op import Call, Op
 from kernelcat.registry.spec import KernelSpec
-
-if TYPE_CHECKING:
-    from kernelcat.registry.selector import Call
 
 
 def sizes_of(call: Call) -> dict[str, list[int]]:

@@ -15,7 +15,7 @@ from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.paged.pools import POOLS
 from kernelcat.ops.paged.quantised import BLOCK, NVFP4
 
-Call = dict[str, Any]
+Keywords = dict[str, Any]
 
 # The slot-list ops' names for the paged ops' options.
 ALIASES = {"window_left": "sliding_window_size", "causal": "is_causal", "return_lse": "lse_extend"}
@@ -30,7 +30,7 @@ _REQUESTS, _SPLITS = 2, 8
 
 
 @dataclass(frozen=True)
-class Model:
+class LayerShape:
     heads: int
     kv_heads: int
     head_dim: int
@@ -46,10 +46,10 @@ class Model:
     packed: bool = False
 
 
-class Batch:
+class CallBuilder:
     """Requests that each have `new` tokens after as many cached ones. Each method yields the calls of one op."""
 
-    def __init__(self, model: Model, new: int, device: torch.device) -> None:
+    def __init__(self, model: LayerShape, new: int, device: torch.device) -> None:
         self.model, self.new, self.device = model, new, device
         self.tokens, self.length = _REQUESTS * new, 2 * new
 
@@ -74,13 +74,13 @@ class Batch:
         values = keys[..., : m.v_dim // packing] if m.shared_kv else self._zeros(*rows, m.v_dim // packing, dtype=dtype)
         return keys, values
 
-    def _slot_cache(self, length: int) -> Call:
+    def _slot_cache(self, length: int) -> Keywords:
         m = self.model
         k, v = self._pools((_REQUESTS * length, m.kv_heads), m.kv_dtype)
         lists = {"kv_indptr": self._steps(_REQUESTS + 1, length), "kv_indices": self._steps(len(k), 1, m.slot_dtype)}
         return {"k_buffer": k, "v_buffer": v, **lists, "sm_scale": m.head_dim**-0.5, "k_scale": 1.0, "v_scale": 1.0}
 
-    def _paged_cache(self) -> Call:
+    def _paged_cache(self) -> Keywords:
         m = self.model
         pages = _REQUESTS * -(-self.length // m.page_size)
         rows = (
@@ -98,7 +98,7 @@ class Batch:
             return cache
         return torch.empty_strided(cache.shape, cache.stride(), dtype=cache.dtype, device="meta")
 
-    def _step_buffers(self, kind: Call) -> Call:
+    def _step_buffers(self, kind: Keywords) -> Keywords:
         requests, count = _REQUESTS * kind.get("branches", 1), kind.get("count", 1)
         shapes = {"block_tables": (requests, 1), "cu_seqlens_q": (requests + 1,), "seq_lens": (requests,)}
         shapes |= dict.fromkeys(("positions", "slots", "requests"), (requests * count,))
@@ -130,11 +130,11 @@ class Batch:
             shapes[name] = (min(len(value), _REQUESTS), value.shape[1], self.new, self.length)
         return self._zeros(*shapes[name], dtype=value.dtype) if name in shapes else value.to(self.device)
 
-    def _options(self, names: Set[str], *rows: int) -> Call:
+    def _options(self, names: Set[str], *rows: int) -> Keywords:
         given = {name if name in names else ALIASES.get(name, name): v for name, v in self.model.options.items()}
         return {name: self._resized(name, v, rows or (self.tokens,)) for name, v in given.items() if name in names}
 
-    def decode_attention_fwd(self, names: Set[str]) -> Iterator[Call]:
+    def decode_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
         q, _, _, o = self._fresh(_REQUESTS)
         yield {
             "q": q,
@@ -148,8 +148,10 @@ class Batch:
             **self._options(names, _REQUESTS),
         }
 
-    def extend_attention_fwd(self, names: Set[str]) -> Iterator[Call]:
-        call: Call = dict(zip(("q_extend", "k_extend", "v_extend", "o_extend"), self._fresh(self.tokens), strict=True))
+    def extend_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
+        call: Keywords = dict(
+            zip(("q_extend", "k_extend", "v_extend", "o_extend"), self._fresh(self.tokens), strict=True)
+        )
         call |= {"qo_indptr": self._steps(_REQUESTS + 1, self.new), "max_len_extend": self.new, "is_causal": True}
         call |= {"custom_mask": None, "mask_indptr": None, **self._slot_cache(self.new), **self._options(names)}
         if call.get("lse_extend") is not None:
@@ -161,12 +163,12 @@ class Batch:
             call["mask_indptr"] = self._steps(_REQUESTS + 1, self.new * self.length, dtype)
         yield call
 
-    def context_attention_fwd(self, names: Set[str]) -> Iterator[Call]:
-        call: Call = dict(zip("qkvo", self._fresh(self.tokens), strict=True))
+    def context_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
+        call: Keywords = dict(zip("qkvo", self._fresh(self.tokens), strict=True))
         call |= {"b_start_loc": self._steps(_REQUESTS, self.new), "b_seq_len": self._lengths(self.new)}
         yield call | {"max_input_len": self.new} | self._options(names - {"k", "v"})
 
-    def paged_attention(self, names: Set[str]) -> Iterator[Call]:
+    def paged_attention(self, names: Set[str]) -> Iterator[Keywords]:
         cache = self._paged_cache()
         yield {
             "q": self._fresh(self.tokens)[0],
@@ -178,12 +180,12 @@ class Batch:
             **cache,
         }
 
-    def write_paged_kv(self, names: Set[str]) -> Iterator[Call]:
+    def write_paged_kv(self, names: Set[str]) -> Iterator[Keywords]:
         """The projections apart, as the layers pass them, and packed too unless the options hold separate keys."""
         m, call = self.model, self._options(names) | self._paged_cache()
         width = (m.heads + m.kv_heads) * m.head_dim + m.kv_heads * m.v_dim * (not m.shared_kv)
         q, k, v, _ = self._fresh(self.tokens)
-        forms: list[Call] = [{"qkv": q, "k": k, "v": None if m.shared_kv else v}]
+        forms: list[Keywords] = [{"qkv": q, "k": k, "v": None if m.shared_kv else v}]
         forms += [] if "k" in call else [{"qkv": self._zeros(self.tokens, width)}]
         call |= _NO_VALUES if m.shared_kv else {}
         # A `PagedStep` has int32 slots and positions.
@@ -191,7 +193,7 @@ class Batch:
             rope = {} if call.get("cos_sin") is None else {"positions": self._steps(self.tokens, 0, dtype)}
             yield form | rope | call | {"slots": self._steps(self.tokens, 1, dtype)}
 
-    def move_paged_kv(self, names: Set[str]) -> Iterator[Call]:
+    def move_paged_kv(self, names: Set[str]) -> Iterator[Keywords]:
         """Moves that do nothing, so that the engine's own caches can take them."""
         m = self.model
         pools = self._paged_cache() | (_NO_VALUES if m.shared_kv else {})
@@ -201,16 +203,16 @@ class Batch:
             moves = dict.fromkeys(("sources", "destinations"), self._steps(self.tokens, 0, dtype) - 1)
             yield {**pools, **moves, "whole_pages": whole_pages, **self._options(names)}
 
-    def fill_paged_metadata(self, names: Set[str]) -> Iterator[Call]:
+    def fill_paged_metadata(self, names: Set[str]) -> Iterator[Keywords]:
         """Each kind of step of a `PagedBatch`, of padding alone, with inputs from lists and from tensors."""
         m, options = self.model, self.model.options
-        call: Call = {"page_size": m.page_size}
+        call: Keywords = {"page_size": m.page_size}
         table_dtype = getattr(options.get("req_to_token"), "dtype", m.index_dtype)
         call["req_to_token"] = self._zeros(_REQUESTS, m.page_size, dtype=table_dtype)
         if options.get("cache_capacity"):
             call |= {name: options.get(name, 0) for name in ("cache_capacity", "sink_tokens")}
         dtypes = list(dict.fromkeys((torch.int64, m.index_dtype)))
-        kinds: list[Call] = [{}, {"offsets": self._steps(_REQUESTS + 1, 1, torch.int64)}]
+        kinds: list[Keywords] = [{}, {"offsets": self._steps(_REQUESTS + 1, 1, torch.int64)}]
         kinds += [{"branches": options["branches"]}] if "branches" in options else []
         if isinstance(mask := options.get("tree_mask"), Tensor):
             count = 32 * mask.shape[-1]
@@ -219,7 +221,7 @@ class Batch:
             rows, lengths = self._steps(_REQUESTS, 0, row_dtype) - 1, self._steps(_REQUESTS, 0, length_dtype)
             yield {**call, **kind, **self._step_buffers(kind), "pool_rows": rows, "prefix_lens": lengths}
 
-    def attention(self, names: Set[str]) -> Iterator[Call]:
+    def attention(self, names: Set[str]) -> Iterator[Keywords]:
         """A packed batch, and a padded one with and without its ranges. The cache's scales do not apply."""
         heads_first = self.model.options.get("layout") == "HND"
         padded = names - {"k", "v", "k_scale", "v_scale"}
@@ -233,17 +235,17 @@ class Batch:
             yield dict(zip("qkv", self._fresh(*rows, heads_first=heads_first), strict=False)) | extra
 
 
-BUILDERS: dict[str, Callable[[Batch, Set[str]], Iterator[Call]]] = {
+BUILDERS: dict[str, Callable[[CallBuilder, Set[str]], Iterator[Keywords]]] = {
     f"attention.{method.__name__}": method
     for method in (
-        Batch.paged_attention,
-        Batch.write_paged_kv,
-        Batch.attention,
-        Batch.decode_attention_fwd,
-        Batch.extend_attention_fwd,
-        Batch.context_attention_fwd,
-        Batch.fill_paged_metadata,
-        Batch.move_paged_kv,
+        CallBuilder.paged_attention,
+        CallBuilder.write_paged_kv,
+        CallBuilder.attention,
+        CallBuilder.decode_attention_fwd,
+        CallBuilder.extend_attention_fwd,
+        CallBuilder.context_attention_fwd,
+        CallBuilder.fill_paged_metadata,
+        CallBuilder.move_paged_kv,
     )
 }
 """By op. Each takes the names of the op's parameters, and gives it the options among them."""

@@ -20,7 +20,7 @@ from torch import Tensor
 from kernelcat.registry.errors import cause
 from kernelcat.registry.files import replacing
 from kernelcat.registry.targets import resolve
-from kernelcat.serving.storage_views import Span, view_of
+from kernelcat.serving.storage_views import StorageSpan, view_of
 from kernelcat.serving.touched_blocks import BLOCK
 
 SUFFIX, FORMAT, VERSION = ".kcall", "kernelcat call", 1
@@ -42,7 +42,7 @@ class SavedCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-def _encoded(value: Any, spans: list[Span], on_gpu: bool) -> Any:
+def _encoded(value: Any, spans: list[StorageSpan], on_gpu: bool) -> Any:
     if isinstance(value, Tensor):
         view = {"dtype": str(value.dtype).removeprefix("torch."), "shape": value.shape, "strides": value.stride()}
         for number, span in enumerate(spans):
@@ -86,7 +86,7 @@ def _pieces(data: Tensor, kept: Tensor | None) -> Iterator[tuple[Tensor, Any]]:
                 yield piece[whole:], ...
 
 
-def save(path: Path, call: SavedCall, spans: Mapping[Span, Tensor | None]) -> None:
+def save(path: Path, call: SavedCall, spans: Mapping[StorageSpan, Tensor | None]) -> None:
     """`spans` hold the call's tensors, each with the blocks to keep, or None for all. Only the owner can read it."""
     on_gpu = any(span.tensors[0].device.type != "cpu" for span in spans)
     listed = [{"bytes": len(span), "place": _place(span.tensors[0].device, on_gpu)} for span in spans]

@@ -1,171 +1,156 @@
-"""Comparing a call that was not made for testing with the reference: a live one, or one that was saved."""
+"""The shadow mode: a share of live calls is compared with the reference, and a call that differs is saved."""
 
 from __future__ import annotations
 
+import atexit
+import collections
+import contextlib
+import functools
 import os
+import random
 import re
-import time
+import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from kernelcat.ops.common.cases import Cases, Cost, cases_of
-from kernelcat.ops.common.catalog import CATALOG, describe
-from kernelcat.ops.common.dtypes import oracle
-from kernelcat.ops.common.regions import as_bits
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry import settings
-from kernelcat.registry.errors import cause
+from kernelcat.registry.errors import MismatchWarning, cause, warn_caller
+from kernelcat.registry.fork_safety import fork_safe
 from kernelcat.registry.op import Arguments, Op
-from kernelcat.registry.results import named_results
+from kernelcat.registry.selector import Decision
 from kernelcat.registry.spec import KernelSpec
-from kernelcat.registry.watchers import Mismatch, Shadow
-from kernelcat.serving import saved_call
-from kernelcat.serving.storage_views import Span, spans_of, with_copies
-from kernelcat.serving.touched_blocks import BLOCK, touched_blocks
-from kernelcat.verification.verify import (
-    differences,
-    lse_slack,
-    poisoned_allocations,
-    refusal,
-    reported_indices,
-    tensors_of,
-)
+from kernelcat.serving import compare_call
 
-# The tolerances fit a few rows of random numbers. The worst of millions of real rows is further off.
-_LEEWAY = 3.0
-# Of a larger span, a file keeps only the blocks that the reference touches.
-WHOLE_UP_TO = 1 << 24
-_LARGEST_FILE = 1 << 32
-
-_NO_CASES = Cases(dict, tests={"none": {}}, benchmarks={}, cost=lambda _: Cost(0), malformed=())
+DEFAULT_FOLDER = "kernelcat-failures"
 
 
-def keywords(op: Op, arguments: Arguments) -> dict[str, Any]:
-    call = dict(vars(arguments))
-    for parameter in op.signature.parameters.values():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            call.update(call.pop(parameter.name))
-    return call
+class Mismatch(NamedTuple):
+    """A call on which `spec` differed from the reference. `path` is None if it could not be saved."""
+
+    spec: KernelSpec
+    faults: str
+    path: Path | None
 
 
-def private(op: Op, call: dict[str, Any]) -> dict[str, Any]:
-    """The call, with copies of what it writes and of whatever overlaps that. A cache that it only reads is shared."""
-    written = {id(t) for t in tensors_of(op, {n: call.get(n) for n in (*op.writes, *op.scratch)}).values()}
-    spans = [span for span in spans_of(tensors_of(op, call).values()) if any(id(t) in written for t in span.tensors)]
-    return with_copies(call, spans, op.attributes)
+class Shadow:
+    """The outcome of the shadow mode so far. Printing it gives a report.
+
+    Attributes:
+        compared: how many calls were compared with the reference.
+        failed: how many of them differed.
+        mismatches: the first such call of each spec.
+        skipped: for each reason, how many sampled calls could not be compared.
+    """
+
+    def __init__(self, rate: float, folder: str | os.PathLike[str]) -> None:
+        if isinstance(rate, bool) or not isinstance(rate, (int, float)) or not 0 <= rate <= 1:
+            raise ValueError(f"expected the share of calls to compare, from 0 to 1, got {rate!r}")
+        self.compared = self.failed = 0
+        self.mismatches: list[Mismatch] = []
+        self.skipped: collections.Counter[str] = collections.Counter()
+        self._rate, self._folder = rate, Path(folder).expanduser().absolute()
+        # Every n-th call would keep hitting the same layers, and the global generator is the program's.
+        self._random = random.Random()
+        self._lock = fork_safe(threading.RLock())
+        self._messages: dict[KernelSpec, str] = {}
+
+    def __call__(self, runner: Callable[..., Any], decision: Decision) -> Callable[..., Any]:
+        """`runner`, with a share of its calls compared. Of nested shadow modes only the latest does that."""
+        op, spec = decision.op, decision.winner
+        assert spec is not None
+        latest = [wrapper for wrapper in decision.situation.settings.wrappers if isinstance(wrapper, Shadow)][-1]
+        if latest is not self or spec is op.reference_spec or not decision.can_read_values:
+            return runner
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # Nothing can be read back while a graph is being captured.
+            if self._random.random() >= self._rate or CATALOG.host.capturing():
+                return runner(*args, **kwargs)
+            return self._compared(op, spec, op.bind(args, kwargs), functools.partial(runner, *args, **kwargs))
+
+        return run
+
+    def _compared(self, op: Op, spec: KernelSpec, arguments: Arguments, launch: Callable[[], Any]) -> Any:
+        """The result of `launch()`, with a warning if it is wrong. A failure to compare never reaches the caller."""
+        try:
+            for rule in op.reference_rules:
+                if not rule.holds(arguments):
+                    raise NotImplementedError(f"the reference needs {rule.text}")
+            # A wild index would make the reference fault on the device.
+            op.enforce(op.check_values, arguments)
+            call = compare_call.keywords(op, arguments)
+            before, twin = compare_call.private(op, call), compare_call.private(op, call)
+        except Exception as error:
+            self._skip(op, error)
+            twin = None
+        if twin is None:
+            return launch()
+        returned = launch()
+        try:
+            faults = "; ".join(compare_call.faults_of(op, spec, call, returned, twin))
+        except Exception as error:
+            self._skip(op, error)
+            return returned
+        with self._lock:
+            self.compared += 1
+            self.failed += bool(faults)
+            if faults and spec not in self._messages:
+                self._save(op, spec, faults, before, twin)
+        if faults:
+            warn_caller(self._messages[spec], MismatchWarning)
+        return returned
+
+    def _skip(self, op: Op, error: Exception) -> None:
+        short = isinstance(error, torch.OutOfMemoryError)
+        reason = "too little free memory" if short else re.sub(r"\b\d+\b", "N", cause(error))[:200]
+        with self._lock:
+            self.skipped[f"{op.name}: {reason}"] += 1
+
+    def _save(self, op: Op, spec: KernelSpec, faults: str, before: dict[str, Any], twin: dict[str, Any]) -> None:
+        try:
+            path = compare_call.save(self._folder, op, spec, faults, before, twin)
+            sequel = f"replay it with `kernelcat verify {path}`"
+        except Exception as error:
+            path, sequel = None, f"the call could not be saved: {cause(error)}"
+        self.mismatches.append(Mismatch(spec, faults, path))
+        self._messages[spec] = f"{op.name}: {spec.label} differs from the reference: {faults}; {sequel}"
+
+    def __str__(self) -> str:
+        with self._lock:
+            lines = [f"{self.compared:,} compared with the reference, {self.failed:,} differed"]
+            lines += (f"  - {message}" for message in self._messages.values())
+            lines += (f"  - {count:,} skipped: {reason}" for reason, count in self.skipped.items())
+        return "\n".join(lines)
 
 
-def run_reference(op: Op, call: dict[str, Any]) -> Any:
-    with oracle():
-        return CATALOG.launcher(op.reference_spec)(**call)
+def shadow(
+    rate: float = 0.01, folder: str | os.PathLike[str] = DEFAULT_FOLDER
+) -> contextlib.AbstractContextManager[Shadow]:
+    """Compare the share `rate` of the calls that any thread makes during the block with the reference.
+
+    A difference gives a `MismatchWarning`, and each spec's first one is saved in `folder` for `kernelcat verify`.
+    `KERNELCAT_SHADOW_DIR` replaces the default folder.
+    """
+    if folder is DEFAULT_FOLDER:
+        folder = os.environ.get("KERNELCAT_SHADOW_DIR") or DEFAULT_FOLDER
+    return settings.wrapping(Shadow(rate, folder))
 
 
-def _observed(op: Op, cases: Cases, call: dict[str, Any], returned: Any) -> dict[str, Any]:
-    """The results to compare. Written arguments count whole, since both sides began with the same contents."""
-    arguments = op.bind((), call)
-    results, defined = named_results(op, call, returned), op.defined(arguments) if op.defined else {}
-    for name, index in defined.items():
-        if name.startswith("return") and index is not None and isinstance(value := results.get(name), Tensor):
-            results[name] = torch.zeros_like(value)
-            as_bits(results[name])[index] = as_bits(value)[index]
-    results = cases.observe(arguments, results) if cases.observe else results
-    return {name: value for name, value in results.items() if defined.get(name, ...) is not None}
+@functools.cache
+def _process_shadow(rate: str, folder: str) -> Shadow | None:
+    if rate == "0":
+        return None
+    share: Any = rate
+    with contextlib.suppress(ValueError):
+        share = float(rate)
+    outcome = Shadow(share, folder or DEFAULT_FOLDER)
+    atexit.register(lambda: print(f"kernelcat shadow mode:\n{outcome}", file=sys.stderr))
+    return outcome
 
 
-def faults_of(op: Op, spec: KernelSpec, call: dict[str, Any], returned: Any, twin: dict[str, Any]) -> list[str]:
-    """How a finished call differs from the reference, which runs on `twin`, a private copy from before the call."""
-    cases = cases_of(op) or _NO_CASES
-    with torch.no_grad():
-        want = _observed(op, cases, twin, run_reference(op, twin))
-        return differences(op, cases, call, _observed(op, cases, call, returned), want, lse_slack(spec, call), _LEEWAY)
-
-
-def _spans_to_save(op: Op, call: dict[str, Any], twin: dict[str, Any]) -> dict[Span, Tensor | None]:
-    """`twin` has the layout of `call`, and may be written."""
-    kept: dict[Span, Tensor | None] = dict.fromkeys(spans_of(tensors_of(op, call).values()))
-    if large := [span for span in kept if len(span) > WHOLE_UP_TO]:
-        twins = dict(zip(map(id, tensors_of(op, call).values()), tensors_of(op, twin).values(), strict=True))
-        watched = [spans_of(twins[id(tensor)] for tensor in span.tensors)[0] for span in large]
-        kept.update(zip(large, touched_blocks(lambda: run_reference(op, twin), watched), strict=True))
-    return kept
-
-
-def save(folder: Path, op: Op, spec: KernelSpec, faults: str, call: dict[str, Any], twin: dict[str, Any]) -> Path:
-    spans = _spans_to_save(op, call, twin)
-    size = sum(len(span) if kept is None else int(kept.sum()) * BLOCK for span, kept in spans.items())
-    if size > _LARGEST_FILE:
-        raise ValueError(f"it would take {size / 2**30:.1f} GiB")
-    devices = [span.tensors[0].device for span in spans]
-    device = describe(next((d for d in devices if d.type != "cpu"), None))
-    invariant = settings.current().batch_invariant
-    saved = saved_call.SavedCall(op.name, spec.label, f"{device}, torch {torch.__version__}", faults, invariant, call)
-    name = re.sub(r"\W+", "-", f"{op.short_name} {spec.label}")
-    path = folder / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}{saved_call.SUFFIX}"
-    saved_call.save(path, saved, spans)
-    return path
-
-
-def _skip(shadow: Shadow, op: Op, error: Exception) -> None:
-    short = isinstance(error, torch.OutOfMemoryError)
-    reason = "too little free memory" if short else re.sub(r"\b\d+\b", "N", cause(error))[:200]
-    with shadow._lock:
-        shadow.skipped[f"{op.name}: {reason}"] += 1
-
-
-def shadowed(
-    shadow: Shadow, op: Op, spec: KernelSpec, arguments: Arguments, launch: Callable[[], Any]
-) -> tuple[Any, str | None]:
-    """The result of `launch()`, and a message if it is wrong. A failure to compare never reaches the caller."""
-    try:
-        for rule in op.reference_rules:
-            if not rule.holds(arguments):
-                raise NotImplementedError(f"the reference needs {rule.text}")
-        # A wild index would make the reference, too, fault on the device.
-        op.enforce(op.check_values, arguments)
-        call = keywords(op, arguments)
-        before, twin = private(op, call), private(op, call)
-    except Exception as error:
-        _skip(shadow, op, error)
-        twin = None
-    if twin is None:
-        return launch(), None
-    returned = launch()
-    try:
-        faults = "; ".join(faults_of(op, spec, call, returned, twin))
-    except Exception as error:
-        _skip(shadow, op, error)
-        return returned, None
-    with shadow._lock:
-        shadow.compared += 1
-        shadow.failed += bool(faults)
-        if faults and spec not in shadow._messages:
-            try:
-                path = save(shadow._folder, op, spec, faults, before, twin)
-                sequel = f"replay it with `kernelcat verify {path}`"
-            except Exception as error:
-                path, sequel = None, f"the call could not be saved: {cause(error)}"
-            shadow.mismatches.append(Mismatch(spec, faults, path))
-            shadow._messages[spec] = f"{op.name}: {spec.label} differs from the reference: {faults}; {sequel}"
-    return returned, shadow._messages[spec] if faults else None
-
-
-def check_saved(op: Op, call: dict[str, Any]) -> None:
-    """A file may hold any indices."""
-    arguments = op.bind((), call)
-    op.enforce(op.check, arguments)
-    CATALOG.host.device_of(op, arguments)
-    op.enforce(op.check_values, arguments)
-
-
-def replay(spec: KernelSpec, saved: dict[str, Any]) -> list[str] | str:
-    """The faults of `spec` on a saved call, which stays as it is; or as a string, why it cannot run the call here."""
-    op = CATALOG.op(spec.op)
-    if reason := refusal(spec, saved):
-        return reason
-    call = private(op, saved)
-    with poisoned_allocations():
-        returned = CATALOG.get_kernel(spec.op, spec.backend, name=spec.name)(**call)
-    return reported_indices() + faults_of(op, spec, call, returned, private(op, saved))
+settings.wrap_by_variables(_process_shadow, "KERNELCAT_SHADOW", "KERNELCAT_SHADOW_DIR")

@@ -32,7 +32,7 @@ def view_of(data: Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int],
 
 
 @dataclass(eq=False)
-class Span:
+class StorageSpan:
     """The bytes `start:end` of one storage, and the tensors that overlap in them."""
 
     start: int
@@ -51,14 +51,14 @@ class Span:
         return extent(tensor)[0] - self.start
 
 
-def spans_of(tensors: Iterable[Tensor]) -> list[Span]:
+def spans_of(tensors: Iterable[Tensor]) -> list[StorageSpan]:
     """Tensors without elements are in none. Views of one pool that do not overlap get a span each."""
-    storages: dict[Any, list[Span]] = {}
+    storages: dict[Any, list[StorageSpan]] = {}
     for tensor in sorted((t for t in tensors if t.numel() and not t.is_meta), key=extent):
         start, end = extent(tensor)
         spans = storages.setdefault(storage_of(tensor), [])
         if not spans or start >= spans[-1].end:
-            spans.append(Span(start - start % _ALIGNMENT, end, []))
+            spans.append(StorageSpan(start - start % _ALIGNMENT, end, []))
         spans[-1].end = max(spans[-1].end, end)
         spans[-1].tensors.append(tensor)
     return [span for spans in storages.values() for span in spans]
@@ -77,7 +77,7 @@ def mapped(value: Any, change: Callable[[Tensor], Tensor], attributes: Sequence[
     return value
 
 
-def with_copies(call: Mapping[str, Any], spans: Iterable[Span], attributes: Sequence[str]) -> dict[str, Any]:
+def with_copies(call: Mapping[str, Any], spans: Iterable[StorageSpan], attributes: Sequence[str]) -> dict[str, Any]:
     """The call, with the tensors in `spans` moved to copies of them."""
     moved: dict[int, Tensor] = {}
     for span in spans:

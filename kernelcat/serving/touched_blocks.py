@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kernelcat.serving.storage_views import Span, extent, storage_of
+from kernelcat.serving.storage_views import StorageSpan, extent, storage_of
 
 BLOCK = 512
 
@@ -35,7 +35,7 @@ def _indexed(tensor: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, 
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[StorageSpan]) -> None:
         super().__init__()
         # For each block, the touched stretches that begin in it less those that ended before it.
         self.edges = {span: torch.zeros(-(-len(span) // BLOCK) + 1, dtype=torch.int64) for span in spans}
@@ -79,7 +79,7 @@ class _Conversions(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def touched_blocks(compute: Callable[[], object], spans: Sequence[Span]) -> list[Tensor]:
+def touched_blocks(compute: Callable[[], object], spans: Sequence[StorageSpan]) -> list[Tensor]:
     """For each span, whether `compute` reads or writes each `BLOCK` bytes of it."""
     with _Operations(spans) as operations, _Conversions(operations):
         compute()

@@ -14,7 +14,7 @@ from kernelcat.ops.paged.quantised import NVFP4
 from kernelcat.registry import settings
 from kernelcat.registry.op import Op
 from kernelcat.registry.spec import KernelBackend, KernelSpec
-from kernelcat.serving.model_calls import ALIASES, BUILDERS, MADE_HERE, Batch, Call, Model
+from kernelcat.serving.model_calls import ALIASES, BUILDERS, MADE_HERE, CallBuilder, Keywords, LayerShape
 from kernelcat.verification.verify import refusal
 
 # Each request's new tokens: a decode step, drafts and a prompt. A launcher compiles for other lengths by itself.
@@ -35,7 +35,7 @@ def _ops_named(names: Collection[str] | None, kv_dtype: torch.dtype | None) -> l
     return [CATALOG.op(name) for name in dict.fromkeys(full)]
 
 
-def _check(model: Model, ops: Sequence[Op], workers: int | None) -> None:
+def _check(model: LayerShape, ops: Sequence[Op], workers: int | None) -> None:
     sizes = {name: getattr(model, name) for name in ("heads", "kv_heads", "head_dim", "v_dim", "page_size")}
     sizes["branches"] = model.options.get("branches", 1)
     for name, size in (sizes | ({} if workers is None else {"workers": workers})).items():
@@ -64,24 +64,24 @@ def _check_caches(caches: Any, ops: Sequence[Op], device: torch.device) -> None:
         raise TypeError("warm_up: caches: expected None, since move_paged_kv is not among the ops")
 
 
-def calls_for(model: Model, ops: Sequence[Op], device: torch.device) -> list[tuple[Op, Call]]:
+def calls_for(model: LayerShape, ops: Sequence[Op], device: torch.device) -> list[tuple[Op, Keywords]]:
     # A cyclic cache has room for only so many new tokens at a time.
     options, most = model.options, max(_NEW_TOKENS)
     reaches = [reach for reach in (options.get("window_left", -1), options.get("chunk_size", 0) - 1) if reach >= 0]
     if options.get("cache_capacity") and reaches:
         most = max(options["cache_capacity"] - options.get("sink_tokens", 0) - min(reaches), 1)
-    batches = [Batch(model, min(new, most), device) for new in _NEW_TOKENS]
+    batches = [CallBuilder(model, min(new, most), device) for new in _NEW_TOKENS]
     names = {op: op.signature.parameters.keys() for op in ops}
     return [(op, call) for op in ops for batch in batches for call in BUILDERS[op.name](batch, names[op])]
 
 
 def _compile_together(
-    calls: Sequence[tuple[KernelSpec, Call]], device: torch.device, workers: int | None, show: bool
+    calls: Sequence[tuple[KernelSpec, Keywords]], device: torch.device, workers: int | None, show: bool
 ) -> None:
     """Ask the launchers, with tensors on the host, which kernels they need, and compile those in threads."""
-    from kernelcat.inventory.cli.terminal import progress
     from kernelcat.kernels.triton import offline
     from kernelcat.serving.forks import usable_cores
+    from kernelcat.serving.progress import progress
 
     if offline.INTERPRETED:
         return
@@ -99,7 +99,7 @@ def _compile_together(
             step(f"{wanted[request.key][0]} {request.kernel.__name__}", "compiled")
 
 
-def _serving(op: Op, call: Call) -> list[KernelSpec]:
+def _serving(op: Op, call: Keywords) -> list[KernelSpec]:
     """The spec that gets this call, then those that a tuning file may give it to at other batch sizes."""
     first, tuning = CATALOG.get_kernel(op.name).select(**call), settings.current().tuning
     words = [word for entry in (tuning.entries if tuning else ()) if entry.op == op.name for word in entry.prefer]
@@ -161,7 +161,7 @@ def warm_up(
     device = torch.empty(0, device=device).device  # with its index, since other threads have another current GPU
     if caches is not None:
         _check_caches(caches, chosen, device)
-    model = Model(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options, caches or (), packed)
+    model = LayerShape(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options, caches or (), packed)
     _check(model, chosen, workers)
 
     calls = calls_for(model, chosen, device)

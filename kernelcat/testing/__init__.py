@@ -5,7 +5,7 @@ Without a GPU it turns Triton's interpreter on, so import it before Triton.
 
 import pytest
 
-from kernelcat.inventory.cli.options import interpret_without_a_gpu
+from kernelcat.verification.machine import interpret_without_a_gpu
 
 pytest.register_assert_rewrite("kernelcat.testing.suite")
 interpret_without_a_gpu()

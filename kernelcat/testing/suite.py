@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 import pytest
 import torch
 
-from kernelcat.inventory.cli.options import local_device
 from kernelcat.ops.common.cases import Cases, Malformed
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.errors import NoKernelError
-from kernelcat.registry.op import Feature, Op
-from kernelcat.registry.selector import Call, call_reasons
+from kernelcat.registry.op import Call, Feature, Op
+from kernelcat.registry.selector import call_reasons
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 from kernelcat.registry.targets import resolve
 from kernelcat.verification.compare import bits
+from kernelcat.verification.machine import local_device
 from kernelcat.verification.verify import differences, expected_results, refusal, tensors_of, verify
 
 _DEVICE = local_device()

@@ -155,8 +155,8 @@ def _faults_of_recording(spec: KernelSpec, cases: Cases, case: str, device: str,
     # The spare copy stays allocated, but blank, so a replay that still uses one of its addresses gives a wrong result.
     in_use = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(op, made[0]).values()}
     for tensor in tensors_of(op, spare).values():
-        if tensor.untyped_storage().data_ptr() not in in_use:
-            tensor.untyped_storage().fill_(0)
+        if (storage := tensor.untyped_storage()).data_ptr() not in in_use:
+            tensor.new_empty(0, dtype=torch.uint8).set_(storage).zero_()
     faults = reported_indices() or _faults_of_call(spec, cases, made, lambda call: runner(**call), want)
     return [f"{fault} in a recorded launch" for fault in faults]
 

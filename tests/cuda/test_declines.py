@@ -5,7 +5,8 @@ import torch
 
 from kernelcat import list_kernels
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.registry.selector import Call, call_reasons
+from kernelcat.registry.op import Call
+from kernelcat.registry.selector import call_reasons
 from tests.support import case
 
 EXTEND, DECODE = "extend_attention_fwd", "decode_attention_fwd"

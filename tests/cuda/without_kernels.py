@@ -20,7 +20,8 @@ import torch
 from kernelcat import list_kernels
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.registry.selector import Call, call_reasons
+from kernelcat.registry.op import Call
+from kernelcat.registry.selector import call_reasons
 from kernelcat.registry.targets import resolve, unmet
 
 H100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132)

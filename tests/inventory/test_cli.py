@@ -8,7 +8,7 @@ import typer
 
 from kernelcat import CapabilityRequirement, FormatSignature, Op, __version__, list_kernels, register_op
 from kernelcat.inventory.cli.main import app
-from kernelcat.inventory.cli.terminal import progress
+from kernelcat.serving.progress import progress
 from tests.inventory import toy
 from tests.support import ROOT
 

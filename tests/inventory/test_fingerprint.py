@@ -177,7 +177,7 @@ def test_editing_any_code_that_the_mtp_kernel_runs_makes_its_grade_stale(tmp_pat
     assert sorted(ran & set(device_functions()) - reached_by(store.code_of(spec)).keys()) == []
 
     monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path))
-    store.save("verify", "sm90", {store.name_of(spec): store.Record(store.fingerprint(spec), True, 1, "any")})
+    store.save("verify", "sm90", {store.name_of(spec): store.Evidence(store.fingerprint(spec), True, 1, "any")})
     grader, path_of = Grader([tmp_path]), fingerprint._path_of
     assert grader.grades(spec, [Device.named("90")])["sm90"].level == "passed"
 

@@ -21,7 +21,7 @@ def spec(kernelcat, toy_catalog):
 
 
 def record(spec, command, card, ok=True, source=None):
-    result = store.Record(source or store.fingerprint(spec), ok, 3, "Toy 1.0")
+    result = store.Evidence(source or store.fingerprint(spec), ok, 3, "Toy 1.0")
     return store.save(command, card, {store.name_of(spec): result})
 
 
@@ -111,7 +111,7 @@ def test_an_unreadable_file_is_reported_skipped_and_not_overwritten(kernelcat, s
 
 
 def test_writers_at_the_same_time_lose_nothing(kernelcat):
-    record = store.Record("0", True, 1, "")
+    record = store.Evidence("0", True, 1, "")
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: store.save("verify", "sm90", {str(number): record}), range(12)))
     assert len(store.load([store.own_folder()], "verify")["sm90"]) == 12

@@ -36,10 +36,10 @@ def test_the_table_shows_the_shipped_grades_of_our_kernels_alone(kernelcat, monk
     spec = list_kernels(MERGE, "triton")[0]
     name, source = store.name_of(spec), store.fingerprint(spec)
     monkeypatch.setattr(store, "SHIPPED", store.own_folder())
-    store.save("compile", "sm80", {name: store.Record(source, True, 1, "")})
-    store.save("verify", "sm90", {name: store.Record("0", True, 1, "")})
+    store.save("compile", "sm80", {name: store.Evidence(source, True, 1, "")})
+    store.save("verify", "sm90", {name: store.Evidence("0", True, 1, "")})
     monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path / "own"))
-    store.save("verify", "sm86", {name: store.Record(source, True, 1, "")})
+    store.save("verify", "sm86", {name: store.Evidence(source, True, 1, "")})
     monkeypatch.setitem(CATALOG._specs, MERGE, (*CATALOG.specs(MERGE), KernelSpec(MERGE, "triton", "theirs:merge")))
     table = pages.printed()["support.md"]
     cells = "declared | fits | declared | declared | stale (was passed) | declared | declared | declared |  |"

@@ -105,14 +105,14 @@ def test_backward_raises_and_forward_works(compiled):
     (layer, weights), hidden = standard(), prompts()[0].requires_grad_()
     out = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(hidden)
     assert_same(out.detach(), formula(weights, [hidden.detach()])[0])
-    with pytest.raises(RuntimeError, match="compute no gradients"):
+    with pytest.raises(RuntimeError, match="computes no gradients"):
         (hidden + out).sum().backward()
 
 
 def test_backward_to_a_projection_raises_too():
     layer, _ = standard()
     layer.o_proj.requires_grad_()
-    with pytest.raises(RuntimeError, match="compute no gradients"):
+    with pytest.raises(RuntimeError, match="computes no gradients"):
         layer(prompts()[0]).sum().backward()
 
 

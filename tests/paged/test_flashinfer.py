@@ -20,7 +20,8 @@ from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.paged.cases.options import E4M3
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION as OP
 from kernelcat.registry.device import Device
-from kernelcat.registry.selector import Call, call_reasons
+from kernelcat.registry.op import Call
+from kernelcat.registry.selector import call_reasons
 from kernelcat.verification.verify import differences, expected_results, results_of
 from tests.indices.reports import reporting
 from tests.support import DEVICE, case, pinned

@@ -10,7 +10,7 @@ import torch
 
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.serving import saved_call, shadow
+from kernelcat.serving import compare_call, saved_call
 from kernelcat.verification.compare import bits
 from kernelcat.verification.verify import tensors_of
 from tests.support import DEVICE, case, each_op
@@ -19,7 +19,7 @@ SAMPLE = Path(__file__).parent / "samples/version1.kcall"
 
 
 def round_trip(op, call, folder):
-    path = shadow.save(folder, op, op.reference_spec, "none", call, shadow.private(op, call))
+    path = compare_call.save(folder, op, op.reference_spec, "none", call, compare_call.private(op, call))
     return saved_call.load(str(path), DEVICE).arguments
 
 
@@ -29,7 +29,7 @@ def layout(op, call):
 
 @each_op(leaving_out=["attention.build_rope_table"])  # it takes a model's configuration, and has no kernel
 def test_only_what_the_reference_touches_is_needed_to_repeat_a_call(op, tmp_path, monkeypatch):
-    monkeypatch.setattr(shadow, "WHOLE_UP_TO", 0)
+    monkeypatch.setattr(compare_call, "WHOLE_UP_TO", 0)
     for name in (None, "strided"):
         call = cases_of(op).make(name, DEVICE)[0]
         loaded = round_trip(op, call, tmp_path)
@@ -37,7 +37,7 @@ def test_only_what_the_reference_touches_is_needed_to_repeat_a_call(op, tmp_path
         # What is left out of a written tensor is not the same before the call either.
         for path in tensors_of(op, call).keys() & set(op.writes):
             loaded[path].copy_(call[path])
-        assert shadow.faults_of(op, op.reference_spec, loaded, shadow.run_reference(op, loaded), call) == []
+        assert compare_call.faults_of(op, op.reference_spec, loaded, compare_call.run_reference(op, loaded), call) == []
 
 
 def test_views_of_one_buffer_stay_views_of_one_buffer(tmp_path):

@@ -6,8 +6,7 @@ import torch
 from kernelcat import KernelSpec, MismatchWarning, get_kernel, list_kernels, register_kernel, shadow
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.serving import saved_call
-from kernelcat.serving import shadow as shadowing
+from kernelcat.serving import compare_call, saved_call
 from kernelcat.verification import compare
 from kernelcat.verification.verify import refusal
 from tests.inventory import toy
@@ -62,7 +61,7 @@ def test_a_bad_rate_is_refused(world, monkeypatch, rate):
 @pytest.mark.parametrize("step", ["private", "run_reference"])
 def test_a_comparison_that_cannot_be_made_is_counted_and_the_call_goes_on(toy_catalog, monkeypatch, step):
     toy.add("scale")
-    monkeypatch.setattr(shadowing, step, lambda *_: toy.runs_out_of_memory(None, None, None))
+    monkeypatch.setattr(compare_call, step, lambda *_: toy.runs_out_of_memory(None, None, None))
     with shadow(1) as outcome:
         get_kernel("toy.scale")(**(call := toy_call()))
     assert torch.equal(call["out"], call["x"] * 2)
@@ -84,7 +83,7 @@ def writes_a_slot_too_many(key, value, key_cache, value_cache, slot_mapping, **o
 
 def test_a_stray_write_is_found_and_little_of_a_large_cache_is_saved(toy_catalog, tmp_path, kernelcat, monkeypatch):
     monkeypatch.setattr(compare, "_LARGE", 1 << 16)
-    monkeypatch.setattr(shadowing, "WHOLE_UP_TO", 1 << 16)
+    monkeypatch.setattr(compare_call, "WHOLE_UP_TO", 1 << 16)
     monkeypatch.setattr(saved_call, "_BYTES_AT_ONCE", 1 << 16)
     CATALOG.register_op(WRITE)
     register_kernel(KernelSpec(WRITE.name, "cuda", f"{__name__}:writes_a_slot_too_many", name="stray"))
@@ -98,7 +97,7 @@ def test_a_stray_write_is_found_and_little_of_a_large_cache_is_saved(toy_catalog
 
 def test_a_cache_that_is_only_read_is_not_copied():
     op, call = CATALOG.op("attention.decode_attention_fwd"), case("decode_attention_fwd")
-    twin = shadowing.private(op, call)
+    twin = compare_call.private(op, call)
     assert [name for name in call if twin[name] is not call[name]] == ["o", "attn_logits", "attn_lse"]
 
 

@@ -1,6 +1,9 @@
 """What is imported when, by whom, and what happens when it is missing."""
 
 import ast
+import functools
+import graphlib
+import re
 import sys
 
 import pytest
@@ -11,28 +14,34 @@ from tests.support import ROOT, python
 
 PACKAGE = ROOT / "kernelcat"
 
-# Beside the standard library and itself.
+# What each part may import, beside the standard library and itself. A file follows the rule of its nearest folder.
 MAY_IMPORT = {
+    "alarms.py": ["torch"],
     "registry": ["packaging"],
     "guards": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
     "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
     "ops": ["kernelcat.alarms", "kernelcat.compiler", "kernelcat.guards", "kernelcat.registry", "torch", "numpy"],
     "verification": ["kernelcat.alarms", "kernelcat.ops", "kernelcat.registry", "torch"],
     "serving": [
-        "kernelcat.inventory.cli.terminal",
         "kernelcat.verification",
         "kernelcat.ops",
         "kernelcat.registry",
         "kernelcat.kernels.triton.offline",
         "torch",
+        "rich",
     ],
     "kernels/triton": ["kernelcat.alarms", "torch", "triton", "numpy"],
     "kernels/cuda": ["kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
-    "layers": ["kernelcat.alarms", "kernelcat.guards.indices", "kernelcat.get_kernel", "torch", "transformers"],
+    "layers": ["kernelcat.alarms", "kernelcat.guards", "kernelcat.get_kernel", "torch", "transformers"],
     "flash_attn": ["kernelcat.guards.indices", "kernelcat.get_kernel", "torch"],
     "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
+    "inventory/cli": [
+        *(f"kernelcat.{name}" for name in ("__version__", "inventory", "serving", "verification", "ops", "registry")),
+        "torch",
+        "typer",
+        "rich",
+    ],
     "inventory": [
-        "kernelcat.__version__",
         "kernelcat.serving",
         "kernelcat.verification",
         "kernelcat.ops",
@@ -40,13 +49,10 @@ MAY_IMPORT = {
         "kernelcat.kernels.triton.offline",
         "kernelcat.kernels.triton.hardware",
         "torch",
-        "typer",
-        "rich",
         "filelock",
         "packaging",
     ],
     "testing": [
-        "kernelcat.inventory",
         "kernelcat.verification",
         "kernelcat.ops",
         "kernelcat.registry",
@@ -56,25 +62,62 @@ MAY_IMPORT = {
 }
 
 
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+@functools.cache
 def imports_of(path):
+    """Also those within functions, those for type checkers, and strings such as "kernelcat.module:function"."""
+    names = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
+            names += (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"kernelcat(\.\w+)*:\w+", str(node.value)):
+            # An op names its kernels and its cases by strings, which is what keeps them from being imported.
+            declared = path.is_relative_to(PACKAGE / "ops") and re.search(r"\.(kernels|cases)\.", node.value)
+            names += [] if declared else [node.value.replace(":", ".")]
+    return names
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_point_one_way(folder):
-    allowed = (*MAY_IMPORT[folder], f"kernelcat.{folder.replace('/', '.')}", *sys.stdlib_module_names)
-    prefixes = tuple(f"{name}." for name in allowed)
-    found = [(path, name) for path in (PACKAGE / folder).rglob("*.py") for name in imports_of(path)]
-    assert [f"{path.relative_to(ROOT)}: {name}" for path, name in found if not f"{name}.".startswith(prefixes)] == []
+def part_of(path):
+    return max((part for part in MAY_IMPORT if path.is_relative_to(PACKAGE / part)), key=len, default=None)
 
 
-def test_every_folder_has_its_import_rule():
-    folders = {path.parent for path in PACKAGE.rglob("*.py")} - {PACKAGE, PACKAGE / "kernels"}
-    assert [path for path in folders if not any(path.is_relative_to(PACKAGE / name) for name in MAY_IMPORT)] == []
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_imports_point_one_way(part):
+    def within(name, parts):
+        return f"{name}.".startswith(tuple(f"{other}." for other in parts))
+
+    itself = f"kernelcat.{part.replace('/', '.')}"
+    # A folder with a rule of its own is no part of its parent.
+    inner = [f"kernelcat.{other.replace('/', '.')}" for other in MAY_IMPORT if other.startswith(f"{part}/")]
+    files = [path for path in MODULES.values() if part_of(path) == part]
+    strays = [
+        f"{path.relative_to(ROOT)}: {name}"
+        for path in files
+        for name in imports_of(path)
+        if not within(name, [*MAY_IMPORT[part], *sys.stdlib_module_names])
+        and (not within(name, [itself]) or within(name, inner))
+    ]
+    assert files and strays == []
+
+
+def test_every_file_has_its_import_rule():
+    unruled = {name for name, path in MODULES.items() if part_of(path) is None}
+    assert unruled == {"kernelcat", "kernelcat.__main__", "kernelcat.kernels"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def module_of(name):
+        return name if name in MODULES or not name else module_of(name.rpartition(".")[0])
+
+    graph = {name: set(map(module_of, imports_of(path))) - {name, ""} for name, path in MODULES.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # raises, and names the circle
 
 
 def test_importing_listing_and_a_cpu_call_load_no_backend_and_leave_cuda_alone():
@@ -89,7 +132,7 @@ assert not [name for name in sys.modules if name.startswith("kernelcat.ops.") an
 part = torch.ones(1, 1, 8), torch.zeros(1, 1)
 merge = kernelcat.get_kernel("attention.merge_state_triton")
 merge(*part, *part), merge.explain(*part, *part), merge.can_use(*part, *part)
-lazy = ("triton", "flashinfer", "kernelcat.kernels", "typer", "rich", "torch._dynamo")
+lazy = ("triton", "flashinfer", "kernelcat.kernels", "kernelcat.inventory", "hjson", "typer", "rich", "torch._dynamo")
 print(sorted(name for name in set(sys.modules) - before if name.startswith(lazy)), torch.cuda.is_initialized())
 """,
     )

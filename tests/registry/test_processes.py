@@ -53,7 +53,7 @@ def test_a_child_finds_free_the_locks_that_another_thread_held(world):
     held = threading.Event()
 
     def hold():
-        with settings._watchers_lock, world.catalog._lock, world.catalog.warning_lock, calls._lock:
+        with settings._wrappers_lock, world.catalog._lock, world.catalog.selector._warning_lock, calls._lock:
             held.set()
             time.sleep(0.2)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
@@ -15,6 +14,7 @@ from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry.device import Device
 from kernelcat.registry.op import Op
 from kernelcat.registry.spec import KernelBackend, KernelSpec
+from kernelcat.verification.machine import local_device
 
 _T = TypeVar("_T")
 
@@ -28,7 +28,7 @@ Sm = Annotated[
 ]
 CaseNames = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-Record = Annotated[bool, typer.Option("--record", help="Store the results, from which `list` grades the kernels.")]
+RecordFlag = Annotated[bool, typer.Option("--record", help="Store the results, from which `list` grades the kernels.")]
 Workers = Annotated[
     int | None,
     typer.Option("--workers", "-j", min=1, metavar="N", help="Compilations at a time. By default, one a core."),
@@ -80,23 +80,12 @@ def chosen_cases(available: dict[Op, list[str]], wanted: list[str] | None) -> di
     return {op: kept for op, names in available.items() if (kept := [name for name in names if name in wanted])}
 
 
-def record(command: store.Command, card: str, records: Mapping[str, store.Record]) -> None:
+def record(command: store.Command, card: str, records: Mapping[str, store.Evidence]) -> None:
     try:
         path = store.save(command, card, records)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot record: {error}; KERNELCAT_EVIDENCE names another folder") from None
     print(f"Recorded {len(records)} in {path}", file=sys.stderr)
-
-
-def local_device() -> str:
-    """Where this machine runs kernels, as PyTorch names it."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def interpret_without_a_gpu() -> None:
-    """Triton reads its setting once, on import, which loading a plug-in or an op's cases may cause."""
-    if local_device() == "cpu" and sys.modules.get("triton") is None:
-        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def device_named(word: str | None) -> Device:

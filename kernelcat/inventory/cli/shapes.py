@@ -11,7 +11,7 @@ import torch
 import typer
 
 from kernelcat.inventory.cli.options import UsageError, unknown
-from kernelcat.inventory.cli.terminal import DTYPE_NAMES
+from kernelcat.inventory.dtype_names import DTYPE_NAMES
 from kernelcat.ops.common.cases import Cases
 from kernelcat.registry.errors import MalformedCallError, cause
 from kernelcat.registry.op import Op

@@ -1,31 +1,15 @@
-"""Results on stdout and progress on stderr, fitted to the terminal, or to 80 columns in a pipe."""
+"""Results on stdout, fitted to the terminal, or to 80 columns in a pipe."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column
 from rich.text import Text
 
-from kernelcat.registry.spec import KernelSpec
-
 Row = Sequence[str]
-
-DTYPE_NAMES = {
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "float32": "fp32",
-    "float64": "fp64",
-    "float8_e4m3fn": "e4m3",
-    "float8_e4m3fnuz": "e4m3fnuz",
-    "float8_e5m2": "e5m2",
-}
 
 _GAPS = ("  ", " ")  # between columns; the narrow one only if the longest words need the room
 _COLOURS = {
@@ -40,25 +24,8 @@ _COLOURS = {
 }
 
 
-def short_dtype(dtype: object) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return DTYPE_NAMES.get(name, name)
-
-
-def dtypes_of(spec: KernelSpec) -> list[str]:
-    """The common dtypes, then an item for each role that differs: "kv: +e4m3" if it only adds to them."""
-    common = spec.format_signature.supported_dtypes
-    items = [" ".join(map(short_dtype, common)) or "any"]
-    for role, dtypes in spec.format_signature.roles.items():
-        adds = bool(common) and set(common) < set(dtypes)
-        words = [f"+{short_dtype(d)}" for d in dtypes if d not in common] if adds else map(short_dtype, dtypes)
-        if set(dtypes) != set(common):
-            items.append(f"{role}: {' '.join(words) or 'any'}")
-    return items
-
-
-def _console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, soft_wrap=True, markup=False, highlight=False, emoji=False)
+def _console() -> Console:
+    return Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
 
 
 def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
@@ -122,26 +89,3 @@ def print_table(header: Row, groups: Mapping[str, Sequence[Row]], right: Collect
         console.print(title, style="bold")
         for row in members:
             print_row(row)
-
-
-@contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[str, str], None]]:
-    """Yield `begin(subject, step)`, to call before each of `total` steps.
-
-    A terminal shows a bar that vanishes at the end. A log gets one line for each subject.
-    """
-    console, counter, subjects = _console(stderr=True), itertools.count(), set()
-    label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-    columns = BarColumn(12), MofNCompleteColumn(), TimeElapsedColumn(), label
-    bar = Progress(*columns, console=console, transient=True, expand=True, redirect_stdout=False)
-    task = bar.add_task("", total=total)
-
-    def begin(subject: str, step: str) -> None:
-        done = next(counter)
-        bar.update(task, completed=done, description=f"{subject.rpartition('.')[2]} {step}")
-        if not console.is_terminal and subject not in subjects:
-            subjects.add(subject)
-            print(f"[{done + 1}/{total}] {subject}", file=sys.stderr, flush=True)
-
-    with bar if console.is_terminal else contextlib.nullcontext():
-        yield begin

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelcat.registry.op import Op
-from kernelcat.registry.selector import Call
+from kernelcat.registry.op import Call, Op
 from kernelcat.verification.verify import tensors_of
 
 

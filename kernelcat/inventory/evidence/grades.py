@@ -62,7 +62,7 @@ class Grader:
         return {card: _grade(records, source) for card, records in stored.items()}
 
 
-def _grade(stored: dict[str, list[store.Record]], source: str | None) -> Grade:
+def _grade(stored: dict[str, list[store.Evidence]], source: str | None) -> Grade:
     """`stored` has the records that would earn each level, the highest first."""
     earned, stale = [], None
     for level, records in stored.items():

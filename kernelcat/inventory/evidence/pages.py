@@ -8,7 +8,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from kernelcat.inventory.cli.terminal import dtypes_of
+from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
 from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
 from kernelcat.ops.common.catalog import CATALOG

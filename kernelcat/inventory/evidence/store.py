@@ -28,7 +28,7 @@ SHIPPED = Path(__file__).with_name("results")
 Command = Literal["compile", "verify"]
 
 
-class Record(NamedTuple):
+class Evidence(NamedTuple):
     """How one spec fared on one card.
 
     Attributes:
@@ -75,14 +75,14 @@ def own_folder() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "kernelcat", "evidence").expanduser()
 
 
-def _parse(path: Path) -> dict[str, Record]:
+def _parse(path: Path) -> dict[str, Evidence]:
     """Raises ValueError if the file is damaged or from a later release. Unknown fields are ignored."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if content["version"] != VERSION:
             raise ValueError(f"its version is {content['version']!r}, and this release reads {VERSION}")
         records = {
-            name: Record(**{field: value for field, value in fields.items() if field in Record._fields})
+            name: Evidence(**{field: value for field, value in fields.items() if field in Evidence._fields})
             for name, fields in content["specs"].items()
         }
         for name, record in records.items():
@@ -94,9 +94,9 @@ def _parse(path: Path) -> dict[str, Record]:
     return records
 
 
-def load(folders: Iterable[Path], command: Command) -> dict[str, dict[str, list[Record]]]:
+def load(folders: Iterable[Path], command: Command) -> dict[str, dict[str, list[Evidence]]]:
     """By card and spec name, the records in their folders' order. An unreadable file is skipped, with a warning."""
-    found: dict[str, dict[str, list[Record]]] = {}
+    found: dict[str, dict[str, list[Evidence]]] = {}
     for path in (path for folder in folders for path in sorted(folder.glob(f"*.{command}.json"))):
         try:
             for name, record in _parse(path).items():
@@ -106,7 +106,7 @@ def load(folders: Iterable[Path], command: Command) -> dict[str, dict[str, list[
     return found
 
 
-def save(command: Command, card: str, records: Mapping[str, Record]) -> Path:
+def save(command: Command, card: str, records: Mapping[str, Evidence]) -> Path:
     """Add records to the user's own, by spec name. Several processes may do so at once."""
     path = own_folder() / f"{card}.{command}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.guards.gradients import refusing_backward
 from kernelcat.layers.attention.call import AttentionCall
-from kernelcat.layers.attention.gradients import refusing_backward
 from kernelcat.layers.attention.parts import KVCache, Rope, check_part, storage
 from kernelcat.layers.attention.projections import Projections
 from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
@@ -169,7 +169,8 @@ class Layer(Projections):
             result = scheme._reduce(partial, counts) if reduce else partial
         if not torch.is_grad_enabled():
             return result
-        return refusing_backward(result, itertools.chain([hidden], options.values(), self.parameters()))
+        inputs = itertools.chain([hidden], options.values(), self.parameters())
+        return refusing_backward(result, "kernelcat's attention layer", inputs)
 
     def _check_cache(self, step: PagedStep | None, cache: KVCache | None, packed: bool) -> None:
         check_part("step", step, PagedStep)

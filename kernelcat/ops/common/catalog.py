@@ -54,6 +54,19 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
+def get_kernel(op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
+    """The handle for `op`, such as "paged_attention" or, in full, "attention.paged_attention".
+
+    Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return getattr(_Traced, _fetch(op, backend, name))
+    return CATALOG.get_kernel(op, backend, name=name)
+
+
+# A pickled handle names this function, so it goes by the name that will last.
+get_kernel.__module__ = "kernelcat"
+
 CATALOG = Catalog(
     Host(
         torch.Tensor,
@@ -64,13 +77,12 @@ CATALOG = Catalog(
         torch.compiler.is_compiling,
         custom_ops.traced,
         regions.non_finite,
-        "kernelcat.serving.shadow:shadowed",
         _has_memory,
         overlap.check_for,
         torch.is_grad_enabled,
         torch._C._any_requires_grad,
         gradients.forward_only,
-        "kernelcat:get_kernel",
+        get_kernel,
         BOARD.raise_pending,
     )
 )
@@ -84,16 +96,6 @@ def register_op(op: Op) -> Op:
     op = CATALOG.register_op(op)
     custom_ops.define(op, CATALOG.get_kernel)
     return op
-
-
-def get_kernel(op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
-    """The handle for `op`, such as "paged_attention" or, in full, "attention.paged_attention".
-
-    Pinned to a `backend`, or to one spec of it by `name`, it runs that or raises.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        return getattr(_Traced, _fetch(op, backend, name))
-    return CATALOG.get_kernel(op, backend, name=name)
 
 
 class _Traced:

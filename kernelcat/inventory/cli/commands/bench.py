@@ -13,12 +13,14 @@ import typer
 from kernelcat.inventory import timing
 from kernelcat.inventory.cli import options
 from kernelcat.inventory.cli.options import Backend, CaseNames, Json, Pattern, UsageError
-from kernelcat.inventory.cli.terminal import Row, print_table, progress, say
+from kernelcat.inventory.cli.terminal import Row, print_table, say
 from kernelcat.ops.common.cases import Cases, cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.errors import cause
 from kernelcat.registry.op import Op
 from kernelcat.registry.spec import KernelBackend, KernelSpec
+from kernelcat.serving.progress import progress
+from kernelcat.verification.machine import local_device
 from kernelcat.verification.verify import refusal, still_works, tensors_of
 
 _FIGURES = ("time", "TB/s", "TFLOP/s", "of limit")
@@ -81,7 +83,7 @@ def _measure(op: Op, spec: KernelSpec, cases: Cases, case: str, call: dict[str, 
 def _run_case(op: Op, specs: Sequence[KernelSpec], cases: Cases, case: str) -> list[_Result]:
     torch.cuda.empty_cache()
     try:
-        call = cases.make(case, options.local_device())[0]
+        call = cases.make(case, local_device())[0]
     except Exception as error:
         return [_unfinished(spec, case, error) for spec in specs]
     return [_measure(op, spec, cases, case, call) for spec in specs]
@@ -120,7 +122,7 @@ def bench(pattern: Pattern = None, backend: Backend = None, case: CaseNames = No
         for op, name in steps:
             begin(op.name, name)
             results += (latest := _run_case(op, timed[op], declared[op], name))
-            if any(result.failed for result in latest) and not still_works(options.local_device()):
+            if any(result.failed for result in latest) and not still_works(local_device()):
                 break
 
     if as_json:

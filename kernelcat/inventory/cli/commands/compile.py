@@ -14,13 +14,14 @@ import typer
 
 from kernelcat.inventory.cli import options, shapes
 from kernelcat.inventory.cli.options import CaseNames, Json, Pattern, UsageError
-from kernelcat.inventory.cli.terminal import Row, bullets, print_table, progress, say
+from kernelcat.inventory.cli.terminal import Row, bullets, print_table, say
 from kernelcat.inventory.evidence import store
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.registry.device import CARDS, Device
 from kernelcat.registry.errors import cause
 from kernelcat.registry.op import Op
 from kernelcat.serving.forks import usable_cores
+from kernelcat.serving.progress import progress
 
 if TYPE_CHECKING:
     from kernelcat.inventory.compile.cross_compile import Fit
@@ -78,11 +79,11 @@ def _as_json(fit: Fit) -> dict[str, Any]:
 
 
 def _record(fits: Iterable[Fit], setting: str) -> None:
-    by_card: dict[str, dict[str, store.Record]] = collections.defaultdict(dict)
+    by_card: dict[str, dict[str, store.Evidence]] = collections.defaultdict(dict)
     for fit in fits:
         if not fit.refusals and (source := store.fingerprint(fit.spec)):
             kernels = {key: list(usage) for key, usage in sorted(fit.kernels.items())}
-            record = store.Record(source, not fit.faults, len(fit.cases), setting, kernels)
+            record = store.Evidence(source, not fit.faults, len(fit.cases), setting, kernels)
             by_card[fit.device.card][store.name_of(fit.spec)] = record
     for card, records in by_card.items():
         options.record("compile", card, records)
@@ -105,7 +106,7 @@ def compile_specs(
     kv_dtype: shapes.KvDtype = None,
     shape: shapes.Shape = None,
     workers: options.Workers = None,
-    record: options.Record = False,
+    record: options.RecordFlag = False,
     reuse: Annotated[bool, typer.Option("--reuse", help="Take unchanged kernels' figures from the records.")] = False,
     as_json: Json = False,
 ) -> None:

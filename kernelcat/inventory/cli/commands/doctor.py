@@ -13,11 +13,13 @@ from pathlib import Path
 import torch
 import typer
 
-from kernelcat.inventory.cli.terminal import Row, bullets, print_table, progress, say
+from kernelcat import __version__
+from kernelcat.inventory.cli.terminal import Row, bullets, print_table, say
 from kernelcat.inventory.doctor import Finding, examine
 from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry import settings
 from kernelcat.registry.spec import KernelBackend
+from kernelcat.serving.progress import progress
 
 _DRIVER = Path("/proc/driver/nvidia/version")
 _VARIABLES = re.compile(
@@ -41,7 +43,8 @@ def _versions() -> Iterator[Row]:
     built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "torch", f"{torch.__version__}, for {built_for if torch.version.cuda or torch.version.hip else 'the CPU'}"
-    yield from ((name, _version(name)) for name in ("kernelcat", "triton", "flashinfer-python", "numpy"))
+    yield "kernelcat", __version__
+    yield from ((name, _version(name)) for name in ("triton", "flashinfer-python", "numpy"))
     yield "NVIDIA driver", _driver() or "not found"
     yield "C compiler", shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang") or "not found"
     yield "nvcc", shutil.which("nvcc") or "not on the PATH"

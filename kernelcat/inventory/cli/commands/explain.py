@@ -10,11 +10,13 @@ import typer
 
 from kernelcat.inventory.cli import options, shapes
 from kernelcat.inventory.cli.options import Sm, UsageError, unknown
-from kernelcat.inventory.cli.terminal import bullets, print_table, say, short_dtype
+from kernelcat.inventory.cli.terminal import bullets, print_table, say
+from kernelcat.inventory.dtype_names import short_dtype
 from kernelcat.ops.common.cases import Cases, cases_of
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.registry.op import Op
-from kernelcat.registry.selector import Call, Decision
+from kernelcat.registry.op import Call, Op
+from kernelcat.registry.selector import Decision
+from kernelcat.verification.machine import local_device
 from kernelcat.verification.verify import tensors_of
 
 
@@ -97,7 +99,7 @@ def explain(
 
     # With real tensors the winner is also imported and built, which reveals a broken installation.
     real = sm is None and not shape and case in cases.tests
-    call = shapes.checked_call(op, cases, case, parameters, options.local_device() if real else None)
+    call = shapes.checked_call(op, cases, case, parameters, local_device() if real else None)
     decision = CATALOG.decide(op, (), call, pin=pin, device=None if real else device, capturing=capture)
     if unused := sorted(set(feature or ()) - set(Call.of(op, op.bind((), call)).features)):
         raise UsageError(f"{unused[0]} cannot be combined with case {case} and the other options")

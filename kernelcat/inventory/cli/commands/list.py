@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelcat.inventory.cli.options import Backend, Json, Pattern, Sm, device_named, matching_specs
-from kernelcat.inventory.cli.terminal import Row, dtypes_of, print_table, say
+from kernelcat.inventory.cli.terminal import Row, print_table, say
+from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
 from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
 from kernelcat.registry.op import Op

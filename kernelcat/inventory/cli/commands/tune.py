@@ -16,15 +16,17 @@ import typer
 from kernelcat.inventory import timing
 from kernelcat.inventory.cli import options, shapes
 from kernelcat.inventory.cli.options import CaseNames, Pattern, UsageError
-from kernelcat.inventory.cli.terminal import Row, print_table, progress, say
+from kernelcat.inventory.cli.terminal import Row, print_table, say
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry import tuning_file
 from kernelcat.registry.errors import cause
-from kernelcat.registry.op import Op
-from kernelcat.registry.selector import Call, Situation, machine_reasons
+from kernelcat.registry.op import Call, Op
+from kernelcat.registry.selector import Situation, machine_reasons
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 from kernelcat.registry.tuning import Entry, Tuning, sizes_of
+from kernelcat.serving.progress import progress
+from kernelcat.verification.machine import local_device
 from kernelcat.verification.verify import refusal, still_works
 
 # A kernel overtakes one that is ahead of it by default only if it is faster by more than timings vary.
@@ -128,7 +130,7 @@ def tune(
             begin(op.name, name)
             torch.cuda.empty_cache()
             try:
-                build = functools.partial(shapes.checked_call, op, declared[op], name, given, options.local_device())
+                build = functools.partial(shapes.checked_call, op, declared[op], name, given, local_device())
                 entry, rows = _tune(op, rivals[op], name, build())
             except UsageError as error:
                 entry, rows = None, [(name, "-", f"skipped: {error}")]
@@ -136,7 +138,7 @@ def tune(
                 entry, rows = None, [(name, "-", "skipped: does not fit in this card's memory")]
             entries += filter(None, [entry])
             groups.setdefault(op.name, []).extend(rows)
-            if not still_works(options.local_device()):
+            if not still_works(local_device()):
                 break
 
     print_table(("case", "kernel", "time", "tried"), groups, right=("time",))

@@ -14,7 +14,7 @@ import typer
 
 from kernelcat.inventory.cli import options
 from kernelcat.inventory.cli.options import Backend, CaseNames, Pattern
-from kernelcat.inventory.cli.terminal import Row, bullets, print_table, progress, say
+from kernelcat.inventory.cli.terminal import Row, bullets, print_table, say
 from kernelcat.inventory.evidence import store
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
@@ -22,8 +22,10 @@ from kernelcat.registry import settings
 from kernelcat.registry.errors import cause
 from kernelcat.registry.selector import LOAD_FAILURES
 from kernelcat.registry.spec import KernelBackend, KernelSpec
-from kernelcat.serving import saved_call, shadow
+from kernelcat.serving import compare_call, saved_call
+from kernelcat.serving.progress import progress
 from kernelcat.serving.saved_call import SUFFIX
+from kernelcat.verification.machine import interpret_without_a_gpu, local_device
 from kernelcat.verification.verify import still_works, verify
 
 
@@ -78,7 +80,7 @@ def _record(tallies: dict[KernelSpec, _Tally]) -> None:
         ran = tally.passed + len(tally.faults)
         if ran and spec.backend is not KernelBackend.REFERENCE and (source := store.fingerprint(spec)):
             setting = ", ".join([device.name, f"torch {torch.__version__}", *store.versions(spec)])
-            records[store.name_of(spec)] = store.Record(source, not tally.faults, ran, setting)
+            records[store.name_of(spec)] = store.Evidence(source, not tally.faults, ran, setting)
     options.record("verify", device.card, records)
 
 
@@ -93,12 +95,12 @@ def _conclude(groups: dict[str, list[Row]]) -> None:
 
 
 def _replay(path: str, backend: str | None, strict: bool) -> None:
-    device = options.local_device()
-    options.interpret_without_a_gpu()
+    device = local_device()
+    interpret_without_a_gpu()
     saved = options.parsed(saved_call.load, path, device)
     op = options.parsed(CATALOG.op, saved.op)
     try:
-        shadow.check_saved(op, saved.arguments)
+        compare_call.check_saved(op, saved.arguments)
     except Exception as error:
         raise options.UsageError(f"{path} holds a malformed call: {error}") from None
     specs = options.matching_specs(op.name, backend)[op]
@@ -108,7 +110,7 @@ def _replay(path: str, backend: str | None, strict: bool) -> None:
     with settings.batch_invariant() if saved.batch_invariant else contextlib.nullcontext():
         # The kernel that failed goes first, lest another one leave the GPU unusable.
         for spec in sorted(specs, key=lambda spec: spec.label != saved.spec):
-            (tally := _Tally(strict)).run("the call", shadow.replay, spec, saved.arguments)
+            (tally := _Tally(strict)).run("the call", compare_call.replay, spec, saved.arguments)
             rows.append(tally.row(spec, 1))
             if tally.faults and not still_works(device):
                 break
@@ -121,7 +123,7 @@ def verify_specs(
     pattern: Pattern = None,
     backend: Backend = None,
     case: CaseNames = None,
-    record: options.Record = False,
+    record: options.RecordFlag = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail a kernel that cannot be imported or built. --record implies it.")
     ] = False,
@@ -131,10 +133,10 @@ def verify_specs(
         if case or record:
             raise options.UsageError("--case and --record do not apply to a saved call")
         return _replay(pattern, backend, strict)
-    device = options.local_device()
+    device = local_device()
     if record and (case or settings.current().interpreter or not options.device_named(None).card):
         raise options.UsageError("--record needs a GPU and every case, without Triton's interpreter")
-    options.interpret_without_a_gpu()
+    interpret_without_a_gpu()
     specs_by_op = options.matching_specs(pattern, backend)
     declared = {op: cases for op in specs_by_op if (cases := cases_of(op))}
     names = options.chosen_cases({op: list(declared[op].tests) if op in declared else [] for op in specs_by_op}, case)

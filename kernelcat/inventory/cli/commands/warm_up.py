@@ -13,6 +13,7 @@ from kernelcat.inventory.cli.options import UsageError
 from kernelcat.inventory.cli.terminal import say
 from kernelcat.registry.errors import NoKernelError
 from kernelcat.serving.warm_up import warm_up
+from kernelcat.verification.machine import local_device
 
 
 def _size(name: str, text: str) -> Any:
@@ -54,7 +55,7 @@ def warm_up_model(
     except NoKernelError as error:
         say(str(error))
         raise typer.Exit(1) from None
-    if options.local_device() == "cpu":
+    if local_device() == "cpu":
         raise UsageError("warm-up needs a GPU; `kernelcat compile --sm 86` compiles for an absent one")
     for name, spec in specs.items():
         say(f"{name}: {spec.label}")

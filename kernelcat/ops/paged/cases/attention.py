@@ -76,7 +76,9 @@ def build(
             if padding.any():
                 call[name] = make.ints([(own.start, own.stop) for _, own in live])
     call |= keywords
-    batch = options.Batch(tuple(no_query.shape), rows, lengths, table, heads, kv_heads, head_dim, (*shape, dims[1]))
+    batch = options.OptionShapes(
+        tuple(no_query.shape), rows, lengths, table, heads, kv_heads, head_dim, (*shape, dims[1])
+    )
     return call | options.option_tensors(make, uses, batch, call)
 
 

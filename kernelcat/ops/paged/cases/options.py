@@ -54,7 +54,7 @@ def keys_and_values(
 
 
 @dataclass(frozen=True)
-class Batch:
+class OptionShapes:
     """What the options' shapes depend on.
 
     Attributes:
@@ -74,7 +74,7 @@ class Batch:
     out: tuple[int, ...]
 
 
-def _trees(make: Inputs, batch: Batch) -> tuple[Tensor, Tensor]:
+def _trees(make: Inputs, batch: OptionShapes) -> tuple[Tensor, Tensor]:
     """Each token's depth, and the bits of its ancestors and one more token. Rows of no request hold nonsense."""
     depths, words = torch.full(batch.tokens, -7777), torch.full((*batch.tokens, 2), 0x55555555)
     for rows in batch.rows:
@@ -91,7 +91,7 @@ def _trees(make: Inputs, batch: Batch) -> tuple[Tensor, Tensor]:
     return depths, words
 
 
-def _bounds(make: Inputs, batch: Batch) -> Tensor:
+def _bounds(make: Inputs, batch: OptionShapes) -> Tensor:
     """Ranges in no order, of which some are empty and some reach beyond the keys. Rows of no request hold nonsense."""
     bounds = torch.full((*batch.tokens, 2), 7777)
     for rows, length in zip(batch.rows, batch.lengths, strict=True):
@@ -112,7 +112,7 @@ def _scales(make: Inputs, shape: int | tuple[int, int], around: float) -> Tensor
     return make.place(around * (0.5 + 0.4 * torch.rand(shape, generator=make.generator)))
 
 
-def option_tensors(make: Inputs, names: Collection[str], batch: Batch, call: dict[str, Any]) -> dict[str, Any]:
+def option_tensors(make: Inputs, names: Collection[str], batch: OptionShapes, call: dict[str, Any]) -> dict[str, Any]:
     """The arguments for the options `names`, to add to `call`."""
     requests, heads, step = len(batch.rows), batch.heads, call.get("k_scale", 1.0)
     depths, words = _trees(make, batch) if {"position_offsets", "tree_mask"} & set(names) else (None, None)

@@ -107,7 +107,7 @@ def build(
     }
     own = [(slice(*ends),) for ends in itertools.pairwise(itertools.accumulate(new, initial=0))]
     table = call["max_seqlen_q"], max(lengths, default=0)
-    batch = options.Batch((rows,), own, lengths, table, heads, kv_heads, head_dim, (rows, heads, dims[1]))
+    batch = options.OptionShapes((rows,), own, lengths, table, heads, kv_heads, head_dim, (rows, heads, dims[1]))
     return call | options.option_tensors(make, uses, batch, call)
 
 
