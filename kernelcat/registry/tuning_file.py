@@ -12,14 +12,11 @@ from typing import Any
 
 from kernelcat.registry.device import Device
 from kernelcat.registry.files import replacing
+from kernelcat.registry.op import BUILT_IN_PREFIX
 from kernelcat.registry.tuning import Entry, Tuning
 
 FORMAT, VERSION = "kernelcat tuning", 1
 _REQUIRED, _OPTIONAL = ("op", "prefer"), ("dtypes", "features", "sizes")
-
-_STRING = r'("(?:[^"\\\n]|\\.)*")'
-_COMMENT = re.compile(_STRING + r"|(?://|#).*")
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -29,16 +26,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f'"{key}" appears twice in one object')
         fields[key] = value
     return fields
-
-
-def _json(data: bytes) -> Any:
-    """Hand edits leave comments, and commas before a closing bracket."""
-    text = data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    for pattern in (_COMMENT, _LAST_COMMA):
-        text = pattern.sub(lambda match: match[1] or " ", text)
-    if not text.strip():
-        raise ValueError("it is empty")
-    return json.loads(text, object_pairs_hook=_without_repeats)
 
 
 def _fields(value: Any, required: Collection[str], optional: Collection[str]) -> dict[str, Any]:
@@ -97,7 +84,7 @@ def _entry(place: int, value: Any) -> Entry:
         fields = _fields(value, _REQUIRED, _OPTIONAL)
         op = _field(fields, "op", _word, "an op's name")
         return Entry(
-            op if "." in op else f"attention.{op}",
+            op if "." in op else BUILT_IN_PREFIX + op,
             _field(fields, "prefer", _words, 'labels such as ["triton/portable"]'),
             _field(fields, "dtypes", _dtypes, 'dtypes by role, such as {"q": "bfloat16"}'),
             _field(fields, "features", _words, "a list of names"),
@@ -124,28 +111,24 @@ def _tuning(path: str, content: Any) -> Tuning:
 
 def read(path: str | os.PathLike[str]) -> Tuning:
     """Raises a ValueError that names the file and its fault."""
+    import hjson  # JSON with the comments and trailing commas that hand edits leave
+
     try:
-        return _tuning(str(path), _json(Path(path).expanduser().read_bytes()))
+        data = Path(path).expanduser().read_bytes()
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        return _tuning(str(path), hjson.loads(text, object_pairs_hook=_without_repeats))
     except OSError as error:
         raise ValueError(f"cannot read the tuning file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        fault = str(error)
-        if isinstance(error, json.JSONDecodeError):
-            fault = f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}"
-        raise ValueError(f"cannot use the tuning file {path}: {fault}") from None
+        raise ValueError(f"cannot use the tuning file {path}: {error}") from None
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def write(tuning: Tuning) -> None:
-    def lines(fields: dict[str, Any], indent: str) -> str:
-        return ",\n".join(
-            f"{indent}{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items() if value is not None
-        )
-
-    def entry(e: Entry) -> str:
-        fields = {"op": e.op, "prefer": e.prefer, "dtypes": e.dtypes, "features": e.features, "sizes": e.sizes}
-        return f"    {{\n{lines({**fields, **e.notes}, ' ' * 6)}\n    }}"
-
+    entries = [_given({key: getattr(e, key) for key in _REQUIRED + _OPTIONAL} | dict(e.notes)) for e in tuning.entries]
     head = {"format": FORMAT, "version": VERSION, "card": tuning.card, "card_name": tuning.card_name or None}
-    entries = ",\n".join(map(entry, tuning.entries))
     with replacing(Path(tuning.path).expanduser()) as file:
-        file.write(f'{{\n{lines(head, "  ")},\n  "entries": [\n{entries}\n  ]\n}}\n'.encode())
+        file.write(f"{json.dumps(_given(head) | {'entries': entries}, indent=2)}\n".encode())

@@ -94,12 +94,18 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert tuning_file.read(written(tmp_path, text.encode(encoding))).entries == tuning_file.read(SAMPLE).entries
 
 
+def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path):
+    for length in range(len(TEXT.rstrip())):
+        with pytest.raises(ValueError, match="cannot use the tuning file"):
+            tuning_file.read(written(tmp_path, TEXT[:length]))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "it is empty"),
-        (TEXT[:200], "line 10, column 7"),
-        (bytes(range(128, 256)), "line 1, column 1"),
+        ("", 'it lacks "format"'),
+        (TEXT[:200], "line 10 column 7"),
+        (bytes(range(128, 256)), 'it lacks "format"'),
         ("[" * 100_000, "recursion"),
         ('{"name": "other"}', 'it lacks "format"'),
         (TEXT.replace('"version": 1', '"version": 2'), "it has version 2, and this release"),
@@ -123,7 +129,7 @@ def test_version_1_is_written_as_it_is_read_and_never_in_part(tmp_path, monkeypa
     monkeypatch.setattr(os, "fsync", lambda _: toy.crashes(None, None, None))
     with pytest.raises(RuntimeError):
         tuning_file.write(dataclasses.replace(tuning, entries=()))
-    assert path.read_text() == TEXT and list(tmp_path.iterdir()) == [path]
+    assert json.loads(path.read_text()) == json.loads(TEXT) and list(tmp_path.iterdir()) == [path]
 
 
 def test_a_warm_up_covers_the_specs_that_other_batch_sizes_may_get(toy_catalog, tmp_path):

@@ -17,7 +17,7 @@ PACKAGE = ROOT / "kernelcat"
 # What each part may import, beside the standard library and itself. A file follows the rule of its nearest folder.
 MAY_IMPORT = {
     "alarms.py": ["torch"],
-    "registry": ["packaging"],
+    "registry": ["hjson", "packaging"],
     "guards": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
     "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
     "ops": ["kernelcat.alarms", "kernelcat.compiler", "kernelcat.guards", "kernelcat.registry", "torch", "numpy"],
