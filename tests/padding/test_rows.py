@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelcat.verification.compare import bits
+from tests.indices.guards import FilledAllocations
 from tests.indices.reports import blaming
 from tests.support import DEVICE, each_spec, ints
 
@@ -105,3 +106,10 @@ def test_distant_requests_that_share_a_row_are_found():
     starts, raw = ints([*range(39), 0]), numbered(40, 1)
     out = blaming("cu_seqlens_q", "unpad_draft_extend_output", raw, starts, torch.ones_like(starts), 39)
     assert marked(out) == [99, *range(2, 40)]
+
+
+@each_spec("unpad_draft_extend_output")
+def test_rows_that_no_request_covers_show_no_earlier_memory(kernel):
+    with FilledAllocations():
+        packed = kernel(torch.ones(1, 2, 1, 8, device=DEVICE), ints([1, 2]), ints([1]), 3)
+    assert packed[:, 0].tolist() == [[0] * 8, [1] * 8, [0] * 8]

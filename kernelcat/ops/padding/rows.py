@@ -64,12 +64,12 @@ def unpad_draft_extend_output(
     """Pack the real rows of `raw_out` `[>= bs, S, H, D]` into `[sum_seq_lens_q, H, D]`, in the same dtype.
 
     The first `seq_lens_q[b]` rows of request `b`, at most `S`, go to the rows from `cu_seqlens_q[b]` on, which no
-    other request may have. Rows that none covers are undefined, or with `unpad_output_buffer`, keep its contents. The
+    other request may have. Rows that none covers are zero, or with `unpad_output_buffer`, keep its contents. The
     result is a view of the buffer if that has the dtype of `raw_out`; otherwise it is a converted copy, and the buffer
     is untouched.
     """
     if unpad_output_buffer is None:
-        out = raw_out.new_empty(sum_seq_lens_q, *raw_out.shape[2:])
+        out = raw_out.new_zeros(sum_seq_lens_q, *raw_out.shape[2:])
     else:
         out = unpad_output_buffer[:sum_seq_lens_q].to(raw_out.dtype)
     rows, live = _packed_rows(cu_seqlens_q, seq_lens_q, raw_out.shape[1])

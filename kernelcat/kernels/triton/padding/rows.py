@@ -194,7 +194,7 @@ def unpad_draft_extend_output(
     unpad_output_buffer: Tensor | None = None,
 ) -> Tensor:
     if unpad_output_buffer is None:
-        out = raw_out.new_empty(sum_seq_lens_q, *raw_out.shape[2:])
+        out = raw_out.new_zeros(sum_seq_lens_q, *raw_out.shape[2:])
     else:
         out = unpad_output_buffer[:sum_seq_lens_q].to(raw_out.dtype)
     _move(_UNPAD_ALARM, out, raw_out, cu_seqlens_q, seq_lens_q, unpad=True)

@@ -156,7 +156,6 @@ UNPAD_DRAFT_EXTEND_OUTPUT = Cases(
     build_unpad,
     tests=_LAYOUTS
     | {
-        # Without a buffer, rows that no request covers are undefined; here there are none.
         "allocated": {"buffer": False, "lengths": (4, 0, 2), "gap": 0},
         "buffer_of_another_dtype": {"buffer": torch.float32},
     },
