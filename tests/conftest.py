@@ -13,6 +13,10 @@ os.environ.setdefault("FLASHINFER_DISABLE_JIT", "1")
 # The tests are about the built-in catalog, whatever plug-ins are installed.
 os.environ["KERNELCAT_PLUGINS"] = ""
 torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    from tests.interpreter_speed import speed_up
+
+    speed_up()
 
 
 def pytest_addoption(parser):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kernelcat.compat import triton_cards
 from kernelcat.registry import settings
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import TuningWarning, cause, warn_caller
@@ -100,6 +101,8 @@ def machine_reasons(spec: KernelSpec, situation: Situation) -> list[str]:
     if not admitted and not _interpreted(spec, situation):
         reasons.append(f"needs {spec.devices}, but the device is {situation.device}")
     reasons += filter(None, map(unmet, spec.requires))
+    if not reasons and spec.backend is KernelBackend.TRITON and (sm := situation.device.sm):
+        reasons += filter(None, [triton_cards.refusal(10 * sm[0] + sm[1])])
     if situation.capturing and not spec.graph_safe:
         reasons.append("cannot be captured in a CUDA graph")
     if situation.settings.batch_invariant and not spec.batch_invariant:

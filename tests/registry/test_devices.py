@@ -11,6 +11,7 @@ from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry.catalog import Catalog
 from kernelcat.registry.device import Device
 from kernelcat.registry.selector import Situation, machine_reasons
+from kernelcat.registry.targets import unmet
 from tests.registry import toy
 from tests.registry.toy import X
 from tests.support import case
@@ -56,6 +57,19 @@ def test_built_in_kernels_claim_only_devices_that_their_backend_supports(device)
             assert runs, spec
         elif not device.isdigit() or int(device) < oldest:
             assert not runs, spec
+
+
+@pytest.mark.parametrize(("sm", "first_triton"), [((11, 0), "3.7"), ((10, 7), "3.9")])
+def test_a_card_that_triton_cannot_compile_for_goes_to_the_next_backend(world, sm, first_triton):
+    world.add(capabilities=toy.FROM_AMPERE)
+    world.add("cuda", capabilities=toy.FROM_AMPERE)
+    world.device = Device("cuda", sm)
+    if unmet(f"triton>={first_triton}"):
+        assert world.kernel()(X) == "cuda"
+        assert f"needs a Triton that can compile for {world.device.card}" in world.kernel().explain(X)
+        assert all(machine_reasons(spec, Situation(world.device)) for spec in list_kernels(backend="triton"))
+    else:
+        assert world.kernel()(X) == "triton"
 
 
 @pytest.mark.parametrize("word", ["86", "8.6", "sm86", "SM_86", " sm_86a "])

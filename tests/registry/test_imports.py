@@ -14,8 +14,10 @@ from tests.support import ROOT, python
 
 PACKAGE = ROOT / "kernelcat"
 
-# What each part may import, beside the standard library and itself. A file follows the rule of its nearest folder.
+# What each part may import, beside the standard library, `kernelcat.compat` and itself.
+# A file follows the rule of its nearest folder.
 MAY_IMPORT = {
+    "compat": ["packaging", "torch", "transformers", "triton"],
     "alarms.py": ["torch"],
     "registry": ["hjson", "packaging"],
     "guards": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
@@ -101,7 +103,7 @@ def test_imports_point_one_way(part):
         f"{path.relative_to(ROOT)}: {name}"
         for path in files
         for name in imports_of(path)
-        if not within(name, [*MAY_IMPORT[part], *sys.stdlib_module_names])
+        if not within(name, [*MAY_IMPORT[part], "kernelcat.compat", *sys.stdlib_module_names])
         and (not within(name, [itself]) or within(name, inner))
     ]
     assert files and strays == []

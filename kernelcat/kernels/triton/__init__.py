@@ -2,14 +2,8 @@
 
 import triton
 
-from kernelcat.kernels.triton.cache_keys import make_independent_of_addresses, make_independent_of_order
+from kernelcat.kernels.triton import compat
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-if INTERPRETED:
-    from kernelcat.kernels.triton.interpreter import repair
-
-    repair()
-else:
-    make_independent_of_order()
-    make_independent_of_addresses()
+compat.apply()

@@ -14,15 +14,21 @@ import triton
 import triton.language as tl
 from triton.runtime import driver
 
+from kernelcat.compat.pytorch import current_device, current_stream
 from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.compat import IS_TESTED
+from kernelcat.kernels.triton.compat.ptxas import sound_options
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.machine_code import sound_options
 
 _MEMO_SIZE = 8192
 _compiled: dict[tuple[Any, ...], tuple[Callable[..., None], int, Any, tuple[Any, ...]]] = {}
+# This also keeps the kernels alive. Triton unloads one that is freed, and `_compiled` has only its address.
 _launched: set[Any] = set()
 _Tensor = torch.Tensor
 _runtime = triton.knobs.runtime
+_HookChain: Any = triton.knobs.HookChain if IS_TESTED else None
+# Our kernels are tuned and verified with fused multiply-adds, which Triton 3.10 no longer makes by default.
+_DEFAULTS = {"enable_fp_fusion": True}
 
 
 class Launch(NamedTuple):
@@ -111,8 +117,16 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def can_launch_directly(index: int) -> bool:
-    """Triton's own path is needed to switch devices, and to call a profiler's hooks."""
-    return index == torch._C._cuda_getDevice() and not _runtime.launch_enter_hook.calls
+    """Triton's own path is needed to switch devices, to call a profiler's hooks, and on an untested Triton.
+
+    A hook is a chain of functions, unless someone has put a single function or None in its place.
+    """
+    if not IS_TESTED or index != current_device():
+        return False
+    before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+    if type(before) is _HookChain is type(after):
+        return not (before.calls or after.calls)
+    return all(hook is None or (type(hook) is _HookChain and not hook.calls) for hook in (before, after))
 
 
 def ensure_context() -> None:
@@ -124,6 +138,14 @@ def _vetted(kernel: Any, device: torch.device, args: tuple[Any, ...], options: d
     if device.type != "cuda" or INTERPRETED:
         return options
     return sound_options(functools.partial(kernel.run, *args, grid=(1,), warmup=True), options)
+
+
+def _launch_through_triton(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, args: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    recordings.pop(get_ident(), None)
+    with _on(device):
+        return kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, _DEFAULTS | options))
 
 
 def _is_new(compiled: Any) -> bool:
@@ -144,15 +166,12 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
         return False
     index = device.index
     if index is None or INTERPRETED or not can_launch_directly(index):
-        recordings.pop(get_ident(), None)
-        with _on(device):
-            return _is_new(kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, options)))
+        return _is_new(_launch_through_triton(kernel, grid, device, args, options))
     key = [kernel.fn, index, *options, *options.values(), *[args[i] for i in kernel.constexprs if i < len(args)]]
     lowered = _lower(args, key)
     known = _compiled.get(tuple(key))
     if known is None:
-        recordings.pop(get_ident(), None)
-        compiled = kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, options))
+        compiled = _launch_through_triton(kernel, grid, device, args, options)
         trailing = tuple(options.get(p.name, p.default) for p in kernel.params[len(args) :])
         if len(_compiled) >= _MEMO_SIZE:
             _compiled.clear()
@@ -162,16 +181,21 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
     x, y, z = (*grid, 1, 1)[:3]
     if recordings and (steps := recordings.get(get_ident())) is not None:
         steps.append(Launch(run, (x, y, z), index, function, metadata, (*args, *trailing)))
-    run(x, y, z, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *lowered, *trailing)
+    run(x, y, z, current_stream(index), function, metadata, None, None, None, *lowered, *trailing)
     return False
 
 
 def compile_ahead(kernel: Any, device: torch.device, /, *args: Any, **options: Any) -> Any:
     """Compile and load what `launch` would run, so that a later call with other lengths does not have to."""
+    return compile_and_load(kernel, device, args, _DEFAULTS | options)
+
+
+def compile_and_load(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The same without our default options, for kernels that may be another package's."""
     with _on(device):
         compiled = kernel.run(*args, grid=(1,), warmup=True, **_vetted(kernel, device, args, options))
         if compiled is not None and device.type == "cuda":
-            compiled._init_handles()
+            _ = compiled.run  # Triton loads a kernel when this is first read
     return compiled
 
 

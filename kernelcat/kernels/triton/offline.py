@@ -8,28 +8,29 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from threading import RLock, get_ident
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime import JITFunction, driver
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
 from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.compat.interception import (
+    plain_run,
+    replacing_compilation,
+    replacing_launches,
+    using_driver,
+)
+from kernelcat.kernels.triton.compat.ptxas import inspect
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.launch import compile_ahead
-from kernelcat.kernels.triton.machine_code import inspect
+from kernelcat.kernels.triton.launch import compile_and_load
 
 COMPILER = f"Triton {triton.__version__}"
 
 _TENSOR_COLUMNS = 512
-_plain_run = JITFunction.run
-_patching = RLock()
 
 
 class Usage(NamedTuple):
@@ -71,22 +72,7 @@ class Request(NamedTuple):
     options: dict[str, Any]
 
     def compile(self) -> Any:
-        return _plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options)
-
-
-@contextlib.contextmanager
-def _replacing(method: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Replace a method of every Triton kernel for this thread. Others go on launching."""
-    if INTERPRETED:
-        raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
-    with _patching:
-        thread, plain = get_ident(), getattr(JITFunction, method)
-
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (replacement if get_ident() == thread else plain)(*args, **kwargs)
-
-        with mock.patch.object(JITFunction, method, either):
-            yield
+        return plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options)
 
 
 @contextlib.contextmanager
@@ -95,17 +81,19 @@ def requesting(notice: Callable[[Request], None]) -> Iterator[None]:
 
     `notice` gets each kernel that this process has not compiled yet. What it raises reaches the launcher.
     """
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
 
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **options: Any) -> object | None:
-        if not isinstance(key := _plain_run(kernel, *args, grid=grid, warmup=True, **options), _Key):
+        if not isinstance(key := plain_run(kernel, *args, grid=grid, warmup=True, **options), _Key):
             return None
         notice(Request(str(key), kernel, args, options))
         return object()  # a new kernel, so the launcher also asks for those that other lengths need
 
-    def identify(kernel: Any, specialisation: str, *_: Any, **__: Any) -> _Key:
+    def identify(kernel: Any, specialisation: str) -> _Key:
         return _Key(hashlib.sha256(f"{kernel.cache_key}{specialisation}".encode()).hexdigest()[:12])
 
-    with _replacing("run", run), _replacing("_do_compile", identify):
+    with replacing_launches(run), replacing_compilation(identify):
         yield
 
 
@@ -131,7 +119,7 @@ def standing_in(gpu: Gpu) -> Iterator[None]:
         get_current_device=lambda: gpu,  # Triton keeps one target for each device key
         get_current_stream=lambda _: 0,
     )
-    with mock.patch.object(driver, "_active", stand_in):
+    with using_driver(stand_in):
         _forget_the_card()
         try:
             yield
@@ -145,7 +133,7 @@ def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
     kernels: list[Any] = []
 
     def run(*args: Any, warmup: bool, **kwargs: Any) -> Any:
-        kernel = _plain_run(*args, warmup=True, **kwargs)
+        kernel = plain_run(*args, warmup=True, **kwargs)
         if kernel is None:  # a `jit_cache_hook` has skipped the compilation
             return None
         _usage(kernel).enforce(gpu)
@@ -153,7 +141,7 @@ def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
             kernels.append(kernel)
         return kernel
 
-    with standing_in(gpu), _replacing("run", run):
+    with standing_in(gpu), replacing_launches(run):
         yield kernels
 
 
@@ -165,7 +153,7 @@ def load_in_threads(requests: Iterable[Request], device: torch.device, workers: 
 
     def load(request: Request) -> Request:
         with contextlib.suppress(Exception):
-            compile_ahead(request.kernel, device, *request.args, **request.options)
+            compile_and_load(request.kernel, device, request.args, request.options)
         return request
 
     pool = ThreadPoolExecutor(workers)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from kernelcat.compat.pytorch import current_stream
 from kernelcat.kernels.triton.launch import Launch, can_launch_directly, ensure_context, recordings
 
 _Launcher = TypeVar("_Launcher", bound=Callable[..., Any])
@@ -108,7 +109,7 @@ class _Script:
     def guard(self, device_index: int) -> None:
         stale = [f"({' | '.join(self._addresses)}) & 15", *self._guards, f"not direct({device_index})"]
         self.lines.append(f"if {' or '.join(stale)}: return STALE")
-        self.lines.append(f"stream = {self.constant(torch._C._cuda_getCurrentRawStream)}({device_index})")
+        self.lines.append(f"stream = {self.constant(current_stream)}({device_index})")
 
     def allocate(self, tensor: Tensor) -> None:
         if tensor.numel() == 0 and tensor.dim() == 1:  # unused scratch

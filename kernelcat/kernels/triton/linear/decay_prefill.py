@@ -238,7 +238,7 @@ def _attend_tile(gpu: Gpu, dims: Dims) -> Tiling:
     if width > 128:
         return Tiling(width, min(8192 // width, columns), rows=8192 // width, tokens=16, warps=8)
     if gpu.sm == 90:
-        # Values narrower than the keys would have another swizzle, which ptxas gets wrong (see `machine_code`).
+        # Values narrower than the keys would have another swizzle, which ptxas gets wrong (see `compat.ptxas`).
         return Tiling(width, min(max(columns, min(width, 64)), 128), rows=128, tokens=64, warps=8, stages=2)
     return Tiling(width, min(columns, 64), rows=64, tokens=16, stages=3)
 

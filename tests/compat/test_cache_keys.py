@@ -9,14 +9,14 @@ import kernelcat.kernels.triton.paged.launchers
 def keys(functions):
     for function in functions:
         function.hash, function.used_global_vals = None, {}
-    return {id(function): function.cache_key for function in functions}
+    return {object.__repr__(function): function.cache_key for function in functions}
 
 ours = [f for f in gc.get_objects() if type(f) is JITFunction and f.__module__.startswith("kernelcat.")]
 assert ours and keys(ours) == keys(ours[::-1])
 
 # With the addresses of all modules in the opposite order, as they may be in another process.
-from triton.runtime import jit
-before, jit.id = keys(ours), lambda value: -id(value)
+import builtins
+before, builtins.id = keys(ours), lambda value, address=id: -address(value)
 assert keys(ours) == before
 """
 

@@ -1,11 +1,11 @@
 """Repairs to Triton's interpreter, so that a kernel gives the same answer there as on a GPU.
 
-Left alone it adds and multiplies the bit patterns of bf16 values, truncates where hardware rounds, converts to fp8
-wrongly, and with NumPy 2.4 cannot loop to a run-time bound. Only a process that runs interpreted is changed.
+Only a process that runs interpreted is changed.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +14,14 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from kernelcat.kernels.triton.interpreter_speed import speed_up
-
 # Types that the interpreter stores as raw bits: PyTorch's dtype, and the integer dtype of the same width.
 _RAW = {
     "bf16": (torch.bfloat16, torch.uint16),
     "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
     "fp8e5": (torch.float8_e5m2, torch.uint8),
 }
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift"
+_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 
 
 def _is_raw(value: Any) -> bool:
@@ -45,7 +45,8 @@ def _encoded(data: np.ndarray, dtype: Any) -> Any:
     return interpreter.TensorHandle(values.to(real).view(bits).numpy(), dtype)
 
 
-def _repair_arithmetic() -> None:
+def _repair_floats() -> None:
+    """Left alone it adds and multiplies the bit patterns of bf16 values, and truncates where hardware rounds."""
     builder = interpreter.InterpreterBuilder
     plain_binary, plain_dot = builder.binary_op, builder.create_dot
 
@@ -69,6 +70,12 @@ def _repair_arithmetic() -> None:
     builder.binary_op = binary_op
     builder.create_dot = lambda self, a, b, *rest: plain_dot(self, _decoded(a), _decoded(b), *rest)
     builder.get_bf16 = lambda self, value: _encoded(np.array([value]), tl.bfloat16)
+
+
+def _repair_maximum() -> None:
+    builder = interpreter.InterpreterBuilder
+    builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
+    builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
 
 
 def _repair_loops() -> None:
@@ -102,7 +109,7 @@ def _repair_calls() -> None:
     interpreter.GridExecutor.__call__ = launch
 
 
-def _repair_arguments() -> None:
+def _repair_integers() -> None:
     """An integer from 2^31 to 2^32 is typed int64 but stored as uint32, which spoils arithmetic on it."""
     plain = interpreter._implicit_cvt
 
@@ -115,18 +122,28 @@ def _repair_arguments() -> None:
     interpreter._implicit_cvt = convert
 
 
-def _repair_sums() -> None:
-    """A constant plus a tensor comes out as a constant that wraps the tensor, and lacks its methods."""
-    plain = tl.constexpr.__add__
-    tl.constexpr.__add__ = lambda self, other: (
-        other + self.value if isinstance(other, tl.tensor) else plain(self, other)
-    )
+def _repair_constants() -> None:
+    """A constant times a tensor comes out as a constant that wraps the tensor, and `1 << constant` raises."""
+
+    def method(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
+        def combine(self: Any, other: Any) -> Any:
+            value = other.value if isinstance(other, tl.constexpr) else other
+            result = operation(value, self.value) if reflected else operation(self.value, value)
+            return result if isinstance(result, tl.tensor) else tl.constexpr(result)
+
+        return combine
+
+    for name in (*_ARITHMETIC, *_COMPARISONS):
+        setattr(tl.constexpr, f"__{name}__", method(getattr(operator, f"__{name}__"), reflected=False))
+    for name in _ARITHMETIC:
+        setattr(tl.constexpr, f"__r{name}__", method(getattr(operator, f"__{name}__"), reflected=True))
 
 
-def repair() -> None:
-    _repair_sums()
-    _repair_arguments()
-    _repair_arithmetic()
-    _repair_loops()
-    _repair_calls()
-    speed_up()
+REPAIRS = {
+    "interpreter-floats": _repair_floats,
+    "interpreter-maximum": _repair_maximum,
+    "interpreter-constants": _repair_constants,
+    "interpreter-integers": _repair_integers,
+    "interpreter-loops": _repair_loops,
+    "interpreter-calls": _repair_calls,
+}

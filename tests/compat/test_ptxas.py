@@ -29,7 +29,7 @@ ADD = "UIADD3.X UR39, UR39, -0x7fffffe0, URZ, UP0, !UPT"
     ],
 )
 def test_a_high_word_must_be_added_to_a_register_set_for_it(instructions, faulty):
-    from kernelcat.kernels.triton.machine_code import unset_descriptors
+    from kernelcat.kernels.triton.compat.ptxas import unset_descriptors
 
     listing = "\n".join(f"  /*{16 * place:04x}*/  {text} ;" for place, text in enumerate(instructions))
     assert bool(unset_descriptors(listing)) == faulty

@@ -30,7 +30,11 @@ def inspect(cubin: bytes, *options: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(cubin)
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *options, binary], text=True)
+        # The disassembler warns about binaries from an older ptxas, which it reads all the same.
+        done = subprocess.run([triton.knobs.nvidia.cuobjdump.path, *options, binary], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"cuobjdump cannot read a compiled kernel: {done.stderr.strip()}")
+    return done.stdout
 
 
 def unset_descriptors(listing: str) -> list[str]:
