@@ -81,6 +81,19 @@ def same(a, b):
     return (bits(a) == bits(b)).reshape(*a.shape, -1).all(-1) if a.numel() else torch.zeros_like(a, dtype=torch.bool)
 
 
+def resized(got, clean):
+    """A returned tensor whose size follows the indices, at the clean call's size. None of it may be unwritten."""
+    if (
+        not isinstance(got, torch.Tensor)
+        or got.shape == clean.shape
+        or same(got, unwritten(got).expand(got.shape)).any()
+    ):
+        return got
+    shared, result = tuple(map(slice, map(min, got.shape, clean.shape))), clean.clone()
+    result[shared] = got[shared]
+    return result
+
+
 def mend(op, got, clean, before):
     """Put the clean call's values where a bad index may leave its mark, so that the rest can be compared."""
     pools = {id(got[name]) for name in cases_of(op).pools if name in got}
@@ -122,6 +135,8 @@ def faults_of(spec, op, case, corruption, clean_call, clean_returned):
         names = {corruption.path.rpartition(".")[2], objection.partition(":")[0].rpartition(".")[2]}
         if not reported.startswith(f"{op.name}: ") or not names & set(re.findall(r"\w+", reported.split(": ")[1])):
             faults.append(f"reported {reported}")
+        if isinstance(returned, tuple):
+            returned = tuple(map(resized, returned, clean_returned))
         clean = tensor_results(op, clean_call, clean_returned)
         mend(op, tensor_results(op, call, returned), clean, before)
     got, want = results_of(op, cases, call, returned), results_of(op, cases, clean_call, clean_returned)

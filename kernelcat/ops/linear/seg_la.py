@@ -25,7 +25,7 @@ def _mask(meta: Any) -> Any:
     return getattr(meta, "mask", None)
 
 
-def _spans(meta: Any, tokens: int, chain: bool) -> list[range]:
+def request_rows(meta: Any, tokens: int, chain: bool) -> list[range]:
     """Each request's rows."""
     if chain:
         each = tokens // max(meta.batch_size, 1)
@@ -76,7 +76,7 @@ def seg_la_fwd(
     """
     scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
     o = q.new_zeros(q.shape)
-    spans = _spans(meta, len(q), caches is not None)
+    spans = request_rows(meta, len(q), caches is not None)
     for b, (rows, slot, resumes) in enumerate(zip(spans, meta.s_offsets.tolist(), meta.s_scales.tolist(), strict=True)):
         if slot < 0:
             continue
@@ -154,7 +154,7 @@ def _check_values(a: Arguments) -> None:
         check_distinct("cache_indices", a.cache_indices[live])
         return
     check_range("meta.q_lengths", meta.q_lengths[live], 0, None)
-    spans = [span for span, used in zip(_spans(meta, len(a.q), False), live.tolist(), strict=True) if used]
+    spans = [span for span, used in zip(request_rows(meta, len(a.q), False), live.tolist(), strict=True) if used]
     end = 0
     for first, stop in sorted((span.start, span.stop) for span in spans if span.start != span.stop):
         if not end <= first < stop <= len(a.q):
@@ -171,7 +171,7 @@ def _check_values(a: Arguments) -> None:
 
 
 def _defined(a: Arguments) -> dict[str, Any]:
-    spans = _spans(a.meta, len(a.q), a.caches is not None)
+    spans = request_rows(a.meta, len(a.q), a.caches is not None)
     served = [b for b, slot in enumerate(a.meta.s_offsets[: len(spans)].tolist()) if slot >= 0]
     regions: dict[str, Any] = {"return": [row for b in served for row in spans[b]], "s": NOWHERE}
     if a.caches is not None:

@@ -1,4 +1,4 @@
-"""Finding a sequence's tokens, its chunks and its state, on the device.
+"""The addresses of tokens and states.
 
 A strided tensor travels as `(pointer, *strides)`: inputs as `[batch, token, head, channel]`, states as
 `[slot, head, row, column]`.
@@ -6,13 +6,12 @@ A strided tensor travels as `(pointer, *strides)`: inputs as `[batch, token, hea
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import constants, launch, next_power_of_2
-from kernelcat.kernels.triton.ragged import Vector, read, write_scan
+from kernelcat.kernels.triton.launch import next_power_of_2
+from kernelcat.kernels.triton.ragged import Vector, read
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -52,40 +51,3 @@ def tile(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 @triton.jit
 def line(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     return matrix[0] + row * matrix[1] + column.to(tl.int64) * matrix[2]
-
-
-@triton.jit
-def span(bounds: tl.tensor, stride: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """A sequence's (batch row, first token, length). Without `bounds` it is a whole row of `tokens`."""
-    if bounds is None:
-        batch, begin, length = sequence, tl.zeros_like(sequence), tokens.to(tl.int64)
-    else:
-        batch, begin = tl.zeros_like(sequence), element(bounds, stride, sequence)
-        length = element(bounds, stride, sequence + 1) - begin
-    return batch, begin, length
-
-
-@triton.jit
-def _chunks(source: tl.tuple, sequence: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """`source` is a vector of lengths or bounds, then the constants of `number_chunks`."""
-    length = read(source[0], sequence, live)
-    if source[1].BOUNDS:
-        length = read(source[0], sequence + 1, live) - length
-    return tl.maximum(tl.cdiv(length, source[1].SIZE) - source[1].SKIP, 0)
-
-
-@triton.jit(do_not_specialize=["stride", "count"], do_not_specialize_on_alignment=["values"])
-def _number_chunks(values: tl.tensor, stride: tl.tensor, firsts: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
-    write_scan(Vector(firsts, 1), None, _chunks, (Vector(values, stride), C), count, count)
-
-
-def number_chunks(values: Tensor, size: int, *, bounds: bool, skip: int = 0) -> Tensor:
-    """Number the sequences' chunks of `size` tokens in one series, leaving out the first `skip` of each.
-
-    `values` holds N lengths, or N + 1 `bounds`. Returns `[N + 1]`: each sequence's first number, then the total.
-    """
-    count = values.shape[0] - bounds
-    firsts = torch.empty(count + 1, dtype=torch.int64, device=values.device)
-    rule = constants(SIZE=size, BOUNDS=bounds, SKIP=skip)
-    launch(_number_chunks, (1,), values.device, *indices(values), firsts, count, rule)
-    return firsts

@@ -7,16 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.launch import cdiv
-from kernelcat.kernels.triton.linear.addressing import number_chunks
-from kernelcat.kernels.triton.linear.decay_batch import Batch, Dims, rates_of
-from kernelcat.kernels.triton.linear.decay_prefill import SEGMENT, Joints, prefill
+from kernelcat.kernels.triton.linear.decay_batch import Batch, Dims, limits, rates_of
+from kernelcat.kernels.triton.linear.decay_prefill import SEGMENT, prefill
 from kernelcat.kernels.triton.linear.decay_step import step
 from kernelcat.kernels.triton.linear.decay_tree import attend_tree
 from kernelcat.kernels.triton.ragged import vector
 from kernelcat.kernels.triton.rows import strided
 
 _SEGMENT: int = SEGMENT.value
+_SEG_LA_ALARM = Alarm(
+    "attention.seg_la_fwd",
+    "cache_indices",
+    "track_state_indices",
+    slots="meta.s_offsets",
+    rows="meta.q_offsets or meta.q_lengths",
+)
+_DECODE_ALARM = Alarm("attention.linear_decode_forward_triton", slots="slot_idx")
 
 
 def _packed(tensor: Tensor) -> tuple[Any, ...]:
@@ -51,7 +59,9 @@ def seg_la_fwd(
         return o
     scale = dim**-0.5 if softmax_scale is None else float(softmax_scale)
     tensors = _packed(q), _packed(k), _packed(v), _packed(o), strided(s), rates_of(decay_scales)
-    batch = Batch(*tensors, slots=vector(meta.s_offsets), resumes=vector(meta.s_scales))
+    cache_rows = 0 if caches is None else caches.shape[0]
+    sizes = limits(_SEG_LA_ALARM.on(q.device), dims.requests, tokens, s.shape[0], cache_rows)
+    batch = Batch(*tensors, vector(meta.s_offsets), sizes, resumes=vector(meta.s_scales))
     if caches is not None:
         step(batch, dims, tokens // dims.requests, scale, chain=(strided(caches), vector(cache_indices)))
         return o
@@ -65,8 +75,7 @@ def seg_la_fwd(
     if tokens <= dims.requests:
         step(batch, dims, 0, scale, track=track)
     else:
-        states = q.new_empty((1, heads, max(tokens // _SEGMENT, 1), dim, dim), dtype=torch.float32)
-        joints = Joints(states, number_chunks(meta.q_lengths, _SEGMENT, bounds=False, skip=1))
+        joints = q.new_empty((1, heads, max(tokens // _SEGMENT, 1), dim, dim), dtype=torch.float32)
         prefill(batch, dims, joints, tokens, scale, track)
     return o
 
@@ -82,7 +91,7 @@ def lightning_attention(
     if o.numel():
         tensors = _heads_first(q), _heads_first(k), _heads_first(v), _heads_first(o)
         batch = Batch(*tensors, strided(start), rates_of(ed))
-        prefill(batch, Dims(rows, heads, key_dim, value_dim), Joints(kv[:, :, 1:]), tokens, 1.0)
+        prefill(batch, Dims(rows, heads, key_dim, value_dim), kv[:, :, 1:], tokens, 1.0)
     return o, kv
 
 
@@ -90,7 +99,14 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, pool: Tensor, rates: Tensor, slots:
     requests, heads, _, dim = q.shape
     o = q.new_empty((requests, heads * dim))
     tensors = _packed(q), _packed(k), _packed(v), (o, 0, heads * dim, dim, 1), strided(pool)
-    step(Batch(*tensors, rates_of(rates), vector(slots)), Dims(requests, heads, dim, dim), 1, 1.0, invariant=invariant)
+    sizes = limits(_DECODE_ALARM.on(q.device), requests, requests, pool.shape[0])
+    step(
+        Batch(*tensors, rates_of(rates), vector(slots), sizes),
+        Dims(requests, heads, dim, dim),
+        1,
+        1.0,
+        invariant=invariant,
+    )
     return o
 
 

@@ -9,9 +9,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.kernels.triton.attention.variants.scalars import stride_of, varying
+from kernelcat.kernels.triton.checks import outside
 from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
 from kernelcat.kernels.triton.linear.addressing import LOG2_E, state_at, tile, tokens_at
 from kernelcat.kernels.triton.ragged import Vector, read
+
+
+class Limits(NamedTuple):
+    """What the indices are checked against. Make it with `limits`, which encodes the sizes with `varying`."""
+
+    alarm: Any
+    requests: Any
+    tokens: Any
+    slots: Any
+    cache_rows: Any
+
+
+def limits(alarm: int, requests: int, tokens: int, slots: int, cache_rows: int = 0) -> Limits:
+    return Limits(alarm, varying(requests), varying(tokens), varying(slots), varying(cache_rows))
 
 
 class Batch(NamedTuple):
@@ -19,6 +35,7 @@ class Batch(NamedTuple):
 
     Without `slots`, request b is row b of the batch axis and has slot b. Without `offsets`, requests follow one
     another; without `lengths`, they have the kernel's `tokens` each; without `resumes`, all start from their slot.
+    `limits` goes with `slots`.
     """
 
     q: Any
@@ -28,6 +45,7 @@ class Batch(NamedTuple):
     pool: Any
     rates: Any
     slots: Any = None
+    limits: Any = None
     offsets: Any = None
     lengths: Any = None
     resumes: Any = None
@@ -39,7 +57,7 @@ class Request(NamedTuple):
     row: Any
     begin: Any
     length: Any
-    slot: Any
+    slot: Any  # negative if the request is padding or has a bad index
     resumes: Any
     rate: Any  # base 2
 
@@ -88,15 +106,32 @@ def rates_of(rates: Tensor) -> Vector:
 
 
 @triton.jit
+def claim_of(batch: Batch, index: tl.tensor, tokens: tl.tensor, live: tl.tensor = True) -> tl.tuple:
+    """(slot, first row, number of rows, misplaced) of one packed request or a block of them.
+
+    A request is misplaced if its rows are not within q. It then claims none, and neither does padding.
+    """
+    slot = tl.where(live, read(batch.slots, index, live), -1)
+    begin = index.to(tl.int64) * tokens if batch.offsets is None else read(batch.offsets, index, live)
+    length = tokens if batch.lengths is None else read(batch.lengths, index, live)
+    claims = (slot >= 0) & (length != 0)
+    if batch.offsets is None:
+        misplaced = tl.zeros_like(claims)
+    else:
+        misplaced = claims & ((begin < 0) | (length < 0) | (length > stride_of(batch.limits.tokens) - begin))
+    claims &= ~misplaced
+    return slot, tl.where(claims, begin, 0), tl.where(claims, length, 0).to(tl.int32), misplaced
+
+
+@triton.jit
 def request_of(batch: Batch, index: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> Request:
-    """A request with a negative slot has no tokens."""
+    """A request that is misplaced, or whose slot is not in the pool, has no tokens. `decay_faults` reports it."""
     index, head = index.to(tl.int64), head.to(tl.int64)
     if batch.slots is None:
-        row, begin, slot = index, index * 0, index
+        row, begin, length, slot = index, index * 0, tokens, index
     else:
-        row, slot = index * 0, read(batch.slots, index)
-        begin = index * tokens if batch.offsets is None else read(batch.offsets, index)
-    length = tokens if batch.lengths is None else read(batch.lengths, index)
+        slot, begin, length, misplaced = claim_of(batch, index, tokens)
+        row, slot = index * 0, tl.where(outside(slot, stride_of(batch.limits.slots)) | misplaced, -1, slot)
     resumes = slot >= 0
     if batch.resumes is not None:
         resumes &= read(batch.resumes, index) > 0

@@ -3,11 +3,15 @@
 Each segment that has a successor is summed into a state of its own; a short elementwise scan turns those into the
 states between segments; and every row of output is then masked attention within its segment, plus that segment's
 start state. No decay is ever raised to a negative power. The pool is written last, once nothing reads it.
+
+The fp32 states between a request's consecutive segments are its joints. They lie in `[row, head, joint, K, V]`, dense
+from `joint` on. Packed requests share row 0, and one that begins at token t has the joints from `t // 256` on. A joint
+follows 256 tokens of its own request, so requests that lie apart never have the same one.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -21,6 +25,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     Dims,
     Request,
     Tiling,
+    claim_of,
     in_state,
     launch_tiles,
     load_tokens,
@@ -30,32 +35,29 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     start_state,
     store_state,
 )
+from kernelcat.kernels.triton.linear.decay_faults import REQUESTS, tracked_slot, vetted
 from kernelcat.kernels.triton.linear.products import attend, bounded, product
-from kernelcat.kernels.triton.ragged import Vector, owner_in, read
 
 SEGMENT = tl.constexpr(256)
 _COUNTS = ["requests", "tokens", "row_stride", "head_stride"]
 
 
-class Joints(NamedTuple):
-    """The fp32 states between consecutive segments of a request, as `[row, head, joint, K, V]`, dense from `joint` on.
-
-    Packed requests share row 0, and `firsts` numbers their joints. Otherwise it is None and each has a row.
-    """
-
-    states: Tensor
-    firsts: Tensor | None = None
-
-
 @triton.jit
-def _joint_owner(firsts: tl.tensor, requests: tl.tensor, tokens: tl.tensor, joint: tl.tensor) -> tl.tuple:
-    """The request of the batch's `joint`-th joint, and which of its own that is; -1 if there are not so many."""
-    if firsts is None:
+def _joint_owner(batch: Batch, requests: tl.tensor, tokens: tl.tensor, joint: tl.tensor) -> tl.tuple:
+    """The request that has the batch's `joint`-th joint, and which of its own that is; -1 if no request has it."""
+    if batch.slots is None:
         each = tl.maximum((tokens - 1) // SEGMENT, 1)
         index, own = joint // each, tl.where(tokens > SEGMENT, joint % each, -1)
     else:
-        index = owner_in(Vector(firsts, 1), requests, joint)
-        own = tl.where(joint < tl.load(firsts + requests), joint - tl.load(firsts + index), -1)
+        # One integer holds both, so that one maximum finds them.
+        owners = tl.full((REQUESTS,), -1, tl.int64)
+        for start in range(0, requests, REQUESTS):
+            other = start + tl.arange(0, REQUESTS)
+            _, begin, length, _ = claim_of(batch, other, tokens, other < requests)
+            number = joint - begin // SEGMENT
+            owners = tl.where((number >= 0) & (number < (length - 1) // SEGMENT), number << 32 | other, owners)
+        found = tl.max(owners)
+        index, own = found & 0x7FFFFFFF, found >> 32
     return index.to(tl.int32), own.to(tl.int32)
 
 
@@ -63,10 +65,8 @@ def _joint_owner(firsts: tl.tensor, requests: tl.tensor, tokens: tl.tensor, join
 def _joint_cells(
     joints: tl.tuple, request: Request, own: tl.tensor, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """`joints` is (states, firsts, row stride, head stride). Both strides count whole states."""
-    entry = request.row * joints[2] + request.head * joints[3] + own
-    if joints[1] is not None:
-        entry += tl.load(joints[1] + request.index)
+    """`joints` is (states, row stride, head stride). Both strides count whole states."""
+    entry = request.row * joints[1] + request.head * joints[2] + request.begin // SEGMENT + own
     return joints[0] + entry * (C.K * C.V) + (channel[:, None] * C.V + value[None, :])
 
 
@@ -112,7 +112,6 @@ def _absorb(
 def _sum_segments(
     batch: Batch,
     states: tl.tensor,
-    firsts: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
     requests: tl.tensor,
@@ -121,14 +120,14 @@ def _sum_segments(
 ) -> None:
     """Store what each segment adds to the state. A request's first sum includes its start state, and so is final."""
     joint, head, channel, value = place(C)
-    index, own = _joint_owner(firsts, requests, tokens, joint)
+    index, own = _joint_owner(batch, requests, tokens, joint)
     if own >= 0:
         request, state = request_of(batch, index, head, tokens), tl.zeros((C.BK, C.BV), tl.float32)
         if own == 0:
             state = start_state(batch, request, channel, value, C) * tl.exp2(-request.rate * SEGMENT)
         end = tl.minimum((own + 1) * SEGMENT, request.length)
         state = _absorb(batch, request, state, own * SEGMENT, end, channel, value, C)
-        cells = _joint_cells((states, firsts, row_stride, head_stride), request, own, channel, value, C)
+        cells = _joint_cells((states, row_stride, head_stride), request, own, channel, value, C)
         tl.store(cells, state, in_state(channel, value, C))
 
 
@@ -136,7 +135,6 @@ def _sum_segments(
 def _carry_states(
     batch: Batch,
     states: tl.tensor,
-    firsts: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
     requests: tl.tensor,
@@ -146,7 +144,7 @@ def _carry_states(
     index, head, channel, value = place(C)
     request = request_of(batch, index, head, tokens)
     if request.length > 2 * SEGMENT:
-        cells = _joint_cells((states, firsts, row_stride, head_stride), request, 0, channel, value, C)
+        cells = _joint_cells((states, row_stride, head_stride), request, 0, channel, value, C)
         state, decay = tl.load(cells, in_state(channel, value, C), 0.0), tl.exp2(-request.rate * SEGMENT)
         for own in tl.range(1, (request.length - 1) // SEGMENT, num_stages=6):
             joint = cells + tl.cast(own, tl.int64) * (C.K * C.V)
@@ -158,7 +156,6 @@ def _carry_states(
 def _attend_segments(
     batch: Batch,
     states: tl.tensor,
-    firsts: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
     requests: tl.tensor,
@@ -170,7 +167,7 @@ def _attend_segments(
     # Each request's first segment, then the one after each joint. A segment's longest rows start first.
     index, part, segment = outer // (SEGMENT // C.BM), SEGMENT // C.BM - 1 - outer % (SEGMENT // C.BM), outer * 0
     if index >= requests:
-        index, own = _joint_owner(firsts, requests, tokens, index - requests)
+        index, own = _joint_owner(batch, requests, tokens, index - requests)
         if own < 0:
             return
         segment = own + 1
@@ -179,7 +176,7 @@ def _attend_segments(
         return
     row, end = begin + part * C.BM + tl.arange(0, C.BM), tl.minimum(begin + (part + 1) * C.BM, request.length)
     queries, size = bounded(load_tokens(batch.q, request, row, end, channel, C.K))
-    state = _state_before(batch, (states, firsts, row_stride, head_stride), request, segment, channel, value, C)
+    state = _state_before(batch, (states, row_stride, head_stride), request, segment, channel, value, C)
     out = product(queries, state, tl.zeros((C.BM, C.BV), tl.float32), queries.dtype)
     out *= tl.exp2(-request.rate * (row - begin + 1))[:, None]
     for first in range(begin, end, C.BN):
@@ -199,7 +196,6 @@ def _attend_segments(
 def _store_states(
     batch: Batch,
     states: tl.tensor,
-    firsts: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
     requests: tl.tensor,
@@ -207,20 +203,24 @@ def _store_states(
     track: tl.tuple,
     C: tl.constexpr,
 ) -> None:
-    """Write each request's final state, or with `track`, the one after that many tokens to that slot."""
+    """Write each request's final state, or with `track`, the one after that many tokens to that slot.
+
+    The NaN of a bad request is written here, over whatever the kernels before have made of its rows.
+    """
     index, head, channel, value = place(C)
     request = request_of(batch, index, head, tokens)
+    if batch.slots is not None:
+        request = vetted(batch, request, tokens, value, C)
     end, slot = request.length, request.slot
     if track is not None:
-        wanted = read(track[0], index)
-        end, slot = wanted.to(tl.int32), tl.where((wanted >= 1) & (wanted <= end), read(track[1], index), -1)
+        end, slot = tracked_slot(batch, request, track)
     if slot >= 0:
         segment = tl.maximum(end - 1, 0) // SEGMENT
-        joints = (states, firsts, row_stride, head_stride)
+        joints = (states, row_stride, head_stride)
         state = _state_before(batch, joints, request, segment, channel, value, C)
         state *= tl.exp2(-request.rate * (end - segment * SEGMENT))
         state = _absorb(batch, request, state, segment * SEGMENT, end, channel, value, C)
-        if firsts is None:
+        if batch.slots is None:
             cells = _joint_cells(joints, request, segment, channel, value, C)
             tl.store(cells, state, in_state(channel, value, C))
         else:
@@ -243,13 +243,12 @@ def _attend_tile(gpu: Gpu, dims: Dims) -> Tiling:
     return Tiling(width, min(columns, 64), rows=64, tokens=16, stages=3)
 
 
-def prefill(batch: Batch, dims: Dims, joints: Joints, tokens: int, scale: float, track: Any = None) -> None:
+def prefill(batch: Batch, dims: Dims, joints: Tensor, tokens: int, scale: float, track: Any = None) -> None:
     """`tokens` counts one row. Final states go to the pool if requests are packed, else after each row's joints."""
-    states, size = joints.states, dims.key_dim * dims.value_dim
-    gpu = gpu_of(states.device)
-    shared = batch, states, joints.firsts, states.stride(0) // size, states.stride(1) // size, dims.requests, tokens
+    gpu, size = gpu_of(joints.device), dims.key_dim * dims.value_dim
+    shared = batch, joints, joints.stride(0) // size, joints.stride(1) // size, dims.requests, tokens
     # At least one, so that the first long request does not have to wait for the compiler.
-    most = max(len(states) * (cdiv(tokens, SEGMENT.value) - 1), 1)
+    most = max(len(joints) * (cdiv(tokens, SEGMENT.value) - 1), 1)
 
     sums, attention, width = _sum_tile(gpu, dims), _attend_tile(gpu, dims), min(dot_size(dims.value_dim), 128)
     launch_tiles(_sum_segments, most, dims, sums, *shared)

@@ -23,7 +23,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     start_state,
     store_state,
 )
-from kernelcat.kernels.triton.ragged import read
+from kernelcat.kernels.triton.linear.decay_faults import cache_row, tracked_slot, vetted
 
 # State elements per program, in whole columns. Narrow tiles finish sooner while each has an SM to itself; wide ones
 # move more bytes a second once every SM has many.
@@ -50,19 +50,24 @@ def _step_decay(
     state, decay = start_state(batch, request, channel, value, C), tl.exp2(-request.rate)
     # Loads run one token ahead, so the first travels together with the state.
     query, key, update = _token(batch, request, tl.zeros((), tl.int64), channel, value, C)
+    request = vetted(batch, request, tokens, value, C)
+    if chain is not None:
+        row = cache_row(batch, request, chain[1])
+    if track is not None:
+        tracked_after, tracked = tracked_slot(batch, request, track)
     for step in range(request.length):
         token = tl.cast(step, tl.int64)
         following = _token(batch, request, token + 1, channel, value, C)
         state = state * decay + key.to(tl.float32)[:, None] * update.to(tl.float32)[None, :]
         if chain is not None:
-            caches, row = chain[0], read(chain[1], index)
+            caches = chain[0]
             kept = state_at(
                 (caches[0] + row * caches[1], caches[2], caches[3], caches[4], caches[5]), token, request.head
             )
             tl.store(tile(kept, channel, value), state, in_state(channel, value, C) & (row >= 0))
         if track is not None:
-            if read(track[0], index) == token + 1:
-                store_state(batch, request, read(track[1], index), state, channel, value, C)
+            if tracked_after == token + 1:
+                store_state(batch, request, tracked, state, channel, value, C)
         out = tl.sum(state * query.to(tl.float32)[:, None], 0) * scale
         tl.store(line(matrix_of(batch.o, request), token, value), out, value < C.V)
         query, key, update = following

@@ -19,6 +19,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     request_of,
     start_state,
 )
+from kernelcat.kernels.triton.linear.decay_faults import vetted
 from kernelcat.kernels.triton.linear.products import attend, bounded, product
 
 _NODES = tl.constexpr(16)
@@ -49,7 +50,7 @@ def _attend_tree(
     C: tl.constexpr,
 ) -> None:
     outer, head, channel, value = place(C)
-    request = request_of(batch, outer // tl.cdiv(tokens, _NODES), head, tokens)
+    request = vetted(batch, request_of(batch, outer // tl.cdiv(tokens, _NODES), head, tokens), tokens, value, C)
     if request.slot < 0:
         return
     tree = (mask + request.index * mask_request, mask_row, mask_column)

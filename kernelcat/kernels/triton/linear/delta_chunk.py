@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
 from kernelcat.kernels.triton.linear import delta_solve
-from kernelcat.kernels.triton.linear.addressing import dot_size, indices, number_chunks
+from kernelcat.kernels.triton.linear.addressing import dot_size, indices
 from kernelcat.kernels.triton.linear.delta_scan import scan_chunks
+from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, number_chunks
 from kernelcat.kernels.triton.linear.delta_step import count_sequences, step_tokens
 from kernelcat.kernels.triton.rows import strided
 
-_CHUNK: int = delta_solve.CHUNK.value
+_CHUNK: int = CHUNK.value
+_ALARM = Alarm("attention.chunk_gated_delta_rule", "cu_seqlens", slots="initial_state_indices")
 
 
 class _Checkpoints:
@@ -24,27 +27,33 @@ class _Checkpoints:
     def __init__(self, q: Tensor, v: Tensor, bounds: Tensor | None) -> None:
         batch, tokens, _, key_dim = q.shape
         self.firsts: Tensor | None = None
-        self._total: Tensor | None = None
+        self._counts: Tensor | None = None
         self._copied: Any = None
         room = cdiv(tokens, _CHUNK)
         if bounds is not None:
             room = min(tokens, (tokens + (_CHUNK - 1) * max(bounds.shape[0] - 1, 1)) // _CHUNK)
-            self.firsts = number_chunks(bounds, _CHUNK, bounds=True)
-            self._fetch(self.firsts[-1])
+            self.firsts = number_chunks(bounds, tokens, room)
+            self._fetch(self.firsts[-2:])
         self.states = q.new_empty((batch, room, *v.shape[2:], key_dim))
 
-    def _fetch(self, total: Tensor) -> None:
-        if total.is_cpu:
-            self._total = total
-        elif total.is_cuda and not torch.cuda.is_current_stream_capturing():
-            self._total = total.to("cpu", non_blocking=True)
-            self._copied = torch.cuda.current_stream(total.device).record_event()
+    def _fetch(self, counts: Tensor) -> None:
+        if counts.is_cpu:
+            self._counts = counts
+        elif counts.is_cuda and not torch.cuda.is_current_stream_capturing():
+            self._counts = counts.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(counts.device).record_event()
 
     def used(self) -> Tensor:
-        """Waits for the count, not for the kernels. A CUDA graph, whose lengths may change, keeps all the room."""
+        """Waits for the count, not for the kernels. A CUDA graph, whose lengths may change, keeps all the room.
+
+        So does a call with bad offsets: the caller may look for more checkpoints than were counted.
+        """
+        if self._counts is None:
+            return self.states
         if self._copied is not None:
             self._copied.synchronize()
-        return self.states if self._total is None else self.states[:, : int(self._total)]
+        total, known = self._counts.tolist()
+        return self.states[:, :total] if known == self.states.shape[1] else self.states
 
 
 def _solve_options(gpu: Gpu, width: int) -> dict[str, int]:
@@ -88,6 +97,7 @@ def chunked(
     batch, tokens, heads, key_dim = q.shape
     _, _, value_heads, value_dim = v.shape
     sequences, width, device = count_sequences(q, cu_seqlens), dot_size(key_dim), q.device
+    alarm = _ALARM.on(device)
     checkpoints = _Checkpoints(q, v, cu_seqlens)
     entries = batch * checkpoints.states.shape[1] * value_heads
     o = q.new_empty(v.shape)
@@ -133,10 +143,14 @@ def chunked(
         strided(k),
         strided(v),
         strided(initial_state),
-        *indices(initial_state_indices),
+        *indices(None if initial_state is None else initial_state_indices),
         *indices(cu_seqlens),
         checkpoints.firsts,
+        sequences,
         tokens,
+        0 if initial_state is None else initial_state.shape[0],
+        checkpoints.states.shape[1],
+        alarm,
         matrices,
         factors,
         o,
@@ -161,6 +175,7 @@ def stepped(
     use_qk_l2norm_in_kernel: bool = False,
     inplace_update: bool = True,
 ) -> tuple[Tensor, None, Tensor]:
+    alarm = _ALARM.on(q.device)
     checkpoints = _Checkpoints(q, v, cu_seqlens)
     o = q.new_zeros(v.shape)
     step_tokens(
@@ -171,6 +186,7 @@ def stepped(
         cu_seqlens,
         scale,
         use_qk_l2norm_in_kernel,
+        alarm,
         slots=initial_state_indices,
         checkpoints=checkpoints.states,
         firsts=checkpoints.firsts,

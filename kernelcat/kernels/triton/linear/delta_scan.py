@@ -10,9 +10,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.linear.addressing import element, span, state_at, tile, tokens_at
+from kernelcat.kernels.triton.checks import nan_if, report_if
+from kernelcat.kernels.triton.linear.addressing import state_at, tile, tokens_at
+from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, first_chunk, mark_misplaced, slot_of, span
 from kernelcat.kernels.triton.linear.delta_solve import (
-    CHUNK,
     DIAGONAL,
     FACTORS,
     KEY_FACTOR,
@@ -20,10 +21,12 @@ from kernelcat.kernels.triton.linear.delta_solve import (
     QUERY_FACTOR,
     STATE_FACTOR,
 )
+from kernelcat.kernels.triton.ragged import Vector
 
 
 @triton.jit(
-    do_not_specialize=["slots_stride", "bounds_stride", "tokens"], do_not_specialize_on_alignment=["slots", "bounds"]
+    do_not_specialize=["slots_stride", "bounds_stride", "sequences", "tokens", "pool_size", "room"],
+    do_not_specialize_on_alignment=["slots", "bounds"],
 )
 def scan_chunks(
     q: tl.tuple,
@@ -35,7 +38,11 @@ def scan_chunks(
     bounds: tl.tensor,
     bounds_stride: tl.tensor,
     firsts: tl.tensor,
+    sequences: tl.tensor,
     tokens: tl.tensor,
+    pool_size: tl.tensor,
+    room: tl.tensor,
+    alarm: tl.tensor,
     matrices: tl.tensor,
     factors: tl.tensor,
     o: tl.tensor,
@@ -51,15 +58,21 @@ def scan_chunks(
     row, channel, value = tl.arange(0, CHUNK), tl.arange(0, C.BK), program % PARTS * BV + tl.arange(0, BV)
     has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % BV == 0)
     in_state = has_value[:, None] & has_channel[None, :]
-    batch, begin, length = span(bounds, bounds_stride, sequence, tokens)
+    batch, begin, length, misplaced = span(bounds, bounds_stride, sequence, sequences, tokens)
     length = length.to(tl.int32)
-    first = sequence * tl.cdiv(tokens, CHUNK) if bounds is None else tl.load(firsts + sequence)
+    first, kept = first_chunk(firsts, sequence, sequences, tokens)
+    slot, pooled, bad = slot_of(slots, slots_stride, sequence, pool_size, alarm)
+    if bounds is not None:
+        # After several bad offsets, sequences may share tokens and so have more chunks than there is room for.
+        # The NaN state of such a sequence gives NaN with any chunk's matrices.
+        crowded = first + tl.cdiv(length, CHUNK) > room
+        first, pooled, bad = tl.where(crowded, 0, first), pooled & ~crowded & ~misplaced, bad | crowded
 
     if pool is None:
         state = tl.zeros((BV, C.BK), tl.float32)
     else:
-        slot = sequence if slots is None else element(slots, slots_stride, sequence)
-        state = tl.load(tile(state_at(pool, slot, head), value, channel), in_state & (slot >= 0), 0.0).to(tl.float32)
+        state = tl.load(tile(state_at(pool, slot, head), value, channel), in_state & pooled, 0.0).to(tl.float32)
+    state = nan_if(bad, state)
 
     dtype: tl.constexpr = o.dtype.element_ty
     square = row[:, None] * CHUNK + row[None, :]
@@ -75,7 +88,9 @@ def scan_chunks(
         factor = factors + entry * FACTORS
 
         rounded = state.to(dtype)
-        tl.store(checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :]), rounded, in_state)
+        tl.store(
+            checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :]), rounded, in_state & kept
+        )
         recalled = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
         residual = tl.trans(values).to(tl.float32) - recalled
         updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
@@ -92,4 +107,10 @@ def scan_chunks(
         state = tl.dot(updates, keys, state * tl.load(factor + STATE_FACTOR))
 
     if UPDATE:
-        tl.store(tile(state_at(pool, slot, head), value, channel), state, in_state & (slot >= 0))
+        tl.store(tile(state_at(pool, slot, head), value, channel), state, in_state & pooled)
+    # Placed before the loop, this makes it spill registers.
+    if bounds is not None:
+        if misplaced:
+            report_if(alarm, misplaced, "cu_seqlens")
+            offsets = Vector(bounds, bounds_stride)
+            mark_misplaced(offsets, sequence, sequences, tokens, o, checkpoints, firsts, room, head, value, C)

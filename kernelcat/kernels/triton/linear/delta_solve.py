@@ -15,10 +15,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.linear.addressing import LOG2_E, element, span, tile, tokens_at
-from kernelcat.kernels.triton.ragged import Vector, owner_in
+from kernelcat.kernels.triton.linear.addressing import LOG2_E, tile, tokens_at
+from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, span
+from kernelcat.kernels.triton.ragged import Vector, owner_in, read
 
-CHUNK = tl.constexpr(64)
 # Rows of a chunk's factors: on K Sᵀ, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
 KEY_FACTOR, QUERY_FACTOR, DIAGONAL, KEY_NORM, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(5))
 FACTORS = tl.constexpr(5 * CHUNK.value)
@@ -108,12 +108,12 @@ def solve_chunks(
         sequence = (chunk.to(tl.int32) // tl.cdiv(tokens, CHUNK)).to(tl.int64)
         first = sequence * tl.cdiv(tokens, CHUNK)
     else:
-        _clear_tail(o, chunk * CHUNK, element(bounds, bounds_stride, sequences), tokens, head, C)
+        _clear_tail(o, chunk * CHUNK, read(Vector(bounds, bounds_stride), sequences, sequences > 0), tokens, head, C)
         if chunk >= tl.load(firsts + sequences):
             return
         sequence = owner_in(Vector(firsts, 1), sequences, chunk)
         first = tl.load(firsts + sequence)
-    batch, begin, length = span(bounds, bounds_stride, sequence, tokens)
+    batch, begin, length, _ = span(bounds, bounds_stride, sequence, sequences, tokens)
     done = (chunk - first) * CHUNK
     begin += done
 

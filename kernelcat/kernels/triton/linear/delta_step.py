@@ -7,10 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.checks import nan_if, report_if
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.linear.addressing import element, indices, line, span, state_at, tile, tokens_at
-from kernelcat.kernels.triton.linear.delta_solve import CHUNK
+from kernelcat.kernels.triton.linear.addressing import indices, line, state_at, tile, tokens_at
+from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, first_chunk, mark_misplaced, slot_of, span
+from kernelcat.kernels.triton.ragged import Vector
 from kernelcat.kernels.triton.rows import strided
+
+_GATED_ALARM = Alarm("attention.fused_recurrent_gated_delta_rule", "cu_seqlens")
+_KDA_ALARM = Alarm("attention.fused_recurrent_kda_fwd", "cu_seqlens")
 
 
 @triton.jit
@@ -22,7 +28,10 @@ def _unit(x: tl.tensor, NORMALISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["g_batch", "beta_batch", "slots_stride", "bounds_stride", "tokens"],
+    do_not_specialize=[
+        *("g_batch", "beta_batch", "slots_stride", "bounds_stride"),
+        *("sequences", "tokens", "pool_size", "room"),
+    ],
     do_not_specialize_on_alignment=["slots", "bounds"],
 )
 def _step_tokens(
@@ -39,7 +48,11 @@ def _step_tokens(
     slots_stride: tl.tensor,
     bounds: tl.tensor,
     bounds_stride: tl.tensor,
+    sequences: tl.tensor,
     tokens: tl.tensor,
+    pool_size: tl.tensor,
+    room: tl.tensor,
+    alarm: tl.tensor,
     scale: tl.tensor,
     o: tl.tensor,
     checkpoints: tl.tensor,
@@ -51,14 +64,15 @@ def _step_tokens(
     sequence, head = (program // (PARTS * C.HV)).to(tl.int64), (program // PARTS % C.HV).to(tl.int64)
     channel, value = tl.arange(0, C.BK), program % PARTS * C.BV + tl.arange(0, C.BV)
     has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % C.BV == 0)
-    slot = sequence if slots is None else element(slots, slots_stride, sequence)
+    slot, pooled, bad = slot_of(slots, slots_stride, sequence, pool_size, alarm)
     in_state = has_value[:, None] & has_channel[None, :]
     if start is None:
         state = tl.zeros((C.BV, C.BK), tl.float32)
     else:
-        state = tl.load(tile(state_at(start, slot, head), value, channel), in_state & (slot >= 0), 0.0).to(tl.float32)
+        state = tl.load(tile(state_at(start, slot, head), value, channel), in_state & pooled, 0.0).to(tl.float32)
 
-    batch, begin, length = span(bounds, bounds_stride, sequence, tokens)
+    batch, begin, length, misplaced = span(bounds, bounds_stride, sequence, sequences, tokens)
+    state = nan_if(bad | misplaced, state)
     queries, keys = tokens_at(q, batch, begin, head // C.GROUP), tokens_at(k, batch, begin, head // C.GROUP)
     values = tokens_at(v, batch, begin, head)
     for count in range(length):
@@ -66,9 +80,9 @@ def _step_tokens(
         token = begin + step
         if checkpoints is not None:
             if step % CHUNK == 0:
-                first = sequence * tl.cdiv(tokens, CHUNK) if bounds is None else tl.load(firsts + sequence)
+                first, kept = first_chunk(firsts, sequence, sequences, tokens)
                 entry = (first + step // CHUNK) * C.HV + head
-                tl.store(tile((checkpoints + entry * (C.V * C.K), C.K, 1), value, channel), state, in_state)
+                tl.store(tile((checkpoints + entry * (C.V * C.K), C.K, 1), value, channel), state, in_state & kept)
         query = tl.load(line(queries, step, channel), has_channel, 0.0)
         key = tl.load(line(keys, step, channel), has_channel, 0.0)
         update = tl.load(line(values, step, value), has_value, 0.0).to(tl.float32)
@@ -92,7 +106,14 @@ def _step_tokens(
         tl.store(o + ((batch * tokens + token) * C.HV + head) * C.V + value, out, has_value)
 
     if final is not None:
-        tl.store(tile(state_at(final, slot, head), value, channel), state, in_state & (slot >= 0))
+        # A misplaced sequence leaves its state in a pool as it was, and gives a new state of NaN.
+        written = pooled & ~misplaced if C.IN_PLACE else pooled
+        tl.store(tile(state_at(final, slot, head), value, channel), state, in_state & written)
+    if bounds is not None:
+        if misplaced:
+            report_if(alarm, misplaced, "cu_seqlens")
+            offsets = Vector(bounds, bounds_stride)
+            mark_misplaced(offsets, sequence, sequences, tokens, o, checkpoints, firsts, room, head, value, C)
 
 
 def _gate(tensor: Tensor | None) -> tuple[tuple[Tensor | int, ...] | None, int]:
@@ -120,6 +141,7 @@ def step_tokens(
     bounds: Tensor | None,
     scale: float | None,
     normalise: bool,
+    alarm: int,
     *,
     slots: Tensor | None = None,
     checkpoints: Tensor | None = None,
@@ -129,11 +151,11 @@ def step_tokens(
     q, k, v, g, beta = inputs
     _, tokens, heads, key_dim = q.shape
     _, _, value_heads, value_dim = v.shape
-    width = next_power_of_2(key_dim)
+    sequences, width = count_sequences(q, bounds), next_power_of_2(key_dim)
     rows, warps = _tile(width, value_dim)
     launch(
         _step_tokens,
-        (count_sequences(q, bounds) * value_heads * cdiv(value_dim, rows),),
+        (sequences * value_heads * cdiv(value_dim, rows),),
         q.device,
         strided(q),
         strided(k),
@@ -142,9 +164,13 @@ def step_tokens(
         *_gate(beta),
         strided(start),
         strided(final),
-        *indices(slots),
+        *indices(None if start is None else slots),
         *indices(bounds),
+        sequences,
         tokens,
+        0 if start is None else start.shape[0],
+        0 if checkpoints is None else checkpoints.shape[1],
+        alarm,
         key_dim**-0.5 if scale is None else float(scale),
         o,
         checkpoints,
@@ -157,6 +183,7 @@ def step_tokens(
             BK=width,
             BV=rows,
             NORMALISE=bool(normalise),
+            IN_PLACE=final is start,
         ),
         num_warps=warps,
     )
@@ -178,9 +205,9 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    o = q.new_empty(v.shape)
+    alarm, o = _GATED_ALARM.on(q.device), q.new_empty(v.shape)
     final = _new_states(q, v, cu_seqlens, torch.float32) if output_final_state else None
-    step_tokens((q, k, v, g, beta), o, initial_state, final, cu_seqlens, scale, use_qk_l2norm_in_kernel)
+    step_tokens((q, k, v, g, beta), o, initial_state, final, cu_seqlens, scale, use_qk_l2norm_in_kernel, alarm)
     return o, final
 
 
@@ -196,10 +223,10 @@ def fused_recurrent_kda_fwd(
     cu_seqlens: Tensor | None = None,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    o = q.new_empty(v.shape)
+    alarm, o = _KDA_ALARM.on(q.device), q.new_empty(v.shape)
     if initial_state is not None and inplace_final_state:
         final = initial_state
     else:
         final = _new_states(q, v, cu_seqlens, torch.float32 if initial_state is None else initial_state.dtype)
-    step_tokens((q, k, v, g, beta), o, initial_state, final, cu_seqlens, scale, use_qk_l2norm_in_kernel)
+    step_tokens((q, k, v, g, beta), o, initial_state, final, cu_seqlens, scale, use_qk_l2norm_in_kernel, alarm)
     return o, final

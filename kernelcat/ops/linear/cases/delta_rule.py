@@ -223,6 +223,7 @@ CHUNKED = Cases(
         "qwen3_next_1x81920": {**_QWEN3_NEXT, "tokens": 81920, "packed": True},
     },
     cost=cost_with_checkpoints,
+    pools=("initial_state",),
     malformed=(
         *_MALFORMED,
         _EXPANDED_POOL,
@@ -262,6 +263,7 @@ KDA = Cases(
     benchmarks={f"kimi_linear_{batch}x1": {**_KIMI_LINEAR, "batch": batch, "tokens": 1} for batch in (1, 64, 256)},
     cost=cost,
     observe=_defined_rows,
+    pools=("initial_state",),
     malformed=(
         *_MALFORMED,
         _EXPANDED_POOL,

@@ -123,6 +123,7 @@ DECODE = Cases(
         for batch in (1, 64, 256)
     },
     cost=decode_cost,
+    pools=("kv_caches",),
     observe=lambda a, results: results | {"return": results["return"][a.slot_idx >= 0]},
     malformed=(
         *_MALFORMED,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
 from kernelcat.ops.linear.cases.pools import decay_rates, pool_of, scattered_slots
+from kernelcat.ops.linear.seg_la import request_rows
 from kernelcat.registry.op import Arguments
 
 
@@ -79,8 +80,8 @@ def cost(a: Arguments) -> Cost:
 
 
 def _defined_rows(a: Arguments, results: dict[str, Any]) -> dict[str, Any]:
-    requests = zip(a.meta.q_offsets.tolist(), a.meta.q_lengths.tolist(), a.meta.s_offsets.tolist(), strict=False)
-    rows = [row for first, length, slot in requests if slot >= 0 for row in range(first, first + length)]
+    requests = zip(request_rows(a.meta, len(a.q), a.caches is not None), a.meta.s_offsets.tolist(), strict=True)
+    rows = [row for span, slot in requests if slot >= 0 for row in span]
     return results | {"return": results["return"][rows]}
 
 
@@ -128,6 +129,7 @@ CASES = Cases(
         "ring_mini_chain_32x4": {**_RING_MINI, "batch": 32, "tokens": 4, "chain": True},
     },
     cost=cost,
+    pools=("s", "caches"),
     observe=_defined_rows,
     malformed=(
         Malformed("q", lambda a: a.q[None]),
