@@ -171,12 +171,15 @@ WRITE_SHUFFLED = register_op(
     )
 )
 
-for _op, _launcher in ((WRITE_FLASH, "write_flash"), (WRITE_SHUFFLED, "write_shuffled")):
+for _op, _launcher, _features in (
+    (WRITE_FLASH, "write_flash", {"remap", "k_scale", "v_scale"}),
+    (WRITE_SHUFFLED, "write_shuffled", {"remap"}),
+):
     register_triton(
         _op,
         f"cache.paged_write:{_launcher}",
         _KERNEL_STORED,
-        features=_op.feature_names,
+        features=_features,
         description="Keys and values in one launch, any strides",
         batch_invariant=True,
     )

@@ -160,7 +160,7 @@ register_triton(
     SWA_STORE,
     "cache.swa_store:swa_store",
     KERNEL_FLOATS,
-    features=SWA_STORE.feature_names,
+    features={"packed_cache", "row_cache"},
     can_use=[
         Rule("a result narrower than float64", lambda a: a.q_out is not None or a.dtype in KERNEL_FLOATS),
         Rule("a cache narrower than float64", lambda a: not _stores(a) or a.swa_cache.dtype != torch.float64),

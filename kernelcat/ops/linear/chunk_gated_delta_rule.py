@@ -124,7 +124,7 @@ register_triton(
     {"state": KERNEL_FLOATS},
     name="chunked",
     description="Chunks of 64 tokens on tensor cores",
-    features=CHUNK_GATED_DELTA_RULE.feature_names,
+    features={"packed", "l2norm"},
     can_use=(Rule("K is at most 256", lambda a: a.q.shape[3] <= 256),),
     batch_invariant=True,
 )
@@ -137,6 +137,6 @@ register_triton(
     priority=5,
     description="One token at a time, for what the chunked kernel declines",
     can_use=(Rule("q is fp32, or K is above 256", lambda a: a.q.dtype == torch.float32 or a.q.shape[3] > 256),),
-    features=CHUNK_GATED_DELTA_RULE.feature_names,
+    features={"packed", "l2norm"},
     batch_invariant=True,
 )

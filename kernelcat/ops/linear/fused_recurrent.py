@@ -143,6 +143,6 @@ for _reference, _check, _returns, _writes, _cases in (
         f"linear.delta_step:{_reference.__name__}",
         KERNEL_FLOATS,
         description="One token at a time, with the state in registers",
-        features=_op.feature_names,
+        features={"packed", "l2norm"},
         batch_invariant=True,
     )

@@ -110,7 +110,7 @@ register_triton(
     "linear.decay:lightning_attention",
     KERNEL_FLOATS,
     description="Segments of 256 tokens in parallel, on tensor cores",
-    features=LIGHTNING_ATTENTION.feature_names,
+    features={"history"},
     can_use=(Rule("K is at most 512", lambda a: a.q.shape[3] <= 512),),
     batch_invariant=True,
 )

@@ -208,6 +208,6 @@ register_triton(
     "linear.decay:seg_la_fwd",
     KERNEL_FLOATS,
     description="Prefill and trees on tensor cores; decode and chains one token at a time",
-    features=SEG_LA_FWD.feature_names,
+    features={"chain", "tracking"},
     can_use=(Rule("D is at most 512", lambda a: a.q.shape[2] <= 512),),
 )

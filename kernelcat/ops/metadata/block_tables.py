@@ -106,4 +106,5 @@ declare(
         Feature("slot_map", lambda a: a.slot_map is not None, {"slot_map": None}),
         Feature("page_map", lambda a: a.page_map is not None, {"page_map": None}),
     ),
+    honours={"first_columns", "slot_map", "page_map"},
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from kernelcat.ops.common.catalog import register_op
@@ -21,12 +21,15 @@ def exact_op(reference: Callable[..., Any], **fields: Any) -> Op:
 
 
 def exact_kernel(op: Op, description: str, **fields: Any) -> None:
-    """Register the launcher of the reference's name in `kernels/triton/<family>/<module>.py`, with every feature."""
+    """Register the launcher of the reference's name in `kernels/triton/<family>/<module>.py`."""
     target = f"{op.reference.__module__.removeprefix('kernelcat.ops.')}:{op.reference.__name__}"
-    defaults: dict[str, Any] = {"features": op.feature_names, "batch_invariant": True}
+    defaults: dict[str, Any] = {"batch_invariant": True}
     register_triton(op, target, description=description, **defaults | fields)
 
 
-def declare(reference: Callable[..., Any], description: str, **fields: Any) -> None:
-    """Register both, for an op that never reads device values on the host. `fields` are those of `Op`."""
-    exact_kernel(exact_op(reference, reference_graph_safe=True, **fields), description)
+def declare(reference: Callable[..., Any], description: str, *, honours: Collection[str] = (), **fields: Any) -> None:
+    """Register both, for an op that never reads device values on the host.
+
+    `fields` are those of `Op`, and `honours` names the features that the kernel has.
+    """
+    exact_kernel(exact_op(reference, reference_graph_safe=True, **fields), description, features=honours)

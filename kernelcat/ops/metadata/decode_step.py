@@ -101,4 +101,5 @@ declare(
         Feature("swa_page_table", _maps_slots, {"token_to_kv_pool": None}),
         Feature("skip_page_table", lambda a: bool(a.skip_page_table), {"skip_page_table": False}),
     ],
+    honours={"swa_page_table", "skip_page_table"},
 )

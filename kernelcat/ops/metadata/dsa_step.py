@@ -215,6 +215,7 @@ declare(
     writes=(*_WRITES, "seqlens_expanded", "paged_mqa_ctx_lens_2d"),
     in_place=_unused_table,
     features=[Feature("context_lens", lambda a: a.paged_mqa_ctx_lens_2d is not None, {"paged_mqa_ctx_lens_2d": None})],
+    honours={"context_lens"},
 )
 declare(
     fused_dsa_draft_extend_metadata,

@@ -229,4 +229,5 @@ declare(
         Feature("tree", lambda a: a.parents is not None, {"parents": None}),
         Feature("branches", lambda a: a.branches > 1, {"branches": 1}),
     ),
+    honours={"cyclic", "tree", "branches"},
 )

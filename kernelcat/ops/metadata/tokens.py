@@ -156,4 +156,5 @@ declare(
     check_values=_check_prefill_values,
     features=[Feature("padding", lambda a: (a.padded_num_tokens or 0) > a.num_tokens, {"padded_num_tokens": None})],
     returns=_causal_returns,
+    honours={"padding"},
 )

@@ -139,7 +139,12 @@ PREFILL = exact_op(
     features=[Feature("expanded_table", lambda a: bool(a.page_table_is_expanded), {"page_table_is_expanded": False})],
     returns=_prefill_returns,
 )
-exact_kernel(PREFILL, "Any k and strides", can_use=[Rule("cu_seqlens_q or an expanded table", _needs_no_transfer)])
+exact_kernel(
+    PREFILL,
+    "Any k and strides",
+    can_use=[Rule("cu_seqlens_q or an expanded table", _needs_no_transfer)],
+    features={"expanded_table"},
+)
 exact_kernel(
     PREFILL,
     "The same kernel, after copying the requests' offsets to the device",

@@ -59,4 +59,5 @@ declare(
     check_values=_check_values,
     writes=("tree_mask", "position_offsets"),
     features=(Feature("prefix_lens", lambda a: a.prefix_lens is not None, {"prefix_lens": None}),),
+    honours={"prefix_lens"},
 )

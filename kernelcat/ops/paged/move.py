@@ -87,7 +87,7 @@ MOVE_PAGED_KV = register_op(
 register_triton(
     MOVE_PAGED_KV,
     "cache.move:move_paged_kv",
-    features=MOVE_PAGED_KV.feature_names,
+    features={"whole_pages"},
     description="All layers at once; only sources that are overwritten are copied twice",
     batch_invariant=True,
 )

@@ -167,7 +167,7 @@ register_triton(
     "cache.write_qkv:write_paged_kv",
     KERNEL_FLOATS,
     {"kv": (*KERNEL_FLOATS, *FORMATS)},
-    features=WRITE_PAGED_KV.feature_names,
+    features={"bias", "qk_norm", "rope", "adjacent_pairs", "rotate_last", "mrope", "fp8_queries", "kv_scales"},
     description="Every step in one launch, any strides",
     batch_invariant=True,
 )

@@ -135,7 +135,7 @@ for _op, _launcher in ((CORRECT, "correct_attn_out"), (COMBINE, "lse_combine")):
         _op,
         f"parallel.combine:{_launcher}",
         KERNEL_FLOATS + FP8,
-        features=_op.feature_names,
+        features={"base_2"},
         description="The kernel of merge_states",
         batch_invariant=True,
     )

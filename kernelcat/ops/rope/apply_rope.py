@@ -74,7 +74,7 @@ register_triton(
     "rope.apply:apply_rope",
     KERNEL_FLOATS,
     {"table": FLOATS},
-    features=APPLY_ROPE.feature_names,
+    features={"adjacent_pairs", "inplace"},
     description="Queries and keys in one launch, any strides",
     batch_invariant=True,
 )

@@ -81,7 +81,7 @@ register_triton(
     "rope.mla_fp8:mla_rope_to_fp8",
     KERNEL_FLOATS,
     {"table": FLOATS},
-    features=MLA_FP8.feature_names,
+    features={"adjacent_pairs"},
     description="Queries and keys in one launch, any strides",
     batch_invariant=True,
 )

@@ -49,7 +49,7 @@ register_triton(
     RMS_NORMALIZE,
     "rope.norm:rms_normalize",
     KERNEL_FLOATS,
-    features=RMS_NORMALIZE.feature_names,
+    features={"weight"},
     description="Several rows a program; any row length and strides",
     batch_invariant=True,
 )

@@ -48,15 +48,14 @@ def core_limits(q: str, v: str) -> tuple[Rule, ...]:
 
 
 def register_core(op: Op, target: str, *, q: str, v: str, **fields: Any) -> None:
-    """Declare a launcher over the Triton core that honours all of `op`, and its batch-invariant twin."""
+    """Declare a launcher over the Triton core, and its batch-invariant twin."""
     roles = {"kv": KERNEL_FLOATS + FP8} if "kv" in op.roles else {}
     register_twins(op, target, roles, **{"can_use": core_limits(q, v), **fields})
 
 
 def register_twins(op: Op, target: str, roles: Mapping[str, Dtypes], **fields: Any) -> None:
     """Declare `target`, and `target_unsplit` as batch-invariant."""
-    shared: dict[str, Any] = {"features": op.feature_names, **fields}
-    register_triton(op, target, KERNEL_FLOATS, roles, description="Shares the keys evenly between SMs", **shared)
+    register_triton(op, target, KERNEL_FLOATS, roles, description="Shares the keys evenly between SMs", **fields)
     register_triton(
         op,
         f"{target}_unsplit",
@@ -66,7 +65,7 @@ def register_twins(op: Op, target: str, roles: Mapping[str, Dtypes], **fields: A
         priority=5,
         description="One tile shape, and never splits a request's keys",
         batch_invariant=True,
-        **shared,
+        **fields,
     )
 
 

@@ -110,4 +110,10 @@ DECODE = register_op(
     )
 )
 
-contract.register_core(DECODE, "attention.decode:decode", q="q", v="v_buffer")
+contract.register_core(
+    DECODE,
+    "attention.decode:decode",
+    q="q",
+    v="v_buffer",
+    features={"kv_scales", "logit_cap", "xai_temperature", "score_mod", "sinks"},
+)

@@ -188,4 +188,22 @@ EXTEND = register_op(
 )
 
 _LIMITS = contract.core_widths(lambda a: (a.q_extend, a.v_extend.shape[-1])), contract.addressable("v_buffer")
-contract.register_core(EXTEND, "attention.extend:extend", q="q_extend", v="v_buffer", can_use=_LIMITS)
+contract.register_core(
+    EXTEND,
+    "attention.extend:extend",
+    q="q_extend",
+    v="v_buffer",
+    can_use=_LIMITS,
+    features={
+        "kv_scales",
+        "logit_cap",
+        "xai_temperature",
+        "score_mod",
+        "sinks",
+        "window",
+        "custom_mask",
+        "lse",
+        "skip_prefix",
+        "skip_extend",
+    },
+)

@@ -160,4 +160,11 @@ def _unless_declined(rule: Rule) -> Rule:
 
 
 _LIMITS = tuple(map(_unless_declined, contract.core_limits("q_extend", "v_buffer")))
-contract.register_core(VERIFY, "attention.variants.verify:verify", q="q_extend", v="v_buffer", can_use=_LIMITS)
+contract.register_core(
+    VERIFY,
+    "attention.variants.verify:verify",
+    q="q_extend",
+    v="v_buffer",
+    can_use=_LIMITS,
+    features={"kv_scales", "custom_mask"},
+)

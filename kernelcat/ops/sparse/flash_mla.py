@@ -107,5 +107,5 @@ register_triton(
     "sparse.packed:flash_mla",
     (torch.bfloat16,),
     description="The attention core, decoding packed rows",
-    features=FLASH_MLA.feature_names,
+    features={"sinks", "second_scope"},
 )

@@ -86,5 +86,5 @@ register_triton(
     "sparse.packed:scoped_decode",
     KERNEL_FLOATS,
     description="The attention core, decoding packed rows",
-    features=SCOPED_DECODE.feature_names,
+    features={"sinks", "second_scope"},
 )

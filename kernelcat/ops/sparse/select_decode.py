@@ -111,5 +111,8 @@ SELECT_DECODE = register_op(
 )
 
 selection.register_selector(
-    SELECT_DECODE, "sparse.selection:decode", description="Scores the blocks, then finds the best by bisection"
+    SELECT_DECODE,
+    "sparse.selection:decode",
+    description="Scores the blocks, then finds the best by bisection",
+    features={"index_value", "sink", "lse_scores", "page_table"},
 )

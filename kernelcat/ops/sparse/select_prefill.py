@@ -135,6 +135,7 @@ selection.register_selector(
     "sparse.selection:prefill",
     Rule("cu_seqblocks_q, max_seqblock_q and all_seqblock_q", _has_layout),
     description="Scores the blocks, then finds the best by bisection",
+    features={"index_value", "sink", "lse_scores"},
 )
 selection.register_selector(
     SELECT_PREFILL,
@@ -144,4 +145,5 @@ selection.register_selector(
     priority=5,
     description="The same, after reading the number of selection rows from the device",
     graph_safe=False,
+    features={"index_value", "sink", "lse_scores"},
 )

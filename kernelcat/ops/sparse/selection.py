@@ -141,4 +141,4 @@ _NARROW = Rule(
 
 def register_selector(op: Op, target: str, *rules: Rule, **fields: Any) -> None:
     roles = {"kv": HALVES + _BYTE_CACHES}
-    register_triton(op, target, (*HALVES, _E4M3), roles, features=op.feature_names, can_use=(_NARROW, *rules), **fields)
+    register_triton(op, target, (*HALVES, _E4M3), roles, can_use=(_NARROW, *rules), **fields)
