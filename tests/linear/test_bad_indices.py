@@ -3,25 +3,15 @@
 import pytest
 import torch
 
-from kernelcat import BadIndexError, check_indices, get_kernel
-from tests.indices.guards import FilledAllocations, confined_to_arguments
+from kernelcat import check_indices, get_kernel
+from tests.indices.reports import blaming
 from tests.support import case, ints
 
 CHUNKED, SEG_LA = "chunk_gated_delta_rule", "seg_la_fwd"
 
 
 def run(name, call):
-    """Past the handle, which on a CPU would refuse the values at once."""
-    launcher = get_kernel(f"attention.{name}", "triton").bind(**call)
-    with confined_to_arguments(), FilledAllocations():
-        return launcher(**call)
-
-
-def reporting(argument, name, call):
-    returned = run(name, call)
-    with pytest.raises(BadIndexError, match=f"attention.{name}: [^:]*{argument}"):
-        check_indices(wait=True)
-    return returned
+    return get_kernel(f"attention.{name}", "triton")(**call)
 
 
 def assert_only(rows, got, want):
@@ -48,7 +38,7 @@ def test_a_state_index_past_the_pool_gives_nan_rows_and_checkpoints(dtype):
     call, clean = delta(dtype), delta(dtype)
     before = call["initial_state"].clone()
     call["initial_state_indices"][1] = len(before)
-    (o, _, h), (want_o, _, want_h) = reporting("initial_state_indices", CHUNKED, call), run(CHUNKED, clean)
+    (o, _, h), (want_o, _, want_h) = blaming("initial_state_indices", CHUNKED, **call), run(CHUNKED, clean)
     assert_only(range(2, 5), o[0], want_o[0])
     assert_only([1], h[0], want_h[0])
     assert_states(call["initial_state"], before, clean["initial_state"], [0])
@@ -61,7 +51,7 @@ def test_a_bad_offset_spoils_the_sequences_in_doubt_and_all_later_checkpoints(dt
     call, clean = delta(dtype), delta(dtype)
     before = call["initial_state"].clone()
     call["cu_seqlens"][2] = offset
-    (o, _, h), (want_o, _, want_h) = reporting("cu_seqlens", CHUNKED, call), run(CHUNKED, clean)
+    (o, _, h), (want_o, _, want_h) = blaming("cu_seqlens", CHUNKED, **call), run(CHUNKED, clean)
     assert_only(rows, o[0], want_o[0])
     assert_only(range(1, 5), h[0], want_h[0])
     assert_states(call["initial_state"], before, clean["initial_state"], slots)
@@ -72,7 +62,7 @@ def test_offsets_that_cover_the_tokens_twice_stay_within_the_checkpoints(dtype):
     call = case(CHUNKED, "l2norm", lengths=[1, 1] + [0] * 5, dtype=dtype, heads=1, v_dim=16)
     call["cu_seqlens"] = ints([0, 1, 2, -1] * 2)
     starts = call["initial_state"][call["initial_state_indices"][:2]].to(dtype)
-    assert torch.equal(reporting("cu_seqlens", CHUNKED, call)[2][0], starts)
+    assert torch.equal(blaming("cu_seqlens", CHUNKED, **call)[2][0], starts)
 
 
 @pytest.mark.parametrize("inplace", [True, False])
@@ -81,7 +71,7 @@ def test_a_misplaced_sequence_keeps_its_state_in_a_pool_and_returns_nan_otherwis
     call, clean = (case(name, "packed", lengths=[1, 1, 1, 1], spare=0, inplace=inplace, heads=1) for _ in range(2))
     before = call["initial_state"].clone()
     call["cu_seqlens"][2] = -1
-    (o, final), (want_o, want_final) = reporting("cu_seqlens", name, call), run(name, clean)
+    (o, final), (want_o, want_final) = blaming("cu_seqlens", name, **call), run(name, clean)
     assert_only([1, 2], o[0], want_o[0])
     if inplace:
         assert_states(final, before, want_final, [1, 2])
@@ -104,8 +94,9 @@ def test_seg_la_spoils_the_rows_that_a_bad_request_really_has(which, sizes, each
     call, clean = (case(SEG_LA, which, **sizes, heads=1, fresh=(), padding=()) for _ in range(2))
     before, slots = call["s"].clone(), clean["meta"].s_offsets[spoilt]
     getattr(call["meta"], field)[1] = value
+    blamed = "meta.s_offsets" if field == "s_offsets" else "meta.q_offsets or meta.q_lengths"
     rows = range(spoilt[0] * each, 2 * each)
-    assert_only(rows, reporting(f"meta.{field}", SEG_LA, call), run(SEG_LA, clean))
+    assert_only(rows, blaming(blamed, SEG_LA, **call), run(SEG_LA, clean))
     assert_states(call["s"], before, clean["s"], slots)
 
 
@@ -128,5 +119,5 @@ def test_a_decode_slot_past_the_pool_gives_a_nan_row():
     call, clean = (case(name, "narrow_heads") for _ in range(2))
     before = call["kv_caches"].clone()
     call["slot_idx"][1] = len(before)
-    assert_only([1], reporting("slot_idx", name, call), run(name, clean))
+    assert_only([1], blaming("slot_idx", name, **call), run(name, clean))
     assert_states(call["kv_caches"], before, clean["kv_caches"], clean["slot_idx"][1:2])

@@ -10,9 +10,6 @@ from tests.support import case, ints, tensor
 
 pytest.importorskip("triton")
 
-from kernelcat.kernels.triton.sparse import selection
-from kernelcat.kernels.triton.sparse.page_table import page_table
-
 FAR = 2**31 - 1
 
 
@@ -208,19 +205,6 @@ def test_a_bad_request_keeps_no_window():
         "build_pa_page_table", "req_pool_indices", pool(), ints([3, 1]), ints([4, 4]), ints([1] * 3), 1, 2, 3, None
     )
     assert (table.tolist(), kept.tolist()) == ([[-1, -1, -1], [100, 103, 0]], [-1, 2])
-
-
-@pytest.mark.parametrize(
-    ("blamed", "row", "length", "pages", "keys"),
-    [("slot_ids", 3, 6, [-1, -1], -1), ("seq_lens", 1, 9, [-1, -1], -1), ("req_to_token", 2, 6, [-1, -1], 6)],
-)
-def test_a_bad_request_lists_no_selected_pages(blamed, row, length, pages, keys):
-    k = blank(200, 1, 16).half()
-    requests = selection._indexer(k[:2], k, pool(3, 8), (ints([row, 1]), ints([length, 3]), None), 1.0)
-    table, lengths = page_table(requests, ints([[[0, 1], [0, -1]]]), 4, 4, selection._DECODE.on(k.device))
-    with pytest.raises(BadIndexError, match=blamed):
-        check_indices(wait=True)
-    assert (table.tolist(), lengths.tolist()) == ([pages, [25, 0]], [keys, 3])
 
 
 def test_attention_on_a_bad_step_is_nan_for_that_request_alone():

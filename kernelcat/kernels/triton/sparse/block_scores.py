@@ -16,17 +16,21 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from kernelcat.kernels.triton.attention.guards import confined
 from kernelcat.kernels.triton.attention.queries import Rows, rows_of
 from kernelcat.kernels.triton.attention.scores import score
 from kernelcat.kernels.triton.attention.softmax import product
 from kernelcat.kernels.triton.attention.tiles import Tile, padded
+from kernelcat.kernels.triton.attention.variants.scalars import count_of
+from kernelcat.kernels.triton.checks import outside, report_if
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.lse import NEG_INF, pivot
-from kernelcat.kernels.triton.ragged import Vector, cells, first_cursor, locate, read
+from kernelcat.kernels.triton.ragged import Vector, cells, read
 from kernelcat.kernels.triton.sparse.common import clamped, is_roomy
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent, load_cached, load_query
+from kernelcat.kernels.triton.sparse.selection_rows import audit_rows, find_tile
 
 # The scratch's rows are padded to this many scores, so that they can be read in wide loads.
 ROW_UNIT = tl.constexpr(16)
@@ -41,23 +45,6 @@ class Choice(NamedTuple):
     local_blocks: int
     by_lse: bool
     every: int = 1
-
-
-@triton.jit
-def _row_tiles(source: tl.tuple, request: tl.tensor, live: tl.tensor) -> tl.tensor:
-    offsets, group, rows = source
-    return tl.cdiv((read(offsets, request + 1, live) - read(offsets, request, live)).to(tl.int32) * group, rows)
-
-
-@triton.jit
-def _unit_start(offsets: Vector, batch: tl.tensor, unit: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The request that has the `unit`-th tile of rows, and the first of its rows in that tile."""
-    if offsets is None:
-        TILES: tl.constexpr = (C.group + C.rows - 1) // C.rows
-        return unit // TILES, unit % TILES * C.rows
-    else:
-        request, tile, _ = locate(_row_tiles, (offsets, C.group, C.rows), batch, first_cursor(), unit, 1)
-        return tl.sum(request).to(tl.int32), tl.sum(tile).to(tl.int32) * C.rows
 
 
 @triton.jit
@@ -85,6 +72,32 @@ def _joined(a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _favour_bad_slot(
+    p: Indexer,
+    origin: tl.tensor,
+    rows: Rows,
+    visible: tl.tensor,
+    targets: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Report the first bad slot from position `start` on, and give its block the best score in the rows that see it.
+
+    A selection cannot hold NaN. This way, attention over the chosen blocks meets the same slot.
+    """
+    found = end
+    for first in range(start, end, C.keys):
+        position = clamped(first + tl.arange(0, C.keys), end)
+        bad = outside(tl.load(cells(p.slots, origin, position)), count_of(p.limits.cache_rows))
+        found = tl.minimum(found, tl.min(tl.where(bad, position, end)))
+    report_if(p.limits.alarm, found < end, "req_to_token")
+    # Another thread may have stored the score that this replaces.
+    tl.debug_barrier()
+    tl.store(targets + found // C.block_size, float("inf"), rows.live & (found < tl.minimum(visible, end)))
+
+
+@triton.jit
 def _score_steps(
     p: Indexer, request: tl.tensor, rows: Rows, visible: tl.tensor, targets: tl.tensor, work: tl.tuple, C: tl.constexpr
 ) -> None:
@@ -92,6 +105,9 @@ def _score_steps(
     first, last, end = work
     query, origin, lane = load_query(p, rows, C), read(p.slot_ids, request), tl.arange(0, C.keys)
     pooled, everywhere = tl.full([C.rows, C.blocks], NEG_INF, tl.float32), tl.full([C.keys], True, tl.int1)
+    # Unsigned, the highest slot shows whether any is bad, for one instruction each.
+    UNSIGNED: tl.constexpr = tl.uint32 if p.slots.base.dtype.element_ty == tl.int32 else tl.uint64
+    highest = tl.zeros([C.keys], UNSIGNED)
     for step in tl.range(first, last, num_stages=2 * C.ahead + 1):
         block = step // C.steps * C.blocks
         piece = step - step // C.steps * C.steps
@@ -101,6 +117,7 @@ def _score_steps(
         if C.block_size % C.span != 0:
             present &= offset < C.block_size
         slot = tl.load(cells(p.slots, origin, clamped(position, end)))
+        slot, highest = confined(slot, p.limits.cache_rows), tl.maximum(highest, slot.to(UNSIGNED))
         k = widen(load_cached(p.k, slot, rows.kv_head, everywhere, C.main_width, C.main), query.main.dtype)
         dots = product(query.main, tl.trans(k), tl.zeros([C.rows, C.keys], tl.float32))
         seen = present[None, :] & (position[None, :] < visible[:, None])
@@ -114,6 +131,8 @@ def _score_steps(
             pooled = _joined(tl.where(piece == 0, NEG_INF, pooled), _pooled(s, factor, C), C)
         column = block + tl.arange(0, C.blocks)[None, :]
         tl.store(targets[:, None] + column, pooled, rows.live[:, None] & (column * C.block_size < end))
+    if tl.max(highest) >= count_of(p.limits.cache_rows).to(UNSIGNED):
+        _favour_bad_slot(p, origin, rows, visible, targets, first // C.steps * C.blocks * C.block_size, end, C)
 
 
 @triton.jit(do_not_specialize=["batch", "count", "width_units", "splits"])
@@ -138,12 +157,16 @@ def _score_blocks(
     # Backwards, so that a request's longest tiles start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, split, unit = program % C.kv_heads, program // C.kv_heads % splits, program // C.kv_heads // splits
-    request, start = _unit_start(offsets, batch, unit, C)
+    if offsets is None:
+        TILES: tl.constexpr = (C.group + C.rows - 1) // C.rows
+        request, start = unit // TILES, unit % TILES * C.rows
+    else:
+        request, start = find_tile(p, offsets, batch, count, unit, C)
     if request < batch:
-        first_row, tokens, position = extent(p, request, request < batch)
+        first_row, tokens, position, _fault, _lost = extent(p, request, request < batch)
         first_place = request if offsets is None else read(offsets, request)
         places = rows_of(first_place, tl.cdiv(tokens, C.every), kv_head, start, C.rows, C)
-        token, live = places.token * C.every, places.live & (places.q_row < count)
+        token, live = places.token * C.every, places.live
         rows = Rows(kv_head, 0, 0, token, first_row.to(tl.int64) + token, places.head, live)
         visible, most = position + token + 1, position + places.last_token * C.every + 1
         if lengths is not None:
@@ -159,6 +182,9 @@ def _score_blocks(
             targets = scores + (places.head.to(tl.int64) * count + places.q_row) * width
             work = (first * C.steps, last * C.steps, tl.minimum(ranked * C.block_size, most))
             _score_steps(p, request, rows, visible, targets, work, C)
+    if offsets is not None:
+        if program == 0:
+            audit_rows(p, offsets, lengths, batch, count, C)
 
 
 def _tile(gpu: Gpu, width: int, group: int, one_token: bool) -> Tile:
@@ -209,10 +235,11 @@ def score_blocks(
     tile, least_blocks, options = _plan(gpu, heads, kv_heads, head_dim, choice, offsets is None, p.scale > 0)
     width_units = max(cdiv(blocks, ROW_UNIT.value), 1)
     scores = torch.empty(heads, count, width_units * ROW_UNIT.value, dtype=torch.float32, device=device)
-    if count:
-        units = batch * cdiv(group, tile.rows) if offsets is None else (count * group - 1) // tile.rows + batch
+    # Prefill has a program even without rows, to check that there should be none.
+    units = batch * cdiv(group, tile.rows) if offsets is None else max((count * group - 1) // tile.rows + batch, 1)
+    if units:
         # Many more programs than fit at once, since the lengths may differ widely and only the device knows them.
-        splits = max(min(gpu.sm_count * tile.resident // max(units * kv_heads, 1), cdiv(blocks, least_blocks)), 1)
+        splits = max(min(gpu.sm_count * tile.resident // (units * kv_heads), cdiv(blocks, least_blocks)), 1)
         arguments = p, offsets, scores, lengths, batch, count, width_units, splits
         launch(_score_blocks, (units * kv_heads * splits,), device, *arguments, **options)
     return scores

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.guards import Guard, Sizes
+from kernelcat.kernels.triton.attention.guards import Guard, Sizes, confined, stray, too_long
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.masks import Mask
 from kernelcat.kernels.triton.attention.queries import Query, Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.attention.sweep import sweep
+from kernelcat.kernels.triton.attention.variants.scalars import stride_of
+from kernelcat.kernels.triton.checks import fault_if, first_of, outside
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import LOG2E
 from kernelcat.kernels.triton.ragged import Table, Vector, cells, read
@@ -21,15 +23,27 @@ from kernelcat.kernels.triton.rows import load_columns, rows_at
 from kernelcat.kernels.triton.sparse.common import as_query, load_heads
 
 
+class Limits(NamedTuple):
+    """What the indices are checked against. The sizes are encoded with `varying`, and `longest` bounds a context."""
+
+    alarm: tl.tensor
+    q_rows: tl.tensor
+    table_rows: tl.tensor
+    longest: tl.tensor
+    cache_rows: tl.tensor
+
+
 class Indexer(NamedTuple):
-    """In decode, request `b` is row `b` and `lengths` includes its token. In prefill, `lengths` are the prefixes."""
+    """`lengths` include the new tokens. In decode, request `b` is row `b`, and has no `prefixes` or `q_offsets`."""
 
     q: tl.tuple
     k: tl.tuple
     slots: Table
     slot_ids: Vector
     lengths: Vector
+    prefixes: Vector | None
     q_offsets: Vector | None
+    limits: Limits
     scale: tl.tensor
     scoring: Scoring = Scoring()
     seal: None = None
@@ -47,15 +61,35 @@ class Valued(NamedTuple):
     seal: None = None
 
 
+class Extent(NamedTuple):
+    """A request has `tokens` rows of q from `first_row`, the first at `position`. The rest is as in `Sizes`."""
+
+    first_row: tl.tensor
+    tokens: tl.tensor
+    position: tl.tensor
+    fault: tl.tensor
+    lost: tl.tensor
+
+
 @triton.jit
-def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The request's first row of q, its number of tokens, and the position of the first."""
-    length = read(p.lengths, request, live).to(tl.int32)
+def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> Extent:
+    """Of one request or a block of them. For one with a fault, `position + tokens`, its number of keys, is 0."""
+    length, limits = read(p.lengths, request, live), p.limits
     if p.q_offsets is None:
-        return request, live.to(tl.int32), length - 1
+        first_row, tokens, lost, used = request, live.to(tl.int32), request < 0, length != 0
     else:
-        first_row = read(p.q_offsets, request, live).to(tl.int32)
-        return first_row, read(p.q_offsets, request + 1, live).to(tl.int32) - first_row, length
+        begin, end = read(p.q_offsets, request, live), read(p.q_offsets, request + 1, live)
+        prefix = read(p.prefixes, request, live)
+        # The lengths say again how many tokens there are, so even an offset that is only a little off shows.
+        lost = (begin < 0) | (begin > end) | (end > stride_of(limits.q_rows))
+        lost |= (prefix < 0) | (prefix > length) | (length - prefix != end - begin)
+        first_row, tokens = tl.where(lost, 0, begin).to(tl.int32), tl.where(lost, 0, end - begin).to(tl.int32)
+        used = tokens > 0
+    fault = fault_if(outside(length, stride_of(limits.longest) + 1), "contexts")
+    fault = first_of(fault, stray(read(p.slot_ids, request, live), limits.table_rows, "slot_ids"))
+    fault = first_of(fault, fault_if(stride_of(limits.cache_rows) == 0, "req_to_token"))
+    fault = first_of(fault_if(lost, "tokens"), tl.where(used, fault, 0))
+    return Extent(first_row, tokens, tl.where(used & (fault == 0), length, 0).to(tl.int32) - tokens, fault, lost)
 
 
 @triton.jit
@@ -82,14 +116,17 @@ def load_cached(
 def _read(p: Valued, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     present = j < span.hi
     slot = tl.load(cells(p.indexer.slots, span.origin, j), present, 0)
+    rows_code = p.indexer.limits.cache_rows
+    slot, faults = confined(slot, rows_code), stray(slot, rows_code, "req_to_token")
     k = load_cached(p.indexer.k, slot, kv_head, present, C.main_width, C.main)
-    return k, k, load_cached(p.v, slot, kv_head, present, C.v_width, C.v_tile), present, j * 0
+    return k, k, load_cached(p.v, slot, kv_head, present, C.v_width, C.v_tile), present, faults
 
 
 @triton.jit
 def sizes(p: Valued, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
-    first_row, tokens, position = extent(p.indexer, request, request < batch)
-    return Sizes(first_row, tokens, tl.cdiv(position + tokens, C.keys), request * 0, request < 0)
+    first_row, tokens, position, fault, lost = extent(p.indexer, request, request < batch)
+    fault = first_of(fault, too_long(p.guard, tokens))
+    return Sizes(first_row, tokens, tl.cdiv(position + tokens, C.keys), fault, lost)
 
 
 @triton.jit
@@ -97,7 +134,8 @@ def body(
     p: Valued, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
     indexer = p.indexer
-    _, tokens, position = extent(indexer, request, request >= 0)
+    own = extent(indexer, request, request >= 0)
+    tokens, position = own.tokens, own.position
     query, state = load_query(indexer, rows, C), empty_state(C)
     if p.sink is not None:
         # The sink is a key with the value 0. It goes with tile 0, so it counts once however the keys are split.
@@ -107,5 +145,6 @@ def body(
         state = State(state.acc, tl.where(opens, z, state.top), tl.where(opens, 1.0, state.mass))
     end = tl.minimum(last_tile * C.keys, position + tokens)
     span, mask = Span(read(indexer.slot_ids, request), 0, first_tile * C.keys, end), Mask(position, None, None)
-    state = sweep(state, query, rows, p, span, mask, indexer.scale, indexer.scoring, None, _read, 2, not C.one_token, C)
+    scale, alarm = indexer.scale, p.guard.alarm
+    state = sweep(state, query, rows, p, span, mask, scale, indexer.scoring, alarm, _read, 2, not C.one_token, C)
     return scale_values(state, p.v_scale)

@@ -8,6 +8,7 @@ from torch import Tensor
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
+from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.ragged import table, vector
 from kernelcat.kernels.triton.sparse import indexer
@@ -16,7 +17,16 @@ from kernelcat.kernels.triton.sparse.common import operand
 from kernelcat.kernels.triton.sparse.page_table import page_table
 from kernelcat.kernels.triton.sparse.top_blocks import top_blocks
 
-_DECODE = Alarm("attention.flash_decode_with_topk_idx", "seq_lens", "slot_ids", "req_to_token")
+_DECODE = Alarm("attention.flash_decode_with_topk_idx", "slot_ids", "req_to_token", contexts="seq_lens or max_seqlen")
+_PREFILL = Alarm(
+    "attention.flash_prefill_with_topk_index",
+    "slot_ids",
+    "req_to_token",
+    contexts="seq_lens or max_seqlen_k",
+    longest="max_seqlen_q",
+    tokens="cu_seqlens, prefix_lens or seq_lens",
+    layout="cu_seqblocks_q, all_seqblock_q or cu_seqlens",
+)
 
 
 def _factor(scale: float | None, default: float = 1.0) -> float:
@@ -24,14 +34,19 @@ def _factor(scale: float | None, default: float = 1.0) -> float:
 
 
 def _indexer(
-    q: Tensor, k_cache: Tensor, req_to_token: Tensor, vectors: tuple[Tensor, Tensor, Tensor | None], scale: float
+    alarm: Alarm,
+    q: Tensor,
+    k_cache: Tensor,
+    req_to_token: Tensor,
+    vectors: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    longest: int,
+    scale: float,
 ) -> indexer.Indexer:
-    """`vectors` are the requests' rows in the table, their lengths, and their offsets into q."""
-    gpu = gpu_of(q.device)
-    slot_ids, lengths, offsets = vector(vectors[0]), vector(vectors[1]), vector(vectors[2])
-    return indexer.Indexer(
-        operand(q, gpu), operand(k_cache, gpu), table(req_to_token), slot_ids, lengths, offsets, scale
-    )
+    """`vectors` are the requests' rows in the table, their lengths, their prefixes, and their offsets into q."""
+    gpu, sizes = gpu_of(q.device), (q.shape[0], req_to_token.shape[0], longest, k_cache.shape[0])
+    limits = indexer.Limits(alarm.on(q.device), *map(varying, sizes))
+    requests = vector(vectors[0]), vector(vectors[1]), vector(vectors[2]), vector(vectors[3])
+    return indexer.Indexer(operand(q, gpu), operand(k_cache, gpu), table(req_to_token), *requests, limits, scale)
 
 
 def _output(
@@ -46,7 +61,8 @@ def _output(
     plan = plan_for(
         q.device, dims, indexer, one_token=p.q_offsets is None, positive_scale=p.scale > 0, split=(head_dim, 0)
     )
-    problem = indexer.Valued(guard(0, tokens), p, operand(v, gpu), v_scale, sinks, sink_scale)
+    checks = guard(p.limits.alarm, tokens, None if p.q_offsets is None else queries)
+    problem = indexer.Valued(checks, p, operand(v, gpu), v_scale, sinks, sink_scale)
     plan.run(problem, destination(out), batch, tokens, queries, batch * keys)
     return out
 
@@ -74,17 +90,16 @@ def decode(
     k_scale: float | None = None,
     v_scale: float | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-    alarm = _DECODE.on(q.device)
-    scale = _factor(sm_scale, q.shape[2] ** -0.5) * _factor(q_scale)
-    p = _indexer(q, k_cache, req_to_token, (slot_ids, seq_lens, None), scale * _factor(k_scale))
-    choice = Choice(int(block_size), int(topk), int(init_blocks), int(local_blocks), score_type == "lse")
     longest = min(int(max_seqlen), req_to_token.shape[1])
-    selection = top_blocks(score_blocks(p, choice, longest, q.shape[0]), p.lengths, choice, True)
+    scale = _factor(sm_scale, q.shape[2] ** -0.5) * _factor(q_scale)
+    p = _indexer(_DECODE, q, k_cache, req_to_token, (slot_ids, seq_lens, None, None), longest, scale * _factor(k_scale))
+    choice = Choice(int(block_size), int(topk), int(init_blocks), int(local_blocks), score_type == "lse")
+    selection = top_blocks(p, score_blocks(p, choice, longest, q.shape[0]), choice)
     out = None
     if v_cache is not None and not disable_index_value:
         out = _output(p, v_cache, _factor(v_scale), sink, scale, 1, longest)
     if use_dense_main_attn:
-        return out, *page_table(p, selection, choice.block_size, int(page_size), alarm)
+        return out, *page_table(p, selection, choice.block_size, int(page_size))
     return out, selection, None
 
 
@@ -117,16 +132,18 @@ def prefill(
     v_scale: float | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     scale, every = _factor(sm_scale, q.shape[2] ** -0.5) * _factor(q_scale), int(block_size_q)
-    p = _indexer(q, k_cache, req_to_token, (slot_ids, prefix_lens, cu_seqlens), scale * _factor(k_scale))
+    longest, vectors = min(int(max_seqlen_k), req_to_token.shape[1]), (slot_ids, seq_lens, prefix_lens, cu_seqlens)
+    p = _indexer(_PREFILL, q, k_cache, req_to_token, vectors, longest, scale * _factor(k_scale))
     choice = Choice(int(block_size_k), int(topk), int(init_blocks), int(local_blocks), score_type == "lse", every)
     if cu_seqblocks_q is None or max_seqblock_q is None or all_seqblock_q is None:
-        counts = (cu_seqlens.diff(prepend=cu_seqlens[:1]) + (every - 1)) // every
-        cu_seqblocks_q = counts.cumsum(0, dtype=torch.int32)
-        all_seqblock_q = int(cu_seqblocks_q[-1])
-    count, longest = int(all_seqblock_q), min(int(max_seqlen_k), req_to_token.shape[1])
+        # The limits keep bad offsets, which the kernels report, from sizing the scratch.
+        counts = (cu_seqlens.diff(prepend=cu_seqlens[:1]).clamp_(0, q.shape[0]) + (every - 1)) // every
+        cu_seqblocks_q = counts.cumsum(0)
+        all_seqblock_q = min(int(cu_seqblocks_q[-1]), q.shape[0])
+    count = int(all_seqblock_q)
     lengths = torch.empty(count, dtype=torch.int32, device=q.device)
     scores = score_blocks(p, choice, longest, count, vector(cu_seqblocks_q), lengths)
-    selection = top_blocks(scores, vector(lengths), choice, False)
+    selection = top_blocks(p, scores, choice, lengths)
     if v_cache is None or disable_index_value:
         return None, selection
     return _output(p, v_cache, _factor(v_scale), sink, scale, int(max_seqlen_q), longest), selection

@@ -12,12 +12,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
+from kernelcat.kernels.triton.checks import report
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.launch import Constants, constants, launch
-from kernelcat.kernels.triton.ragged import Vector, read
+from kernelcat.kernels.triton.overlap import follow
 from kernelcat.kernels.triton.sparse.block_scores import ROW_UNIT, Choice
+from kernelcat.kernels.triton.sparse.indexer import Indexer, extent
 
 # The rank of a block that does not compete. No score has it.
 _ABSENT = tl.constexpr(-(2**31) + 1)
@@ -92,10 +93,23 @@ def _choose(
 
 @triton.jit(do_not_specialize=["count", "width_units"])
 def _top_blocks(
-    scores: tl.tensor, lengths: Vector, selection: tl.tensor, count: tl.tensor, width_units: tl.tensor, C: tl.constexpr
+    p: Indexer,
+    scores: tl.tensor,
+    lengths: tl.tensor,
+    selection: tl.tensor,
+    count: tl.tensor,
+    width_units: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
+    follow(C.overlap)
+    if lengths is None:
+        request = extent(p, tl.program_id(0) % count, count > 0)
+        report(p.limits.alarm, request.fault)
+        length = request.position + request.tokens
+    else:
+        length = tl.load(lengths + tl.program_id(0) % count)
     index, width = tl.program_id(0).to(tl.int64), width_units * ROW_UNIT
-    blocks = tl.minimum(tl.cdiv(read(lengths, tl.program_id(0) % count).to(tl.int32), C.block_size), width)
+    blocks = tl.minimum(tl.cdiv(length, C.block_size), width)
     own, row, end = scores + index * width, selection + index * C.topk, blocks - C.local_blocks
 
     # The entries that no score affects.
@@ -106,8 +120,6 @@ def _top_blocks(
         fixed = (blocks <= C.topk) | (place < C.init_blocks) | local
         tl.store(row + place, tl.where(block < blocks, block, -1), fixed & (place < C.topk))
 
-    if C.overlap:
-        gdc_wait()
     if blocks > C.topk:
         # A round takes time in proportion to the chunk, so short rows get a smaller one.
         if end <= C.chunk // 8:
@@ -130,12 +142,12 @@ def _constants(choice: Choice, warps: int, overlap: bool) -> Constants:
     return constants(**choice._asdict(), chunk=1024 * min(warps, 2), overlap=overlap)
 
 
-def top_blocks(scores: Tensor, lengths: Vector, choice: Choice, one_token: bool) -> Tensor:
-    """The selection `[heads, rows, topk]`. In decode it starts before the scores are complete, and waits for them."""
-    (heads, count, width), device = scores.shape, scores.device
+def top_blocks(p: Indexer, scores: Tensor, choice: Choice, lengths: Tensor | None = None) -> Tensor:
+    """The selection `[heads, rows, topk]`. Prefill gives its rows' `lengths`; in decode, a row is a request."""
+    (heads, count, width), device, one_token = scores.shape, scores.device, lengths is None
     selection = torch.empty(heads, count, choice.topk, dtype=torch.int32, device=device)
     warps, overlap = _warps(one_token), one_token and gpu_of(device).overlaps_launches
-    arguments = scores, lengths, selection, count, width // ROW_UNIT.value
+    arguments = p if one_token else None, scores, lengths, selection, count, width // ROW_UNIT.value
     fixed = _constants(choice, warps, overlap)
     launch(_top_blocks, (heads * count,), device, *arguments, C=fixed, num_warps=warps, launch_pdl=overlap)
     return selection

@@ -1,0 +1,73 @@
+"""Dividing the `count` selection rows of a prefill between its requests, by `offsets` that may be wrong.
+
+A request with a bad index has no rows. A row that no request has is given the length 0, and so lists no block.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.checks import fault_if, first_of, report
+from kernelcat.kernels.triton.ragged import Vector, read
+from kernelcat.kernels.triton.sparse.indexer import Indexer, extent
+
+# Requests that a program scans at a time, and rows that it clears.
+_STEP = tl.constexpr(128)
+
+
+@triton.jit
+def _rows_of(
+    p: Indexer, offsets: Vector, batch: tl.tensor, count: tl.tensor, request: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first selection row, the number of rows and the fault of one request or a block of them."""
+    live = request < batch
+    own, first, end = extent(p, request, live), read(offsets, request, live), read(offsets, request + 1, live)
+    rows = tl.cdiv(own.tokens, C.every)
+    fault = first_of(own.fault, fault_if((first < 0) | (first > end) | (end > count) | (end - first != rows), "layout"))
+    return first.to(tl.int32), tl.where(fault == 0, rows, 0), fault
+
+
+@triton.jit
+def find_tile(
+    p: Indexer, offsets: Vector, batch: tl.tensor, count: tl.tensor, unit: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The request that has the `unit`-th tile of rows, which may be past the batch, and its first row there."""
+    request, before, total = 0, 0, 0
+    for base in range(0, batch, _STEP):
+        tiles = tl.cdiv(_rows_of(p, offsets, batch, count, base + tl.arange(0, _STEP), C)[1] * C.group, C.rows)
+        passed = total + tl.cumsum(tiles, 0) <= unit
+        request += tl.sum(passed.to(tl.int32))
+        before += tl.sum(tl.where(passed, tiles, 0))
+        total += tl.sum(tiles)
+    return request, (unit - before) * C.rows
+
+
+@triton.jit
+def _clear(lengths: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
+    for first in range(begin, end, _STEP):
+        row = first + tl.arange(0, _STEP)
+        tl.store(lengths + row, 0, row < end)
+
+
+@triton.jit
+def audit_rows(
+    p: Indexer, offsets: Vector, lengths: tl.tensor, batch: tl.tensor, count: tl.tensor, C: tl.constexpr
+) -> None:
+    """In one program, report any request's fault, and clear the `lengths` that no other program writes."""
+    faults, claims = tl.zeros([_STEP], tl.int32), tl.zeros([_STEP], tl.int64)
+    for base in range(0, batch, _STEP):
+        found = _rows_of(p, offsets, batch, count, base + tl.arange(0, _STEP), C)
+        claims, faults = claims + found[1], tl.maximum(faults, found[2])
+    claimed = tl.sum(claims)
+    fault = first_of(tl.max(faults), fault_if(claimed != count, "layout"))
+    if fault != 0:
+        report(p.limits.alarm, fault)
+        done = 0
+        # Requests that claim more rows than there are overlap, and the grid may not have reached them all.
+        for request in range(tl.where(claimed > count, 0, batch)):
+            first, rows, _ = _rows_of(p, offsets, batch, count, tl.cast(request, tl.int32), C)
+            if rows > 0:
+                _clear(lengths, done, first)
+                done = first + rows
+        _clear(lengths, done, count)
