@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.guards.indices import report
+from kernelcat.guards.pool_rows import check_own_entries
 from kernelcat.layers.dynamic import mark_rows
 from kernelcat.layers.paged_step import PagedStep
-from kernelcat.layers.step_inputs import BAD_SLOT, Ints, bounded, check_own_entries, integers, on_device
+from kernelcat.layers.step_inputs import Ints, bounded, integers, on_device
 
 _MOST_TREE_WORDS = 32
 _PROGRAMS_PER_SM, _REGISTERS_PER_SM = 16, 65536
@@ -147,14 +149,17 @@ class PagedBatch:
         if branches > 1 and self._cyclic["cache_capacity"]:
             raise ValueError(f"branches: expected 1 with a cyclic cache, got {branches}")
         row, prefix = (x[:, None, None] for x in self._requests(rows, prefix_lens, steps, steps, branches))
+        if branches == 1:
+            return row.new_empty(0, dtype=torch.int64), row.new_empty(0, dtype=torch.int64)
         branch, place = torch.arange(branches, device=device)[:, None], torch.arange(page - 1, device=device)
         live = (row >= 0) & (place < prefix % page)
         first = prefix - prefix % page + branch * _spread(prefix, steps, page)
         rows_held, width = self._req_to_token.shape
-        bad = (row >= 0) & ((row >= rows_held) | (prefix < 0) | (prefix > width) | (first[:, -1:] >= width))
-        live = live & ~bad
+        cramped = (prefix < 0) | (prefix > width) | (first[:, -1:] >= width)
+        live = live & ~report("PagedBatch.fork_moves", "rows", row, row >= rows_held)
+        live = live & ~report("PagedBatch.fork_moves", "prefix_lens", prefix, (row >= 0) & cramped)
         first_slots = self._req_to_token[row * live, first * live]
-        slots = (first_slots + place).where(live & (first_slots >= 0), -1).masked_fill(bad, BAD_SLOT)
+        slots = (first_slots + place).where(live & (first_slots >= 0), -1)
         # Copies, since a view's stride and alignment would follow the batch, and Triton compiles for each.
         sources = slots[:, :1].repeat(1, branches - 1, 1)
         return sources.view(-1), slots[:, 1:].clone(memory_format=torch.contiguous_format).view(-1)
@@ -188,7 +193,7 @@ class PagedBatch:
             bounded("prefix_lens", int((prefix * (rows >= 0)).min()), 0)
             if not self._cyclic["cache_capacity"]:
                 bounded("entries of req_to_token", int((needed * (rows >= 0)).max()), 0, self._req_to_token.shape[1])
-            check_own_entries(rows, prefix, needed, cyclic=self._cyclic["cache_capacity"] > 0)
+            check_own_entries("rows", rows, prefix, needed, cyclic=self._cyclic["cache_capacity"] > 0)
         return on_device(rows, self._device), on_device(prefix, self._device)
 
     def _step(

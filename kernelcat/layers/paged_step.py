@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kernelcat.guards.indices import report
 from kernelcat.layers.dynamic import Length
-from kernelcat.layers.step_inputs import BAD_SLOT, integers, on_device
+from kernelcat.layers.step_inputs import integers, on_device
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,11 +51,8 @@ class PagedStep:
         edges = self.cu_seqlens_q[: len(accepted) + 1, None]
         in_order = torch.arange(accepted.shape[1], device=accepted.device).expand_as(accepted)
         chosen = torch.stack([accepted, in_order])
-        bad = (accepted >= 0) & (chosen >= edges.diff(dim=0)).any(0)
-        if accepted.is_cpu and bool(bad.any()):
-            raise ValueError(f"accepted: expected indices of each request's new tokens, got {accepted.tolist()}")
+        beyond = (accepted >= 0) & (chosen >= edges.diff(dim=0)).any(0)
+        bad = report("PagedStep.accept_moves", "accepted", accepted, beyond)
         slots = torch.nn.functional.pad(self.slots, (0, 1), value=-1)
         sources, destinations = (edges[:-1] + chosen).where((accepted >= 0) & ~bad, -1).flatten(1)
-        return slots[sources].masked_fill(bad.flatten(), BAD_SLOT), slots[destinations].masked_fill(
-            bad.flatten(), BAD_SLOT
-        )
+        return slots[sources], slots[destinations]

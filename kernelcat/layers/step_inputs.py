@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +10,6 @@ import torch
 from torch import Tensor
 
 Ints = Sequence[int] | Tensor
-
-BAD_SLOT = 2**31 - 1
-"""Stands for a bad input that only the GPU can see. No cache has this slot, so `move_paged_kv` skips and reports it."""
 
 
 def bounded(name: str, value: int | None, least: int, most: int = 2**31 - 1, default: int | None = None) -> int:
@@ -33,21 +29,6 @@ def integers(name: str, values: Any, *shapes: tuple[int, ...]) -> Tensor:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name}: expected shape {wanted}, got {list(values.shape)}")
     return values
-
-
-def check_own_entries(rows: Tensor, starts: Tensor, ends: Tensor, *, cyclic: bool) -> None:
-    """Request b stores into the entries `starts[b]:ends[b]` of a row. In a cyclic cache any two spans may collide."""
-    real = [row for row in rows.tolist() if row >= 0]
-    if len(set(real)) == len(real):
-        return
-    spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    stored = sorted((row, start, end) for row, start, end in spans if row >= 0 and start < end)
-    for (row, _, end), (other, start, _) in itertools.pairwise(stored):
-        if row == other and (cyclic or start < end):
-            raise ValueError(
-                f"rows: expected requests that store into entries of their own, got two in the row {row}; "
-                "pad with the row -1"
-            )
 
 
 def on_device(values: Tensor, device: torch.device) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelcat.layers import PagedBatch
+from tests.indices.reports import reporting
 from tests.layers.paged_server import MOVE, Server
 from tests.support import DEVICE, tensor
 
@@ -127,14 +128,20 @@ def test_a_page_that_was_evicted_is_not_forked():
     assert batch.fork_moves([0], [3], 1, 2)[0].tolist() == [-1, -1, -1]
 
 
-@pytest.mark.gpu
-def test_bad_inputs_on_the_gpu_give_moves_that_no_cache_has(batch):
-    far = 2**31 - 1
-    sources, destinations = batch.fork_moves(tensor([7, 1, 0, 2]), tensor([2, 2, -2, 13]), 1, 2)
-    assert sources.view(4, 3).tolist() == [[far] * 3, [16, 17, -1], [far] * 3, [far] * 3]
-    assert destinations.view(4, 3).tolist() == [[far] * 3, [20, 21, -1], [far] * 3, [far] * 3]
-    sources, destinations = batch.verify([0, 1], [0, 0], 2).accept_moves(tensor([[0, 2], [1, -1]]))
-    assert (sources.tolist(), destinations.tolist()) == ([0, far, 17, -1], [0, far, 16, -1])
+@pytest.mark.parametrize(("blamed", "row", "prefix"), [("rows", 7, 2), ("prefix_lens", 0, -2), ("prefix_lens", 0, 13)])
+def test_a_bad_request_that_the_host_cannot_see_is_not_forked(batch, monkeypatch, blamed, row, prefix):
+    monkeypatch.setattr(batch, "_requests", lambda rows, prefix_lens, *_: (rows, prefix_lens))
+    with reporting(f"PagedBatch.fork_moves: {blamed}"):
+        sources, destinations = batch.fork_moves(tensor([row, 1]), tensor([prefix, 2]), 1, 2)
+    assert (sources.tolist(), destinations.tolist()) == ([-1, -1, -1, 16, 17, -1], [-1, -1, -1, 20, 21, -1])
+
+
+@pytest.mark.parametrize("index", [2, 2**63 - 1])
+def test_a_token_that_the_request_lacks_is_not_accepted(batch, index):
+    step = batch.verify([0, 1], [0, 0], 2)
+    with reporting("PagedStep.accept_moves: accepted"):
+        sources, destinations = step.accept_moves(tensor([[0, index], [1, -1]]))
+    assert (sources.tolist(), destinations.tolist()) == ([0, -1, 17, -1], [0, -1, 16, -1])
 
 
 def test_padding_and_a_later_chunk_may_repeat_a_row():

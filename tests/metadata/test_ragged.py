@@ -23,7 +23,7 @@ from tests.support import DEVICE  # noqa: E402
 
 @triton.jit(do_not_specialize=["count", "start", "tokens"])
 def _find(out, sizes, offsets, count, start, tokens, TILE: tl.constexpr):
-    write_scan(offsets, None, read, sizes, count, count)
+    write_scan(offsets, read, sizes, count, count)
     tl.debug_barrier()
     cursor = first_cursor()
     for first in range(0, tokens, TILE):

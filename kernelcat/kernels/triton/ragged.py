@@ -105,32 +105,16 @@ def cells(source: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def write_scan(
-    offsets: Vector,
-    sizes: Vector,
-    SIZES: tl.constexpr,
-    source: tl.tuple,
-    count: tl.tensor,
-    last: tl.tensor,
-    added: tl.tensor = 0,
-) -> None:
-    """In one program, write entries 0 to `last` of `[0, s0, s0 + s1, ...]`, and the `count` sizes unless None.
-
-    Every size is first increased by `added`.
-    """
+def write_scan(offsets: Vector, SIZES: tl.constexpr, source: tl.tuple, count: tl.tensor, last: tl.tensor) -> None:
+    """In one program, write entries 0 to `last` of the `count` sizes' scan, `[0, s0, s0 + s1, ...]`."""
     before = tl.cast(0, tl.int64)
     for first in range(0, last + 1, _STEP):
         request = first + tl.arange(0, _STEP)
-        size = tl.where(request < count, SIZES(source, request, request < count) + added, 0)
-        if sizes is not None:
-            write(sizes, request, size, request < count)
+        size = tl.where(request < count, SIZES(source, request, request < count), 0)
         offset = before + tl.cumsum(size, 0) - size
-        write(
-            offsets,
-            request,
-            saturated(offset) if offsets.base.dtype.element_ty == tl.int32 else offset,
-            request <= last,
-        )
+        if offsets.base.dtype.element_ty == tl.int32:
+            offset = saturated(offset)
+        write(offsets, request, offset, request <= last)
         before += tl.sum(size, 0)
 
 

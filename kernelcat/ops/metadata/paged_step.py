@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-
 import torch
 from torch import Tensor
 
+from kernelcat.guards.pool_rows import check_own_entries
 from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.metadata.bounds import INT32_MAX
@@ -169,14 +168,6 @@ def _check_whole_pages(a: Arguments, pool_rows: Tensor, prefix: Tensor, kept: Te
             fail("req_to_token", f"slots in whole pages of {a.page_size}", "a row whose slots are not")
 
 
-def _check_own_entries(a: Arguments, pool_rows: Tensor, starts: Tensor, ends: Tensor) -> None:
-    """Requests store into `starts:ends` of their rows. In a cyclic cache any two such ranges may meet."""
-    ranges = sorted(zip(pool_rows.tolist(), starts.tolist(), ends.tolist(), strict=True))
-    for (row, _, end), (other, start, _) in itertools.pairwise(ranges):
-        if row == other and (a.cache_capacity or start < end):
-            fail("pool_rows", "requests that store into entries of their own", f"two in the row {row}")
-
-
 def _check_own_slots(a: Arguments) -> None:
     """Two rows may list one page, but not store into it."""
     filled = dict(vars(a))
@@ -210,11 +201,12 @@ def _check_values(a: Arguments) -> None:
     for name, (needed, size) in (room | {"req_to_token": (kept + later_branches, a.req_to_token.shape[1])}).items():
         if len(needed) and int(needed.max()) > size:
             fail(name, f"room for {int(needed.max())} tokens a request", size)
-    pool_rows, stores = a.pool_rows[real].long(), counts > 0
+    pool_rows = a.pool_rows[real].long()
     _check_whole_pages(a, pool_rows, prefix, kept, spread)
     if a.parents is not None and bool((a.parents[real] >= count_up(a.count, real)).any()):
         fail("parents", "each parent before its children", "one that is not")
-    _check_own_entries(a, pool_rows[stores], prefix[stores], (lengths + later_branches)[stores])
+    ends = (lengths + later_branches).where(counts > 0, prefix)
+    check_own_entries("pool_rows", pool_rows, prefix, ends, cyclic=a.cache_capacity > 0)
     _check_own_slots(a)
 
 

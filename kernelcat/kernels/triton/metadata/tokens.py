@@ -110,7 +110,7 @@ def _positions(
     TILE: tl.constexpr,
 ) -> None:
     if tl.program_id(0) == 0:
-        write_scan(starts, None, packed_sizes, new_lens, count, count - 1)
+        write_scan(starts, packed_sizes, new_lens, count, count - 1)
         check_total(alarm, new_lens, count, tokens, False)
     else:
         cursor = first_cursor()

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, report, report_if
+from kernelcat.kernels.triton.checks import fault_if, first_of, report, report_if
 from kernelcat.kernels.triton.launch import launch
 from kernelcat.kernels.triton.metadata.requests import beyond
 from kernelcat.kernels.triton.ragged import (
@@ -37,9 +37,8 @@ def _parts(source: tl.tuple, request: tl.tensor, live: tl.tensor) -> tl.tuple:
     start, end = read(prefix_offsets, request, live), read(prefix_offsets, request + 1, live)
     new_start, new = read(new_starts, request, live), read(new_lens, request, live)
     bad_prefix, bad_size = beyond(end, room[0]) | beyond(start, end), beyond(new, room[1])
-    fault = fault_if((new > 0) & beyond(new_start, room[1] - new), "extend_start_loc")
-    fault = tl.where(bad_size, fault_if(bad_size, "extend_seq_lens"), fault)
-    fault = tl.maximum(fault, fault_if(bad_prefix, "prefix_kv_indptr"))
+    fault = first_of(fault_if(bad_prefix, "prefix_kv_indptr"), fault_if(bad_size, "extend_seq_lens"))
+    fault = first_of(fault, fault_if((new > 0) & beyond(new_start, room[1] - new), "extend_start_loc"))
     return start, tl.where(bad_prefix, 0, end - start), new_start, tl.where(bad_size, 0, new), fault
 
 

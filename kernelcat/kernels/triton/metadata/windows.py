@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, report
+from kernelcat.kernels.triton.checks import fault_if, first_of, report
 from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.metadata.pages import copy_pages, tile_for
 from kernelcat.kernels.triton.metadata.requests import beyond, check_request, checked_length
@@ -50,7 +50,7 @@ def _context_and_draft(
     fault = tl.maximum(
         fault_if(beyond(context, context_width), "seq_len_a"), fault_if(beyond(draft, ancestor_width), "seq_len_b")
     )
-    fault = tl.where(fault != 0, fault, fault_if(context + draft > width, "room"))
+    fault = first_of(fault, fault_if(context + draft > width, "room"))
     report(alarm, fault)
     bad = fault != 0
     copy_pages(out, row, 0, contexts, request, 0, tl.where(bad, width, context), bad, 1, TILE)

@@ -94,6 +94,7 @@ FILL_PAGED_METADATA = Cases(
         Malformed("parents", lambda a: None, case="tree"),
         Malformed("parents", lambda a: a.parents + 1, case="tree", by_value=True),
         Malformed("pool_rows", lambda a: a.pool_rows + 5, by_value=True),
+        Malformed("pool_rows", lambda a: a.pool_rows * 0, by_value=True),
         Malformed("prefix_lens", lambda a: a.prefix_lens - 1, by_value=True),
         Malformed("prefix_lens", lambda a: a.prefix_lens + 41, blames="block_tables", by_value=True),
         Malformed("offsets", lambda a: a.offsets * 2, by_value=True),
