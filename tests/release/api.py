@@ -1,6 +1,7 @@
 """The public API as plain data, and what counts as breaking it.
 
-`python -m tests.release.api` adds what is new to the snapshot, which makes it permanent. It refuses to record a break.
+`python -m tests.release.api` adds to the snapshot what the user docs newly show, which makes it permanent. It refuses
+to record a break. Whatever the docs do not show may change.
 """
 
 import contextlib
@@ -19,10 +20,12 @@ import typer
 
 import kernelcat
 from kernelcat.inventory.cli.main import app, main
+from tests.support import ROOT
 
 SNAPSHOT = Path(__file__).with_name("api.json")
 MODULES = ("kernelcat", "kernelcat.ops", "kernelcat.layers", "kernelcat.flash_attn", "kernelcat.testing")
-_SPECIAL = ("__call__", "__getitem__", "__iter__", "__len__", "__enter__")
+_FOR_CONTRIBUTORS = ("internals.md", "testing.md")
+_SPECIAL = ("__call__", "__getitem__", "__len__", "__enter__")
 _KINDS = {"POSITIONAL_ONLY": "/", "KEYWORD_ONLY": "*", "VAR_POSITIONAL": "...", "VAR_KEYWORD": "**"}
 
 
@@ -67,6 +70,8 @@ def _python():
             yield name, parameters(value) if inspect.isroutine(value) or _made_by_users(value) else None
             if inspect.isclass(value):
                 yield from _members(name, value)
+    if hasattr(kernelcat, "__version__"):
+        yield "kernelcat.__version__", None
     yield from _members("handle", type(kernelcat.get_kernel("attention.merge_states")))
 
 
@@ -77,7 +82,9 @@ def _catalog():
 
 
 def _command_line():
-    for name, command in typer.main.get_command(app).commands.items():
+    program = typer.main.get_command(app)
+    yield from ((f"$ kernelcat {flag}", None) for p in program.params for flag in p.opts)
+    for name, command in program.commands.items():
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         required = [f"*{p.opts[0]}" for p in command.params if p.required and p not in arguments]
         yield f"$ kernelcat {name}", [f"/{p.name}{'' if p.required else '=None'}" for p in arguments] + required
@@ -94,6 +101,30 @@ def _command_line():
 def current():
     """By name: a list of parameters, or None for what only has to exist."""
     return dict(sorted({**dict(_python()), **dict(_catalog()), **dict(_command_line())}.items()))
+
+
+def user_docs():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples/plugin").rglob("*.py")]
+    return [page.read_text(encoding="utf-8") for page in pages if page.name not in _FOR_CONTRIBUTORS]
+
+
+def is_shown(name, pages):
+    """Whether one page has all the words of an entry: a class and its member, a command and its flag, or a name."""
+    name = re.sub(r" (is a \w+|= .*|VALUE|repeats)$", "", name)
+    if name.startswith(("$ ", "op ")):
+        words = [word.removeprefix("attention.") for word in name.split()[1:] if word not in ("has", "the", "spec")]
+        patterns = [rf"(?<![\w-]){re.escape(word)}(?![\w-])" for word in words]
+    else:
+        *_, owner, last = name.split(".")
+        # The docs give the rule by which every op has a handle and a `can_use_` in kernelcat.ops.
+        last = last.removeprefix("can_use_") if owner == "ops" else last
+        if last in (*_SPECIAL, "forward"):
+            patterns = [rf"\b{owner}\b"]
+        elif owner[0].isupper():  # on a page with `kernel.bind`, `Op.bind` is not shown
+            patterns = [rf"\b{owner}\b", rf"(?<!kernel)(?<!handle)[.`]{last}\b|\b{last}="]
+        else:
+            patterns = [rf"\b{last}\b"]
+    return any(all(re.search(pattern, page) for pattern in patterns) for page in pages)
 
 
 def _parsed(words):
@@ -132,8 +163,9 @@ def recorded():
 
 
 if __name__ == "__main__":
-    api = current()
-    if SNAPSHOT.exists() and (faults := breaks(recorded(), api)):
+    old, new, pages = recorded(), current(), user_docs()
+    if faults := breaks(old, new):
         sys.exit("\n".join(faults))
+    api = {name: value for name, value in new.items() if name in old or is_shown(name, pages)}
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in api.items())
     SNAPSHOT.write_text(f'{{"version": 1, "api": {{\n{lines}\n}}}}\n')

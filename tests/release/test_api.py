@@ -36,3 +36,21 @@ def test_a_change_of_signature_is_a_break_only_if_an_old_call_would_notice(new, 
 
 def test_names_may_come_but_not_go():
     assert api.breaks({"kept": None, "lost": None}, {"kept": None, "added": []}) == ["lost is gone"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("kernelcat.Op", True),
+        ("kernelcat.Op.returns", True),
+        ("kernelcat.Op.enforce", False),
+        ("kernelcat.Op.bind", False),
+        ("handle.bind", True),
+        ("kernelcat.Rule.returns", False),
+        ("$ kernelcat list --sm VALUE", True),
+        ("$ kernelcat list --s VALUE", False),
+    ],
+)
+def test_only_what_a_page_shows_is_recorded(name, shown):
+    pages = ["An `Op` has `returns`. Call `kernel.bind(x)`.", "`Rule`", "Run `kernelcat list --sm 86`."]
+    assert api.is_shown(name, pages) == shown
