@@ -182,7 +182,9 @@ def test_editing_any_code_that_the_mtp_kernel_runs_makes_its_grade_stale(tmp_pat
     assert grader.grades(spec, [Device.named("90")])["sm90"].level == "passed"
 
     tree = ast.parse(path_of(own_module).read_text())
-    functions = [node for node in tree.body if (own_module, getattr(node, "name", None)) in ran]
+    functions = [
+        node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and (own_module, node.name) in ran
+    ]
     assert functions
     edited = tmp_path / "edited.py"
     monkeypatch.setattr(fingerprint, "_path_of", lambda module: edited if module == own_module else path_of(module))
