@@ -167,20 +167,22 @@ def test_a_slot_past_32_bits_does_not_pass_for_a_small_one():
 def test_the_tokens_from_a_bad_size_on_belong_to_nobody(size):
     new, lengths = ints([2, size, 1]), ints([5, 9, 7])
     assert run("seqlens_expand_triton", "extend_seq_lens", new, lengths, 4, 2).tolist() == [4, 5, -1, -1]
-    assert run("compute_position_triton", "extend_seq_lens", lengths, new, 4)[0].tolist() == [5, 6, -1, -1]
+    positions, starts = run("compute_position_triton", "extend_seq_lens", lengths, new, 4)
+    assert (positions.tolist(), starts.tolist()) == ([5, 6, -1, -1], [0, -1, -1])
     call = case("expand_prefill_causally", new=(2, 1, 1), cached=(3,)) | {"extend_seq_lens": new}
     tokens = run("expand_prefill_causally", "extend_seq_lens", **call)
     assert tokens.seq_lens_casual.tolist() == [4, 5, -1, -1]
     assert tokens.req_pool_indices_repeated.tolist() == [int(call["req_pool_indices"][0])] * 2 + [-1, -1]
 
 
-def test_queries_that_no_request_owns_select_nothing():
+@pytest.mark.parametrize(("size", "visible", "offsets"), [(-1, [2, -1, -1], [0, 2, 2, 2]), (1, [-1] * 3, [0] * 4)])
+def test_queries_whose_request_is_uncertain_select_nothing(size, visible, offsets):
     call = case("fused_dsa_draft_extend_metadata", lengths=(2, 3), new=(1, 2), width=4)
-    call["extend_seq_lens"][1] = 1
+    call["extend_seq_lens"][1] = size
     run("fused_dsa_draft_extend_metadata", "extend_seq_lens", **call)
-    assert call["seqlens_expanded"][:3].tolist() == call["dsa_cache_seqlens"][:3].tolist() == [2, 3, -1]
-    assert call["dsa_cu_seqlens_k"][:4].tolist() == [0, 2, 5, 5]
-    assert call["page_table_1"][2, :4].tolist() == [-1] * 4 and call["real_page_table"][2, 0] == -1
+    assert call["seqlens_expanded"][:3].tolist() == call["dsa_cache_seqlens"][:3].tolist() == visible
+    assert call["dsa_cu_seqlens_k"][:4].tolist() == offsets
+    assert call["page_table_1"][1:3, :4].unique().tolist() == call["real_page_table"][1:3, 0].unique().tolist() == [-1]
 
 
 @pytest.mark.parametrize(
@@ -194,10 +196,11 @@ def test_a_bad_segment_lists_no_slots(blamed, start, size, slots):
     assert joined[: offsets[-1]].tolist() == [10, 20, *slots, 12, 23]
 
 
-@pytest.mark.parametrize("offsets", [[0, 2, 3, 4], [0, 0, 4, 4], [0, 1, 3, 3], [1, 1, 3, 4]])
-def test_offsets_that_are_not_the_scan_of_the_hosts_lengths_are_reported(offsets):
-    chosen = ints([[0]] * 4)
-    run("transform_index_page_table_prefill", "cu_seqlens_q", pool(), chosen, [1, 2, 1], cu_seqlens_q=ints(offsets))
+@pytest.mark.parametrize("offsets", [[0, 2, 3, 4], [0, 0, 4, 4], [0, 1, 3, 3], [0, 2, 2, 4]])
+def test_offsets_that_are_not_the_scan_of_the_hosts_lengths_choose_nothing(offsets):
+    call = pool(), ints([[0]] * 4), [1, 2, 1]
+    slots = run("transform_index_page_table_prefill", "cu_seqlens_q", *call, cu_seqlens_q=ints(offsets))
+    assert slots.tolist() == [[-1]] * 4
 
 
 def test_a_bad_request_keeps_no_window():

@@ -18,11 +18,9 @@ from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.metadata.pages import copy_pages, tile_for
 from kernelcat.kernels.triton.metadata.requests import (
     check_request,
-    check_total,
     checked_length,
-    overruns,
-    packed_sizes,
     pages_to_write,
+    sound_sizes,
     write_lengths,
 )
 from kernelcat.kernels.triton.ragged import (
@@ -50,21 +48,14 @@ _EXTEND = Alarm("attention.fused_dsa_draft_extend_metadata", **_ROLES, sizes="ex
 
 @triton.jit
 def _find(
-    new_lens: Vector,
-    each: tl.tensor,
-    count: tl.tensor,
-    queries: tl.tensor,
-    cursor: tl.tuple,
-    first: tl.tensor,
-    TILE: tl.constexpr,
+    new_lens: Vector, each: tl.tensor, count: tl.tensor, cursor: tl.tuple, first: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    """Like `locate`, where a bad size leaves its queries to no request. Without `new_lens`, each has `each` queries."""
-    query = first + tl.arange(0, TILE)
+    """Like `locate`; without `new_lens`, every request has `each` queries."""
     if new_lens is None:
+        query = first + tl.arange(0, TILE)
         return query // each, query % each, cursor
     else:
-        owner, place, cursor = locate(packed_sizes, new_lens, count, cursor, first, TILE)
-        return tl.where(overruns(new_lens, owner, query - place, owner < count, queries), count, owner), place, cursor
+        return locate(read, new_lens, count, cursor, first, TILE)
 
 
 @triton.jit
@@ -85,7 +76,7 @@ def _write_query_lengths(
     cursor, before = first_cursor(), tl.cast(0, tl.int64)
     for first in range(0, queries + 1, _QUERY_TILE):
         query = first + tl.arange(0, _QUERY_TILE)
-        owner, place, cursor = _find(new_lens, each, count, queries, cursor, first, _QUERY_TILE)
+        owner, place, cursor = _find(new_lens, each, count, cursor, first, _QUERY_TILE)
         live = query < queries
         owned = live & (owner < count)
         length = tl.where(owned, checked_length(read(seq_lens, owner, owned), added), -1)
@@ -132,6 +123,8 @@ def _dsa_step(
     SLOT_TILE: tl.constexpr,
     PAGE_TILE: tl.constexpr,
 ) -> None:
+    # The queries after these requests' belong to nobody.
+    sound = count if new_lens is None else sound_sizes(alarm, new_lens, count, queries, True)
     if tl.program_id(0) == 0:
         if tl.program_id(1) == 0:
             _write_query_lengths(
@@ -143,7 +136,7 @@ def _dsa_step(
                 new_lens,
                 each,
                 added,
-                count,
+                sound,
                 queries,
                 topk,
                 alarm,
@@ -151,18 +144,15 @@ def _dsa_step(
     elif tl.program_id(0) == 1:
         if tl.program_id(1) == 0:
             write_lengths(alarm, lengths, offsets, seq_lens, count, added, INT32_MAX)
-            if new_lens is not None:
-                check_total(alarm, new_lens, count, queries, True)
     else:
         cursor = first_cursor()
         for query in range(tl.program_id(0) - 2, queries, tl.num_programs(0) - 2):
-            owners, _, cursor = _find(new_lens, each, count, queries, cursor, query, 1)
+            owners, _, cursor = _find(new_lens, each, sound, cursor, query, 1)
             owner = tl.max(owners, 0)
-            pool_row = read(pool_rows, owner, owner < count)
-            length = checked_length(read(seq_lens, owner, owner < count), added)
-            # `check_total` reports a query that no request owns.
-            bad = check_request(alarm, length, pool_row, rows) | (owner >= count)
-            used = pages_to_write(tl.where(owner < count, length, -1), width, 1)
+            pool_row = read(pool_rows, owner, owner < sound)
+            length = checked_length(read(seq_lens, owner, owner < sound), added)
+            bad = check_request(alarm, length, pool_row, rows) | (owner >= sound)
+            used = pages_to_write(tl.where(owner < sound, length, -1), width, 1)
             if slots is not None:
                 copy_pages(slots, query, 0, req_to_token, pool_row, 0, used, bad, 1, SLOT_TILE)
             if pages is not None:

@@ -14,9 +14,6 @@ from kernelcat.kernels.triton.ragged import INT32_MAX, Vector, read, saturated, 
 STEP = tl.constexpr(256)
 """Requests that a program checks at a time."""
 
-# More tokens than any tensor holds, yet few enough to add up in 64 bits.
-_ENDLESS = tl.constexpr(1 << 36)
-
 
 @triton.jit
 def beyond(value: tl.tensor, most: tl.tensor = INT32_MAX) -> tl.tensor:
@@ -68,27 +65,22 @@ def write_lengths(
 
 
 @triton.jit
-def packed_sizes(sizes: Vector, request: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """`SIZES` for a scan. Nobody knows where the requests after a bad size begin, so it takes all their tokens."""
-    size = read(sizes, request, live)
-    return tl.where(beyond(size, _ENDLESS), _ENDLESS, size)
+def sound_sizes(alarm: tl.tensor, sizes: Vector, count: tl.tensor, tokens: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """How many of the `count` packed requests are known to lie where their sizes say. Any others are reported.
 
-
-@triton.jit
-def overruns(sizes: Vector, owner: tl.tensor, start: tl.tensor, live: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """Whether the request `owner`, whose first token is `start`, ends after the last of the `tokens`."""
-    return live & (start + packed_sizes(sizes, owner, live) > tokens)
-
-
-@triton.jit
-def check_total(alarm: tl.tensor, sizes: Vector, count: tl.tensor, tokens: tl.tensor, EXACT: tl.constexpr) -> None:
-    """In one program, report sizes that are negative or do not fit in `tokens`, or with `EXACT`, do not fill them."""
-    totals = tl.zeros([STEP], tl.int64)
+    Those are the ones before the first size that is not in `0 .. tokens`. If only the sum is wrong, because it exceeds
+    `tokens` or with `EXACT` differs from it, any size may be to blame, and there are none.
+    """
+    totals, firsts = tl.zeros([STEP], tl.int64), tl.zeros([STEP], tl.int32) + count
     for first in range(0, count, STEP):
         request = first + tl.arange(0, STEP)
-        totals += packed_sizes(sizes, request, request < count)
-    total = tl.sum(totals, 0)
-    report_if(alarm, total != tokens if EXACT else total > tokens, "sizes")
+        size = read(sizes, request, request < count)
+        totals += size
+        firsts = tl.where(beyond(size, tokens), tl.minimum(firsts, request), firsts)
+    total, sound = tl.sum(totals, 0), tl.min(firsts, 0)
+    sound = tl.where((sound == count) & (total != tokens if EXACT else total > tokens), 0, sound)
+    report_if(alarm, sound < count, "sizes")
+    return sound
 
 
 @triton.jit

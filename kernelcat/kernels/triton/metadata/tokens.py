@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.checks import report_if
 from kernelcat.kernels.triton.launch import launch
-from kernelcat.kernels.triton.metadata.requests import beyond, check_total, overruns, packed_sizes
+from kernelcat.kernels.triton.metadata.requests import beyond, sound_sizes
 from kernelcat.kernels.triton.ragged import (
     Vector,
     first_cursor,
@@ -21,6 +21,7 @@ from kernelcat.kernels.triton.ragged import (
     read,
     token_programs,
     vector,
+    write,
     write_scan,
 )
 
@@ -50,10 +51,9 @@ def _keys_seen(
     return tl.where(bad, -1, tl.maximum(length - new + place + 1, 0))
 
 
-@triton.jit
-def _first_tile(TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A program's first token, and the distance to its next tile. Program 0 has none: it checks the sizes."""
-    return (tl.program_id(0) - 1).to(tl.int64) * TILE, (tl.num_programs(0) - 1) * TILE
+def _programs(device: torch.device, tokens: int) -> int:
+    """Even without tokens one program runs, to check the sizes."""
+    return max(token_programs(device, tokens, _TILE), 1)
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
@@ -66,18 +66,12 @@ def _causal_lengths(
     alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) == 0:
-        check_total(alarm, new_lens, count, tokens, False)
-    else:
-        cursor = first_cursor()
-        start, step = _first_tile(TILE)
-        for first in range(start, tokens, step):
-            token = first + tl.arange(0, TILE)
-            owner, place, cursor = locate(packed_sizes, new_lens, count, cursor, first, TILE)
-            live = owner < count
-            seen = tl.where(live, _keys_seen(alarm, seq_lens, new_lens, owner, place, live, False), 0)
-            lost = overruns(new_lens, owner, token - place, live, tokens)
-            tl.store(out + token, tl.where(lost, -1, seen), token < tokens)
+    sound, cursor = sound_sizes(alarm, new_lens, count, tokens, False), first_cursor()
+    for first in range(tl.program_id(0).to(tl.int64) * TILE, tokens, tl.num_programs(0) * TILE):
+        token = first + tl.arange(0, TILE)
+        owner, place, cursor = locate(read, new_lens, sound, cursor, first, TILE)
+        seen = _keys_seen(alarm, seq_lens, new_lens, owner, place, owner < sound, False)
+        tl.store(out + token, tl.where(owner < sound, seen, tl.where(sound < count, -1, 0)), token < tokens)
 
 
 def seqlens_expand_triton(extend_seq_lens: Tensor, seq_lens: Tensor, total_len: int, max_q_len: int) -> Tensor:
@@ -85,7 +79,7 @@ def seqlens_expand_triton(extend_seq_lens: Tensor, seq_lens: Tensor, total_len: 
     out = torch.empty(tokens, dtype=torch.int32, device=device)
     launch(
         _causal_lengths,
-        (1 + token_programs(device, tokens, _TILE),),
+        (_programs(device, tokens),),
         device,
         out,
         vector(seq_lens),
@@ -109,19 +103,20 @@ def _positions(
     alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    sound = sound_sizes(alarm, new_lens, count, tokens, False)
     if tl.program_id(0) == 0:
-        write_scan(starts, packed_sizes, new_lens, count, count - 1)
-        check_total(alarm, new_lens, count, tokens, False)
+        write_scan(starts, read, new_lens, sound, sound - 1)
+        for lost in range(sound, count, TILE):
+            request = lost + tl.arange(0, TILE)
+            write(starts, request, -1, request < count)
     else:
         cursor = first_cursor()
-        start, step = _first_tile(TILE)
-        for first in range(start, tokens, step):
+        for first in range((tl.program_id(0) - 1).to(tl.int64) * TILE, tokens, (tl.num_programs(0) - 1) * TILE):
             token = first + tl.arange(0, TILE)
-            owner, place, cursor = locate(packed_sizes, new_lens, count, cursor, first, TILE)
-            lost = overruns(new_lens, owner, token - place, owner < count, tokens)
+            owner, place, cursor = locate(read, new_lens, sound, cursor, first, TILE)
             if prefix_lens is not None:
-                place += read(prefix_lens, owner, owner < count)
-            tl.store(out + token, tl.where(lost, -1, tl.where(owner < count, place, 0)), token < tokens)
+                place += read(prefix_lens, owner, owner < sound)
+            tl.store(out + token, tl.where(owner < sound, place, tl.where(sound < count, -1, 0)), token < tokens)
 
 
 def compute_position_triton(
@@ -159,26 +154,20 @@ def _expand_prefill(
     alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) == 0:
-        check_total(alarm, new_lens, count, tokens, True)
-    else:
-        cursor = first_cursor()
-        start, step = _first_tile(TILE)
-        for first in range(start, padded, step):
-            token = first + tl.arange(0, TILE)
-            # A tile of nothing but padding looks up the last real token instead.
-            looked_up = tl.minimum(first, tl.maximum(tokens - 1, 0))
-            owner, place, cursor = locate(packed_sizes, new_lens, count, cursor, looked_up, TILE)
-            real = (token < tokens) & (owner < count)
-            real &= ~overruns(new_lens, owner, token - place, real, tokens)
-            seen = _keys_seen(alarm, seq_lens, new_lens, owner, place, real, True)
-            seen = tl.where(real, seen, tl.where(token < tokens, -1, 1))
-            tl.store(visible + token, seen, token < padded)
-            if first + TILE > tokens:
-                last = tl.max(tl.where(owner < count, owner, -1), 0)
-                owner = tl.where(real, owner, tl.where(last < 0, count - 1, last))
-            pool_row = read(pool_rows, owner, (owner >= 0) & (owner < count))
-            tl.store(token_rows + token, tl.where(seen < 0, -1, pool_row), token < padded)
+    sound, cursor = sound_sizes(alarm, new_lens, count, tokens, True), first_cursor()
+    for first in range(tl.program_id(0).to(tl.int64) * TILE, padded, tl.num_programs(0) * TILE):
+        token = first + tl.arange(0, TILE)
+        # A tile of nothing but padding looks up the last real token instead.
+        owner, place, cursor = locate(read, new_lens, sound, cursor, tl.minimum(first, tl.maximum(tokens - 1, 0)), TILE)
+        real = (token < tokens) & (owner < sound)
+        seen = _keys_seen(alarm, seq_lens, new_lens, owner, place, real, True)
+        seen = tl.where(real, seen, tl.where(token < tokens, -1, 1))
+        tl.store(visible + token, seen, token < padded)
+        if first + TILE > tokens:
+            last = tl.max(tl.where(owner < sound, owner, -1), 0)
+            owner = tl.where(real, owner, tl.where(last < 0, count - 1, last))
+        pool_row = read(pool_rows, owner, (owner >= 0) & (owner < count))
+        tl.store(token_rows + token, tl.where(seen < 0, -1, pool_row), token < padded)
 
 
 def expand_prefill_causally(
@@ -197,7 +186,7 @@ def expand_prefill_causally(
     token_rows = req_pool_indices.new_empty(padded)
     launch(
         _expand_prefill,
-        (1 + token_programs(device, padded, _TILE),),
+        (_programs(device, padded),),
         device,
         visible,
         token_rows,

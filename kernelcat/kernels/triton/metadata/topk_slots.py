@@ -43,16 +43,13 @@ def _checksum(lengths: Sequence[int], device: torch.device) -> int:
 
 
 @triton.jit
-def _check_offsets(
-    alarm: tl.tensor, offsets: Vector, count: tl.tensor, queries: tl.tensor, checksum: tl.tensor
-) -> None:
-    sound_offsets(alarm, offsets, count, queries)
-    sums = tl.zeros([STEP], tl.int64)
+def _differs(offsets: Vector, count: tl.tensor, checksum: tl.tensor) -> tl.tensor:
+    """Whether the offsets have another `_checksum`. Sums may wrap round, since only the low 31 bits count."""
+    sums = tl.zeros([STEP], tl.int32)
     for first in range(1, count + 1, STEP):
         index = first + tl.arange(0, STEP)
-        sums += read(offsets, index, index <= count) * (count + 1 - index)
-    differs = (checksum >= 0) & ((tl.sum(sums, 0) & INT32_MAX) != checksum)
-    report_if(alarm, differs | (read(offsets, count) != queries), "offsets")
+        sums += saturated(read(offsets, index, index <= count)) * (count + 1 - index)
+    return (checksum >= 0) & ((tl.sum(sums, 0) & INT32_MAX) != checksum)
 
 
 @triton.jit(do_not_specialize=["count", "queries", "columns", "k", "checksum"])
@@ -69,10 +66,12 @@ def _look_up(
     alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """With `offsets`, a last program checks them."""
+    """With `offsets`, a last program reports bad ones."""
     if offsets is not None:
+        lost = _differs(offsets, count, checksum) | (read(offsets, count) != queries)
         if tl.program_id(0) == tl.num_programs(0) - 1:
-            _check_offsets(alarm, offsets, count, queries, checksum)
+            sound_offsets(alarm, offsets, count, queries)
+            report_if(alarm, lost, "offsets")
             return
     tiles = tl.cdiv(k, TILE)
     query = tl.program_id(0) // tiles
@@ -82,7 +81,7 @@ def _look_up(
     if offsets is None:
         row = query
     else:
-        row = owner_in(offsets, count, query)
+        row, position = owner_in(offsets, count, query), tl.where(lost, -1, position)
     slot = tl.load(cells(slots, row, position), (position >= 0) & (position < columns), other=-1)
     tl.store(cells(out, query, column), saturated(slot), column < k)
 
