@@ -196,7 +196,7 @@ def test_a_bad_segment_lists_no_slots(blamed, start, size, slots):
     assert joined[: offsets[-1]].tolist() == [10, 20, *slots, 12, 23]
 
 
-@pytest.mark.parametrize("offsets", [[0, 2, 3, 4], [0, 0, 4, 4], [0, 1, 3, 3], [0, 2, 2, 4]])
+@pytest.mark.parametrize("offsets", [[0, 2, 3, 4], [0, 0, 4, 4], [0, 1, 3, 3], [0, 2, 2, 4], [0, 2**30 - 1, 3, 4]])
 def test_offsets_that_are_not_the_scan_of_the_hosts_lengths_choose_nothing(offsets):
     call = pool(), ints([[0]] * 4), [1, 2, 1]
     slots = run("transform_index_page_table_prefill", "cu_seqlens_q", *call, cu_seqlens_q=ints(offsets))

@@ -44,11 +44,11 @@ def _checksum(lengths: Sequence[int], device: torch.device) -> int:
 
 @triton.jit
 def _differs(offsets: Vector, count: tl.tensor, checksum: tl.tensor) -> tl.tensor:
-    """Whether the offsets have another `_checksum`. Sums may wrap round, since only the low 31 bits count."""
-    sums = tl.zeros([STEP], tl.int32)
+    """Whether the offsets have another `_checksum`."""
+    sums = tl.zeros([STEP], tl.int64)
     for first in range(1, count + 1, STEP):
         index = first + tl.arange(0, STEP)
-        sums += saturated(read(offsets, index, index <= count)) * (count + 1 - index)
+        sums += saturated(read(offsets, index, index <= count)).to(tl.int64) * (count + 1 - index)
     return (checksum >= 0) & ((tl.sum(sums, 0) & INT32_MAX) != checksum)
 
 
