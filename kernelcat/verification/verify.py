@@ -174,6 +174,7 @@ def verify(
     want = expected_results(CATALOG.op(spec.op), cases, cases.make(case, device)[0])
     kernel = CATALOG.get_kernel(spec.op, spec.backend, name=spec.name)
     faults = _faults_of_call(spec, cases, made, lambda call: run(kernel, call) if run else kernel(**call), want)
+    del made  # a case may be large, and the recording takes two more copies
     if not faults and not run and _is_recorded(spec, device):
         return _faults_of_recording(spec, cases, case, device, want)
     return faults

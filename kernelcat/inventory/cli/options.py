@@ -18,7 +18,7 @@ from kernelcat.verification.machine import local_device
 
 _T = TypeVar("_T")
 
-Pattern = Annotated[
+PatternArgument = Annotated[
     str | None,
     typer.Argument(metavar="[PATTERN]", help="An op's name, part of one, or a glob. By default, every op."),
 ]

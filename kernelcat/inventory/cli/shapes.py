@@ -18,7 +18,7 @@ from kernelcat.registry.op import Op
 
 Dtype = Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="Of the activations: bf16, ...")]
 KvDtype = Annotated[str | None, typer.Option("--kv-dtype", metavar="DTYPE", help="Of the cache: e4m3, ...")]
-Shape = Annotated[
+ShapeOption = Annotated[
     list[str] | None, typer.Option("--shape", metavar="K=V,...", help="Sizes and options: heads=32,causal=false.")
 ]
 

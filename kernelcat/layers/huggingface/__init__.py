@@ -6,7 +6,7 @@ _NAMES = ("kernelcat", "paged|kernelcat")
 def register_transformers() -> None:
     """Make `attn_implementation="kernelcat"` and `"paged|kernelcat"` available, in `generate_batch` too.
 
-    Call it before loading a model. Further calls change nothing.
+    Keywords it before loading a model. Further calls change nothing.
     """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface

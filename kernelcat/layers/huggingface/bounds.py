@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.utils import is_tracing
 
 from kernelcat.layers.huggingface.key_sets import KeySet, Match
-from kernelcat.layers.huggingface.ranges import Call, by_key, pairs
+from kernelcat.layers.huggingface.ranges import Keywords, by_key, pairs
 
 # A window of this many keys hides none, and the kernels count no further.
 _WIDEST = 2**30
@@ -31,10 +31,10 @@ class _Sorted(NamedTuple):
     end: Tensor
 
 
-def _window(sets: list[KeySet]) -> Call:
+def _window(sets: list[KeySet]) -> Keywords:
     """The options for the narrowest window that holds the sets and the query's own key."""
     left, right = max(0, *(-keys.lowest for keys in sets)), max(0, *(keys.highest for keys in sets))
-    call: Call = {"causal": right == 0}
+    call: Keywords = {"causal": right == 0}
     if left < _WIDEST:
         call["window_left"] = left
     if 0 < right < _WIDEST:
@@ -87,7 +87,7 @@ def _sorted(run: _Run, live: Tensor | None, keys: int) -> _Sorted:
     return _Sorted(order, torch.searchsorted(codes, origin + run.start), torch.searchsorted(codes, origin + run.end))
 
 
-def _as_one_run(runs: list[_Run], live: Tensor | None, keys: int) -> Call | None:
+def _as_one_run(runs: list[_Run], live: Tensor | None, keys: int) -> Keywords | None:
     """The bounds from each query's first key to its last, if it sees all between them but the padding.
 
     This is the step's one wait for the device.
@@ -112,7 +112,7 @@ def _as_one_run(runs: list[_Run], live: Tensor | None, keys: int) -> Call | None
 
 def bounded_calls(
     sets: list[KeySet], live: Tensor | None, q: Tensor, kv_offset: int, keys: int, aligned: bool
-) -> list[Call] | None:
+) -> list[Keywords] | None:
     """Calls that apply the union of `sets`, for the queries' indices `q [batch, queries]`. None if it takes too many.
 
     If the step is `aligned`, its last query is its last key, as the op's own windows assume.
@@ -120,7 +120,7 @@ def bounded_calls(
     Where a query's keys are not one run, or a trace cannot wait to find that out, the calls return their LSE to be
     merged. Each then attends to a part of the keys, in the order `key_order [batch, keys]` if it has that entry.
     """
-    window: Call = _window(sets) if aligned else {"causal": False}
+    window: Keywords = _window(sets) if aligned else {"causal": False}
     only = sets[0]
     if aligned and live is None and len(sets) == 1 and only.is_window() and only.lowest <= 0 <= only.highest:
         return [window]

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelcat import get_kernel
 from kernelcat.layers.huggingface.batching import write_and_attend
 from kernelcat.layers.huggingface.masks import StepMask
-from kernelcat.layers.huggingface.ranges import Call
+from kernelcat.layers.huggingface.ranges import Keywords
 from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
 from kernelcat.layers.huggingface.visibility import layer_calls
 
@@ -40,7 +40,7 @@ def attention_forward(
     if dropout or torch.is_grad_enabled():
         refuse_training(dropout, query, key, value, attention_mask, s_aux, sinks, keywords.get("position_bias"))
     q, k, v = _by_token(query, value.dtype), _by_token(key, value.dtype), _by_token(value, value.dtype)
-    scoring: Call = {"sm_scale": scaling}
+    scoring: Keywords = {"sm_scale": scaling}
     if softcap is not None:
         scoring["logit_cap"] = softcap
     if s_aux is not None:
@@ -62,7 +62,7 @@ def attention_forward(
     return out, None
 
 
-def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, calls: list[Call], scoring: Call) -> Any:
+def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, calls: list[Keywords], scoring: Keywords) -> Any:
     """The output and the LSE of calls over different keys, with the batch's rows end to end."""
     merged = None
     for call in calls:

@@ -15,7 +15,7 @@ from kernelcat.layers.huggingface import ranges
 from kernelcat.layers.huggingface.bounds import bounded_calls
 from kernelcat.layers.huggingface.key_sets import key_sets
 from kernelcat.layers.huggingface.patterns import Pattern, recognise
-from kernelcat.layers.huggingface.ranges import Call
+from kernelcat.layers.huggingface.ranges import Keywords
 
 
 def _on_table(name: str) -> Callable[..., Any]:
@@ -33,7 +33,7 @@ class StepMask:
 
     def __init__(
         self,
-        calls: list[Call],
+        calls: list[Keywords],
         shape: torch.Size,
         dtype: torch.dtype,
         device: torch.device,

@@ -13,11 +13,11 @@ from kernelcat.layers.huggingface.patterns import Pattern
 
 # The keywords of one call that say which keys are visible. A step's calls cover different queries, or if they return
 # their LSE, different keys.
-Call = dict[str, Any]
+Keywords = dict[str, Any]
 
 
-def rule(causal: bool, window: int | None = None, chunk: int = 0) -> Call:
-    call: Call = {"causal": causal}
+def rule(causal: bool, window: int | None = None, chunk: int = 0) -> Keywords:
+    call: Keywords = {"causal": causal}
     if window:
         call["window_left"] = window - 1
     if chunk:
@@ -51,7 +51,7 @@ def _survey(live: Tensor, start: Tensor, stop: Tensor | int) -> tuple[Tensor, bo
     return end, unbroken, flush, whole
 
 
-def bidirectional_calls(live: Tensor | None, queries: int) -> list[Call]:
+def bidirectional_calls(live: Tensor | None, queries: int) -> list[Keywords]:
     """`live [batch, keys]` is the padding mask. Padding tokens ask like any other, since some models use the answer."""
     call = rule(False)
     if live is None:
@@ -70,7 +70,7 @@ def causal_calls(
     q_offset: Tensor | int,
     kv_offset: int,
     device: torch.device,
-) -> list[Call]:
+) -> list[Keywords]:
     """The offsets are the positions of the first query and the first key. A static cache has room past the queries."""
     batch, _, queries, keys = shape
     call = rule(True, pattern.window, pattern.chunk)
@@ -114,7 +114,7 @@ def causal_calls(
 
 def packed_calls(
     pattern: Pattern, mask_function: Callable[..., Tensor], batch: int, tokens: int, device: torch.device
-) -> list[Call]:
+) -> list[Keywords]:
     """All rows end to end, cut before each token that does not see the one before it. That cuts at chunks as well."""
     rows, later = torch.arange(batch, device=device)[:, None], torch.arange(1, tokens, device=device)[None]
     cuts = ~mask_function(rows, rows.new_zeros(()), later, later - 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelcat.guards.indices import report_offsets
 from kernelcat.layers.huggingface.batching import window_of
 from kernelcat.layers.huggingface.masks import StepMask
-from kernelcat.layers.huggingface.ranges import Call, pairs, rule
+from kernelcat.layers.huggingface.ranges import Keywords, pairs, rule
 from kernelcat.layers.huggingface.refusals import refuse
 
 _PACKABLE = frozenset({"causal", "window_left", "window_right", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"})
@@ -18,7 +18,7 @@ _PACKABLE = frozenset({"causal", "window_left", "window_right", "cu_seqlens_q", 
 
 def layer_calls(
     module: torch.nn.Module, mask: StepMask | Tensor | None, q: Tensor, k: Tensor, keywords: dict[str, Any]
-) -> list[Call]:
+) -> list[Keywords]:
     """The calls for `q` and `k [batch, tokens, heads, dim]`. A mask overrides `is_causal` and `sliding_window`."""
     batch, queries, _, _ = q.shape
     shape = (batch, 1, queries, k.shape[1])
@@ -51,13 +51,13 @@ def layer_calls(
     return calls
 
 
-def _moves_keys(calls: list[Call], tables: bool, offsets: bool) -> bool:
+def _moves_keys(calls: list[Keywords], tables: bool, offsets: bool) -> bool:
     """Whether the calls take the keys from other places than those by which the layer's tables or offsets name them."""
     reordered = any("key_order" in call for call in calls)
     return (tables and "cu_seqlens_q" in calls[0]) or (reordered and (tables or offsets))
 
 
-def _unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Call:
+def _unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keywords:
     causal = keywords.get("is_causal")
     if causal is None:
         # Eager attention never reads a module's flag, so some encoders have it set by mistake.
@@ -81,14 +81,14 @@ def _table(table: Tensor, shape: tuple[int, ...]) -> Tensor:
     return table.expand(-1, -1, *shape[2:])
 
 
-def _masked(mask: Any, shape: tuple[int, ...]) -> Call:
+def _masked(mask: Any, shape: tuple[int, ...]) -> Keywords:
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"attention_mask: expected a boolean or an additive floating-point tensor, got {found}")
     return {"causal": False, "custom_mask" if mask.dtype == torch.bool else "relative_bias": _table(mask, shape)}
 
 
-def _restricted(calls: list[Call], seen: Tensor) -> list[Call]:
+def _restricted(calls: list[Keywords], seen: Tensor) -> list[Keywords]:
     return [{**call, "custom_mask": call["custom_mask"] & seen if "custom_mask" in call else seen} for call in calls]
 
 
@@ -106,7 +106,7 @@ def _same_sequence(q_offsets: Tensor, k_offsets: Tensor, shape: tuple[int, ...])
     return edges[sequence] - row_start, edges[sequence + 1].masked_fill(bad, 0) - row_start
 
 
-def _narrowed(call: Call, start: Tensor, end: Tensor) -> Call:
+def _narrowed(call: Keywords, start: Tensor, end: Tensor) -> Keywords:
     if "kv_ranges" in call:  # Bounds count from the first live key.
         start, end = start - call["kv_ranges"][:, :1], end - call["kv_ranges"][:, :1]
     if "key_bounds" in call:

@@ -20,7 +20,7 @@ from kernelcat.ops.rope.config_keys import (
     positive,
     spelt,
 )
-from kernelcat.ops.rope.config_layers import Layer, Layers
+from kernelcat.ops.rope.config_layers import LayerRope, Layers
 from kernelcat.ops.rope.config_model import Model, read_model
 
 _YARN = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
@@ -80,7 +80,7 @@ class RopeSettings:
 class _Reader:
     """Reads one layer's settings."""
 
-    def __init__(self, model: Model, layer: Layer) -> None:
+    def __init__(self, model: Model, layer: LayerRope) -> None:
         self.name, self.defaults = model.name, model.defaults
         self.label, self.block, self.values = layer.label, layer.block, layer.values
 

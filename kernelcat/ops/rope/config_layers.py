@@ -49,7 +49,7 @@ Block = dict[str, tuple[str, Any]]
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerRope:
     """One layer's RoPE parameters, and the config's top-level values as they hold for it. `label` is its type."""
 
     label: str | None
@@ -108,7 +108,7 @@ class Layers:
         self.tables: dict[Any, Block | None] = self._tables()
         self.types = self._types()
 
-    def select(self, layer_type: str | None, index: int | None) -> list[Layer]:
+    def select(self, layer_type: str | None, index: int | None) -> list[LayerRope]:
         """Those of this type and this index that have RoPE."""
         chosen: list[tuple[int | None, str | None]] = list(enumerate(self.types))
         if index is not None:
@@ -275,7 +275,7 @@ class Layers:
             fail(f"config: {key}", "a list with an entry for each layer", repr(entries))
         return entries[index]
 
-    def _layer(self, index: int | None, kind: str | None) -> Layer | None:
+    def _layer(self, index: int | None, kind: str | None) -> LayerRope | None:
         label, values = self._label(kind), dict(self._values)
         if (shared := self.tables.get(None, self.tables.get(label))) is None:
             return None
@@ -311,4 +311,4 @@ class Layers:
         scaled_layers, scaled_types = values.get("rope_scaling_layers"), values.get("yarn_only_types")
         if (scaled_layers is not None and index not in scaled_layers) or (scaled_types and kind not in scaled_types):
             block = _unscaled(block)
-        return Layer(label, block, values)
+        return LayerRope(label, block, values)

@@ -12,7 +12,7 @@ import typer
 
 from kernelcat.inventory import timing
 from kernelcat.inventory.cli import options
-from kernelcat.inventory.cli.options import Backend, CaseNames, Json, Pattern, UsageError
+from kernelcat.inventory.cli.options import Backend, CaseNames, Json, PatternArgument, UsageError
 from kernelcat.inventory.cli.terminal import Row, print_table, say
 from kernelcat.ops.common.cases import Cases, cases_of
 from kernelcat.ops.common.catalog import CATALOG
@@ -102,7 +102,9 @@ def _print(results: Sequence[_Result], limits: timing.Limits, untimed: dict[str,
         say("* Cannot be captured in a CUDA graph, so its time includes the host's.")
 
 
-def bench(pattern: Pattern = None, backend: Backend = None, case: CaseNames = None, as_json: Json = False) -> None:
+def bench(
+    pattern: PatternArgument = None, backend: Backend = None, case: CaseNames = None, as_json: Json = False
+) -> None:
     """Time kernels on model-sized cases. References are slow, so they need --backend reference."""
     specs_by_op = options.matching_specs(pattern, backend)
     declared = {op: cases for op in specs_by_op if (cases := cases_of(op))}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kernelcat.inventory.cli import options, shapes
-from kernelcat.inventory.cli.options import CaseNames, Json, Pattern, UsageError
+from kernelcat.inventory.cli.options import CaseNames, Json, PatternArgument, UsageError
 from kernelcat.inventory.cli.terminal import Row, bullets, print_table, say
 from kernelcat.inventory.evidence import store
 from kernelcat.ops.common.cases import cases_of
@@ -96,7 +96,7 @@ def _stored_kernels(setting: str) -> Iterable[tuple[tuple[str, str], list[Any]]]
 
 
 def compile_specs(
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     sm: Annotated[
         list[str] | None, typer.Option("--sm", metavar="SM,...", help="Cards: 86, 90, gfx942, ... or all. Repeatable.")
     ] = None,
@@ -104,7 +104,7 @@ def compile_specs(
     all_cases: Annotated[bool, typer.Option("--all-cases", help="Every case, not just a covering sample.")] = False,
     dtype: shapes.Dtype = None,
     kv_dtype: shapes.KvDtype = None,
-    shape: shapes.Shape = None,
+    shape: shapes.ShapeOption = None,
     workers: options.Workers = None,
     record: options.RecordFlag = False,
     reuse: Annotated[bool, typer.Option("--reuse", help="Take unchanged kernels' figures from the records.")] = False,

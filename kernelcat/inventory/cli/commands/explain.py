@@ -73,7 +73,7 @@ def explain(
     ] = None,
     dtype: shapes.Dtype = None,
     kv_dtype: shapes.KvDtype = None,
-    shape: shapes.Shape = None,
+    shape: shapes.ShapeOption = None,
     feature: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Use this feature. Repeatable.")] = None,
     backend: options.Backend = None,
     capture: Annotated[bool, typer.Option("--capture", help="As during the capture of a CUDA graph.")] = False,

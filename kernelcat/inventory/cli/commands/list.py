@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kernelcat.inventory.cli.options import Backend, Json, Pattern, Sm, device_named, matching_specs
+from kernelcat.inventory.cli.options import Backend, Json, PatternArgument, Sm, device_named, matching_specs
 from kernelcat.inventory.cli.terminal import Row, print_table, say
 from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
@@ -58,7 +58,7 @@ def _explain_grades(grades: list[Grade]) -> None:
             say(f"{word}: {meaning}" + (f" ({'; '.join(settings)})" if settings else ""), indent="    ")
 
 
-def list_specs(pattern: Pattern = None, backend: Backend = None, sm: Sm = None, as_json: Json = False) -> None:
+def list_specs(pattern: PatternArgument = None, backend: Backend = None, sm: Sm = None, as_json: Json = False) -> None:
     """Show each op's kernels in the order tried, whether they can run here, and their grade on each card."""
     specs_by_op, device = matching_specs(pattern, backend), device_named(sm)
     reasons = {spec: machine_reasons(spec, Situation(device)) for specs in specs_by_op.values() for spec in specs}

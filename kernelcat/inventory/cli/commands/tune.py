@@ -15,7 +15,7 @@ import typer
 
 from kernelcat.inventory import timing
 from kernelcat.inventory.cli import options, shapes
-from kernelcat.inventory.cli.options import CaseNames, Pattern, UsageError
+from kernelcat.inventory.cli.options import CaseNames, PatternArgument, UsageError
 from kernelcat.inventory.cli.terminal import Row, print_table, say
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
@@ -100,12 +100,12 @@ def _existing(output: Path) -> Tuning:
 
 
 def tune(
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     output: Output = Path("kernelcat-tuning.json"),
     case: CaseNames = None,
     dtype: shapes.Dtype = None,
     kv_dtype: shapes.KvDtype = None,
-    shape: shapes.Shape = None,
+    shape: shapes.ShapeOption = None,
 ) -> None:
     """Time the ops that have several kernels for this card, and write a file for KERNELCAT_TUNING."""
     ops, given = options.matching_ops(pattern), shapes.overrides(shape, dtype, kv_dtype)

@@ -13,7 +13,7 @@ import torch
 import typer
 
 from kernelcat.inventory.cli import options
-from kernelcat.inventory.cli.options import Backend, CaseNames, Pattern
+from kernelcat.inventory.cli.options import Backend, CaseNames, PatternArgument
 from kernelcat.inventory.cli.terminal import Row, bullets, print_table, say
 from kernelcat.inventory.evidence import store
 from kernelcat.ops.common.cases import cases_of
@@ -120,7 +120,7 @@ def _replay(path: str, backend: str | None, strict: bool) -> None:
 
 
 def verify_specs(
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     backend: Backend = None,
     case: CaseNames = None,
     record: options.RecordFlag = False,
