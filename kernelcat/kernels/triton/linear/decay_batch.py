@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Limits(NamedTuple):
     cache_rows: Any
 
 
+@functools.lru_cache(maxsize=1024)
 def limits(alarm: int, requests: int, tokens: int, slots: int, cache_rows: int = 0) -> Limits:
     return Limits(alarm, varying(requests), varying(tokens), varying(slots), varying(cache_rows))
 
