@@ -56,3 +56,4 @@ nav:
   - Reference:
       - ops.md
       - support.md
+      - patches.md

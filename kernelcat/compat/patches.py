@@ -1,11 +1,13 @@
 """Every change that kernelcat makes to another library, and every private name of one that it uses.
 
-The code that makes a change reads its versions from here. `kernelcat doctor` and docs/patches.md print these records,
-and tests/compat fails when a library no longer has the fault that a patch is for.
+The patches of Triton and Inductor read their versions from here. `kernelcat doctor` and docs/patches.md print these
+records, and tests/compat fails when a library no longer has the fault that a patch is for.
 """
 
 from __future__ import annotations
 
+import contextlib
+import importlib.metadata
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
@@ -22,7 +24,7 @@ def is_within(version: str, versions: str) -> bool:
 
 @dataclass(frozen=True)
 class Patch:
-    """A change to another library, or a way round one of its faults.
+    """A change to another library.
 
     Attributes:
         library: the name of its package.
@@ -30,7 +32,7 @@ class Patch:
         changes: what is replaced or added.
         acts: where and from when.
         fault: what would go wrong without it.
-        home: the module that makes the change, within `kernelcat`.
+        home: the module that makes the change.
     """
 
     name: str
@@ -45,8 +47,20 @@ class Patch:
         return is_within(version, self.versions)
 
 
+@dataclass(frozen=True)
+class PrivateUse:
+    """Private `names` of a library that the module or package `home` uses, but leaves as they are."""
+
+    library: str
+    names: str
+    purpose: str
+    home: str
+
+
 _COMPILED = "In the whole process, from the first use of a Triton kernel"
 _INTERPRETED = "In the whole process, only under `TRITON_INTERPRET=1`"
+_TRACED = "In the whole process, once `torch.compile` has traced an op that writes"
+_CHOSEN = "Only if the engine is started with kernelcat's backend"
 _AHEAD = "In the calling thread, during `warm_up` and `kernelcat compile`"
 
 _PATCHES = (
@@ -57,7 +71,7 @@ _PATCHES = (
         "`DependenciesFinder._update_hash`",
         _COMPILED,
         "A kernel's key in the disk cache depends on which kernels ran before it.",
-        "kernels.triton.compat.cache_keys",
+        "kernelcat.kernels.triton.compat.cache_keys",
     ),
     Patch(
         "cache-key-addresses",
@@ -66,7 +80,7 @@ _PATCHES = (
         "`DependenciesFinder.record_reference`",
         _COMPILED,
         "A kernel's key in the disk cache depends on where modules lie in memory.",
-        "kernels.triton.compat.cache_keys",
+        "kernelcat.kernels.triton.compat.cache_keys",
     ),
     Patch(
         "gluon-leak",
@@ -75,7 +89,7 @@ _PATCHES = (
         "One more attribute of Gluon's `BlockedLayout`",
         "In the whole process, from the first use of a Hopper kernel",
         'A process that has compiled Gluon prints "nanobind: leaked" when it ends.',
-        "kernels.triton.compat.gluon",
+        "kernelcat.kernels.triton.compat.gluon",
     ),
     Patch(
         "launch-interception",
@@ -84,7 +98,7 @@ _PATCHES = (
         "`JITFunction.run` and `_do_compile`",
         _AHEAD,
         "`jit_cache_hook` cannot hold back a kernel that is already compiled, and raises on some constants.",
-        "kernels.triton.compat.interception",
+        "kernelcat.kernels.triton.compat.interception",
     ),
     Patch(
         "interpreter-floats",
@@ -93,7 +107,7 @@ _PATCHES = (
         "`InterpreterBuilder.binary_op`, `cast_impl`, `create_dot`, `create_fp_to_fp` and `get_bf16`",
         _INTERPRETED,
         "It computes with the bits of bf16 values, and converts to bf16 and fp8 otherwise than a GPU.",
-        "kernels.triton.compat.interpreter",
+        "kernelcat.kernels.triton.compat.interpreter",
     ),
     Patch(
         "interpreter-maximum",
@@ -102,7 +116,7 @@ _PATCHES = (
         "`InterpreterBuilder.create_maxnumf` and `create_minnumf`",
         _INTERPRETED,
         "`tl.maximum` and `tl.minimum` return NaN where a GPU returns the other operand.",
-        "kernels.triton.compat.interpreter",
+        "kernelcat.kernels.triton.compat.interpreter",
     ),
     Patch(
         "interpreter-constants",
@@ -111,7 +125,7 @@ _PATCHES = (
         "The binary operators of `tl.constexpr`",
         _INTERPRETED,
         "A constant combined with a tensor gives no tensor, and some operators refuse a number on their left.",
-        "kernels.triton.compat.interpreter",
+        "kernelcat.kernels.triton.compat.interpreter",
     ),
     Patch(
         "interpreter-integers",
@@ -120,7 +134,7 @@ _PATCHES = (
         "`interpreter._implicit_cvt`",
         _INTERPRETED,
         "Arithmetic on an argument between 2^31 and 2^32 wraps round.",
-        "kernels.triton.compat.interpreter",
+        "kernelcat.kernels.triton.compat.interpreter",
     ),
     Patch(
         "interpreter-loops",
@@ -129,7 +143,7 @@ _PATCHES = (
         "`interpreter._patch_lang_tensor`",
         _INTERPRETED,
         "With NumPy 2.4 it cannot loop to a bound that is known only at run time.",
-        "kernels.triton.compat.interpreter",
+        "kernelcat.kernels.triton.compat.interpreter",
     ),
     Patch(
         "interpreter-calls",
@@ -138,8 +152,180 @@ _PATCHES = (
         "`interpreter._patch_lang` and `GridExecutor.__call__`",
         _INTERPRETED,
         "NumPy warns about lanes that are masked off, and every nested call sets the language up again.",
-        "kernels.triton.compat.interpreter",
+        "kernelcat.kernels.triton.compat.interpreter",
+    ),
+    Patch(
+        "dynamo-views",
+        "torch",
+        ">=2.10",
+        "`OutputGraph.compiler_fn`",
+        "In each graph with an op that writes, or whose inputs require gradients",
+        "A graph that was compiled for one layer's views of a pool writes to that layer when given another's.",
+        "kernelcat.compat.dynamo",
+    ),
+    Patch(
+        "inductor-slices",
+        "torch",
+        ">=2.10",
+        "`auto_functionalize.try_use_slice`",
+        _TRACED,
+        "An op writes to the wrong slice of a tensor that does not begin its storage.",
+        "kernelcat.compat.inductor",
+    ),
+    Patch(
+        "inductor-symbolic-offsets",
+        "torch",
+        ">=2.10",
+        "A lowering of `sym_storage_offset`",
+        _TRACED,
+        "With dynamic sizes, a view's offset is taken for 0.",
+        "kernelcat.compat.inductor",
+    ),
+    Patch(
+        "inductor-input-offsets",
+        "torch",
+        ">=2.10,<2.13",
+        "The lowering of `as_strided`",
+        _TRACED,
+        "An input's own offset is counted twice.",
+        "kernelcat.compat.inductor",
+    ),
+    Patch(
+        "continuous-batching",
+        "transformers",
+        ">=5.17",
+        "`ContinuousBatchingManager.switch_to_cb_friendly_attn`",
+        "In the whole process, from `register_transformers()`",
+        "`generate_batch` refuses an attention implementation that it does not know, or replaces it.",
+        "kernelcat.compat.huggingface",
+    ),
+    Patch(
+        "vllm-name",
+        "vllm",
+        "==0.36.0",
+        "`__reduce_ex__` of our own member of `AttentionBackendEnum`",
+        "In every process that loads vLLM's plug-ins",
+        "A spawned worker cannot unpickle its config, since it loads the plug-ins later.",
+        "kernelcat_entry_points.vllm",
+    ),
+    Patch(
+        "vllm-step-end",
+        "vllm",
+        "==0.36.0",
+        "`get_output` of `AsyncOutput` and `AsyncPoolingOutput`",
+        _CHOSEN,
+        "A backend is not told when a step ends, so tokens that follow from a bad index would reach a client.",
+        "kernelcat.engines.vllm.compat",
+    ),
+    Patch(
+        "sglang-step-end",
+        "sglang",
+        "==1.0.1",
+        "`SchedulerOutputStreamer.stream_output`",
+        _CHOSEN,
+        "A backend is not told when a step ends, so tokens that follow from a bad index would reach a client.",
+        "kernelcat.engines.sglang.compat",
+    ),
+    Patch(
+        "sglang-drafts",
+        "sglang",
+        "==1.0.1",
+        "`DraftBackendFactory._create_backend`",
+        f"{_CHOSEN}, in a draft worker",
+        "The table of backends for draft models is closed.",
+        "kernelcat.engines.sglang.compat",
+    ),
+    Patch(
+        "sglang-images",
+        "sglang",
+        "==1.0.1",
+        "`PrefillAdder._check_prefill_budget` and `_add_chunked_req`, `validate_input_length`, and the model's "
+        "`prepare_attn_masks`",
+        f"{_CHOSEN}, for models whose image tokens see each other",
+        "A chunk of a prompt may end inside an image, whose first tokens then miss its last.",
+        "kernelcat.engines.sglang.compat",
     ),
 )
 
 PATCHES = {patch.name: patch for patch in _PATCHES}
+
+PRIVATE_USES = (
+    PrivateUse(
+        "triton",
+        "The order of the arguments of `CompiledKernel.run`, and `packed_metadata`",
+        f"Repeats a launch in less host time. Used only with Triton {TESTED_TRITON}.",
+        "kernelcat.kernels.triton",
+    ),
+    PrivateUse(
+        "triton",
+        "`driver._active`, `_get_np_dtype` and Gluon's `_reinterpret`",
+        "Restore the driver, serve the patches above, and stand for a name that Triton 3.9 made public.",
+        "kernelcat.kernels.triton.compat",
+    ),
+    PrivateUse(
+        "torch",
+        "`_C._cuda_getDevice`, `_cuda_getCurrentRawStream`, `_any_requires_grad` and `_DisableAutocast`",
+        "The public forms take much of a call's host time.",
+        "kernelcat.compat.pytorch",
+    ),
+    PrivateUse(
+        "torch",
+        "`_C._set_deterministic_algorithms`, `_disable_dynamo` and `_dynamo_marked_constant`",
+        "The public forms import the compiler. `verify` turns deterministic mode on in the process while it runs.",
+        "kernelcat.compat.pytorch",
+    ),
+    PrivateUse(
+        "torch",
+        "`_base`, `_backward_cls`, `_backward_hooks`, `_unsafe_preserve_version_counter`, and "
+        "`_autograd._get_creation_meta` and `_set_creation_meta`",
+        "Make a backward pass through a written view raise.",
+        "kernelcat.compat.pytorch",
+    ),
+    PrivateUse(
+        "torch",
+        "`_dynamo.graph_break` and `maybe_mark_dynamic`, `DynamicInt`, `Library._destroy`, `_forward_pre_hooks`, "
+        "`_construct_storage_from_data_pointer`, `utils._pytree` and `utils._python_dispatch`",
+        "They have no public form.",
+        "kernelcat.compat.pytorch",
+    ),
+    PrivateUse(
+        "torch",
+        "`_dynamo`, `_dynamo_source`, `_guards`, `_subclasses`, `_inductor` and `_higher_order_ops`",
+        "Serve the patches above.",
+        "kernelcat.compat",
+    ),
+    PrivateUse(
+        "torch",
+        "`Module._apply`",
+        "Our layers override it, to keep their tables' precision.",
+        "kernelcat.layers.attention",
+    ),
+    PrivateUse("transformers", "`_attn_implementation`", "Serves the patch above.", "kernelcat.compat.huggingface"),
+    PrivateUse(
+        "vllm",
+        "`_q_scale`, `_k_scale`, `_v_scale`, `_prefill_backend` and `_prefill_metadata`",
+        "They are how vLLM gives every backend its scales and its prefill step.",
+        "kernelcat.engines.vllm",
+    ),
+    PrivateUse(
+        "sglang",
+        "`_attn_output`",
+        "It is how SGLang gives every backend a graph's output buffer.",
+        "kernelcat.engines.sglang",
+    ),
+    PrivateUse(
+        "Python",
+        "`os.environ._data`, `__spec__._initializing`, `_at_fork_reinit` and `sys._getframe`",
+        "Read settings quickly, notice an import in progress, renew locks after a fork, and find a warning's caller.",
+        "kernelcat.registry",
+    ),
+)
+
+
+def active() -> list[Patch]:
+    """The patches that the installed packages need. It reads their metadata, and imports none of them."""
+    versions = {}
+    for library in {patch.library for patch in _PATCHES}:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return [patch for patch in _PATCHES if patch.library in versions and patch.applies_to(versions[patch.library])]

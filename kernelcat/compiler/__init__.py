@@ -1,1 +1,1 @@
-"""Calling ops under `torch.compile`: custom ops, their schemas, and repairs of the compiler."""
+"""Calling ops under `torch.compile`: custom ops, their schemas, and graphs that write into views."""

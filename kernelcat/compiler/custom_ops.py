@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.compat import pytorch
 from kernelcat.compiler.schemas import NoSchemaError, Schema
 from kernelcat.guards import gradients
 from kernelcat.registry.errors import cause
@@ -108,7 +109,7 @@ def define(op: Op, get_kernel: Callable[..., Kernel]) -> None:
     if isinstance(earlier := CUSTOM_OPS.get(op.name), CustomOp):
         if earlier.op is op:
             return
-        earlier.library._destroy()  # of a plug-in that failed after it had registered the op
+        pytorch.unregister(earlier.library)  # of a plug-in that failed after it had registered the op
     try:
         CUSTOM_OPS[op.name] = CustomOp(op, re.sub(r"\W", "_", op.name.removeprefix("attention.")), get_kernel)
     except NoSchemaError as error:
@@ -147,10 +148,10 @@ def traced(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _outside_the_graph(reason: str, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    torch._dynamo.graph_break(msg=reason)
+    pytorch.break_graph(reason)
     return _eagerly(kernel, args, kwargs)
 
 
-@torch._disable_dynamo
+@pytorch.never_compiled
 def _eagerly(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return kernel._run(args, kwargs)

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
+from kernelcat.compat import dynamo
 from kernelcat.guards import overlap
 from kernelcat.registry.errors import FallbackWarning
 
@@ -70,7 +70,7 @@ def _placeholders(graph: GraphModule) -> list[Node]:
 
 
 def _has_storage(fake: Any) -> bool:
-    return isinstance(fake, FakeTensor) and fake.layout == torch.strided
+    return isinstance(fake, dynamo.FakeTensor) and fake.layout == torch.strided
 
 
 def written_inputs(graph: GraphModule, storages: Collection[Any]) -> list[int]:
@@ -86,12 +86,12 @@ def _take_apart(graph: GraphModule, group: Group, flat_example: Tensor) -> None:
     graph.graph = copy.deepcopy(graph.graph)
     nodes: list[Any] = _placeholders(graph)
     for node, twin in zip(nodes, given, strict=True):
-        node._dynamo_source = twin._dynamo_source
+        dynamo.copy_source(node, twin)
     first = nodes[group[0][0]]
     with graph.graph.inserting_after(nodes[-1]):
         flat: Any = graph.graph.placeholder(f"shared_{group[0][0]}")
     flat.meta.update(first.meta, example_value=flat_example)
-    flat._dynamo_source = torch._dynamo.source.AttrSource(first._dynamo_source, "_base")
+    dynamo.set_source_to_base(flat, first)
     with graph.graph.inserting_before(flat.next):
         for place, distance in group:
             # The tensor itself remains an input, for its sizes and strides alone.
@@ -142,8 +142,7 @@ def compile_apart(
         return uncompiled(original, "it calls `as_strided` on a tensor that it writes; take that view outside it")
 
     examples = list(inputs)
-    fake_mode: Any = torch._guards.TracingContext.get().fake_mode
-    with fake_mode:
+    with dynamo.fake_mode():
         for i in written:
             fake = fakes[i]
             examples[i] = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import symbolic_convert
 from torch.fx import GraphModule
 
-from kernelcat.compiler import inductor, shared_storage
+from kernelcat.compat import dynamo, inductor
+from kernelcat.compiler import shared_storage
 from kernelcat.guards import overlap
 from kernelcat.registry.host import tensors_in
 from kernelcat.registry.op import Arguments, Op
@@ -53,11 +53,6 @@ class _Backend:
             return shared_storage.compile_apart(self._backend, graph, inputs, self.written)
 
 
-def _present_value(number: Any) -> int | None:
-    """That of a symbolic size, read without a guard. One that depends on data has none."""
-    return number.node.hint if isinstance(number, torch.SymInt) else number
-
-
 def note_call(op: Op, arguments: Arguments) -> None:
     """Take note of a call on fake tensors."""
     call = vars(arguments)
@@ -67,13 +62,9 @@ def note_call(op: Op, arguments: Arguments) -> None:
     if not (written or marks):
         return
     inductor.mend()
-    overlap.check_traced(op, arguments, _present_value)
-    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    overlap.check_traced(op, arguments, dynamo.present_value)
     # An exported program makes the calls as they were traced, on the tensors that it is given.
-    if tracer is None or tracer.export or torch.compiler.is_exporting():
+    if (backend := dynamo.wrap_backend(_Backend)) is None:
         return
-    if not isinstance(tracer.output.compiler_fn, _Backend):
-        tracer.output.compiler_fn = _Backend(tracer.output.compiler_fn)
-    backend = tracer.output.compiler_fn
     backend.written.update(tensor.untyped_storage() for tensor in written)
     backend.marking = op if marks else backend.marking

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from kernelcat.compat import pytorch
+from kernelcat.compat.pytorch import base_of
 from kernelcat.registry.host import tensors_in
 from kernelcat.registry.op import Op
 from kernelcat.registry.results import map_parts
-
-_ORDINARY_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 
 
 def refuse(op: str, *_: Any) -> NoReturn:
@@ -65,30 +65,26 @@ def refusing_backward(result: Tensor, name: str, inputs: Iterable[object]) -> Te
     return _ForwardOnlyCopy.apply(result, name, *sources) if sources and result.is_floating_point() else result
 
 
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
-
-
 def _mark_written(op: str, tensor: Tensor, inputs: Sequence[Tensor]) -> None:
     """It marks the whole tensor that `tensor` is a view of, as PyTorch's in-place ops do."""
-    base = _base(tensor)
+    base = base_of(tensor)
     if not base.requires_grad and not tensor.requires_grad:
         # After a change of version, PyTorch would refuse to use the other views from an `unbind`, such as other layers.
-        has_siblings = tensor is not base and torch._C._autograd._get_creation_meta(tensor) != _ORDINARY_VIEW
-        with torch.autograd._unsafe_preserve_version_counter((base,) if has_siblings else ()):
+        has_siblings = tensor is not base and not pytorch.is_ordinary_view(tensor)
+        with pytorch.keeping_versions((base,) if has_siblings else ()):
             _ForwardOnly.apply(base, op, *inputs)
-    elif not isinstance(base.grad_fn, _ForwardOnly._backward_cls):
+    elif not pytorch.is_result_of(_ForwardOnly, base):
         # PyTorch lets no leaf, and no view from `split`, join the graph in place. Nor should a cache's graph grow.
         holder = base if base.requires_grad else tensor
-        if not any(getattr(hook, "func", None) is refuse for hook in (holder._backward_hooks or {}).values()):
+        if not any(getattr(hook, "func", None) is refuse for hook in pytorch.backward_hooks(holder)):
             holder.register_hook(functools.partial(refuse, op))
 
 
 def _follow_base(view: Tensor) -> None:
     """Let a view see that its base has been marked, even one from `unbind` or from within `no_grad`."""
-    torch._C._autograd._set_creation_meta(view, _ORDINARY_VIEW)
+    pytorch.make_ordinary_view(view)
     if view.requires_grad and view.grad_fn is None:
-        with torch.autograd._unsafe_preserve_version_counter(view):
+        with pytorch.keeping_versions(view):
             torch.autograd.graph.increment_version(view)
             _ = view.grad_fn  # which is derived afresh after a change of version
 
@@ -98,19 +94,21 @@ def forward_only(op: Op, runner: Callable[..., Any], /, *args: Any, **kwargs: An
     arguments = op.bind(args, kwargs)
     call: Mapping[str, Any] = vars(arguments)
     tensors = [tensor for name, value in call.items() for _, tensor in tensors_in(Tensor, name, value, op.attributes)]
-    inputs = [_base(tensor) if _base(tensor).requires_grad else tensor for tensor in tensors if tensor.requires_grad]
+    inputs = [
+        base_of(tensor) if base_of(tensor).requires_grad else tensor for tensor in tensors if tensor.requires_grad
+    ]
     written = [call[name] for name in op.written(arguments) if isinstance(call[name], Tensor)]
     versioned = tuple(tensor for tensor in written if not tensor.is_inference())
     # A kernel leaves a tensor's version alone. If a reference did not, autograd would refuse the tensor's other views.
-    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(versioned):
+    with torch.no_grad(), pytorch.keeping_versions(versioned):
         result = runner(*args, **kwargs)
 
     for name in op.writes:
         if any(call[name] is tensor for tensor in versioned) and call[name].is_floating_point():
             _mark_written(op.name, call[name], inputs)
-    marked = {id(_base(tensor)) for tensor in versioned}
+    marked = {id(base_of(tensor)) for tensor in versioned}
     for tensor in tensors:
-        if tensor._base is not None and id(tensor._base) in marked:
+        if base_of(tensor) is not tensor and id(base_of(tensor)) in marked:
             _follow_base(tensor)
 
     def marked_result(part: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.alarms import BOARD, Alarm, role_code
+from kernelcat.compat import pytorch
 from kernelcat.registry import settings
 from kernelcat.registry.errors import MalformedCallError
 
@@ -60,7 +61,7 @@ def _raises_at_once(bad: Tensor) -> bool:
 def _words_on(device: torch.device) -> Tensor:
     """The pinned words as a tensor of `device`. `torch.as_tensor` would copy them for all GPUs but one."""
     words = BOARD.pin() if BOARD.pinned is None else BOARD.pinned
-    storage = torch._C._construct_storage_from_data_pointer(words.data_ptr(), device, words.nbytes)
+    storage = pytorch.storage_at(words.data_ptr(), device, words.nbytes)
     return torch.empty(0, dtype=words.dtype, device=device).set_(storage)
 
 

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy
-import torch
 from torch import Tensor
 
 from kernelcat.registry.errors import MalformedCallError
@@ -127,7 +126,7 @@ def check_for(op: Op, arguments: Arguments, given: Mapping[str, Any]) -> Callabl
         return [found[path] for path in paths]
 
     pick: Any = operator.itemgetter(*map(names.index, paths)) if tensors.keys() <= given.keys() else search
-    address = torch._C.TensorBase.data_ptr
+    address = Tensor.data_ptr
 
     def check(values: Sequence[Any]) -> None:
         at = [*map(address, pick(values))]

@@ -6,17 +6,18 @@ Nothing is marked until the compiler has been imported, which takes seconds.
 from __future__ import annotations
 
 import operator
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kernelcat.compat import pytorch
+
 
 def mark_rows(*tensors: Tensor) -> None:
-    if dynamo := sys.modules.get("torch._dynamo"):
+    if pytorch.is_compiler_imported():
         for tensor in tensors:
-            dynamo.maybe_mark_dynamic(tensor, 0)
+            pytorch.mark_dynamic(tensor, 0)
 
 
 class Length:
@@ -28,7 +29,6 @@ class Length:
         return holder._length if torch.compiler.is_compiling() else int(holder._length)
 
     def __set__(self, holder: Any, value: int) -> None:
-        if not torch.compiler.is_compiling() and "torch._dynamo" in sys.modules:
-            # Older versions of PyTorch lack it, and learn from the first change.
-            value = getattr(torch.fx.experimental.sym_node, "DynamicInt", int)(operator.index(value))
+        if not torch.compiler.is_compiling() and pytorch.is_compiler_imported():
+            value = pytorch.dynamic_int(operator.index(value))
         object.__setattr__(holder, "_length", value)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from kernelcat.compat.pytorch import TorchDispatchMode, tree_leaves
 from kernelcat.serving.storage_views import StorageSpan, extent, storage_of
 
 BLOCK = 512

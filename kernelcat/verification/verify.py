@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelcat.alarms import BadIndexError, check_indices
+from kernelcat.compat import pytorch
 from kernelcat.ops.common.cases import Cases, Inputs, Rounded
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.common.dtypes import oracle
@@ -92,12 +93,11 @@ def differences(
 def poisoned_allocations() -> Iterator[None]:
     """Within the block `torch.empty` gives NaN, which exposes results and scratch that a kernel fails to write."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    # The public setter also imports the whole compiler stack, which takes seconds.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    pytorch.set_deterministic(True, warn_only=True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+        pytorch.set_deterministic(before[0], warn_only=before[1])
 
 
 def _padding(inputs: Inputs) -> list[torch.Tensor]:

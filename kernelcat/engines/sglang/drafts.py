@@ -6,11 +6,10 @@ import functools
 from typing import Any
 
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-from sglang.srt.speculative.draft_utils import DraftBackendFactory
 from sglang.srt.speculative.eagle_utils import draft_step_writes
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
-from kernelcat.engines.sglang import NAME
+from kernelcat.engines.sglang import compat
 from kernelcat.engines.sglang.backend import KernelcatBackend
 from kernelcat.engines.sglang.steps import Shape, Step, fill_slots, fill_tables
 from kernelcat.engines.sglang.warming import warm_up_layers
@@ -74,21 +73,14 @@ class MultiStepDraftBackend:
         """All is filled before the replay."""
 
 
+def _make_backend(factory: Any, for_drafting: bool) -> Any:
+    runner = factory.draft_model_runner
+    if for_drafting:
+        return MultiStepDraftBackend(runner, factory.topk, factory.speculative_num_steps)
+    return DraftExtendBackend(runner)
+
+
 @functools.cache
 def register() -> None:
-    """Add kernelcat to the draft backends, whose table SGLang builds anew for each call."""
-    create = DraftBackendFactory._create_backend
-
-    def with_kernelcat(
-        factory: Any, flag: str, table: dict[str, Any], error: str, stamps_children: bool = False
-    ) -> Any:
-        def ours() -> tuple[str, Any]:
-            runner = factory.draft_model_runner
-            if stamps_children:
-                return NAME, MultiStepDraftBackend(runner, factory.topk, factory.speculative_num_steps)
-            return NAME, DraftExtendBackend(runner)
-
-        return create(factory, flag, table | {NAME: ours}, error, stamps_children)
-
-    DraftBackendFactory._create_backend = with_kernelcat
+    compat.add_draft_backend(_make_backend)
     TritonAttnBackend.register(DraftExtendBackend)

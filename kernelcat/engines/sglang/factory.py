@@ -10,7 +10,7 @@ from typing import Any
 from sglang.srt.layers.attention.attention_registry import HYBRID_GDN_SM100_BACKENDS
 from sglang.srt.runtime_context import get_exec
 
-from kernelcat.engines.sglang import NAME, drafts, latent, outputs
+from kernelcat.engines.sglang import NAME, compat, drafts, latent
 from kernelcat.engines.sglang.backend import KernelcatBackend
 from kernelcat.engines.sglang.warming import warm_up_layers, warm_up_metadata
 
@@ -26,7 +26,7 @@ def create_backend(runner: Any) -> KernelcatBackend:
     if runner.is_draft_worker:
         drafts.register()
     HYBRID_GDN_SM100_BACKENDS.add(NAME)
-    outputs.check_each_step()
+    compat.check_each_step()
     backend = KernelcatBackend(runner)
     logger.info("kernelcat is compiling its kernels, or loading them from Triton's cache.")
     begun = time.perf_counter()

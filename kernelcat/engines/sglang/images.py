@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelcat.engines.sglang import NAME
-from kernelcat.engines.sglang.chunks import TOO_LARGE, image_spans, keep_images_whole
+from kernelcat.engines.sglang import NAME, compat
+from kernelcat.engines.sglang.chunks import TOO_LARGE, image_spans
 
 if TYPE_CHECKING:
     from kernelcat.engines.sglang.layers import Layer
@@ -28,8 +28,8 @@ def mark_layers(runner: Any, layers: Iterable[Layer]) -> bool:
         return False
     for layer in layers:  # Gemma 4 keeps its layers without a window causal
         layer.sees_images = runner.model_config.hf_config.model_type == "gemma3" or layer.window >= 0
-    runner.model.prepare_attn_masks = lambda *args, **kwargs: None  # it would only warn that attention stays causal
-    keep_images_whole()
+    compat.skip_dense_masks(runner.model)
+    compat.keep_images_whole()
     return True
 
 

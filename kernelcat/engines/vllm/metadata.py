@@ -10,7 +10,7 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 from kernelcat import check_indices
-from kernelcat.engines.vllm import outputs
+from kernelcat.engines.vllm import compat
 from kernelcat.engines.vllm.bounds import KeyBounds, image_spans
 from kernelcat.engines.vllm.kernels import Step
 
@@ -31,7 +31,7 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        outputs.check_each_step()
+        compat.check_each_step()
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         masks = [layer.impl.prepare(layer, kv_cache_spec, vllm_config, device) for layer in layers]
         self._bounds = KeyBounds(masks, vllm_config, kv_cache_spec, device)

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 from kernelcat import check_indices
-from kernelcat.engines.vllm import kernels, mla_prefill, outputs
+from kernelcat.engines.vllm import compat, kernels, mla_prefill
 from kernelcat.engines.vllm.bounds import KeyBounds, Mask
 from kernelcat.engines.vllm.kernels import FP8_CACHES, LayerKernels, Options, Step
 
@@ -38,7 +38,7 @@ class KernelcatMLABuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True)
-        outputs.check_each_step()
+        compat.check_each_step()
         self._bounds = KeyBounds([Mask()], vllm_config, kv_cache_spec, device)
         self.supports_draft_decode_metadata_update = not self._bounds.sharded
         if envs.VLLM_BATCH_INVARIANT:

@@ -1,4 +1,4 @@
-"""The manual's pages that are printed from the specs. They cover kernelcat's own ops and kernels, on any machine."""
+"""The manual's pages that are printed from declarations. They cover kernelcat's own ops and kernels, on any machine."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from kernelcat.compat import patches
 from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
 from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
@@ -16,7 +17,7 @@ from kernelcat.registry.device import CARDS, Device
 from kernelcat.registry.op import Op
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 
-_NOTICE = "<!-- Printed by `kernelcat docs`. Edit the ops and specs, not this file. -->"
+_NOTICE = "<!-- Printed by `kernelcat docs`. Edit the declarations in the source, not this file. -->"
 _TITLES = {"rope": "RoPE", "slots": "Attention over slot lists"}
 
 
@@ -115,7 +116,38 @@ def _support() -> Iterator[str]:
         )
 
 
+def _patches() -> Iterator[str]:
+    yield "# Patches of other libraries"
+    yield (
+        "kernelcat changes another library only where that has a fault or lacks a hook. `import kernelcat` changes\n"
+        "nothing, and `kernelcat doctor` lists the patches that your versions need. Check this page when a library\n"
+        "behaves differently beside kernelcat."
+    )
+    yield _table(
+        ("Patch", "Versions", "What it changes", "Where it acts", "Without it"),
+        ((p.name, f"`{p.library}{p.versions}`", p.changes, p.acts, p.fault) for p in patches.PATCHES.values()),
+    )
+    yield "## Private names that are only used"
+    yield _table(("Library", "Names", "Purpose"), ((u.library, u.names, u.purpose) for u in patches.PRIVATE_USES))
+    yield "## Other versions and cards"
+    yield (
+        f"With a Triton outside `{patches.TESTED_TRITON}`, every launch takes Triton's own path, which costs more\n"
+        "host time. So does every launch while a profiler has set a launch hook. The engines' backends refuse other\n"
+        "versions than those above."
+    )
+    yield (
+        "For a card that not every supported Triton knows, such as sm110 or sm107, selection first compiles a small\n"
+        "kernel in a process of its own. If that fails, Triton's kernels decline with the compiler's message, and\n"
+        "the next backend serves the call."
+    )
+    yield "## Adding or removing a patch"
+    yield (
+        "Declare it in `kernelcat/compat/patches.py`, and give it a probe in `tests/compat`. Those tests fail for a\n"
+        "patch or a private name that is not declared, and for a version that no longer has the fault."
+    )
+
+
 def printed() -> dict[str, str]:
     """Each page's text, by file name."""
-    pages = {"ops.md": _reference(), "support.md": _support()}
+    pages = {"ops.md": _reference(), "support.md": _support(), "patches.md": _patches()}
     return {name: "\n\n".join([next(blocks), _NOTICE, *blocks]) + "\n" for name, blocks in pages.items()}

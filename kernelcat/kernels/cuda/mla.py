@@ -22,7 +22,7 @@ def _backend(device: torch.device) -> str:
 def load_mla(dtype: torch.dtype, device: torch.device) -> None:
     backend = _backend(device)
     arguments = (dtype, dtype, dtype, torch.int32, LATENT, ROTARY, False)
-    load(f"{backend} MLA {str(dtype).removeprefix('torch.')}", "mla._core", "get_batch_mla_module", backend, *arguments)
+    load(f"{backend} MLA {str(dtype).removeprefix('torch.')}", "mla", "get_batch_mla_module", backend, *arguments)
 
 
 def _run(q: Tensor, cache: Tensor, offsets: Tensor, slots: Tensor, out: Tensor, lse: Tensor, scale: float) -> None:

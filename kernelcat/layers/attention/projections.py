@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelcat import get_kernel
+from kernelcat.compat.pytorch import has_forward_pre_hooks
 from kernelcat.guards.indices import report
 from kernelcat.layers.attention.buffers import PreciseBuffers
 from kernelcat.layers.attention.lora import AdapterSlots
@@ -128,7 +129,9 @@ class Projections(PreciseBuffers):
     def _check_o_proj(self) -> None:
         """It may be replaced after `quantize_output`, so only a call can tell that it has not been."""
         proj = self.o_proj
-        if self._out_dtype is None or type(proj) is not nn.Linear or proj._forward_pre_hooks or "forward" in vars(proj):
+        if self._out_dtype is None or type(proj) is not nn.Linear:
+            return
+        if has_forward_pre_hooks(proj) or "forward" in vars(proj):
             return
         if type(proj.weight) is nn.Parameter and proj.weight.element_size() > 1:
             expected = f"a module that takes {self._out_dtype}, as quantize_output asks"

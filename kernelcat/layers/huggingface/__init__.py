@@ -13,7 +13,7 @@ def register_transformers() -> None:
     except ImportError as error:
         raise ImportError("register_transformers needs transformers: pip install 'kernelcat[transformers]'") from error
 
-    from kernelcat.layers.huggingface.batching import admit
+    from kernelcat.compat.huggingface import admit
     from kernelcat.layers.huggingface.forward import attention_forward
     from kernelcat.layers.huggingface.masks import make_mask
 

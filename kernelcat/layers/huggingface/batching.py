@@ -1,14 +1,11 @@
-"""Continuous batching: transformers' paged cache, and the gate in front of it."""
+"""Continuous batching: transformers' paged cache."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from kernelcat import get_kernel
 from kernelcat.layers.huggingface.ranges import rule
@@ -16,21 +13,6 @@ from kernelcat.layers.huggingface.refusals import refuse
 
 _attention = get_kernel("attention.attention")
 _paged_attention = get_kernel("attention.paged_attention")
-
-
-def admit(names: Collection[str]) -> None:
-    """Keep the manager from replacing these implementations with FlashAttention, or refusing them by name."""
-    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
-    if getattr(switch, "admitted", None) == names:
-        return
-
-    @functools.wraps(switch)
-    def switch_others(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config._attn_implementation not in names:
-            switch(manager, model, *args, **kwargs)
-
-    switch_others.admitted = names  # type: ignore[attr-defined]
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others  # type: ignore[method-assign, assignment]
 
 
 def window_of(module: Any) -> int | None:

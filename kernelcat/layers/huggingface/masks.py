@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 from transformers.utils.import_utils import is_cuda_stream_capturing
 
+from kernelcat.compat.pytorch import tree_map_only
 from kernelcat.layers.huggingface import ranges
 from kernelcat.layers.huggingface.bounds import bounded_calls
 from kernelcat.layers.huggingface.key_sets import key_sets

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelcat.alarms import BOARD
+from kernelcat.compat import pytorch
 from kernelcat.compiler import custom_ops
 from kernelcat.guards import gradients, overlap
 from kernelcat.ops.common import regions
@@ -40,7 +41,7 @@ def _capturing() -> bool:
 def _like_a_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(reference)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), pytorch.without_autocast():
             return reference(*args, **kwargs)
 
     return run
@@ -80,7 +81,7 @@ CATALOG = Catalog(
         _has_memory,
         overlap.check_for,
         torch.is_grad_enabled,
-        torch._C._any_requires_grad,
+        pytorch.any_requires_grad,
         gradients.forward_only,
         get_kernel,
         BOARD.raise_pending,
@@ -102,11 +103,8 @@ class _Traced:
     """Holds, as attributes, the handles that compiled functions ask for. The compiler can follow those."""
 
 
+@pytorch.run_while_tracing
 def _fetch(op: str, backend: KernelBackend | str | None, name: str | None) -> str:
     kernel = CATALOG.get_kernel(op, backend, name=name)
     setattr(_Traced, attribute := f"kernel_{id(kernel)}", kernel)
     return attribute
-
-
-# The compiler is to run it, not trace it. `torch.compiler.assume_constant_result` would import for seconds to say so.
-vars(_fetch)["_dynamo_marked_constant"] = True

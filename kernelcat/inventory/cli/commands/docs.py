@@ -1,4 +1,4 @@
-"""`kernelcat docs`: write the op reference and the support table, or check that they are current."""
+"""`kernelcat docs`: write the manual's printed pages, or check that they are current."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def docs(
     folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where the pages are.")] = Path("docs"),
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if a page is out of date.")] = False,
 ) -> None:
-    """Write the op reference and the support table, from the specs."""
+    """Write the op reference, the support table and the table of patches."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder; name the one that holds the pages")
     outdated = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import re
@@ -14,11 +15,13 @@ import torch
 import typer
 
 from kernelcat import __version__
+from kernelcat.compat import patches
 from kernelcat.inventory.cli.terminal import Row, bullets, print_table, say
 from kernelcat.inventory.doctor import Finding, examine
 from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry import settings
 from kernelcat.registry.spec import KernelBackend
+from kernelcat.registry.targets import unmet
 from kernelcat.serving.progress import progress
 
 _DRIVER = Path("/proc/driver/nvidia/version")
@@ -57,6 +60,13 @@ def _devices(names: list[str]) -> Iterator[Row]:
         yield name, f"{device}, {limits}" if device.is_gpu else "no GPU is visible; calls go to the reference"
 
 
+def _patches() -> Iterator[Row]:
+    for library, active in itertools.groupby(patches.active(), lambda patch: patch.library):
+        yield library, ", ".join(patch.name for patch in active)
+    if _version("triton") != "not installed" and unmet(f"triton{patches.TESTED_TRITON}"):
+        yield "launches", "take Triton's own, slower path, since this version of it is untested"
+
+
 def _advice(has_gpu: bool) -> Iterator[str]:
     """For faults of the set-up, which the backends' own trials cannot show."""
     if not has_gpu and _driver():
@@ -79,7 +89,7 @@ def doctor() -> None:
     plugins = [(p.name, p.failure or f"{len(p.specs)} specs from {p.target}") for p in CATALOG.plugins.outcomes()]
     variables = [(name, value) for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)]
     facts: dict[str, list[Row]] = {"Devices": [*_devices(gpus or ["cpu"])], "Versions": [*_versions()]}
-    facts |= {"Settings": [*variables], "Plug-ins": [*plugins]}
+    facts |= {"Settings": [*variables], "Plug-ins": [*plugins], "Patches": [*_patches()]}
     print_table(("", ""), {title: rows for title, rows in facts.items() if rows})
 
     # One of each kind of card is tried.

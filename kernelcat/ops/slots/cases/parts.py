@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kernelcat.compat.pytorch import base_of
 from kernelcat.ops.common.cases import Inputs, Malformed
 from kernelcat.ops.slots import RELATIVE_BIAS
 from kernelcat.registry.targets import resolve
@@ -46,11 +47,7 @@ def score_options(make: Inputs, rows: int, heads: int, sinks: bool, bias: bool) 
 
 def cache_row_bytes(k: torch.Tensor, v: torch.Tensor) -> int:
     """The bytes of one slot's keys and values. Values that are a view of the keys are not counted again."""
-    shared = (
-        v._base is not None
-        and v._base is (k if k._base is None else k._base)
-        and v.storage_offset() == k.storage_offset()
-    )
+    shared = v is not base_of(v) and base_of(v) is base_of(k) and v.storage_offset() == k.storage_offset()
     return k.shape[1] * (k.shape[2] + (0 if shared else v.shape[2])) * k.itemsize
 
 

@@ -14,7 +14,9 @@ from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-aten = torch.ops.aten
+from kernelcat.compat.patches import PATCHES
+
+_AS_STRIDED, _OFFSET = torch.ops.aten.as_strided.default, torch.ops.aten.sym_storage_offset.default
 auto_functionalize: Any = importlib.import_module("torch._higher_order_ops.auto_functionalize")
 
 
@@ -45,7 +47,9 @@ def _as_slice(original: Any, base: Any, view: Any) -> Any:
 
 @functools.cache
 def mend() -> None:
-    auto_functionalize.try_use_slice = functools.partial(_as_slice, auto_functionalize.try_use_slice)
-    if aten.sym_storage_offset.default not in lowerings:
-        register_lowering(aten.sym_storage_offset.default)(_storage_offset)
-    lowerings[aten.as_strided.default] = functools.partial(_as_strided, lowerings[aten.as_strided.default])
+    if PATCHES["inductor-slices"].applies_to(torch.__version__):
+        auto_functionalize.try_use_slice = functools.partial(_as_slice, auto_functionalize.try_use_slice)
+    if PATCHES["inductor-symbolic-offsets"].applies_to(torch.__version__) and _OFFSET not in lowerings:
+        register_lowering(_OFFSET)(_storage_offset)
+    if PATCHES["inductor-input-offsets"].applies_to(torch.__version__):
+        lowerings[_AS_STRIDED] = functools.partial(_as_strided, lowerings[_AS_STRIDED])

@@ -1,4 +1,4 @@
-"""Asking for the kernels' reports at the end of a step, so that tokens sampled from NaN reach no client."""
+"""Our patch of vLLM: asking for the kernels' reports at the end of a step, so that no wrong token reaches a client."""
 
 from __future__ import annotations
 
