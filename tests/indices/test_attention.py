@@ -64,7 +64,7 @@ def rows_by_request(out, clean, offsets):
 def test_only_the_requests_that_rest_on_a_bad_index_are_spoiled(spec, shape, argument, place, value, spoiled):
     call = case("paged_attention", **shape)
     run, offsets = launcher_of(spec, call), call["cu_seqlens_q"].tolist()
-    clean = run(**call)
+    clean = run(**call).clone()
     good, call[argument][place] = int(call[argument][place]), value
     with confined_to_arguments():
         out = run(**call)
@@ -81,7 +81,7 @@ def test_a_request_longer_than_max_seqlen_q_is_nan(spec, bound):
     call = case(
         "paged_attention", requests=[(9, 1), (12, 6)], spare_rows=0, **(MLA if spec.name == "hopper_mla" else {})
     )
-    clean = launcher_of(spec, call)(**call)
+    clean = launcher_of(spec, call)(**call).clone()
     call["max_seqlen_q"] = bound
     out = launcher_of(spec, call)(**call)
     with pytest.raises(BadIndexError, match="max_seqlen_q"):
@@ -93,9 +93,9 @@ def test_a_request_longer_than_max_seqlen_q_is_nan(spec, bound):
 def test_offsets_that_end_in_zeros_leave_no_row_unwritten_and_clear_no_result():
     call = case("paged_attention", requests=[(9, 2), (12, 3), (20, 2), (5, 0), (5, 0)], spare_rows=3)
     run = get_kernel("attention.paged_attention", "triton").bind(**call)
-    clean = run(**call)
+    clean = run(**call).clone()
     call["cu_seqlens_q"][4:] = 0
-    out = run(**call, out=torch.ones_like(clean))
+    out = run(**call | {"out": torch.ones_like(clean)})
     with pytest.raises(BadIndexError, match="cu_seqlens_q"):
         check_indices(wait=True)
     assert rows_by_request(out, clean, [0, 2, 5]) == ["right", "right"]

@@ -135,8 +135,7 @@ def _lead(
     for tile in range(piece.first_tile, piece.last_tile):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.keys + column, C) >= 0
-        stage = pipes.stage_of(keys.left_pipe, n)
-        pipes.await_operands(keys.left_pipe, n)
+        stage = pipes.await_operands(keys.left_pipe, n)
         dots = _start_dots(queries.left, keys.left, stage, gl.zeros([64, C.keys], gl.float32, SCORES), False)
         pipes.await_operands(keys.right_pipe, n)
         dots = _start_dots(queries.right, keys.right, stage, dots, True)

@@ -81,7 +81,7 @@ def _feed(
         _fill(p, maps, k_ring, n + tile, (r, work, tile, found), False, C)
         if tile == 0:
             pipes.await_room(q_ring.pipe, turn)
-            post(note, work)
+            post(note, Work(*work[:15], (1 if C.paged else work.cached_tiles) if len(maps) > 0 else work.tiles))
             # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
             first = work.start if C.keys < 64 else pinned(work.start)
             for part in gl.static_range(C.rows // 64):
@@ -164,14 +164,16 @@ def load_by_queries(
     fewest: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    n, turn, request, before, unit = 0, 0, 0, 0, gl.program_id(0)
+    n, turn, before, unit = 0, 0, 0, gl.program_id(0)
+    request = unit * 0
+    after = _units(p, Batch(size, fewest, None), request, C)
     while request < size:
-        after = before + _units(p, Batch(size, fewest, None), request, C)
         if unit >= after:
             # Each warp passes up to 32 requests in one step, without a barrier.
             units = _units(p, Batch(size, fewest, None), request + gl.arange(0, 32, EACH_WARP), C)
             passed = before + tl.cumsum(units, 0) <= unit
             request, before = request + gl.sum(passed.to(gl.int32)), before + gl.sum(gl.where(passed, units, 0))
+            after = before + _units(p, Batch(size, fewest, None), request, C)
         else:
             r = C.describe(p, request)
             # Backwards, so that under a causal mask the longest tiles start first.

@@ -38,8 +38,8 @@ class Work(NamedTuple):
 
     Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles` there is no more work, and with -1
     the rows of the last work become NaN, because one of its keys had a bad slot or page. A partial result
-    goes to the scratch's `slot`, and a whole one, with the slot -1, to the output. The last four numbers are the
-    `Hull` of the queries' key bounds, if they have any.
+    goes to the scratch's `slot`, and a whole one, with the slot -1, to the output. The next four numbers are the
+    `Hull` of the queries' key bounds, if they have any. Only the first `gathered` tiles and the last may not be TMA's.
     """
 
     tiles: tl.tensor
@@ -57,6 +57,7 @@ class Work(NamedTuple):
     hi: tl.tensor = 0
     clear_lo: tl.tensor = 0
     clear_hi: tl.tensor = 0
+    gathered: tl.tensor = 0
 
 
 class Orders(NamedTuple):
@@ -166,4 +167,4 @@ def element(numbers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 @jit
 def read(note: tl.tensor, WARPS: tl.constexpr = 4) -> Work:
     numbers = note.load(gl.BlockedLayout([16], [32], [WARPS], [0]))
-    return Work(*[element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14)])
+    return Work(*[element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)])
