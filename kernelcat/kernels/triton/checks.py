@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from kernelcat import alarms
+from kernelcat.kernels.triton.assembly import HAS_ASSEMBLY
 
 _ADDRESS_BITS = tl.constexpr(alarms.ADDRESS_BITS)
 _WORD = tl.constexpr((1 << alarms.ADDRESS_BITS) - 2)
@@ -44,9 +45,13 @@ def first_of(fault: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def report(alarm: tl.tensor, fault: tl.tensor) -> None:
-    """Tell the host of a fault, or of one among a block of them. Threads without one store nothing."""
+    """Tell the host of a fault, or of one among a block of them. The first stays, as later ones may follow from it."""
+    if HAS_ASSEMBLY:
+        # The compiler would otherwise decode it at the kernel's start, and hold three registers until here.
+        alarm = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [alarm], tl.int64, is_pure=False, pack=1)
     word = (alarm & _WORD).to(tl.pointer_type(tl.int64))
-    tl.store(word + fault * 0, (alarm >> _ADDRESS_BITS << 32) + fault, fault != 0)
+    pending = tl.load(word + fault * 0, fault != 0, 1, volatile=True)
+    tl.store(word + fault * 0, (alarm >> _ADDRESS_BITS << 32) + fault, pending == 0)
 
 
 @triton.jit

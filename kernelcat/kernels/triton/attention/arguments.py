@@ -11,7 +11,7 @@ from kernelcat.kernels.triton.attention.keys import Keys
 from kernelcat.kernels.triton.attention.plan import Dims, heads
 from kernelcat.kernels.triton.attention.ragged import Table
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.variants.scalars import varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count, varying
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 
@@ -22,7 +22,7 @@ EXTEND_ROLES |= {"mask_offsets": "mask_indptr", "mask": "custom_mask"}
 
 
 def keys_at(k: Tensor, v: Tensor, slots: Tensor | None = None) -> Keys:
-    return Keys(heads(k), heads(v), varying(k.shape[0]), None if slots is None else slots.contiguous())
+    return Keys(heads(k), heads(v), pack_count(k.shape[0]), None if slots is None else slots.contiguous())
 
 
 def mask_table(entries: Tensor | None, offsets: Tensor | None, skipped: Tensor | None = None) -> Table:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention import arguments, ragged
-from kernelcat.kernels.triton.attention.guards import guard
-from kernelcat.kernels.triton.attention.masks import FARTHEST, NARROW
+from kernelcat.kernels.triton.attention.guards import FARTHEST, guard
+from kernelcat.kernels.triton.attention.masks import NARROW
 from kernelcat.kernels.triton.attention.plan import Plan, destination, heads, plan_for
 from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.replay import replayable

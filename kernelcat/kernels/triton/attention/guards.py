@@ -19,10 +19,12 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.output import Output
 from kernelcat.kernels.triton.attention.queries import Heads, row_starts
-from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of, varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count, unpack_count
 from kernelcat.kernels.triton.checks import fault_if, first_of, outside, report
 
-_LARGEST = tl.constexpr(2**31 - 1)
+# Positions are 32-bit, and none is this far from another.
+FARTHEST = 2**30
+_LARGEST, _LONGEST = tl.constexpr(2**31 - 1), tl.constexpr(FARTHEST)
 
 
 class Guard(NamedTuple):
@@ -34,7 +36,7 @@ class Guard(NamedTuple):
 
 
 def guard(alarm: int, rows: int, longest: int | None = None) -> Guard:
-    return Guard(alarm, varying(rows), None if longest is None else varying(min(int(longest), rows)))
+    return Guard(alarm, pack_count(rows), None if longest is None else pack_count(min(int(longest), rows)))
 
 
 class Sizes(NamedTuple):
@@ -56,7 +58,7 @@ def _unsigned(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def bad_offsets(offsets: tl.tensor, request: tl.tensor, batch: tl.tensor, size_code: tl.tensor) -> tl.tensor:
+def bad_offsets(offsets: tl.tensor, request: tl.tensor, batch: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Whether a request's two offsets into a list leave it or decrease, or are out of order with the ones beside them.
 
     Of two offsets that are out of order either may be the wrong one, so neither request that rests on them is served.
@@ -65,11 +67,14 @@ def bad_offsets(offsets: tl.tensor, request: tl.tensor, batch: tl.tensor, size_c
     first, end = _unsigned(tl.load(offsets + request, live, 0)), _unsigned(tl.load(offsets + request + 1, live, 0))
     before = _unsigned(tl.load(offsets + request - 1, live & (request > 0), 0))
     after = _unsigned(tl.load(offsets + request + 2, request + 1 < batch, -1))
-    if first.dtype == tl.uint32:
-        size, long = tl.minimum(stride_of(size_code), _LARGEST).to(tl.uint32), False
-    else:
-        size, long = stride_of(size_code).to(tl.uint64), end - first > _LARGEST
-    return (first > end) | (end > size) | (after < end) | ((before > first) & (before <= size)) | long
+    size = (tl.minimum(size, _LARGEST) if first.dtype == tl.uint32 else size).to(first.dtype)
+    # Unsigned, a negative offset is a huge one. So is the step to a smaller offset.
+    return (
+        (end - first > _LONGEST)
+        | (tl.maximum(first, end) > size)
+        | (after < end)
+        | ((before > first) & (before <= size))
+    )
 
 
 @triton.jit
@@ -78,19 +83,19 @@ def too_long(guard: Guard, tokens: tl.tensor) -> tl.tensor:
     if guard.longest_code is None:
         return tokens * 0
     else:
-        return fault_if(tokens > count_of(guard.longest_code), "longest")
+        return fault_if(tokens > unpack_count(guard.longest_code), "longest")
 
 
 @triton.jit
 def confined(index: tl.tensor, size_code: tl.tensor) -> tl.tensor:
     """`index` as an int32 in `0 .. size - 1`. Where the size is 0, `sizes` must not let a request get this far."""
-    return tl.minimum(index.to(tl.uint32), (count_of(size_code) - 1).to(tl.uint32)).to(tl.int32)
+    return tl.minimum(index.to(tl.uint32), (unpack_count(size_code) - 1).to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
 def stray(index: tl.tensor, size_code: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
     """The fault of an index that `confined` would change."""
-    return fault_if(outside(index, count_of(size_code)), ROLE)
+    return fault_if(outside(index, unpack_count(size_code)), ROLE)
 
 
 @triton.jit
@@ -117,7 +122,7 @@ def _spoil(
     for base in range(0, batch, scan.shape[0]):
         sizes = C.sizes(problem, base + scan, batch, C)
         claimed += tl.sum(tl.where(sizes.lost, 0, sizes.tokens).to(tl.int64))
-    rows = count_of(problem.guard.rows_code)
+    rows = unpack_count(problem.guard.rows_code)
     for row in range(rows):
         # 0 if nobody owns the row, 1 if a sound request does, and 2 if a faulty one does.
         owner = row * 0
@@ -138,7 +143,7 @@ def finish_rows(
 
     If the output has padding, the programs share it out, from the row `C.first_padding(problem, batch)` on.
     """
-    rows = count_of(problem.guard.rows_code)
+    rows = unpack_count(problem.guard.rows_code)
     first = rows if C.clear is None else C.first_padding(problem, batch)
     if audits | (tl.program_id(0) < rows - first):
         # A fault has 31 bits. The one above them says that its request is lost.

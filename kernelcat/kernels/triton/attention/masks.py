@@ -7,11 +7,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.guards import FARTHEST
 from kernelcat.kernels.triton.attention.keys import Span
 from kernelcat.kernels.triton.attention.queries import Rows
 
-# Positions are 32-bit, and none is this far from another.
-FARTHEST = 2**30
 # A query that sees no more keys than this is served by short tiles.
 NARROW = 256
 _FAR, _LAST = tl.constexpr(2**31 - 1), tl.constexpr(FARTHEST)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.checks import nan_if
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import LN2, NEG_INF, pivot, reciprocal
 
@@ -89,4 +90,6 @@ def scale_values(state: State, factor: tl.tensor) -> State:
 @triton.jit
 def normalise(state: State) -> tuple[tl.tensor, tl.tensor]:
     """The output and the natural-log LSE: 0 and -inf for a row that saw no key."""
-    return state.acc * reciprocal(state.mass)[:, None], (state.top + tl.log2(state.mass)) * LN2
+    # Scores beyond 10^8 are rounded by so much that even the largest may lose its weight.
+    mass = nan_if((state.mass < 2.0**-12) & (state.top > NEG_INF), state.mass)
+    return state.acc * reciprocal(mass)[:, None], (state.top + tl.log2(mass)) * LN2

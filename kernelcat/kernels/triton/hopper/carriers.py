@@ -49,7 +49,7 @@ def carry(p: Problem, maps: tl.tuple, ring: Ring, orders: Orders, VALUES: tl.con
         r = within_bounds(describe(p, work.request), work, C)
         for tile in range(work.tiles):
             first, _end = keys_of(work, tile, C)
-            pages, rows, _live, _faults = places(p, r, first + starts, C)
+            pages, rows, _live, _entries = places(p, r, first + starts, C)
             stage = pipes.await_room(ring.pipe, n + tile)
             filled = ring.pipe.filled.index(stage)
             if is_whole(r, first, C):

@@ -5,7 +5,7 @@ and passes its weights through shared memory to a follower, which forms the righ
 The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores,
 queries in registers, and prefetching into L2 are no faster.
 
-A source of keys supplies `C.describe`, `C.query_starts`, `C.key_faults` and `C.scales` as for `prefill_load`, and:
+A source of keys supplies the functions that `prefill_load` lists, but in place of `C.look_up` and `C.fetch`:
 
     C.query_tails(p, rows) -> pointers, or it is None if the tails follow the latent parts
     C.list_keys(p, request, j, C) -> a number for each key, which is read one tile ahead
@@ -173,9 +173,10 @@ def _follow(
     _queries, keys, relay = rings
     acc = gl.zeros([64, _HALF], gl.float32, _VALUES)
     key = gl.arange(0, C.keys, EACH_WARP)
-    faults = key * 0
+    faults, entries = key * 0, C.key_entries(p, r, piece.first_tile * C.keys + key, C)
     for tile in range(piece.first_tile, piece.last_tile):
-        faults = gl.maximum(faults, C.key_faults(p, r, tile * C.keys + key, C))
+        faults = gl.maximum(faults, C.key_faults(p, entries))
+        entries = C.key_entries(p, r, (tile + 1) * C.keys + key, C)
         if tile == piece.last_tile - 1:
             fault = gl.max(faults)
             report(p.guard.alarm, fault)

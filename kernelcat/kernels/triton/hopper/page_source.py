@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.variants.scalars import count_of
+from kernelcat.kernels.triton.attention.variants.scalars import unpack_count
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
@@ -40,12 +40,17 @@ def places(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
     own = requests.Request(r.number, r.first_row, r.tokens, r.origin, r.prefix + r.tokens)
     live = (j >= r.oldest) & (j < r.end)
     page, row, faults = requests.key_places(p, own, j, live, C)
-    return page, row, live, faults
+    return page.to(gl.int32), row, live, (page, faults)
 
 
 @jit
-def key_faults(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def key_entries(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
     return places(p, r, j, C)[3]
+
+
+@jit
+def key_faults(p: Problem, entries: tl.tuple) -> tl.tensor:
+    return requests.page_faults(p, entries[0], entries[1])
 
 
 @jit
@@ -60,7 +65,7 @@ def map_place(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A bad page needs no confining here: TMA reads nothing outside its map."""
     steps = maps[3][1 if VALUES else 0]
-    return page * count_of(steps[0]) + kv_head * count_of(steps[1]) + row, kv_head * count_of(steps[2])
+    return page * unpack_count(steps[0]) + kv_head * unpack_count(steps[1]) + row, kv_head * unpack_count(steps[2])
 
 
 @jit
@@ -91,7 +96,7 @@ def fetch(
             row, column = map_place(maps, pages, places(p, r, first, C)[1], work.kv_head, VALUES)
             pipes.map_tile(ring, stage, maps, row, column, VALUES, TAIL)
     else:
-        looked_up, rows, live, _faults = places(p, r, first + gl.arange(0, C.keys, COPY_ROWS), C)
+        looked_up, rows, live, _entries = places(p, r, first + gl.arange(0, C.keys, COPY_ROWS), C)
         safe = requests.within_cache(p, looked_up if len(maps) > 0 else pages)
         sources = starts(p.v if VALUES else p.k, safe, rows, work.kv_head)
         pipes.gather(ring, stage, sources, live, TAIL)
@@ -108,7 +113,7 @@ def list_keys(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tenso
 def key_rows(
     p: Problem, r: Request, j: tl.tensor, pages: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    _pages, rows, live, _faults = places(p, r, j, C)
+    _pages, rows, live, _entries = places(p, r, j, C)
     pages = requests.within_cache(p, pages)
     latents = starts(p.k, pages, rows, kv_head)
     return latents, latents + C.main if p.k_tail is None else starts(p.k_tail, pages, rows, kv_head), live

@@ -9,7 +9,7 @@ import torch
 
 from kernelcat.kernels.triton.attention.plan import Arguments, Dims
 from kernelcat.kernels.triton.attention.tiles import Tile
-from kernelcat.kernels.triton.attention.variants.scalars import varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count
 from kernelcat.kernels.triton.hopper import page_source
 from kernelcat.kernels.triton.hopper.dialect import TensorDescriptor
 from kernelcat.kernels.triton.hopper.pipes import SWIZZLED
@@ -33,7 +33,7 @@ def _as_rows(view: View, kv_heads: int) -> tuple[list[int], page_source.Steps] |
     lined_up = (page_columns == 0 if view.row_bytes else not repeats) and (kv_heads - 1) * head_columns + width <= pitch
     if not lined_up or not tensor.numel() or max(rows, pitch) >= 2**30:
         return None
-    return [rows, pitch], page_source.Steps(varying(page_rows), varying(head_rows), varying(head_columns))
+    return [rows, pitch], page_source.Steps(pack_count(page_rows), pack_count(head_rows), pack_count(head_columns))
 
 
 def _all_aligned(*views: View) -> bool:

@@ -4,7 +4,8 @@ A source of keys (`slot_source`, `page_source`) supplies these device functions 
 
     C.describe(p, request) -> Request
     C.query_starts(p, rows) -> pointers
-    C.key_faults(p, request, j, C) -> the faults of the slots or pages of the keys `j`
+    C.key_entries(p, request, j, C) -> the slots or pages of the keys `j`, which are read one tile ahead
+    C.key_faults(p, entries) -> their faults
     C.scales(p, rows, request, C) -> (what multiplies the dot products, what multiplies the values)
     C.look_up(p, maps, request, work, tile, C) -> whatever `fetch` needs from memory, which is read one tile ahead
     C.fetch(p, maps, ring, stage, request, work, tile, found, VALUES, C), which arrives once, unless `carriers` do
@@ -75,8 +76,10 @@ def _feed(
     r = within_bounds(r, work, C)
     ahead, ticket = C.look_up(p, maps, r, work, 0, C), 0
     key = gl.arange(0, C.keys, EACH_WARP)
-    faults = key * 0
+    faults, entries = key * 0, C.key_entries(p, r, keys_of(work, 0, C)[0] + key, C)
     for tile in range(work.tiles):
+        faults = gl.maximum(faults, C.key_faults(p, entries))
+        entries = C.key_entries(p, r, keys_of(work, tile + 1, C)[0] + key, C)
         found, ahead = ahead, C.look_up(p, maps, r, work, tile + 1, C)
         _fill(p, maps, k_ring, n + tile, (r, work, tile, found), False, C)
         if tile == 0:
@@ -90,7 +93,6 @@ def _feed(
                 pipes.gather(q_ring, part, C.query_starts(p, rows), rows.live, C.tail)
             _announce(q_ring)
         _fill(p, maps, v_ring, n + tile, (r, work, tile, found), True, C)
-        faults = gl.maximum(faults, C.key_faults(p, r, keys_of(work, tile, C)[0] + key, C))
         if len(queue) > 0:
             if (queue[1] != 0) & (tile == gl.maximum(work.tiles - 2, 0)):
                 ticket = gl.atomic_add(queue[0], 1, sem="relaxed")

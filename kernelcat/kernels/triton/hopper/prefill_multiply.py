@@ -20,8 +20,8 @@ from kernelcat.kernels.triton.lse import NEG_INF
 
 
 @jit
-def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, gathered: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    stage = pipes.await_operands(k_ring.pipe, n, gathered)
+def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    stage = pipes.await_tile(k_ring.pipe, n)
     blank = gl.zeros([64, C.keys], gl.float32, product_layout(C.keys))
     dots = warpgroup_mma(q[0], k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True)
     if C.tail > 0:
@@ -31,9 +31,9 @@ def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, gathered: tl.tensor, C:
 
 @jit
 def _start_values(
-    weights: tl.tensor, acc: tl.tensor, v_ring: Ring, n: tl.tensor, gathered: tl.tensor, C: tl.constexpr
+    weights: tl.tensor, acc: tl.tensor, v_ring: Ring, n: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    stage = pipes.await_operands(v_ring.pipe, n, gathered)
+    stage = pipes.await_tile(v_ring.pipe, n)
     return warpgroup_mma(operand(weights, v_ring.main.dtype, C.v_tile), v_ring.main.index(stage), acc, is_async=True)
 
 
@@ -83,14 +83,19 @@ def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.con
     fixed = (work, rows, gl.full([64], 1.0, gl.float32, ROWS) * scale)
     top, mass = gl.full([64], NEG_INF, gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     acc = gl.zeros([64, C.v_tile], gl.float32, product_layout(C.v_tile))
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, None, C)])
+    pipes.await_operands(k_ring.pipe, n)
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, C)])
     _release_keys(rings, n, work.tiles == 1)
     s, shrink, top, mass = _weigh(p, fixed, 0, dots, top, mass, C)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
+        if (tile <= work.gathered) | (tile == work.tiles - 1):
+            # One fence for both products. A second one between them would cost 4%, even if it were skipped.
+            pipes.await_tile(v_ring.pipe, n)
+            pipes.await_operands(k_ring.pipe, n + 1)
         # This tile's softmax runs beside the product of the last one's weights and values.
-        pending = _start_dots(q, k_ring, n + 1, (tile < work.gathered) | (tile == work.tiles - 1), C)
-        later = _start_values(weights, acc, v_ring, n, tile <= work.gathered, C)
+        pending = _start_dots(q, k_ring, n + 1, C)
+        later = _start_values(weights, acc, v_ring, n, C)
         dots = warpgroup_mma_wait(1, [pending])
         _release_keys(rings, n + 1, tile == work.tiles - 1)
         s, shrink, top, mass = _weigh(p, fixed, tile, dots, top, mass, C)
@@ -100,7 +105,8 @@ def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.con
         pipes.release(v_ring.pipe, n)
         weights, acc = packed(s, DTYPE), shrunk(acc, shrink)
         n += 1
-    acc = warpgroup_mma_wait(0, [_start_values(weights, acc, v_ring, n, None, C)])
+    pipes.await_operands(v_ring.pipe, n)
+    acc = warpgroup_mma_wait(0, [_start_values(weights, acc, v_ring, n, C)])
     pipes.release(v_ring.pipe, n)
     state = State(acc, _per_value_row(top, C), _per_value_row(mass, C))
     return scale_values(state, v_scale) if C.paged else state

@@ -8,7 +8,7 @@ from kernelcat.kernels.triton.attention.guards import confined, stray
 from kernelcat.kernels.triton.attention.keys import key_starts
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.ragged import Ragged, prefix_of, queries_of
-from kernelcat.kernels.triton.attention.variants.scalars import count_of
+from kernelcat.kernels.triton.attention.variants.scalars import unpack_count
 from kernelcat.kernels.triton.checks import outside
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier
@@ -35,14 +35,17 @@ def scales(p: Ragged, rows: Rows, request: tl.tensor, C: tl.constexpr) -> tuple[
 
 
 @jit
-def key_faults(p: Ragged, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def key_entries(p: Ragged, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if p.cached_scale is None:
-        return j * 0
+        return j
     else:
-        listed = j < (r.prefix + 1 if p.q_offsets is None else r.prefix)
-        return gl.where(
-            listed, stray(gl.load(p.cached.slots + r.origin + j, listed, 0), p.cached.rows_code, "slots"), 0
-        )
+        return gl.load(p.cached.slots + r.origin + j, j < (r.prefix + 1 if p.q_offsets is None else r.prefix), 0)
+
+
+@jit
+def key_faults(p: Ragged, slots: tl.tensor) -> tl.tensor:
+    """An empty cache has no slot 0, which stands for the keys that are not listed."""
+    return slots * 0 if p.cached_scale is None else gl.where(slots != 0, stray(slots, p.cached.rows_code, "slots"), 0)
 
 
 @jit
@@ -101,4 +104,4 @@ def key_rows(
     p: Ragged, r: Request, j: tl.tensor, slots: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     latents = key_starts(p.cached.k, slots.to(gl.int32), kv_head)
-    return latents, latents + C.main, ~outside(slots, count_of(p.cached.rows_code))
+    return latents, latents + C.main, ~outside(slots, unpack_count(p.cached.rows_code))

@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.keys import Keys
 from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of, varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count, stride_of, unpack_count, varying
 from kernelcat.kernels.triton.hopper import plans, slot_source
 from kernelcat.kernels.triton.hopper.dialect import jit
 from kernelcat.kernels.triton.hopper.prefill_work import Request
@@ -36,7 +36,7 @@ class Lists(NamedTuple):
 @jit
 def describe(p: Lists, request: tl.tensor) -> Request:
     origin = request.to(tl.int64) * stride_of(p.row_stride_code)
-    return Request(request, request, 1, count_of(p.entries_code) - 1, 0, origin)
+    return Request(request, request, 1, unpack_count(p.entries_code) - 1, 0, origin)
 
 
 @jit
@@ -45,8 +45,8 @@ def scales(p: Lists, rows: Rows, request: tl.tensor, C: tl.constexpr) -> tuple[t
 
 
 @jit
-def key_faults(p: Lists, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return listed_rows(slot_source.list_keys(p, r, j, C), p.cached.rows_code, "slots")[1]
+def key_faults(p: Lists, slots: tl.tensor) -> tl.tensor:
+    return listed_rows(slots, unpack_count(p.cached.rows_code), "slots")[1]
 
 
 @jit
@@ -55,6 +55,7 @@ def query_tails(p: Lists, rows: Rows) -> tl.tensor:
 
 
 query_starts, list_keys, key_rows = slot_source.query_starts, slot_source.list_keys, slot_source.key_rows
+key_entries = list_keys
 
 
 class _ListsPlan(plans.LatentPlan):
@@ -70,10 +71,10 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
     if not plans.aligned(q_nope, q_rope, kv):
         return mla.sparse_mla(q_nope, q_rope, kv, indices, sm_scale, d_v)
     (tokens, query_heads, _), entries, rows = q_nope.shape, indices.shape[-1], heads(kv)
-    counts = varying(indices.stride(0)), varying(entries)
+    counts = varying(indices.stride(0)), pack_count(entries)
     checks = guard(mla.ALARM.on(kv.device), tokens)
     problem = Lists(
-        checks, heads(q_nope), heads(q_rope), Keys(rows, rows, varying(len(kv)), indices), *counts, float(sm_scale)
+        checks, heads(q_nope), heads(q_rope), Keys(rows, rows, pack_count(len(kv)), indices), *counts, float(sm_scale)
     )
     kind: Any = _ListsPlan
     plan = plan_for(

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat.kernels.triton.attention.guards import Guard
-from kernelcat.kernels.triton.attention.masks import FARTHEST
+from kernelcat.kernels.triton.attention.guards import FARTHEST, Guard
 from kernelcat.kernels.triton.attention.plan import Arguments
 from kernelcat.kernels.triton.attention.queries import Heads
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.variants.scalars import table_rows, varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count, table_rows, varying
 from kernelcat.kernels.triton.fp8 import storage
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.paged import results
@@ -20,8 +19,6 @@ from kernelcat.kernels.triton.paged.problem import Extents, Factor, Grid, Paging
 from kernelcat.kernels.triton.replay import empty
 
 _NO_FACTOR, _NO_GRID = Factor(), Grid()
-# Positions are 32-bit, and a loop over keys may count a few tiles past the last.
-_LONGEST = 2**31 - 2**12
 
 
 def view(tensor: Tensor, heads_first: bool) -> View:
@@ -47,7 +44,7 @@ def _grid(table: Tensor | None) -> Grid:
         return _NO_GRID
     request, head, query, key = (varying(step * (n > 1)) for n, step in zip(table.shape, table.stride(), strict=True))
     dense = table.shape[3] <= 1 or table.stride(3) == 1
-    return Grid(table, request, head, query, None if dense else key, varying(table.shape[3]))
+    return Grid(table, request, head, query, None if dense else key, pack_count(table.shape[3]))
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -69,13 +66,13 @@ def pages_of(
 ) -> tuple[Extents, Paging]:
     """Where the keys lie in a cache of `pages` pages. With a `capacity`, all but its `fixed` slots form a ring."""
     room = tables.shape[1] * page if pages and len(tables) else 0
-    paging = Paging(*table_rows(tables), varying(pages))
+    paging = Paging(*table_rows(tables), pack_count(pages))
     if beams is not None:
         room = min(room, beams.shape[1])
-        paging = Paging(*paging[:3], *table_rows(beams), varying(len(tables)))
+        paging = Paging(*paging[:3], *table_rows(beams), pack_count(len(tables)))
     if 0 < capacity < 2 * FARTHEST:
-        room, paging = _LONGEST if capacity <= room else room, paging._replace(fixed=fixed, ring=capacity - fixed)
-    return Extents(lengths=lengths.contiguous(), size_code=varying(min(room, _LONGEST))), paging
+        room, paging = FARTHEST if capacity <= room else room, paging._replace(fixed=fixed, ring=capacity - fixed)
+    return Extents(lengths=lengths.contiguous(), size_code=pack_count(min(room, FARTHEST))), paging
 
 
 def problem_of(
@@ -108,13 +105,13 @@ def problem_of(
         sink_tokens=_limit(a.sink_tokens, a.sink_tokens > 0 and a.window_left >= 0),
         offsets=_dense(a.position_offsets),
         tree=_dense(a.tree_mask),
-        tree_words_code=None if a.tree_mask is None else varying(a.tree_mask.shape[-1]),
+        tree_words_code=None if a.tree_mask is None else pack_count(a.tree_mask.shape[-1]),
         mask=_grid(a.custom_mask),
         bias=_grid(None if a.relative_max_distance else bias),
         k_scales=None if a.k_block_scales is None else view(a.k_block_scales, kv_first),
         v_scales=None if a.v_block_scales is None else view(a.v_block_scales, kv_first),
         cos_sin=None if shift is None else View(shift, 0, shift.stride(0) * shift.itemsize, 0),
-        angles_code=None if shift is None else varying(len(shift)),
+        angles_code=None if shift is None else pack_count(len(shift)),
         window_right=_limit(a.window_right, 0 <= a.window_right < FARTHEST and not a.causal),
         bounds=_dense(a.key_bounds),
         slopes_code=varying(slopes.shape[1]) if slopes is not None and slopes.dim() == 2 else None,

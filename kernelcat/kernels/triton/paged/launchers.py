@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Plan
-from kernelcat.kernels.triton.attention.variants.scalars import varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count
 from kernelcat.kernels.triton.paged.arguments import pages_of, problem_of, results_of
 from kernelcat.kernels.triton.paged.plans import dims_of, plan_of
 from kernelcat.kernels.triton.paged.problem import Extents, Paging, Problem
@@ -62,8 +62,8 @@ def _run(a: Any, p: Problem, shape: _Shape, split: bool, kind: Any) -> Result:
 
 def _extents(offsets: Tensor | None, rows: int, ranges: Tensor | None) -> Extents:
     if offsets is not None:
-        return Extents(offsets.contiguous(), size_code=varying(rows))
-    return Extents(None, varying(rows), None if ranges is None else ranges.contiguous())
+        return Extents(offsets.contiguous(), size_code=pack_count(rows))
+    return Extents(None, pack_count(rows), None if ranges is None else ranges.contiguous())
 
 
 def paged_launcher(split: bool = True, kind: Any = Plan) -> Callable[..., Result]:

@@ -16,6 +16,7 @@ from kernelcat.kernels.triton.paged.requests import (
     Request,
     evicted,
     key_places,
+    page_faults,
     query_starts,
     query_tails,
     within_cache,
@@ -154,4 +155,4 @@ def read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: t
         k, k_tail = _shifted(p, (k, k_tail), k_rows, k_scales, kv_pos - moved, present, C)
         if C.turned_in_fp16:
             k, k_tail = k * (1 / _HEADROOM), k_tail * (1 / _HEADROOM)
-    return k, k_tail, v, present, faults
+    return k, k_tail, v, present, page_faults(p, listed, faults)

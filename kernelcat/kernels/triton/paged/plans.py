@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from kernelcat.kernels.triton.attention.masks import FARTHEST, NARROW
+from kernelcat.kernels.triton.attention.guards import FARTHEST
+from kernelcat.kernels.triton.attention.masks import NARROW
 from kernelcat.kernels.triton.attention.plan import Dims, Plan, plan_for
 from kernelcat.kernels.triton.attention.variants.tile_rules import short_of_registers
 from kernelcat.kernels.triton.hardware import gpu_of

@@ -40,9 +40,9 @@ def clamped(j: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def listed_rows(slot: tl.tensor, rows_code: tl.tensor, ROLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def listed_rows(slot: tl.tensor, rows: tl.tensor, ROLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Which entries of a list name a row that may be read, and their faults. Negative ones are fillers."""
-    beyond = slot >= (rows_code >> 1) - 1
+    beyond = slot >= rows
     return (slot >= 0) & ~beyond, fault_if(beyond, ROLE)
 
 

@@ -25,7 +25,7 @@ from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.attention.tiles import Tile, Widths
-from kernelcat.kernels.triton.attention.variants.scalars import count_of, varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count, stride_of, unpack_count, varying
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
@@ -80,7 +80,7 @@ class Packed(NamedTuple):
 
 @triton.jit
 def _used(scope: Scope, owner: tl.tensor, live: tl.tensor) -> tl.tensor:
-    entries = owner * 0 + count_of(scope.entries_code)
+    entries = owner * 0 + unpack_count(scope.entries_code)
     if scope.length is not None:
         length = tl.load(scope.length + owner.to(tl.int64) * scope.length_stride, live, 0)
         entries = tl.minimum(tl.maximum(length, 0), entries).to(tl.int32)
@@ -90,7 +90,7 @@ def _used(scope: Scope, owner: tl.tensor, live: tl.tensor) -> tl.tensor:
 @triton.jit
 def _counts(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The query's keys in the first scope, and in both."""
-    owner = request // count_of(p.queries_code)
+    owner = request // unpack_count(p.queries_code)
     first = _used(p.first, owner, live)
     return first, first + _used(p.extra, owner, live) if C.extra_page_size > 0 else first
 
@@ -144,11 +144,11 @@ def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: 
         entry = tl.where(j < boundary, entry, cells(p.extra.indices, span.origin, j - boundary))
     slot = tl.load(entry)
     row, exponents = _places(p.first, slot, C.page_size)
-    listed, faults = listed_rows(slot, p.first.slots_code, "slots")
+    listed, faults = listed_rows(slot, stride_of(p.first.slots_code), "slots")
     if C.extra_page_size > 0:
         extra_row, extra_exponents = _places(p.extra, slot, C.extra_page_size)
         row, exponents = tl.where(j < boundary, row, extra_row), tl.where(j < boundary, exponents, extra_exponents)
-        extra_listed, extra_faults = listed_rows(slot, p.extra.slots_code, "extra_slots")
+        extra_listed, extra_faults = listed_rows(slot, stride_of(p.extra.slots_code), "extra_slots")
         listed, faults = tl.where(j < boundary, listed, extra_listed), tl.where(j < boundary, faults, extra_faults)
     k = _unpack(row, exponents, listed, C)
     return k, k, k, inside & listed, faults
@@ -182,7 +182,7 @@ def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
     stored = cache if cache.dtype is torch.uint8 else cache.view(torch.uint8)
     stride = 0 if length is None else length.stride(0)
     slots, lists = varying(cache.shape[0] * cache.shape[1]), table(indices.flatten(0, 1))
-    return Scope(stored, cache.stride(0), slots, lists, varying(indices.shape[2]), length, stride)
+    return Scope(stored, cache.stride(0), slots, lists, pack_count(indices.shape[2]), length, stride)
 
 
 def _attend(
@@ -216,7 +216,7 @@ def _attend(
         has_e4m3=gpu.has_e4m3,
     )
     checks = guard(alarm.on(device), tokens)
-    problem = Packed(checks, operand(q.flatten(0, 1), gpu), varying(queries), scopes[0], scopes[-1], scale)
+    problem = Packed(checks, operand(q.flatten(0, 1), gpu), pack_count(queries), scopes[0], scopes[-1], scale)
     out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=device)
     lse = torch.empty(tokens, heads, dtype=torch.float32, device=device)
     keys = sum(indices.numel() for _, indices, _ in given)

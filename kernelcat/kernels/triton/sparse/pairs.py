@@ -16,6 +16,7 @@ from kernelcat.kernels.triton.attention.queries import Query, Rows, load_rows
 from kernelcat.kernels.triton.attention.scores import score
 from kernelcat.kernels.triton.attention.softmax import State, product, weigh
 from kernelcat.kernels.triton.attention.sweep import reported
+from kernelcat.kernels.triton.attention.variants.scalars import stride_of
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import NEG_INF
 from kernelcat.kernels.triton.ragged import cells
@@ -49,7 +50,7 @@ def sweep_pairs(query: Query, rows: Rows, p: tl.tuple, span: Span, C: tl.constex
     for start in tl.range(span.lo, span.hi, C.keys, num_stages=2 * C.ahead + 1, disable_licm=C.tight):
         j = start + tl.arange(0, C.keys)
         slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
-        listed, strays = listed_rows(slot, p.rows_code, "slots")
+        listed, strays = listed_rows(slot, stride_of(p.rows_code), "slots")
         starts, faults = p.kv[0] + slot.to(tl.int64) * p.kv[1], tl.maximum(faults, strays)
         pairs = load_rows(starts.to(tl.pointer_type(tl.uint16)), listed, C.main_width // 2, HALF)
         even, odd = _halves(pairs, STORED)

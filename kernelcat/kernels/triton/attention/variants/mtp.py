@@ -10,7 +10,7 @@ from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.variants.scalars import varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count
 from kernelcat.kernels.triton.attention.variants.tile_rules import halved_if_wide
 from kernelcat.kernels.triton.paged import body
 from kernelcat.kernels.triton.paged.arguments import pages_of, view
@@ -52,7 +52,7 @@ def _launcher(split: bool) -> Callable[..., Tensor]:
             view(q, False),
             view(k, False),
             view(v, False),
-            Extents(cu_seqlens_q.contiguous(), size_code=varying(tokens)),
+            Extents(cu_seqlens_q.contiguous(), size_code=pack_count(tokens)),
             *pages_of(block_table, seqused_k, len(k), page),
             Scales(scale, 1.0, k=k_factor, v=v_factor),
             Scoring(),

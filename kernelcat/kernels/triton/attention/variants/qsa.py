@@ -11,6 +11,7 @@ from kernelcat.kernels.triton.attention import arguments, ragged, tiles
 from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
 from kernelcat.kernels.triton.attention.ragged import Ragged
+from kernelcat.kernels.triton.attention.variants.scalars import varying
 from kernelcat.kernels.triton.attention.variants.tile_rules import halved_if_wide, qwen38_on_sm121
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.replay import empty, replayable
@@ -40,7 +41,7 @@ def _launcher(splits: Callable[[Gpu, int], bool], tile: Callable[..., tiles.Tile
             heads(q),
             q_rows=cu_seqlens_q.contiguous(),
             kv_offsets=cu_seqlens_k.contiguous(),
-            listed_code=keys.rows_code,
+            listed_code=varying(len(k)),
             cached=keys,
             cached_scale=scale,
             v_scale=1.0,

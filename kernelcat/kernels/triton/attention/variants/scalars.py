@@ -35,6 +35,16 @@ def count_of(code: tl.tensor) -> tl.tensor:
     return ((code >> 1) - 1).to(tl.int32)
 
 
+def pack_count(count: int) -> int:
+    """Like `varying`, for a number below 2^31. As the high half of an argument, it takes no register to decode."""
+    return count << 32 | 0x80000001
+
+
+@triton.jit
+def unpack_count(code: tl.tensor) -> tl.tensor:
+    return (code >> 32).to(tl.int32)
+
+
 def table_rows(table: Tensor) -> tuple[Tensor, int]:
     """An index table with dense rows, and its encoded row stride."""
     table = dense_rows(table)

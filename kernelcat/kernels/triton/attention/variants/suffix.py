@@ -19,7 +19,14 @@ from kernelcat.kernels.triton.attention.queries import Heads, Rows, for_keys, lo
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, normalise
 from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import count_of, dense_rows, stride_of, table_rows, varying
+from kernelcat.kernels.triton.attention.variants.scalars import (
+    dense_rows,
+    pack_count,
+    stride_of,
+    table_rows,
+    unpack_count,
+    varying,
+)
 from kernelcat.kernels.triton.attention.variants.tile_rules import few_keys
 from kernelcat.kernels.triton.checks import fault_if, outside
 from kernelcat.kernels.triton.fp8 import storage
@@ -68,7 +75,7 @@ def _read_strided(
 @triton.jit
 def sizes(p: Suffixes, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
     length = tl.load(p.lengths + request, request < batch, 0)
-    fault = fault_if(outside(length, count_of(p.columns_code) + 1), "lengths")
+    fault = fault_if(outside(length, unpack_count(p.columns_code) + 1), "lengths")
     return Sizes(request, (request < batch).to(tl.int32), tl.cdiv(length.to(tl.int32), C.keys), fault, request < 0)
 
 
@@ -113,9 +120,9 @@ def suffix(
         heads(dense_rows(q)),
         strided(storage(k_cache, gpu)),
         strided(storage(v_cache, gpu)),
-        varying(len(k_cache)),
+        pack_count(len(k_cache)),
         *table_rows(suffix_page_table),
-        varying(suffix_page_table.shape[1] if len(k_cache) else 0),
+        pack_count(suffix_page_table.shape[1] if len(k_cache) else 0),
         suffix_cache_seqlens.contiguous(),
         scale,
         strided(prefix),
