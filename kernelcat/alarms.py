@@ -34,6 +34,7 @@ class Board:
         self.alarms: list[Alarm] = []
         # Never freed, because captured graphs hold the address.
         self._pinned: dict[int, torch.Tensor] = {}
+        self.pinned: torch.Tensor | None
         self.unpin()
 
     def unpin(self) -> None:

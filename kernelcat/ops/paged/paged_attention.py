@@ -189,7 +189,7 @@ def _check(a: Arguments) -> None:
 
 def _check_values(a: Arguments) -> None:
     contract.check_packing("cu_seqlens_q", a.cu_seqlens_q, len(a.q))
-    check_range("seq_lens", a.seq_lens, 0, None)
+    check_range("seq_lens", a.seq_lens, 0, 2**30)
     spans = list(_spans(a))
     contract.check_option_values(a, (span[1:] for span in spans))
     for b, rows, length, new in spans:

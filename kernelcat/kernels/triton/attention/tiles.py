@@ -92,7 +92,7 @@ def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     elif widths.kv_bytes == 1 and widths.values <= 128:
         # With half the bytes to read, the barriers of a softmax across warps would be the limit. One warp needs none.
         # Unmasked tiles save int8 a fifth of its time. They save fp8 up to 4% on long requests, and cost 15% on short.
-        tile = Tile(16, 32, 1, 2, one_loop=not widths.int8_kv, resident=8, registers=255)
+        tile = Tile(16, 32, 1, 2, one_loop=not widths.int8_kv)
     elif widths.values <= 64:
         # Four programs keep the memory busy. More would only cut more requests into parts.
         tile = Tile(16, 64, 2, 2, resident=4)

@@ -13,6 +13,7 @@ from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier, reinterpr
 from kernelcat.kernels.triton.hopper.page_source import describe, is_whole, map_place, places
 from kernelcat.kernels.triton.hopper.pipes import SWIZZLED, Ring
 from kernelcat.kernels.triton.hopper.prefill_work import Orders, element, keys_of, read, within_bounds
+from kernelcat.kernels.triton.hopper.registers import pinned
 from kernelcat.kernels.triton.paged.problem import Problem
 
 
@@ -45,21 +46,24 @@ def carry(p: Problem, maps: tl.tuple, ring: Ring, orders: Orders, VALUES: tl.con
     starts = C.box * gl.arange(0, BOXES, gl.BlockedLayout([BOXES], [32], [1], [0]))
     n, turn = 0, 0
     work = _next_work(orders, turn)
-    while work.tiles != 0:
+    while work.tiles > 0:
         r = within_bounds(describe(p, work.request), work, C)
         for tile in range(work.tiles):
             first, _end = keys_of(work, tile, C)
             pages, rows, _live, _entries = places(p, r, first + starts, C)
+            # Once there is room, every instruction delays the tile. So the boxes' places are worked out before.
+            rows, column = map_place(maps, pages, rows, work.kv_head, VALUES)
+            rows = pinned(rows)
             stage = pipes.await_room(ring.pipe, n + tile)
             filled = ring.pipe.filled.index(stage)
             if is_whole(r, first, C):
                 mbarrier.expect(filled, C.keys * (ring.main.shape[2] + TAIL) * 2)
                 for box in gl.static_range(BOXES):
-                    row, column = map_place(maps, element(pages, box), element(rows, box), work.kv_head, VALUES)
+                    row = element(rows, box)
                     _load_box(ring.main, stage, box, maps[2 if VALUES else 0], (row, column, filled), C)
                     if TAIL > 0:
                         _load_box(ring.tail, stage, box, maps[1], (row, column + C.main, filled), C)
             else:
                 mbarrier.arrive(filled)
-        n, turn = n + gl.maximum(work.tiles, 0), turn + 1
+        n, turn = n + work.tiles, turn + 1
         work = _next_work(orders, turn)

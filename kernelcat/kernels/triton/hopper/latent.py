@@ -254,6 +254,6 @@ def latent_decode(
             (_load, (p, run, scratch, served, queries, keys, C)),
         ],
         [4, 4],
-        [192, 80],
+        [200, 72],
     )
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)

@@ -44,6 +44,20 @@ def places(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
 
 
 @jit
+def keys_to_check(p: Problem, r: Request, work: Work, tile: tl.tensor, lane: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Where a page holds consecutive keys, one of them stands for all, so one look serves several tiles."""
+    if p.paging.tables is None:
+        return tile < 0, lane
+    elif p.paging.ring is not None or p.paging.beams is not None or C.page < 4:
+        return tile >= 0, keys_of(work, tile, C)[0] + lane
+    else:
+        TILES: tl.constexpr = min(C.page // 2, 64)
+        first, end = keys_of(work, tile, C)[0], gl.minimum(keys_of(work, work.tiles, C)[0], r.end)
+        # The lanes reach twice as far as those tiles, which need not begin on the edge of a page.
+        return tile % TILES == 0, gl.maximum(gl.minimum(first + lane * min(C.page, 128), end - 1), r.oldest)
+
+
+@jit
 def key_entries(p: Problem, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
     return places(p, r, j, C)[3]
 

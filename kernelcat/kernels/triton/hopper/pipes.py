@@ -29,6 +29,7 @@ SWIZZLED = tl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 LOADER_THREADS = tl.constexpr(128)
 # For the block of 256 requests that `shares.take_run` looks at.
 SCAN = tl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
+_FENCE_IF = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $1, 0; @p fence.proxy.async.shared::cta; mov.b32 $0, 0; }")
 
 
 class Pipe(NamedTuple):
@@ -87,10 +88,16 @@ def await_tile(pipe: Pipe, n: tl.tensor) -> tl.tensor:
 
 
 @jit
-def await_operands(pipe: Pipe, n: tl.tensor) -> tl.tensor:
-    """`await_tile`, after which wgmma may read that tile and all that were awaited before it, even if gathered."""
+def await_operands(pipe: Pipe, n: tl.tensor, gathered: tl.tensor = None) -> tl.tensor:
+    """`await_tile`, after which wgmma may read that tile and all that were awaited before it.
+
+    Tiles from TMA need no fence, which costs 4%, so the caller may say whether any of them can have been `gathered`.
+    """
     stage = await_tile(pipe, n)
-    fence_async_shared()
+    if gathered is None:
+        fence_async_shared()
+    else:
+        gl.inline_asm_elementwise(_FENCE_IF, "=r,r", [gathered.to(gl.int32)], gl.int32, is_pure=False, pack=1)
     return stage
 
 

@@ -19,7 +19,7 @@ from kernelcat.kernels.triton.hopper.prefill import prefill, prefill_by_keys, re
 from kernelcat.kernels.triton.launch import compile_ahead, ensure_context, launch
 from kernelcat.kernels.triton.replay import empty
 
-_PREFILL_HOOKS = "describe", "scales", "query_starts", "key_entries", "key_faults", "look_up", "fetch"
+_PREFILL_HOOKS = "describe", "scales", "query_starts", "keys_to_check", "key_entries", "key_faults", "look_up", "fetch"
 _LATENT_HOOKS = "describe", "scales", "query_starts", "key_entries", "key_faults", "list_keys", "key_rows"
 # Up to so many tokens a request, the MLA kernel's speed outweighs the programs that shorter requests leave idle.
 _LATENT_DRAFTS = 8

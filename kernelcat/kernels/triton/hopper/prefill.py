@@ -84,7 +84,8 @@ def prefill(
     rings, note = _new_rings(p.q.base.dtype.element_ty, C), new_note()
     output, queue = Output(o, sinks, lse, lse_row_stride, lse_head_stride), (counter, queued)
     maps = () if k_map is None else (k_map, k_map if k_tail_map is None else k_tail_map, v_map, steps)
-    CARRIED: tl.constexpr = k_map is not None and C.paged and C.box < C.keys
+    MAPPED: tl.constexpr = k_map is not None
+    CARRIED: tl.constexpr = MAPPED and C.paged and C.box < C.keys
     orders = Orders(new_note(), pipes.new_pipe(1, 1, 2)) if CARRIED else ()
     fence_async_shared()
     follow(C.overlap)
@@ -92,18 +93,18 @@ def prefill(
     if C.rows == 128 and not CARRIED:
         gl.warp_specialize(
             [
-                (multiply, (p, output, (), rings, note, 0, C)),
-                (multiply, (p, output, (), rings, note, 1, C)),
+                (multiply, (p, output, (), rings, note, 0, MAPPED, C)),
+                (multiply, (p, output, (), rings, note, 1, MAPPED, C)),
                 (load_by_queries, (p, maps, rings, note, orders, queue, batch, fewest, C)),
             ],
             [4, 4],
-            [216, 72],
+            [208, 88],
         )
     elif CARRIED:
         gl.warp_specialize(
             [
-                (multiply, (p, output, (), rings, note, 0, C)),
-                (multiply, (p, output, (), rings, note, 1, C)),
+                (multiply, (p, output, (), rings, note, 0, MAPPED, C)),
+                (multiply, (p, output, (), rings, note, 1, MAPPED, C)),
                 (load_by_queries, (p, maps, rings, note, orders, queue, batch, fewest, C)),
                 (carry, (p, maps, rings[1], orders, False, C)),
                 (carry, (p, maps, rings[2], orders, True, C)),
@@ -114,13 +115,13 @@ def prefill(
     else:
         gl.warp_specialize(
             [
-                (multiply, (p, output, (), rings, note, 0, C)),
-                (multiply, (p, output, (), rings, note, 1, C)),
-                (multiply, (p, output, (), rings, note, 2, C)),
+                (multiply, (p, output, (), rings, note, 0, MAPPED, C)),
+                (multiply, (p, output, (), rings, note, 1, MAPPED, C)),
+                (multiply, (p, output, (), rings, note, 2, MAPPED, C)),
                 (load_by_queries, (p, maps, rings, note, orders, queue, batch, fewest, C)),
             ],
             [4, 4, 4],
-            [152, 152, 56],
+            [144, 144, 80],
         )
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
 
@@ -148,8 +149,8 @@ def prefill_by_keys(
     run = take_run(p, served, scratch, gl.arange(0, 256, SCAN), C)
     gl.warp_specialize(
         [
-            (multiply, (p, output, scratch, rings, note, 0, C)),
-            (multiply, (p, output, scratch, rings, note, 1, C)),
+            (multiply, (p, output, scratch, rings, note, 0, False, C)),
+            (multiply, (p, output, scratch, rings, note, 1, False, C)),
             (load_by_keys, (p, rings, note, run, scratch, served, C)),
         ],
         [4, 4],

@@ -4,7 +4,8 @@ A source of keys (`slot_source`, `page_source`) supplies these device functions 
 
     C.describe(p, request) -> Request
     C.query_starts(p, rows) -> pointers
-    C.key_entries(p, request, j, C) -> the slots or pages of the keys `j`, which are read one tile ahead
+    C.keys_to_check(p, request, work, tile, lane, C) -> (whether any are due at this tile, their positions `j`)
+    C.key_entries(p, request, j, C) -> the slots or pages of the keys `j`, which are judged at the next such tile
     C.key_faults(p, entries) -> their faults
     C.scales(p, rows, request, C) -> (what multiplies the dot products, what multiplies the values)
     C.look_up(p, maps, request, work, tile, C) -> whatever `fetch` needs from memory, which is read one tile ahead
@@ -27,7 +28,6 @@ from kernelcat.kernels.triton.hopper.prefill_work import (
     Orders,
     Request,
     Work,
-    keys_of,
     post,
     within_bounds,
     work_at,
@@ -75,34 +75,36 @@ def _feed(
     n, turn = counts
     r = within_bounds(r, work, C)
     ahead, ticket = C.look_up(p, maps, r, work, 0, C), 0
-    key = gl.arange(0, C.keys, EACH_WARP)
-    faults, entries = key * 0, C.key_entries(p, r, keys_of(work, 0, C)[0] + key, C)
+    lane = gl.arange(0, C.keys, EACH_WARP)
+    faults, entries = lane * 0, C.key_entries(p, r, lane + r.prefix + r.tokens, C)
     for tile in range(work.tiles):
-        faults = gl.maximum(faults, C.key_faults(p, entries))
-        entries = C.key_entries(p, r, keys_of(work, tile + 1, C)[0] + key, C)
         found, ahead = ahead, C.look_up(p, maps, r, work, tile + 1, C)
         _fill(p, maps, k_ring, n + tile, (r, work, tile, found), False, C)
         if tile == 0:
             pipes.await_room(q_ring.pipe, turn)
-            post(note, Work(*work[:15], (1 if C.paged else work.cached_tiles) if len(maps) > 0 else work.tiles))
+            post(note, work)
             # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
             first = work.start if C.keys < 64 else pinned(work.start)
             for part in gl.static_range(C.rows // 64):
-                start, lane = first + 64 * part, gl.arange(0, 64, COPY_ROWS)
-                rows = rows_at(r.first_row, r.tokens, work.kv_head, start, lane, C)
+                rows = rows_at(r.first_row, r.tokens, work.kv_head, first + 64 * part, gl.arange(0, 64, COPY_ROWS), C)
                 pipes.gather(q_ring, part, C.query_starts(p, rows), rows.live, C.tail)
             _announce(q_ring)
         _fill(p, maps, v_ring, n + tile, (r, work, tile, found), True, C)
+        due, j = C.keys_to_check(p, r, work, tile, lane, C)
+        if due:
+            faults, entries = gl.maximum(faults, C.key_faults(p, entries)), C.key_entries(p, r, j, C)
         if len(queue) > 0:
             if (queue[1] != 0) & (tile == gl.maximum(work.tiles - 2, 0)):
                 ticket = gl.atomic_add(queue[0], 1, sem="relaxed")
-    INDEXED: tl.constexpr = (p.paging.tables if C.paged else p.cached_scale) is not None
-    return ticket, gl.max(faults) if INDEXED else n * 0
+    fault = n * 0
+    if C.keys_to_check(p, r, work, n * 0, lane, C)[0]:
+        fault = gl.max(gl.maximum(faults, C.key_faults(p, entries)))
+    return ticket, fault
 
 
 @jit
 def _notify(q_ring: Ring, note: tl.tensor, work: Work, turn: tl.tensor) -> None:
-    """Post a work that has no tiles to load."""
+    """Post a work that has no queries to load."""
     pipes.await_room(q_ring.pipe, turn)
     post(note, work)
     _announce(q_ring)
@@ -118,16 +120,25 @@ def _order(orders: Orders, work: Work, turn: tl.tensor) -> None:
 
 @jit
 def _spoil(
-    p: tl.tuple, q_ring: Ring, note: tl.tensor, orders: Orders, work: Work, fault: tl.tensor, turn: tl.tensor
-) -> tl.tensor:
-    """After a fault, have the work's rows written again as NaN. Returns the next turn."""
+    p: tl.tuple, rings: tl.tuple, note: tl.tensor, orders: Orders, work: Work, fault: tl.tensor, counts: tl.tuple
+) -> tuple[tl.tensor, tl.tensor]:
+    """After a fault, have the work's rows written again as NaN, from one tile that may hold anything.
+
+    Takes and returns the `counts` of `_feed`. A branch of the multiplying warpgroups' own would cost them 3%.
+    """
+    n, turn = counts
     if fault != 0:
         report(p.guard.alarm, fault)
-        spoiled = Work(turn * 0 - 1, *work[1:])
+        spoiled = Work(turn * 0 + 1, *work[1:15], turn * 0 + 1)
         _order(orders, spoiled, turn)
-        _notify(q_ring, note, spoiled, turn)
-        turn += 1
-    return turn
+        for ring in gl.static_range(1, 3):
+            filled = rings[ring].pipe.filled.index(pipes.await_room(rings[ring].pipe, n))
+            pipes.signal_copies(filled)
+            if len(orders) == 0:
+                pipes.signal(filled)
+        _notify(rings[0], note, spoiled, turn)
+        n, turn = n + 1, turn + 1
+    return n, turn
 
 
 @jit
@@ -183,8 +194,8 @@ def load_by_queries(
             work = work_at(p, r, tile * C.rows, kv_head, C)
             _order(orders, work, turn)
             ticket, fault = _feed(p, maps, rings, note, r, work, (n, turn), queue, C)
-            turn = _spoil(p, rings[0], note, orders, work, fault, turn + 1)
-            n, unit, request = n + work.tiles, gl.num_programs(0) + ticket, gl.where(queue[1] != 0, request, size)
+            n, turn = _spoil(p, rings, note, orders, work, fault, (n + work.tiles, turn + 1))
+            unit, request = gl.num_programs(0) + ticket, gl.where(queue[1] != 0, request, size)
     _order(orders, Work(turn * 0), turn)
     _notify(rings[0], note, Work(turn * 0), turn)
 
@@ -200,7 +211,7 @@ def load_by_keys(
             r = C.describe(p, request)
             work = work_in(p, r, run, piece, C)
             _ticket, fault = _feed(p, (), rings, note, r, work, (n, turn), (), C)
-            n, turn = n + work.tiles, _spoil(p, rings[0], note, (), work, fault, turn + 1)
+            n, turn = _spoil(p, rings, note, (), work, fault, (n + work.tiles, turn + 1))
         record(scratch, run, request, piece, batch, C)
         request, start = request + 1, piece.stop
     _notify(rings[0], note, Work(turn * 0), turn)

@@ -11,6 +11,7 @@ from kernelcat.kernels.triton.attention.queries import rows_at
 from kernelcat.kernels.triton.attention.scores import score
 from kernelcat.kernels.triton.attention.softmax import State, normalise, scale_values, weigh
 from kernelcat.kernels.triton.attention.splits import store_partial
+from kernelcat.kernels.triton.checks import nan_if
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from kernelcat.kernels.triton.hopper.pipes import COPY, COPY_ROWS, Ring, product_layout
@@ -20,8 +21,8 @@ from kernelcat.kernels.triton.lse import NEG_INF
 
 
 @jit
-def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    stage = pipes.await_tile(k_ring.pipe, n)
+def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, gathered: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    stage = pipes.await_operands(k_ring.pipe, n, gathered)
     blank = gl.zeros([64, C.keys], gl.float32, product_layout(C.keys))
     dots = warpgroup_mma(q[0], k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True)
     if C.tail > 0:
@@ -31,9 +32,9 @@ def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, C: tl.constexpr) -> tl.
 
 @jit
 def _start_values(
-    weights: tl.tensor, acc: tl.tensor, v_ring: Ring, n: tl.tensor, C: tl.constexpr
+    weights: tl.tensor, acc: tl.tensor, v_ring: Ring, n: tl.tensor, gathered: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    stage = pipes.await_tile(v_ring.pipe, n)
+    stage = pipes.await_operands(v_ring.pipe, n, gathered)
     return warpgroup_mma(operand(weights, v_ring.main.dtype, C.v_tile), v_ring.main.index(stage), acc, is_async=True)
 
 
@@ -73,7 +74,9 @@ def _per_value_row(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> State:
+def _attend(
+    p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.constexpr, MAPPED: tl.constexpr, C: tl.constexpr
+) -> State:
     q_ring, k_ring, v_ring = rings
     DTYPE: tl.constexpr = q_ring.main.dtype
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(C.keys))
@@ -81,21 +84,18 @@ def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.con
     rows = rows_at(work.first_row, work.tokens, work.kv_head, work.start + 64 * PART, gl.arange(0, 64, ROWS), C)
     scale, v_scale = C.scales(p, rows, work.request, C)
     fixed = (work, rows, gl.full([64], 1.0, gl.float32, ROWS) * scale)
-    top, mass = gl.full([64], NEG_INF, gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
+    top, mass = gl.full([64], NEG_INF, gl.float32, ROWS), nan_if(work.spoiled != 0, gl.zeros([64], gl.float32, ROWS))
     acc = gl.zeros([64, C.v_tile], gl.float32, product_layout(C.v_tile))
-    pipes.await_operands(k_ring.pipe, n)
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, C)])
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, None, C)])
     _release_keys(rings, n, work.tiles == 1)
     s, shrink, top, mass = _weigh(p, fixed, 0, dots, top, mass, C)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
-        if (tile <= work.gathered) | (tile == work.tiles - 1):
-            # One fence for both products. A second one between them would cost 4%, even if it were skipped.
-            pipes.await_tile(v_ring.pipe, n)
-            pipes.await_operands(k_ring.pipe, n + 1)
+        # With maps, TMA loads all but a slot list's keys and the tiles at both ends.
+        gathered = (tile <= (1 if C.paged else work.cached_tiles)) | (tile == work.tiles - 1) if MAPPED else None
         # This tile's softmax runs beside the product of the last one's weights and values.
-        pending = _start_dots(q, k_ring, n + 1, C)
-        later = _start_values(weights, acc, v_ring, n, C)
+        pending = _start_dots(q, k_ring, n + 1, gathered, C)
+        later = _start_values(weights, acc, v_ring, n, gathered, C)
         dots = warpgroup_mma_wait(1, [pending])
         _release_keys(rings, n + 1, tile == work.tiles - 1)
         s, shrink, top, mass = _weigh(p, fixed, tile, dots, top, mass, C)
@@ -105,8 +105,7 @@ def _attend(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, PART: tl.con
         pipes.release(v_ring.pipe, n)
         weights, acc = packed(s, DTYPE), shrunk(acc, shrink)
         n += 1
-    pipes.await_operands(v_ring.pipe, n)
-    acc = warpgroup_mma_wait(0, [_start_values(weights, acc, v_ring, n, C)])
+    acc = warpgroup_mma_wait(0, [_start_values(weights, acc, v_ring, n, None, C)])
     pipes.release(v_ring.pipe, n)
     state = State(acc, _per_value_row(top, C), _per_value_row(mass, C))
     return scale_values(state, v_scale) if C.paged else state
@@ -119,13 +118,6 @@ def _let_pass(rings: tl.tuple, work: Work, n: tl.tensor) -> None:
         _release_keys(rings, n + tile, tile == work.tiles - 1)
         pipes.await_tile(rings[2].pipe, n + tile)
         pipes.release(rings[2].pipe, n + tile)
-
-
-@jit
-def _spoiled(C: tl.constexpr) -> State:
-    acc = gl.zeros([64, C.v_tile], gl.float32, product_layout(C.v_tile))
-    nan = gl.full([64], float("nan"), gl.float32, gl.SliceLayout(1, product_layout(C.v_tile)))
-    return State(acc, nan, nan)
 
 
 @jit
@@ -152,21 +144,19 @@ def multiply(
     rings: tl.tuple,
     note: tl.tensor,
     PART: tl.constexpr,
+    MAPPED: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """Rows `64 * PART` onwards of each tile of queries. `n` counts tiles of keys, and `turn` tiles of queries."""
     n, turn = 0, 0
     pipes.await_tile(rings[0].pipe, turn)
     work = read(note)
-    while work.tiles != 0:
+    while work.tiles > 0:
         start = work.start + 64 * PART
-        if work.tiles < 0:
-            pipes.release(rings[0].pipe, turn)
-            _finish(output, scratch, work, start, _spoiled(C), C)
-        elif PART > 0 and start >= work.tokens * C.group:
+        if PART > 0 and start >= work.tokens * C.group:
             _let_pass(rings, work, n)
         else:
-            _finish(output, scratch, work, start, _attend(p, rings, work, n, PART, C), C)
-        n, turn = n + gl.maximum(work.tiles, 0), turn + 1
+            _finish(output, scratch, work, start, _attend(p, rings, work, n, PART, MAPPED, C), C)
+        n, turn = n + work.tiles, turn + 1
         pipes.await_tile(rings[0].pipe, turn)
         work = read(note)

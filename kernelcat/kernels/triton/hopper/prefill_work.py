@@ -36,10 +36,9 @@ class Request(NamedTuple):
 class Work(NamedTuple):
     """Keys are named by position. `cached_tiles` tiles run from `cached_lo`, and the rest of `tiles` from `fresh_lo`.
 
-    Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles` there is no more work, and with -1
-    the rows of the last work become NaN, because one of its keys had a bad slot or page. A partial result
+    Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
     goes to the scratch's `slot`, and a whole one, with the slot -1, to the output. The next four numbers are the
-    `Hull` of the queries' key bounds, if they have any. Only the first `gathered` tiles and the last may not be TMA's.
+    `Hull` of the queries' key bounds, if they have any. The result of a `spoiled` work is NaN.
     """
 
     tiles: tl.tensor
@@ -57,7 +56,7 @@ class Work(NamedTuple):
     hi: tl.tensor = 0
     clear_lo: tl.tensor = 0
     clear_hi: tl.tensor = 0
-    gathered: tl.tensor = 0
+    spoiled: tl.tensor = 0
 
 
 class Orders(NamedTuple):

@@ -35,6 +35,11 @@ def scales(p: Ragged, rows: Rows, request: tl.tensor, C: tl.constexpr) -> tuple[
 
 
 @jit
+def keys_to_check(p: Ragged, r: Request, work: Work, tile: tl.tensor, lane: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    return (tile < 0 if p.cached_scale is None else tile < work.cached_tiles), work.cached_lo + tile * C.keys + lane
+
+
+@jit
 def key_entries(p: Ragged, r: Request, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if p.cached_scale is None:
         return j
@@ -56,7 +61,10 @@ def look_up(p: Ragged, maps: tl.tuple, r: Request, work: Work, tile: tl.tensor, 
     else:
         # The low half is enough, and saves registers.
         WORDS: tl.constexpr = p.cached.slots.dtype.element_ty.primitive_bitwidth // 32
-        return gl.load((p.cached.slots + r.origin).to(gl.pointer_type(gl.int32)) + j * WORDS, j < work.prefix, 0)
+        slots = j * 0
+        if tile < work.cached_tiles:
+            slots = gl.load((p.cached.slots + r.origin).to(gl.pointer_type(gl.int32)) + j * WORDS, j < work.prefix, 0)
+        return slots
 
 
 @jit
