@@ -19,6 +19,7 @@ PACKAGE = ROOT / "kernelcat"
 MAY_IMPORT = {
     "compat": ["packaging", "torch", "transformers", "triton"],
     "alarms.py": ["torch"],
+    "attention_options.py": ["torch"],
     "registry": ["hjson", "packaging"],
     "guards": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
     "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
@@ -32,7 +33,7 @@ MAY_IMPORT = {
         "torch",
         "rich",
     ],
-    "kernels/triton": ["kernelcat.alarms", "torch", "triton", "numpy"],
+    "kernels/triton": ["kernelcat.alarms", "kernelcat.attention_options", "torch", "triton", "numpy"],
     "kernels/cuda": ["kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
     "layers": ["kernelcat.alarms", "kernelcat.guards", "kernelcat.get_kernel", "torch", "transformers"],
     "flash_attn": ["kernelcat.guards.indices", "kernelcat.get_kernel", "torch"],

@@ -19,7 +19,7 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.output import Output
 from kernelcat.kernels.triton.attention.queries import Heads, row_starts
-from kernelcat.kernels.triton.attention.variants.scalars import pack_count, unpack_count
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, pack_count
 from kernelcat.kernels.triton.checks import fault_if, first_of, outside, report
 
 # Positions are 32-bit, and none is this far from another.
@@ -83,19 +83,19 @@ def too_long(guard: Guard, tokens: tl.tensor) -> tl.tensor:
     if guard.longest_code is None:
         return tokens * 0
     else:
-        return fault_if(tokens > unpack_count(guard.longest_code), "longest")
+        return fault_if(tokens > count_of(guard.longest_code), "longest")
 
 
 @triton.jit
 def confined(index: tl.tensor, size_code: tl.tensor) -> tl.tensor:
     """`index` as an int32 in `0 .. size - 1`. Where the size is 0, `sizes` must not let a request get this far."""
-    return tl.minimum(index.to(tl.uint32), (unpack_count(size_code) - 1).to(tl.uint32)).to(tl.int32)
+    return tl.minimum(index.to(tl.uint32), (count_of(size_code) - 1).to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
 def stray(index: tl.tensor, size_code: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
     """The fault of an index that `confined` would change."""
-    return fault_if(outside(index, unpack_count(size_code)), ROLE)
+    return fault_if(outside(index, count_of(size_code)), ROLE)
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def _spoil(
     for base in range(0, batch, scan.shape[0]):
         sizes = C.sizes(problem, base + scan, batch, C)
         claimed += tl.sum(tl.where(sizes.lost, 0, sizes.tokens).to(tl.int64))
-    rows = unpack_count(problem.guard.rows_code)
+    rows = count_of(problem.guard.rows_code)
     for row in range(rows):
         # 0 if nobody owns the row, 1 if a sound request does, and 2 if a faulty one does.
         owner = row * 0
@@ -143,7 +143,7 @@ def finish_rows(
 
     If the output has padding, the programs share it out, from the row `C.first_padding(problem, batch)` on.
     """
-    rows = unpack_count(problem.guard.rows_code)
+    rows = count_of(problem.guard.rows_code)
     first = rows if C.clear is None else C.first_padding(problem, batch)
     if audits | (tl.program_id(0) < rows - first):
         # A fault has 31 bits. The one above them says that its request is lost.

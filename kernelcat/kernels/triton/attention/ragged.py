@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.queries import Heads, Rows, for_keys, lo
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import stride_of, times, unpack_count
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of, times
 from kernelcat.kernels.triton.checks import fault_if, first_of, outside
 
 
@@ -86,7 +86,7 @@ def prefix_of(p: Ragged, request: tl.tensor, live: tl.tensor) -> tuple[tl.tensor
 @triton.jit
 def _own_rows(p: Ragged, request: tl.tensor, batch: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The start, the end and the fault of a request that may lie anywhere. A faulty one has no rows."""
-    live, rows = (request >= 0) & (request < batch), unpack_count(p.guard.rows_code).to(tl.int64)
+    live, rows = (request >= 0) & (request < batch), count_of(p.guard.rows_code).to(tl.int64)
     if p.q_rows is None:
         first, tokens = tl.load(p.q_offsets + request, live, 0), tl.load(p.q_lengths + request, live, 0)
     else:
@@ -115,7 +115,7 @@ def _query_fault(p: Ragged, request: tl.tensor, batch: tl.tensor) -> tl.tensor:
     elif p.q_offsets is None:
         return request * 0
     else:
-        return fault_if(bad_offsets(p.q_offsets, request, batch, unpack_count(p.guard.rows_code)), "q_offsets")
+        return fault_if(bad_offsets(p.q_offsets, request, batch, count_of(p.guard.rows_code)), "q_offsets")
 
 
 @triton.jit
@@ -141,7 +141,7 @@ def sizes(p: Ragged, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> S
     if p.table.entries is not None:
         fault = first_of(fault, _table_fault(p.table, request, tokens, length, (request < batch) & (tokens > 0)))
     if p.cached_scale is not None:
-        fault = first_of(fault_if((length > oldest) & (unpack_count(p.cached.rows_code) == 0), "slots"), fault)
+        fault = first_of(fault_if((length > oldest) & (count_of(p.cached.rows_code) == 0), "slots"), fault)
     if p.kv_offsets is not None:
         fault = first_of(
             fault_if(bad_offsets(p.kv_offsets, request, batch, stride_of(p.listed_code)), "kv_offsets"), fault

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.variants.scalars import unpack_count
+from kernelcat.kernels.triton.attention.variants.scalars import count_of
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier
 from kernelcat.kernels.triton.hopper.pipes import COPY_ROWS, Ring
@@ -79,7 +79,7 @@ def map_place(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A bad page needs no confining here: TMA reads nothing outside its map."""
     steps = maps[3][1 if VALUES else 0]
-    return page * unpack_count(steps[0]) + kv_head * unpack_count(steps[1]) + row, kv_head * unpack_count(steps[2])
+    return page * count_of(steps[0]) + kv_head * count_of(steps[1]) + row, kv_head * count_of(steps[2])
 
 
 @jit

@@ -8,7 +8,7 @@ from kernelcat.kernels.triton.attention.guards import confined, stray
 from kernelcat.kernels.triton.attention.keys import key_starts
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.ragged import Ragged, prefix_of, queries_of
-from kernelcat.kernels.triton.attention.variants.scalars import unpack_count
+from kernelcat.kernels.triton.attention.variants.scalars import count_of
 from kernelcat.kernels.triton.checks import outside
 from kernelcat.kernels.triton.hopper import pipes
 from kernelcat.kernels.triton.hopper.dialect import gl, jit, mbarrier
@@ -112,4 +112,4 @@ def key_rows(
     p: Ragged, r: Request, j: tl.tensor, slots: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     latents = key_starts(p.cached.k, slots.to(gl.int32), kv_head)
-    return latents, latents + C.main, ~outside(slots, unpack_count(p.cached.rows_code))
+    return latents, latents + C.main, ~outside(slots, count_of(p.cached.rows_code))

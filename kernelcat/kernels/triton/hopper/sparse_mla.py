@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.keys import Keys
 from kernelcat.kernels.triton.attention.plan import Dims, destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Heads, Rows, row_starts
 from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.variants.scalars import pack_count, stride_of, unpack_count, varying
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, pack_count, stride_of, varying
 from kernelcat.kernels.triton.hopper import plans, slot_source
 from kernelcat.kernels.triton.hopper.dialect import jit
 from kernelcat.kernels.triton.hopper.prefill_work import Request
@@ -36,7 +36,7 @@ class Lists(NamedTuple):
 @jit
 def describe(p: Lists, request: tl.tensor) -> Request:
     origin = request.to(tl.int64) * stride_of(p.row_stride_code)
-    return Request(request, request, 1, unpack_count(p.entries_code) - 1, 0, origin)
+    return Request(request, request, 1, count_of(p.entries_code) - 1, 0, origin)
 
 
 @jit
@@ -46,7 +46,7 @@ def scales(p: Lists, rows: Rows, request: tl.tensor, C: tl.constexpr) -> tuple[t
 
 @jit
 def key_faults(p: Lists, slots: tl.tensor) -> tl.tensor:
-    return listed_rows(slots, unpack_count(p.cached.rows_code), "slots")[1]
+    return listed_rows(slots, count_of(p.cached.rows_code), "slots")[1]
 
 
 @jit

@@ -8,7 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
+from kernelcat.kernels.triton.attention.variants.scalars import stride_of
 from kernelcat.kernels.triton.checks import fault_if, report, report_if
 from kernelcat.kernels.triton.linear.addressing import line, tokens_at
 from kernelcat.kernels.triton.linear.decay_batch import Batch, Request, claim_of
@@ -24,7 +24,7 @@ def _claimed_by_others(batch: Batch, index: tl.tensor, tokens: tl.tensor, begin:
 
     Both are `end` if there is none.
     """
-    count = count_of(batch.limits.requests)
+    count = stride_of(batch.limits.requests).to(tl.int32)
     # One integer holds both, so that one minimum finds them.
     nearest = tl.full((REQUESTS,), 0, tl.int64) + (end << 32 | end)
     for start in range(0, count, REQUESTS):

@@ -16,7 +16,7 @@ from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.attention.sweep import reported, sweep, sweep_blocks
-from kernelcat.kernels.triton.attention.variants.scalars import stride_of, unpack_count
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
 from kernelcat.kernels.triton.checks import fault_if, first_of, outside
 from kernelcat.kernels.triton.paged.operands import load_queries, read
 from kernelcat.kernels.triton.paged.problem import Grid, Problem
@@ -45,7 +45,7 @@ def sizes(p: Problem, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> 
     first_row, tokens = r.first_row, r.tokens
     if p.queries.ranges is not None:
         # In a padded batch, the request's rows are somewhere in its own page.
-        page_rows = unpack_count(p.queries.rows_code)
+        page_rows = count_of(p.queries.rows_code)
         first_row, tokens = tl.where(lost, request * page_rows, first_row), tl.where(lost, page_rows, tokens)
         lost = request < 0
     return Sizes(first_row, tokens, tl.cdiv(sinks, C.keys) + tl.cdiv(end - oldest, C.keys), fault, lost)
@@ -81,7 +81,7 @@ def _grid_rows(p: Problem, grid: Grid, r: Request, rows: Rows) -> tl.tensor:
     if p.queries.rows_code is None:
         return grid.base + entry + rows.token * stride_of(grid.query_code)
     else:
-        entry += (rows.q_row - r.number * unpack_count(p.queries.rows_code)) * stride_of(grid.query_code)
+        entry += (rows.q_row - r.number * count_of(p.queries.rows_code)) * stride_of(grid.query_code)
         return grid.base + entry + r.origin * (1 if grid.key_code is None else stride_of(grid.key_code))
 
 
@@ -128,7 +128,7 @@ def _attend(
     state = sweep_blocks(state, query, placed, keys, span, mask, scale, scoring, alarm, read, LEVELS, C.causal, C)
     if p.offsets is not None or p.tree is not None:
         sinks = 0 if p.sink_tokens is None else p.sink_tokens
-        words = None if p.tree is None else unpack_count(p.tree_words_code)
+        words = None if p.tree is None else count_of(p.tree_words_code)
         offsets = None if p.offsets is None else p.offsets + r.first_row
         tree = None if p.tree is None else p.tree + rows.q_row * words
         lowest, highest = 0 if SINKS else sinks, sinks - 1 if SINKS else _FAR

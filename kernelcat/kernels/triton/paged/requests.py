@@ -11,7 +11,7 @@ from kernelcat.kernels.triton.attention.guards import bad_offsets, confined, str
 from kernelcat.kernels.triton.attention.keys import entries
 from kernelcat.kernels.triton.attention.masks import load_bounds, rounded_down
 from kernelcat.kernels.triton.attention.queries import Rows
-from kernelcat.kernels.triton.attention.variants.scalars import stride_of, unpack_count
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of
 from kernelcat.kernels.triton.checks import fault_if, first_of, nan_if, outside, report_if
 from kernelcat.kernels.triton.paged.problem import Extents, Factor, Problem, View, starts
 
@@ -41,7 +41,7 @@ def extent(extents: Extents, request: tl.tensor, live: tl.tensor) -> tuple[tl.te
         first = tl.load(extents.ranges + 2 * request, live, 0).to(tl.int32)
         return first, tl.load(extents.ranges + 2 * request + 1, live, 0).to(tl.int32) - first
     else:
-        return request * 0, tl.where(live, unpack_count(extents.rows_code), 0)
+        return request * 0, tl.where(live, count_of(extents.rows_code), 0)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def request_at(p: Problem, request: tl.tensor, live: tl.tensor) -> Request:
     """For one request or a vector of them. Where `live` is false, nothing is read."""
     first_row, tokens = extent(p.queries, request, live)
     if p.queries.rows_code is not None:
-        first_row += request * unpack_count(p.queries.rows_code)
+        first_row += request * count_of(p.queries.rows_code)
     origin, length = extent(p.keys, request, live)
     return Request(request, first_row, tokens, origin, length)
 
@@ -90,15 +90,15 @@ def evicted(p: Problem, r: Request) -> tl.tensor:
 def bad_extent(extents: Extents, request: tl.tensor, batch: tl.tensor, FROM_ZERO: tl.constexpr) -> tl.tensor:
     live = request < batch
     if extents.lengths is not None:
-        return outside(tl.load(extents.lengths + request, live, 0), unpack_count(extents.size_code) + 1)
+        return outside(tl.load(extents.lengths + request, live, 0), count_of(extents.size_code) + 1)
     elif extents.offsets is not None:
-        bad = bad_offsets(extents.offsets, request, batch, unpack_count(extents.size_code))
+        bad = bad_offsets(extents.offsets, request, batch, count_of(extents.size_code))
         if FROM_ZERO:
             bad |= (request == 0) & (tl.load(extents.offsets + request, live, 0) != 0)
         return bad
     elif extents.ranges is not None:
         first, end = tl.load(extents.ranges + 2 * request, live, 0), tl.load(extents.ranges + 2 * request + 1, live, 0)
-        return outside(end, unpack_count(extents.rows_code) + 1) | (first < 0) | (first > end)
+        return outside(end, count_of(extents.rows_code) + 1) | (first < 0) | (first > end)
     else:
         return request < 0
 
@@ -108,11 +108,11 @@ def key_fault(p: Problem, r: Request, batch: tl.tensor) -> tl.tensor:
     """The fault of a request's number of keys, which its tables must cover."""
     fault = fault_if(bad_extent(p.keys, r.number, batch, True), "lengths")
     if p.mask.base is not None:
-        fault = first_of(fault, fault_if(r.length > unpack_count(p.mask.columns_code), "custom_mask"))
+        fault = first_of(fault, fault_if(r.length > count_of(p.mask.columns_code), "custom_mask"))
     if p.bias.base is not None:
-        fault = first_of(fault, fault_if(r.length > unpack_count(p.bias.columns_code), "relative_bias"))
+        fault = first_of(fault, fault_if(r.length > count_of(p.bias.columns_code), "relative_bias"))
     if p.cos_sin is not None:
-        fault = first_of(fault, fault_if(r.length - evicted(p, r) > unpack_count(p.angles_code), "shift_cos_sin"))
+        fault = first_of(fault, fault_if(r.length - evicted(p, r) > count_of(p.angles_code), "shift_cos_sin"))
     if p.offsets is not None:
         fault = first_of(fault, fault_if((r.length > 0) & (r.length < r.tokens), "position_offsets"))
     return fault
@@ -160,7 +160,7 @@ def token_starts(view: View, rows_code: tl.tensor, q_row: tl.tensor, head: tl.te
     if rows_code is None:
         return starts(view, None, q_row, head)
     else:
-        row, count = q_row.to(tl.int32), unpack_count(rows_code)
+        row, count = q_row.to(tl.int32), count_of(rows_code)
         return starts(view, row // count, row % count, head)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from kernelcat.kernels.triton import nvfp4, quantise
 from kernelcat.kernels.triton.attention.output import Output
 from kernelcat.kernels.triton.attention.queries import Rows
-from kernelcat.kernels.triton.attention.variants.scalars import unpack_count
+from kernelcat.kernels.triton.attention.variants.scalars import count_of
 from kernelcat.kernels.triton.checks import outside
 from kernelcat.kernels.triton.lse import NEG_INF
 from kernelcat.kernels.triton.paged.problem import Factor, Problem, View
@@ -40,7 +40,7 @@ def _lse_places(output: Output, q_row: tl.tensor, head: tl.tensor, C: tl.constex
     """The LSE is contiguous, so a page of it is as long in either layout."""
     row, before = q_row, 0
     if output.o.rows_code is not None:
-        row = q_row.to(tl.int32) % unpack_count(output.o.rows_code)
+        row = q_row.to(tl.int32) % count_of(output.o.rows_code)
         before = (q_row - row) * (C.kv_heads * C.group)
     return output.lse + before + row.to(tl.int64) * output.lse_row_stride + head.to(tl.int64) * output.lse_head_stride
 
@@ -115,17 +115,17 @@ def first_padding(p: Problem, batch: tl.tensor) -> tl.tensor:
     if p.queries.offsets is None:
         return batch * 0
     else:
-        end, rows = tl.load(p.queries.offsets + batch), unpack_count(p.guard.rows_code)
+        end, rows = tl.load(p.queries.offsets + batch), count_of(p.guard.rows_code)
         return tl.where(outside(end, rows), rows, end).to(tl.int32)
 
 
 @triton.jit
 def clear(p: Problem, output: Output, first: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> None:
     """Write this program's share of the rows from `first` on that no request owns."""
-    for q_row in range(first + tl.program_id(0), unpack_count(p.guard.rows_code), tl.num_programs(0)):
+    for q_row in range(first + tl.program_id(0), count_of(p.guard.rows_code), tl.num_programs(0)):
         row, padding = q_row + tl.program_id(0).to(tl.int64) * 0, first >= 0
         if p.queries.ranges is not None:
-            request, place = q_row // unpack_count(p.queries.rows_code), q_row % unpack_count(p.queries.rows_code)
+            request, place = q_row // count_of(p.queries.rows_code), q_row % count_of(p.queries.rows_code)
             start, tokens = extent(p.queries, request, row >= 0)
             padding = ((place < start) | (place >= start + tokens)) & ~bad_extent(
                 p.queries, request, request + 1, False

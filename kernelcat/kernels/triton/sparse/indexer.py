@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.queries import Query, Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import stride_of
+from kernelcat.kernels.triton.attention.variants.scalars import count_of
 from kernelcat.kernels.triton.checks import fault_if, first_of, outside
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.lse import LOG2E
@@ -24,7 +24,7 @@ from kernelcat.kernels.triton.sparse.common import as_query, load_heads
 
 
 class Limits(NamedTuple):
-    """What the indices are checked against. The sizes are encoded with `varying`, and `longest` bounds a context."""
+    """What the indices are checked against. The sizes are encoded with `pack_count`, and `longest` bounds a context."""
 
     alarm: tl.tensor
     q_rows: tl.tensor
@@ -81,13 +81,13 @@ def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> Extent:
         begin, end = read(p.q_offsets, request, live), read(p.q_offsets, request + 1, live)
         prefix = read(p.prefixes, request, live)
         # The lengths say again how many tokens there are, so even an offset that is only a little off shows.
-        lost = (begin < 0) | (begin > end) | (end > stride_of(limits.q_rows))
+        lost = (begin < 0) | (begin > end) | (end > count_of(limits.q_rows))
         lost |= (prefix < 0) | (prefix > length) | (length - prefix != end - begin)
         first_row, tokens = tl.where(lost, 0, begin).to(tl.int32), tl.where(lost, 0, end - begin).to(tl.int32)
         used = tokens > 0
-    fault = fault_if(outside(length, stride_of(limits.longest) + 1), "contexts")
+    fault = fault_if(outside(length, count_of(limits.longest) + 1), "contexts")
     fault = first_of(fault, stray(read(p.slot_ids, request, live), limits.table_rows, "slot_ids"))
-    fault = first_of(fault, fault_if(stride_of(limits.cache_rows) == 0, "req_to_token"))
+    fault = first_of(fault, fault_if(count_of(limits.cache_rows) == 0, "req_to_token"))
     fault = first_of(fault_if(lost, "tokens"), tl.where(used, fault, 0))
     return Extent(first_row, tokens, tl.where(used & (fault == 0), length, 0).to(tl.int32) - tokens, fault, lost)
 

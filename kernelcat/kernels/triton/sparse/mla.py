@@ -19,7 +19,7 @@ from kernelcat.kernels.triton.attention.queries import Rows
 from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import pack_count, stride_of, unpack_count, varying
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, pack_count, stride_of, varying
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
 from kernelcat.kernels.triton.rows import load_columns, rows_at
@@ -66,7 +66,7 @@ def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
 
 @triton.jit
 def sizes(p: Listed, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
-    tiles = request * 0 + tiles_for(unpack_count(p.entries_code), C)
+    tiles = request * 0 + tiles_for(count_of(p.entries_code), C)
     return Sizes(request, (request < batch).to(tl.int32), tiles, request * 0, request < 0)
 
 
@@ -77,7 +77,7 @@ def body(
     nope = load_heads(p.q_nope, rows, 0, C.main_width, C.main)
     rope = load_heads(p.q_rope, rows, 0, C.tail_width, C.tail) if C.tail > 0 else nope
     query = as_query(nope, rope, p.kv[0].dtype.element_ty)
-    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, unpack_count(p.entries_code)))
+    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, count_of(p.entries_code)))
     if C.in_pairs:
         return sweep_pairs(query, rows, p, span, C)
     else:

@@ -25,7 +25,7 @@ from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.attention.tiles import Tile, Widths
-from kernelcat.kernels.triton.attention.variants.scalars import pack_count, stride_of, unpack_count, varying
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, pack_count, stride_of, varying
 from kernelcat.kernels.triton.fp8 import widen
 from kernelcat.kernels.triton.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.ragged import Table, cells, table
@@ -80,7 +80,7 @@ class Packed(NamedTuple):
 
 @triton.jit
 def _used(scope: Scope, owner: tl.tensor, live: tl.tensor) -> tl.tensor:
-    entries = owner * 0 + unpack_count(scope.entries_code)
+    entries = owner * 0 + count_of(scope.entries_code)
     if scope.length is not None:
         length = tl.load(scope.length + owner.to(tl.int64) * scope.length_stride, live, 0)
         entries = tl.minimum(tl.maximum(length, 0), entries).to(tl.int32)
@@ -90,7 +90,7 @@ def _used(scope: Scope, owner: tl.tensor, live: tl.tensor) -> tl.tensor:
 @triton.jit
 def _counts(p: Packed, request: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The query's keys in the first scope, and in both."""
-    owner = request // unpack_count(p.queries_code)
+    owner = request // count_of(p.queries_code)
     first = _used(p.first, owner, live)
     return first, first + _used(p.extra, owner, live) if C.extra_page_size > 0 else first
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.attention.guards import guard
 from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
-from kernelcat.kernels.triton.attention.variants.scalars import varying
+from kernelcat.kernels.triton.attention.variants.scalars import pack_count
 from kernelcat.kernels.triton.hardware import gpu_of
 from kernelcat.kernels.triton.ragged import table, vector
 from kernelcat.kernels.triton.sparse import indexer
@@ -44,7 +44,7 @@ def _indexer(
 ) -> indexer.Indexer:
     """`vectors` are the requests' rows in the table, their lengths, their prefixes, and their offsets into q."""
     gpu, sizes = gpu_of(q.device), (q.shape[0], req_to_token.shape[0], longest, k_cache.shape[0])
-    limits = indexer.Limits(alarm.on(q.device), *map(varying, sizes))
+    limits = indexer.Limits(alarm.on(q.device), *map(pack_count, sizes))
     requests = vector(vectors[0]), vector(vectors[1]), vector(vectors[2]), vector(vectors[3])
     return indexer.Indexer(operand(q, gpu), operand(k_cache, gpu), table(req_to_token), *requests, limits, scale)
 

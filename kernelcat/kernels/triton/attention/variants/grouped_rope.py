@@ -23,7 +23,7 @@ from kernelcat.kernels.triton.attention.plan import destination, heads, plan_for
 from kernelcat.kernels.triton.attention.queries import Heads, Query, Rows, load_query, load_rows, row_starts
 from kernelcat.kernels.triton.attention.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import stride_of, unpack_count, varying
+from kernelcat.kernels.triton.attention.variants.scalars import count_of, stride_of, varying
 from kernelcat.kernels.triton.checks import nan_if, outside, report_if
 from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.replay import empty, replayable
@@ -83,7 +83,7 @@ def _rotate_tails(
     _turn(queries, q_tails, head < C.heads, True, (cos, sin), ROTARY, C)
     # The attention that follows reports a bad list or slot.
     keys, k_tails = row_starts(given.cached.k, slot, head), row_starts(p.k_tails, request, head)
-    found = ~outside(slot, unpack_count(given.cached.rows_code))
+    found = ~outside(slot, count_of(given.cached.rows_code))
     _turn(keys, k_tails, (head < C.kv_heads) & (~listed | (length > 0)), found, (cos, sin), ROTARY, C)
 
 

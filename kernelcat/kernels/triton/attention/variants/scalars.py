@@ -29,19 +29,13 @@ def stride_of(code: tl.tensor) -> tl.tensor:
     return (code >> 1).to(tl.int64) - 1
 
 
-@triton.jit
-def count_of(code: tl.tensor) -> tl.tensor:
-    """Like `stride_of`, for a number that fits 32 bits."""
-    return ((code >> 1) - 1).to(tl.int32)
-
-
 def pack_count(count: int) -> int:
     """Like `varying`, for a number below 2^31. As the high half of an argument, it takes no register to decode."""
     return count << 32 | 0x80000001
 
 
 @triton.jit
-def unpack_count(code: tl.tensor) -> tl.tensor:
+def count_of(code: tl.tensor) -> tl.tensor:
     return (code >> 32).to(tl.int32)
 
 

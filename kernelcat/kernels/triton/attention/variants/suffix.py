@@ -20,11 +20,11 @@ from kernelcat.kernels.triton.attention.scores import Scoring
 from kernelcat.kernels.triton.attention.softmax import State, empty_state, normalise
 from kernelcat.kernels.triton.attention.sweep import sweep
 from kernelcat.kernels.triton.attention.variants.scalars import (
+    count_of,
     dense_rows,
     pack_count,
     stride_of,
     table_rows,
-    unpack_count,
     varying,
 )
 from kernelcat.kernels.triton.attention.variants.tile_rules import few_keys
@@ -75,7 +75,7 @@ def _read_strided(
 @triton.jit
 def sizes(p: Suffixes, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
     length = tl.load(p.lengths + request, request < batch, 0)
-    fault = fault_if(outside(length, unpack_count(p.columns_code) + 1), "lengths")
+    fault = fault_if(outside(length, count_of(p.columns_code) + 1), "lengths")
     return Sizes(request, (request < batch).to(tl.int32), tl.cdiv(length.to(tl.int32), C.keys), fault, request < 0)
 
 
