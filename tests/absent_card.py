@@ -1,9 +1,28 @@
-"""Counting the kernels that a launcher would compile. It needs a process where Triton is not interpreted."""
+"""Compiling a launcher's kernels for a card that is absent. It needs a process where Triton is not interpreted."""
 
+import contextlib
+
+from kernelcat.kernels.triton.compat.interception import plain_run, replacing_launches
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.offline import requesting, standing_in
+from kernelcat.kernels.triton.offline import requesting, standing_in, usage
 
 H100 = Gpu(90, 232448, 132)
+
+
+@contextlib.contextmanager
+def compiling_for(gpu):
+    """Within the block, launchers given CPU or meta tensors run nothing. Yields the distinct kernels they compile."""
+    kernels = []
+
+    def run(*args, warmup, **kwargs):
+        kernel = plain_run(*args, warmup=True, **kwargs)
+        if kernel not in kernels:
+            usage(kernel).enforce(gpu)
+            kernels.append(kernel)
+        return kernel
+
+    with standing_in(gpu), replacing_launches(run):
+        yield kernels
 
 
 def kernels_after_each(launcher, calls):

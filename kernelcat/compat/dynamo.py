@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.source import AttrSource
 from torch._subclasses import FakeTensor as FakeTensor
 
-_Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
 
-
-def wrap_backend(wrapper: type[_Wrapper]) -> _Wrapper | None:
+def wrap_backend(wrapper: type[Any]) -> Any:
     """Put `wrapper(backend)` in front of the backend of the graph that is being traced, once, and return it.
 
     Returns None if no graph is being traced for a backend, as in an export.

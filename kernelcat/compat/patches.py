@@ -57,7 +57,7 @@ class PrivateUse:
     home: str
 
 
-_COMPILED = "In the whole process, from the first use of a Triton kernel"
+_COMPILED = "In the whole process, from the first use of one of our Triton kernels"
 _INTERPRETED = "In the whole process, only under `TRITON_INTERPRET=1`"
 _TRACED = "In the whole process, once `torch.compile` has traced an op that writes"
 _CHOSEN = "Only if the engine is started with kernelcat's backend"
@@ -106,7 +106,7 @@ _PATCHES = (
         ">=3.6",
         "`InterpreterBuilder.binary_op`, `cast_impl`, `create_dot`, `create_fp_to_fp` and `get_bf16`",
         _INTERPRETED,
-        "It computes with the bits of bf16 values, and converts to bf16 and fp8 otherwise than a GPU.",
+        "The interpreter computes with the bits of bf16 values, and converts to bf16 and fp8 otherwise than a GPU.",
         "kernelcat.kernels.triton.compat.interpreter",
     ),
     Patch(
@@ -142,7 +142,7 @@ _PATCHES = (
         ">=3.6,<3.7",
         "`interpreter._patch_lang_tensor`",
         _INTERPRETED,
-        "With NumPy 2.4 it cannot loop to a bound that is known only at run time.",
+        "With NumPy 2.4 a kernel cannot loop to a bound that is known only at run time.",
         "kernelcat.kernels.triton.compat.interpreter",
     ),
     Patch(

@@ -55,8 +55,8 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def storage_at(address: int, device: torch.device, size: int) -> torch.UntypedStorage:
-    """`size` bytes that something else owns."""
+def storage_at(address: int, device: torch.device, size: int) -> Any:
+    """An untyped storage of `size` bytes that something else owns."""
     return torch._C._construct_storage_from_data_pointer(address, device, size)
 
 

@@ -7,10 +7,9 @@ import torch
 
 from kernelcat.inventory.compile.cross_compile import gpu_like
 from kernelcat.kernels.triton.attention.plan import Plan
-from kernelcat.kernels.triton.offline import compiling_for
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
-from tests.absent_card import kernels_after_each
+from tests.absent_card import compiling_for, kernels_after_each
 from tests.support import case, spec_of
 
 

@@ -6,9 +6,10 @@ import torch
 from kernelcat import list_kernels
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.registry.targets import unmet
 from kernelcat.verification.verify import verify
 from tests.hardening.calls import verified
-from tests.support import spec_of
+from tests.support import python, spec_of
 
 ADD = "UIADD3.X UR39, UR39, -0x7fffffe0, URZ, UP0, !UPT"
 
@@ -33,6 +34,27 @@ def test_a_high_word_must_be_added_to_a_register_set_for_it(instructions, faulty
 
     listing = "\n".join(f"  /*{16 * place:04x}*/  {text} ;" for place, text in enumerate(instructions))
     assert bool(unset_descriptors(listing)) == faulty
+
+
+PROVOKE = """
+from kernelcat.kernels.triton.compat import ptxas
+from kernelcat.kernels.triton.linear import decay_prefill
+from kernelcat.ops.common.catalog import CATALOG
+from tests.absent_card import H100, compiling_for
+from tests.support import case, spec_of
+
+decay_prefill._attend_tile = lambda *_: decay_prefill.Tiling(64, 32, rows=128, tokens=64, warps=8, stages=2)
+with compiling_for(H100) as kernels:
+    CATALOG.launcher(spec_of("lightning_attention"))(**case("lightning_attention", "values_narrower_than_keys", "cpu"))
+print(all(map(ptxas.is_sound, kernels)))
+"""
+
+
+@pytest.mark.slow
+def test_the_ptxas_of_triton_has_the_fault_until_3_8():
+    """Once 3.8 is the oldest supported Triton, the guard serves only those who bring an older ptxas."""
+    done = python("-c", PROVOKE)
+    assert done.stdout == f"{not unmet('triton>=3.8')}\n", done.stderr
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelcat import KernelBackend, get_kernel
+from kernelcat.compat import patches
 from kernelcat.inventory import doctor
 from kernelcat.inventory.cli.commands import doctor as command
 from tests.support import DEVICE, case
@@ -30,6 +31,11 @@ def test_a_backend_that_ends_its_process_is_broken_and_gets_a_remedy(kernelcat, 
     assert "triton BROKEN - the process died (exit status 9): error: libcuda.so cannot be found" in run.prose
     assert "to mend: install NVIDIA's driver library" in run.prose
     assert run.status == 1
+
+
+def test_an_untested_triton_is_pointed_out(monkeypatch):
+    monkeypatch.setattr(patches, "TESTED_TRITON", "<3")
+    assert "Triton's own, slower path" in dict(command._patches())["launches"]
 
 
 def test_a_wrong_answer_is_a_fault(monkeypatch):

@@ -6,9 +6,8 @@ import sys
 import torch
 
 from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.offline import compiling_for
 from kernelcat.kernels.triton.paged import launchers
-from tests.absent_card import H100, kernels_after_each
+from tests.absent_card import H100, compiling_for, kernels_after_each
 from tests.support import case
 
 SMALL = Gpu(86, 101376, 84)

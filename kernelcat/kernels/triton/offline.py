@@ -50,17 +50,15 @@ class Usage(NamedTuple):
             raise OutOfResources(self.tensor_columns, _TENSOR_COLUMNS, f"tensor memory of {self.name}")
 
 
-def _usage(kernel: Any, registers: int = 0, spilled_bytes: int = 0) -> Usage:
-    columns = getattr(kernel.metadata, "tmem_size", None) or 0
-    return Usage(kernel.name, kernel.metadata.shared, registers, spilled_bytes, columns)
-
-
 def usage(kernel: Any) -> Usage:
     if kernel.metadata.target.backend == "hip":
         counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count):\s*(\d+)", kernel.asm["amdgcn"]))
-        return _usage(kernel, int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"]))
-    counts = dict(re.findall(r"(REG|STACK):(\d+)", inspect(kernel.asm["cubin"], "-res-usage")))
-    return _usage(kernel, int(counts["REG"]), int(counts["STACK"]))
+        registers, spilled_bytes = int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"])
+    else:
+        counts = dict(re.findall(r"(REG|STACK):(\d+)", inspect(kernel.asm["cubin"], "-res-usage")))
+        registers, spilled_bytes = int(counts["REG"]), int(counts["STACK"])
+    columns = getattr(kernel.metadata, "tmem_size", None) or 0
+    return Usage(kernel.name, kernel.metadata.shared, registers, spilled_bytes, columns)
 
 
 class Request(NamedTuple):
@@ -125,24 +123,6 @@ def standing_in(gpu: Gpu) -> Iterator[None]:
             yield
         finally:
             _forget_the_card()
-
-
-@contextlib.contextmanager
-def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
-    """Within the block, launchers given CPU or meta tensors run nothing. Yields the distinct kernels they compile."""
-    kernels: list[Any] = []
-
-    def run(*args: Any, warmup: bool, **kwargs: Any) -> Any:
-        kernel = plain_run(*args, warmup=True, **kwargs)
-        if kernel is None:  # a `jit_cache_hook` has skipped the compilation
-            return None
-        _usage(kernel).enforce(gpu)
-        if kernel not in kernels:
-            kernels.append(kernel)
-        return kernel
-
-    with standing_in(gpu), replacing_launches(run):
-        yield kernels
 
 
 def load_in_threads(requests: Iterable[Request], device: torch.device, workers: int) -> Iterator[Request]:

@@ -1,7 +1,7 @@
 """Detects a fault of the assembler in compiled Hopper kernels, and compiles round it.
 
-The ptxas that Triton 3.6 bundles (12.8) sometimes drops the instructions that set a wgmma descriptor, when a loop
-multiplies tiles of different swizzles. The kernel then runs, and multiplies by whatever the registers point at.
+The ptxas that Triton 3.6 and 3.7 bundle (12.8) sometimes drops the instructions that set a wgmma descriptor, when a
+loop multiplies tiles of different swizzles. The kernel then runs, and multiplies by whatever the registers point at.
 """
 
 from __future__ import annotations
