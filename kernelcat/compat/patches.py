@@ -202,7 +202,7 @@ _PATCHES = (
     Patch(
         "vllm-name",
         "vllm",
-        "==0.36.0",
+        "==0.36.*",
         "`__reduce_ex__` of our own member of `AttentionBackendEnum`",
         "In every process that loads vLLM's plug-ins",
         "A spawned worker cannot unpickle its config, since it loads the plug-ins later.",
@@ -211,7 +211,7 @@ _PATCHES = (
     Patch(
         "vllm-step-end",
         "vllm",
-        "==0.36.0",
+        "==0.36.*",
         "`get_output` of `AsyncOutput` and `AsyncPoolingOutput`",
         _CHOSEN,
         "A backend is not told when a step ends, so tokens that follow from a bad index would reach a client.",
@@ -220,7 +220,7 @@ _PATCHES = (
     Patch(
         "sglang-step-end",
         "sglang",
-        "==1.0.1",
+        "==1.0.*",
         "`SchedulerOutputStreamer.stream_output`",
         _CHOSEN,
         "A backend is not told when a step ends, so tokens that follow from a bad index would reach a client.",
@@ -229,7 +229,7 @@ _PATCHES = (
     Patch(
         "sglang-drafts",
         "sglang",
-        "==1.0.1",
+        "==1.0.*",
         "`DraftBackendFactory._create_backend`",
         f"{_CHOSEN}, in a draft worker",
         "The table of backends for draft models is closed.",
@@ -238,7 +238,7 @@ _PATCHES = (
     Patch(
         "sglang-images",
         "sglang",
-        "==1.0.1",
+        "==1.0.*",
         "`PrefillAdder._check_prefill_budget` and `_add_chunked_req`, `validate_input_length`, and the model's "
         "`prepare_attn_masks`",
         f"{_CHOSEN}, for models whose image tokens see each other",
