@@ -129,8 +129,10 @@ class Suite:
             op.enforce(op.check, op.bind((), cases.make(name, "meta")[0]))
 
     def test_the_launcher_has_the_signature_of_its_op(self, kernel_spec: KernelSpec) -> None:
-        def outline(function: Callable[..., Any]) -> list[tuple[Any, ...]]:
-            return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        def outline(function: Callable[..., Any]) -> dict[str, tuple[Any, ...]]:
+            """No call can tell the order of keyword-only parameters, so they have no place."""
+            parameters = enumerate(inspect.signature(function).parameters.values())
+            return {p.name: (p.kind, p.default, None if p.kind is p.KEYWORD_ONLY else place) for place, p in parameters}
 
         try:
             launcher = CATALOG.launcher(kernel_spec)
