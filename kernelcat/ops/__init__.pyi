@@ -2,13 +2,15 @@
 # ruff: noqa: E501, I001
 # fmt: off
 
+import collections.abc
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+import torch
 
 from kernelcat.registry.handle import Kernel
 from kernelcat.ops.rope.mrope import apply_interleaved_rope_triton as _apply_interleaved_rope_triton
 from kernelcat.ops.rope.apply_rope import apply_rope as _apply_rope
-from kernelcat.ops.paged.attention import attention as _attention
 from kernelcat.ops.metadata.token_tables import build_causal_swa_page_indices as _build_causal_swa_page_indices
 from kernelcat.ops.metadata.windows import build_pa_page_table as _build_pa_page_table
 from kernelcat.ops.metadata.token_tables import build_page_table_positions as _build_page_table_positions
@@ -53,7 +55,6 @@ from kernelcat.ops.metadata.decode_step import normal_decode_set_metadata as _no
 from kernelcat.ops.metadata.tree_mask import pack_tree_mask as _pack_tree_mask
 from kernelcat.ops.padding.rows import pad_draft_extend_query as _pad_draft_extend_query
 from kernelcat.ops.padding.rows import pad_sequence_with_mask as _pad_sequence_with_mask
-from kernelcat.ops.paged.paged_attention import paged_attention as _paged_attention
 from kernelcat.ops.rope.tables import precompute_freqs_cis as _precompute_freqs_cis
 from kernelcat.ops.metadata.windows import prepare_swa_spec_page_table_triton as _prepare_swa_spec_page_table_triton
 from kernelcat.ops.metadata.topk_slots import prepare_trtllm_nope_sparse_metadata as _prepare_trtllm_nope_sparse_metadata
@@ -74,6 +75,8 @@ from kernelcat.ops.slots.verify import verify_splitkv_fwd as _verify_splitkv_fwd
 from kernelcat.ops.paged.write import write_paged_kv as _write_paged_kv
 from kernelcat.ops.slots import can_use_kda_qwen38_qsa_sm121 as can_use_kda_qwen38_qsa_sm121
 from kernelcat.ops.slots import qwen38_qsa_sm121_varlen as qwen38_qsa_sm121_varlen
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, cu_seqlens_q: torch.Tensor | None = None, cu_seqlens_k: torch.Tensor | None = None, max_seqlen_q: int | None = None, q_ranges: torch.Tensor | None = None, kv_ranges: torch.Tensor | None = None, layout: str = 'NHD', causal: bool = True, sm_scale: float | None = None, window_left: int = -1, chunk_size: int = 0, sink_tokens: int = 0, sinks: torch.Tensor | None = None, logit_cap: float = 0.0, alibi_slopes: torch.Tensor | None = None, k_scale: float | torch.Tensor | None = None, v_scale: float | torch.Tensor | None = None, out: torch.Tensor | None = None, return_lse: bool = False, position_offsets: torch.Tensor | None = None, logn_length: int = 0, relative_bias: torch.Tensor | None = None, relative_max_distance: int = 0, custom_mask: torch.Tensor | None = None, tree_mask: torch.Tensor | None = None, block_sparse: collections.abc.Sequence[int] | None = None, shift_cos_sin: torch.Tensor | None = None, shift_is_neox: bool = True, k_block_scales: torch.Tensor | None = None, v_block_scales: torch.Tensor | None = None, q_scale: float | torch.Tensor | None = None, out_dtype: torch.dtype | None = None, out_scale: float | torch.Tensor | None = None, out_block_scales: torch.Tensor | None = None, window_right: int = -1, key_bounds: torch.Tensor | None = None, qv: torch.Tensor | None = None, out_scales_swizzled: bool = False) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]: ...
+def _paged_attention(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, block_tables: torch.Tensor, cu_seqlens_q: torch.Tensor, seq_lens: torch.Tensor, max_seqlen_q: int, *, kv_layout: str = 'NHD', causal: bool = True, sm_scale: float | None = None, window_left: int = -1, chunk_size: int = 0, sink_tokens: int = 0, sinks: torch.Tensor | None = None, logit_cap: float = 0.0, alibi_slopes: torch.Tensor | None = None, k_scale: float | torch.Tensor | None = None, v_scale: float | torch.Tensor | None = None, out: torch.Tensor | None = None, return_lse: bool = False, position_offsets: torch.Tensor | None = None, logn_length: int = 0, relative_bias: torch.Tensor | None = None, relative_max_distance: int = 0, custom_mask: torch.Tensor | None = None, tree_mask: torch.Tensor | None = None, block_sparse: collections.abc.Sequence[int] | None = None, cache_capacity: int = 0, shift_cos_sin: torch.Tensor | None = None, shift_is_neox: bool = True, k_block_scales: torch.Tensor | None = None, v_block_scales: torch.Tensor | None = None, q_scale: float | torch.Tensor | None = None, cache_indirection: torch.Tensor | None = None, out_dtype: torch.dtype | None = None, out_scale: float | torch.Tensor | None = None, out_block_scales: torch.Tensor | None = None, window_right: int = -1, key_bounds: torch.Tensor | None = None, qv: torch.Tensor | None = None, out_scales_swizzled: bool = False) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]: ...
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -8,11 +8,11 @@ import torch
 from kernelcat import get_kernel
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.ops.paged.cases import pairs
+from kernelcat.ops.paged.cases import options, pairs
 from kernelcat.verification.verify import differences, expected_results
 from tests.support import case
 
-OPTIONS = {"paged_attention": pairs.PAGED, "attention": pairs.SHARED}
+OPTIONS = {"paged_attention": options.PAGED_PAIRED, "attention": options.PAIRED}
 each_op = pytest.mark.parametrize("name", OPTIONS)
 
 
@@ -48,7 +48,7 @@ def test_every_two_options_meet_in_a_case_unless_they_cannot(name):
     op, calls = covering_calls(name)
     assert op.feature_names - {"kv_scales"} <= OPTIONS[name].keys()
     met = {pair for call in calls for pair in itertools.combinations(sorted(options_of(op, call)), 2)}
-    apart = [*pairs.ALTERNATIVES, *pairs.MEANINGLESS]
+    apart = [*options.ALTERNATIVES, *options.MEANINGLESS]
     excused = {pair for group in apart for pair in itertools.combinations(sorted(group), 2)}
     assert set(itertools.combinations(sorted(OPTIONS[name]), 2)) - met == excused
 
@@ -73,7 +73,7 @@ def test_the_cases_take_each_page_size_in_each_layout():
 
 
 @each_op
-@pytest.mark.parametrize("pair", pairs.MEANINGLESS, ids="-".join)
+@pytest.mark.parametrize("pair", options.MEANINGLESS, ids="-".join)
 def test_a_pair_without_meaning_raises_before_anything_is_written(name, pair):
     call = case(name, **pairs.parameters(OPTIONS[name], (*pair, "out")))
     with pytest.raises(ValueError, match="qv: expected None" if "qv" in pair else "fp8 matmuls"):

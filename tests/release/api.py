@@ -155,6 +155,9 @@ def breaks(old, new):
     for name in old:
         if old[name] is not None and name in new:
             found += (f"{name}: {fault}" for fault in _broken_calls(old[name], new[name] or []))
+            before, after = ([p[1] for p in _parsed(words) if p[0] != "**"] for words in (old[name], new[name] or []))
+            if name.startswith("op ") and after[: len(before)] != before:
+                found.append(f"{name}: a keyword has moved, but programs saved by torch.export pass it by position")
     return found
 
 

@@ -34,6 +34,11 @@ def test_a_change_of_signature_is_a_break_only_if_an_old_call_would_notice(new, 
     assert found[0].startswith(f"f: {fault}") if fault else found == []
 
 
+def test_the_keywords_of_an_op_keep_their_places():
+    assert api.breaks({"op f": ["*a=1", "*b=2"]}, {"op f": ["*a=1", "*b=2", "*c=3"]}) == []
+    assert "has moved" in api.breaks({"op f": ["*a=1", "*b=2"]}, {"op f": ["*a=1", "*c=3", "*b=2"]})[0]
+
+
 def test_names_may_come_but_not_go():
     assert api.breaks({"kept": None, "lost": None}, {"kept": None, "added": []}) == ["lost is gone"]
 

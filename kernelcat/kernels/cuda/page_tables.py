@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kernelcat.attention_options import takes_attention_options, with_options
 from kernelcat.guards.indices import report, report_offsets, report_outside
 from kernelcat.kernels.cuda.layout import expand_ranges, gathered, offsets_of
 from kernelcat.kernels.cuda.paged import Pages, listed_pages
 
-Call = SimpleNamespace
+Arguments = SimpleNamespace
 OP = "attention.paged_attention"
 
 
-def paged_launcher(run: Callable[[Call], tuple[Tensor, Tensor | None]]) -> Callable[..., Any]:
+def paged_launcher(run: Callable[[Arguments], tuple[Tensor, Tensor | None]]) -> Callable[..., Any]:
     """Give the op's signature to `run`, which gets the caches as NHD views and returns the output and the LSE.
 
     Its spec must decline every option that it does not read.
     """
 
+    @takes_attention_options
     def launch(
         q: Tensor,
         k_cache: Tensor,
@@ -33,49 +35,19 @@ def paged_launcher(run: Callable[[Call], tuple[Tensor, Tensor | None]]) -> Calla
         max_seqlen_q: int,
         *,
         kv_layout: str = "NHD",
-        causal: bool = True,
-        sm_scale: float | None = None,
-        window_left: int = -1,
-        chunk_size: int = 0,
-        sink_tokens: int = 0,
-        sinks: Tensor | None = None,
-        logit_cap: float = 0.0,
-        alibi_slopes: Tensor | None = None,
-        k_scale: float | Tensor | None = None,
-        v_scale: float | Tensor | None = None,
-        out: Tensor | None = None,
-        return_lse: bool = False,
-        position_offsets: Tensor | None = None,
-        logn_length: int = 0,
-        relative_bias: Tensor | None = None,
-        relative_max_distance: int = 0,
-        custom_mask: Tensor | None = None,
-        tree_mask: Tensor | None = None,
-        block_sparse: Sequence[int] | None = None,
         cache_capacity: int = 0,
-        shift_cos_sin: Tensor | None = None,
-        shift_is_neox: bool = True,
-        k_block_scales: Tensor | None = None,
-        v_block_scales: Tensor | None = None,
-        q_scale: float | Tensor | None = None,
         cache_indirection: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-        out_scale: float | Tensor | None = None,
-        out_block_scales: Tensor | None = None,
-        window_right: int = -1,
-        key_bounds: Tensor | None = None,
-        qv: Tensor | None = None,
-        out_scales_swizzled: bool = False,
+        **options: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        a = Call(**locals())
+        a = with_options(locals())
         if kv_layout == "HND":
             a.k_cache, a.v_cache = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
         # FlashInfer adds the window to positions in 32 bits, and no request is longer than its row of the table.
-        a.window_left = min(int(window_left), block_tables.shape[1] * a.k_cache.shape[1])
+        a.window_left = min(int(a.window_left), block_tables.shape[1] * a.k_cache.shape[1])
         with torch.cuda.device_of(q):
             result, lse = run(a)
-        result = result if out is None else out.copy_(result)
-        return result if lse is None or not return_lse else (result, lse)
+        result = result if a.out is None else a.out.copy_(result)
+        return result if lse is None or not a.return_lse else (result, lse)
 
     return launch
 
@@ -85,12 +57,12 @@ def factor(scale: Tensor | float | None) -> float:
     return 1.0 if scale is None else float(scale.flatten()[0] if isinstance(scale, Tensor) else scale)
 
 
-def score_scale(a: Call) -> float:
+def score_scale(a: Arguments) -> float:
     sm_scale = a.q.shape[2] ** -0.5 if a.sm_scale is None else float(a.sm_scale)
     return sm_scale * factor(a.q_scale) * factor(a.k_scale)
 
 
-def bad_requests(a: Call, bounds: Tensor, lengths: Tensor) -> Tensor:
+def bad_requests(a: Arguments, bounds: Tensor, lengths: Tensor) -> Tensor:
     """Report bad offsets and lengths, which raises if they are on the host, and say which requests they spoil."""
     counts, bad = bounds.diff(), report_offsets(OP, "cu_seqlens_q", bounds, len(a.q))
     bad = bad | report(OP, "max_seqlen_q", counts, (counts > a.max_seqlen_q) & ~bad)
@@ -98,7 +70,7 @@ def bad_requests(a: Call, bounds: Tensor, lengths: Tensor) -> Tensor:
     return bad | report_outside(OP, "seq_lens", lengths, room + 1)
 
 
-class Step(NamedTuple):
+class PlannedStep(NamedTuple):
     """The queries that see a key, request by request, and the pages within their reach.
 
     FlashInfer's causal bounds wrap round if there are more queries than keys, and it reads pages before the window.
@@ -109,7 +81,9 @@ class Step(NamedTuple):
     pages: Pages
 
 
-def attend_step(a: Call, attend: Callable[[Step], tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
+def attend_step(
+    a: Arguments, attend: Callable[[PlannedStep], tuple[Tensor, Tensor | None]]
+) -> tuple[Tensor, Tensor | None]:
     """Plan on the host, call `attend`, and give the rows that it did not get the output 0 and the LSE -inf."""
     bounds, lengths, page = a.cu_seqlens_q.cpu().long(), a.seq_lens.cpu().long(), a.k_cache.shape[1]
     bad_requests(a, bounds, lengths)
@@ -125,7 +99,7 @@ def attend_step(a: Call, attend: Callable[[Step], tuple[Tensor, Tensor | None]])
         listed = a.block_tables[tuple(index.to(a.q.device) for index in entries)]
         report_outside(OP, "block_tables", listed.cpu(), len(a.k_cache))
         pages = listed_pages(a.k_cache, a.v_cache, offsets_of(counts), listed, lengths.int())
-        result, totals = attend(Step(a.q if rows is None else gathered(a.q, rows), offsets_of(seeing), pages))
+        result, totals = attend(PlannedStep(a.q if rows is None else gathered(a.q, rows), offsets_of(seeing), pages))
         if rows is None:
             return result, totals
     out = a.q.new_zeros(*a.q.shape[:2], a.v_cache.shape[3], dtype=output_dtype(a.q))

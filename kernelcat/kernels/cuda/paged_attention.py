@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from kernelcat.kernels.cuda.modules import arguments_of, load_attention
-from kernelcat.kernels.cuda.page_tables import Call, Step, attend_step, factor, paged_launcher, score_scale
+from kernelcat.kernels.cuda.page_tables import Arguments, PlannedStep, attend_step, factor, paged_launcher, score_scale
 from kernelcat.kernels.cuda.paged import attend_pages, finish
 
 
-def _run(a: Call, decode: bool) -> tuple[Tensor, Tensor | None]:
-    def attend(step: Step) -> tuple[Tensor, Tensor]:
+def _run(a: Arguments, decode: bool) -> tuple[Tensor, Tensor | None]:
+    def attend(step: PlannedStep) -> tuple[Tensor, Tensor]:
         out = step.q.new_empty(*step.q.shape[:2], a.v_cache.shape[3])
         options = {"scale": score_scale(a), "causal": a.causal, "window": a.window_left, "cap": a.logit_cap}
         lse = attend_pages(*step, out, decode=decode and a.max_seqlen_q <= 1, **options)

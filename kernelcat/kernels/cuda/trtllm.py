@@ -12,8 +12,8 @@ from torch import Tensor
 from kernelcat.kernels.cuda.layout import gathered, offsets_of, packed
 from kernelcat.kernels.cuda.modules import load
 from kernelcat.kernels.cuda.page_tables import (
-    Call,
-    Step,
+    Arguments,
+    PlannedStep,
     attend_step,
     factor,
     output_dtype,
@@ -43,7 +43,7 @@ def _with_zeroed_tails(pages: Pages) -> Pages:
     return pages._replace(k=k, v=v, listed=torch.arange(count, dtype=torch.int32, device=device))
 
 
-def _workspace(a: Call, step: Step, longest: int) -> Tensor:
+def _workspace(a: Arguments, step: PlannedStep, longest: int) -> Tensor:
     """Room for the partial results of split keys, and for the statistics behind an LSE."""
     _, heads, dim = step.q.shape
     sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
@@ -51,7 +51,7 @@ def _workspace(a: Call, step: Step, longest: int) -> Tensor:
     return torch.zeros(sms * 128 * (8 + 2 * dim) + statistics + 2 * _MIB, dtype=torch.uint8, device=step.q.device)
 
 
-def _context(a: Call, step: Step, longest: int, **shared: Any) -> None:
+def _context(a: Arguments, step: PlannedStep, longest: int, **shared: Any) -> None:
     import flashinfer
 
     lengths = step.pages.lengths
@@ -65,7 +65,7 @@ def _context(a: Call, step: Step, longest: int, **shared: Any) -> None:
     )
 
 
-def _generation(_: Call, step: Step, longest: int, cum_seq_lens_q: Tensor, **shared: Any) -> None:
+def _generation(_: Arguments, step: PlannedStep, longest: int, cum_seq_lens_q: Tensor, **shared: Any) -> None:
     import flashinfer
 
     ragged = {"q_len_per_req": None, "max_q_len": longest, "cum_seq_lens_q": cum_seq_lens_q}
@@ -73,8 +73,8 @@ def _generation(_: Call, step: Step, longest: int, cum_seq_lens_q: Tensor, **sha
     flashinfer.decode.trtllm_batch_decode_with_kv_cache(max_seq_len=int(step.pages.lengths.max()), **queries, **shared)
 
 
-def _run(a: Call, kernel: Callable[..., None]) -> tuple[Tensor, Tensor | None]:
-    def attend(step: Step) -> tuple[Tensor, Tensor | None]:
+def _run(a: Arguments, kernel: Callable[..., None]) -> tuple[Tensor, Tensor | None]:
+    def attend(step: PlannedStep) -> tuple[Tensor, Tensor | None]:
         q, longest = packed(step.q), int(step.q_offsets.diff().max())
         out = q.new_empty(q.shape, dtype=output_dtype(q))
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if a.return_lse else None

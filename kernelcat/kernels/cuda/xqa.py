@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelcat.guards.indices import report, report_outside
 from kernelcat.kernels.cuda.layout import is_vectorised, packed
 from kernelcat.kernels.cuda.modules import arguments_of, load
-from kernelcat.kernels.cuda.page_tables import OP, Call, bad_requests, paged_launcher, score_scale
+from kernelcat.kernels.cuda.page_tables import OP, Arguments, bad_requests, paged_launcher, score_scale
 
 # XQA splits keys over at most one block an SM, and a block leaves up to 32 rows of 256 halves and their sums.
 _SCRATCH_PER_SM = 32 << 10
@@ -19,7 +19,7 @@ _SCRATCH_PER_SM = 32 << 10
 _LOWEST_SCORE = -9e4
 
 
-def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _within_reach(a: Arguments, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A page table and lengths in which each request starts at its window's page, and has a key if it is not `live`.
 
     XQA loads whole tiles from before the window, and reads table entries past the length. The third result says
@@ -36,7 +36,7 @@ def _within_reach(a: Call, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return packed(table.masked_fill_(outside, 0).int()), (last + 1 - first_page * page).int(), outside.any(1)
 
 
-def _scores_too_low(a: Call, q: Tensor, table: Tensor, lengths: Tensor, live: Tensor) -> Tensor:
+def _scores_too_low(a: Arguments, q: Tensor, table: Tensor, lengths: Tensor, live: Tensor) -> Tensor:
     """Report the requests in which hidden keys might count. The newest key is always visible, so it is the witness."""
     last, page = lengths.long() - 1, a.k_cache.shape[1]
     newest = a.k_cache[table.gather(1, last // page), last % page]
@@ -45,7 +45,7 @@ def _scores_too_low(a: Call, q: Tensor, table: Tensor, lengths: Tensor, live: Te
     return report(OP, "the scores of q", lowest, (lowest < _LOWEST_SCORE) & live)
 
 
-def _by_row(a: Call, bounds: Tensor, out: Tensor, live: Tensor, bad: Tensor) -> Tensor:
+def _by_row(a: Arguments, bounds: Tensor, out: Tensor, live: Tensor, bad: Tensor) -> Tensor:
     """From a result for each request, that of each row of `q`: 0 if it sees no key, and NaN if its request is `bad`."""
     row = torch.arange(len(a.q), device=out.device)
     owner = torch.searchsorted(bounds[1:], row, right=True).clamp_max(len(live) - 1)
@@ -54,7 +54,7 @@ def _by_row(a: Call, bounds: Tensor, out: Tensor, live: Tensor, bad: Tensor) -> 
     return result.masked_fill_((bad[owner] & owned)[:, None, None], torch.nan)
 
 
-def _decode(a: Call) -> tuple[Tensor, None]:
+def _decode(a: Arguments) -> tuple[Tensor, None]:
     import flashinfer
 
     if a.max_seqlen_q > 1:  # a launcher that was bound on a decode step may be given any other

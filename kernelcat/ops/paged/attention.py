@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from kernelcat.attention_options import takes_attention_options, with_options
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.common.regions import part
 from kernelcat.ops.common.rules import affordable
-from kernelcat.ops.paged import contract, features
+from kernelcat.ops.paged import contract
 from kernelcat.ops.paged.addressing import by_token, live_keys
 from kernelcat.ops.paged.formula import Request, attend_requests, decoded
+from kernelcat.ops.paged.options import SHARED_FEATURES, check_option_values, check_options
 from kernelcat.ops.paged.results import defined, returned, value_dim
 from kernelcat.registry.op import Arguments, Op
 
 
+@takes_attention_options
 def attention(
     q: Tensor,
     k: Tensor,
@@ -33,37 +35,7 @@ def attention(
     q_ranges: Tensor | None = None,
     kv_ranges: Tensor | None = None,
     layout: str = "NHD",
-    causal: bool = True,
-    sm_scale: float | None = None,
-    window_left: int = -1,
-    chunk_size: int = 0,
-    sink_tokens: int = 0,
-    sinks: Tensor | None = None,
-    logit_cap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
-    out: Tensor | None = None,
-    return_lse: bool = False,
-    position_offsets: Tensor | None = None,
-    logn_length: int = 0,
-    relative_bias: Tensor | None = None,
-    relative_max_distance: int = 0,
-    custom_mask: Tensor | None = None,
-    tree_mask: Tensor | None = None,
-    block_sparse: Sequence[int] | None = None,
-    shift_cos_sin: Tensor | None = None,
-    shift_is_neox: bool = True,
-    k_block_scales: Tensor | None = None,
-    v_block_scales: Tensor | None = None,
-    q_scale: float | Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_scale: float | Tensor | None = None,
-    out_block_scales: Tensor | None = None,
-    window_right: int = -1,
-    key_bounds: Tensor | None = None,
-    qv: Tensor | None = None,
-    out_scales_swizzled: bool = False,
+    **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over plain tensors. Returns the output, or with `return_lse` that and the LSE.
 
@@ -81,7 +53,7 @@ def attention(
     `custom_mask` and a full `relative_bias` are indexed by place in the padded tensors, padding included; the bits of
     `tree_mask` count live queries.
     """
-    a = Arguments(**locals())
+    a = with_options(locals())
     return attend_requests(a, _requests(a), layout, value_dim(v))
 
 
@@ -142,7 +114,7 @@ def _check(a: Arguments) -> None:
         c.tensor("kv_ranges", "B 2", INDICES, optional=True)
     else:
         _check_unused(a, "unless 4-D tensors hold a padded batch", "q_ranges", "kv_ranges")
-    contract.check_options(c, a, f"{batch}T", "_" if packed else ">=N")
+    check_options(c, a, f"{batch}T", "_" if packed else ">=N")
     contract.check_output(c, a, batch + q_rows)
     if a.out_scales_swizzled and a.layout == "HND":
         fail("out_scales_swizzled", "False with the layout 'HND', whose output is no matrix of tokens", True)
@@ -157,7 +129,7 @@ def _check_values(a: Arguments) -> None:
             check_range(ranges, bounds, 0, tokens)
             if (bounds[:, 0] > bounds[:, 1]).any():
                 fail(ranges, "no start after its end", bounds.tolist())
-    contract.check_option_values(a, ((rows, count(keys), count(rows)) for _, rows, keys in spans(a)))
+    check_option_values(a, ((rows, count(keys), count(rows)) for _, rows, keys in spans(a)))
 
 
 def _longest(a: Arguments) -> int:
@@ -173,7 +145,7 @@ ATTENTION = register_op(
         check_values=_check_values,
         writes=("out", "out_block_scales"),
         roles={"q": "q", "kv": "k"},
-        features=features.SHARED,
+        features=SHARED_FEATURES,
         returns=lambda a: returned(a, a.v),
         reference_rules=(affordable(_longest, lambda a: by_token(a.q, a.layout).shape[-2]),),
         defined=defined,

@@ -1,23 +1,17 @@
-"""The checks that the two attention ops share."""
+"""The checks of the operands and the output that the two attention ops share. Those of options are in `options`."""
 
 from __future__ import annotations
 
 import math
-import numbers
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
-from kernelcat.ops.common.dtypes import FLOATS, FP8, INDICES, KERNEL_FLOATS
-from kernelcat.ops.paged.addressing import evicted
+from kernelcat.ops.common.dtypes import FLOATS, FP8, KERNEL_FLOATS
 from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, FORMATS, NVFP4
 from kernelcat.ops.paged.results import output_dtype, value_dim
 from kernelcat.registry.op import Arguments
-
-# The axes along which each scale may vary, besides the batch.
-_SCALES = {"q_scale": ("Hq", "Hkv"), "k_scale": ("Hkv",), "v_scale": ("Hkv",), "out_scale": ()}
 
 
 def check_layout(c: Checker, name: str) -> bool:
@@ -113,92 +107,6 @@ def check_output(c: Checker, a: Arguments, rows: str) -> None:
         c.shape("out", out, f"{rows} {c['Dv'] // 2}" if packed else f"{rows} Dv")
 
 
-def _check_table(c: Checker, name: str, dtypes: Iterable[torch.dtype], keys: str) -> None:
-    table = c.tensor(name, f"_ _ >=Q {keys}", tuple(dtypes), optional=True)
-    if table is not None and (table.shape[0] not in (1, c["B"]) or table.shape[1] not in (1, c["Hq"])):
-        fail(name, f"shape [B or 1, Hq or 1, queries, keys] with B = {c['B']}, Hq = {c['Hq']}", list(table.shape))
-
-
-def _check_buckets(c: Checker, a: Arguments) -> None:
-    sides = 1 if a.causal else 2
-    buckets = c.tensor("relative_bias", f"Hq >={2 * sides}", FLOATS).shape[1]
-    if a.relative_max_distance <= (exact := buckets // sides // 2):
-        fail(
-            "relative_max_distance", f"more than the {exact} distances that have a bucket each", a.relative_max_distance
-        )
-
-
-def _check_block_sparse(pattern: object) -> None:
-    if not (
-        isinstance(pattern, (tuple, list))
-        and len(pattern) == 4
-        and all(
-            isinstance(n, numbers.Integral) and least <= int(n) < 2**31
-            for n, least in zip(pattern, (1, 0, 1, 0), strict=True)
-        )
-    ):
-        fail("block_sparse", "integers (block_size > 0, local_blocks, vertical_stride > 0, head_step)", repr(pattern))
-
-
-def _check_shift(c: Checker, a: Arguments) -> None:
-    width = c.tensor("shift_cos_sin", ">=1 _", FLOATS, dense_rows=True).shape[1]
-    if width % 2 or not 0 < width <= c["D"]:
-        fail("shift_cos_sin", f"an even width of at most the head dim {c['D']}", width)
-    if a.q.dtype in FP8:
-        fail("shift_cos_sin", "None with a q in e4m3, since rotated keys cannot enter fp8 matmuls", "a table")
-
-
-def check_options(c: Checker, a: Arguments, tokens: str, keys: str) -> None:
-    """Check the keywords. `tokens` are the axes that count queries, and `keys` is the last axis of a table."""
-    c.flags("causal", "return_lse", "shift_is_neox", "out_scales_swizzled")
-    c.number("sm_scale", optional=True)
-    c.integer("window_left", -1)
-    c.integer("window_right", -1)
-    c.tensor("key_bounds", f"{tokens} 2", INDICES, optional=True)
-    c.integer("chunk_size", 0)
-    c.integer("sink_tokens", 0)
-    if c.number("logit_cap") < 0:
-        fail("logit_cap", "a positive number, or 0 for none", a.logit_cap)
-    if c.integer("logn_length", 0) == 1:
-        fail("logn_length", "a length above 1, since its logarithm divides", 1)
-    for name, heads in _SCALES.items():
-        check_scale(c, name, *heads, by_request=bool(heads))
-    c.tensor("sinks", "Hq", FLOATS, optional=True)
-    if (slopes := c.tensor("alibi_slopes", None, FLOATS, optional=True)) is not None:
-        c.shape("alibi_slopes", slopes, "B Hq" if slopes.dim() == 2 else "Hq")
-    c.tensor("position_offsets", tokens, INDICES, optional=True)
-    c.tensor("tree_mask", f"{tokens} >=1", torch.int32, optional=True)
-    _check_table(c, "custom_mask", (torch.bool,), keys)
-    if c.integer("relative_max_distance", 0):
-        _check_buckets(c, a)
-    else:
-        _check_table(c, "relative_bias", FLOATS, keys)
-    if a.block_sparse is not None:
-        _check_block_sparse(a.block_sparse)
-    if a.shift_cos_sin is not None:
-        _check_shift(c, a)
-
-
 def check_packing(name: str, offsets: Tensor, rows: int) -> None:
     check_offsets(name, offsets, rows)
     check_range(name, offsets[:1], 0, 0)
-
-
-def check_option_values(a: Arguments, requests: Iterable[tuple[tuple, int, int]]) -> None:
-    """Check what the keywords hold, for requests given as (rows, length, new tokens)."""
-    for name in _SCALES:
-        if isinstance(scale := getattr(a, name), Tensor) and not ((scale > 0) & scale.isfinite()).all():
-            fail(name, "positive finite values", scale.tolist())
-    tables = {"custom_mask": a.custom_mask, "relative_bias": None if a.relative_max_distance else a.relative_bias}
-    for rows, length, new in requests:
-        if a.max_seqlen_q is not None and new > a.max_seqlen_q:
-            fail("max_seqlen_q", f"at least the {new} queries of a request", a.max_seqlen_q)
-        if a.position_offsets is not None:
-            check_range("position_offsets", a.position_offsets[rows], 0, new - 1)
-            if 0 < length < new:
-                fail("position_offsets", "None, unless all new tokens are among the keys", f"{new} for {length} keys")
-        for name, table in tables.items():
-            if table is not None and table.shape[3] < length:
-                fail(name, f"a column for each of a request's {length} keys", table.shape[3])
-        if a.shift_cos_sin is not None and len(a.shift_cos_sin) < (kept := length - evicted(a, length, new)):
-            fail("shift_cos_sin", f"a row for each of the {kept} tokens that a request keeps", len(a.shift_cos_sin))

@@ -8,6 +8,7 @@ import torch
 
 from kernelcat.ops.common.dtypes import KERNEL_FLOATS
 from kernelcat.ops.paged.attention import ATTENTION
+from kernelcat.ops.paged.options import PORTABLE_FEATURES
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.quantised import FORMATS
 from kernelcat.ops.paged.results import value_dim
@@ -15,14 +16,6 @@ from kernelcat.ops.slots.contract import core_widths, register_twins
 from kernelcat.registry.spec import Rule
 
 _ROLES = {"q": (*KERNEL_FLOATS, torch.float8_e4m3fn), "kv": (*KERNEL_FLOATS, *FORMATS)}
-
-# The features that the kernels honour. A call that uses another is declined.
-_MASKS = {"not_causal", "window", "window_right", "key_bounds", "chunk", "sink_tokens", "position_offsets"}
-_MASK_TABLES = {"custom_mask", "tree_mask", "block_sparse"}
-_SCORES = {"sinks", "logit_cap", "alibi", "request_alibi", "logn", "relative_table", "relative_buckets", "shift", "qv"}
-_SCALES = {"kv_scales", "q_scale", "grouped_q_scale", "request_scales"}
-_RESULTS = {"lse", "out_dtype", "out_scale", "fp8_output", "nvfp4_output", "swizzled_nvfp4"}
-_SHARED = _MASKS | _MASK_TABLES | _SCORES | _SCALES | _RESULTS
 
 
 def limits(v: str) -> tuple[Rule, ...]:
@@ -43,7 +36,7 @@ register_twins(
     PAGED_ATTENTION,
     "paged.launchers:paged_attention",
     _ROLES,
-    features=_SHARED | {"cyclic", "cache_indirection"},
+    features=PORTABLE_FEATURES | {"cyclic", "cache_indirection"},
     can_use=limits("v_cache"),
 )
-register_twins(ATTENTION, "paged.launchers:attention", _ROLES, features=_SHARED, can_use=limits("v"))
+register_twins(ATTENTION, "paged.launchers:attention", _ROLES, features=PORTABLE_FEATURES, can_use=limits("v"))

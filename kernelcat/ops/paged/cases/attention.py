@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernelcat.ops.common.cases import Cases, Inputs
 from kernelcat.ops.paged.attention import attention
-from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
+from kernelcat.ops.paged.cases import costs, malformed, operands, options, pairs, rounding
 from kernelcat.ops.paged.cases.options import ONE_OPTION
 from kernelcat.ops.slots.cases.parts import LLAMA
 
@@ -64,8 +64,8 @@ def build(
         return unused[..., None, None], (*batch, tokens, count)
 
     dims, (unused, shape) = (head_dim, v_dim or head_dim), arranged(no_query, heads)
-    q, _ = options.stored(make, unused, (*shape, head_dim), dtype)
-    k, v, scales = options.keys_and_values(make, *arranged(no_key, kv_heads), dims, kv_dtype or dtype, shared)
+    q, _ = operands.stored(make, unused, (*shape, head_dim), dtype)
+    k, v, scales = operands.keys_and_values(make, *arranged(no_key, kv_heads), dims, kv_dtype or dtype, shared)
     call = {"q": q, "k": k, "v": v, **scales}
     table = max(new, default=0), max(lengths, default=0)
     if form == "packed":
@@ -97,7 +97,7 @@ CASES = Cases(
         "tower_80": {**_TOWER, "heads": 2, "kv_heads": 2, "head_dim": 80, "requests": ((70, 70), (16, 16))},
         **ONE_OPTION,
         **options.LONG_MASKS,
-        **pairs.cases(pairs.SHARED, 14, _TURNS),
+        **pairs.cases(options.PAIRED, 14, _TURNS),
     },
     benchmarks={
         "E1": {**LLAMA, "requests": [(4096, 4096)] * 4},
@@ -107,7 +107,7 @@ CASES = Cases(
         "vision_80": {**_TOWER, "head_dim": 80, "requests": [(n, n) for n in (5476, 1024, 2916, 4096)]},
     },
     cost=costs.plain,
-    malformed=malformed.PLAIN,
+    malformed=(*malformed.PLAIN, *options.MALFORMED),
     observe=rounding.observe,
     tolerances=rounding.TOLERANCES,
     rounded=functools.partial(rounding.rounded, attention),

@@ -1,4 +1,8 @@
-"""The tensors that the cases of both attention ops share: stored numbers, and each option's argument."""
+"""The test inputs of each option of the two attention ops.
+
+An option has a case of its own in `_FEATURES`, under the name of its `Feature`, an entry in `PAIRED`, and bad values
+in `MALFORMED`. One that is a tensor also has a maker in `option_tensors`, which those entries name in `uses`.
+"""
 
 from __future__ import annotations
 
@@ -11,46 +15,9 @@ import torch
 from torch import Tensor
 
 from kernelcat.ops.common.cases import Inputs
-from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4, encode
+from kernelcat.ops.paged.cases.malformed import changed, set_to
+from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4
 from kernelcat.ops.paged.results import default_dtype
-
-_NAN_BYTE = 0x7F
-_INT8_STEP = 1 / 32
-
-
-def spoil(tensor: Tensor, unused: Tensor) -> None:
-    """Fill with NaN, or integers with a large value, where `unused`, which broadcasts to the tensor."""
-    if tensor.itemsize == 1:
-        tensor.view(torch.uint8).masked_fill_(unused.to(tensor.device), _NAN_BYTE)
-    else:
-        tensor.masked_fill_(unused.to(tensor.device), torch.nan)
-
-
-def stored(make: Inputs, unused: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Normal values in `dtype`, spoilt where `unused`, and their block scales if that is NVFP4."""
-    if dtype.is_floating_point:
-        values, blocks = make.normal(*shape, dtype=dtype), None
-    else:
-        normal = make.normal(*shape, dtype=torch.float32, dense=True)
-        values, blocks = encode(normal, dtype, _INT8_STEP if dtype == torch.int8 else None)
-        values, blocks = make.place(values), None if blocks is None else make.place(blocks)
-    spoil(values if blocks is None else blocks, unused)
-    return values, blocks
-
-
-def keys_and_values(
-    make: Inputs, unused: Tensor, rows: Sequence[int], dims: tuple[int, int], dtype: torch.dtype, shared: bool
-) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """Keys, values, and the keywords that their format needs. With `shared`, the values are a view of the keys."""
-    k, k_blocks = stored(make, unused, (*rows, dims[0]), dtype)
-    if shared:
-        v = k[..., : dims[1] // 2 if dtype == NVFP4 else dims[1]]
-        v_blocks = None if k_blocks is None else k_blocks[..., : dims[1] // BLOCK]
-    else:
-        v, v_blocks = stored(make, unused, (*rows, dims[1]), dtype)
-    if dtype == torch.int8:
-        return k, v, {"k_scale": _INT8_STEP, "v_scale": _INT8_STEP}
-    return k, v, {"k_block_scales": k_blocks, "v_block_scales": v_blocks} if dtype == NVFP4 else {}
 
 
 @dataclass(frozen=True)
@@ -212,6 +179,116 @@ _FORMATS: dict[str, dict[str, Any]] = {
 SMALL: dict[str, Any] = {"requests": ((50, 21), (9, 0), (30, 1)), "kv_heads": 1}
 ONE_OPTION = {name: SMALL | parameters for name, parameters in (_FEATURES | _FORMATS).items()}
 """Each option alone, on little work. The covering cases have them on mixed batches."""
+
+_TENSORS = (
+    *("sinks", "alibi", "number_scales", "tensor_scales", "head_scales", "position_offsets", "relative_table"),
+    *("relative_buckets", "custom_mask", "tree_mask", "shift", "q_scale", "out_scale", "nvfp4_output", "out"),
+    *("key_bounds", "request_alibi", "request_scales", "grouped_q_scale", "qv", "swizzled_nvfp4"),
+)
+PAIRED: dict[str, dict[str, Any]] = {
+    "not_causal": {"causal": False},
+    "sm_scale": {"sm_scale": 0.1},
+    "window": {"window_left": 11},
+    "chunk": {"chunk_size": 24},
+    "sink_tokens": {"sink_tokens": 3},
+    "logit_cap": {"logit_cap": 1.5},
+    "window_right": {"window_right": 1},
+    "lse": {"return_lse": True},
+    "logn": {"logn_length": 16},
+    "block_sparse": {"block_sparse": (4, 2, 3, 1)},
+    "interleaved_shift": {"uses": ("partial_shift",), "shift_is_neox": False},
+    "shared_values": {"shared": True, "v_dim": 48},
+    "int8_cache": {"kv_dtype": torch.int8},
+    "e4m3_cache": {"kv_dtype": E4M3},
+    "e5m2_cache": {"kv_dtype": E5M2},
+    "nvfp4_cache": {"kv_dtype": NVFP4},
+    "fp8_queries": {"dtype": E4M3},
+    "out_dtype": {"out_dtype": torch.float32},
+    "fp8_output": {"out_dtype": E4M3},
+    **{name: {"uses": (name,)} for name in _TENSORS},
+}
+"""The parameters that switch each option on in the covering cases, where every two options meet."""
+PAGED_PAIRED = {**PAIRED, "cyclic": {"cyclic": True}, "cache_indirection": {"beams": True}}
+
+_SCALES = ("number_scales", "tensor_scales", "head_scales", "request_scales")
+_CACHES = ("int8_cache", "e4m3_cache", "e5m2_cache", "nvfp4_cache")
+_SHIFTS = ("shift", "interleaved_shift")
+ALTERNATIVES = (
+    _SCALES,
+    ("alibi", "request_alibi"),
+    ("q_scale", "grouped_q_scale"),
+    ("relative_table", "relative_buckets"),
+    _SHIFTS,
+    _CACHES,
+    ("out_dtype", "fp8_output", "nvfp4_output", "swizzled_nvfp4"),
+)
+"""Values of one argument, of which a call has one."""
+MEANINGLESS = (
+    *(("fp8_queries", other) for other in ("int8_cache", "nvfp4_cache", "qv", *_SHIFTS)),
+    *(("qv", other) for other in (*_SCALES, *_CACHES, *_SHIFTS)),
+)
+"""The pairs that raise."""
+NEEDS = {
+    "sink_tokens": ("window",),
+    "window_right": ("not_causal",),
+    "cyclic": ("window", "chunk"),
+    "fp8_queries": ("e4m3_cache", "e5m2_cache"),
+}
+"""Options that need one of these others beside them."""
+
+MALFORMED = (
+    set_to("causal", None),
+    set_to("sm_scale", float("nan")),
+    set_to("window_left", -2),
+    set_to("window_right", -2),
+    changed("key_bounds", lambda t: t[1:], case="key_bounds"),
+    changed("key_bounds", lambda t: t[:, 0], case="key_bounds"),
+    changed("key_bounds", Tensor.float, case="key_bounds"),
+    changed("qv", lambda t: t[..., 1:], case="qv"),
+    set_to("v_scale", 2.0, case="qv"),
+    changed("alibi_slopes", lambda t: t[1:], case="request_alibi"),
+    changed("k_scale", lambda t: t[1:], case="request_scales"),
+    set_to("out_scales_swizzled", True),
+    set_to("out_scales_swizzled", True, case="nvfp4_output", blames="out_block_scales"),
+    changed("out_block_scales", lambda t: t[:128], case="swizzled_nvfp4"),
+    set_to("chunk_size", None),
+    set_to("sink_tokens", -1),
+    set_to("logit_cap", -1.0),
+    set_to("logn_length", 1),
+    set_to("k_scale", 0.0),
+    changed("sinks", lambda t: t[1:], case="sinks"),
+    changed("alibi_slopes", lambda t: t[None], case="alibi"),
+    changed("v_scale", lambda t: t.repeat(2), case="int8_cache"),
+    changed("v_scale", Tensor.neg, case="int8_cache", by_value=True),
+    changed("q_scale", lambda t: t[:3], case="q_scale"),
+    changed("out_scale", lambda t: t.repeat(4), case="out_scale"),
+    changed("out", lambda t: t[1:]),
+    changed("out", lambda t: t[:1].expand_as(t)),
+    set_to("out_dtype", torch.int8),
+    set_to("out_dtype", torch.float32, blames="out"),
+    set_to("out_dtype", torch.uint8, case="lse", blames="out_block_scales"),
+    set_to("out_dtype", E4M3, case="nvfp4_output", blames="out_block_scales"),
+    changed("out_block_scales", lambda t: t[..., 1:], case="nvfp4_output"),
+    set_to("k_block_scales", None, case="nvfp4_cache"),
+    changed("v_block_scales", lambda t: t.view(torch.uint8), case="nvfp4_cache"),
+    changed("position_offsets", lambda t: t[1:], case="position_offsets"),
+    changed("position_offsets", lambda t: t + 1, case="position_offsets", by_value=True),
+    changed("tree_mask", Tensor.long, case="tree_mask"),
+    changed("custom_mask", Tensor.float, case="custom_mask"),
+    changed("custom_mask", lambda t: t[1:], case="custom_mask"),
+    changed("custom_mask", lambda t: t[:, :, 1:], case="custom_mask"),
+    changed("custom_mask", lambda t: t[..., 1:], case="custom_mask", by_value=True),
+    changed("relative_bias", lambda t: t[:, :2], case="relative_table"),
+    changed("relative_bias", lambda t: t[..., 1:], case="relative_table", by_value=True),
+    set_to("relative_max_distance", 64, blames="relative_bias"),
+    set_to("relative_max_distance", 0, case="relative_buckets", blames="relative_bias"),
+    set_to("relative_max_distance", 8, case="relative_buckets"),
+    set_to("block_sparse", (8, 2, 3)),
+    set_to("block_sparse", (8, 2, 0, 1)),
+    changed("shift_cos_sin", lambda t: t[:, 1:], case="shift"),
+    changed("shift_cos_sin", lambda t: t[1:], case="shift", by_value=True),
+)
+"""Values that each option's check must refuse."""
 
 _LONG: dict[str, Any] = {"requests": ((300, 270), (140, 1)), "heads": 1, "kv_heads": 1, "causal": False}
 LONG_MASKS = {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernelcat.ops.common.cases import Cases, Inputs
 from kernelcat.ops.paged.addressing import cyclic_slots, least_capacity, live_places
-from kernelcat.ops.paged.cases import costs, malformed, options, pairs, rounding
+from kernelcat.ops.paged.cases import costs, malformed, operands, options, pairs, rounding
 from kernelcat.ops.paged.cases.options import E4M3, ONE_OPTION, SMALL
 from kernelcat.ops.paged.paged_attention import paged_attention
 from kernelcat.ops.paged.quantised import NVFP4
@@ -92,8 +92,8 @@ def build(
         shape, unused = (len(unused), kv_heads, page), unused[:, None, :, None]
     else:
         shape, unused = (len(unused), page, kv_heads), unused[:, :, None, None]
-    k, v, scales = options.keys_and_values(make, unused, shape, dims, kv_dtype or dtype, shared)
-    q, _ = options.stored(make, torch.arange(rows)[:, None, None] >= sum(new), (rows, heads, head_dim), dtype)
+    k, v, scales = operands.keys_and_values(make, unused, shape, dims, kv_dtype or dtype, shared)
+    q, _ = operands.stored(make, torch.arange(rows)[:, None, None] >= sum(new), (rows, heads, head_dim), dtype)
     call = {
         "q": q,
         "k_cache": k,
@@ -147,7 +147,7 @@ CASES = Cases(
         "mla_qv": {"heads": 4, "kv_heads": 1, "v_dim": 512, "requests": ((70, 1), (9, 3)), "uses": ("qv",)},
         **options.LONG_MASKS,
         "cache_indirection": {**SMALL, "beams": True, "whole": True},
-        **pairs.cases(pairs.PAGED, 12, _TURNS),
+        **pairs.cases(options.PAGED_PAIRED, 12, _TURNS),
     },
     benchmarks={
         "D1": {**LLAMA, "requests": _D1},
@@ -171,7 +171,7 @@ CASES = Cases(
         "mixed_prefill": {**LLAMA, "requests": _PREFILLS},
     },
     cost=costs.paged,
-    malformed=malformed.PAGED,
+    malformed=(*malformed.PAGED, *options.MALFORMED),
     observe=rounding.observe,
     tolerances=rounding.TOLERANCES,
     rounded=functools.partial(rounding.rounded, paged_attention),

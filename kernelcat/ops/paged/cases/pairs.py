@@ -6,66 +6,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from kernelcat.ops.paged.cases.options import E4M3, E5M2
-from kernelcat.ops.paged.quantised import NVFP4
-
-_TENSORS = (
-    *("sinks", "alibi", "number_scales", "tensor_scales", "head_scales", "position_offsets", "relative_table"),
-    *("relative_buckets", "custom_mask", "tree_mask", "shift", "q_scale", "out_scale", "nvfp4_output", "out"),
-    *("key_bounds", "request_alibi", "request_scales", "grouped_q_scale", "qv", "swizzled_nvfp4"),
-)
-SHARED: dict[str, dict[str, Any]] = {
-    "not_causal": {"causal": False},
-    "sm_scale": {"sm_scale": 0.1},
-    "window": {"window_left": 11},
-    "chunk": {"chunk_size": 24},
-    "sink_tokens": {"sink_tokens": 3},
-    "logit_cap": {"logit_cap": 1.5},
-    "window_right": {"window_right": 1},
-    "lse": {"return_lse": True},
-    "logn": {"logn_length": 16},
-    "block_sparse": {"block_sparse": (4, 2, 3, 1)},
-    "interleaved_shift": {"uses": ("partial_shift",), "shift_is_neox": False},
-    "shared_values": {"shared": True, "v_dim": 48},
-    "int8_cache": {"kv_dtype": torch.int8},
-    "e4m3_cache": {"kv_dtype": E4M3},
-    "e5m2_cache": {"kv_dtype": E5M2},
-    "nvfp4_cache": {"kv_dtype": NVFP4},
-    "fp8_queries": {"dtype": E4M3},
-    "out_dtype": {"out_dtype": torch.float32},
-    "fp8_output": {"out_dtype": E4M3},
-    **{name: {"uses": (name,)} for name in _TENSORS},
-}
-"""The parameters that switch each option on."""
-PAGED = {**SHARED, "cyclic": {"cyclic": True}, "cache_indirection": {"beams": True}}
-
-_SCALES = ("number_scales", "tensor_scales", "head_scales", "request_scales")
-_CACHES = ("int8_cache", "e4m3_cache", "e5m2_cache", "nvfp4_cache")
-_SHIFTS = ("shift", "interleaved_shift")
-ALTERNATIVES = (
-    _SCALES,
-    ("alibi", "request_alibi"),
-    ("q_scale", "grouped_q_scale"),
-    ("relative_table", "relative_buckets"),
-    _SHIFTS,
-    _CACHES,
-    ("out_dtype", "fp8_output", "nvfp4_output", "swizzled_nvfp4"),
-)
-"""Values of one argument, of which a call has one."""
-MEANINGLESS = (
-    *(("fp8_queries", other) for other in ("int8_cache", "nvfp4_cache", "qv", *_SHIFTS)),
-    *(("qv", other) for other in (*_SCALES, *_CACHES, *_SHIFTS)),
-)
-"""The pairs that raise."""
-NEEDS = {
-    "sink_tokens": ("window",),
-    "window_right": ("not_causal",),
-    "cyclic": ("window", "chunk"),
-    "fp8_queries": ("e4m3_cache", "e5m2_cache"),
-}
-"""Options that need one of these others beside them."""
+from kernelcat.ops.paged.cases.options import ALTERNATIVES, MEANINGLESS, NEEDS
 
 _APART = {frozenset(pair) for group in (*ALTERNATIVES, *MEANINGLESS) for pair in itertools.combinations(group, 2)}
 
