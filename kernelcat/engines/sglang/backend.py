@@ -12,9 +12,10 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 
 from kernelcat.engines.sglang import images, latent, refuse
-from kernelcat.engines.sglang.layers import Layer, attention_modules
+from kernelcat.engines.sglang.layers import RadixLayer, attention_modules
 from kernelcat.engines.sglang.pools import Pools
-from kernelcat.engines.sglang.steps import Buffers, Shape, Step, fill_slots, fill_tables, fill_tree
+from kernelcat.engines.sglang.steps import Buffers, ForwardMetadata, StepShape, fill_slots, fill_tables, fill_tree
+from kernelcat.engines.sizes import round_up
 
 # Masks that a batch may carry, which only some of SGLang's own backends apply.
 _OTHER_MASKS = ("bidir_blocks", "cross_attention_custom_mask", "multi_item_delimiter_indices", "ragged_verify_layout")
@@ -38,7 +39,7 @@ class KernelcatBackend(AttentionBackend):
 
         stored, config = set(self.pools.router.layer_ids()), runner.model_config
         self.layers = {
-            module: Layer(module, parent, runner, self.pools)
+            module: RadixLayer(module, parent, runner, self.pools)
             for module, parent in attention_modules(runner.model)
             if module.layer_id in stored and not (config.is_encoder_decoder and module.attn_type.name == "ENCODER_ONLY")
         }
@@ -59,17 +60,17 @@ class KernelcatBackend(AttentionBackend):
     def buffers(self, requests: int, tokens: int, keys: int | None = None) -> Buffers:
         return Buffers(self.pools, requests, tokens, keys, self._runner.model_config.is_encoder_decoder)
 
-    def _shape(self, batch: Any) -> Shape:
+    def _shape(self, batch: Any) -> StepShape:
         mode, requests = batch.forward_mode, batch.batch_size
         if mode.is_decode_or_idle():
-            return Shape(requests, requests, 1)
+            return StepShape(requests, requests, 1)
         if mode.is_target_verify() or mode.is_draft_extend_v2():
             given = getattr(batch.spec_info, "num_tokens_per_req", 0)
             count = given if given > 0 else self.draft_tokens
-            return Shape(requests, requests * count, count, mode.is_target_verify() and self.verifies_trees)
-        return Shape(requests, len(batch.input_ids), None)
+            return StepShape(requests, requests * count, count, mode.is_target_verify() and self.verifies_trees)
+        return StepShape(requests, len(batch.input_ids), None)
 
-    def _fill(self, step: Step, batch: Any, in_capture: bool = False) -> None:
+    def _fill(self, step: ForwardMetadata, batch: Any, in_capture: bool = False) -> None:
         # Only a verify step's `seq_lens` leave its new tokens out.
         fill_tables(step, self.pools, batch, added=step.max_seqlen_q * batch.forward_mode.is_target_verify())
         fill_slots(step, self.pools, batch, in_capture)
@@ -91,9 +92,9 @@ class KernelcatBackend(AttentionBackend):
         shape, keys = self._shape(batch), None
         if mode.is_draft_extend_v2() and batch.extend_seq_lens_cpu:
             count = batch.extend_seq_lens_cpu[0]
-            shape = Shape(shape.requests, shape.requests * count, count)
+            shape = StepShape(shape.requests, shape.requests * count, count)
         if self._runner.spec_algorithm.is_none() and batch.seq_lens_cpu is not None and shape.requests:
-            keys = _round_up(int(batch.seq_lens_cpu.max()))
+            keys = round_up(max(int(batch.seq_lens_cpu.max()), 2), bits=1)
         step = self.buffers(shape.requests, shape.tokens, keys).step(shape)
         self._fill(step, batch)
         if step.prompt:
@@ -141,7 +142,7 @@ class KernelcatBackend(AttentionBackend):
             if value is not None:
                 refuse(f"a model that passes {name} to its attention")
         if layer not in self.layers:
-            self.layers[layer] = Layer(layer, None, self._runner, self.pools)
+            self.layers[layer] = RadixLayer(layer, None, self._runner, self.pools)
         ours, batch, step, heads = self.layers[layer], forward_batch, self.forward_metadata, layer.tp_q_head_num
         if q_rope is not None:
             q = torch.cat([q.reshape(len(q), heads, -1), q_rope.reshape(len(q), heads, -1)], -1)
@@ -170,8 +171,3 @@ class KernelcatBackend(AttentionBackend):
         return (result[0].flatten(1), result[1]) if return_lse else result.flatten(1)
 
     forward_decode = forward_extend
-
-
-def _round_up(length: int) -> int:
-    """To a power of 2, so that steps often have tables of one shape, which the handles remember."""
-    return 1 << max(length - 1, 1).bit_length()

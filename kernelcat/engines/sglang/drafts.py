@@ -11,7 +11,7 @@ from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
 from kernelcat.engines.sglang import compat
 from kernelcat.engines.sglang.backend import KernelcatBackend
-from kernelcat.engines.sglang.steps import Shape, Step, fill_slots, fill_tables
+from kernelcat.engines.sglang.steps import ForwardMetadata, StepShape, fill_slots, fill_tables
 from kernelcat.engines.sglang.warming import warm_up_layers
 
 
@@ -29,11 +29,11 @@ class DraftStepBackend(KernelcatBackend):
         # The window counts cached tokens, so it grows by those that are drafted.
         self.window = {"window_left": window + index, "sink_tokens": sink_tokens} if window else {}
 
-    def _shape(self, batch: Any) -> Shape:
+    def _shape(self, batch: Any) -> StepShape:
         rows = batch.batch_size * self._branches
-        return Shape(rows, rows, 1)
+        return StepShape(rows, rows, 1)
 
-    def _fill(self, step: Step, batch: Any, in_capture: bool = False) -> None:
+    def _fill(self, step: ForwardMetadata, batch: Any, in_capture: bool = False) -> None:
         fill_tables(step, self.pools, batch, added=self._index + 1, branches=self._branches, draft_steps=self._steps)
         own_slots = any(pool.own_slots for pool in self.pools.sub_pools)
         with draft_step_writes(batch, self._index, topk=self._branches, num_steps=self._steps, enabled=own_slots):

@@ -13,7 +13,7 @@ from kernelcat.engines.sglang import NAME, compat
 from kernelcat.engines.sglang.chunks import TOO_LARGE, image_spans
 
 if TYPE_CHECKING:
-    from kernelcat.engines.sglang.layers import Layer
+    from kernelcat.engines.sglang.layers import RadixLayer
 
 
 def _has_spans(model_config: Any) -> bool:
@@ -22,7 +22,7 @@ def _has_spans(model_config: Any) -> bool:
     return model_config.is_multimodal and (both_ways or model_config.hf_config.model_type == "gemma3")
 
 
-def mark_layers(runner: Any, layers: Iterable[Layer]) -> bool:
+def mark_layers(runner: Any, layers: Iterable[RadixLayer]) -> bool:
     """Set `sees_images` in the layers where the model has it so, and return whether there can be any."""
     if runner.prefill_attention_backend_str != NAME or not _has_spans(runner.model_config):
         return False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernelcat.engines.sglang import NAME, refuse
 from kernelcat.engines.sglang.layers import checkpoint_scale
-from kernelcat.engines.sglang.steps import Step
+from kernelcat.engines.sglang.steps import ForwardMetadata
 
 
 def register_forms() -> None:
@@ -28,7 +28,7 @@ def register_forms() -> None:
     AttentionBackendRegistry.register(NAME, choose)
 
 
-def expanded_offsets(batch: Any, step: Step) -> Tensor:
+def expanded_offsets(batch: Any, step: ForwardMetadata) -> Tensor:
     """The `cu_seqlens_k` of expanded keys: of a chunk of the prefixes, of whole requests, or of the new tokens."""
     if batch.attn_attend_prefix_cache:
         # A row of a table may start off a 16-byte boundary, for which the kernel would be compiled again.

@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelcat import get_kernel
 from kernelcat.engines.sglang import refuse
 from kernelcat.engines.sglang.pools import Pools
-from kernelcat.engines.sglang.steps import ENCODER, Step
+from kernelcat.engines.sglang.steps import ENCODER, ForwardMetadata
 
 attention = get_kernel("attention.attention")
 paged_attention = get_kernel("attention.paged_attention")
@@ -48,7 +48,7 @@ def _refuse_unknown_scores(module: Any) -> None:
             refuse(feature)
 
 
-class Layer:
+class RadixLayer:
     """What stays the same in every call of one `RadixAttention`, which `parent` holds.
 
     Attributes:
@@ -92,7 +92,7 @@ class Layer:
         k_scale = checkpoint_scale(self.module, "k_scale")
         return {"k_scale": k_scale, "v_scale": k_scale if self.latent else checkpoint_scale(self.module, "v_scale")}
 
-    def options(self, step: Step, tokens: int | None = None) -> dict[str, Any]:
+    def options(self, step: ForwardMetadata, tokens: int | None = None) -> dict[str, Any]:
         """The attention ops' keywords that follow from the layer and the step."""
         # The transformers wrapper only sets the scale as it calls the layer.
         options = {"sm_scale": self.module.scaling, **self._options, **step.options}
@@ -109,7 +109,7 @@ class Layer:
         return latents, latents[..., : self.module.v_head_dim]
 
     def attend(
-        self, q: Tensor, k: Tensor | None, v: Tensor | None, slots: Tensor | None, step: Step, **given: Any
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, slots: Tensor | None, step: ForwardMetadata, **given: Any
     ) -> Any:
         """Store the keys and values in `slots`, unless that is None, and attend to the cache."""
         (k_cache, v_cache), scales = self.caches(), self.scales()
@@ -125,7 +125,14 @@ class Layer:
         return paged_attention(q, k_cache, v_cache, *batch, **self.options(step, len(q)), **scales, **given)
 
     def attend_expanded(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, step: Step, prefix_chunk: bool, **given: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_k: Tensor,
+        step: ForwardMetadata,
+        prefix_chunk: bool,
+        **given: Any,
     ) -> tuple[Tensor, Tensor]:
         """The output and the LSE. A `prefix_chunk` lies wholly before the queries, and the model merges the results."""
         options = self.options(step) | given | {"return_lse": True}

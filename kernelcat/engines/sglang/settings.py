@@ -12,7 +12,7 @@ from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
 from kernelcat.engines.sglang import NAME, refuse
 
-Step = Callable[[Any], None]
+ResolutionStep = Callable[[Any], None]
 
 _FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
@@ -29,7 +29,7 @@ def _architecture(server_args: Any) -> str:
     return (model_config_of(server_args).hf_config.architectures or [""])[0]
 
 
-def as_triton(server_args: Any, step: Step) -> None:
+def as_triton(server_args: Any, step: ResolutionStep) -> None:
     """Run a step that checks the backend against a closed list of names, all of whose needs kernelcat meets."""
     settings = resolving_view(server_args)
     ours = [flag for flag in _FLAGS if getattr(settings, flag) == NAME]
@@ -38,7 +38,7 @@ def as_triton(server_args: Any, step: Step) -> None:
     declare_resolution(server_args, NAME, **{flag: NAME for flag in ours if getattr(settings, flag) == "triton"})
 
 
-def check_flags(server_args: Any, step: Step) -> None:
+def check_flags(server_args: Any, step: ResolutionStep) -> None:
     """Runs first, so that this refusal comes before any of SGLang's own about the same flag."""
     given = resolving_view(server_args)
     if given.kv_cache_dtype not in _CACHE_DTYPES:
@@ -62,7 +62,7 @@ def check_flags(server_args: Any, step: Step) -> None:
     step(server_args)
 
 
-def adjust_to_model(server_args: Any, step: Step) -> None:
+def adjust_to_model(server_args: Any, step: ResolutionStep) -> None:
     config, architecture = model_config_of(server_args).hf_config, _architecture(server_args)
     sparse = any(is_such(config) for is_such in (is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse, is_qwen_qsa))
     if sparse or architecture.startswith(_TIED_TO_A_BACKEND):
@@ -73,7 +73,7 @@ def adjust_to_model(server_args: Any, step: Step) -> None:
         step(server_args)
 
 
-def check_outcome(server_args: Any, step: Step) -> None:
+def check_outcome(server_args: Any, step: ResolutionStep) -> None:
     """Runs last, on what SGLang has derived from the flags and the model."""
     step(server_args)
     settings = resolving_view(server_args)

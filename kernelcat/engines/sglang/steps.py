@@ -17,7 +17,7 @@ pack_tree_mask = get_kernel("attention.pack_tree_mask")
 ENCODER = "encoder tokens"
 
 
-class Pages(NamedTuple):
+class PoolPages(NamedTuple):
     """What the layers of one sub-pool read, and where they write unless that is the batch's `out_cache_loc`."""
 
     block_tables: Tensor
@@ -26,7 +26,7 @@ class Pages(NamedTuple):
 
 
 @dataclass
-class Step:
+class ForwardMetadata:
     """The batch, as `paged_attention` takes it.
 
     Attributes:
@@ -38,13 +38,13 @@ class Step:
 
     cu_seqlens_q: Tensor
     max_seqlen_q: int
-    pages: dict[str, Pages]
+    pages: dict[str, PoolPages]
     options: dict[str, Any] = field(default_factory=dict)
     prompt: bool = False
     key_bounds: Tensor | None = None
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """A step's requests and tokens. `per_request` counts each one's new tokens. It is None for prompts."""
 
     requests: int
@@ -58,12 +58,12 @@ class Buffers:
 
     def __init__(self, pools: Pools, requests: int, tokens: int, keys: int | None, encoder: bool) -> None:
         self._device = pools.req_to_token.device
-        self._steps: dict[Shape, Step] = {}
+        self._steps: dict[StepShape, ForwardMetadata] = {}
         width = -(-(keys or pools.req_to_token.shape[1]) // pools.page_size)
 
-        def pages(width: int, own_slots: bool) -> Pages:
+        def pages(width: int, own_slots: bool) -> PoolPages:
             slots = self._empty(tokens, dtype=torch.int64) if own_slots else None
-            return Pages(self._empty(requests, width), self._empty(requests), slots)
+            return PoolPages(self._empty(requests, width), self._empty(requests), slots)
 
         self._pages = {pool.name: pages(width, pool.own_slots) for pool in pools.sub_pools}
         if encoder:
@@ -72,27 +72,27 @@ class Buffers:
     def _empty(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def step(self, shape: Shape) -> Step:
+    def step(self, shape: StepShape) -> ForwardMetadata:
         if shape not in self._steps:
             self._steps[shape] = self._new_step(shape)
         return self._steps[shape]
 
-    def _new_step(self, shape: Shape) -> Step:
+    def _new_step(self, shape: StepShape) -> ForwardMetadata:
         requests, tokens, count, tree = shape
         pages = {
-            name: Pages(tables[:requests], lengths[:requests], None if slots is None else slots[:tokens])
+            name: PoolPages(tables[:requests], lengths[:requests], None if slots is None else slots[:tokens])
             for name, (tables, lengths, slots) in self._pages.items()
         }
         if count is None:
-            return Step(self._empty(requests + 1).zero_(), tokens, pages, prompt=True)
-        step = Step(torch.arange(0, tokens + 1, count, dtype=torch.int32, device=self._device), count, pages)
+            return ForwardMetadata(self._empty(requests + 1).zero_(), tokens, pages, prompt=True)
+        step = ForwardMetadata(torch.arange(0, tokens + 1, count, dtype=torch.int32, device=self._device), count, pages)
         if tree:
             step.options["tree_mask"] = self._empty(tokens, -(-count // 32)).zero_()
             step.options["position_offsets"] = self._empty(tokens).zero_()
         return step
 
 
-def fill_tables(step: Step, pools: Pools, batch: Any, **layout: int) -> None:
+def fill_tables(step: ForwardMetadata, pools: Pools, batch: Any, **layout: int) -> None:
     """`layout` holds those keywords of `fill_block_tables` that place tokens beyond the batch's `seq_lens`."""
     requests = batch.batch_size
     source = pools.req_to_token, batch.req_pool_indices[:requests]
@@ -105,7 +105,7 @@ def fill_tables(step: Step, pools: Pools, batch: Any, **layout: int) -> None:
         fill_block_tables(*step.pages[ENCODER][:2], *source, encoder_lens, pools.page_size)
 
 
-def fill_slots(step: Step, pools: Pools, batch: Any, in_capture: bool) -> None:
+def fill_slots(step: ForwardMetadata, pools: Pools, batch: Any, in_capture: bool) -> None:
     """Padding tokens, and all tokens during capture, write to slot 0, which SGLang keeps for them."""
     for name, (_, _, slots) in step.pages.items():
         if slots is not None:
@@ -117,7 +117,7 @@ def fill_slots(step: Step, pools: Pools, batch: Any, in_capture: bool) -> None:
                 slots[count:].zero_()
 
 
-def fill_tree(step: Step, mask: Tensor | None, prefix_lens: Tensor | None) -> None:
+def fill_tree(step: ForwardMetadata, mask: Tensor | None, prefix_lens: Tensor | None) -> None:
     """An idle rank of a data-parallel group replays the graph with no mask."""
     if mask is not None and "tree_mask" in step.options:
         pack_tree_mask(

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from kernelcat import warm_up
 from kernelcat.engines.sglang.backend import KernelcatBackend
-from kernelcat.engines.sglang.layers import Layer
-from kernelcat.engines.sglang.steps import Shape, Step, fill_block_tables, fill_tree
+from kernelcat.engines.sglang.layers import RadixLayer
+from kernelcat.engines.sglang.steps import ForwardMetadata, StepShape, fill_block_tables, fill_tree
 
 # SGLang's lengths, rows and slots are int64 in most steps, and int32 in some.
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -21,9 +21,9 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 _NEW_TOKENS = (1, 4, 160)
 
 
-def _empty_step(backend: KernelcatBackend, count: int, tree: bool = False) -> Step:
+def _empty_step(backend: KernelcatBackend, count: int, tree: bool = False) -> ForwardMetadata:
     """One request without keys, so that no call reads the cache."""
-    step = backend.buffers(1, count).step(Shape(1, count, count, tree))
+    step = backend.buffers(1, count).step(StepShape(1, count, count, tree))
     for pages in step.pages.values():
         pages.seq_lens.zero_()
     return step
@@ -42,7 +42,7 @@ def warm_up_metadata(backend: KernelcatBackend, runner: Any) -> None:
             fill_tree(tree, backend.verify_mask.buffer, prefix_lens)
 
 
-def _steps(backend: KernelcatBackend, layer: Layer, options: Mapping[str, Any]) -> Iterator[list[Step]]:
+def _steps(backend: KernelcatBackend, layer: RadixLayer, options: Mapping[str, Any]) -> Iterator[list[ForwardMetadata]]:
     """A list of steps for each set of keywords that the layer may be called with."""
     plain = [replace(_empty_step(backend, count), options=dict(options)) for count in _NEW_TOKENS]
     prompts = [replace(step, prompt=True) for step in plain]
@@ -67,7 +67,7 @@ def _inputs(module: Any, tokens: int, runner: Any) -> Iterator[tuple[Tensor, ...
     )
 
 
-def _compile(layer: Layer, runner: Any, page_size: int, step: Step, **given: Any) -> None:
+def _compile(layer: RadixLayer, runner: Any, page_size: int, step: ForwardMetadata, **given: Any) -> None:
     """Compile side by side, for dense tensors."""
     module = layer.module
     warm_up(
@@ -87,7 +87,7 @@ def _compile(layer: Layer, runner: Any, page_size: int, step: Step, **given: Any
     )
 
 
-def _warm_up_expanded(layer: Layer, runner: Any, steps: list[Step]) -> None:
+def _warm_up_expanded(layer: RadixLayer, runner: Any, steps: list[ForwardMetadata]) -> None:
     _compile(layer, runner, 1, steps[0], return_lse=True, sinks=layer.sinks)
     _compile(layer, runner, 1, steps[0], return_lse=True, causal=False)
     for step, prefix_chunk in itertools.product(steps, (False, True)):
@@ -95,7 +95,7 @@ def _warm_up_expanded(layer: Layer, runner: Any, steps: list[Step]) -> None:
             layer.attend_expanded(q, k, v, step.cu_seqlens_q, step, prefix_chunk, sinks=layer.sinks)
 
 
-def _warm_up_paged(layer: Layer, runner: Any, page_size: int, steps: list[Step]) -> None:
+def _warm_up_paged(layer: RadixLayer, runner: Any, page_size: int, steps: list[ForwardMetadata]) -> None:
     _compile(layer, runner, page_size, steps[0], sinks=layer.sinks)
     # Then on the real cache, whose strides may need other kernels. A draft step's slots start at any address.
     for step, dtype, start in itertools.product(steps, _INDEX_DTYPES, (0, 1)):
@@ -104,7 +104,7 @@ def _warm_up_paged(layer: Layer, runner: Any, page_size: int, steps: list[Step])
             layer.attend(q, k, v, nowhere, step, sinks=layer.sinks)
 
 
-def _kind(layer: Layer, step: Step) -> str:
+def _kind(layer: RadixLayer, step: ForwardMetadata) -> str:
     """Equal for layers that need the same kernels."""
     module, tensors = layer.module, () if layer.expanded else layer.caches()
     options = {name: getattr(value, "dtype", value) for name, value in layer.options(step).items()}

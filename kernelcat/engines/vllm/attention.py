@@ -13,8 +13,8 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from kernelcat.engines.vllm import kernels, refusals
-from kernelcat.engines.vllm.bounds import Mask
-from kernelcat.engines.vllm.kernels import FP8_CACHES, LayerKernels, Options, Step
+from kernelcat.engines.vllm.bounds import LayerMask
+from kernelcat.engines.vllm.kernels import FP8_CACHES, KernelcatMetadata, LayerKernels, Options
 
 _TRITON = "--attention-backend TRITON_ATTN"
 
@@ -26,7 +26,7 @@ def _quantised_output(scale: Tensor, block_scales: Tensor | None) -> Options:
     return {"out_scale": scale.view(1).reciprocal(), "out_block_scales": block_scales, "out_scales_swizzled": True}
 
 
-class KernelcatImpl(AttentionImpl[Step]):
+class KernelcatImpl(AttentionImpl[KernelcatMetadata]):
     can_return_lse_for_decode = supports_dcp = supports_mtp_with_cp_non_trivial_interleave_size = True
 
     def __init__(
@@ -64,7 +64,7 @@ class KernelcatImpl(AttentionImpl[Step]):
         native_fp8 = self._fp8 == torch.float8_e4m3fn and current_platform.has_device_capability(89)
         self.supports_quant_query_input = native_fp8 and self.dcp_world_size == 1
 
-    def prepare(self, layer: Any, kv_cache_spec: Any, vllm_config: Any, device: torch.device) -> Mask:
+    def prepare(self, layer: Any, kv_cache_spec: Any, vllm_config: Any, device: torch.device) -> LayerMask:
         """Settle the layer's options and compile its kernels, now that the weights are loaded and the cache planned."""
         decoder = self.attn_type == AttentionType.DECODER
         sharded = self._has_cache and get_dcp_world_size_and_rank(kv_cache_spec.dcp_sharded)[0] > 1
@@ -80,7 +80,7 @@ class KernelcatImpl(AttentionImpl[Step]):
         if self.alibi_slopes is not None:
             self.alibi_slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
         images = decoder and vllm_config.model_config.is_mm_prefix_lm
-        mask = Mask(self.window_left, layer.use_mm_prefix, layer.mm_prefix_clamp_sliding_window)
+        mask = LayerMask(self.window_left, layer.use_mm_prefix, layer.mm_prefix_clamp_sliding_window)
         # A shared cache holds the numbers of the layer that writes it, in that layer's scales.
         layers = vllm_config.compilation_config.static_forward_context
         self._writer = layers.get(layer.kv_sharing_target_layer_name, layer)
@@ -137,7 +137,7 @@ class KernelcatImpl(AttentionImpl[Step]):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: KernelcatMetadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -160,12 +160,12 @@ class KernelcatImpl(AttentionImpl[Step]):
             return output.copy_(self._attend_across_ranks(query, kv_cache, step, more))
         return self._kernels.attend(query, *self._caches(kv_cache), step, out=output, **more)
 
-    def _compile_write(self, layer: Any, kv_cache: Tensor, step: Step) -> None:
+    def _compile_write(self, layer: Any, kv_cache: Tensor, step: KernelcatMetadata) -> None:
         """Store nothing. In vLLM's start-up, cross attention gets no keys to store."""
         key, value = (kv_cache.new_zeros(2, *x.shape[1::2], dtype=layer.dtype) for x in self._caches(kv_cache))
         self.do_kv_cache_update(layer, key, value, kv_cache, step.seq_lens.new_full((2,), -1, dtype=torch.int64))
 
-    def _attend_across_ranks(self, query: Tensor, kv_cache: Tensor, step: Step, more: Options) -> Tensor:
+    def _attend_across_ranks(self, query: Tensor, kv_cache: Tensor, step: KernelcatMetadata, more: Options) -> Tensor:
         """Decode context parallelism: all ranks' heads attend to this rank's keys, and vLLM merges by the LSE."""
         group = get_dcp_group()
         queries = group.all_gather(query.contiguous(), dim=1)

@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import max_decode_query_len
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dcp_local_seq_lens
 
 
-class Mask(NamedTuple):
+class LayerMask(NamedTuple):
     """What a layer adds to its bounds.
 
     With `image_spans`, the tokens of an image all see each other, unless `clamped` keeps the window's left edge.
@@ -41,7 +41,7 @@ class KeyBounds:
     is a range of the rank's own keys too, and the bounds are given as such.
     """
 
-    def __init__(self, masks: Iterable[Mask], vllm_config: Any, kv_cache_spec: Any, device: torch.device) -> None:
+    def __init__(self, masks: Iterable[LayerMask], vllm_config: Any, kv_cache_spec: Any, device: torch.device) -> None:
         scheduler = vllm_config.scheduler_config
         # A draft model may add tokens to each request of a full batch.
         most = scheduler.max_num_batched_tokens + scheduler.max_num_seqs * max_decode_query_len(vllm_config)
@@ -57,7 +57,7 @@ class KeyBounds:
 
     def fill(
         self, cu_seqlens_q: Tensor, seq_lens: Tensor, tokens: int, causal: bool | Tensor, spans: Tensor | None = None
-    ) -> dict[Mask, Tensor]:
+    ) -> dict[LayerMask, Tensor]:
         """Work on the device, which alone knows the lengths while drafts are being verified.
 
         `seq_lens` count the keys of all ranks, and `causal` may have an entry for each request.

@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm import envs
 
 from kernelcat import get_kernel, warm_up
-from kernelcat.engines.vllm.bounds import Mask
+from kernelcat.engines.vllm.bounds import LayerMask
 
 attention = get_kernel("attention.attention")
 paged_attention = get_kernel("attention.paged_attention")
@@ -26,7 +26,7 @@ _warm: set[str] = set()
 
 
 @dataclass
-class Step:
+class KernelcatMetadata:
     """A batch as `paged_attention` takes it. The names are vLLM's, whose wrappers of a backend set some of them.
 
     `key_bounds` has the whole mask of each kind of layer, in place of `causal` and the window. If `sharded`, it and
@@ -38,7 +38,7 @@ class Step:
     seq_lens: Tensor
     max_query_len: int
     causal: bool = True
-    key_bounds: dict[Mask, Tensor] | None = None
+    key_bounds: dict[LayerMask, Tensor] | None = None
     sharded: bool = False
     slot_mapping: Tensor | None = None
 
@@ -59,7 +59,7 @@ def warm_up_once(*dims: int, **options: Any) -> None:
 class LayerKernels:
     """One layer's calls. `options` are those of all its steps, and `may_bound` says if any step has `key_bounds`."""
 
-    def __init__(self, options: Options, mask: Mask, may_bound: bool) -> None:
+    def __init__(self, options: Options, mask: LayerMask, may_bound: bool) -> None:
         self._mask, self._may_bound = mask, may_bound
         window = {"window_left": mask.window_left} if mask.window_left >= 0 else {}
         # Without causality, vLLM's windows are two-sided.
@@ -76,7 +76,7 @@ class LayerKernels:
         for options in variants:
             warm_up_once(*dims, ops=["paged_attention"], kv_layout="HND", device=device, **options, **more)
 
-    def attend(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: Step, **more: Any) -> Any:
+    def attend(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: KernelcatMetadata, **more: Any) -> Any:
         out = more.get("out")
         layout = k_cache.shape, k_cache.stride(), step.causal, out is not None and out.dtype
         if layout not in self._rehearsed and not torch.cuda.is_current_stream_capturing():
@@ -89,17 +89,17 @@ class LayerKernels:
         batch = step.block_table, step.query_start_loc, step.seq_lens, step.max_query_len
         return paged_attention(q, k_cache, v_cache, *batch, kv_layout="HND", **options, **more)
 
-    def _rehearse(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: Step, more: Options) -> None:
+    def _rehearse(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: KernelcatMetadata, more: Options) -> None:
         """Run each kind of step on a request without tokens, when vLLM's start-up first shows us the real tensors.
 
         This compiles what `warm_up` cannot foresee: a cache with padded pages or with strides beyond 32 bits, or an
         output that `torch.compile` has chosen to quantise.
         """
         zeros = step.seq_lens.new_zeros(max(2 * len(q), 2))
-        masks: list[dict[Mask, Tensor] | None] = [] if step.sharded else [None]
+        masks: list[dict[LayerMask, Tensor] | None] = [] if step.sharded else [None]
         if self._may_bound:
             masks.append({self._mask: zeros.view(-1, 2)})
         for key_bounds in masks:
             for longest in (1, 2):
-                empty = Step(step.block_table[:1], zeros[:2], zeros[:1], longest, step.causal, key_bounds)
+                empty = KernelcatMetadata(step.block_table[:1], zeros[:2], zeros[:1], longest, step.causal, key_bounds)
                 self.attend(q, k_cache, v_cache, empty, **more)

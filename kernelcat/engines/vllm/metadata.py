@@ -10,21 +10,13 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 from kernelcat import check_indices
+from kernelcat.engines.sizes import round_up
 from kernelcat.engines.vllm import compat
 from kernelcat.engines.vllm.bounds import KeyBounds, image_spans
-from kernelcat.engines.vllm.kernels import Step
+from kernelcat.engines.vllm.kernels import KernelcatMetadata
 
 
-def _coarse(bound: int) -> int:
-    """Round up by at most a quarter, so that steps repeat their sizes.
-
-    A handle checks and records a call with new sizes, which takes about a millisecond, and replays one that it knows.
-    """
-    unit = 1 << max(int(bound).bit_length() - 3, 0)
-    return max(-(-bound // unit) * unit, 1)
-
-
-class KernelcatBuilder(AttentionMetadataBuilder[Step]):
+class KernelcatBuilder(AttentionMetadataBuilder[KernelcatMetadata]):
     """Serves a group of layers with one kind of cache. Making it compiles their kernels."""
 
     _cudagraph_support = AttentionCGSupport.ALWAYS
@@ -38,12 +30,14 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
         self._local_lens = torch.zeros(vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32, device=device)
         self.supports_draft_decode_metadata_update = not self._bounds.sharded
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> KernelcatMetadata:
         check_indices()  # Only one of a model's ranks hands out an output, and a replayed graph calls no op.
         common, bounds = common_attn_metadata, self._bounds
         requests, causal = common.num_reqs, common.causal
         cu_seqlens_q, seq_lens = common.query_start_loc[: requests + 1], common.seq_lens[:requests]
-        step = Step(common.block_table_tensor[:requests], cu_seqlens_q, seq_lens, int(common.max_query_len))
+        step = KernelcatMetadata(
+            common.block_table_tensor[:requests], cu_seqlens_q, seq_lens, int(common.max_query_len)
+        )
         step.slot_mapping = common.slot_mapping
         # A graph of mixed batches is replayed with other requests than it was captured with. One of them may have all
         # the tokens, which vLLM's diffusion models do not state, or images, which no capture has.
@@ -55,7 +49,8 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
         elif step.max_query_len > 1:
             # The kernels judge a batch's work by the table's width, and cut it up better when that is the real one.
             columns = -(-common.max_seq_len // self.kv_cache_spec.block_size)
-            step.block_table, step.max_query_len = step.block_table[:, : _coarse(columns)], _coarse(step.max_query_len)
+            step.block_table = step.block_table[:, : round_up(columns, bits=3)]
+            step.max_query_len = round_up(step.max_query_len, bits=3)
 
         has_images = common.mm_req_doc_ranges is not None
         spans = image_spans(common, self.device) if has_images else None
@@ -67,5 +62,5 @@ class KernelcatBuilder(AttentionMetadataBuilder[Step]):
             step.seq_lens, step.sharded = self._local_lens[:requests].copy_(bounds.local(seq_lens)), True
         return step
 
-    def update_draft_decode_metadata(self, metadata: Step) -> None:
+    def update_draft_decode_metadata(self, metadata: KernelcatMetadata) -> None:
         """A draft's steps have only vLLM's own buffers, which vLLM advances."""

@@ -20,13 +20,13 @@ from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 from kernelcat import check_indices
 from kernelcat.engines.vllm import compat, kernels, mla_prefill
-from kernelcat.engines.vllm.bounds import KeyBounds, Mask
-from kernelcat.engines.vllm.kernels import FP8_CACHES, LayerKernels, Options, Step
+from kernelcat.engines.vllm.bounds import KeyBounds, LayerMask
+from kernelcat.engines.vllm.kernels import FP8_CACHES, KernelcatMetadata, LayerKernels, Options
 
 
 @dataclass
 class _Decodes(MLACommonDecodeMetadata):
-    step: Step
+    step: KernelcatMetadata
 
 
 class KernelcatMLABuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
@@ -39,7 +39,7 @@ class KernelcatMLABuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True)
         compat.check_each_step()
-        self._bounds = KeyBounds([Mask()], vllm_config, kv_cache_spec, device)
+        self._bounds = KeyBounds([LayerMask()], vllm_config, kv_cache_spec, device)
         self.supports_draft_decode_metadata_update = not self._bounds.sharded
         if envs.VLLM_BATCH_INVARIANT:
             # The expanded form rounds otherwise, and cuts a prefix where the batch's other prefixes leave room.
@@ -65,7 +65,7 @@ class KernelcatMLABuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
         dcp_tot_seq_lens_device: Tensor | None,
         **_: Any,
     ) -> _Decodes:
-        step = Step(block_table_tensor, query_start_loc_device, seq_lens_device, int(max_query_len))
+        step = KernelcatMetadata(block_table_tensor, query_start_loc_device, seq_lens_device, int(max_query_len))
         return _Decodes(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, step)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> MLACommonMetadata:
@@ -100,7 +100,7 @@ class KernelcatMLAImpl(MLACommonImpl[MLACommonMetadata]):
 
     def prepare(self, layer: Any, page_size: int, ranks: int, may_bound: bool, device: torch.device) -> None:
         """Settle the options of decodes and compile their kernels. `ranks` share the cache, and pool their heads."""
-        self._kernels = LayerKernels({"sm_scale": self.scale, "return_lse": ranks > 1}, Mask(), may_bound)
+        self._kernels = LayerKernels({"sm_scale": self.scale, "return_lse": ranks > 1}, LayerMask(), may_bound)
         causalities = [not getattr(layer, "non_causal_multi_token_decode", False)]
         cache = {"v_dim": self.kv_lora_rank, "shared_kv": True, "kv_dtype": self._fp8, "page_size": page_size}
         cache |= self._scales(layer._k_scale)
