@@ -79,6 +79,13 @@ def python(*args, **environment):
     )
 
 
+def run_program(source, path):
+    """Run a program of the manual from the file `path`, as its reader would."""
+    path.write_text(source, encoding="utf-8")
+    run = python(path, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]))
+    assert run.returncode == 0, run.stderr
+
+
 def each_op(leaving_out=()):
     """Parametrise a test over the ops that have cases."""
     ops = [op for op in CATALOG.ops() if op.name not in leaving_out and cases_of(op)]
