@@ -20,40 +20,33 @@ validation:
 # A page that is missing here is added at the end.
 nav:
   - Home: index.md
-  - Serving:
+  - Serve a model:
       - vllm.md
       - sglang.md
-      - serving.md
-      - flash-attn.md
-  - Using it:
-      - architecture.md
-      - cli.md
-      - layers.md
       - transformers.md
-      - multi-gpu.md
-      - production.md
-      - torch-compile.md
-      - evidence.md
-      - performance.md
-      - cuda.md
-      - plugins.md
-      - sglang-routing.md
-      - testing.md
-      - migrating.md
-  - Ops:
+      - flash-attn.md
+  - Call a kernel:
+      - kernels.md
       - paged.md
       - paged-cache.md
       - attention.md
-      - attention-variants.md
-      - sparse.md
-      - linear.md
-      - merge.md
-      - parallel.md
       - rope.md
-      - cache.md
-      - metadata.md
-      - padding.md
-  - Reference:
+      - helpers.md
+      - layers.md
+      - torch-compile.md
+      - migrating.md
+  - Run in production:
+      - production.md
+      - performance.md
+      - benchmarks.md
+  - Look something up:
+      - cli.md
       - ops.md
       - support.md
+      - evidence.md
+      - cuda.md
       - patches.md
+      - changelog.md
+  - Contribute:
+      - plugins.md
+      - contributing.md

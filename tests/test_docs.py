@@ -1,14 +1,12 @@
 """The manual's examples run. A page's Python blocks form one program, in order."""
 
-import os
 import re
-import sys
 
 import pytest
 
-from tests.support import ROOT, python
+from tests.support import ROOT, run_program
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"])
 
 
 def program_of(page):
@@ -23,10 +21,7 @@ def program_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if program_of(page).strip()], ids=lambda page: page.name)
 def test_the_python_blocks_run(page, tmp_path):
-    script = tmp_path / f"{page.stem}_md.py"
-    script.write_text(program_of(page), encoding="utf-8")
-    run = python(script, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]))
-    assert run.returncode == 0, run.stderr
+    run_program(program_of(page), tmp_path / f"{page.stem}_md.py")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,3 +29,9 @@ def test_links_to_files_resolve(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+://)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_times_and_rates_stand_only_in_printed_tables(page):
+    typed = re.sub(r"<!-- printed: .*?<!-- end -->", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    assert re.findall(r"[\d.]+ ?(?:µs|us|ms|TB/s|TFLOP/s)\b|\d\u00d7", typed) == []

@@ -20,17 +20,27 @@ def as_markdown(report: Report) -> str:
     parts = [f"{report.card}; {versions}{'; tiny sizes' if report.tiny else ''}."]
     if report.comparisons:
         header = ["Model", "Peers", "Rows", "kernelcat to each peer", "Between the peers", "Control", "Result"]
-        parts.append(_table(header, [_compared(row) for row in report.comparisons]))
+        parts.append(markdown_table(header, [_compared(row) for row in report.comparisons]))
     if report.chat:
         header = ["Backend", "Output tokens/s", "First token, median", "First token, 95%", "Attention on the GPU"]
-        parts.append(_table(header, [_timed(row) for row in report.chat] + _ratios(report.chat)))
+        parts.append(markdown_table(header, [_timed(row) for row in report.chat] + _ratios(report.chat)))
     notes = [f"- {row.name}: {fault}" for row in report.comparisons for fault in row.faults]
     notes += _shortfalls(report.chat)
     notes += [f"- The job {name} failed: {error}" for name, error in report.errors.items()]
     return "\n\n".join([*parts, "\n".join(notes)]).strip()
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def summary(reports: Sequence[Report]) -> str:
+    """One row for each run of the chat workload, with kernelcat's figures over those of the first other backend."""
+    rows = []
+    for report in reports:
+        _, rate, _, _, attention = _ratios(report.chat)[0]
+        engine = f"{report.engine} {report.packages[report.engine]}"
+        rows.append([engine, report.chat[1].backend, report.card, rate, attention])
+    return markdown_table(["Engine", "Its backend", "Card", "Tokens per second", "Attention's GPU time"], rows)
+
+
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     header_line, *lines = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
     return "\n".join([header_line, "|---" * len(header) + "|", *lines])
 

@@ -52,6 +52,6 @@ def test_the_site_builds_strictly_with_every_page_in_its_navigation(tmp_path):
     run = python("-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path))
     assert run.returncode == 0, run.stderr
     home = (tmp_path / "index.html").read_text(encoding="utf-8")
-    assert "get_kernel" in home
+    assert "paged_attention" in home
     navigation = set(re.findall(r'class="reference internal" href="([\w-]+)/"', home))
-    assert navigation == {page.stem for page in (ROOT / "docs").glob("*.md")}
+    assert navigation == {"benchmarks", "changelog", "contributing"} | {p.stem for p in (ROOT / "docs").glob("*.md")}

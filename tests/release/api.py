@@ -24,7 +24,7 @@ from tests.support import ROOT
 
 SNAPSHOT = Path(__file__).with_name("api.json")
 MODULES = ("kernelcat", "kernelcat.ops", "kernelcat.layers", "kernelcat.flash_attn", "kernelcat.testing")
-_FOR_CONTRIBUTORS = ("internals.md", "testing.md")
+_FOR_CONTRIBUTORS = ("internals.md",)
 _SPECIAL = ("__call__", "__getitem__", "__len__", "__enter__")
 _KINDS = {"POSITIONAL_ONLY": "/", "KEYWORD_ONLY": "*", "VAR_POSITIONAL": "...", "VAR_KEYWORD": "**"}
 

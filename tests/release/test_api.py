@@ -9,6 +9,11 @@ def test_nothing_in_the_snapshot_is_broken():
     assert api.breaks(api.recorded(), api.current()) == []
 
 
+def test_the_manual_shows_all_that_the_snapshot_guards():
+    pages = api.user_docs()
+    assert [name for name in api.recorded() if not api.is_shown(name, pages)] == []
+
+
 def old(a, /, b, c=1, *, d=2): ...
 
 

@@ -77,8 +77,8 @@ def _entry(op: Op) -> Iterator[str]:
 def _reference() -> Iterator[str]:
     yield "# Op reference"
     yield (
-        'Get an op with `get_kernel("attention.<name>")`. Its kernels are listed in the order tried, and its PyTorch\n'
-        "reference takes what they all decline. [The support table](support.md) grades them on each card."
+        "Import an op from `kernelcat.ops`. Its kernels are listed in the order tried, and its PyTorch reference\n"
+        "takes what they all decline. [The support table](support.md) grades them on each card."
     )
     for family, ops in _families():
         yield f"## {family}"

@@ -1,0 +1,30 @@
+"""Prints the tables of the README and the manual from the stored runs: `python -m benchmarks.pages`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.serving import table as serving
+from benchmarks.serving.results import Report
+
+_ROOT = Path(__file__).parents[1]
+PAGES = (_ROOT / "README.md", _ROOT / "docs/performance.md")
+SERVING_RUNS = _ROOT / "benchmarks/serving/measured"
+
+# A page asks for a table with `<!-- printed: NAME FILE ... -->`, and gets it between that and `<!-- end -->`.
+_BLOCK = re.compile(r"(<!-- printed: (\S+) ([^>]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLES: dict[str, Callable[..., str]] = {
+    "serving": lambda file: serving.as_markdown(Report.load(SERVING_RUNS / file)),
+    "serving-summary": lambda *files: serving.summary([Report.load(SERVING_RUNS / file) for file in files]),
+}
+
+
+def printed(page: str) -> str:
+    return _BLOCK.sub(lambda block: f"{block[1]}\n{_TABLES[block[2]](*block[3].split())}\n\n{block[4]}", page)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(printed(path.read_text(encoding="utf-8")), encoding="utf-8")
