@@ -60,10 +60,11 @@ def test_no_option_of_a_case_is_drowned_out_by_the_others(name):
         # The comparison of a quantised output consults the call, so what is switched off is compared unquantised.
         call |= {"out": None, "out_dtype": None, "out_block_scales": None, "out_scales_swizzled": False}
         want = expected_results(op, cases_of(op), call)
-        for feature in op.features:
-            if feature.used(op.bind((), call)):
-                without = expected_results(op, cases_of(op), call | feature.off)
-                assert differences(op, cases_of(op), call, without, want), (number, feature.name)
+        used = {feature.name: feature.off for feature in op.features if feature.used(op.bind((), call))}
+        for option, off in used.items():
+            without = expected_results(op, cases_of(op), call | off)
+            advice = f"in pairs_{number:02}, {option} changes nothing among {list(used)}: choose other values in PAIRED"
+            assert differences(op, cases_of(op), call, without, want), advice
 
 
 def test_the_cases_take_each_page_size_in_each_layout():
