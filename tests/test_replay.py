@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 def warmed(op, name, monkeypatch):
     """The op's handle once it replays the case, which is shown by taking the launchers' way to the GPU away."""
-    from kernelcat.kernels.triton import launch
+    from kernelcat.kernels.triton.runtime import launch
 
     kernel, call = get_kernel(f"attention.{op}", "triton"), case(op, name)
     for _ in range(20):

@@ -79,23 +79,23 @@ def _compile_together(
     calls: Sequence[tuple[KernelSpec, Keywords]], device: torch.device, workers: int | None, show: bool
 ) -> None:
     """Ask the launchers, with tensors on the host, which kernels they need, and compile those in threads."""
-    from kernelcat.kernels.triton import offline
+    from kernelcat.kernels.triton.runtime import aot
     from kernelcat.serving.forks import usable_cores
     from kernelcat.serving.progress import progress
 
-    if offline.INTERPRETED:
+    if aot.INTERPRETED:
         return
-    wanted: dict[str, tuple[str, offline.Request]] = {}
+    wanted: dict[str, tuple[str, aot.KernelRequest]] = {}
     for spec, call in calls:
-        found: list[offline.Request] = []
+        found: list[aot.KernelRequest] = []
         # A launcher of another package may refuse such tensors. It then compiles when it is really called.
-        with torch.cuda.device(device), offline.requesting(found.append), contextlib.suppress(Exception):
+        with torch.cuda.device(device), aot.requesting(found.append), contextlib.suppress(Exception):
             CATALOG.launcher(spec)(**call)
         wanted |= {request.key: (spec.op, request) for request in found}
     silent: Callable[[str, str], None] = lambda *_: None  # noqa: E731
     with progress(len(wanted)) if show and wanted else contextlib.nullcontext(silent) as step:
         requests = [request for _, request in wanted.values()]
-        for request in offline.load_in_threads(requests, device, workers or usable_cores()):
+        for request in aot.load_in_threads(requests, device, workers or usable_cores()):
             step(f"{wanted[request.key][0]} {request.kernel.__name__}", "compiled")
 
 

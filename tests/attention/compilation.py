@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from kernelcat.inventory.compile.cross_compile import gpu_like
-from kernelcat.kernels.triton.attention.plan import Plan
+from kernelcat.kernels.triton.attention.plan.plan import Plan
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
 from tests.absent_card import compiling_for, kernels_after_each

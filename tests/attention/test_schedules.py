@@ -7,9 +7,14 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.kernels.triton.attention import merging, plan, workload
-from kernelcat.kernels.triton.attention.tiles import Tile
-from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.attention.core.config import Tile, Variant
+from kernelcat.kernels.triton.attention.plan import combine
+from kernelcat.kernels.triton.attention.plan import cost
+from kernelcat.kernels.triton.attention.plan import kernels
+from kernelcat.kernels.triton.attention.plan import plan
+from kernelcat.kernels.triton.attention.plan.plan import setup
+from kernelcat.kernels.triton.attention.slots.problem import SLOTS
+from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.slots.cases.parts import MLA
 from kernelcat.verification.verify import verify
@@ -37,6 +42,11 @@ def faults(op, requests, **parameters):
     return verify(kernel.select(**cases.make("batch", DEVICE)[0]), cases, "batch", DEVICE)
 
 
+def plan_on_h100(dims, variant, monkeypatch):
+    monkeypatch.setattr(setup, "gpu_of", lambda _: Gpu(90, 232448, 132))
+    return plan.Plan(setup.Setup.of(torch.device(DEVICE), dims, SLOTS, variant), kernels.PORTABLE)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The name of each kernel that is launched for a share of the requests, with the fewest tokens that it serves."""
@@ -47,15 +57,16 @@ def launches(monkeypatch):
         return plain(kernel, grid, device, *args, **options)
 
     plain = plan.launch
-    monkeypatch.setattr(plan, "launch", launch)
+    for module in (plan, kernels):
+        monkeypatch.setattr(module, "launch", launch)
     return seen
 
 
 @pytest.mark.parametrize("op", ["extend_attention_fwd", "paged_attention"])
 def test_short_and_long_requests_of_a_batch_go_to_their_own_kernels(op, monkeypatch, launches):
-    monkeypatch.setattr(workload, "_LONG_CALL", 0)
+    monkeypatch.setattr(cost, "_LONG_CALL", 0)
     assert faults(op, [(200, 1), (10, 40), (0, 0), (70, 8), (0, 9), (0, 33)], head_dim=32, heads=2, kv_heads=1) == []
-    assert launches == [("by_keys", 1), ("by_queries", 9)]
+    assert launches == [("attention_split_kv", 1), ("attention_fwd", 9)]
 
 
 @pytest.mark.parametrize("shape", ["_wide", "_deep"])
@@ -70,9 +81,9 @@ def test_either_shape_of_the_merge_takes_any_number_of_parts(shape, parts, lengt
                 patch.setattr(merge, name, getattr(merge, shape))
             plain(merge, out, buffer, parts, *rest)
 
-    plain = merging.Merge.run
-    monkeypatch.setattr(merging.Merge, "run", run)
-    monkeypatch.setattr(plan.Plan, "_count_parts", lambda *_: parts)
+    plain = combine.Combine.run
+    monkeypatch.setattr(combine.Combine, "run", run)
+    monkeypatch.setattr(plan.Plan, "_count_splits", lambda *_: parts)
     requests = [(length, 2), (0, 0), (70, 1)]
     assert faults("extend_attention_fwd", requests, head_dim=128, heads=5, kv_heads=1, lse=True, sinks=True) == []
     assert merged == [parts]
@@ -90,17 +101,14 @@ def test_either_shape_of_the_merge_takes_any_number_of_parts(shape, parts, lengt
     ],
 )
 def test_keys_are_split_only_when_that_keeps_more_sms_busy(load, launches, monkeypatch):
-    monkeypatch.setattr(plan, "gpu_of", lambda _: Gpu(90, 232448, 132))
-    llama = plan.Plan(torch.device(DEVICE), plan.Dims(32, 8, 128, 128, 2, 2), {"one_token": False})
-    assert llama._shares(workload.Workload(*load)) == launches
+    llama = plan_on_h100(setup.Dims(32, 8, 128, 128, 2, 2), Variant(), monkeypatch)
+    assert llama._launches(cost.Workload(*load)) == launches
 
 
 @pytest.mark.parametrize(("batch", "length", "parts"), [(3, 1500, 75), (15, 720, 120), (64, 4096, 256)])
 def test_small_decodes_are_cut_no_finer_than_the_merge_repays(batch, length, parts, monkeypatch):
-    for module in (plan, merging):
-        monkeypatch.setattr(module, "gpu_of", lambda _: Gpu(90, 232448, 132))
-    qwen = plan.Plan(torch.device(DEVICE), plan.Dims(16, 1, 128, 128, 2, 2), {"one_token": True})
-    assert qwen._count_parts(264, Tile(16, 64, 4, 2), 16, batch, batch * length) == parts
+    qwen = plan_on_h100(setup.Dims(16, 1, 128, 128, 2, 2), Variant(one_token=True), monkeypatch)
+    assert qwen._count_splits(264, Tile(16, 64, 4, 2), 16, batch, batch * length) == parts
 
 
 @pytest.mark.gpu
@@ -159,8 +167,8 @@ def test_requests_too_long_for_the_l2_cache(op, heads):
 @pytest.mark.parametrize("head_dim", [128, 96])
 @pytest.mark.parametrize("decodes", [[(9000, 1)] * 100, [(900, 1)] * 2], ids=["decodes_last", "prompt_last"])
 def test_a_mixed_batch_keeps_its_place_in_the_stream(head_dim, decodes, monkeypatch):
-    """Its two kernels run side by side. Both must see what came before, and what follows must see them both."""
-    monkeypatch.setattr(workload, "_LONG_CALL", 0)
+    """It has two kernels. Both must see what came before, and what follows must see them both."""
+    monkeypatch.setattr(cost, "_LONG_CALL", 0)
     kernel = get_kernel("attention.paged_attention", "triton")
     call = case("paged_attention", requests=[*decodes, (700, 700)], head_dim=head_dim, uses=())
     queries, wanted = [call["q"].clone(), -call["q"]], []

@@ -83,7 +83,7 @@ def test_an_engine_that_gives_too_many_tokens_is_not_credited():
 
 
 def test_attention_is_the_engines_named_kernels_and_all_of_ours():
-    from kernelcat.kernels.triton.paged import body
+    from kernelcat.kernels.triton.attention.paged import body
 
     served = Served(seconds=2.0, prompt_tokens=50, output_tokens=30, first_token_seconds=[0.1, 0.2, 0.9])
     figures = figures_of(served, {"void FlashFwd<128>": 0.25, "gemm": 1.0, body._attend.fn.__name__: 0.5}, "FlashFwd")

@@ -16,8 +16,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.knobs import HookChain
 
-from kernelcat.kernels.triton import launch, replay
 from kernelcat.kernels.triton.compat import ptxas
+from kernelcat.kernels.triton.runtime import launch, replay
 
 CARD, STREAM = torch.device("cuda", 0), 77
 X = torch.zeros(64)

@@ -3,8 +3,8 @@ from tests.support import python
 SCRIPT = """
 import gc
 from triton.runtime.jit import JITFunction
-import kernelcat.kernels.triton.attention.extend
-import kernelcat.kernels.triton.paged.launchers
+import kernelcat.kernels.triton.attention.slots.extend
+import kernelcat.kernels.triton.attention.paged.launchers
 
 def keys(functions):
     for function in functions:

@@ -65,7 +65,7 @@ def test_a_recorded_launch_is_judged_on_other_tensors(toy_catalog, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_launch_that_is_judged_last_is_a_real_replay(monkeypatch):
-    from kernelcat.kernels.triton import replay
+    from kernelcat.kernels.triton.runtime import replay
 
     monkeypatch.setattr(replay._Script, "launch", lambda self, step: None)
     spec = spec_of("merge_state_triton")

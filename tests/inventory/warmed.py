@@ -12,7 +12,7 @@ import triton
 
 from kernelcat import get_kernel, warm_up
 from kernelcat.inventory.compile.cross_compile import gpu_like
-from kernelcat.kernels.triton import offline
+from kernelcat.kernels.triton.runtime import aot
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
 from kernelcat.serving import warm_up as warming
@@ -79,7 +79,7 @@ def dry_run(op, call):
     card, keys = Device.named("90"), set()
     spec = CATALOG.decide(CATALOG.op(op), (), call, device=card).winner
     if spec.backend == "triton":
-        with offline.requesting(lambda request: keys.add((request.key, request.kernel.__name__))):
+        with aot.requesting(lambda request: keys.add((request.key, request.kernel.__name__))):
             CATALOG.launcher(spec)(**call)
     return keys
 
@@ -96,7 +96,7 @@ def check(name):
 
     with mock.patch.object(warming, "calls_for", noting):
         served = warm_up(**dims, shared_kv="v_dim" in dims, ops=ops, **given)
-    with offline.standing_in(gpu_like(Device.named("90"))) if DEVICE == "cpu" else contextlib.nullcontext():
+    with aot.standing_in(gpu_like(Device.named("90"))) if DEVICE == "cpu" else contextlib.nullcontext():
         warm = set().union(*(dry_run(op.name, call) for op, call in calls)) if DEVICE == "cpu" else set(compiled)
         assert warm
         compiled.clear()

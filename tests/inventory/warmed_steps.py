@@ -13,7 +13,7 @@ import triton
 
 from kernelcat import warm_up
 from kernelcat.inventory.compile.cross_compile import gpu_like
-from kernelcat.kernels.triton import offline
+from kernelcat.kernels.triton.runtime import aot
 from kernelcat.layers import Attention, Rope
 from kernelcat.registry.device import Device
 from kernelcat.registry.handle import Kernel
@@ -49,7 +49,7 @@ def new_kernels():
         return plain(kernel, *args, **kwargs)
 
     with (
-        offline.standing_in(gpu_like(Device.named("90"))),
+        aot.standing_in(gpu_like(Device.named("90"))),
         mock.patch.object(warming, "calls_for", calls_for),
         mock.patch.object(Kernel, "__call__", called),
     ):

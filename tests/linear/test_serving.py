@@ -41,7 +41,7 @@ def sized(path, batch, tokens, device="meta", **more):
 @pytest.fixture
 def plan(monkeypatch):
     """Gives a call's grids and what Triton would compile for it, without running anything."""
-    from kernelcat.kernels.triton.hardware import Gpu
+    from kernelcat.kernels.triton.runtime.hardware import Gpu
 
     backend = triton.compiler.make_backend(triton.backends.compiler.GPUTarget("cuda", 90, 32))
     grids, compiled = [], set()

@@ -7,17 +7,9 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from kernelcat.kernels.triton.launch import launch  # noqa: E402
-from kernelcat.kernels.triton.ragged import (  # noqa: E402
-    cells,
-    first_cursor,
-    locate,
-    owner_in,
-    read,
-    table,
-    vector,
-    write_scan,
-)
+from kernelcat.kernels.triton.common.scans import cells, first_cursor, locate, owner_in, read, write_scan  # noqa: E402
+from kernelcat.kernels.triton.common.tensors import table, vector  # noqa: E402
+from kernelcat.kernels.triton.runtime.launch import launch  # noqa: E402
 from tests.support import DEVICE  # noqa: E402
 
 

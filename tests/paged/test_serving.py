@@ -7,7 +7,7 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.kernels.triton import INTERPRETED
-from kernelcat.kernels.triton.attention import sweep
+from kernelcat.kernels.triton.attention.core import mainloop
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.verification.verify import differences, expected_results, results_of, verify
@@ -69,9 +69,11 @@ def test_hidden_keys_are_neither_read_nor_visited(schedule, options, seen, monke
     clean = paged_call(q, k, v, [(2000, 4)]) | options
     hidden = ~seen(torch.arange(2000, device=DEVICE))[:, None, None]
     spoilt = paged_call(q, k.masked_fill(hidden, torch.nan), v.masked_fill(hidden, torch.nan), [(2000, 4)]) | options
-    visited, absorb = [], sweep.absorb
+    visited, accumulate = [], mainloop.accumulate
     if INTERPRETED:
-        monkeypatch.setattr(sweep, "absorb", lambda *args: visited.append(int(args[1].shape[1])) or absorb(*args))
+        monkeypatch.setattr(
+            mainloop, "accumulate", lambda *args: visited.append(int(args[1].shape[1])) or accumulate(*args)
+        )
     assert_matches_reference(clean, paged(schedule)(**spoilt))
     assert not INTERPRETED or 0 < sum(visited) <= 2000 // 3
 

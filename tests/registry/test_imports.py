@@ -14,6 +14,20 @@ from tests.support import ROOT, python
 
 PACKAGE = ROOT / "kernelcat"
 
+CORE = "runtime", "common", "attention.core"
+PLAN = *CORE, "attention.plan"
+
+
+def triton_rule(*folders):
+    return [
+        "kernelcat.alarms",
+        "torch",
+        "triton",
+        "numpy",
+        *(f"kernelcat.kernels.triton.{name}" for name in ("INTERPRETED", *folders)),
+    ]
+
+
 # What each part may import, beside the standard library, `kernelcat.compat` and itself.
 # A file follows the rule of its nearest folder.
 MAY_IMPORT = {
@@ -37,11 +51,22 @@ MAY_IMPORT = {
         "kernelcat.verification",
         "kernelcat.ops",
         "kernelcat.registry",
-        "kernelcat.kernels.triton.offline",
+        "kernelcat.kernels.triton.runtime.aot",
         "torch",
         "rich",
     ],
-    "kernels/triton": ["kernelcat.alarms", "kernelcat.attention_options", "torch", "triton", "numpy"],
+    "kernels/triton": triton_rule("compat", "runtime", "common", "rope", "cache"),
+    "kernels/triton/compat": triton_rule(),
+    "kernels/triton/runtime": triton_rule("compat"),
+    "kernels/triton/common": triton_rule("runtime"),
+    "kernels/triton/attention/core": triton_rule("runtime", "common"),
+    "kernels/triton/attention/plan": triton_rule(*CORE),
+    "kernels/triton/attention/gluon": triton_rule(*CORE, "compat"),
+    "kernels/triton/attention/slots": triton_rule(*PLAN),
+    "kernels/triton/attention/paged": [*triton_rule(*PLAN, "rope"), "kernelcat.attention_options"],
+    "kernels/triton/attention/special": triton_rule(*PLAN, "attention.slots", "rope"),
+    "kernels/triton/attention/sm90": triton_rule(*PLAN, "attention.gluon", "attention.slots", "attention.paged"),
+    "kernels/triton/sparse": triton_rule(*PLAN, "attention.gluon", "attention.sm90", "cache", "metadata"),
     "kernels/cuda": ["kernelcat.attention_options", "kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
     "layers": ["kernelcat.alarms", "kernelcat.guards", "kernelcat.get_kernel", "torch", "transformers"],
     "flash_attn": ["kernelcat.guards.indices", "kernelcat.get_kernel", "torch"],
@@ -57,8 +82,8 @@ MAY_IMPORT = {
         "kernelcat.verification",
         "kernelcat.ops",
         "kernelcat.registry",
-        "kernelcat.kernels.triton.offline",
-        "kernelcat.kernels.triton.hardware",
+        "kernelcat.kernels.triton.runtime.aot",
+        "kernelcat.kernels.triton.runtime.hardware",
         "torch",
         "filelock",
         "packaging",

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from kernelcat.inventory.compile.sampling import Candidate, covering
-from kernelcat.kernels.triton import offline
-from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.offline import Request, Usage
+from kernelcat.kernels.triton.runtime import aot
+from kernelcat.kernels.triton.runtime.aot import Request, Usage
+from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
@@ -42,8 +42,8 @@ def gpu_like(device: Device) -> Gpu:
 
 
 def _measure(request: Request, gpu: Gpu) -> Usage:
-    with offline.standing_in(gpu):
-        return offline.usage(request.compile())
+    with aot.standing_in(gpu):
+        return aot.usage(request.compile())
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Fit:
     faults: dict[str, str] = field(default_factory=dict)
 
     def _trace(self, call: dict[str, Any], notice: Callable[[Request], None]) -> None:
-        with offline.requesting(notice):
+        with aot.requesting(notice):
             CATALOG.launcher(self.spec)(**call)
 
     def _candidate(self, call: dict[str, Any]) -> Candidate:
@@ -81,7 +81,7 @@ class Fit:
             self.refusals = self.refusals or ["the op declares no cases"]
             return {}
         calls, candidates, broken, reasons = calls_of(op), {}, [], []
-        with offline.standing_in(gpu_like(self.device)):
+        with aot.standing_in(gpu_like(self.device)):
             for name, call in calls.items():
                 decision = CATALOG.decide(op, (), call, pin=spec.backend, name=spec.name, device=self.device)
                 reasons += decision.reasons[spec]
@@ -115,7 +115,7 @@ class Fit:
                 outcome.enforce(gpu)
                 too_large.remove(request.key)
 
-        with offline.standing_in(gpu):
+        with aot.standing_in(gpu):
             for name, call in calls.items():
                 too_large.clear()
                 try:
@@ -133,7 +133,7 @@ def survey(
 ) -> Iterator[Fit]:
     """Fill in each of `fits`, and yield it when complete. No kernel is compiled twice, nor one that is `known`."""
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    offline.prepare_to_fork()
+    aot.prepare_to_fork()
     fresh = collections.deque(fits)
     started: set[Key] = set()
     blocked: list[tuple[Fit, Calls, set[Key]]] = []

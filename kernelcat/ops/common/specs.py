@@ -33,7 +33,7 @@ def register_triton(
         "priority": 10,
         "capabilities": {CapabilityRequirement.cuda(min_sm=(7, 5) if target.startswith(_WITHOUT_MATMULS) else (8, 0))},
         "requires": ("triton>=3.6",),
-        "prepare": "kernelcat.kernels.triton.launch:prepare",
+        "prepare": "kernelcat.kernels.triton.runtime.launch:prepare",
         "graph_safe": True,
     }
     return _register(op, KernelBackend.TRITON, target, dtypes, roles or {}, defaults | fields)
@@ -42,11 +42,11 @@ def register_triton(
 def register_hopper(
     op: Op, target: str, dtypes: Dtypes, roles: Mapping[str, Dtypes] | None = None, **fields: Any
 ) -> KernelSpec:
-    """Declare a Gluon launcher in `kernelcat.kernels.triton.hopper`, ahead of the op's portable one."""
+    """Declare a Gluon launcher for sm90, ahead of the op's portable one."""
     # Compiling it for another SM ends the process, and Gluon's names change between versions.
     sm90 = {CapabilityRequirement.cuda(min_sm=(9, 0), max_sm=(9, 0))}
     defaults = {"name": "hopper", "priority": 20, "capabilities": sm90, "requires": ("triton>=3.6,<3.10",)}
-    return register_triton(op, f"hopper.{target}", dtypes, roles, **defaults | fields)
+    return register_triton(op, target, dtypes, roles, **defaults | fields)
 
 
 def aligned_strides(*names: str) -> Rule:

@@ -17,7 +17,7 @@ _DESCRIPTION = "Warp-specialised Gluon for long queries; short ones split their 
 
 register_hopper(
     PAGED_ATTENTION,
-    "paged:paged_attention",
+    "attention.sm90.launchers:paged_attention",
     HALVES,
     description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS | {"cyclic", "cache_indirection"},
@@ -26,7 +26,7 @@ register_hopper(
 
 register_hopper(
     PAGED_ATTENTION,
-    "paged:paged_latent",
+    "attention.sm90.launchers:paged_mla",
     HALVES,
     name="hopper_mla",
     description="Warp-specialised Gluon for MLA decode and drafts: 64 heads share one read of the latent",
@@ -46,7 +46,7 @@ register_hopper(
 
 register_hopper(
     ATTENTION,
-    "paged:attention",
+    "attention.sm90.launchers:attention",
     HALVES,
     description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS,

@@ -34,9 +34,9 @@ def limits(v: str) -> tuple[Rule, ...]:
 
 register_twins(
     PAGED_ATTENTION,
-    "paged.launchers:paged_attention",
+    "attention.paged.launchers:paged_attention",
     _ROLES,
     features=PORTABLE_FEATURES | {"cyclic", "cache_indirection"},
     can_use=limits("v_cache"),
 )
-register_twins(ATTENTION, "paged.launchers:attention", _ROLES, features=PORTABLE_FEATURES, can_use=limits("v"))
+register_twins(ATTENTION, "attention.paged.launchers:attention", _ROLES, features=PORTABLE_FEATURES, can_use=limits("v"))

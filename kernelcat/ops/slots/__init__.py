@@ -9,7 +9,7 @@ from kernelcat.registry.targets import resolve
 
 __all__ = ["can_use_kda_qwen38_qsa_sm121", "qwen38_qsa_sm121_varlen", "relative_bias"]
 
-RELATIVE_BIAS = "kernelcat.kernels.triton.attention.score_mods:relative_bias"
+RELATIVE_BIAS = "kernelcat.kernels.triton.attention.core.score_mods:relative_bias"
 
 
 def __getattr__(name: str) -> Any:

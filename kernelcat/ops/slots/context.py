@@ -83,7 +83,7 @@ CONTEXT = register_op(
 
 register_triton(
     CONTEXT,
-    "attention.context:context",
+    "attention.slots.context:context",
     KERNEL_FLOATS,
     description="One program for each tile of queries",
     can_use=contract.core_limits("q", "v"),

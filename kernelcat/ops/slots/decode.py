@@ -112,7 +112,7 @@ DECODE = register_op(
 
 contract.register_core(
     DECODE,
-    "attention.decode:decode",
+    "attention.slots.decode:decode",
     q="q",
     v="v_buffer",
     features={"kv_scales", "logit_cap", "xai_temperature", "score_mod", "sinks"},

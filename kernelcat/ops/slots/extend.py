@@ -190,7 +190,7 @@ EXTEND = register_op(
 _LIMITS = contract.core_widths(lambda a: (a.q_extend, a.v_extend.shape[-1])), contract.addressable("v_buffer")
 contract.register_core(
     EXTEND,
-    "attention.extend:extend",
+    "attention.slots.extend:extend",
     q="q_extend",
     v="v_buffer",
     can_use=_LIMITS,

@@ -119,7 +119,7 @@ _NARROW_TAIL = Rule(
 _LIMITS = (*contract.core_limits("q", "v_buffer"), _NARROW_TAIL)
 contract.register_core(
     GROUPED_ROPE,
-    "attention.variants.grouped_rope:grouped_rope",
+    "attention.special.grouped_rope:grouped_rope",
     q="q",
     v="v_buffer",
     can_use=_LIMITS,

@@ -38,7 +38,7 @@ def _prefill_rules(q: str, k: str, v: str, *caches: str) -> tuple[Rule, ...]:
 
 register_hopper(
     EXTEND,
-    "plans:hopper_extend",
+    "attention.sm90.launchers:extend_attention",
     HALVES,
     {"out": KERNEL_FLOATS},
     description="Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel",
@@ -51,7 +51,7 @@ register_hopper(
 
 register_hopper(
     CONTEXT,
-    "plans:hopper_context",
+    "attention.sm90.launchers:context_attention",
     HALVES,
     {"out": KERNEL_FLOATS},
     description="Warp-specialised Gluon",
@@ -60,7 +60,7 @@ register_hopper(
 
 register_hopper(
     DECODE,
-    "plans:hopper_decode",
+    "attention.sm90.launchers:decode_mla",
     HALVES,
     {"out": KERNEL_FLOATS},
     description="Warp-specialised Gluon for MLA: 64 heads share one read of the latent",

@@ -105,4 +105,4 @@ MTP = register_op(
     )
 )
 
-contract.register_core(MTP, "attention.variants.mtp:mtp", q="q", v="v", features={"kv_scales"})
+contract.register_core(MTP, "attention.paged.mtp:mtp", q="q", v="v", features={"kv_scales"})

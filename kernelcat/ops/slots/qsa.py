@@ -91,7 +91,7 @@ _QWEN38 = (
 
 register_triton(
     QSA,
-    "attention.variants.qsa:qsa_sm121",
+    "attention.slots.qsa:qsa_sm121",
     (torch.bfloat16,),
     name="sm121",
     priority=20,
@@ -99,7 +99,7 @@ register_triton(
     can_use=_QWEN38,
     description="Tiled for Qwen3.8 in 99 KiB of shared memory. Never run on sm121 hardware",
 )
-contract.register_core(QSA, "attention.variants.qsa:qsa", q="q", v="v")
+contract.register_core(QSA, "attention.slots.qsa:qsa", q="q", v="v")
 
 
 def can_use_kda_qwen38_qsa_sm121(

@@ -99,7 +99,7 @@ SUFFIX = register_op(
 
 register_triton(
     SUFFIX,
-    "attention.variants.suffix:suffix",
+    "attention.special.suffix:suffix",
     KERNEL_FLOATS,
     {"kv": KERNEL_FLOATS + FP8},
     description="Reads each key once for its group of heads; any strides",

@@ -162,7 +162,7 @@ def _unless_declined(rule: Rule) -> Rule:
 _LIMITS = tuple(map(_unless_declined, contract.core_limits("q_extend", "v_buffer")))
 contract.register_core(
     VERIFY,
-    "attention.variants.verify:verify",
+    "attention.slots.verify:verify",
     q="q_extend",
     v="v_buffer",
     can_use=_LIMITS,

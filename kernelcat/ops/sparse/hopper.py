@@ -11,7 +11,7 @@ from kernelcat.registry.spec import Rule
 
 register_hopper(
     SPARSE_MLA,
-    "sparse_mla:sparse_mla",
+    "sparse.mla_sm90:sparse_mla",
     (torch.bfloat16,),
     description="Warp-specialised Gluon: 64 heads share one read of each listed row",
     can_use=(

@@ -15,13 +15,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.tiles import padded, split_width
-from kernelcat.kernels.triton.fp8 import widen
-from kernelcat.kernels.triton.launch import Constants, cdiv, constants, next_power_of_2
-from kernelcat.kernels.triton.quantise import nvfp4, quantised
+from kernelcat.kernels.triton.common.fp8 import widen
+from kernelcat.kernels.triton.common.quantise import nvfp4, quantised
+from kernelcat.kernels.triton.common.rows import store_columns
+from kernelcat.kernels.triton.common.tensors import padded, split_width
 from kernelcat.kernels.triton.rope.axes import lane_positions
 from kernelcat.kernels.triton.rope.norm import rms_scale
-from kernelcat.kernels.triton.rows import store_columns
+from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, constants, next_power_of_2
 
 
 class Source(NamedTuple):
@@ -118,13 +118,13 @@ def _part(
     if H.half > 0 and H.first < FIRST + WIDTH and H.end > FIRST:
         turns = (column >= H.first) & (column < H.end)
         if H.neox:
-            leads = column < H.first + H.half
-            lane = column - tl.where(leads, H.first, H.first + H.half)
+            triggers_next = column < H.first + H.half
+            lane = column - tl.where(triggers_next, H.first, H.first + H.half)
         else:
-            leads, lane = (column - H.first) & 1 == 0, (column - H.first) >> 1
+            triggers_next, lane = (column - H.first) & 1 == 0, (column - H.first) >> 1
         if H.neox or H.first % 2:
             reach: tl.constexpr = H.half if H.neox else 1
-            partner = _normed(source, at, column + tl.where(leads, reach, -reach), turns, scale, H)
+            partner = _normed(source, at, column + tl.where(triggers_next, reach, -reach), turns, scale, H)
         else:
             even, odd = tl.split(tl.reshape(x, [H.rows, WIDTH // 2, 2]))
             partner = tl.reshape(tl.join(odd, even), [H.rows, WIDTH])
@@ -133,7 +133,7 @@ def _part(
             lane = tl.broadcast_to(lane, x.shape)
         row = rope.table[0] + position.to(tl.int64) * rope.table[1], rope.table[2]
         cos, sin = _floats(row, lane, turns), _floats(row, lane + H.half, turns)
-        x = tl.where(turns, x * cos + partner * tl.where(leads, -sin, sin), x)
+        x = tl.where(turns, x * cos + partner * tl.where(triggers_next, -sin, sin), x)
     return x
 
 

@@ -15,10 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, report, report_if
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.ragged import Vector, read, vector
+from kernelcat.kernels.triton.common.checks import fault_if, report, report_if
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.common.tensors import Vector, vector
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOTES = tl.constexpr(256)

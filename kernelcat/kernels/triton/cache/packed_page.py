@@ -5,8 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.fp8 import narrow
-from kernelcat.kernels.triton.rows import store_columns
+from kernelcat.kernels.triton.common.fp8 import narrow
+from kernelcat.kernels.triton.common.rows import store_columns
 
 _CODES = tl.constexpr(448)
 _TOKEN_BYTES = tl.constexpr(576)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.cache.slots import checked_slots
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.fp8 import storage, widen
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import Constants, cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.rows import converted, load_columns, rows_at, strided, tile_rows
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.common.fp8 import storage, widen
+from kernelcat.kernels.triton.common.rows import converted, load_columns, rows_at, strided, tile_rows
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, constants, launch, next_power_of_2
 
 # Elements of the keys, and as many of the values, that a program takes.
 _TILE = 1024

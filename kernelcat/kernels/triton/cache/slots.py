@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.checks import fault_if
+from kernelcat.kernels.triton.common.checks import fault_if
 
 
 @triton.jit

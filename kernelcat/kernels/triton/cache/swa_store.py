@@ -12,13 +12,13 @@ from torch import Tensor
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.cache.packed_page import store_packed
 from kernelcat.kernels.triton.cache.slots import checked_slots
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.common.rows import in_units, rows_at, strided, tile_rows
 from kernelcat.kernels.triton.rope.axes import ONE_AXIS, load_positions
 from kernelcat.kernels.triton.rope.norm_rope import head_tile, load_head, normalised, rotated, store_head
 from kernelcat.kernels.triton.rope.rotation import rotary, table_lanes
-from kernelcat.kernels.triton.rows import in_units, rows_at, strided, tile_rows
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch
 
 _ALARM = Alarm("attention.fused_qk_norm_rope_swa_store", "positions", slots="swa_loc")
 

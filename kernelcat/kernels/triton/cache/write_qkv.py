@@ -13,11 +13,9 @@ from torch import Tensor
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.cache.heads import Rope, Source, head_shape, load_heads, load_scale, store_heads
 from kernelcat.kernels.triton.cache.slots import checked_slots
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.fp8 import storage
-from kernelcat.kernels.triton.hardware import Gpu, gpu_of
-from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
-from kernelcat.kernels.triton.replay import empty, replayable
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.common.fp8 import storage
+from kernelcat.kernels.triton.common.rows import by_heads, strided
 from kernelcat.kernels.triton.rope.axes import (
     MAPPED,
     ONE_AXIS,
@@ -26,7 +24,9 @@ from kernelcat.kernels.triton.rope.axes import (
     position_arguments,
     sectioned,
 )
-from kernelcat.kernels.triton.rows import by_heads, strided
+from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch, next_power_of_2
+from kernelcat.kernels.triton.runtime.replay import empty, replayable
 
 # The most elements of q, of k or of v that a program takes, and how many of them go to a warp.
 _TILE = 4096

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import next_power_of_2
-from kernelcat.kernels.triton.ragged import Vector, read
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.common.tensors import Vector
+from kernelcat.kernels.triton.runtime.launch import next_power_of_2
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.launch import cdiv
-from kernelcat.kernels.triton.linear.decay_batch import Batch, Dims, limits, rates_of
+from kernelcat.kernels.triton.common.rows import strided
+from kernelcat.kernels.triton.common.tensors import vector
+from kernelcat.kernels.triton.linear.decay_batch import DecayBatch, DecayDims, limits, rates_of
 from kernelcat.kernels.triton.linear.decay_prefill import SEGMENT, prefill
 from kernelcat.kernels.triton.linear.decay_step import step
 from kernelcat.kernels.triton.linear.decay_tree import attend_tree
-from kernelcat.kernels.triton.ragged import vector
-from kernelcat.kernels.triton.rows import strided
+from kernelcat.kernels.triton.runtime.launch import cdiv
 
 _SEGMENT: int = SEGMENT.value
 _SEG_LA_ALARM = Alarm(
@@ -54,14 +54,14 @@ def seg_la_fwd(
 ) -> Tensor:
     tokens, heads, dim = q.shape
     o = q.new_empty(q.shape)
-    dims = Dims(int(meta.batch_size), heads, dim, dim)
+    dims = DecayDims(int(meta.batch_size), heads, dim, dim)
     if dims.requests == 0:
         return o
     scale = dim**-0.5 if softmax_scale is None else float(softmax_scale)
     tensors = _packed(q), _packed(k), _packed(v), _packed(o), strided(s), rates_of(decay_scales)
     cache_rows = 0 if caches is None else caches.shape[0]
     sizes = limits(_SEG_LA_ALARM.on(q.device), dims.requests, tokens, s.shape[0], cache_rows)
-    batch = Batch(*tensors, vector(meta.s_offsets), sizes, resumes=vector(meta.s_scales))
+    batch = DecayBatch(*tensors, vector(meta.s_offsets), sizes, resumes=vector(meta.s_scales))
     if caches is not None:
         step(batch, dims, tokens // dims.requests, scale, chain=(strided(caches), vector(cache_indices)))
         return o
@@ -90,8 +90,8 @@ def lightning_attention(
     start = kv[:, :, 0].zero_() if kv_history is None else kv[:, :, 0].copy_(kv_history)
     if o.numel():
         tensors = _heads_first(q), _heads_first(k), _heads_first(v), _heads_first(o)
-        batch = Batch(*tensors, strided(start), rates_of(ed))
-        prefill(batch, Dims(rows, heads, key_dim, value_dim), kv[:, :, 1:], tokens, 1.0)
+        batch = DecayBatch(*tensors, strided(start), rates_of(ed))
+        prefill(batch, DecayDims(rows, heads, key_dim, value_dim), kv[:, :, 1:], tokens, 1.0)
     return o, kv
 
 
@@ -101,8 +101,8 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, pool: Tensor, rates: Tensor, slots:
     tensors = _packed(q), _packed(k), _packed(v), (o, 0, heads * dim, dim, 1), strided(pool)
     sizes = limits(_DECODE_ALARM.on(q.device), requests, requests, pool.shape[0])
     step(
-        Batch(*tensors, rates_of(rates), vector(slots), sizes),
-        Dims(requests, heads, dim, dim),
+        DecayBatch(*tensors, rates_of(rates), vector(slots), sizes),
+        DecayDims(requests, heads, dim, dim),
         1,
         1.0,
         invariant=invariant,

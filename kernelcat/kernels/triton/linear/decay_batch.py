@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.attention.variants.scalars import stride_of, varying
-from kernelcat.kernels.triton.checks import outside
-from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
+from kernelcat.kernels.triton.common.checks import outside
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.common.tensors import Vector, stride_of, varying
 from kernelcat.kernels.triton.linear.addressing import LOG2_E, state_at, tile, tokens_at
-from kernelcat.kernels.triton.ragged import Vector, read
+from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constants, launch
 
 
-class Limits(NamedTuple):
+class DecayLimits(NamedTuple):
     """What the indices are checked against. Make it with `limits`, which encodes the sizes with `varying`."""
 
     alarm: Any
@@ -28,11 +28,11 @@ class Limits(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def limits(alarm: int, requests: int, tokens: int, slots: int, cache_rows: int = 0) -> Limits:
-    return Limits(alarm, varying(requests), varying(tokens), varying(slots), varying(cache_rows))
+def limits(alarm: int, requests: int, tokens: int, slots: int, cache_rows: int = 0) -> DecayLimits:
+    return DecayLimits(alarm, varying(requests), varying(tokens), varying(slots), varying(cache_rows))
 
 
-class Batch(NamedTuple):
+class DecayBatch(NamedTuple):
     """Strided tensors as in `addressing`, and a `Vector` or None for each fact about the requests.
 
     Without `slots`, request b is row b of the batch axis and has slot b. Without `offsets`, requests follow one
@@ -53,7 +53,7 @@ class Batch(NamedTuple):
     resumes: Any = None
 
 
-class Request(NamedTuple):
+class DecayRequest(NamedTuple):
     index: Any
     head: Any
     row: Any
@@ -64,7 +64,7 @@ class Request(NamedTuple):
     rate: Any  # base 2
 
 
-class Dims(NamedTuple):
+class DecayDims(NamedTuple):
     requests: int
     heads: int
     key_dim: int
@@ -83,7 +83,13 @@ class Tiling(NamedTuple):
 
 
 def launch_tiles(
-    kernel: Any, outer: int, dims: Dims, tiling: Tiling, batch: Batch, *args: Any, others: Iterable[Tiling] = ()
+    kernel: Any,
+    outer: int,
+    dims: DecayDims,
+    tiling: Tiling,
+    batch: DecayBatch,
+    *args: Any,
+    others: Iterable[Tiling] = (),
 ) -> None:
     """Launch `outer` programs for each tile of each head's state; the kernel finds its own with `place`.
 
@@ -96,7 +102,7 @@ def launch_tiles(
             compile_ahead(kernel, device, batch, *args, **_options(dims, other))
 
 
-def _options(dims: Dims, tiling: Tiling) -> dict[str, Any]:
+def _options(dims: DecayDims, tiling: Tiling) -> dict[str, Any]:
     channels, values, rows, tokens, warps, stages = tiling
     sizes = constants(H=dims.heads, K=dims.key_dim, V=dims.value_dim, BK=channels, BV=values, BM=rows, BN=tokens)
     return {"C": sizes, "num_warps": warps, "num_stages": stages}
@@ -108,7 +114,7 @@ def rates_of(rates: Tensor) -> Vector:
 
 
 @triton.jit
-def claim_of(batch: Batch, index: tl.tensor, tokens: tl.tensor, live: tl.tensor = True) -> tl.tuple:
+def claim_of(batch: DecayBatch, index: tl.tensor, tokens: tl.tensor, live: tl.tensor = True) -> tl.tuple:
     """(slot, first row, number of rows, misplaced) of one packed request or a block of them.
 
     A request is misplaced if its rows are not within q. It then claims none, and neither does padding.
@@ -126,7 +132,7 @@ def claim_of(batch: Batch, index: tl.tensor, tokens: tl.tensor, live: tl.tensor 
 
 
 @triton.jit
-def request_of(batch: Batch, index: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> Request:
+def request_of(batch: DecayBatch, index: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> DecayRequest:
     """A request that is misplaced, or whose slot is not in the pool, has no tokens. `decay_faults` reports it."""
     index, head = index.to(tl.int64), head.to(tl.int64)
     if batch.slots is None:
@@ -138,17 +144,17 @@ def request_of(batch: Batch, index: tl.tensor, head: tl.tensor, tokens: tl.tenso
     if batch.resumes is not None:
         resumes &= read(batch.resumes, index) > 0
     rate = tl.load(batch.rates.base + head * batch.rates.stride).to(tl.float32) * LOG2_E
-    return Request(index, head, row, begin, tl.where(slot >= 0, length, 0).to(tl.int32), slot, resumes, rate)
+    return DecayRequest(index, head, row, begin, tl.where(slot >= 0, length, 0).to(tl.int32), slot, resumes, rate)
 
 
 @triton.jit
-def matrix_of(tensor: tl.tuple, request: Request) -> tl.tuple:
+def matrix_of(tensor: tl.tuple, request: DecayRequest) -> tl.tuple:
     return tokens_at(tensor, request.row, request.begin, request.head)
 
 
 @triton.jit
 def load_tokens(
-    tensor: tl.tuple, request: Request, token: tl.tensor, end: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+    tensor: tl.tuple, request: DecayRequest, token: tl.tensor, end: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Rows `token` of a request, with zeros from `end` on."""
     inside = (token < end)[:, None] & (column < WIDTH)[None, :]
@@ -161,15 +167,17 @@ def in_state(channel: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def start_state(batch: Batch, request: Request, channel: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def start_state(
+    batch: DecayBatch, request: DecayRequest, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     cells = tile(state_at(batch.pool, request.slot, request.head), channel, value)
     return tl.load(cells, in_state(channel, value, C) & request.resumes, 0.0).to(tl.float32)
 
 
 @triton.jit
 def store_state(
-    batch: Batch,
-    request: Request,
+    batch: DecayBatch,
+    request: DecayRequest,
     slot: tl.tensor,
     state: tl.tensor,
     channel: tl.tensor,

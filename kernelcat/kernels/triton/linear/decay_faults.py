@@ -8,18 +8,20 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.variants.scalars import stride_of
-from kernelcat.kernels.triton.checks import fault_if, report, report_if
+from kernelcat.kernels.triton.common.checks import fault_if, report, report_if
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.common.tensors import Vector, stride_of
 from kernelcat.kernels.triton.linear.addressing import line, tokens_at
-from kernelcat.kernels.triton.linear.decay_batch import Batch, Request, claim_of
-from kernelcat.kernels.triton.ragged import Vector, read
+from kernelcat.kernels.triton.linear.decay_batch import DecayBatch, DecayRequest, claim_of
 
 # Requests that a program looks through at a time.
 REQUESTS = tl.constexpr(128)
 
 
 @triton.jit
-def _claimed_by_others(batch: Batch, index: tl.tensor, tokens: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
+def _claimed_by_others(
+    batch: DecayBatch, index: tl.tensor, tokens: tl.tensor, begin: tl.tensor, end: tl.tensor
+) -> tl.tuple:
     """Of the other requests with a row from `begin` to `end`, the one that starts first: its first row and its end.
 
     Both are `end` if there is none.
@@ -38,14 +40,16 @@ def _claimed_by_others(batch: Batch, index: tl.tensor, tokens: tl.tensor, begin:
 
 @triton.jit
 def _fill_nan(
-    batch: Batch, head: tl.tensor, begin: tl.tensor, end: tl.tensor, value: tl.tensor, C: tl.constexpr
+    batch: DecayBatch, head: tl.tensor, begin: tl.tensor, end: tl.tensor, value: tl.tensor, C: tl.constexpr
 ) -> None:
     for row in range(begin, end):
         tl.store(line(tokens_at(batch.o, 0, 0, head), tl.cast(row, tl.int64), value), float("nan"), value < C.V)
 
 
 @triton.jit
-def vetted(batch: Batch, request: Request, tokens: tl.tensor, value: tl.tensor, C: tl.constexpr) -> Request:
+def vetted(
+    batch: DecayBatch, request: DecayRequest, tokens: tl.tensor, value: tl.tensor, C: tl.constexpr
+) -> DecayRequest:
     """The request, which has no tokens and no slot if it has a bad index. Then its columns `value` of o get NaN.
 
     Where its rows are in doubt, so do all rows that no other request claims, since its real ones are among them.
@@ -65,11 +69,13 @@ def vetted(batch: Batch, request: Request, tokens: tl.tensor, value: tl.tensor, 
                 _fill_nan(batch, request.head, row, taken, value, C)
                 row = free
     length, slot = tl.where(fault == 0, request.length, 0), tl.where(fault == 0, request.slot, -1)
-    return Request(request.index, request.head, request.row, request.begin, length, slot, request.resumes, request.rate)
+    return DecayRequest(
+        request.index, request.head, request.row, request.begin, length, slot, request.resumes, request.rate
+    )
 
 
 @triton.jit
-def tracked_slot(batch: Batch, request: Request, track: tl.tuple) -> tl.tuple:
+def tracked_slot(batch: DecayBatch, request: DecayRequest, track: tl.tuple) -> tl.tuple:
     """After how many tokens the request's state is tracked, and in which slot. That is negative for none."""
     wanted, slot = read(track[0], request.index), read(track[1], request.index)
     slot = tl.where((wanted >= 1) & (wanted <= request.length), slot, -1)
@@ -79,7 +85,7 @@ def tracked_slot(batch: Batch, request: Request, track: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def cache_row(batch: Batch, request: Request, rows: Vector) -> tl.tensor:
+def cache_row(batch: DecayBatch, request: DecayRequest, rows: Vector) -> tl.tensor:
     """The row of the caches that takes a chain's states, which is negative for none."""
     row = read(rows, request.index)
     bad = (request.slot >= 0) & (row >= stride_of(batch.limits.cache_rows))

@@ -17,13 +17,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.hardware import Gpu, gpu_of
-from kernelcat.kernels.triton.launch import cdiv
 from kernelcat.kernels.triton.linear.addressing import dot_size, tile
 from kernelcat.kernels.triton.linear.decay_batch import (
-    Batch,
-    Dims,
-    Request,
+    DecayBatch,
+    DecayDims,
+    DecayRequest,
     Tiling,
     claim_of,
     in_state,
@@ -37,13 +35,15 @@ from kernelcat.kernels.triton.linear.decay_batch import (
 )
 from kernelcat.kernels.triton.linear.decay_faults import REQUESTS, tracked_slot, vetted
 from kernelcat.kernels.triton.linear.products import attend, bounded, product
+from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv
 
 SEGMENT = tl.constexpr(256)
 _COUNTS = ["requests", "tokens", "row_stride", "head_stride"]
 
 
 @triton.jit
-def _joint_owner(batch: Batch, requests: tl.tensor, tokens: tl.tensor, joint: tl.tensor) -> tl.tuple:
+def _joint_owner(batch: DecayBatch, requests: tl.tensor, tokens: tl.tensor, joint: tl.tensor) -> tl.tuple:
     """The request that has the batch's `joint`-th joint, and which of its own that is; -1 if no request has it."""
     if batch.slots is None:
         each = tl.maximum((tokens - 1) // SEGMENT, 1)
@@ -63,7 +63,7 @@ def _joint_owner(batch: Batch, requests: tl.tensor, tokens: tl.tensor, joint: tl
 
 @triton.jit
 def _joint_cells(
-    joints: tl.tuple, request: Request, own: tl.tensor, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
+    joints: tl.tuple, request: DecayRequest, own: tl.tensor, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """`joints` is (states, row stride, head stride). Both strides count whole states."""
     entry = request.row * joints[1] + request.head * joints[2] + request.begin // SEGMENT + own
@@ -72,9 +72,9 @@ def _joint_cells(
 
 @triton.jit
 def _state_before(
-    batch: Batch,
+    batch: DecayBatch,
     joints: tl.tuple,
-    request: Request,
+    request: DecayRequest,
     segment: tl.tensor,
     channel: tl.tensor,
     value: tl.tensor,
@@ -89,8 +89,8 @@ def _state_before(
 
 @triton.jit
 def _absorb(
-    batch: Batch,
-    request: Request,
+    batch: DecayBatch,
+    request: DecayRequest,
     state: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
@@ -110,7 +110,7 @@ def _absorb(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def _sum_segments(
-    batch: Batch,
+    batch: DecayBatch,
     states: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -133,7 +133,7 @@ def _sum_segments(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def _carry_states(
-    batch: Batch,
+    batch: DecayBatch,
     states: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -154,7 +154,7 @@ def _carry_states(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def _attend_segments(
-    batch: Batch,
+    batch: DecayBatch,
     states: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -194,7 +194,7 @@ def _attend_segments(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def _store_states(
-    batch: Batch,
+    batch: DecayBatch,
     states: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -227,23 +227,23 @@ def _store_states(
             store_state(batch, request, slot, state, channel, value, C)
 
 
-def _sum_tile(gpu: Gpu, dims: Dims) -> Tiling:
-    channels, columns = min(dot_size(dims.key_dim), 128 if gpu.sm == 90 else 64), min(dot_size(dims.value_dim), 128)
+def _sum_tile(gpu: Gpu, dims: DecayDims) -> Tiling:
+    channels, columns = min(dot_size(dims.key_dim), 128 if gpu.has_wgmma else 64), min(dot_size(dims.value_dim), 128)
     return Tiling(channels, columns, tokens=32, warps=8 if channels == 128 else 4, stages=3)
 
 
-def _attend_tile(gpu: Gpu, dims: Dims) -> Tiling:
+def _attend_tile(gpu: Gpu, dims: DecayDims) -> Tiling:
     """Queries, keys and state columns are held whole, so their numbers shrink as they get longer."""
     width, columns = dot_size(dims.key_dim), dot_size(dims.value_dim)
     if width > 128:
         return Tiling(width, min(8192 // width, columns), rows=8192 // width, tokens=16, warps=8)
-    if gpu.sm == 90:
+    if gpu.has_wgmma:
         # Values narrower than the keys would have another swizzle, which ptxas gets wrong (see `compat.ptxas`).
         return Tiling(width, min(max(columns, min(width, 64)), 128), rows=128, tokens=64, warps=8, stages=2)
     return Tiling(width, min(columns, 64), rows=64, tokens=16, stages=3)
 
 
-def prefill(batch: Batch, dims: Dims, joints: Tensor, tokens: int, scale: float, track: Any = None) -> None:
+def prefill(batch: DecayBatch, dims: DecayDims, joints: Tensor, tokens: int, scale: float, track: Any = None) -> None:
     """`tokens` counts one row. Final states go to the pool if requests are packed, else after each row's joints."""
     gpu, size = gpu_of(joints.device), dims.key_dim * dims.value_dim
     shared = batch, joints, joints.stride(0) // size, joints.stride(1) // size, dims.requests, tokens

@@ -7,13 +7,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import next_power_of_2
 from kernelcat.kernels.triton.linear.addressing import line, state_at, tile
 from kernelcat.kernels.triton.linear.decay_batch import (
-    Batch,
-    Dims,
-    Request,
+    DecayBatch,
+    DecayDims,
+    DecayRequest,
     Tiling,
     in_state,
     launch_tiles,
@@ -24,6 +22,8 @@ from kernelcat.kernels.triton.linear.decay_batch import (
     store_state,
 )
 from kernelcat.kernels.triton.linear.decay_faults import cache_row, tracked_slot, vetted
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import next_power_of_2
 
 # State elements per program, in whole columns. Narrow tiles finish sooner while each has an SM to itself; wide ones
 # move more bytes a second once every SM has many.
@@ -32,7 +32,7 @@ _NARROW, _MEDIUM, _WIDE = 2048, 4096, 8192
 
 @triton.jit
 def _token(
-    batch: Batch, request: Request, token: tl.tensor, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
+    batch: DecayBatch, request: DecayRequest, token: tl.tensor, channel: tl.tensor, value: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     """Its q, k and v, or zeros if the request has ended."""
     live = token < request.length
@@ -43,7 +43,7 @@ def _token(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _step_decay(
-    batch: Batch, tokens: tl.tensor, scale: tl.tensor, track: tl.tuple, chain: tl.tuple, C: tl.constexpr
+    batch: DecayBatch, tokens: tl.tensor, scale: tl.tensor, track: tl.tuple, chain: tl.tuple, C: tl.constexpr
 ) -> None:
     index, head, channel, value = place(C)
     request = request_of(batch, index, head, tokens)
@@ -75,14 +75,14 @@ def _step_decay(
         store_state(batch, request, request.slot, state, channel, value, C)
 
 
-def _tiling(dims: Dims, elements: int) -> Tiling:
+def _tiling(dims: DecayDims, elements: int) -> Tiling:
     width = next_power_of_2(dims.key_dim)
     return Tiling(width, min(max(elements // width, 1), next_power_of_2(dims.value_dim)))
 
 
 def step(
-    batch: Batch,
-    dims: Dims,
+    batch: DecayBatch,
+    dims: DecayDims,
     tokens: int,
     scale: float,
     *,

@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import cdiv
 from kernelcat.kernels.triton.linear.addressing import dot_size, tile
 from kernelcat.kernels.triton.linear.decay_batch import (
-    Batch,
-    Dims,
+    DecayBatch,
+    DecayDims,
     Tiling,
     launch_tiles,
     load_tokens,
@@ -21,6 +20,7 @@ from kernelcat.kernels.triton.linear.decay_batch import (
 )
 from kernelcat.kernels.triton.linear.decay_faults import vetted
 from kernelcat.kernels.triton.linear.products import attend, bounded, product
+from kernelcat.kernels.triton.runtime.launch import cdiv
 
 _NODES = tl.constexpr(16)
 
@@ -40,7 +40,7 @@ def _path_lengths(tree: tl.tuple, node: tl.tensor, tokens: tl.tensor) -> tl.tens
 
 @triton.jit(do_not_specialize=["mask_request", "mask_row", "mask_column", "tokens"])
 def _attend_tree(
-    batch: Batch,
+    batch: DecayBatch,
     mask: tl.tensor,
     mask_request: tl.tensor,
     mask_row: tl.tensor,
@@ -70,7 +70,7 @@ def _attend_tree(
     tl.store(tile(matrix_of(batch.o, request), node, value), out * (size * scale), inside)
 
 
-def attend_tree(batch: Batch, dims: Dims, mask: Tensor, scale: float) -> None:
+def attend_tree(batch: DecayBatch, dims: DecayDims, mask: Tensor, scale: float) -> None:
     tokens, width = mask.shape[1], dot_size(dims.key_dim)
     tiling = Tiling(width, min(8192 // width, dot_size(dims.value_dim)))
     tiles = dims.requests * cdiv(tokens, _NODES.value)

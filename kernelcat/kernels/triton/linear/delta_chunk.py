@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.hardware import Gpu, gpu_of
-from kernelcat.kernels.triton.launch import cdiv, compile_ahead, constants, launch
+from kernelcat.kernels.triton.common.rows import strided
 from kernelcat.kernels.triton.linear import delta_solve
 from kernelcat.kernels.triton.linear.addressing import dot_size, indices
 from kernelcat.kernels.triton.linear.delta_scan import scan_chunks
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, number_chunks
 from kernelcat.kernels.triton.linear.delta_step import count_sequences, step_tokens
-from kernelcat.kernels.triton.rows import strided
+from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constants, launch
 
 _CHUNK: int = CHUNK.value
 _ALARM = Alarm("attention.chunk_gated_delta_rule", "cu_seqlens", slots="initial_state_indices")
@@ -58,14 +58,14 @@ class _Checkpoints:
 
 def _solve_options(gpu: Gpu, width: int) -> dict[str, int]:
     """On Hopper three programs fit on an SM at the price of a few spills, and hide each other's latency."""
-    return {"maxnreg": 168} if gpu.sm == 90 and width <= 128 else {}
+    return {"maxnreg": 168} if gpu.has_wgmma and width <= 128 else {}
 
 
 def _scan_options(gpu: Gpu, width: int, rows: int) -> dict[str, int]:
     # A buffer holds q, k, v and the two matrices of a chunk; the rest is for changes of layout.
     buffers = (gpu.shared_bytes - 2 * rows * width) // (2 * _CHUNK * (2 * width + rows + 2 * _CHUNK))
     # Cards whose tensor cores read registers alone keep one stage there, and need more warps not to spill.
-    from_registers = gpu.sm // 10 in (8, 12)
+    from_registers = gpu.multiplies_from_registers
     warps = 8 if width > 128 or rows >= (64 if from_registers else 128) else 4
     return {"BV": rows, "STAGES": max(min(buffers + from_registers, 3), 1), "num_warps": warps}
 
@@ -74,7 +74,7 @@ def _scan(device: torch.device, states: int, width: int, value_dim: int, *args: 
     """Wide programs share more of their loads; narrow ones finish sooner while each has an SM to itself."""
     gpu = gpu_of(device)
     narrow = min(dot_size(value_dim), 64 if width <= 128 else 32)
-    wide = min(dot_size(value_dim), 128) if gpu.sm == 90 and width <= 128 else narrow
+    wide = min(dot_size(value_dim), 128) if gpu.has_wgmma and width <= 128 else narrow
     rows, other = (narrow, wide) if states * cdiv(value_dim, narrow) <= gpu.sm_count else (wide, narrow)
     if launch(scan_chunks, (states * cdiv(value_dim, rows),), device, *args, **_scan_options(gpu, width, rows)):
         compile_ahead(scan_chunks, device, *args, **_scan_options(gpu, width, other))

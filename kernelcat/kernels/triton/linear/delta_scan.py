@@ -10,7 +10,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.checks import nan_if, report_if
+from kernelcat.kernels.triton.common.checks import nan_if, report_if
+from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import state_at, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, first_chunk, mark_misplaced, slot_of, span
 from kernelcat.kernels.triton.linear.delta_solve import (
@@ -21,7 +22,6 @@ from kernelcat.kernels.triton.linear.delta_solve import (
     QUERY_FACTOR,
     STATE_FACTOR,
 )
-from kernelcat.kernels.triton.ragged import Vector
 
 
 @triton.jit(

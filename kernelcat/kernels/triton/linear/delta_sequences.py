@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.checks import outside, report_if
-from kernelcat.kernels.triton.launch import launch
+from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import element, indices, tile
-from kernelcat.kernels.triton.ragged import Vector, read
+from kernelcat.kernels.triton.runtime.launch import launch
 
 CHUNK = tl.constexpr(64)
 # Sequences that are numbered at a time.

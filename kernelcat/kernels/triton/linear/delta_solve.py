@@ -15,9 +15,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.common.scans import owner_in, read
+from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import LOG2_E, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, span
-from kernelcat.kernels.triton.ragged import Vector, owner_in, read
 
 # Rows of a chunk's factors: on K Sᵀ, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
 KEY_FACTOR, QUERY_FACTOR, DIAGONAL, KEY_NORM, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(5))

@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import nan_if, report_if
-from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.common.checks import nan_if, report_if
+from kernelcat.kernels.triton.common.rows import strided
+from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import indices, line, state_at, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, first_chunk, mark_misplaced, slot_of, span
-from kernelcat.kernels.triton.ragged import Vector
-from kernelcat.kernels.triton.rows import strided
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 
 _GATED_ALARM = Alarm("attention.fused_recurrent_gated_delta_rule", "cu_seqlens")
 _KDA_ALARM = Alarm("attention.fused_recurrent_kda_fwd", "cu_seqlens")

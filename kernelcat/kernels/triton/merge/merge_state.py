@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
-from kernelcat.kernels.triton.lse import canonical, merge_two
-from kernelcat.kernels.triton.overlap import follow
-from kernelcat.kernels.triton.replay import empty_like, replayable
+from kernelcat.kernels.triton.common.lse import canonical, merge_two
+from kernelcat.kernels.triton.common.pdl import wait_for_previous
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch, next_power_of_2
+from kernelcat.kernels.triton.runtime.replay import empty_like, replayable
 
 # Elements per program: with four warps, two 16-byte loads a thread from each 16-bit input.
 _TILE = 2048
@@ -43,9 +43,9 @@ def _merge_state(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    wait_for_previous(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head, live = row // HEADS, row % HEADS, row < rows
     first = canonical(tl.load(a_lse + token * a_token + head * a_head, live))
@@ -78,7 +78,7 @@ def merge_state(
     tokens, heads, dim = prefix_output.shape
     width = min(next_power_of_2(dim), _MAX_WIDTH)
     rows = min(_TILE // width, 128)
-    overlap = gpu_of(prefix_output.device).overlaps_launches
+    pdl = gpu_of(prefix_output.device).has_pdl
     launch(
         _merge_state,
         (cdiv(tokens * heads, rows),),
@@ -97,7 +97,7 @@ def merge_state(
         dim,
         rows,
         width,
-        overlap,
-        launch_pdl=overlap,
+        pdl,
+        launch_pdl=pdl,
     )
     return output, output_lse

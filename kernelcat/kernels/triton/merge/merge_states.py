@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.fp8 import storage
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import Constants, cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.lse import LN2, LOG2E, NEG_INF, canonical, pivot, reciprocal, weighted
-from kernelcat.kernels.triton.rows import in_units, load_floats, rows_at, store_columns, tile_rows
+from kernelcat.kernels.triton.common.fp8 import storage
+from kernelcat.kernels.triton.common.lse import LN2, LOG2E, NEG_INF, canonical, pivot, reciprocal, weighted
+from kernelcat.kernels.triton.common.rows import in_units, load_floats, rows_at, store_columns, tile_rows
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, constants, launch, next_power_of_2
 
 # Elements of one part that a program takes.
 _TILE = 512
@@ -34,9 +34,9 @@ def _load_lse(pointers: tl.tensor, live: tl.tensor, LSE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _mass(lse: tl.tensor, top: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
+def _mass(lse: tl.tensor, row_max: tl.tensor, LSE: tl.constexpr) -> tl.tensor:
     # The base is changed after the subtraction, which is exact however large the LSEs are.
-    return tl.exp2((lse - pivot(top)) * (LOG2E if LSE.base_e else 1.0))
+    return tl.exp2((lse - pivot(row_max)) * (LOG2E if LSE.base_e else 1.0))
 
 
 @triton.jit(
@@ -84,7 +84,7 @@ def _merge_states(
         if only is not None:
             own = load_floats(source, column, DIM, WIDTH)
             own_lse = _load_lse(lse_rows + only.to(tl.int64) * lse_part, live, LSE)
-        top, mass = tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32)
+        row_max, row_sum = tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32)
         merged = tl.zeros([ROWS, WIDTH], tl.float32)
         for start in range(0, parts, PARTS):
             # Triton lays threads along the columns and then the first axis, so each thread holds all the parts.
@@ -94,20 +94,20 @@ def _merge_states(
             if only is None:
                 pointers = source[0][:, :, None] + (part * UNIT * part_stride)[:, :, None]
                 x = load_floats((pointers, source[1], present[:, :, None]), column, DIM, WIDTH)
-            new_top = tl.maximum(top, tl.max(lse, 1))
-            kept, masses = _mass(top, new_top, LSE), _mass(lse, new_top[:, None], LSE)
-            top, mass = new_top, mass * kept + tl.sum(masses, 1)
+            new_top = tl.maximum(row_max, tl.max(lse, 1))
+            kept, masses = _mass(row_max, new_top, LSE), _mass(lse, new_top[:, None], LSE)
+            row_max, row_sum = new_top, row_sum * kept + tl.sum(masses, 1)
             if only is None:
                 merged = merged * kept[:, None] + tl.sum(weighted(x, lse, masses), 1)
         if only is None:
-            merged *= reciprocal(mass)[:, None]
+            merged *= reciprocal(row_sum)[:, None]
         else:
-            merged = weighted(own, own_lse, _mass(own_lse, top, LSE) * reciprocal(mass))
+            merged = weighted(own, own_lse, _mass(own_lse, row_max, LSE) * reciprocal(row_sum))
         store_columns(target, column, DIM, merged)
     if total is not None:
         # The merged LSE may replace one of the inputs, which other warps of this program are still to read.
         tl.debug_barrier()
-        merged_lse = pivot(top) + tl.log2(mass) * (LN2 if LSE.base_e else 1.0)
+        merged_lse = pivot(row_max) + tl.log2(row_sum) * (LN2 if LSE.base_e else 1.0)
         tl.store(total + token * total_token + head * total_head, merged_lse, live)
 
 

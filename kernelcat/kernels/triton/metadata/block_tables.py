@@ -7,22 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report_if
-from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.common.checks import report_if
+from kernelcat.kernels.triton.common.scans import INT32_MAX, cells, read, row_splits, saturated, write
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.pages import page_of, tile_for
 from kernelcat.kernels.triton.metadata.requests import beyond, check_request, checked_length, pages_to_write
-from kernelcat.kernels.triton.ragged import (
-    INT32_MAX,
-    Table,
-    Vector,
-    cells,
-    read,
-    row_splits,
-    saturated,
-    table,
-    vector,
-    write,
-)
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _ALARM = Alarm("attention.fill_block_tables", "pool_rows", "lengths", room="lengths or first_columns")
 

@@ -9,19 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.common.scans import INT32_MAX, cells, read, row_splits
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.pages import copy_pages, page_of, through, tile_for
 from kernelcat.kernels.triton.metadata.requests import check_request, checked_length, pages_to_write, write_lengths
-from kernelcat.kernels.triton.ragged import (
-    INT32_MAX,
-    Table,
-    Vector,
-    cells,
-    read,
-    row_splits,
-    table,
-    vector,
-)
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _ALARM = Alarm(
     "attention.normal_decode_set_metadata",

@@ -13,8 +13,19 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report_if
-from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.common.checks import report_if
+from kernelcat.kernels.triton.common.scans import (
+    INT32_MAX,
+    cells,
+    first_cursor,
+    locate,
+    read,
+    row_splits,
+    saturated,
+    token_programs,
+    write,
+)
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.pages import copy_pages, tile_for
 from kernelcat.kernels.triton.metadata.requests import (
     check_request,
@@ -23,21 +34,7 @@ from kernelcat.kernels.triton.metadata.requests import (
     sound_sizes,
     write_lengths,
 )
-from kernelcat.kernels.triton.ragged import (
-    INT32_MAX,
-    Table,
-    Vector,
-    cells,
-    first_cursor,
-    locate,
-    read,
-    row_splits,
-    saturated,
-    table,
-    token_programs,
-    vector,
-    write,
-)
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _QUERY_TILE = tl.constexpr(256)
 _ROLES = {"pool_rows": "req_pool_indices (where seq_lens is not 0)", "lengths": "seq_lens"}

@@ -7,15 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report_if
-from kernelcat.kernels.triton.launch import cdiv, launch
-from kernelcat.kernels.triton.ragged import (
-    INT32_MAX,
-    Vector,
-    read,
-    vector,
-    write,
-)
+from kernelcat.kernels.triton.common.checks import report_if
+from kernelcat.kernels.triton.common.scans import INT32_MAX, read, write
+from kernelcat.kernels.triton.common.tensors import Vector, vector
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _TILE = 512
 _ALARM = Alarm("attention.get_num_kv_splits_triton", lengths="seq_lens_ptr")

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import outside, report_if
-from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.scans import cells, read, row_splits, saturated, write
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.pages import page_of, tile_for
 from kernelcat.kernels.triton.metadata.requests import (
     STEP,
@@ -22,7 +23,7 @@ from kernelcat.kernels.triton.metadata.requests import (
     pages_to_write,
     sound_offsets,
 )
-from kernelcat.kernels.triton.ragged import Table, Vector, cells, read, row_splits, saturated, table, vector, write
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 
 # Tokens that a program takes at a time, where all requests have the same few, and where they have `offsets`.
 _FEW_TOKENS, _MANY_TOKENS = 128, 512
@@ -44,7 +45,7 @@ class Pool(NamedTuple):
     prefix_lens: Vector
 
 
-class Sizes(NamedTuple):
+class StepSizes(NamedTuple):
     """`given` requests have `tokens` in all. `rows` and `width` are the pool's, and `sound` counts the good offsets."""
 
     given: tl.tensor
@@ -66,14 +67,14 @@ class Entries(NamedTuple):
 
 
 @triton.jit
-def _entries(pool: Pool, source: tl.tensor, n: Sizes, C: tl.constexpr) -> Entries:
+def _entries(pool: Pool, source: tl.tensor, n: StepSizes, C: tl.constexpr) -> Entries:
     pool_row = tl.where(source < n.given, read(pool.rows, source, source < n.given), -1)
     prefix = read(pool.prefix_lens, source, source < n.given)
     return Entries(pool_row, prefix, tl.cdiv(prefix % C.page_size + n.steps, C.page_size) * C.page_size)
 
 
 @triton.jit
-def _start(offsets: Vector, row: tl.tensor, n: Sizes) -> tl.tensor:
+def _start(offsets: Vector, row: tl.tensor, n: StepSizes) -> tl.tensor:
     """A row's first token. The first request with a bad offset takes all the tokens that are left."""
     if offsets is None:
         return row * n.count
@@ -91,7 +92,7 @@ def _wrapped(position: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _stores(pool: Pool, offsets: Vector, source: tl.tensor, n: Sizes, C: tl.constexpr) -> tl.tuple:
+def _stores(pool: Pool, offsets: Vector, source: tl.tensor, n: StepSizes, C: tl.constexpr) -> tl.tuple:
     """A request's pool row, the range of entries that it stores into, and its first new slot.
 
     The row and the slot are -1 if it stores nothing.
@@ -105,7 +106,7 @@ def _stores(pool: Pool, offsets: Vector, source: tl.tensor, n: Sizes, C: tl.cons
 
 
 @triton.jit
-def _collides(pool: Pool, offsets: Vector, source: tl.tensor, n: Sizes, C: tl.constexpr) -> tl.tensor:
+def _collides(pool: Pool, offsets: Vector, source: tl.tensor, n: StepSizes, C: tl.constexpr) -> tl.tensor:
     """Whether another request stores into the same entries of the pool, or begins at the same slot."""
     pool_row, start, end, slot = _stores(pool, offsets, source, n, C)
     hits = tl.zeros([STEP], tl.int32)
@@ -161,7 +162,7 @@ def _check(
     row: tl.tensor,
     new: tl.tensor,
     pages: tl.tensor,
-    n: Sizes,
+    n: StepSizes,
     C: tl.constexpr,
 ) -> tl.tensor:
     """The request's length with its `new` tokens: 0 for padding, and -1 if it is bad, which is reported."""
@@ -217,7 +218,10 @@ def _paged_step(
     """The row after the batch's last takes the tokens that no request owns."""
     row, turn = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
     sound = given + 1 if offsets is None else sound_offsets(alarm, offsets, given, tokens)
-    pool, n = Pool(req_to_token, pool_rows, prefix_lens), Sizes(given, tokens, count, rows, width, step, steps, sound)
+    pool, n = (
+        Pool(req_to_token, pool_rows, prefix_lens),
+        StepSizes(given, tokens, count, rows, width, step, steps, sound),
+    )
     source, start = row // C.branches, _start(offsets, row, n)
     request, end = _entries(pool, source, n, C), tl.where(row < batch, _start(offsets, row + 1, n), tokens)
     length = tl.cast(-1, tl.int64)

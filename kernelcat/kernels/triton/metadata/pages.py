@@ -5,8 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.checks import report_if
-from kernelcat.kernels.triton.ragged import Table, Vector, cells, read, saturated
+from kernelcat.kernels.triton.common.checks import report_if
+from kernelcat.kernels.triton.common.scans import cells, read, saturated
+from kernelcat.kernels.triton.common.tensors import Table, Vector
 
 
 def tile_for(page_size: int) -> int:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.checks import fault_if, outside, report, report_if
-from kernelcat.kernels.triton.ragged import INT32_MAX, Vector, read, saturated, write
+from kernelcat.kernels.triton.common.checks import fault_if, outside, report, report_if
+from kernelcat.kernels.triton.common.scans import INT32_MAX, read, saturated, write
+from kernelcat.kernels.triton.common.tensors import Vector
 
 STEP = tl.constexpr(256)
 """Requests that a program checks at a time."""

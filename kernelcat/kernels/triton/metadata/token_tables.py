@@ -10,21 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import outside, report_if
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
+from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.scans import cells, read, row_splits, saturated
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.pages import page_of, through
 from kernelcat.kernels.triton.metadata.requests import check_request, checked_length
-from kernelcat.kernels.triton.ragged import (
-    Table,
-    Vector,
-    cells,
-    read,
-    row_splits,
-    saturated,
-    table,
-    vector,
-)
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch, next_power_of_2
 
 _PAGE_TILE = 256
 _MOST_TOKENS = 16

@@ -11,19 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report_if
-from kernelcat.kernels.triton.launch import launch
+from kernelcat.kernels.triton.common.checks import report_if
+from kernelcat.kernels.triton.common.scans import first_cursor, locate, read, token_programs, write, write_scan
+from kernelcat.kernels.triton.common.tensors import Vector, vector
 from kernelcat.kernels.triton.metadata.requests import beyond, sound_sizes
-from kernelcat.kernels.triton.ragged import (
-    Vector,
-    first_cursor,
-    locate,
-    read,
-    token_programs,
-    vector,
-    write,
-    write_scan,
-)
+from kernelcat.kernels.triton.runtime.launch import launch
 
 _TILE = 128
 _ROLES = {"sizes": "extend_seq_lens", "lengths": "seq_lens"}

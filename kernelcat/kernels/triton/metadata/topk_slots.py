@@ -11,20 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm, check_indices
-from kernelcat.kernels.triton.checks import report_if
-from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.common.checks import report_if
+from kernelcat.kernels.triton.common.scans import INT32_MAX, cells, owner_in, read, saturated
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.requests import STEP, sound_offsets
-from kernelcat.kernels.triton.ragged import (
-    INT32_MAX,
-    Table,
-    Vector,
-    cells,
-    owner_in,
-    read,
-    saturated,
-    table,
-    vector,
-)
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _LOOKUP_TILE = 1024
 _COUNT_TILE = 2048

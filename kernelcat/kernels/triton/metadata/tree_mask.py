@@ -7,10 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report_if
-from kernelcat.kernels.triton.launch import launch
+from kernelcat.kernels.triton.common.checks import report_if
+from kernelcat.kernels.triton.common.scans import cells, read, write
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.requests import STEP, beyond
-from kernelcat.kernels.triton.ragged import Table, Vector, cells, read, table, vector, write
+from kernelcat.kernels.triton.runtime.launch import launch
 
 _ALARM = Alarm("attention.pack_tree_mask", "prefix_lens")
 

@@ -8,17 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, first_of, report, report_if
-from kernelcat.kernels.triton.launch import launch
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, report, report_if
+from kernelcat.kernels.triton.common.scans import first_cursor, locate, read, token_programs
+from kernelcat.kernels.triton.common.tensors import Vector, vector
 from kernelcat.kernels.triton.metadata.requests import beyond
-from kernelcat.kernels.triton.ragged import (
-    Vector,
-    first_cursor,
-    locate,
-    read,
-    token_programs,
-    vector,
-)
+from kernelcat.kernels.triton.runtime.launch import launch
 
 _TILE = 256
 _ALARM = Alarm(

@@ -8,20 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, first_of, report
-from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
+from kernelcat.kernels.triton.common.scans import cells, read, row_splits, write
+from kernelcat.kernels.triton.common.tensors import Table, Vector, table, vector
 from kernelcat.kernels.triton.metadata.pages import copy_pages, tile_for
 from kernelcat.kernels.triton.metadata.requests import beyond, check_request, checked_length
-from kernelcat.kernels.triton.ragged import (
-    Table,
-    Vector,
-    cells,
-    read,
-    row_splits,
-    table,
-    vector,
-    write,
-)
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _TILE = tile_for(1)
 _DRAFTS = Alarm("attention.prepare_swa_spec_page_table_triton", "seq_len_a", "seq_len_b", room="seq_len_a + seq_len_b")

@@ -8,13 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, report
-from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
-from kernelcat.kernels.triton.ragged import (
-    Vector,
-    read,
-    vector,
-)
+from kernelcat.kernels.triton.common.checks import fault_if, report
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.common.tensors import Vector, vector
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch, next_power_of_2
 
 # Bytes per program: with four warps, two 16-byte loads a thread.
 _TILE_BYTES = 4096

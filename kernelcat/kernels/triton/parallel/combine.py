@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import constants
 from kernelcat.kernels.triton.merge.merge_states import merge_into
+from kernelcat.kernels.triton.runtime.launch import constants
 
 _CONVENTIONS = {base_e: constants(base_e=base_e, nan_is_empty=True) for base_e in (False, True)}
 

@@ -7,15 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import fault_if, first_of, report
-from kernelcat.kernels.triton.launch import cdiv, launch
-from kernelcat.kernels.triton.ragged import (
-    Vector,
-    read,
-    row_splits,
-    vector,
-    write,
-)
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
+from kernelcat.kernels.triton.common.scans import read, row_splits, write
+from kernelcat.kernels.triton.common.tensors import Vector, vector
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _FILL_TILE = 1024
 _REQUEST_TILE = 128

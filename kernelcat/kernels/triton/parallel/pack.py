@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
-from kernelcat.kernels.triton.rows import in_units, load_columns, store_columns, tile_rows
+from kernelcat.kernels.triton.common.rows import in_units, load_columns, store_columns, tile_rows
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch, next_power_of_2
 
 _TILE_BYTES = 4096
 _WARPS = 4

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.launch import Constants, cdiv, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.common.rows import by_heads, load_columns, rows_at, store_columns, strided
 from kernelcat.kernels.triton.rope.axes import (
     MAPPED,
     ONE_AXIS,
@@ -22,7 +22,7 @@ from kernelcat.kernels.triton.rope.axes import (
     token_angles,
 )
 from kernelcat.kernels.triton.rope.rotation import load_pairs, rotary, rotate, store_pairs
-from kernelcat.kernels.triton.rows import by_heads, load_columns, rows_at, store_columns, strided
+from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, constants, launch, next_power_of_2
 
 # The most elements of q or of k that a program takes, and how many of them go to a warp.
 _TILE = 4096

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.checks import fault_if, nan_if, outside
-from kernelcat.kernels.triton.launch import Constants, constants
+from kernelcat.kernels.triton.common.checks import fault_if, nan_if, outside
 from kernelcat.kernels.triton.rope.rotation import cos_sin
+from kernelcat.kernels.triton.runtime.launch import Constants, constants
 
 ONE_AXIS = constants(rule="one")
 MAPPED = constants(rule="mapped")

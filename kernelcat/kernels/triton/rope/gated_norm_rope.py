@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.common.rows import by_heads, load_columns, rows_at, store_columns, strided, tile_rows
 from kernelcat.kernels.triton.rope.axes import MAPPED, ONE_AXIS, load_positions, position_arguments, token_angles
 from kernelcat.kernels.triton.rope.norm_rope import head_tile, load_head, normalised, rotated, store_head
 from kernelcat.kernels.triton.rope.rotation import rotary
-from kernelcat.kernels.triton.rows import by_heads, load_columns, rows_at, store_columns, strided, tile_rows
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _ALARM = Alarm("attention.fused_qk_gemma_rmsnorm_rope_gate", "positions", axis_map="mrope_axis_map")
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import cdiv, launch
 from kernelcat.kernels.triton.rope.axes import lane_axes, sectioned
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _TILE = 512
 

@@ -10,13 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.fp8 import storage
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.common.fp8 import storage
+from kernelcat.kernels.triton.common.rows import load_columns, rows_at, store_columns, strided, tile_rows
 from kernelcat.kernels.triton.rope.axes import ONE_AXIS, load_positions, token_angles
 from kernelcat.kernels.triton.rope.rotation import load_pairs, rotary, rotate, store_pairs
-from kernelcat.kernels.triton.rows import load_columns, rows_at, store_columns, strided, tile_rows
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 
 # Unrotated elements a program.
 _TILE = 2048

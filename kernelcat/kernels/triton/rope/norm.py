@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.launch import cdiv, launch, next_power_of_2
-from kernelcat.kernels.triton.rows import load_floats, store_columns, strided
+from kernelcat.kernels.triton.common.rows import load_floats, store_columns, strided
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch, next_power_of_2
 
 # Elements a warp. One warp takes whole rows where it can, so that their sums need no shared memory.
 _TILE = 1024

@@ -9,10 +9,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.launch import Constants, cdiv, constants, next_power_of_2
+from kernelcat.kernels.triton.common.rows import load_floats, store_columns
 from kernelcat.kernels.triton.rope.norm import rms_scale, weight_row
 from kernelcat.kernels.triton.rope.rotation import load_pairs, rotate, store_pairs
-from kernelcat.kernels.triton.rows import load_floats, store_columns
+from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, constants, next_power_of_2
 
 # One warp takes whole rows where it can, so that their sums need no shared memory.
 _TILE = 512

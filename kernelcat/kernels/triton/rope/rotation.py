@@ -11,8 +11,8 @@ import functools
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.launch import Constants, constants, next_power_of_2
-from kernelcat.kernels.triton.rows import load_floats, store_columns
+from kernelcat.kernels.triton.common.rows import load_floats, store_columns
+from kernelcat.kernels.triton.runtime.launch import Constants, constants, next_power_of_2
 
 
 @functools.cache

@@ -16,18 +16,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from kernelcat.kernels.triton.attention.guards import confined
-from kernelcat.kernels.triton.attention.queries import Rows, rows_of
-from kernelcat.kernels.triton.attention.scores import score
-from kernelcat.kernels.triton.attention.softmax import product
-from kernelcat.kernels.triton.attention.tiles import Tile, padded
-from kernelcat.kernels.triton.attention.variants.scalars import count_of
-from kernelcat.kernels.triton.checks import outside, report_if
-from kernelcat.kernels.triton.fp8 import widen
-from kernelcat.kernels.triton.hardware import Gpu, gpu_of
-from kernelcat.kernels.triton.launch import cdiv, constants, launch, next_power_of_2
-from kernelcat.kernels.triton.lse import NEG_INF, pivot
-from kernelcat.kernels.triton.ragged import Vector, cells, read
+from kernelcat.kernels.triton.attention.core.config import Tile
+from kernelcat.kernels.triton.attention.core.faults import confined
+from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows
+from kernelcat.kernels.triton.attention.core.scores import score
+from kernelcat.kernels.triton.attention.core.softmax import mma
+from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.fp8 import widen
+from kernelcat.kernels.triton.common.lse import NEG_INF, pivot
+from kernelcat.kernels.triton.common.scans import cells, read
+from kernelcat.kernels.triton.common.tensors import Vector, count_of, padded
+from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.sparse.common import clamped, is_roomy
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent, load_cached, load_query
 from kernelcat.kernels.triton.sparse.selection_rows import audit_rows, find_tile
@@ -53,29 +53,29 @@ def _pooled(s: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.blocks == 1:
         runs = s
     else:
-        runs, factor = tl.reshape(s, [C.rows, C.blocks, C.span]), factor[:, None]
-    top = tl.max(runs, -1) * factor
+        runs, factor = tl.reshape(s, [C.block_m, C.blocks, C.span]), factor[:, None]
+    best = tl.max(runs, -1) * factor
     if C.by_lse:
-        shift = pivot(top)
-        top = shift + tl.log2(tl.sum(tl.exp2(runs * tl.expand_dims(factor, -1) - tl.expand_dims(shift, -1)), -1))
-    return top[:, None] if C.blocks == 1 else top
+        shift = pivot(best)
+        best = shift + tl.log2(tl.sum(tl.exp2(runs * tl.expand_dims(factor, -1) - tl.expand_dims(shift, -1)), -1))
+    return best[:, None] if C.blocks == 1 else best
 
 
 @triton.jit
 def _joined(a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The score of two parts of a block together."""
-    top = tl.maximum(a, b)
+    best = tl.maximum(a, b)
     if C.by_lse:
-        shift = pivot(top)
-        top = shift + tl.log2(tl.exp2(a - shift) + tl.exp2(b - shift))
-    return top
+        shift = pivot(best)
+        best = shift + tl.log2(tl.exp2(a - shift) + tl.exp2(b - shift))
+    return best
 
 
 @triton.jit
 def _favour_bad_slot(
     p: Indexer,
     origin: tl.tensor,
-    rows: Rows,
+    rows: QueryRows,
     visible: tl.tensor,
     targets: tl.tensor,
     start: tl.tensor,
@@ -87,8 +87,8 @@ def _favour_bad_slot(
     A selection cannot hold NaN. This way, attention over the chosen blocks meets the same slot.
     """
     found = end
-    for first in range(start, end, C.keys):
-        position = clamped(first + tl.arange(0, C.keys), end)
+    for first in range(start, end, C.block_n):
+        position = clamped(first + tl.arange(0, C.block_n), end)
         bad = outside(tl.load(cells(p.slots, origin, position)), count_of(p.limits.cache_rows))
         found = tl.minimum(found, tl.min(tl.where(bad, position, end)))
     report_if(p.limits.alarm, found < end, "req_to_token")
@@ -99,16 +99,22 @@ def _favour_bad_slot(
 
 @triton.jit
 def _score_steps(
-    p: Indexer, request: tl.tensor, rows: Rows, visible: tl.tensor, targets: tl.tensor, work: tl.tuple, C: tl.constexpr
+    p: Indexer,
+    request: tl.tensor,
+    rows: QueryRows,
+    visible: tl.tensor,
+    targets: tl.tensor,
+    work: tl.tuple,
+    C: tl.constexpr,
 ) -> None:
     """Of the steps that cover the keys before `end`, take those from `first` to `last`."""
     first, last, end = work
-    query, origin, lane = load_query(p, rows, C), read(p.slot_ids, request), tl.arange(0, C.keys)
-    pooled, everywhere = tl.full([C.rows, C.blocks], NEG_INF, tl.float32), tl.full([C.keys], True, tl.int1)
+    query, origin, lane = load_query(p, rows, C), read(p.slot_ids, request), tl.arange(0, C.block_n)
+    pooled, everywhere = tl.full([C.block_m, C.blocks], NEG_INF, tl.float32), tl.full([C.block_n], True, tl.int1)
     # Unsigned, the highest slot shows whether any is bad, for one instruction each.
     UNSIGNED: tl.constexpr = tl.uint32 if p.slots.base.dtype.element_ty == tl.int32 else tl.uint64
-    highest = tl.zeros([C.keys], UNSIGNED)
-    for step in tl.range(first, last, num_stages=2 * C.ahead + 1):
+    highest = tl.zeros([C.block_n], UNSIGNED)
+    for step in tl.range(first, last, num_stages=2 * C.prefetch + 1):
         block = step // C.steps * C.blocks
         piece = step - step // C.steps * C.steps
         offset = piece * C.span + lane % C.span
@@ -118,8 +124,8 @@ def _score_steps(
             present &= offset < C.block_size
         slot = tl.load(cells(p.slots, origin, clamped(position, end)))
         slot, highest = confined(slot, p.limits.cache_rows), tl.maximum(highest, slot.to(UNSIGNED))
-        k = widen(load_cached(p.k, slot, rows.kv_head, everywhere, C.main_width, C.main), query.main.dtype)
-        dots = product(query.main, tl.trans(k), tl.zeros([C.rows, C.keys], tl.float32))
+        k = widen(load_cached(p.k, slot, rows.kv_head, everywhere, C.main_width, C.main_tile), query.main.dtype)
+        dots = mma(query.main, tl.trans(k), tl.zeros([C.block_m, C.block_n], tl.float32))
         seen = present[None, :] & (position[None, :] < visible[:, None])
         s, factor = score(dots, p.scale * query.gain, p.scoring, rows, visible - 1, position, seen, C)
         # The causal edge lies in a row's last block, whose score is never read if that block is always chosen.
@@ -152,22 +158,22 @@ def _score_blocks(
     In prefill, `offsets` divides the `count` selection rows between the requests, and `lengths` receives the number of
     keys that each row sees. In decode both are None.
     """
-    if C.overlap:
+    if C.pdl:
         gdc_launch_dependents()
     # Backwards, so that a request's longest tiles start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, split, unit = program % C.kv_heads, program // C.kv_heads % splits, program // C.kv_heads // splits
     if offsets is None:
-        TILES: tl.constexpr = (C.group + C.rows - 1) // C.rows
-        request, start = unit // TILES, unit % TILES * C.rows
+        TILES: tl.constexpr = (C.group + C.block_m - 1) // C.block_m
+        request, start = unit // TILES, unit % TILES * C.block_m
     else:
         request, start = find_tile(p, offsets, batch, count, unit, C)
     if request < batch:
         first_row, tokens, position, _fault, _lost = extent(p, request, request < batch)
         first_place = request if offsets is None else read(offsets, request)
-        places = rows_of(first_place, tl.cdiv(tokens, C.every), kv_head, start, C.rows, C)
+        places = query_rows(first_place, tl.cdiv(tokens, C.every), kv_head, start, C.block_m, C)
         token, live = places.token * C.every, places.live
-        rows = Rows(kv_head, 0, 0, token, first_row.to(tl.int64) + token, places.head, live)
+        rows = QueryRows(kv_head, 0, 0, token, first_row.to(tl.int64) + token, places.head, live)
         visible, most = position + token + 1, position + places.last_token * C.every + 1
         if lengths is not None:
             tl.store(lengths + places.q_row, visible, live & (places.head == 0) & (split == 0))
@@ -193,7 +199,7 @@ def _tile(gpu: Gpu, width: int, group: int, one_token: bool) -> Tile:
     if one_token:
         return Tile(min(padded(group), 32), keys, 4, 1, resident=16)
     if is_roomy(gpu):
-        return Tile(128, keys, 4 if gpu.sm == 90 else 8, 1, resident=8)
+        return Tile(128, keys, 4 if gpu.has_wgmma else 8, 1, resident=8)
     return Tile(64, keys, 4, 1, resident=8)
 
 
@@ -203,7 +209,7 @@ def _plan(
 ) -> tuple[Tile, int, dict[str, Any]]:
     """The tile, the fewest blocks that are worth a program, and the launch options."""
     tile = _tile(gpu, padded(head_dim), heads // kv_heads, one_token)
-    span = min(next_power_of_2(choice.block_size), tile.keys)
+    span = min(next_power_of_2(choice.block_size), tile.block_n)
     # A tile of prefill's queries takes as long to load as several tiles of keys take to score.
     least_share = 1 if one_token else 8
     fixed = constants(
@@ -211,18 +217,18 @@ def _plan(
         kv_heads=kv_heads,
         group=heads // kv_heads,
         main_width=head_dim,
-        main=padded(head_dim),
-        rows=tile.rows,
-        keys=tile.keys,
-        ahead=tile.ahead,
+        main_tile=padded(head_dim),
+        block_m=tile.block_m,
+        block_n=tile.block_n,
+        prefetch=tile.prefetch,
         span=span,
-        blocks=tile.keys // span,
+        blocks=tile.block_n // span,
         steps=cdiv(choice.block_size, span),
         least_share=least_share,
         positive_scale=positive_scale,
-        overlap=one_token and gpu.overlaps_launches,
+        pdl=one_token and gpu.has_pdl,
     )
-    return tile, least_share * (tile.keys // span), {"C": fixed, "num_warps": tile.warps, "num_stages": 1}
+    return tile, least_share * (tile.block_n // span), {"C": fixed, "num_warps": tile.num_warps, "num_stages": 1}
 
 
 def score_blocks(
@@ -236,7 +242,9 @@ def score_blocks(
     width_units = max(cdiv(blocks, ROW_UNIT.value), 1)
     scores = torch.empty(heads, count, width_units * ROW_UNIT.value, dtype=torch.float32, device=device)
     # Prefill has a program even without rows, to check that there should be none.
-    units = batch * cdiv(group, tile.rows) if offsets is None else max((count * group - 1) // tile.rows + batch, 1)
+    units = (
+        batch * cdiv(group, tile.block_m) if offsets is None else max((count * group - 1) // tile.block_m + batch, 1)
+    )
     if units:
         # Many more programs than fit at once, since the lengths may differ widely and only the device knows them.
         splits = max(min(gpu.sm_count * tile.resident // (units * kv_heads), cdiv(blocks, least_blocks)), 1)

@@ -9,22 +9,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.assembly import untraced
-from kernelcat.kernels.triton.attention.queries import Query, Rows, for_keys
-from kernelcat.kernels.triton.attention.tiles import Tile, Widths
-from kernelcat.kernels.triton.checks import fault_if
-from kernelcat.kernels.triton.fp8 import storage, widen
-from kernelcat.kernels.triton.hardware import Gpu
-from kernelcat.kernels.triton.rows import load_columns, rows_at
+from kernelcat.kernels.triton.attention.core.config import DeviceFunction, Source, Tile
+from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, for_keys
+from kernelcat.kernels.triton.attention.plan.tiles import Widths
+from kernelcat.kernels.triton.common.assembly import untraced
+from kernelcat.kernels.triton.common.checks import fault_if
+from kernelcat.kernels.triton.common.fp8 import storage, widen
+from kernelcat.kernels.triton.common.rows import load_columns, rows_at
+from kernelcat.kernels.triton.runtime.hardware import Gpu
 
-# A tile of gathered latent rows takes several microseconds, so a small batch is cut into single tiles.
-SPLITTING: dict[str, Any] = {"start_cost": 0}
+
+def listed_source(sizes: DeviceFunction, body: DeviceFunction) -> Source:
+    """A tile of gathered latent rows takes several microseconds, so a small batch is cut into single tiles."""
+    return Source(sizes, body, start_cost=0)
 
 
 @triton.jit
 def tiles_for(keys: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """At least one: with no cost for starting, a query without tiles would fall to no program."""
-    return tl.maximum(tl.cdiv(keys, C.keys), 1)
+    return tl.maximum(tl.cdiv(keys, C.block_n), 1)
 
 
 def operand(tensor: Tensor, gpu: Gpu) -> tuple[Any, ...]:
@@ -47,7 +50,9 @@ def listed_rows(slot: tl.tensor, rows: tl.tensor, ROLE: tl.constexpr) -> tuple[t
 
 
 @triton.jit
-def load_heads(tensor: tl.tuple, rows: Rows, first: tl.constexpr, end: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_heads(
+    tensor: tl.tuple, rows: QueryRows, first: tl.constexpr, end: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """Columns of the queries' rows. e4m3 comes back as fp16, which holds it exactly."""
     tile = load_columns(rows_at(tensor, rows.q_row, rows.head.to(tl.int64), rows.live), first, end, WIDTH)
     if tile.dtype.primitive_bitwidth == 8:
@@ -69,9 +74,9 @@ def is_roomy(gpu: Gpu) -> bool:
 def latent_tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     """For heads that share rows up to 640 wide. Every tile is masked, since a filler may stand anywhere in a list."""
     ahead = 2 // widths.kv_bytes
-    if heads > 32 and gpu.sm == 90:
+    if heads > 32 and gpu.has_wgmma:
         # Hopper's matrix instructions take 64 rows, and two warp groups share their 512 columns of output.
-        return Tile(64, 64 if widths.keys <= 576 else 32, 8, ahead, one_loop=True, tight=True)
+        return Tile(64, 64 if widths.keys <= 576 else 32, 8, ahead, one_loop=True, recompute_invariants=True)
     # Decoding e4m3 without the hardware's help takes the registers of half the keys.
     wide = is_roomy(gpu) and (widths.kv_bytes == 2 or gpu.has_e4m3)
     return Tile(16, 64 if wide else 32, 4, ahead, one_loop=True)

@@ -1,45 +1,36 @@
-"""The plan for sparse MLA on Hopper with one small tile of heads, which spends its time waiting for 16-bit rows."""
+"""The kernels for sparse MLA on Hopper with one small tile of heads, which spends its time waiting for 16-bit rows."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
-from kernelcat.kernels.triton.attention.plan import Arguments, Dims, Plan
-from kernelcat.kernels.triton.attention.tiled import Tiled
-from kernelcat.kernels.triton.attention.tiles import Tile
-from kernelcat.kernels.triton.hardware import Gpu
+from kernelcat.kernels.triton.attention.core.config import Tile
+from kernelcat.kernels.triton.attention.core.kernels import attention_split_kv
+from kernelcat.kernels.triton.attention.plan.kernels import Kernels, Portable, PortableUnsplit, TiledKernel
+from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
+from kernelcat.kernels.triton.runtime.hardware import Gpu
+from kernelcat.kernels.triton.sparse.common import latent_tile
 
 # Without the code for splitting, this fits an SM four times over instead of twice.
-_LEAN = Tile(16, 32, 4, 1, one_loop=True, resident=4, registers=128, tight=True)
+_LEAN = Tile(16, 32, 4, 1, one_loop=True, resident=4, registers=128, recompute_invariants=True)
 # For a single tile, loading ahead is only more code to run.
 _SINGLE = Tile(16, 64, 4, 0)
 # With fewer rounds of programs than this, a partly filled last one loses what the lean tile gains.
 _ROUNDS = 3
 
 
-class FewHeads(Plan):
-    """Gives large batches a leaner kernel that never splits a list, and tiny ones a shorter one."""
+def has_few_heads(gpu: Gpu, dims: Dims) -> bool:
+    return gpu.has_wgmma and dims.heads <= _LEAN.block_m and dims.kv_bytes == 2
 
-    def __init__(self, device: torch.device, dims: Dims, options: dict[str, Any]) -> None:
-        self._many = Plan(device, dims, options | {"key_tile": lambda *_: _LEAN})
-        super().__init__(device, dims, options)
-        self._splits.append(Tiled(self.split_kernel, _SINGLE, self.constants, device))
 
-    @staticmethod
-    def suits(gpu: Gpu, dims: Dims) -> bool:
-        return gpu.sm == 90 and dims.heads <= _LEAN.rows and dims.kv_bytes == 2
-
-    def run(self, problem: Arguments, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
-        if tokens < _ROUNDS * _LEAN.resident * self.gpu.sm_count:
-            super().run(problem, out, batch, tokens, longest, keys)
-        elif self._many.run_unsplit(problem, out, batch, tokens):
-            self.compile_all(problem, out)
-
-    def _split_for(self, rows: int, batch: int, keys: int) -> Tiled:
-        return self._splits[-1 if keys <= _SINGLE.keys * self.gpu.sm_count else 0]
-
-    def compile_all(self, problem: Arguments, out: Arguments) -> None:
-        super().compile_all(problem, out)
-        self._many.compile_unsplit(problem, out)
+def few_heads_kernels(setup: Setup) -> Kernels:
+    """Large batches get a leaner kernel that never splits a list, and tiny ones a shorter one."""
+    usual, single, sm_count = (
+        Portable(latent_tile)(setup),
+        TiledKernel(attention_split_kv, setup, _SINGLE),
+        setup.gpu.sm_count,
+    )
+    return usual._replace(
+        unsplit=PortableUnsplit(setup, _LEAN),
+        split=[*usual.split, single],
+        choose_split=lambda keys: single if keys <= _SINGLE.block_n * sm_count else usual.split[0],
+        unsplit_from=_ROUNDS * _LEAN.resident * sm_count,
+    )

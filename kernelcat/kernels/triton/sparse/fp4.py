@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.cache.slots import checked_slots
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.launch import cdiv, launch
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _WIDTH, _GROUPS, _GROUP, _CODE_BYTES = tl.constexpr(128), tl.constexpr(4), tl.constexpr(32), tl.constexpr(64)
 _ROWS = tl.constexpr(16)

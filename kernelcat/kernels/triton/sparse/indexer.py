@@ -7,23 +7,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.guards import Guard, Sizes, confined, stray, too_long
-from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Mask
-from kernelcat.kernels.triton.attention.queries import Query, Rows
-from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.softmax import State, empty_state, scale_values
-from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import count_of
-from kernelcat.kernels.triton.checks import fault_if, first_of, outside
-from kernelcat.kernels.triton.fp8 import widen
-from kernelcat.kernels.triton.lse import LOG2E
-from kernelcat.kernels.triton.ragged import Table, Vector, cells, read
-from kernelcat.kernels.triton.rows import load_columns, rows_at
+from kernelcat.kernels.triton.attention.core.config import Source
+from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, confined, stray, too_long
+from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span
+from kernelcat.kernels.triton.attention.core.mainloop import attend_span
+from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.scores import Scoring
+from kernelcat.kernels.triton.attention.core.softmax import State, empty_state, scale_values
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside
+from kernelcat.kernels.triton.common.fp8 import widen
+from kernelcat.kernels.triton.common.lse import LOG2E
+from kernelcat.kernels.triton.common.rows import load_columns, rows_at
+from kernelcat.kernels.triton.common.scans import cells, read
+from kernelcat.kernels.triton.common.tensors import Table, Vector, count_of
 from kernelcat.kernels.triton.sparse.common import as_query, load_heads
 
 
-class Limits(NamedTuple):
+class IndexerLimits(NamedTuple):
     """What the indices are checked against. The sizes are encoded with `pack_count`, and `longest` bounds a context."""
 
     alarm: tl.tensor
@@ -43,7 +43,7 @@ class Indexer(NamedTuple):
     lengths: Vector
     prefixes: Vector | None
     q_offsets: Vector | None
-    limits: Limits
+    limits: IndexerLimits
     scale: tl.tensor
     scoring: Scoring = Scoring()
     seal: None = None
@@ -93,8 +93,8 @@ def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> Extent:
 
 
 @triton.jit
-def load_query(p: Indexer, rows: Rows, C: tl.constexpr) -> Query:
-    q = load_heads(p.q, rows, 0, C.main_width, C.main)
+def load_query(p: Indexer, rows: QueryRows, C: tl.constexpr) -> Query:
+    q = load_heads(p.q, rows, 0, C.main_width, C.main_tile)
     return as_query(q, q, p.k[0].dtype.element_ty)
 
 
@@ -118,7 +118,7 @@ def _read(p: Valued, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
     slot = tl.load(cells(p.indexer.slots, span.origin, j), present, 0)
     rows_code = p.indexer.limits.cache_rows
     slot, faults = confined(slot, rows_code), stray(slot, rows_code, "req_to_token")
-    k = load_cached(p.indexer.k, slot, kv_head, present, C.main_width, C.main)
+    k = load_cached(p.indexer.k, slot, kv_head, present, C.main_width, C.main_tile)
     return k, k, load_cached(p.v, slot, kv_head, present, C.v_width, C.v_tile), present, faults
 
 
@@ -126,12 +126,12 @@ def _read(p: Valued, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
 def sizes(p: Valued, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
     first_row, tokens, position, fault, lost = extent(p.indexer, request, request < batch)
     fault = first_of(fault, too_long(p.guard, tokens))
-    return Sizes(first_row, tokens, tl.cdiv(position + tokens, C.keys), fault, lost)
+    return Sizes(first_row, tokens, tl.cdiv(position + tokens, C.block_n), fault, lost)
 
 
 @triton.jit
 def body(
-    p: Valued, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+    p: Valued, request: tl.tensor, rows: QueryRows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
     indexer = p.indexer
     own = extent(indexer, request, request >= 0)
@@ -139,12 +139,15 @@ def body(
     query, state = load_query(indexer, rows, C), empty_state(C)
     if p.sink is not None:
         # The sink is a key with the value 0. It goes with tile 0, so it counts once however the keys are split.
-        sink = load_heads(p.sink, rows, 0, C.main_width, C.main)
+        sink = load_heads(p.sink, rows, 0, C.main_width, C.main_tile)
         z = tl.sum(widen(query.main, tl.float32) * sink.to(tl.float32), 1) * query.gain * (p.sink_scale * LOG2E)
         opens = (first_tile == 0) & (last_tile > 0)
-        state = State(state.acc, tl.where(opens, z, state.top), tl.where(opens, 1.0, state.mass))
-    end = tl.minimum(last_tile * C.keys, position + tokens)
-    span, mask = Span(read(indexer.slot_ids, request), 0, first_tile * C.keys, end), Mask(position, None, None)
+        state = State(state.acc, tl.where(opens, z, state.row_max), tl.where(opens, 1.0, state.row_sum))
+    end = tl.minimum(last_tile * C.block_n, position + tokens)
+    span, mask = Span(read(indexer.slot_ids, request), 0, first_tile * C.block_n, end), Mask(position, None, None)
     scale, alarm = indexer.scale, p.guard.alarm
-    state = sweep(state, query, rows, p, span, mask, scale, indexer.scoring, alarm, _read, 2, not C.one_token, C)
+    state = attend_span(state, query, rows, p, span, mask, scale, indexer.scoring, alarm, _read, 2, not C.one_token, C)
     return scale_values(state, p.v_scale)
+
+
+VALUED = Source(sizes, body)

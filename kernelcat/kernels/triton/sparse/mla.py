@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import NamedTuple
 
 import torch
@@ -11,32 +10,38 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.attention.guards import Guard, Sizes, guard
-from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Mask
-from kernelcat.kernels.triton.attention.plan import Dims, Plan, destination, plan_for
-from kernelcat.kernels.triton.attention.queries import Rows
-from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.softmax import State, empty_state
-from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.variants.scalars import count_of, pack_count, stride_of, varying
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.ragged import Table, cells, table
-from kernelcat.kernels.triton.rows import load_columns, rows_at
+from kernelcat.kernels.triton.attention.core.config import Variant
+from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, guard
+from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span
+from kernelcat.kernels.triton.attention.core.mainloop import attend_span
+from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.scores import Scoring
+from kernelcat.kernels.triton.attention.core.softmax import State, empty_state
+from kernelcat.kernels.triton.attention.plan.kernels import Portable
+from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
+from kernelcat.kernels.triton.attention.plan.setup import Dims
+from kernelcat.kernels.triton.common.rows import load_columns, rows_at
+from kernelcat.kernels.triton.common.scans import cells
+from kernelcat.kernels.triton.common.tensors import Table, count_of, pack_count, stride_of, table, varying
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.sparse.common import (
-    SPLITTING,
     as_query,
     clamped,
     latent_tile,
     listed_rows,
+    listed_source,
     load_heads,
     operand,
     tiles_for,
 )
-from kernelcat.kernels.triton.sparse.few_heads import FewHeads
-from kernelcat.kernels.triton.sparse.pairs import sweep_pairs
+from kernelcat.kernels.triton.sparse.few_heads import few_heads_kernels, has_few_heads
+from kernelcat.kernels.triton.sparse.pairs import attend_pairs
 
 ALARM = Alarm("attention.triton_sparse_mla_fwd", slots="indices")
+
+
+class ListedConstants(NamedTuple):
+    in_pairs: bool  # e4m3 rows are read two elements at a time (see `pairs`)
 
 
 class Listed(NamedTuple):
@@ -57,9 +62,15 @@ def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
     slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
     listed, faults = listed_rows(slot, stride_of(p.rows_code), "slots")
     rows, present = rows_at(p.kv, slot.to(tl.int64), 0, listed), inside & listed
-    latent = load_columns(rows, 0, C.main_width, C.main)
-    if C.tail > 0:
-        return latent, load_columns(rows, C.main_width, C.main_width + C.tail_width, C.tail), latent, present, faults
+    latent = load_columns(rows, 0, C.main_width, C.main_tile)
+    if C.tail_tile > 0:
+        return (
+            latent,
+            load_columns(rows, C.main_width, C.main_width + C.tail_width, C.tail_tile),
+            latent,
+            present,
+            faults,
+        )
     else:
         return latent, latent, latent, present, faults
 
@@ -72,17 +83,20 @@ def sizes(p: Listed, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> S
 
 @triton.jit
 def body(
-    p: Listed, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+    p: Listed, request: tl.tensor, rows: QueryRows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
-    nope = load_heads(p.q_nope, rows, 0, C.main_width, C.main)
-    rope = load_heads(p.q_rope, rows, 0, C.tail_width, C.tail) if C.tail > 0 else nope
+    nope = load_heads(p.q_nope, rows, 0, C.main_width, C.main_tile)
+    rope = load_heads(p.q_rope, rows, 0, C.tail_width, C.tail_tile) if C.tail_tile > 0 else nope
     query = as_query(nope, rope, p.kv[0].dtype.element_ty)
-    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, count_of(p.entries_code)))
+    span = Span(request, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, count_of(p.entries_code)))
     if C.in_pairs:
-        return sweep_pairs(query, rows, p, span, C)
+        return attend_pairs(query, rows, p, span, C)
     else:
         state, mask = empty_state(C), Mask(0, None, None)
-        return sweep(state, query, rows, p, span, mask, p.scale, p.scoring, p.guard.alarm, _read, 2, False, C)
+        return attend_span(state, query, rows, p, span, mask, p.scale, p.scoring, p.guard.alarm, _read, 2, False, C)
+
+
+LISTED = listed_source(sizes, body)
 
 
 def _reads_in_pairs(kv: Tensor, v_dim: int) -> bool:
@@ -96,19 +110,10 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
     lists = table(indices if indices.dim() == 2 else indices[:, 0])
     operands = operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu)
     problem = Listed(guard(ALARM.on(device), tokens), *operands, varying(len(kv)), lists, pack_count(entries), scale)
-    dims = Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True)
-    plan = plan_for(
-        device,
-        dims,
-        sys.modules[__name__],
-        kind=FewHeads if FewHeads.suits(gpu, dims) else Plan,
-        one_token=True,
-        positive_scale=scale > 0,
-        split=(v_dim, rotary),
-        key_tile=latent_tile,
-        in_pairs=_reads_in_pairs(kv, v_dim),
-        **SPLITTING,
-    )
+    dims = Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True, main_width=v_dim)
+    kernels = few_heads_kernels if has_few_heads(gpu, dims) else Portable(latent_tile)
+    variant = Variant(one_token=True, positive_scale=scale > 0)
+    plan = plan_for(device, dims, LISTED, variant, kernels, ListedConstants(_reads_in_pairs(kv, v_dim)))
     out = torch.empty(tokens, heads, v_dim, dtype=torch.bfloat16, device=device)
     plan.run(problem, destination(out), tokens, tokens, 1, tokens * entries)
     return out[None]

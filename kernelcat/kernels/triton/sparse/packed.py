@@ -6,7 +6,6 @@ serves both and no tile is left half empty between them.
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -15,26 +14,28 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.assembly import untraced
-from kernelcat.kernels.triton.attention.guards import Guard, Sizes, guard
-from kernelcat.kernels.triton.attention.keys import Span
-from kernelcat.kernels.triton.attention.masks import Mask
-from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
-from kernelcat.kernels.triton.attention.queries import Rows
-from kernelcat.kernels.triton.attention.scores import Scoring
-from kernelcat.kernels.triton.attention.softmax import State, empty_state
-from kernelcat.kernels.triton.attention.sweep import sweep
-from kernelcat.kernels.triton.attention.tiles import Tile, Widths
-from kernelcat.kernels.triton.attention.variants.scalars import count_of, pack_count, stride_of, varying
-from kernelcat.kernels.triton.fp8 import widen
-from kernelcat.kernels.triton.hardware import Gpu, gpu_of
-from kernelcat.kernels.triton.ragged import Table, cells, table
+from kernelcat.kernels.triton.attention.core.config import Tile, Variant
+from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, guard
+from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span
+from kernelcat.kernels.triton.attention.core.mainloop import attend_span
+from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.scores import Scoring
+from kernelcat.kernels.triton.attention.core.softmax import State, empty_state
+from kernelcat.kernels.triton.attention.plan.kernels import Portable
+from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
+from kernelcat.kernels.triton.attention.plan.setup import Dims
+from kernelcat.kernels.triton.attention.plan.tiles import Widths
+from kernelcat.kernels.triton.common.assembly import untraced
+from kernelcat.kernels.triton.common.fp8 import widen
+from kernelcat.kernels.triton.common.scans import cells
+from kernelcat.kernels.triton.common.tensors import Table, count_of, pack_count, stride_of, table, varying
+from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.sparse.common import (
-    SPLITTING,
     as_query,
     clamped,
     latent_tile,
     listed_rows,
+    listed_source,
     load_heads,
     operand,
     tiles_for,
@@ -50,6 +51,13 @@ _SCOPED_ALARM = Alarm(
     slots="kv_scope.indices_in_kvcache",
     extra_slots="extra_kv_scope.indices_in_kvcache",
 )
+
+
+class PackedConstants(NamedTuple):
+    page_size: int
+    extra_page_size: int  # 0 without a second scope
+    in_words: bool  # all pages begin at multiples of 8 bytes
+    has_e4m3: bool
 
 
 class Scope(NamedTuple):
@@ -116,7 +124,7 @@ def _load_bytewise(starts: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> t
 def _unpack(row: tl.tensor, exponents: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The bf16 rows `[keys, 512]`. An e4m3 value times a power of two is exact in bf16."""
     # Loaded as one word a key, the exponents leave the tile's layout to the wide loads.
-    if C.aligned:
+    if C.in_words:
         word = tl.load(exponents.to(tl.pointer_type(tl.uint64)), present, 0)
     else:
         word = _load_bytewise(exponents, present, tl.uint64)
@@ -128,11 +136,11 @@ def _unpack(row: tl.tensor, exponents: tl.tensor, present: tl.tensor, C: tl.cons
     # The exponent 0 stands for 2^-127, which is subnormal.
     scales = tl.maximum(((word >> (8 * group).to(tl.uint64)).to(tl.int32) & 0xFF) << 23, 1 << 22)
     scaled = (widen(codes, tl.float32) * scales.to(tl.float32, bitcast=True)).to(tl.bfloat16)
-    if C.aligned:
+    if C.in_words:
         plain = tl.load((row + _QUANTISED).to(tl.pointer_type(tl.bfloat16)) + column, present, 0.0)
     else:
         plain = _load_bytewise(row + _QUANTISED + 2 * column, present, tl.uint16).to(tl.bfloat16, bitcast=True)
-    return tl.reshape(untraced(tl.where(group < _GROUPS - 1, scaled, plain)), [C.keys, _WIDTH])
+    return tl.reshape(untraced(tl.where(group < _GROUPS - 1, scaled, plain)), [C.block_n, _WIDTH])
 
 
 @triton.jit
@@ -162,20 +170,23 @@ def sizes(p: Packed, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> S
 
 @triton.jit
 def body(
-    p: Packed, request: tl.tensor, rows: Rows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
+    p: Packed, request: tl.tensor, rows: QueryRows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
     boundary, count = _counts(p, request, request >= 0, C)
     q = load_heads(p.q, rows, 0, _WIDTH, _WIDTH).to(tl.bfloat16)
     query, mask = as_query(q, q, tl.bfloat16), Mask(0, None, None)
-    span = Span(request, 0, first_tile * C.keys, tl.minimum(last_tile * C.keys, count))
+    span = Span(request, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, count))
     state, alarm = empty_state(C), p.guard.alarm
-    return sweep(state, query, rows, (p, boundary), span, mask, p.scale, p.scoring, alarm, _read, 2, False, C)
+    return attend_span(state, query, rows, (p, boundary), span, mask, p.scale, p.scoring, alarm, _read, 2, False, C)
+
+
+_PACKED = listed_source(sizes, body)
 
 
 def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     """Rows lie in shared memory both packed and decoded, but those in flight only packed."""
     tile = latent_tile(gpu, widths, heads)
-    return tile._replace(ahead=2) if tile.rows == 64 else tile._replace(keys=32)
+    return tile._replace(prefetch=2) if tile.block_m == 64 else tile._replace(block_n=32)
 
 
 def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
@@ -200,21 +211,16 @@ def _attend(
     if given[0][1].dtype != given[-1][1].dtype:
         given = [(cache, indices.long(), length) for cache, indices, length in given]
     scopes = [_scope(*scope) for scope in given]
-    plan = plan_for(
-        device,
-        Dims(heads, 1, width, width, 2, 2, shared_kv=True),
-        sys.modules[__name__],
-        one_token=True,
-        positive_scale=scale > 0,
-        sink_in_lse=False,
-        empty_lse_is_positive=empty_is_positive,
-        key_tile=_tile,
-        **SPLITTING,
+    variant = Variant(
+        one_token=True, positive_scale=scale > 0, sink_in_lse=False, empty_lse_is_positive=empty_is_positive
+    )
+    own = PackedConstants(
         page_size=scopes[0].cache.shape[1],
         extra_page_size=scopes[1].cache.shape[1] if len(scopes) > 1 else 0,
-        aligned=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),
+        in_words=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),
         has_e4m3=gpu.has_e4m3,
     )
+    plan = plan_for(device, Dims(heads, 1, width, width, 2, 2, shared_kv=True), _PACKED, variant, Portable(_tile), own)
     checks = guard(alarm.on(device), tokens)
     problem = Packed(checks, operand(q.flatten(0, 1), gpu), pack_count(queries), scopes[0], scopes[-1], scale)
     out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=device)

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.attention.variants.scalars import count_of
-from kernelcat.kernels.triton.checks import outside, report_if
-from kernelcat.kernels.triton.launch import cdiv, constants, launch
-from kernelcat.kernels.triton.ragged import cells, read, saturated
+from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.scans import cells, read, saturated
+from kernelcat.kernels.triton.common.tensors import count_of
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent
 
 _ENTRIES = tl.constexpr(512)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.attention.guards import guard
-from kernelcat.kernels.triton.attention.plan import Dims, destination, plan_for
-from kernelcat.kernels.triton.attention.variants.scalars import pack_count
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.ragged import table, vector
+from kernelcat.kernels.triton.attention.core.config import Variant
+from kernelcat.kernels.triton.attention.core.faults import guard
+from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
+from kernelcat.kernels.triton.attention.plan.setup import Dims
+from kernelcat.kernels.triton.common.tensors import pack_count, table, vector
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.sparse import indexer
 from kernelcat.kernels.triton.sparse.block_scores import Choice, score_blocks
 from kernelcat.kernels.triton.sparse.common import operand
@@ -44,7 +45,7 @@ def _indexer(
 ) -> indexer.Indexer:
     """`vectors` are the requests' rows in the table, their lengths, their prefixes, and their offsets into q."""
     gpu, sizes = gpu_of(q.device), (q.shape[0], req_to_token.shape[0], longest, k_cache.shape[0])
-    limits = indexer.Limits(alarm.on(q.device), *map(pack_count, sizes))
+    limits = indexer.IndexerLimits(alarm.on(q.device), *map(pack_count, sizes))
     requests = vector(vectors[0]), vector(vectors[1]), vector(vectors[2]), vector(vectors[3])
     return indexer.Indexer(operand(q, gpu), operand(k_cache, gpu), table(req_to_token), *requests, limits, scale)
 
@@ -57,10 +58,9 @@ def _output(
     (tokens, heads, head_dim), (_, kv_heads, v_dim) = q.shape, v.shape
     out = torch.empty(tokens, heads, v_dim, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype, device=q.device)
     sinks = None if sink is None else operand(sink.expand(2, -1, -1), gpu)
-    dims = Dims(heads, kv_heads, head_dim, v_dim, 2, v.itemsize)
-    plan = plan_for(
-        q.device, dims, indexer, one_token=p.q_offsets is None, positive_scale=p.scale > 0, split=(head_dim, 0)
-    )
+    dims = Dims(heads, kv_heads, head_dim, v_dim, 2, v.itemsize, main_width=head_dim)
+    variant = Variant(one_token=p.q_offsets is None, positive_scale=p.scale > 0)
+    plan = plan_for(q.device, dims, indexer.VALUED, variant)
     checks = guard(p.limits.alarm, tokens, None if p.q_offsets is None else queries)
     problem = indexer.Valued(checks, p, operand(v, gpu), v_scale, sinks, sink_scale)
     plan.run(problem, destination(out), batch, tokens, queries, batch * keys)

@@ -8,8 +8,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.checks import fault_if, first_of, report
-from kernelcat.kernels.triton.ragged import Vector, read
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent
 
 # Requests that a program scans at a time, and rows that it clears.
@@ -35,12 +36,12 @@ def find_tile(
     """The request that has the `unit`-th tile of rows, which may be past the batch, and its first row there."""
     request, before, total = 0, 0, 0
     for base in range(0, batch, _STEP):
-        tiles = tl.cdiv(_rows_of(p, offsets, batch, count, base + tl.arange(0, _STEP), C)[1] * C.group, C.rows)
+        tiles = tl.cdiv(_rows_of(p, offsets, batch, count, base + tl.arange(0, _STEP), C)[1] * C.group, C.block_m)
         passed = total + tl.cumsum(tiles, 0) <= unit
         request += tl.sum(passed.to(tl.int32))
         before += tl.sum(tl.where(passed, tiles, 0))
         total += tl.sum(tiles)
-    return request, (unit - before) * C.rows
+    return request, (unit - before) * C.block_m
 
 
 @triton.jit

@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelcat.kernels.triton.checks import report
-from kernelcat.kernels.triton.hardware import gpu_of
-from kernelcat.kernels.triton.launch import Constants, constants, launch
-from kernelcat.kernels.triton.overlap import follow
+from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.common.pdl import wait_for_previous
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
+from kernelcat.kernels.triton.runtime.launch import Constants, constants, launch
 from kernelcat.kernels.triton.sparse.block_scores import ROW_UNIT, Choice
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent
 
@@ -101,7 +101,7 @@ def _top_blocks(
     width_units: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    follow(C.overlap)
+    wait_for_previous(C.pdl)
     if lengths is None:
         request = extent(p, tl.program_id(0) % count, count > 0)
         report(p.limits.alarm, request.fault)
@@ -138,16 +138,16 @@ def _warps(one_token: bool) -> int:
 
 
 @functools.cache
-def _constants(choice: Choice, warps: int, overlap: bool) -> Constants:
-    return constants(**choice._asdict(), chunk=1024 * min(warps, 2), overlap=overlap)
+def _constants(choice: Choice, warps: int, pdl: bool) -> Constants:
+    return constants(**choice._asdict(), chunk=1024 * min(warps, 2), pdl=pdl)
 
 
 def top_blocks(p: Indexer, scores: Tensor, choice: Choice, lengths: Tensor | None = None) -> Tensor:
     """The selection `[heads, rows, topk]`. Prefill gives its rows' `lengths`; in decode, a row is a request."""
     (heads, count, width), device, one_token = scores.shape, scores.device, lengths is None
     selection = torch.empty(heads, count, choice.topk, dtype=torch.int32, device=device)
-    warps, overlap = _warps(one_token), one_token and gpu_of(device).overlaps_launches
+    warps, pdl = _warps(one_token), one_token and gpu_of(device).has_pdl
     arguments = p if one_token else None, scores, lengths, selection, count, width // ROW_UNIT.value
-    fixed = _constants(choice, warps, overlap)
-    launch(_top_blocks, (heads * count,), device, *arguments, C=fixed, num_warps=warps, launch_pdl=overlap)
+    fixed = _constants(choice, warps, pdl)
+    launch(_top_blocks, (heads * count,), device, *arguments, C=fixed, num_warps=warps, launch_pdl=pdl)
     return selection

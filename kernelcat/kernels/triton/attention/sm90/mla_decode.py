@@ -1,0 +1,291 @@
+"""MLA decode on Hopper: 64 heads against one read of the latent cache, whose first 512 columns are also the values.
+
+A result of 64 by 512 is more than one warpgroup's registers hold. So the leader forms the scores and the left half,
+and passes its weights through shared memory to a follower, which forms the right half. A third warpgroup gathers.
+The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores,
+queries in registers, and prefetching into L2 are no faster.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.core.combine import Scratch
+from kernelcat.kernels.triton.attention.core.epilogue import Output
+from kernelcat.kernels.triton.attention.core.faults import finish_rows
+from kernelcat.kernels.triton.attention.core.kernels import VARYING
+from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows_at
+from kernelcat.kernels.triton.attention.core.scheduler import (
+    Segment,
+    Served,
+    WorkRange,
+    record_splits,
+    segment_of,
+    store_result,
+    take_range,
+)
+from kernelcat.kernels.triton.attention.core.scores import score
+from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
+from kernelcat.kernels.triton.attention.gluon.dialect import (
+    fence_async_shared,
+    gl,
+    jit,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP, Request
+from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, PRODUCER_THREADS, SCAN, Pipeline, mma_layout
+from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, operand, packed, rescaled
+from kernelcat.kernels.triton.common.checks import nan_if, report
+from kernelcat.kernels.triton.common.lse import NEG_INF
+from kernelcat.kernels.triton.common.pdl import wait_for_previous
+from kernelcat.kernels.triton.common.tensors import Heads
+
+_HALF = tl.constexpr(256)
+_VALUES = tl.constexpr(mma_layout(256))
+_VALUE_ROWS = tl.constexpr(gl.SliceLayout(1, _VALUES.value))
+
+
+class Latents(NamedTuple):
+    """The left half is needed first and freed first, so it has a pipe of its own. The tail travels with the right."""
+
+    left: tl.tensor
+    right: tl.tensor
+    tail: tl.tensor
+    left_pipe: Pipeline
+    right_pipe: Pipeline
+
+
+class Relay(NamedTuple):
+    """From leader to follower: each tile's weights, with its `alpha` in `numbers[0]`; at the end the row max and sum.
+
+    The follower has registers to spare, so it checks the slots or pages. With the last tile it returns a `verdict`,
+    which is 0 or NaN.
+    """
+
+    weights: tl.tensor
+    numbers: tl.tensor
+    verdict: tl.tensor
+    pipe: Pipeline
+
+
+@jit
+def _new_latents(STAGES: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr) -> Latents:
+    left, right = pipeline.new_tiles(STAGES, ROWS, _HALF, DTYPE), pipeline.new_tiles(STAGES, ROWS, _HALF, DTYPE)
+    tail = pipeline.new_tiles(STAGES, ROWS, 64, DTYPE)
+    return Latents(
+        left,
+        right,
+        tail,
+        pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
+        pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
+    )
+
+
+@jit
+def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, live: tl.tensor) -> None:
+    stage = pipeline.producer_acquire(ring.left_pipe, n)
+    pipeline.copy_rows(ring.left.index(stage), starts, live)
+    pipeline.signal_copies(ring.left_pipe.full.index(stage))
+    pipeline.producer_acquire(ring.right_pipe, n)
+    pipeline.copy_rows(ring.right.index(stage), starts + _HALF, live)
+    pipeline.copy_rows(ring.tail.index(stage), tails, live)
+    pipeline.signal_copies(ring.right_pipe.full.index(stage))
+
+
+@jit
+def _rows(work_range: WorkRange, segment: Segment, LAYOUT: tl.constexpr, C: tl.constexpr) -> QueryRows:
+    return query_rows_at(
+        segment.first_row, segment.tokens, work_range.kv_head, work_range.first_row, gl.arange(0, 64, LAYOUT), C
+    )
+
+
+@jit
+def _load(
+    p: tl.tuple,
+    work_range: WorkRange,
+    scratch: Scratch,
+    batch: Served,
+    queries: Latents,
+    keys: Latents,
+    C: tl.constexpr,
+) -> None:
+    n, n_work, request, start = 0, 0, work_range.request, work_range.start
+    while start < work_range.end:
+        segment = segment_of(p, batch, work_range, request, start, C)
+        if work_range.first_row < segment.tokens * C.group:
+            r, j = C.describe(p, request), segment.first_tile * C.block_n + gl.arange(0, C.block_n, COPY_ROWS)
+            ahead, rows = C.list_keys(p, r, j, C), _rows(work_range, segment, COPY_ROWS, C)
+            q_starts = C.query_starts(p, rows)
+            q_tails = q_starts + 2 * _HALF if C.query_tails is None else C.query_tails(p, rows)
+            _gather(queries, n_work, q_starts, q_tails, rows.live)
+            for _tile in range(segment.first_tile, segment.last_tile):
+                starts, tails, live = C.key_rows(p, r, j, ahead, work_range.kv_head, C)
+                j += C.block_n
+                ahead = C.list_keys(p, r, j, C)
+                _gather(keys, n, starts, tails, live)
+                n += 1
+            n_work += 1
+        record_splits(scratch, work_range, request, segment, batch, C)
+        request, start = request + 1, segment.stop
+
+
+@jit
+def _start_dots(q: tl.tensor, k: tl.tensor, stage: tl.tensor, dots: tl.tensor, ADD: tl.constexpr) -> tl.tensor:
+    return warpgroup_mma(q.index(0), k.index(stage).permute((1, 0)), dots, use_acc=ADD, is_async=True)
+
+
+@jit
+def _lead(
+    p: tl.tuple,
+    r: Request,
+    work_range: WorkRange,
+    segment: Segment,
+    rings: tl.tuple,
+    n: tl.tensor,
+    n_work: tl.tensor,
+    C: tl.constexpr,
+) -> State:
+    """The segment `n_work`, whose first tile of keys is the program's `n`-th."""
+    queries, keys, relay = rings
+    SCORES: tl.constexpr = mma_layout(C.block_n)
+    rows, column = (
+        _rows(work_range, segment, gl.SliceLayout(1, SCORES), C),
+        gl.arange(0, C.block_n, gl.SliceLayout(0, SCORES)),
+    )
+    row_max = gl.full([64], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
+    row_sum, acc = gl.zeros_like(row_max), gl.zeros([64, _HALF], gl.float32, _VALUES)
+    scale, last = (row_sum + 1) * C.scales(p, rows, r.number, C)[0], r.prefix + r.tokens - 1
+    newest = gl.minimum(r.prefix + rows.token, last) if C.causal else rows.token * 0 + last
+    pipeline.consumer_wait(queries.left_pipe, n_work)
+    pipeline.consumer_wait(queries.right_pipe, n_work)
+    for tile in range(segment.first_tile, segment.last_tile):
+        if C.fillers:
+            present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
+        stage = pipeline.consumer_wait_fenced(keys.left_pipe, n)
+        dots = _start_dots(queries.left, keys.left, stage, gl.zeros([64, C.block_n], gl.float32, SCORES), False)
+        pipeline.consumer_wait_fenced(keys.right_pipe, n)
+        dots = _start_dots(queries.right, keys.right, stage, dots, True)
+        dots = _start_dots(queries.tail, keys.tail, stage, dots, True)
+        pipeline.producer_acquire(relay.pipe, n + n_work)
+        s, factor = score(warpgroup_mma_wait(0, [dots]), scale, p.scoring, rows, r.prefix + rows.token, column, None, C)
+        if C.fillers:
+            s = gl.where(present[None, :], s, NEG_INF)
+        elif (tile + 1) * C.block_n > r.prefix + 1:
+            s = gl.where(between(tile * C.block_n, None, newest, s), s, NEG_INF)
+        s, alpha, row_max, row_sum = online_softmax(row_max, row_sum, s, factor, keys.left.dtype, RESCALE_THRESHOLD)
+        weights = operand(packed(s, keys.left.dtype), keys.left.dtype, _HALF)
+        acc = warpgroup_mma(weights, keys.left.index(stage), rescaled(acc, alpha), is_async=True)
+        relay.weights.store(weights)
+        relay.numbers.index(0).store(alpha)
+        fence_async_shared()
+        pipeline.signal(relay.pipe.full.index(0))
+        acc = warpgroup_mma_wait(0, [acc])
+        pipeline.consumer_release(keys.left_pipe, n)
+        n += 1
+    pipeline.consumer_release(queries.left_pipe, n_work)
+    pipeline.consumer_release(queries.right_pipe, n_work)
+    pipeline.producer_acquire(relay.pipe, n + n_work)
+    row_sum += gl.where(segment.first_tile < segment.last_tile, relay.verdict.load(row_sum.type.layout), 0.0)
+    relay.numbers.index(0).store(row_max)
+    relay.numbers.index(1).store(row_sum)
+    pipeline.signal(relay.pipe.full.index(0))
+    return State(acc, gl.convert_layout(row_max, _VALUE_ROWS), gl.convert_layout(row_sum, _VALUE_ROWS))
+
+
+@jit
+def _follow(
+    p: tl.tuple, r: Request, segment: Segment, rings: tl.tuple, n: tl.tensor, n_work: tl.tensor, C: tl.constexpr
+) -> State:
+    _queries, keys, relay = rings
+    acc = gl.zeros([64, _HALF], gl.float32, _VALUES)
+    key = gl.arange(0, C.block_n, EACH_WARP)
+    faults, entries = key * 0, C.key_entries(p, r, segment.first_tile * C.block_n + key, C)
+    for tile in range(segment.first_tile, segment.last_tile):
+        faults = gl.maximum(faults, C.key_faults(p, entries))
+        entries = C.key_entries(p, r, (tile + 1) * C.block_n + key, C)
+        if tile == segment.last_tile - 1:
+            fault = gl.max(faults)
+            report(p.guard.alarm, fault)
+            relay.verdict.store(nan_if(fault != 0, gl.zeros([64], gl.float32, EACH_WARP)))
+        # The leader has fenced this tile of keys too, before it passed on the weights.
+        stage = pipeline.consumer_wait(keys.right_pipe, n)
+        pipeline.consumer_wait(relay.pipe, n + n_work)
+        acc = rescaled(acc, relay.numbers.index(0).load(_VALUE_ROWS))
+        acc = warpgroup_mma(relay.weights, keys.right.index(stage), acc)
+        pipeline.consumer_release(keys.right_pipe, n)
+        pipeline.consumer_release(relay.pipe, n + n_work)
+        n += 1
+    pipeline.consumer_wait(relay.pipe, n + n_work)
+    state = State(acc, relay.numbers.index(0).load(_VALUE_ROWS), relay.numbers.index(1).load(_VALUE_ROWS))
+    pipeline.consumer_release(relay.pipe, n + n_work)
+    return state
+
+
+@jit
+def _multiply(
+    p: tl.tuple,
+    output: Output,
+    scratch: Scratch,
+    work_range: WorkRange,
+    batch: Served,
+    rings: tl.tuple,
+    FIRST_COLUMN: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    n, n_work, request, start = 0, 0, work_range.request, work_range.start
+    while start < work_range.end:
+        segment = segment_of(p, batch, work_range, request, start, C)
+        if work_range.first_row < segment.tokens * C.group:
+            if FIRST_COLUMN == 0:
+                state = _lead(p, C.describe(p, request), work_range, segment, rings, n, n_work, C)
+            else:
+                state = _follow(p, C.describe(p, request), segment, rings, n, n_work, C)
+            rows = _rows(work_range, segment, _VALUE_ROWS, C)
+            values, lse = normalise(scale_values(state, C.scales(p, rows, request, C)[1]))
+            column = FIRST_COLUMN + gl.arange(0, _HALF, gl.SliceLayout(0, _VALUES))
+            store_result(output, scratch, work_range, segment, rows, column, values, lse, C)
+            n, n_work = n + segment.last_tile - segment.first_tile, n_work + 1
+        request, start = request + 1, segment.stop
+
+
+@jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
+def mla_decode_sm90(
+    p: tl.tuple,
+    o: Heads,
+    sinks: tl.tensor,
+    lse: tl.tensor,
+    lse_row_stride: tl.tensor,
+    lse_head_stride: tl.tensor,
+    batch: tl.tensor,
+    min_q_len: tl.tensor,
+    buffer: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Takes the place of the core's `attention_split_kv`, with the same splits and the same scratch."""
+    wait_for_previous(C.pdl)
+    p, served = p, Served(batch, min_q_len, rows // C.group)  # see `core.kernels`
+    DTYPE: tl.constexpr = p.q.base.dtype.element_ty
+    scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
+    work_range = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)
+    queries, keys = _new_latents(1, 64, DTYPE), _new_latents(2, C.block_n, DTYPE)
+    numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    verdict = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    relay = Relay(
+        pipeline.new_tiles(1, 64, C.block_n, DTYPE).index(0), numbers, verdict, pipeline.new_pipeline(1, 1, 1)
+    )
+    gl.warp_specialize(
+        [
+            (_multiply, (p, output, scratch, work_range, served, (queries, keys, relay), 0, C)),
+            (_multiply, (p, output, scratch, work_range, served, (queries, keys, relay), _HALF, C)),
+            (_load, (p, work_range, scratch, served, queries, keys, C)),
+        ],
+        [4, 4],
+        [200, 72],
+    )
+    finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)

@@ -1,0 +1,71 @@
+"""Steps of the softmax on tiles in a product's layout, written in PTX where the compiler's own form is slower."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.sm90.pipeline import mma_layout
+
+# For `online_softmax`, as in FlashAttention-4. A weight may then be 256 times what it would be, which fp16 holds.
+RESCALE_THRESHOLD = tl.constexpr(8)
+
+
+@triton.constexpr_function
+def _rescale_text(count: int) -> str:
+    # A thread's elements belong to its two rows in turn, two at a time.
+    factors = 2 * count, 2 * count + 2
+    products = "".join([f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count)])
+    test = f"setp.neu.f32 p, ${factors[0]}, 1.0; setp.neu.or.f32 p, ${factors[1]}, 1.0, p; vote.sync.any.pred p, p, -1;"
+    return f"{{ .reg .pred p; {test} @!p bra.uni DONE; {products} DONE: }}"
+
+
+@triton.constexpr_function
+def _rescale_operands(count: int) -> str:
+    return ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
+
+
+@jit
+def rescaled(acc: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    """`acc * alpha[:, None]`. A warp whose factors are all 1 skips it, which a branch in Gluon could not decide."""
+    factors = gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+    COUNT: tl.constexpr = acc.shape[1] // 2
+    return gl.inline_asm_elementwise(
+        _rescale_text(COUNT), _rescale_operands(COUNT), [acc, factors], gl.float32, is_pure=True, pack=COUNT
+    )
+
+
+@jit
+def packed(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounded, two to a register. Carried round a loop as 16-bit values, they would be unpacked and packed again."""
+    even, odd = gl.split(gl.reshape(weights, [64, weights.shape[1] // 2, 2]))
+    TEXT: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
+
+
+@jit
+def operand(pairs: tl.tensor, DTYPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """`packed` weights as the left side of a product that is `WIDTH` wide."""
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(DTYPE, bitcast=True)
+    LAYOUT: tl.constexpr = gl.DotOperandLayout(0, mma_layout(WIDTH), 2)
+    return gl.convert_layout(gl.reshape(halves, [64, 2 * pairs.shape[1]]), LAYOUT, assert_trivial=True)
+
+
+@jit
+def pinned(value: tl.tensor) -> tl.tensor:
+    """`value`, but not before this point: the compiler would otherwise run a branch that uses it on every pass."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def between(first: tl.tensor, oldest: tl.tensor, newest: tl.tensor, s: tl.tensor) -> tl.tensor:
+    """Whether each column of `s`, counted from `first`, is within its row's bounds. `oldest` may be None."""
+    # Bits 1 and 2 of a column are the thread's. With them moved to the bounds, the columns are constants and take no
+    # registers.
+    column = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))
+    fixed, shift = (column & ~6)[None, :], pinned(first) + (column & 6)[None, :]
+    seen = fixed <= newest[:, None] - shift
+    if oldest is not None:
+        seen &= fixed >= oldest[:, None] - shift
+    return seen

@@ -1,0 +1,1 @@
+"""The ops whose keys need a problem type of their own."""

@@ -1,0 +1,1 @@
+"""Device functions and argument types that kernels of several families share."""
