@@ -3,10 +3,8 @@
 import contextlib
 
 from kernelcat.kernels.triton.compat.interception import plain_run, replacing_launches
+from kernelcat.kernels.triton.runtime.aot import requesting, standing_in, usage
 from kernelcat.kernels.triton.runtime.hardware import Gpu
-from kernelcat.kernels.triton.runtime.aot import requesting
-from kernelcat.kernels.triton.runtime.aot import standing_in
-from kernelcat.kernels.triton.runtime.aot import usage
 
 H100 = Gpu(90, 232448, 132)
 

@@ -26,7 +26,7 @@ def test_the_kernels_read_only_declared_constants_and_each_is_declared_once():
         )
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ClassDef) and RECORDS.fullmatch(node.name):
-                declared += getattr(module, node.name)._fields
+                declared += getattr(module, node.name).__annotations__
             elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "C":
                 read.add(node.attr)
     assert len(read) > 50

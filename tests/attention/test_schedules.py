@@ -8,11 +8,7 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.kernels.triton.attention.core.config import Tile, Variant
-from kernelcat.kernels.triton.attention.plan import combine
-from kernelcat.kernels.triton.attention.plan import cost
-from kernelcat.kernels.triton.attention.plan import kernels
-from kernelcat.kernels.triton.attention.plan import plan
-from kernelcat.kernels.triton.attention.plan.plan import setup
+from kernelcat.kernels.triton.attention.plan import combine, cost, kernels, plan, setup
 from kernelcat.kernels.triton.attention.slots.problem import SLOTS
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.ops.common.cases import cases_of

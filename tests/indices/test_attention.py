@@ -9,7 +9,7 @@ import torch
 from kernelcat import BadIndexError, KernelBackend, check_indices, get_kernel, list_kernels
 from kernelcat.verification.verify import refusal
 from tests.indices.guards import confined_to_arguments
-from tests.support import DEVICE, capture, case, python
+from tests.support import DEVICE, capture, case, ints, python
 
 # Keys and queries. Between them they are split, run whole, and on a GPU share a launch with requests of other kinds.
 BATCHES = {
@@ -173,3 +173,19 @@ def test_a_forked_child_can_ask_although_it_has_no_pinned_memory():
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(("starts", "lengths"), [([4, 10, 0, 3], [4, 2, 2, 3]), ([0, 4, 0, 2], [4, 0, 0, 4])])
+def test_sequences_that_overlap_are_reported_although_they_are_not_neighbours(starts, lengths):
+    call = case("context_attention_fwd", lengths=[12])
+    run = get_kernel("attention.context_attention_fwd", "triton").bind(**call)
+    run(**call | {"b_start_loc": ints(starts), "b_seq_len": ints(lengths)})
+    with pytest.raises(BadIndexError, match="b_seq_len"):
+        check_indices(wait=True)
+
+
+def test_an_empty_cache_without_keys_reports_nothing():
+    call = case("paged_attention", requests=[(0, 200)], head_dim=128, spare_rows=0)
+    call["k_cache"], call["v_cache"] = call["k_cache"][:0], call["v_cache"][:0]
+    assert not get_kernel("attention.paged_attention", "triton")(**call).any()
+    check_indices(wait=True)

@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.kernels.triton.attention.paged import launchers
+from kernelcat.kernels.triton.runtime.hardware import Gpu
 from tests.absent_card import H100, compiling_for, kernels_after_each
 from tests.support import case
 

@@ -16,7 +16,7 @@ import torch
 
 from kernelcat.inventory.compile.sampling import Candidate, covering
 from kernelcat.kernels.triton.runtime import aot
-from kernelcat.kernels.triton.runtime.aot import Request, Usage
+from kernelcat.kernels.triton.runtime.aot import KernelRequest, Usage
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
@@ -41,7 +41,7 @@ def gpu_like(device: Device) -> Gpu:
     return Gpu(10 * major + minor, device.shared_bytes, device.sm_count, device.gfx)
 
 
-def _measure(request: Request, gpu: Gpu) -> Usage:
+def _measure(request: KernelRequest, gpu: Gpu) -> Usage:
     with aot.standing_in(gpu):
         return aot.usage(request.compile())
 
@@ -64,7 +64,7 @@ class Fit:
     replaced: set[str] = field(default_factory=set)
     faults: dict[str, str] = field(default_factory=dict)
 
-    def _trace(self, call: dict[str, Any], notice: Callable[[Request], None]) -> None:
+    def _trace(self, call: dict[str, Any], notice: Callable[[KernelRequest], None]) -> None:
         with aot.requesting(notice):
             CATALOG.launcher(self.spec)(**call)
 
@@ -98,12 +98,12 @@ class Fit:
             self.refusals = ["launches no Triton kernel"] if candidates or not reasons else list(dict.fromkeys(reasons))
         return {name: calls[name] for name in self.cases}
 
-    def attempt(self, calls: Calls, known: Known) -> dict[Key, Request]:
+    def attempt(self, calls: Calls, known: Known) -> dict[Key, KernelRequest]:
         """Run the launcher on what is known. The result stands if it asks for no other kernel; returns those."""
         gpu, wanted, too_large = gpu_like(self.device), {}, set()
         self.kernels, self.replaced, self.faults = {}, set(), {}
 
-        def notice(request: Request) -> None:
+        def notice(request: KernelRequest) -> None:
             outcome = known.get(key := (self.device.card, request.key))
             if outcome is None:
                 wanted[key] = request

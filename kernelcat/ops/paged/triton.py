@@ -39,4 +39,6 @@ register_twins(
     features=PORTABLE_FEATURES | {"cyclic", "cache_indirection"},
     can_use=limits("v_cache"),
 )
-register_twins(ATTENTION, "attention.paged.launchers:attention", _ROLES, features=PORTABLE_FEATURES, can_use=limits("v"))
+register_twins(
+    ATTENTION, "attention.paged.launchers:attention", _ROLES, features=PORTABLE_FEATURES, can_use=limits("v")
+)

@@ -43,7 +43,7 @@ def _load_the_compiler() -> Any:
         from kernelcat.inventory.compile import cross_compile
     except ImportError as error:
         raise UsageError(f"compile needs Triton: {cause(error)}") from None
-    if cross_compile.offline.INTERPRETED:
+    if cross_compile.aot.INTERPRETED:
         raise UsageError("Triton has been imported with its interpreter on, and cannot compile in this process")
     return cross_compile
 
@@ -128,7 +128,7 @@ def compile_specs(
         small = () if shape else cases.tests
         return {name: shapes.checked_call(op, cases, name, given, "cpu" if name in small else None) for name in chosen}
 
-    setting = cross_compile.offline.COMPILER
+    setting = cross_compile.aot.COMPILER
     known = {key: cross_compile.Usage(*usage) for key, usage in _stored_kernels(setting)} if reuse else {}
     fits = [cross_compile.Fit(spec, device) for device in devices for op in names for spec in specs_by_op[op]]
     finished = []

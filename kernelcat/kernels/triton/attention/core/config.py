@@ -7,6 +7,7 @@ them. A source of keys may add a record of its own. Each distinct `C` is compile
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kernelcat.kernels.triton.runtime.launch import Constants, constants
@@ -78,8 +79,12 @@ class Writer(NamedTuple):
     clear: DeviceFunction | None = None  # (problem, output, first, scan, C) writes this program's share of the padding
 
 
-class Source(NamedTuple):
-    """How the kernels read one type of problem, which is a tuple of an op's tensors and numbers with a `guard`."""
+@dataclass(frozen=True, eq=False)
+class Source:
+    """How the kernels read one type of problem, which is a tuple of an op's tensors and numbers with a `guard`.
+
+    Make each one once, since plans are remembered by its identity.
+    """
 
     sizes: DeviceFunction  # (problem, request, batch, C) -> Sizes, for one request or a vector of them
     body: DeviceFunction  # (problem, request, rows, first_tile, last_tile, C) -> the State of those tiles of keys
@@ -94,11 +99,11 @@ class Launching(NamedTuple):
 
 
 def _fields(record: Any) -> Iterator[tuple[str, Any]]:
-    for name, value in record._asdict().items():
+    for name, value in (vars(record) if isinstance(record, Source) else record._asdict()).items():
         yield from _fields(value) if hasattr(value, "_asdict") else [(name, value)]
 
 
-def flattened(*records: tuple[Any, ...] | None) -> Constants:
+def flattened(*records: Source | tuple[Any, ...] | None) -> Constants:
     """The `C` that has the fields of all these records, and of those within them."""
     fields = [field for record in records if record is not None for field in _fields(record)]
     if len(dict(fields)) < len(fields):

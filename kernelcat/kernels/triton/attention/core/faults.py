@@ -123,15 +123,31 @@ def _spoil(
         claimed += tl.sum(tl.where(sizes.lost, 0, sizes.tokens).to(tl.int64))
     rows = count_of(problem.guard.rows_code)
     for row in range(rows):
-        # 0 if nobody owns the row, 1 if a sound request does, and 2 if a faulty one does.
+        # 0 if nobody owns the row, 1 if one sound request does, and more if a faulty one or several do.
         owner = row * 0
         for base in range(0, batch, scan.shape[0]):
             sizes = C.sizes(problem, base + scan, batch, C)
             owns = ~sizes.lost & (sizes.first_row <= row) & (row - sizes.first_row < sizes.tokens)
-            owner = tl.maximum(owner, tl.max(tl.where(owns, tl.where(sizes.fault != 0, 2, 1), 0)))
+            owner += tl.sum(tl.where(owns, tl.where(sizes.fault != 0, 2, 1), 0))
         # Requests that claim more rows than there are overlap, and the grid may not have reached them all.
-        if (owner == 2) | ((owner == 0) & lost) | (claimed > rows):
+        if (owner >= 2) | ((owner == 0) & lost) | (claimed > rows):
             _spoil_row(output, row + claimed * 0, scan, C)
+
+
+@triton.jit
+def _any_overlap(problem: tl.tuple, batch: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether any two requests share a row. Only if they are not all in order is each compared with each."""
+    disorder, overlap = scan * 0, scan * 0
+    for base in range(0, batch, scan.shape[0]):
+        own, after = C.sizes(problem, base + scan, batch, C), C.sizes(problem, base + scan + 1, batch, C)
+        disorder |= ((own.first_row + own.tokens > after.first_row) & (base + scan + 1 < batch)).to(tl.int32)
+    for base in range(0, batch * tl.max(disorder), scan.shape[0]):
+        own = C.sizes(problem, base + scan, batch, C)
+        for request in range(batch):
+            other = C.sizes(problem, request, batch, C)
+            end = tl.minimum(own.first_row + own.tokens, other.first_row + other.tokens)
+            overlap |= ((tl.maximum(own.first_row, other.first_row) < end) & (base + scan != request)).to(tl.int32)
+    return tl.max(overlap) != 0
 
 
 @triton.jit
@@ -146,16 +162,14 @@ def finish_rows(
     first = rows if C.clear is None else C.first_padding(problem, batch)
     if audits | (tl.program_id(0) < rows - first):
         # A fault has 31 bits. The one above them says that its request is lost.
-        worst, claimed = (scan * 0).to(tl.uint32), (scan * 0).to(tl.int64)
+        worst = (scan * 0).to(tl.uint32)
         for base in range(0, batch, scan.shape[0]):
             sizes = C.sizes(problem, base + scan, batch, C)
             worst = tl.maximum(worst, sizes.fault.to(tl.uint32) | (sizes.lost.to(tl.uint32) << 31))
-            claimed += sizes.tokens
         code = tl.max(worst)
         lost, fault = code >> 31 != 0, (code & _LARGEST).to(tl.int32)
-        # Requests that lie anywhere may overlap one that is not their neighbour.
         if C.unordered:
-            fault = first_of(fault, fault_if(tl.sum(claimed) > rows, "q_lengths"))
+            fault = first_of(fault, fault_if(_any_overlap(problem, batch, scan, C), "q_lengths"))
         if audits & (fault != 0):
             report(problem.guard.alarm, fault)
             _spoil(problem, output, batch, lost, scan, C)

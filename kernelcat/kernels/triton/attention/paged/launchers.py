@@ -6,6 +6,7 @@ import bisect
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ _PAGED_ALARM = Alarm(
 )
 _PACKED_ALARM = Alarm("attention.attention", *_CHECKED, **_ROLES, lengths="cu_seqlens_k")
 _PADDED_ALARM = Alarm("attention.attention", *_CHECKED, q_offsets="q_ranges", lengths="kv_ranges")
-_EVERY_ROW_OWNED, _WITH_PADDING = PAGED._replace(writer=WRITER), PAGED._replace(writer=PADDED_WRITER)
+_EVERY_ROW_OWNED, _WITH_PADDING = replace(PAGED, writer=WRITER), replace(PAGED, writer=PADDED_WRITER)
 
 
 class _Call(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from kernelcat.kernels.triton.common.tensors import pack_count
 from kernelcat.kernels.triton.runtime.replay import replayable
 
 # A split's result, fp32 for every draft and head, weighs as much as several tiles of fp8 keys.
-_SOURCE = PAGED._replace(min_split_tiles=8)
+_SOURCE = replace(PAGED, min_split_tiles=8)
 _ALARM = Alarm(
     "attention.unified_attention_3d_mtp_func",
     q_offsets="cu_seqlens_q",

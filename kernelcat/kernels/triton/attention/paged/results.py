@@ -1,4 +1,3 @@
-# mypy: disable-error-code="union-attr"
 """Writing the output in any layout and format, and the rows that belong to no request."""
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from triton.runtime.errors import OutOfResources
@@ -96,7 +97,8 @@ KernelsFor = Callable[[Setup], Kernels]
 """It is part of a plan's key, so it must be hashable."""
 
 
-class Portable(NamedTuple):
+@dataclass(frozen=True)
+class Portable:
     """Makes the portable `Kernels`."""
 
     key_tile: tiles.Rule | None = None  # the one tile of the split kernel, in place of `tiles.key_tiles`

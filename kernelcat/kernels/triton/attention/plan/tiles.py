@@ -97,7 +97,7 @@ def key_tiles(gpu: Gpu, widths: Widths, group: int, one_token: bool, max_rows: i
     if found[0].num_warps < 4:
         # For a batch too small to fill the memory system: more warps and loads, so that each step is short.
         found.append(_fitted(Tile(16, 64, 4, 2), gpu, widths))
-    if not one_token and (tall := key_tile(gpu, widths, max_rows)).rows > found[0].block_m:
+    if not one_token and (tall := key_tile(gpu, widths, max_rows)).block_m > found[0].block_m:
         found.append(tall)
     return found
 
@@ -115,7 +115,7 @@ def halved_if_wide(gpu: Gpu, widths: Widths, rows: int) -> Tile:
 
 def few_keys(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     """For requests of about one tile of keys. Many small programs hide the latency, since loading ahead cannot."""
-    rows = key_tile(gpu, widths, rows).rows
+    rows = key_tile(gpu, widths, rows).block_m
     return Tile(rows, block_n=16, num_warps=min(max(rows * widths.values // 2048, 1), 8), prefetch=0)
 
 
@@ -129,5 +129,5 @@ def qwen38_on_sm121(gpu: Gpu, widths: Widths, rows: int) -> Tile:
 
 def short_of_registers(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     """For keys that pass through registers in fp32, with several more tiles of their size."""
-    rows = key_tile(gpu, widths, rows).rows
+    rows = key_tile(gpu, widths, rows).block_m
     return Tile(rows, block_n=32 if widths.keys <= 256 else 16, num_warps=4 if widths.keys <= 128 else 8, prefetch=0)

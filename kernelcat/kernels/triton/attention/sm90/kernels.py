@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,8 @@ def _prefill_tile(dims: Dims, narrow: bool) -> Tile:
     return Tile(block_m=128, block_n=block_n, num_warps=4, prefetch=3 if dims.head_dim == 64 else 1, resident=1)
 
 
-class Prefill(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Prefill:
     """Makes `Kernels` whose tiles of queries go to `prefill_sm90`. Decodes are bound by memory, and stay portable."""
 
     loader: Loader
@@ -93,7 +95,8 @@ class _PersistentPrefill:
         compile_ahead(prefill_sm90, self._setup.device, problem, *out, 0, 0, *own, **self._options)
 
 
-class Mla(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Mla:
     """Makes `Kernels` in which decodes and drafts go to `mla_decode_sm90`, if their values are a part of their keys."""
 
     loader: Loader

@@ -30,7 +30,7 @@ from kernelcat.kernels.triton.common.tensors import count_of, starts
 
 
 class Steps(NamedTuple):
-    """A descriptor sees a tensor as rows. These say how far the next page is, and the next head, in rows and in columns."""
+    """TMA sees a tensor as rows. These say how far the next page and the next head are, in rows and columns."""
 
     page_rows_code: tl.tensor
     head_rows_code: tl.tensor
@@ -75,7 +75,8 @@ def key_entries(p: PagedProblem, r: Request, j: tl.tensor, C: tl.constexpr) -> t
 
 @jit
 def key_faults(p: PagedProblem, entries: tl.tuple) -> tl.tensor:
-    return page_faults(p, entries[0], entries[1])
+    """An empty cache has no page 0, which stands for the keys that are not read."""
+    return gl.where(entries[0] != 0, page_faults(p, entries[0], entries[1]), entries[1])
 
 
 @jit
