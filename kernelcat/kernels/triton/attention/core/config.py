@@ -79,6 +79,9 @@ class Writer(NamedTuple):
     clear: DeviceFunction | None = None  # (problem, output, first, scan, C) writes this program's share of the padding
 
 
+_PLAIN_ROWS = Writer()
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """How the kernels read one type of problem, which is a tuple of an op's tensors and numbers with a `guard`.
@@ -88,7 +91,7 @@ class Source:
 
     sizes: DeviceFunction  # (problem, request, batch, C) -> Sizes, for one request or a vector of them
     body: DeviceFunction  # (problem, request, rows, first_tile, last_tile, C) -> the State of those tiles of keys
-    writer: Writer = Writer()
+    writer: Writer = _PLAIN_ROWS
     unordered: bool = False  # requests may lie anywhere among the rows
     start_cost: int = 1  # what starting a request costs, in tiles of keys; 0 only if every request has a tile
     min_split_tiles: int = 1  # idle SMs cost a short call more than combining many splits does

@@ -59,7 +59,8 @@ def _scale_places(o: OutputView, q_row: tl.tensor, head: tl.tensor, block: tl.te
     else:
         column = head * (C.v_width // nvfp4.BLOCK) + block
         tile = q_row // 128 * o.scale_tiles + column // 4
-        return o.block_scales.base + (tile * 512 + q_row % 32 * 16 + q_row % 128 // 32 * 4 + column % 4)
+        place = tile * 512 + q_row % 32 * 16 + q_row % 128 // 32 * 4 + column % 4
+        return o.block_scales.base + place  # type: ignore[union-attr]
 
 
 @triton.jit
