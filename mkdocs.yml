@@ -50,3 +50,4 @@ nav:
   - Contribute:
       - plugins.md
       - contributing.md
+      - internals.md

@@ -44,7 +44,10 @@ def _with_zeroed_tails(pages: Pages) -> Pages:
 
 
 def _workspace(a: Arguments, step: PlannedStep, longest: int) -> Tensor:
-    """Room for the partial results of split keys, and for the statistics behind an LSE."""
+    """Room for the partial results of split keys, and for the statistics behind an LSE.
+
+    Before FlashInfer 0.7.8, trtllm-gen does not check this size, and splits into at most one block on each SM.
+    """
     _, heads, dim = step.q.shape
     sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
     statistics = 8 * heads * len(step.pages.lengths) * -(-longest // 256) * 256 * bool(a.return_lse)
