@@ -9,7 +9,8 @@ from kernelcat.attention_options import AttentionOptions
 from kernelcat.kernels.cuda import paged_attention as flashinfer_adapters
 from kernelcat.layers.options import for_heads, positional
 from kernelcat.ops.paged.cases.options import ONE_OPTION
-from tests.support import case
+from kernelcat.ops.paged.options import PORTABLE_FEATURES
+from tests.support import case, faults_of, pinned, spec_of
 
 each_op = pytest.mark.parametrize("name", ["paged_attention", "attention"])
 
@@ -35,6 +36,14 @@ def test_every_option_is_checked(name):
     for option in AttentionOptions._fields:
         with pytest.raises(ValueError, match=rf"\b{option}: expected"):
             kernel.select(**call | {option: "nonsense"})
+
+
+@pytest.mark.parametrize("option", sorted(PORTABLE_FEATURES))
+def test_an_option_holds_in_a_tile_of_keys_below_the_diagonal(option):
+    """Such a tile goes unmasked unless the kernel knows better, and an option's own case is too short to have one."""
+    call, fresh = (case("paged_attention", option, requests=((130, 60),), heads=2, kv_heads=1) for _ in range(2))
+    returned = pinned(spec_of("paged_attention", "unsplit"))(**call)
+    assert faults_of("paged_attention", call, returned, fresh) == []
 
 
 def test_every_option_is_documented():

@@ -1,7 +1,7 @@
 """The test inputs of each option of the two attention ops.
 
 An option has a case of its own in `_FEATURES`, under the name of its `Feature`, an entry in `PAIRED`, and bad values
-in `MALFORMED`. One that is a tensor also has a maker in `option_tensors`, which those entries name in `uses`.
+in `MALFORMED`. A mask is also named in `MASKS`. A tensor has a maker in `option_tensors`, which entries name in `uses`.
 """
 
 from __future__ import annotations
@@ -235,6 +235,8 @@ NEEDS = {
     "fp8_queries": ("e4m3_cache", "e5m2_cache"),
 }
 """Options that need one of these others beside them."""
+MASKS = ("window", "window_right", "chunk", "key_bounds", "custom_mask", "tree_mask", "block_sparse")
+"""Options that hide keys. A covering case has only a few of them, or too few keys would be left to show each one."""
 
 MALFORMED = (
     set_to("causal", None),

@@ -6,18 +6,21 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from kernelcat.ops.paged.cases.options import ALTERNATIVES, MEANINGLESS, NEEDS
+from kernelcat.ops.paged.cases.options import ALTERNATIVES, MASKS, MEANINGLESS, NEEDS
 
+_MOST_MASKS = 4
 _APART = {frozenset(pair) for group in (*ALTERNATIVES, *MEANINGLESS) for pair in itertools.combinations(group, 2)}
 
 
 def _with(chosen: Sequence[str], name: str) -> list[str] | None:
-    """`chosen`, `name` and what that needs; None if they cannot meet."""
+    """`chosen`, `name` and what that needs; None if they cannot meet, or have too many masks."""
     if name in chosen:
         return list(chosen)
     if any(frozenset((name, other)) in _APART for other in chosen):
         return None
     joined, needs = [*chosen, name], NEEDS.get(name, ())
+    if sum(option in MASKS for option in joined) > _MOST_MASKS:
+        return None
     if not needs or set(needs) & set(chosen):
         return joined
     return next(filter(None, (_with(joined, needed) for needed in needs)), None)
