@@ -11,7 +11,7 @@ from kernelcat.kernels.triton.attention.core.config import Source
 from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, confined, stray, too_long
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span
 from kernelcat.kernels.triton.attention.core.mainloop import attend_span
-from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.mask import Mask, MaskRule
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.core.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside
@@ -144,7 +144,7 @@ def body(
         opens = (first_tile == 0) & (last_tile > 0)
         state = State(state.acc, tl.where(opens, z, state.row_max), tl.where(opens, 1.0, state.row_sum))
     end = tl.minimum(last_tile * C.block_n, position + tokens)
-    span, mask = Span(read(indexer.slot_ids, request), 0, first_tile * C.block_n, end), Mask(position, None, None)
+    span, mask = Span(read(indexer.slot_ids, request), 0, first_tile * C.block_n, end), Mask(position, None, MaskRule())
     scale, alarm = indexer.scale, p.guard.alarm
     state = attend_span(state, query, rows, p, span, mask, scale, indexer.scoring, alarm, _read, 2, not C.one_token, C)
     return scale_values(state, p.v_scale)

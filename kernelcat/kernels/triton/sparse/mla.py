@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.core.config import Variant
 from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, guard
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span
 from kernelcat.kernels.triton.attention.core.mainloop import attend_span
-from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.mask import Mask, MaskRule
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.core.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.plan.kernels import Portable
@@ -92,7 +92,7 @@ def body(
     if C.in_pairs:
         return attend_pairs(query, rows, p, span, C)
     else:
-        state, mask = empty_state(C), Mask(0, None, None)
+        state, mask = empty_state(C), Mask(0, None, MaskRule())
         return attend_span(state, query, rows, p, span, mask, p.scale, p.scoring, p.guard.alarm, _read, 2, False, C)
 
 

@@ -18,7 +18,7 @@ from kernelcat.kernels.triton.attention.core.config import Tile, Variant
 from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, guard
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span
 from kernelcat.kernels.triton.attention.core.mainloop import attend_span
-from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.mask import Mask, MaskRule
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.core.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.plan.kernels import Portable
@@ -174,7 +174,7 @@ def body(
 ) -> State:
     boundary, count = _counts(p, request, request >= 0, C)
     q = load_heads(p.q, rows, 0, _WIDTH, _WIDTH).to(tl.bfloat16)
-    query, mask = as_query(q, q, tl.bfloat16), Mask(0, None, None)
+    query, mask = as_query(q, q, tl.bfloat16), Mask(0, None, MaskRule())
     span = Span(request, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, count))
     state, alarm = empty_state(C), p.guard.alarm
     return attend_span(state, query, rows, (p, boundary), span, mask, p.scale, p.scoring, alarm, _read, 2, False, C)

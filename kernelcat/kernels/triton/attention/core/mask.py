@@ -63,9 +63,9 @@ class Mask(NamedTuple):
 
     position: tl.tensor
     window: tl.tensor
-    table: tl.tensor
+    rule: MaskRule
+    table: tl.tensor = None
     table_stride: tl.tensor = None
-    rule: MaskRule = MaskRule()
     blocks: Blocks | None = None
     bounds: tl.tuple = None
     hull: Hull | None = None

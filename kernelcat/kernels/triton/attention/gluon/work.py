@@ -102,7 +102,7 @@ def work_at(p: tl.tuple, r: Request, start: tl.tensor, kv_head: tl.tensor, C: tl
     last = gl.minimum((start + C.block_m - 1) // C.group, r.tokens - 1)
     span = Span(0, 0, r.oldest, r.prefix + r.tokens)
     hull = _hull(p.bounds, r, start // C.group, last, C) if C.bounded else Hull(0, 0, 0, 0)
-    mask = Mask(r.prefix, p.window, None, rule=p.rule, hull=hull if C.bounded else None)
+    mask = Mask(r.prefix, p.window, p.rule, hull=hull if C.bounded else None)
     lo, hi, _clear_lo, _clear_hi = key_range(start // C.group, last, span, mask, C.causal)
     if C.paged:
         cached_tiles, new_lo = lo * 0, lo - lo % C.key_step

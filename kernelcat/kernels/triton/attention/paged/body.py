@@ -136,7 +136,7 @@ def _attend(
     alarm = None if p.paging.tables is None else p.guard.alarm
     bounds = None if p.bounds is None else load_bounds(p.bounds, rows.q_row, rows.live)
     hull = None if p.bounds is None else hull_of(bounds, rows.live)
-    mask = Mask(position, window, table, stride, p.rule, blocks, bounds, hull)
+    mask = Mask(position, window, p.rule, table, stride, blocks, bounds, hull)
     state = attend_blocks(state, query, placed, keys, span, mask, scale, scoring, alarm, read, LEVELS, C.causal, C)
     if p.offsets is not None or p.tree is not None:
         sinks = 0 if p.sink_tokens is None else p.sink_tokens
@@ -145,7 +145,7 @@ def _attend(
         tree = None if p.tree is None else p.tree + rows.q_row * words
         lowest, highest = 0 if SINKS else sinks, sinks - 1 if SINKS else _FAR
         mask = Mask(
-            position, window, table, stride, p.rule, blocks, bounds, hull, lowest, highest, offsets, tree, words
+            position, window, p.rule, table, stride, blocks, bounds, hull, lowest, highest, offsets, tree, words
         )
         if p.offsets is not None:
             new = _within_reach(offsets, placed, new, mask, C)

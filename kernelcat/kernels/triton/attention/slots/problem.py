@@ -197,10 +197,10 @@ def body(
     first_row, tokens = queries_of(p, request, request >= 0)
     origin, length, oldest = prefix_of(p, request, request >= 0)
     query, state = load_query(p.q, rows, C), empty_state(C)
-    unmasked = Mask(length - 1 if p.q_offsets is None else length, p.window, None)
+    unmasked = Mask(length - 1 if p.q_offsets is None else length, p.window, p.rule)
     masked = unmasked
     if p.table.entries is not None:
-        masked = Mask(length, p.window, _table_rows(p.table, request, rows, length + tokens))
+        masked = Mask(length, p.window, p.rule, _table_rows(p.table, request, rows, length + tokens))
 
     if p.cached_scale is not None:
         span = Span(origin, 0, oldest + first_tile * C.block_n, tl.minimum(oldest + last_tile * C.block_n, length))

@@ -58,14 +58,14 @@ def _softmax_step(
     work, rows, scale = fixed
     first, end = keys_of(work, tile, C)
     hull = Hull(work.lo, work.hi, work.clear_lo, work.clear_hi) if C.bounded else None
-    mask = Mask(work.prefix, p.window, None, rule=p.rule, hull=hull)
+    mask = Mask(work.prefix, p.window, p.rule, hull=hull)
     column = gl.arange(0, C.block_n, gl.SliceLayout(0, dots.type.layout))
     s, factor = score(dots, scale, p.scoring, rows, work.prefix + rows.token, column, None, C)
     _lo, _hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
     if (first < clear_lo) | (first + C.block_n > clear_hi):
         # Only the tiles at the edges need each row's bounds, so they take no registers in between.
         bounds = load_bounds(p.bounds, rows.q_row, rows.live) if C.bounded else None
-        edges = Mask(work.prefix, p.window, None, rule=p.rule, bounds=bounds)
+        edges = Mask(work.prefix, p.window, p.rule, bounds=bounds)
         oldest, newest = reach(rows, edges, C.causal)
         BOUNDED: tl.constexpr = mask.window is not None or p.rule.chunk is not None or C.bounded
         s = gl.where(between(first, oldest if BOUNDED else None, gl.minimum(newest, end - 1), s), s, NEG_INF)

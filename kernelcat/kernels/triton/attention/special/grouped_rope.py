@@ -26,7 +26,7 @@ from kernelcat.kernels.triton.attention.core.layout import (
     row_starts,
 )
 from kernelcat.kernels.triton.attention.core.mainloop import attend_span
-from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.mask import Mask, MaskRule
 from kernelcat.kernels.triton.attention.core.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.slots import arguments
@@ -127,7 +127,7 @@ def body(
     query = Query(plain.main, tail, plain.gain)
     keys = (given.cached, length - 1, row_starts(p.k_tails, request, rows.kv_head))
     span = Span(origin, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, length))
-    mask, scale, alarm = Mask(length - 1, None, None), given.cached_scale, p.guard.alarm
+    mask, scale, alarm = Mask(length - 1, None, MaskRule()), given.cached_scale, p.guard.alarm
     return attend_span(
         state, query, rows, keys, span, mask, scale, given.scoring, alarm, _read_with_newest, 2, False, C
     )

@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.core.config import Source, Variant
 from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, confined, guard, stray
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span, for_keys, load_query
 from kernelcat.kernels.triton.attention.core.mainloop import attend_span
-from kernelcat.kernels.triton.attention.core.mask import Mask
+from kernelcat.kernels.triton.attention.core.mask import Mask, MaskRule
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.core.softmax import State, empty_state, normalise
 from kernelcat.kernels.triton.attention.plan.kernels import Portable
@@ -95,7 +95,7 @@ def body(
     span = Span(
         request * stride_of(p.table_stride), 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, length)
     )
-    mask = Mask(length, None, None)
+    mask = Mask(length, None, MaskRule())
     state = attend_span(
         empty_state(C), query, rows, p, span, mask, p.scale, Scoring(), p.guard.alarm, _read_strided, 2, False, C
     )
