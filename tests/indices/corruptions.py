@@ -1,5 +1,6 @@
 """Bad index values for any op, found by asking its own `check_values` what it refuses."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -61,13 +62,16 @@ def _nearest_refused(op, call, far, good):
     A slot that another token has too is passed over. It lies within the cache, and engines pad with one such slot.
     """
     blamed = far.objection(op, call).partition(":")[0]
-    while abs(far.value - good) > 1:
-        middle = far._replace(value=(far.value + good) // 2)
+    reach = 1
+    while (gap := abs(far.value - good)) > 1:
+        # The limit is nearly always close to the good value, so the steps start small.
+        step = min(gap // 2, reach)
+        middle = far._replace(value=good + (step if far.value > good else -step))
         objection = middle.objection(op, call) or ""
         if objection.partition(":")[0] == blamed and "distinct slots" not in objection:
             far = middle
         else:
-            good = middle.value
+            good, reach = middle.value, 8 * reach
     return far
 
 
@@ -79,9 +83,12 @@ def _bounds(op, call, path):
             return False
         return True
 
-    refused = [c for n in range(call[path])[::-1] if (c := Corruption(path, None, n)).objection(op, call)]
-    refused = [c for c in refused if passes_the_other_checks(c.value)]
-    return list(dict.fromkeys(refused[:1] + refused[-2:]))
+    def refused(values):
+        tried = (Corruption(path, None, value) for value in values)
+        return (c for c in tried if passes_the_other_checks(c.value) and c.objection(op, call))
+
+    values = range(call[path])
+    return list(dict.fromkeys([*islice(refused(reversed(values)), 1), *islice(refused(values), 2)]))
 
 
 def corruptions(op, call, path, thorough):

@@ -40,7 +40,7 @@ class Guarded:
         self.call = {name: relocated(value) for name, value in call.items()}
 
     def intact(self):
-        return all(bool((zone == FILL).all()) for zone in self.zones)
+        return bool((torch.cat(self.zones) == FILL).all())
 
 
 class FilledAllocations(TorchFunctionMode):

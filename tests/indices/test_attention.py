@@ -30,7 +30,7 @@ def each_call():
     rows = []
     for spec in list_kernels("attention.paged_attention", KernelBackend.TRITON):
         for name, requests in batches.items():
-            dims = MLA if spec.name == "hopper_mla" else LLAMA if DEVICE == "cuda" else {}
+            dims = MLA if spec.name == "hopper_mla" else LLAMA if DEVICE == "cuda" else {"heads": 2, "kv_heads": 1}
             marks = pytest.mark.slow if spec.name != "portable" else ()
             rows.append(pytest.param(spec, {"requests": requests, **dims}, id=f"{spec.name}-{name}", marks=marks))
     return pytest.mark.parametrize("spec,shape", rows)

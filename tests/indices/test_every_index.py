@@ -1,10 +1,12 @@
 """Every index argument of every op, too high and too low, on tensors with guard zones round them.
 
-Without `--slow` or a GPU, each argument is tried in one case, on the op's first kernel.
+Without `--slow` or a GPU, each argument is tried in one small case, on the op's first kernel.
 """
 
 import functools
+import math
 import re
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -14,22 +16,34 @@ from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.common.regions import as_bits
 from kernelcat.registry.results import named_results
-from kernelcat.serving.storage_views import mapped
 from kernelcat.verification.compare import bits
 from kernelcat.verification.verify import differences, expected_results, refusal, results_of, tensors_of
+from tests.hardening.calls import accepts, mapped
 from tests.indices.corruptions import corruptions, index_paths
 from tests.indices.guards import FilledAllocations, Guarded, confined_to_arguments, unwritten
 from tests.support import DEVICE
 
 
+class Case(NamedTuple):
+    """One of an op's cases, in which the tensor at the path `widened` becomes int64."""
+
+    name: str
+    widened: str | None = None
+
+
 @functools.cache
 def cases_by_path(name):
-    """For each index argument of an op, the cases that have it."""
+    """For each index argument of an op, the cases that have it, with their FLOPs.
+
+    Those are infinite if the case computes nothing, or leaves a bad value without good ones on both sides.
+    """
     op, found = CATALOG.op(name), {}
     for case in cases_of(op).tests:
         call = cases_of(op).make(case, "cpu")[0]
+        tensors, flops = tensors_of(op, call), cases_of(op).cost(op.bind((), call)).flops
         for path in index_paths(op, call):
-            found.setdefault(path, []).append(case)
+            size = tensors[path].numel() if path in tensors else call[path]
+            found.setdefault(path, {})[case] = flops if flops and size >= 3 else math.inf
     return found
 
 
@@ -50,7 +64,9 @@ def pytest_generate_tests(metafunc):
 def guarded(op, case):
     """A case between guard zones. Outputs that it fills with NaN hold a finite number instead."""
     cases = cases_of(op)
-    call = cases.make(case, DEVICE)[0]
+    call = cases.make(case.name, DEVICE)[0]
+    if case.widened:
+        call = mapped(op, call, lambda path, tensor: tensor.long() if path == case.widened else tensor)
     guard = Guarded(call, tensors_of(op, call).values(), op.attributes)
     for name in op.written(op.bind((), call)):
         tensor = guard.call.get(name)
@@ -144,21 +160,36 @@ def faults_of(spec, op, case, corruption, clean_call, clean_returned):
     return faults + [fault if reported else f"reported nothing, and {fault}" for fault in unlike]
 
 
+def accepted(spec, op, path, cases):
+    """Each of `cases` that the spec runs, with its call. If none has `path` in 64 bits, the first is also widened."""
+    narrow, has_wide = [], False
+    for case in cases:
+        if not refusal(spec, call := guarded(op, case).call):
+            dtype = getattr(tensors_of(op, call).get(path), "dtype", None)
+            narrow += [case] * (dtype == torch.int32)
+            has_wide |= dtype == torch.int64
+            yield case, call
+    if narrow and not has_wide:
+        call = guarded(op, case := narrow[0]._replace(widened=path)).call
+        if accepts(spec, call, {}):
+            yield case, call
+
+
 def test_a_bad_index_stays_inside_and_is_reported(spec, path, thorough):
-    op, faults = CATALOG.op(spec.op), []
-    accepted = (case for case in cases_by_path(op.name)[path] if not refusal(spec, guarded(op, case).call))
-    tried = 0
-    for case in accepted:
-        clean = guarded(op, case).call
-        on_host = mapped(guarded(op, case).call, torch.Tensor.cpu, ()) if not op.attributes else guarded(op, case).call
-        bad = corruptions(op, on_host, path, thorough and (tried == 0 or case == "strided"))
+    op, faults, widths = CATALOG.op(spec.op), [], set()
+    work = cases_by_path(op.name)[path]
+    for case, clean in accepted(spec, op, path, map(Case, work if thorough else sorted(work, key=work.get))):
+        # Far values are tried once for each width of the argument.
+        width = getattr(tensors_of(op, clean).get(path), "dtype", None)
+        on_host = mapped(op, clean, lambda _, tensor: tensor.cpu())
+        bad = corruptions(op, on_host, path, thorough and (width not in widths or case.name == "strided"))
+        widths.add(width)
         returned, reported = run(spec, op, clean)
         assert reported is None
         for corruption in bad:
             faults += [f"{case}, {corruption}: {f}" for f in faults_of(spec, op, case, corruption, clean, returned)]
-        tried += 1
         if not thorough:
             break
-    if not tried:
+    if not widths:
         pytest.skip(f"{spec.label} runs no case with {path} here")
     assert not faults, "\n".join(faults[:12])
