@@ -29,7 +29,7 @@ demo: setup
 	$(RUN) examples/generate.py --compare $(ARGS)
 
 test: setup
-	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(RUN) -m pytest -n logical --maxprocesses 16 --dist worksteal $(ARGS)
 
 lint: setup
 	$(RUN) -m ruff check .

@@ -12,8 +12,15 @@ if not torch.cuda.is_available():
 os.environ.setdefault("FLASHINFER_DISABLE_JIT", "1")
 # The tests are about the built-in catalog, whatever plug-ins are installed.
 os.environ["KERNELCAT_PLUGINS"] = ""
+# Each core has a worker of its own, so neither a worker nor a process that it starts gains by using more.
+os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 torch.set_num_threads(1)
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    import torch._inductor.config
+
+    # Inductor would compile and time several versions of each of its own kernels.
+    torch._inductor.config.triton.autotune_pointwise = False
+else:
     from tests.interpreter_speed import speed_up
 
     speed_up()
@@ -25,6 +32,14 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    from tests import workers
+    from tests.compile_time import save_compile_time
+
+    save_compile_time()
+    config.pluginmanager.register(workers)
+    config.addinivalue_line(
+        "markers", "long(workers): takes long on a GPU, so it starts first, on at most so many workers"
+    )
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "slow: a sweep that runs on a GPU, and in the interpreter only with --slow")
 
@@ -36,6 +51,14 @@ def no_bad_index_is_left_reported():
     from kernelcat import check_indices
 
     check_indices(wait=True)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_is_given_back():
+    yield
+    from tests.far_memory import give_back
+
+    give_back()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -82,8 +82,15 @@ def python(*args, **environment):
 def run_program(source, path):
     """Run a program of the manual from the file `path`, as its reader would."""
     path.write_text(source, encoding="utf-8")
-    run = python(path, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]))
+    runner = ("-m", "tests.compile_time") if DEVICE == "cuda" else ()
+    run = python(*runner, path, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]))
     assert run.returncode == 0, run.stderr
+
+
+def in_a_new_process(function, *args):
+    """Call a module's function where no kernel is loaded yet, and plans compile all of theirs at the first call."""
+    done = python("-c", f"from {function.__module__} import {function.__name__} as run; run(*{args!r})")
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
 
 
 def each_op(leaving_out=()):

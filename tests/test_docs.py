@@ -19,6 +19,7 @@ def program_of(page):
     return "\n".join(lines)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", [page for page in PAGES if program_of(page).strip()], ids=lambda page: page.name)
 def test_the_python_blocks_run(page, tmp_path):
     run_program(program_of(page), tmp_path / f"{page.stem}_md.py")

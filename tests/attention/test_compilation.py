@@ -3,6 +3,7 @@ import pytest
 from tests.support import python
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "check", ["lengths_compile_nothing", "tiles_fit_small_cards", "hopper_kernels_use_its_instructions"]
 )

@@ -107,6 +107,7 @@ def test_small_decodes_are_cut_no_finer_than_the_merge_repays(batch, length, par
     assert qwen._count_splits(264, Tile(16, 64, 4, 2), 16, batch, batch * length) == parts
 
 
+@pytest.mark.long
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("op", "parameters"),
@@ -131,6 +132,7 @@ def test_every_schedule(op, parameters):
     assert not any(found.values()), found
 
 
+@pytest.mark.long
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("op", "parameters"),

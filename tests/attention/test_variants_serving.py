@@ -7,7 +7,7 @@ from kernelcat import get_kernel
 from kernelcat.verification.compare import TOLERANCES, difference
 from tests.attention.calls import BF16, assert_levels, nan, rows
 from tests.far_memory import far_apart
-from tests.support import DEVICE, capture, case, each_spec, ints
+from tests.support import DEVICE, capture, case, each_spec, in_a_new_process, ints
 
 VERIFY, MTP, ROPE = "verify_splitkv_fwd", "unified_attention_3d_mtp_func", "decode_attention_fwd_grouped_rope"
 SUFFIX, QSA = "merge_suffix_attention_in_place", "kda_qwen38_qsa_sm121"
@@ -60,16 +60,22 @@ def assert_close(got, want):
     assert difference(got, want, TOLERANCES[BF16]) is None
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", [VERIFY, MTP, ROPE, SUFFIX, QSA])
-def test_batches_and_table_widths_compile_nothing(op, monkeypatch):
-    runtime = pytest.importorskip("triton").knobs.runtime
+def only_the_first_call_compiles(op):
+    from triton import knobs
+
     result(op, batch_of(op, [40, 5]), "triton")
     compiled = []
-    monkeypatch.setattr(runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
+    knobs.runtime.jit_post_compile_hook = lambda **event: compiled.append(event["repr"])
     for lengths in ([1], [16] * 3, [17] * 16, [256], [1000, 1, 3], [4001] + [9] * 150):
         assert_close(result(op, batch_of(op, lengths), "triton"), result(op, batch_of(op, lengths), "reference"))
-    assert compiled == []
+    assert compiled == [], compiled
+
+
+@pytest.mark.long
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [VERIFY, MTP, ROPE, SUFFIX, QSA])
+def test_batches_and_table_widths_compile_nothing(op):
+    in_a_new_process(only_the_first_call_compiles, op)
 
 
 @pytest.mark.gpu

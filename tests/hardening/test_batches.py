@@ -9,6 +9,7 @@ from kernelcat import batch_invariant, get_kernel
 from kernelcat.ops.common.dtypes import oracle
 from kernelcat.verification.compare import bits
 from kernelcat.verification.verify import differences, refusal, results_of, tensors_of
+from tests.far_memory import wait_for_memory
 from tests.hardening.calls import TRITON_SPECS, declared, each, mapped, parameters_of
 from tests.support import DEVICE
 
@@ -131,5 +132,7 @@ def test_a_requests_bits_do_not_depend_on_its_neighbours(spec, count):
 @each(SPECS)
 def test_more_requests_than_a_short_grid_axis_holds(spec):
     op, cases = declared(spec)
+    if op.reference.__module__.startswith("kernelcat.ops.linear."):
+        wait_for_memory()  # for their states
     for call, together, alone in together_and_alone(spec, 65537, (WATCHED, 65535, 65536), oracle()(op.reference)):
         assert differences(op, cases, call, together, alone) == []

@@ -14,7 +14,7 @@ from kernelcat.ops.common.cases import cases_of
 from kernelcat.verification.compare import bits
 from kernelcat.verification.verify import results_of
 from tests.hardening.calls import mapped
-from tests.support import case
+from tests.support import case, in_a_new_process
 
 pytestmark = pytest.mark.gpu
 
@@ -62,7 +62,7 @@ def memory():
     return psutil.Process().memory_info().rss, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
 
-def test_a_hundred_thousand_calls_of_varying_shape_do_not_grow_memory():
+def serve_and_measure():
     """A step is a few ops at a new batch size, table width and list length. Some steps repeat, as layers do."""
     most, draw = 500, random.Random(0).randint
     tables = {
@@ -98,3 +98,8 @@ def test_a_hundred_thousand_calls_of_varying_shape_do_not_grow_memory():
     assert growth[0] < 4 << 20
     assert growth[1] <= 0
     assert growth[2] <= 20 << 20  # one more block of PyTorch's allocator, should a size turn up for the first time
+
+
+@pytest.mark.long
+def test_a_hundred_thousand_calls_of_varying_shape_do_not_grow_memory():
+    in_a_new_process(serve_and_measure)

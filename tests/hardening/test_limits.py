@@ -9,6 +9,7 @@ from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
 from kernelcat.verification.verify import tensors_of
 from tests.attention.calls import assert_levels, decode_call, extend_call
+from tests.far_memory import wait_for_memory
 from tests.hardening.calls import mapped
 from tests.support import DEVICE, case, each_spec, ints
 
@@ -58,6 +59,7 @@ def test_a_prefill_that_only_the_reference_could_run_is_refused_if_that_would_ta
 
 def behind_two_billion(tensor):
     """`tensor` at the end of a flat buffer. On the CPU the pages before it are never touched."""
+    wait_for_memory()
     buffer = torch.empty(2**31 + len(tensor), dtype=tensor.dtype, device=DEVICE)
     buffer[2**31 :] = tensor
     return buffer

@@ -5,6 +5,7 @@ import torch
 
 from kernelcat import get_kernel
 from kernelcat.verification.compare import TOLERANCES, difference
+from tests.far_memory import wait_for_memory
 from tests.hardening.calls import each, specs_for, verified
 from tests.support import case, pinned
 
@@ -24,6 +25,7 @@ CONTEXTS = {
 
 @each(specs_for(*CONTEXTS))
 def test_a_few_queries_see_a_million_keys(spec):
+    wait_for_memory()
     for parameters in CONTEXTS[spec.op.removeprefix("attention.")]:
         if isinstance(outcome := verified(spec, parameters), str):
             pytest.skip(outcome)
@@ -47,6 +49,7 @@ def prompt(op, kernel):
 
 @each(specs_for("context_attention_fwd", "extend_attention_fwd", "paged_attention", "attention"))
 def test_a_prompt_of_a_million_tokens(spec):
+    wait_for_memory()
     q, k, v, out = prompt(spec.op.removeprefix("attention."), pinned(spec))
     reference = get_kernel("attention.attention", "reference")
     for end in (2, 65537, MILLION // 2, MILLION):

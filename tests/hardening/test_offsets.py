@@ -14,7 +14,7 @@ from tests.support import DEVICE
 REACH = 3 * 2**30
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def arena():
     with arena_of(4 * REACH + 2**30) as memory:
         yield memory
@@ -67,6 +67,7 @@ def with_several_heads(cases, name):
     return dataclasses.replace(cases, tests=cases.tests | {name: cases.tests[name] | {"heads": 8, "kv_heads": 4}})
 
 
+@pytest.mark.long(workers=3)  # more would wait for memory
 @pytest.mark.slow
 @each(TRITON_SPECS)
 def test_far_rows_are_read_and_written(spec, arena):

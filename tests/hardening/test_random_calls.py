@@ -104,6 +104,7 @@ def runnable(op):
     return specs if DEVICE == "cuda" else [s for s in specs if any(c.max_sm is None for c in s.capabilities)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("op", PARAMETERS)
 @seeded(8)
 @given(data=st.data())
@@ -117,6 +118,7 @@ def test_a_random_call_matches_the_reference(op, data):
     assert outcome == []
 
 
+@pytest.mark.long
 @seeded(8)
 @given(
     heads=HEADS,

@@ -13,6 +13,7 @@ from tests.support import DEVICE
 
 # Generating code for the CPU takes minutes.
 BACKEND = "inductor" if DEVICE == "cuda" else "eager"
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(autouse=True)

@@ -50,6 +50,7 @@ def padding_rows(draw, tokens):
     return [start <= place < end and place != hole for place in range(tokens)]
 
 
+@pytest.mark.long
 @settings(max_examples=250, deadline=None, derandomize=True, database=None)
 @given(st.data(), st.integers(0, 9), st.integers(1, 7), st.sampled_from([0, 0, 3]), st.integers(1, 5))
 def test_ranges_equal_the_dense_mask(data, past, queries, room, size):
@@ -96,6 +97,7 @@ def test_a_mask_moves_to_another_device_as_ranges():
     assert moved.as_tensor().is_meta
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["gemma2", "llama4_text"])
 def test_the_common_cases_need_no_dense_mask(family, calls):
     model = tiny(family)

@@ -8,6 +8,7 @@ from tests.inventory import toy
 from tests.support import python
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("check", ["each_kind_of_failure_is_reported_and_recorded", "a_sample_of_the_catalog_fits"])
 def test_compiled_for_an_absent_card(check, tmp_path):
     done = python(

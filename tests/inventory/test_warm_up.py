@@ -11,12 +11,14 @@ from tests.support import DEVICE, python
 E4M3 = torch.float8_e4m3fn
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("models", ["gpt_oss"] if DEVICE == "cpu" else ["llama", "gpt_oss", "fp8", "mla"])
 def test_nothing_compiles_afterwards(models):
     done = python("-m", "tests.inventory.warmed", *models.split())
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scenario", ["serving", "drafting"])
 def test_the_steps_of_a_paged_batch_compile_nothing_afterwards(scenario):
     done = python("-m", "tests.inventory.warmed_steps", scenario)

@@ -18,7 +18,7 @@ BACKENDS = [
     ("standard", "aot_eager"),
     ("latent", "eager"),
     ("hook", "eager"),
-    *(pytest.param(name, "inductor", marks=pytest.mark.gpu) for name in LAYERS),
+    *(pytest.param(name, "inductor", marks=[pytest.mark.gpu, pytest.mark.long]) for name in LAYERS),
 ]
 
 

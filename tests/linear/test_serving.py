@@ -8,7 +8,7 @@ import torch
 from kernelcat import get_kernel, list_kernels
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.verification.verify import tensors_of
-from tests.far_memory import arena_of
+from tests.far_memory import arena_of, wait_for_memory
 from tests.support import DEVICE, case, faults_of
 
 triton = pytest.importorskip("triton")
@@ -111,6 +111,7 @@ def test_tenfold_tokens_take_about_tenfold_programs_and_memory(plan, path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", ["chunked", "chunked_packed", "recurrent", "kda", "lightning", "decode"])
 def test_more_than_65535_sequences(path):
+    wait_for_memory()
     dims = {"head_dim": 32} if path in ("decode", "lightning") else {"head_dim": 32, "v_dim": 64, "heads": 2}
     name, call = sized(path, 66000, 1, DEVICE, **dims)
     # The reference takes packed sequences one by one, and those of a batch all at once.
@@ -175,6 +176,7 @@ def test_buffers_that_are_refilled_in_place_are_read_afresh(name, which, before,
     assert faults_of(name, call, returned, fresh) == []
 
 
+@pytest.mark.long
 def test_offsets_past_32_bits():
     """Each tensor's first long axis spans more than 2^31 elements. One test, so that one arena exists at a time."""
     elements, period = 5 << 29, 1 << 23

@@ -37,6 +37,7 @@ def faults(name, case_name, schedule="portable", **changes):
     return verify(spec, dataclasses.replace(cases, tests={"it": cases.tests[case_name] | changes}), "it", DEVICE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "checks",
     [

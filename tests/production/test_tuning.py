@@ -190,6 +190,7 @@ def test_tune_does_not_overwrite_a_file_that_it_cannot_add_to(tune, tmp_path, te
     assert run.status == 2 and message in run.err and path.read_text() == text
 
 
+@pytest.mark.long
 @pytest.mark.gpu
 def test_the_selector_obeys_what_tune_wrote_for_paged_attention(kernelcat, tmp_path):
     shape = {"heads": 4, "kv_heads": 2, "head_dim": 64, "requests": [(3000, 1), (70, 1)]}

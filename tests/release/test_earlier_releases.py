@@ -18,6 +18,7 @@ RELEASE = Path(__file__).with_name("0.1.0")
 _, *PARTS = re.split(r"^#### (\S+)\n", (RELEASE / "programs.txt").read_text(encoding="utf-8"), flags=re.MULTILINE)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("program", PARTS[1::2], ids=PARTS[::2])
 def test_the_programs_of_its_manual_run(program, tmp_path):

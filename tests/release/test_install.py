@@ -47,6 +47,7 @@ def test_every_import_is_a_declared_requirement(from_wheel):
         assert imported - sys.stdlib_module_names - declared - host <= {*PACKAGES}, path
 
 
+@pytest.mark.long
 def test_an_installed_plugin_gets_the_tests_verify_and_bench(from_wheel, tmp_path):
     source = copied("examples/plugin", tmp_path)
     site = install(source, tmp_path / "site")

@@ -40,6 +40,7 @@ def test_only_the_first_call_compiles():
     assert counts == {op: [max(counts[op][0], 1)] * len(SIZES) for op in CALLS}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("op", "name", "sm"),
     [

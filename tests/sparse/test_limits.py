@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from tests.far_memory import far_apart
+from tests.far_memory import far_apart, wait_for_memory
 from tests.support import DEVICE, case
 
 
@@ -52,6 +52,7 @@ def test_int32_slots_reach_past_two_gibibytes_of_cache():
 
 @pytest.mark.gpu
 def test_sparse_mla_writes_more_than_two_billion_elements_for_more_than_65535_tokens():
+    wait_for_memory()
     tokens, kv = 66000, torch.randn(300, 1, 576, device=DEVICE).bfloat16()
     q = torch.zeros(1, 64, 576, dtype=torch.bfloat16, device=DEVICE).expand(tokens, -1, -1)
     indices = torch.arange(tokens, dtype=torch.int32, device=DEVICE)[:, None] % 300
@@ -61,6 +62,7 @@ def test_sparse_mla_writes_more_than_two_billion_elements_for_more_than_65535_to
 
 @pytest.mark.gpu
 def test_selection_for_more_than_65535_requests_with_more_than_two_billion_scores():
+    wait_for_memory()
     op, batch = "flash_decode_with_topk_idx", 66000
     call = case(op, lengths=(300,))
     want = triton(op)(**call)[1]

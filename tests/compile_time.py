@@ -1,0 +1,61 @@
+"""On a GPU the tests spend most of their time compiling, so no kernel is compiled early or twice.
+
+A process that a test starts compiles as a user's does, unless it calls `save_compile_time` too.
+`python -m tests.compile_time SCRIPT` does that for a script.
+"""
+
+import fcntl
+import os
+import runpy
+import sys
+import time
+from unittest import mock
+
+import triton
+from triton.runtime.cache import FileCacheManager
+
+from kernelcat.kernels.triton.attention.plan.combine import Combine
+from kernelcat.kernels.triton.attention.plan.plan import Plan
+
+# A process whose compilation has failed may keep its lock.
+_LONGEST_WAIT_SECONDS = 45
+
+
+class SharedCache(FileCacheManager):
+    """A process that misses a kernel in Triton's cache waits for another that is already compiling it."""
+
+    lock = None
+
+    def get_group(self, filename):
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while super().get_group(filename) is None and not self._take_lock() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return super().get_group(filename)
+
+    def _take_lock(self):
+        """The lock lasts as long as this object, which Triton makes for one compilation."""
+        self.lock = open(self.lock_path, "w")  # noqa: SIM115
+        try:
+            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        return True
+
+
+def save_compile_time():
+    """From now on a plan compiles only the kernels that it launches, and not also those for other lengths.
+
+    A test that nothing compiles after the first call therefore runs `in_a_new_process`. There, no earlier test can
+    have compiled the kernel that the first call forgot.
+    """
+    triton.knobs.cache.manager_class = SharedCache
+    # Inductor would otherwise move the cache, in those processes that use it.
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+    for owner, method in ((Plan, "compile_all"), (Combine, "compile")):
+        mock.patch.object(owner, method, lambda *_: None).start()
+
+
+if __name__ == "__main__":
+    save_compile_time()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
