@@ -276,9 +276,9 @@ PRIVATE_USES = (
     ),
     PrivateUse(
         "torch",
-        "`_base`, `_backward_cls`, `_backward_hooks`, `_unsafe_preserve_version_counter`, and "
+        "`_base`, `_version`, `_backward_cls`, `_backward_hooks`, `_unsafe_preserve_version_counter`, and "
         "`_autograd._get_creation_meta` and `_set_creation_meta`",
-        "Make a backward pass through a written view raise.",
+        "Make a backward pass through a written view raise, and find the inputs that a graph changes.",
         "kernelcat.compat.pytorch",
     ),
     PrivateUse(

@@ -74,6 +74,11 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def was_changed(tensor: Tensor) -> bool:
+    """Whether an operation may have written to it or its base. A tensor made for inference keeps no count."""
+    return tensor.is_inference() or tensor._version > 0
+
+
 def is_ordinary_view(view: Tensor) -> bool:
     """Autograd restricts other views: those from `unbind` or `split`, and those taken under `no_grad`."""
     return torch._C._autograd._get_creation_meta(view) == _ORDINARY_VIEW

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from kernelcat.compat import dynamo
+from kernelcat.compat import dynamo, pytorch
 from kernelcat.guards import overlap
 from kernelcat.registry.errors import FallbackWarning
 
@@ -77,6 +77,16 @@ def written_inputs(graph: GraphModule, storages: Collection[Any]) -> list[int]:
     """The places of the inputs whose fake tensors lie in those storages."""
     fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
     return [i for i, fake in enumerate(fakes) if _has_storage(fake) and fake.untyped_storage() in storages]
+
+
+def changed_pools(graph: GraphModule) -> set[Any]:
+    """The storages of fake tensors that several inputs share, and that the graph changes in place."""
+    by_storage = collections.defaultdict(list)
+    for node in _placeholders(graph):
+        fake: Any = node.meta.get("example_value")
+        if _has_storage(fake):
+            by_storage[fake.untyped_storage()].append(fake)
+    return {storage for storage, fakes in by_storage.items() if len(fakes) > 1 and any(map(pytorch.was_changed, fakes))}
 
 
 def _take_apart(graph: GraphModule, group: Group, flat_example: Tensor) -> None:

@@ -25,16 +25,23 @@ class _Backend:
 
     Attributes:
         written: the storages of the fake tensors that the graph's ops write.
+        given: those of all the ops' arguments.
         marking: an op that must mark tensors for autograd when the graph runs, which a compiled graph would not see.
     """
 
     def __init__(self, backend: Callable[..., Any]) -> None:
         self.written: set[torch.UntypedStorage] = set()
+        self.given: set[torch.UntypedStorage] = set()
         self.marking: Op | None = None
         self.__name__ = getattr(backend, "__name__", "backend")
         self._backend = backend
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        # A cache may also be filled by PyTorch's own operations, and only read by ours.
+        self.written |= self.given & shared_storage.changed_pools(graph)
+        if not (self.written or self.marking):
+            return self._backend(graph, inputs)
+        inductor.mend()
         # A compilation ahead of time keeps only the graph, and drops what is returned here.
         if self.__name__ == "fullgraph_compiler":
             written = [inputs[i] for i in shared_storage.written_inputs(graph, self.written)]
@@ -59,12 +66,12 @@ def note_call(op: Op, arguments: Arguments) -> None:
     tensors = {name: [t for _, t in tensors_in(Tensor, name, value, op.attributes)] for name, value in call.items()}
     written = [tensor for name in (*op.writes, *op.scratch) for tensor in tensors[name]]
     marks = torch.is_grad_enabled() and any(tensor.requires_grad for each in tensors.values() for tensor in each)
-    if not (written or marks):
-        return
-    inductor.mend()
-    overlap.check_traced(op, arguments, dynamo.present_value)
+    if written or marks:
+        inductor.mend()
+        overlap.check_traced(op, arguments, dynamo.present_value)
     # An exported program makes the calls as they were traced, on the tensors that it is given.
     if (backend := dynamo.wrap_backend(_Backend)) is None:
         return
     backend.written.update(tensor.untyped_storage() for tensor in written)
+    backend.given.update(tensor.untyped_storage() for each in tensors.values() for tensor in each)
     backend.marking = op if marks else backend.marking

@@ -58,6 +58,17 @@ def test_interleaved_keys_and_values_go_to_their_own_layer(backend, dynamic):
     assert counter.frame_count <= 1 + dynamic
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_cache_that_pytorch_fills_and_an_op_only_reads(mode):
+    def step(k_cache, v_cache, x, slots):
+        k_cache[slots // 4, slots % 4], v_cache[slots // 4, slots % 4] = x, -x
+        return ATTEND(x, k_cache, v_cache, *batch, 2)
+
+    batch = ints(0, 1)[None], ints(0, 2), ints(7)
+    with mode():
+        assert_each_layer_has_its_own(compiled(step, "aot_eager")[0], zeros(3, 3, 2, 4, 2, 16))
+
+
 def test_a_graph_from_the_disk_caches_serves_every_layer_of_a_pool_made_for_inference():
     with torch.inference_mode():
         for _ in range(2):
