@@ -41,7 +41,7 @@ class Host:
         compiling: whether a compiler is tracing the caller.
         traced: takes a handle's `(kernel, args, kwargs)` while it is.
         non_finite: given an op, a finished call's arguments and what it returned, says where it left NaN or Inf.
-        has_memory: whether a kernel can reach a tensor's elements through its address and strides.
+        unreadable: why a kernel would not find a tensor's values at its address and strides, or None.
         overlap_check: given an op and a call's arguments, bound and as given, the check of such calls' addresses.
         grad_enabled: whether autograd is recording.
         requires_grad: whether any of a call's arguments requires gradients.
@@ -58,7 +58,7 @@ class Host:
     compiling: Callable[[], bool]
     traced: Callable[..., Any]
     non_finite: Callable[[Op, Arguments, Any], str | None]
-    has_memory: Callable[[Any], bool]
+    unreadable: Callable[[Any], str | None]
     overlap_check: Callable[[Op, Arguments, Mapping[str, Any]], Callable[[Sequence[Any]], None] | None]
     grad_enabled: Callable[[], bool]
     requires_grad: Callable[..., bool]
@@ -105,13 +105,12 @@ class Host:
         return tensors_in(self.tensor, path, value, attributes)
 
     def check_memory(self, op: Op, arguments: Arguments) -> None:
-        """Refuse wrappers such as DTensor, whose elements are elsewhere. A class is part of a call's fingerprint."""
+        """Refuse tensors such as a DTensor, whose elements are elsewhere. A class is part of a call's fingerprint."""
         for name, value in vars(arguments).items():
-            if type(value) is not self.tensor and type(value) not in _PLAIN:
+            if type(value) not in _PLAIN:
                 for path, tensor in self.tensors(name, value, op.attributes):
-                    if not self.has_memory(tensor):
-                        got = f"a {type(tensor).__name__}, which has none; pass the tensor that it wraps"
-                        raise MalformedCallError(f"{op.name}: {path}: expected a tensor with storage, got {got}")
+                    if reason := self.unreadable(tensor):
+                        raise MalformedCallError(f"{op.name}: {path}: {reason}")
 
     def device_of(self, op: Op, arguments: Arguments) -> Device:
         """The device that the call's tensors share."""

@@ -118,3 +118,12 @@ def test_a_wrapper_is_refused_by_name_after_a_plain_call_and_a_parameter_is_not(
     for run in (MERGE, torch.compile(lambda *parts: MERGE(*parts), backend="aot_eager")):
         with pytest.raises(ValueError, match="lses: expected a tensor with storage, got a TwoTensor"):
             run(outputs, TwoTensor(lses, lses.clone()))
+
+
+def test_a_plain_tensor_whose_memory_does_not_hold_its_values_is_refused_by_name():
+    outputs, freed = torch.ones(2, 1, 3, 8), torch.ones(2, 1, 3)
+    freed.untyped_storage().resize_(0)  # as offloading does
+    with pytest.raises(ValueError, match=r"lses: .* whose storage was freed"):
+        MERGE(outputs, freed)
+    with pytest.raises(ValueError, match=r"lses: .* lazily negated"):
+        MERGE(outputs, torch.ones(2, 1, 3, dtype=torch.complex64).conj().imag)

@@ -55,6 +55,16 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
+def _unreadable(tensor: torch.Tensor) -> str | None:
+    if tensor.is_neg():  # such as the `imag` of a conjugate, whose memory holds the other sign
+        return "expected a tensor that holds its values, got a lazily negated one; pass its resolve_neg()"
+    if _has_memory(tensor):
+        return None
+    if (kind := type(tensor)) in (torch.Tensor, torch.nn.Parameter):
+        return "expected a dense tensor with storage, got one that has none or whose storage was freed"
+    return f"expected a tensor with storage, got a {kind.__name__}, which has none; pass the tensor that it wraps"
+
+
 def get_kernel(op: str, backend: KernelBackend | str | None = None, *, name: str | None = None) -> Kernel:
     """The handle for `op`, such as "paged_attention" or, in full, "attention.paged_attention".
 
@@ -78,7 +88,7 @@ CATALOG = Catalog(
         torch.compiler.is_compiling,
         custom_ops.traced,
         regions.non_finite,
-        _has_memory,
+        _unreadable,
         overlap.check_for,
         torch.is_grad_enabled,
         pytorch.any_requires_grad,
