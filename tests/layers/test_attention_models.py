@@ -146,6 +146,15 @@ def test_scaling_beside_a_multimodal_models_text_config_reaches_the_layers():
     assert attention_layers(config)[0].rope.table[0, 0].item() == pytest.approx(1.0693, abs=1e-4)
 
 
+def test_other_keys_beside_the_text_config_are_applied_or_refused():
+    text = SIZES | {"model_type": "mistral"}
+    scaling = {"beta": 0.1, "original_max_position_embeddings": 8}
+    config = transformers.Mistral3Config(text_config=text, llama_4_scaling=scaling)
+    assert attention_layers(config)[0].rope.llama_4_scaling == (0.1, 8)
+    with pytest.raises(ValueError, match="attn_logit_softcapping stands beside text_config"):
+        attention_layers(transformers.Mistral3Config(text_config=text, attn_logit_softcapping=30.0))
+
+
 def test_mistrals_own_spelling_of_the_query_scaling():
     config = transformers.MistralConfig(**SIZES, llama_4_scaling={"beta": 0.1, "original_max_position_embeddings": 8})
     assert attention_layers(config)[0].rope.llama_4_scaling == (0.1, 8)

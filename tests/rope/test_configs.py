@@ -84,6 +84,20 @@ def test_scaling_beside_the_text_config_is_applied():
     assert lanes(config) == [1, 1e7**-0.5 / 2]
 
 
+@pytest.mark.parametrize(
+    ("override", "choice"),
+    [
+        ({"rotary_dim": 4}, {}),
+        ({"layer_rope_theta": [10000, 16]}, {"layer_index": 1}),
+        ({"rope_local_base_freq": 16}, {"layer_type": "sliding_attention"}),
+    ],
+)
+def test_other_keys_beside_the_text_config_are_applied_too(override, choice):
+    table = build({"text_config": PLAIN, "hidden_size": 12, "head_dim": None} | override, **choice)
+    assert torch.equal(table, build(PLAIN | override, **choice))
+    assert not torch.equal(table, build(PLAIN))
+
+
 def test_values_that_a_file_leaves_to_its_class():
     config = {
         "model_type": "gemma3",
@@ -141,6 +155,8 @@ def test_a_layer_that_has_no_table(arguments, message):
         (PLAIN | {"partial_rotary_factor": 0.5, "rotary_pct": 0.25}, ("partial_rotary_factor", "rotary_pct")),
         (PLAIN | {"partial_rotary_factor": 0.5, "rotary_dim": 2}, ("rotary_dim", "partial_rotary_factor")),
         ({"text_config": PLAIN, "rope_theta": 5e5}, ("rope_theta", "text_config.rope_theta")),
+        ({"text_config": PLAIN, "head_dim": 4}, ("head_dim", "text_config.head_dim")),
+        ({"text_config": PLAIN, "max_position_embeddings": 9}, ("embeddings", "text_config.max_position_embeddings")),
         (PLAIN | {"rope_parameters": {"a": {"rope_theta": 5}}}, ("rope_theta", "rope_parameters.a.rope_theta")),
         (scaled(**YARN) | {"rope_parameters": {"a": {}}}, ("rope_scaling", "rope_parameters")),
         (HEAD | {"model_type": "apertus", "rope_theta": 5e5}, ("default rope_parameters.rope_theta", "rope_theta")),
@@ -164,6 +180,7 @@ def test_keys_in_conflict_name_each_other(config, keys):
         *((PLAIN | {key: YARN}, key) for key in ("rope-scaling", "Rope_Scaling", "roep_scaling", "ropescaling")),
         *(({"model_type": "llama", key: 8}, key) for key in ("Head_Dim", "head_dims", "max_positon_embeddings")),
         ({"text_config": PLAIN, "rope-scaling": YARN}, "rope-scaling"),
+        ({"text_config": PLAIN, "rope_scaling_factor": 4}, "rope_scaling_factor"),
         (scaled(**YARN, Beta_Fast=8), "Beta_Fast"),
         (scaled(**YARN, attn_factor=0.9), "attn_factor"),
         (scaled(fope_sep_head=True), "fope_sep_head"),

@@ -94,9 +94,12 @@ _FAMILIES = {
 }
 
 
-def _refuse_foreign_keys(config: Any, family: _Family) -> None:
-    saved = config.to_dict()
+def _refuse_foreign_keys(whole: Any, family: _Family) -> None:
+    config = whole.get_text_config()
+    saved, outer = config.to_dict(), whole.to_dict()
     for key in _FOREIGN:
+        if outer.get(key) and outer[key] != saved.get(key):
+            raise ValueError(f"config: {key} stands beside text_config, where nothing reads it; put it in there")
         if saved.get(key) and key not in family.heeds:
             raise ValueError(f"config: {key} is set, but {config.model_type} has no such thing; use Attention itself")
         if saved.get(key) is False and key in family.heeds and key in _GATED:
@@ -134,14 +137,17 @@ def _yarn_on_scores(rope: Mapping[str, Any], config: Any) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def _llama_4_scaling(rope: Mapping[str, Any], config: Any) -> tuple[float, int] | None:
+def _llama_4_scaling(rope: Mapping[str, Any], whole: Any) -> tuple[float, int] | None:
     """transformers has it among the RoPE parameters, and Mistral's own configs have it apart."""
     inside = None
     if beta := rope.get("llama_4_scaling_beta"):
         if not rope.get(_ORIGINAL):
             raise ValueError(f"config: llama_4_scaling_beta needs {_ORIGINAL} beside it")
         inside = beta, rope[_ORIGINAL]
-    if not (apart := getattr(config, "llama_4_scaling", None)):
+    outer, own = (getattr(part, "llama_4_scaling", None) for part in (whole, whole.get_text_config()))
+    if outer and own and outer != own:
+        raise ValueError(f"config: llama_4_scaling = {outer} conflicts with text_config.llama_4_scaling = {own}")
+    if not (apart := own or outer):
         return inside
     if set(apart) != {"beta", _ORIGINAL}:
         raise ValueError(f"config: llama_4_scaling: expected the keys beta and {_ORIGINAL}, got {apart}")
@@ -172,7 +178,7 @@ def _rope(whole: Any, family: _Family, layer_type: str | None, length: int | Non
         is_neox=not (family.arguments is _deepseek and getattr(config, "rope_interleave", True)),
         mrope_section=rope.get("mrope_section", section),
         mrope_interleaved=interleaved,
-        llama_4_scaling=_llama_4_scaling(rope, config),
+        llama_4_scaling=_llama_4_scaling(rope, whole),
     )
 
 
@@ -196,7 +202,7 @@ def attention_layers(
         raise ValueError(f"config: unknown model_type {config.model_type!r}; the known ones are {', '.join(_FAMILIES)}")
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         raise ValueError("config: expected a causal model; build a bidirectional one's layers with Attention")
-    _refuse_foreign_keys(config, family)
+    _refuse_foreign_keys(whole, family)
 
     count = config.num_hidden_layers
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * count

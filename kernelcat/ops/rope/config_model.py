@@ -22,6 +22,7 @@ from typing import Any
 from kernelcat.ops.common.checks import fail
 from kernelcat.ops.rope.config_keys import (
     BLOCKS,
+    BY_LAYER,
     ORIGINAL_LENGTH,
     SPELLINGS,
     agreed,
@@ -35,6 +36,12 @@ from kernelcat.ops.rope.config_keys import (
 _LANGUAGE_MODELS = ("llm_config", "language_config", "thinker_config", "vlm_config", "decoder", "decoder_config")
 # The RoPE keys beside these models' `text_config` are those of their audio or image adapter.
 _OWN_OUTER_ROPE = ("musicflamingo", "molmo3")
+# Beside `text_config` these are about the language model too. Other sizes there may be those of another part.
+_NEVER_NULL = (*SPELLINGS["rope_theta"], *SPELLINGS["partial_rotary_factor"], ORIGINAL_LENGTH)
+_OVERRIDES = (
+    *(*_NEVER_NULL, *SPELLINGS["local_rope_theta"], *SPELLINGS["rotary_dim"], *BY_LAYER),
+    *("qk_rope_head_dim", "head_dim", "max_position_embeddings", "max_trained_positions", "llama_4_scaling"),
+)
 # Keys that these models' configs carry, and that neither transformers nor vLLM reads.
 _UNREAD = {"minimax_m3_vl_text": "rotary_dim", "nomic_bert": "rotary_scaling_factor"}
 # These classes save their own default for `rope_theta` beside this entry of `rope_parameters`, which outranks it.
@@ -175,8 +182,9 @@ def read_model(config: Any) -> Model:
         if name not in _OWN_OUTER_ROPE:
             # Users put their overrides at the top level, also where the model's own keys are further down.
             blocks = _blocks(outer, path) | blocks
-            for shared in (*SPELLINGS["rope_theta"], *SPELLINGS["partial_rotary_factor"], ORIGINAL_LENGTH):
-                if shared in outer:
+            refuse_unknown_keys(outer)
+            for shared in _OVERRIDES:
+                if outer.get(shared) is not None or (shared in outer and shared in _NEVER_NULL):
                     stated = {path + shared: outer[shared], f"{path}{key}.{shared}": values.get(shared)}
                     values[shared] = agreed(stated) if any(stated.values()) else outer[shared]
         path += f"{key}."
