@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 DECLARED = [*((p.home, p.changes) for p in PATCHES.values()), *((use.home, use.names) for use in PRIVATE_USES)]
 KINDS = ast.Attribute, ast.Call, ast.FunctionDef, ast.Import, ast.ImportFrom, ast.Name
-NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
+NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 
 
 @functools.cache
