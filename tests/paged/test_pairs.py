@@ -63,7 +63,7 @@ def test_no_option_of_a_case_is_drowned_out_by_the_others(name):
         used = {feature.name: feature.off for feature in op.features if feature.used(op.bind((), call))}
         for option, off in used.items():
             without = expected_results(op, cases_of(op), call | off)
-            advice = f"in pairs_{number:02}, {option} changes nothing among {list(used)}: choose other values in PAIRED"
+            advice = f"in pairs_{number:02}, {option} changes nothing among {list(used)}: change or reorder PAIRED"
             assert differences(op, cases_of(op), call, without, want), advice
 
 
