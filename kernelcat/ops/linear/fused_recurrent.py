@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.dtypes import FLOATS, KERNEL_FLOATS
-from kernelcat.ops.common.regions import between
 from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.linear.delta_rule import (
     L2NORM,
@@ -40,7 +39,7 @@ def fused_recurrent_gated_delta_rule(
     """Run the gated delta rule over short sequences, with no side effects, and return `(o, final_state)`.
 
     The recurrence and the shapes are those of `chunk_gated_delta_rule`, except that `beta` may also be
-    `[B, T, HV, V]`, or None for 1, and that rows of `o` after the last packed sequence are undefined.
+    `[B, T, HV, V]`, or None for 1.
     `initial_state [N, HV, V, K]` defaults to zeros. `final_state` is a new fp32 tensor of that shape if
     `output_final_state`, else None.
     """
@@ -115,8 +114,7 @@ def _kda_returns(a: Arguments) -> Any:
 
 
 def _defined(a: Arguments) -> dict[str, Any]:
-    tokens = slice(None) if a.cu_seqlens is None else between(a.cu_seqlens)
-    return {"return[0]": (slice(None), tokens), "initial_state": slice(sequence_count(a.q, a.cu_seqlens))}
+    return {"initial_state": slice(sequence_count(a.q, a.cu_seqlens))}
 
 
 for _reference, _check, _returns, _writes, _cases in (

@@ -49,7 +49,7 @@ def linear_decode_forward_triton(
     """Take one step of `lightning_attention` for each request, in place on its slot of a pool, and return `o`.
 
     `q`, `k` and `v` are `[B, H, 1, D]`, `kv_caches` is `[slots, H, D, D]` with the key index first, and `o` is
-    `[B, H * D]`. A request whose `slot_idx` is negative writes nothing, and its row of `o` is undefined.
+    `[B, H * D]`. A request whose `slot_idx` is negative writes nothing, and its row of `o` is zero.
     `BLOCK_SIZE` is a hint.
     """
     o = q.new_zeros((len(q), q.shape[1] * q.shape[3]))
@@ -124,7 +124,7 @@ LINEAR_DECODE = register_op(
         writes=("kv_caches",),
         roles={"q": "q", "state": "kv_caches"},
         returns=lambda a: NewTensor((a.q.shape[0], a.q.shape[1] * a.q.shape[3]), a.q.dtype),
-        defined=lambda a: {"kv_caches": live_slots(a.slot_idx), "return": a.slot_idx >= 0},
+        defined=lambda a: {"kv_caches": live_slots(a.slot_idx)},
         cases="kernelcat.ops.linear.cases.lightning_attention:DECODE",
     )
 )

@@ -63,7 +63,7 @@ def seg_la_fwd(
 
     `meta` describes `batch_size` requests: request b has `q_lengths[b]` rows from `q_offsets[b]`, and starts from slot
     `s_offsets[b]` if its flag `s_scales[b]` is positive, else from zero. One with a negative slot is skipped. Its rows
-    of `o` are undefined, as are those of no request. The modes exclude each other:
+    of `o` are zero, as are those of no request. The modes exclude each other:
 
     - With `caches [rows, >= m, H, D, D]`, the requests are chains of `m = L / batch_size` rows each, and
       `caches[cache_indices[b], i]` receives the state after token i, unless that index is negative. `s` is not written.
@@ -173,7 +173,7 @@ def _check_values(a: Arguments) -> None:
 def _defined(a: Arguments) -> dict[str, Any]:
     spans = request_rows(a.meta, len(a.q), a.caches is not None)
     served = [b for b, slot in enumerate(a.meta.s_offsets[: len(spans)].tolist()) if slot >= 0]
-    regions: dict[str, Any] = {"return": [row for b in served for row in spans[b]], "s": NOWHERE}
+    regions: dict[str, Any] = {"s": NOWHERE}
     if a.caches is not None:
         return regions | {"caches": (live_slots(a.cache_indices[served]), slice(len(spans[0]) if spans else 0))}
     slots = a.meta.s_offsets[served].long()

@@ -29,7 +29,7 @@ def seqlens_expand_triton(extend_seq_lens: Tensor, seq_lens: Tensor, total_len: 
     """Give each new token the number of keys that it sees under causal attention, as int32 `[total_len]`.
 
     `seq_lens` includes the `extend_seq_lens` new tokens; both are `[N]`. Token `j` of request `b` gets
-    `max(seq_lens[b] - extend_seq_lens[b] + 1 + j, 0)`. Entries after the last token are undefined. `max_q_len` is a
+    `max(seq_lens[b] - extend_seq_lens[b] + 1 + j, 0)`. Entries after the last token are zero. `max_q_len` is a
     hint that no kernel needs.
     """
     return causal_lengths(seq_lens, extend_seq_lens, total_len)[0].int()
@@ -41,7 +41,7 @@ def compute_position_triton(
     """Return each new token's position, int64 `[extend_seq_lens_sum]`, and each request's first row, int32 `[bs]`.
 
     Token `j` of request `b` has the position `extend_prefix_lens[b] + j`. An empty `extend_prefix_lens` means no
-    prefixes. Positions after the last token are undefined.
+    prefixes. Positions after the last token are zero.
     """
     owner, place, live = locate(extend_seq_lens, extend_seq_lens_sum)
     if len(extend_prefix_lens) == len(extend_seq_lens):

@@ -28,7 +28,7 @@ def build_unified_kv_indices(
 
     Request `b < bs` has the prefix `prefix_kv_indices[prefix_kv_indptr[b] : prefix_kv_indptr[b + 1]]`, and
     `extend_seq_lens[b]` new slots from `extend_kv_indices[extend_start_loc[b]]` on. Returns the list's int64 offsets
-    `[bs + 1]`; the int64 list, as long as both inputs together and undefined from the last offset on; and the
+    `[bs + 1]`; the int64 list, as long as both inputs together and zero from the last offset on; and the
     prefixes' lengths `[bs]`, in the dtype of `prefix_kv_indptr`.
     """
     prefix_lens = prefix_kv_indptr[: bs + 1].diff()

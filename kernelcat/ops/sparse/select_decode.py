@@ -51,7 +51,7 @@ def flash_decode_with_topk_idx(
 
     With `use_dense_main_attn`, row `b * H + h` of `selection [B * H, topk * block_size / page_size]` lists the chosen
     blocks' pages as `slot // page_size * H + h`, and `lengths [B * H]` counts their keys. Further entries are
-    undefined. `use_tma` is a hint.
+    zero. `use_tma` is a hint.
     """
     values = None if disable_index_value else v_cache
     indexer = selection.Indexer(q, k_cache, values, sink, sm_scale, q_scale, k_scale, v_scale)

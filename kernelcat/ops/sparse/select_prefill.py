@@ -11,7 +11,6 @@ from torch import Tensor
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_offsets, check_range, fail
 from kernelcat.ops.common.dtypes import INDICES
-from kernelcat.ops.common.regions import between
 from kernelcat.ops.sparse import selection
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor
@@ -53,7 +52,7 @@ def flash_prefill_with_topk_index(
     `seq_lens`. Blocks have `block_size_k` keys, and the values' width `Dv` may differ from `D`.
 
     Returns `out [T, H, Dv]` or None, and int32 `[H, Q, topk]`, with a row for each request's tokens 0, `block_size_q`,
-    `2 * block_size_q` and so on. Rows of `out` that no request owns are undefined.
+    `2 * block_size_q` and so on. Rows of `out` that no request owns are zero.
 
     `cu_seqblocks_q [B + 1]`, `max_seqblock_q` and `all_seqblock_q` are the running sum, the maximum and the total `Q`
     of `ceil(L / block_size_q)`. Given all three, the call does not wait for the device and can be captured in a graph.
@@ -125,7 +124,6 @@ SELECT_PREFILL = register_op(
         roles={"q": "q", "kv": "k_cache"},
         features=selection.FEATURES,
         returns=_returns,
-        defined=lambda a: {"return[0]": between(a.cu_seqlens)},
         cases="kernelcat.ops.sparse.cases.selection:PREFILL",
     )
 )

@@ -53,8 +53,9 @@ def seg_la_fwd(
     decouple: bool = False,
 ) -> Tensor:
     tokens, heads, dim = q.shape
-    o = q.new_empty(q.shape)
     dims = DecayDims(int(meta.batch_size), heads, dim, dim)
+    # Chains cover all the rows. Other requests may lie anywhere, so no program knows which rows are left over.
+    o = q.new_empty(q.shape) if caches is not None and dims.requests else q.new_zeros(q.shape)
     if dims.requests == 0:
         return o
     scale = dim**-0.5 if softmax_scale is None else float(softmax_scale)

@@ -7,7 +7,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.linear.addressing import line, state_at, tile
+from kernelcat.kernels.triton.common.scans import read
+from kernelcat.kernels.triton.linear.addressing import line, state_at, tile, tokens_at
 from kernelcat.kernels.triton.linear.decay_batch import (
     DecayBatch,
     DecayDims,
@@ -73,6 +74,12 @@ def _step_decay(
         query, key, update = following
     if chain is None:
         store_state(batch, request, request.slot, state, channel, value, C)
+    if batch.offsets is None:
+        # A padding request still has its rows of the output.
+        if read(batch.slots, request.index) < 0:
+            own = tokens_at(batch.o, 0, request.index * tokens, request.head)
+            for spare in range(tokens):
+                tl.store(line(own, tl.cast(spare, tl.int64), value), 0.0, value < C.V)
 
 
 def _tiling(dims: DecayDims, elements: int) -> Tiling:

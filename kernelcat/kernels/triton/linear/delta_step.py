@@ -114,6 +114,9 @@ def _step_tokens(
             report_if(alarm, misplaced, "cu_seqlens")
             offsets = Vector(bounds, bounds_stride)
             mark_misplaced(offsets, sequence, sequences, tokens, o, checkpoints, firsts, room, head, value, C)
+        elif sequence == sequences - 1:
+            for spare in range(begin + length, tokens):
+                tl.store(o + (tl.cast(spare, tl.int64) * C.HV + head) * C.V + value, 0.0, has_value)
 
 
 def _gate(tensor: Tensor | None) -> tuple[tuple[Tensor | int, ...] | None, int]:
@@ -189,6 +192,11 @@ def step_tokens(
     )
 
 
+def _new_output(q: Tensor, v: Tensor, bounds: Tensor | None) -> Tensor:
+    """The last sequence's programs clear the rows after it, if there is one."""
+    return q.new_empty(v.shape) if count_sequences(q, bounds) else q.new_zeros(v.shape)
+
+
 def _new_states(q: Tensor, v: Tensor, bounds: Tensor | None, dtype: torch.dtype) -> Tensor:
     return q.new_empty((count_sequences(q, bounds), *v.shape[2:], q.shape[3]), dtype=dtype)
 
@@ -205,7 +213,7 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    alarm, o = _GATED_ALARM.on(q.device), q.new_empty(v.shape)
+    alarm, o = _GATED_ALARM.on(q.device), _new_output(q, v, cu_seqlens)
     final = _new_states(q, v, cu_seqlens, torch.float32) if output_final_state else None
     step_tokens((q, k, v, g, beta), o, initial_state, final, cu_seqlens, scale, use_qk_l2norm_in_kernel, alarm)
     return o, final
@@ -223,7 +231,7 @@ def fused_recurrent_kda_fwd(
     cu_seqlens: Tensor | None = None,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    alarm, o = _KDA_ALARM.on(q.device), q.new_empty(v.shape)
+    alarm, o = _KDA_ALARM.on(q.device), _new_output(q, v, cu_seqlens)
     if initial_state is not None and inplace_final_state:
         final = initial_state
     else:

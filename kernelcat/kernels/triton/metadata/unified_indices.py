@@ -87,7 +87,8 @@ def _unified_indices(
     else:
         cursor = first_cursor()
         first = (tl.program_id(0) - 1).to(tl.int64) * TILE
-        while first < room:
+        stride, listing = (tl.num_programs(0) - 1) * TILE, first < room
+        while listing:
             entry = first + tl.arange(0, TILE)
             owner, place, cursor = locate(_sizes, source, count, cursor, first, TILE)
             live = (owner < count) & (entry < room)
@@ -95,9 +96,12 @@ def _unified_indices(
             good = live & (fault == 0) & (entry - place + cached + new <= room)
             slot = read(prefix_slots, start + place, good & (place < cached))
             slot += read(new_slots, new_start + place - cached, good & (place >= cached))
-            tl.store(slots + entry, tl.where(good, slot, -1), live)
-            # The inputs are often buffers far larger than their contents.
-            first = tl.where(tl.max(owner, 0) < count, first + (tl.num_programs(0) - 1) * TILE, room)
+            tl.store(slots + entry, tl.where(good, slot, tl.where(live, -1, 0)), entry < room)
+            first += stride
+            listing = (tl.max(owner, 0) < count) & (first < room)
+        # The inputs are often buffers far larger than their contents.
+        for spare in range(first, room, stride):
+            tl.store(slots + spare + tl.arange(0, TILE), 0, spare + tl.arange(0, TILE) < room)
 
 
 def build_unified_kv_indices(

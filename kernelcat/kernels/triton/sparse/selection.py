@@ -56,7 +56,8 @@ def _output(
     """`queries` and `keys` bound those of a request."""
     q, gpu, batch = p.q[0], gpu_of(v.device), p.slot_ids.base.shape[0]
     (tokens, heads, head_dim), (_, kv_heads, v_dim) = q.shape, v.shape
-    out = torch.empty(tokens, heads, v_dim, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype, device=q.device)
+    new = torch.empty if p.q_offsets is None else torch.zeros  # Offsets may leave rows to no request.
+    out = new(tokens, heads, v_dim, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype, device=q.device)
     sinks = None if sink is None else operand(sink.expand(2, -1, -1), gpu)
     dims = Dims(heads, kv_heads, head_dim, v_dim, 2, v.itemsize, main_width=head_dim)
     variant = Variant(one_token=p.q_offsets is None, positive_scale=p.scale > 0)

@@ -66,7 +66,4 @@ BUILD_UNIFIED_KV_INDICES = Cases(
         Malformed("extend_seq_lens", lambda a: a.extend_seq_lens - 1, by_value=True),
         Malformed("bs", lambda a: -1),
     ),
-    # The list is undefined from the last offset on, and a bad size makes that offset smaller.
-    pools=("return[1]",),
-    observe=lambda _, results: results | {"return[1]": results["return[1]"][: int(results["return[0]"][-1])]},
 )
