@@ -30,6 +30,12 @@ def varying(stride: int) -> int:
 
 
 @triton.jit
+def size_of(code: tl.tensor) -> tl.tensor:
+    """The number that `varying` encoded, in 32 bits unless it is large."""
+    return (code >> 1) - 1
+
+
+@triton.jit
 def stride_of(code: tl.tensor) -> tl.tensor:
     return (code >> 1).to(tl.int64) - 1
 

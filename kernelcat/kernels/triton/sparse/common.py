@@ -13,7 +13,7 @@ from kernelcat.kernels.triton.attention.core.config import DeviceFunction, Sourc
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, for_keys
 from kernelcat.kernels.triton.attention.plan.tiles import Widths
 from kernelcat.kernels.triton.common.assembly import untraced
-from kernelcat.kernels.triton.common.checks import fault_if
+from kernelcat.kernels.triton.common.checks import fault_if, outside
 from kernelcat.kernels.triton.common.fp8 import storage, widen
 from kernelcat.kernels.triton.common.rows import load_columns, rows_at
 from kernelcat.kernels.triton.runtime.hardware import Gpu
@@ -45,8 +45,7 @@ def clamped(j: tl.tensor, end: tl.tensor) -> tl.tensor:
 @triton.jit
 def listed_rows(slot: tl.tensor, rows: tl.tensor, ROLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Which entries of a list name a row that may be read, and their faults. Negative ones are fillers."""
-    beyond = slot >= rows
-    return (slot >= 0) & ~beyond, fault_if(beyond, ROLE)
+    return ~outside(slot, rows), fault_if(slot >= rows, ROLE)
 
 
 @triton.jit

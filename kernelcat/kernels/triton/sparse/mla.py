@@ -22,7 +22,7 @@ from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.plan.setup import Dims
 from kernelcat.kernels.triton.common.rows import load_columns, rows_at
 from kernelcat.kernels.triton.common.scans import cells
-from kernelcat.kernels.triton.common.tensors import Table, count_of, pack_count, stride_of, table, varying
+from kernelcat.kernels.triton.common.tensors import Table, count_of, pack_count, size_of, table, varying
 from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.sparse.common import (
     as_query,
@@ -60,7 +60,7 @@ class Listed(NamedTuple):
 @triton.jit
 def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
-    listed, faults = listed_rows(slot, stride_of(p.rows_code), "slots")
+    listed, faults = listed_rows(slot, size_of(p.rows_code), "slots")
     rows, present = rows_at(p.kv, slot.to(tl.int64), 0, listed), inside & listed
     latent = load_columns(rows, 0, C.main_width, C.main_tile)
     if C.tail_tile > 0:

@@ -26,9 +26,10 @@ from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.plan.setup import Dims
 from kernelcat.kernels.triton.attention.plan.tiles import Widths
 from kernelcat.kernels.triton.common.assembly import untraced
+from kernelcat.kernels.triton.common.checks import fault_if
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.scans import cells
-from kernelcat.kernels.triton.common.tensors import Table, count_of, pack_count, stride_of, table, varying
+from kernelcat.kernels.triton.common.tensors import Table, count_of, pack_count, size_of, table, varying
 from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.sparse.common import (
     as_query,
@@ -152,12 +153,13 @@ def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: 
         entry = tl.where(j < boundary, entry, cells(p.extra.indices, span.origin, j - boundary))
     slot = tl.load(entry)
     row, exponents = _places(p.first, slot, C.page_size)
-    listed, faults = listed_rows(slot, stride_of(p.first.slots_code), "slots")
+    listed, faults = listed_rows(slot, size_of(p.first.slots_code), "slots")
     if C.extra_page_size > 0:
         extra_row, extra_exponents = _places(p.extra, slot, C.extra_page_size)
         row, exponents = tl.where(j < boundary, row, extra_row), tl.where(j < boundary, exponents, extra_exponents)
-        extra_listed, extra_faults = listed_rows(slot, stride_of(p.extra.slots_code), "extra_slots")
-        listed, faults = tl.where(j < boundary, listed, extra_listed), tl.where(j < boundary, faults, extra_faults)
+        slots = tl.where(j < boundary, size_of(p.first.slots_code), size_of(p.extra.slots_code))
+        listed, faults = listed_rows(slot, slots, "slots")
+        faults = tl.where(j < boundary, faults, fault_if(faults != 0, "extra_slots"))
     k = _unpack(row, exponents, listed, C)
     return k, k, k, inside & listed, faults
 

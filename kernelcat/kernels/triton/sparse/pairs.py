@@ -18,7 +18,7 @@ from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.scans import cells
-from kernelcat.kernels.triton.common.tensors import stride_of
+from kernelcat.kernels.triton.common.tensors import size_of
 from kernelcat.kernels.triton.sparse.common import clamped, listed_rows
 
 # Bytes 0 and 2 of a register, or bytes 1 and 3, as two fp16 values.
@@ -51,7 +51,7 @@ def attend_pairs(query: Query, rows: QueryRows, p: tl.tuple, span: Span, C: tl.c
     ):
         j = start + tl.arange(0, C.block_n)
         slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
-        listed, strays = listed_rows(slot, stride_of(p.rows_code), "slots")
+        listed, strays = listed_rows(slot, size_of(p.rows_code), "slots")
         starts, faults = p.kv[0] + slot.to(tl.int64) * p.kv[1], tl.maximum(faults, strays)
         pairs = load_rows(starts.to(tl.pointer_type(tl.uint16)), listed, C.main_width // 2, HALF)
         even, odd = _halves(pairs, STORED)

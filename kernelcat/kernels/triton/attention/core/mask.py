@@ -40,12 +40,20 @@ class Hull(NamedTuple):
 class MaskRule(NamedTuple):
     """Conditions on the position `p` of a query and that of a key. The launcher fills them in, with None for those off.
 
-    A condition that leaves one range of keys belongs in `key_range` and `reach`. Any other belongs in `visible`, and
-    needs `Variant.patterned`.
+    A condition that leaves one range of keys belongs in `key_range`, `reach` and `_RANGES`. Any other belongs in
+    `visible`.
     """
 
     chunk: tl.tensor = None  # both lie in the same chunk of so many positions
     window_right: tl.tensor = None  # the key is not after `p + window_right`
+
+
+_RANGES = "chunk", "window_right"
+
+
+def is_patterned(rule: MaskRule) -> bool:
+    """Whether the rule may hide a key that lies between two visible ones."""
+    return any(value is not None for name, value in rule._asdict().items() if name not in _RANGES)
 
 
 class Mask(NamedTuple):

@@ -149,7 +149,7 @@ def store_work(work_smem: tl.tensor, work: Work) -> None:
 
 
 @jit
-def element(numbers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+def _element(numbers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     """One of a vector that every thread holds whole."""
     return gl.sum(gl.where(gl.arange(0, numbers.shape[0], numbers.type.layout) == INDEX, numbers, 0))
 
@@ -157,4 +157,4 @@ def element(numbers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 @jit
 def load_work(work_smem: tl.tensor, WARPS: tl.constexpr = 4) -> Work:
     numbers = work_smem.load(gl.BlockedLayout([16], [32], [WARPS], [0]))
-    return Work(*[element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)])
+    return Work(*[_element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)])

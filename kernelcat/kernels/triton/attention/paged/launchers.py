@@ -16,7 +16,7 @@ from kernelcat.alarms import Alarm
 from kernelcat.attention_options import AttentionOptions, takes_attention_options
 from kernelcat.kernels.triton.attention.core.config import FARTHEST, Buckets, Variant
 from kernelcat.kernels.triton.attention.core.faults import Guard, guard
-from kernelcat.kernels.triton.attention.core.mask import NARROW, MaskRule
+from kernelcat.kernels.triton.attention.core.mask import NARROW, MaskRule, is_patterned
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.paged.arguments import (
     NO_FACTOR,
@@ -164,7 +164,7 @@ def _variant(a: AttentionOptions, p: PagedProblem, one_token: bool, invariant: b
         # A request's only query is its last token, so the diagonal hides nothing.
         causal=bool(a.causal) and not one_token,
         positive_scale=p.scales.dots > 0,
-        patterned=a.block_sparse is not None,
+        patterned=a.block_sparse is not None or is_patterned(p.rule),
         bounded=p.bounds is not None,
         # An invariant window keeps the usual tile, and so has the bits of the same window given as key bounds.
         narrow=(min(p.rule.chunk or FARTHEST, band) <= NARROW and not invariant) or p.cos_sin is not None,

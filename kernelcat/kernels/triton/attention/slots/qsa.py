@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.attention.core.config import Variant
+from kernelcat.kernels.triton.attention.core.config import Tile, Variant
 from kernelcat.kernels.triton.attention.core.faults import guard
 from kernelcat.kernels.triton.attention.plan import tiles
 from kernelcat.kernels.triton.attention.plan.kernels import Portable
@@ -22,6 +22,11 @@ from kernelcat.kernels.triton.runtime.replay import empty, replayable
 _ALARM = Alarm(
     "attention.kda_qwen38_qsa_sm121", q_offsets="cu_seqlens_q", kv_offsets="cu_seqlens_k", slots="cu_seqlens_k"
 )
+
+
+def _tile(gpu: Gpu, widths: tiles.Widths, rows: int) -> Tile:
+    """Left to choose, ptxas squeezes this kernel into 168 registers, and spills."""
+    return halved_if_wide(gpu, widths, rows)._replace(registers=248)
 
 
 def _launcher(splits: Callable[[Gpu, int], bool], tile: tiles.Rule) -> Callable[..., Tensor]:
@@ -60,8 +65,8 @@ def _launcher(splits: Callable[[Gpu, int], bool], tile: tiles.Rule) -> Callable[
     return qsa
 
 
-qsa = _launcher(lambda gpu, programs: True, halved_if_wide)
-qsa_unsplit = _launcher(lambda gpu, programs: False, halved_if_wide)
+qsa = _launcher(lambda gpu, programs: True, _tile)
+qsa_unsplit = _launcher(lambda gpu, programs: False, _tile)
 # No request has more than 2055 keys, so none can hold up the rest for long. Once each SM has a program, the call is
 # one launch without scratch or a merge.
 qsa_sm121 = _launcher(lambda gpu, programs: programs < gpu.sm_count, qwen38_on_sm121)

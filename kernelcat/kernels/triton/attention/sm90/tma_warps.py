@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier, reinterpret, tma_load
-from kernelcat.kernels.triton.attention.gluon.work import element, keys_of, load_work, within_bounds
+from kernelcat.kernels.triton.attention.gluon.work import keys_of, load_work, within_bounds
 from kernelcat.kernels.triton.attention.paged.problem import PagedProblem
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.page_loader import describe, is_whole, places, tma_coordinates
@@ -45,7 +45,8 @@ def issue_tma(
     """Arrives once at each tile's barrier, in the producer's place."""
     TAIL: tl.constexpr = 0 if VALUES else C.tail_tile
     BOXES: tl.constexpr = C.block_n // C.box
-    starts = C.box * gl.arange(0, BOXES, gl.BlockedLayout([BOXES], [32], [1], [0]))
+    # Each lane looks up one box's page. With all of them in every lane, a prefill takes up to 4% longer.
+    starts = C.box * gl.arange(0, BOXES, gl.BlockedLayout([1], [32], [1], [0]))
     n, n_work = 0, 0
     work = _next_work(work_queue, n_work)
     while work.tiles > 0:
@@ -61,7 +62,7 @@ def issue_tma(
             if is_whole(r, first, C):
                 mbarrier.expect(full, C.block_n * (ring.main.shape[2] + TAIL) * 2)
                 for box in gl.static_range(BOXES):
-                    row = element(rows, box)
+                    row = gl.max(gl.where(starts == box * C.box, rows, -(2**31)))
                     _load_box(ring.main, stage, box, tma_descs[2 if VALUES else 0], (row, column, full), C)
                     if TAIL > 0:
                         _load_box(ring.tail, stage, box, tma_descs[1], (row, column + C.main_tile, full), C)
