@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.serving import table as serving
@@ -13,16 +12,21 @@ _ROOT = Path(__file__).parents[1]
 PAGES = (_ROOT / "README.md", _ROOT / "docs/performance.md")
 SERVING_RUNS = _ROOT / "benchmarks/serving/measured"
 
-# A page asks for a table with `<!-- printed: NAME FILE ... -->`, and gets it between that and `<!-- end -->`.
-_BLOCK = re.compile(r"(<!-- printed: (\S+) ([^>]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_TABLES: dict[str, Callable[..., str]] = {
-    "serving": lambda file: serving.as_markdown(Report.load(SERVING_RUNS / file)),
-    "serving-summary": lambda *files: serving.summary([Report.load(SERVING_RUNS / file) for file in files]),
-}
+# A page asks for a table with `<!-- printed: NAME ARGUMENTS -->`, and gets it between that and `<!-- end -->`.
+_BLOCK = re.compile(r"(<!-- printed: ([^>]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _table(request: list[str]) -> str:
+    match request:
+        case ["serving", file]:
+            return serving.as_markdown(Report.load(SERVING_RUNS / file))
+        case ["serving-summary", *files]:
+            return serving.summary([Report.load(SERVING_RUNS / file) for file in files])
+    raise ValueError(f"there is no table {' '.join(request)!r}")
 
 
 def printed(page: str) -> str:
-    return _BLOCK.sub(lambda block: f"{block[1]}\n{_TABLES[block[2]](*block[3].split())}\n\n{block[4]}", page)
+    return _BLOCK.sub(lambda block: f"{block[1]}\n{_table(block[2].split())}\n\n{block[3]}", page)
 
 
 if __name__ == "__main__":
