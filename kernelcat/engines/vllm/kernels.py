@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ write_paged_kv = get_kernel("attention.write_paged_kv")
 
 # vLLM allocates these caches as bytes.
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+# vLLM's merge between ranks drops a part whose LSE is NaN, which would hide a row that a bad index has spoiled.
+# With this LSE, which even fp16 holds, the row's NaN takes all the weight.
+_OVERRIDING_LSE = 6e4
 
 Options = dict[str, Any]
 _warm: set[str] = set()
@@ -87,7 +92,10 @@ class LayerKernels:
         else:
             options = self._bounded | {"key_bounds": step.key_bounds[self._mask][: q.shape[0]]}
         batch = step.block_table, step.query_start_loc, step.seq_lens, step.max_query_len
-        return paged_attention(q, k_cache, v_cache, *batch, kv_layout="HND", **options, **more)
+        result = paged_attention(q, k_cache, v_cache, *batch, kv_layout="HND", **options, **more)
+        if isinstance(result, tuple):
+            result[1].nan_to_num_(_OVERRIDING_LSE, math.inf, -math.inf)
+        return result
 
     def _rehearse(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: KernelcatMetadata, more: Options) -> None:
         """Run each kind of step on a request without tokens, when vLLM's start-up first shows us the real tensors.

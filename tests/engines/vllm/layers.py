@@ -4,6 +4,7 @@ import functools
 import itertools
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy
 import torch
@@ -214,3 +215,21 @@ def in_two_schedules():
         steps = {1: (0, 31), 0: (0, 3)}, {1: (31, 32), 0: (3, 4)}, {1: (32, 50), 2: (0, 2)}
         cut = torch.cat([bench.step(runs)[: runs[1][1] - runs[1][0]] for runs in steps])
     return alone, cut, bench.expected(1), {spec.label for spec, _, _ in calls.served if "paged_attention" in spec.op}
+
+
+def merged_with_a_spoiled_row():
+    """vLLM's merge of two ranks' results for two tokens, where the first rank's kernel has spoiled the first token."""
+    from vllm.v1.attention.ops.dcp import _lse_weighted_combine
+
+    from kernelcat.engines.vllm import kernels
+    from kernelcat.engines.vllm.bounds import LayerMask
+
+    def spoiling(*_, **__):
+        return torch.tensor([torch.nan, 1.0]).view(2, 1, 1), torch.tensor([[torch.nan], [0.0]])
+
+    q, indices = torch.zeros(2, 1, 1), torch.zeros(2, dtype=torch.int32)
+    layer = kernels.LayerKernels({"return_lse": True}, LayerMask(), False)
+    with mock.patch.object(kernels, "paged_attention", spoiling):
+        out, lse = layer.attend(q, q, q, kernels.KernelcatMetadata(indices[None], indices, indices, 1))
+    outputs, lses = torch.stack([out, torch.full_like(out, 3.0)]), torch.stack([lse, torch.zeros_like(lse)])
+    return _lse_weighted_combine(outputs, lses).flatten()

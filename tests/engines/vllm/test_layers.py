@@ -48,3 +48,8 @@ def test_vllms_batch_invariant_mode_gives_a_request_the_same_bits_in_any_schedul
     assert specs == {"triton/unsplit"}
     assert torch.equal(alone, cut)
     torch.testing.assert_close(alone, expected, atol=1e-4, rtol=0)
+
+
+def test_a_row_that_one_rank_spoils_stays_nan_after_the_merge(in_vllm):
+    spoiled, sound = in_vllm.call("tests.engines.vllm.layers:merged_with_a_spoiled_row")
+    assert spoiled.isnan() and sound == 2
