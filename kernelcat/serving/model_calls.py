@@ -188,6 +188,8 @@ class CallBuilder:
         forms: list[Keywords] = [{"qkv": q, "k": k, "v": None if m.shared_kv else v}]
         forms += [] if "k" in call else [{"qkv": self._zeros(self.tokens, width)}]
         call |= _NO_VALUES if m.shared_kv else {}
+        if m.kv_dtype == torch.int8:
+            call = dict.fromkeys(["k_scale"] if m.shared_kv else ["k_scale", "v_scale"], 1.0) | call
         # A `PagedStep` has int32 slots and positions.
         for form, dtype in itertools.product(forms, dict.fromkeys((torch.int32, m.slot_dtype))):
             rope = {} if call.get("cos_sin") is None else {"positions": self._steps(self.tokens, 0, dtype)}

@@ -132,3 +132,10 @@ def test_norm_eps_does_nothing_without_a_norm(kernel):
     assert plain.get("q_norm") is None and plain.get("k_norm") is None
     assert torch.equal(kernel(**plain), kernel(**qualified | {"norm_eps": 9.0}))
     assert torch.equal(bits(plain["k_cache"]), bits(qualified["k_cache"]))
+
+
+@pytest.mark.parametrize("scales", [{}, {"k_scale": 0.1}])
+def test_an_int8_cache_without_its_scales_is_refused(scales):
+    call = case("write_paged_kv", kv_dtype=torch.int8) | {"k_scale": None, "v_scale": None} | scales
+    with pytest.raises(ValueError, match=f"{'v' if scales else 'k'}_scale: expected a scale for an int8 cache"):
+        get_kernel("write_paged_kv")(**call)

@@ -63,7 +63,8 @@ def write_paged_kv(
        `positions [T]`. `rotate_last` turns the last R instead.
        Multimodal positions are `[3, T]`. Pair j then follows the row `mrope_axis_map[j]`, or the one that
        `mrope_section` and `mrope_interleaved` give it, as in `triton_mrope_fused`.
-    4. It is divided by `q_scale`, `k_scale` or `v_scale`. A `q_scale` also makes the queries e4m3.
+    4. It is divided by `q_scale`, `k_scale` or `v_scale`, which an int8 cache needs. A `q_scale` also makes the
+       queries e4m3.
 
     Token t goes to row `slots[t] % page` of the page `slots[t] // page`. A negative slot stores nothing, though the
     token's queries are still returned and its position must be valid. `slots` may have fewer than T entries, and the

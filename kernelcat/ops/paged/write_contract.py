@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from kernelcat.ops.common.checks import Checker, check_range, fail
@@ -97,6 +98,9 @@ def check(a: Arguments) -> None:
     check_scale(c, "q_scale", "Hq")
     check_scale(c, "k_scale", "Hkv")
     check_scale(c, "v_scale", "Hkv")
+    for name, cache in (("k_scale", a.k_cache), ("v_scale", a.v_cache)):
+        if cache is not None and cache.dtype == torch.int8 and c.value(name) is None:
+            fail(name, "a scale for an int8 cache, which would otherwise round every value to an integer", None)
 
 
 def check_values(a: Arguments) -> None:

@@ -74,6 +74,8 @@ def build(
         call["cos_sin"] = make_table(make, length, rotary_dim, torch.float32)
     if axis_map:
         call["mrope_axis_map"] = make.ints(make.permutation(rotary_dim // 2) % 3)
+    if kv_dtype == torch.int8:
+        options = dict.fromkeys(["k_scale", "v_scale"] if v_dim else ["k_scale"], 1 / 32) | options
     return call | {name: make.place(torch.tensor(x)) if isinstance(x, list) else x for name, x in options.items()}
 
 
@@ -154,6 +156,8 @@ CASES = Cases(
         Malformed("q_scale", lambda a: 2.0, case="no_queries"),
         Malformed("k_scale", lambda a: 0.0),
         Malformed("k_scale", lambda a: a.k_scale.repeat(2), case="kv_scales"),
+        Malformed("k_scale", lambda a: None, case="kv_scales"),
+        Malformed("v_scale", lambda a: None, case="kv_scales"),
         Malformed("k_block_scales", lambda a: None, case="nvfp4"),
         Malformed("v_block_scales", lambda a: a.k_block_scales, case="nvfp4"),
         Malformed("bias", lambda a: a.bias[1:], case="bias"),
