@@ -210,3 +210,10 @@ def test_one_positive_gate_does_not_undo_the_decay_of_the_others():
 
     call, kernel = build(), get_kernel("attention.chunk_gated_delta_rule", "triton")
     assert faults_of("chunk_gated_delta_rule", call, kernel(**call), build()) == []
+
+
+@pytest.mark.parametrize("tokens", [70, 71, 72])
+def test_positive_gates_keep_their_precision_from_a_zero_state(tokens):
+    """No large initial state hides the updates here, which mostly cancel."""
+    call, fresh = (case(CHUNKED, "positive_gates", tokens=tokens, slots=[-1]) for _ in range(2))
+    assert faults_of(CHUNKED, call, launcher(CHUNKED)(**call), fresh) == []

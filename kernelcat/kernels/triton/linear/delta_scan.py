@@ -17,11 +17,69 @@ from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, first_chunk, 
 from kernelcat.kernels.triton.linear.delta_solve import (
     DIAGONAL,
     FACTORS,
+    GROWS,
     KEY_FACTOR,
     KEY_NORM,
     QUERY_FACTOR,
     STATE_FACTOR,
 )
+
+
+@triton.jit
+def _grows(factors: tl.tensor, stride: tl.constexpr, chunks: tl.tensor) -> tl.tensor:
+    """Whether any of a sequence's chunks has a positive gate."""
+    found = tl.zeros((128,), tl.float32)
+    for start in range(0, chunks, 128):
+        chunk = start + tl.arange(0, 128)
+        found += tl.load(factors + chunk.to(tl.int64) * stride + GROWS, chunk < chunks, 0.0)
+    return tl.max(found) > 0
+
+
+@triton.jit
+def _advance(
+    state: tl.tensor, tensors: tl.tuple, places: tl.tuple, C: tl.constexpr, STAGES: tl.constexpr, PRECISE: tl.constexpr
+) -> tl.tensor:
+    """The state after a sequence's chunks. If `PRECISE`, the updates reach it in two pieces instead of rounded."""
+    q, k, v, matrices, factors, o, checkpoints = tensors
+    batch, begin, length, tokens, first, kept, head, value = places
+    row, channel = tl.arange(0, CHUNK), tl.arange(0, C.BK)
+    has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % value.shape[0] == 0)
+    in_state = has_value[:, None] & has_channel[None, :]
+    dtype: tl.constexpr = o.dtype.element_ty
+    square = row[:, None] * CHUNK + row[None, :]
+    for step in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
+        entry, token = (first + step) * C.HV + head, begin + step * CHUNK
+        live = row < length - step * CHUNK
+        in_keys, in_values = live[:, None] & has_channel[None, :], live[:, None] & has_value[None, :]
+        keys = tl.load(tile(tokens_at(k, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
+        queries = tl.load(tile(tokens_at(q, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
+        values = tl.load(tile(tokens_at(v, batch, token, head), row, value), in_values, 0.0)
+        solved = tl.load(matrices + entry * (2 * CHUNK * CHUNK) + square)
+        mixing = tl.load(matrices + (entry * 2 + 1) * (CHUNK * CHUNK) + square)
+        factor = factors + entry * FACTORS
+
+        rounded = state.to(dtype)
+        tl.store(
+            checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :]), rounded, in_state & kept
+        )
+        recalled = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
+        residual = tl.trans(values).to(tl.float32) - recalled
+        updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
+        residual = residual.to(dtype)
+        updates = tl.dot(residual, tl.trans(solved), updates)
+
+        out = tl.dot(rounded, tl.trans(queries)) * tl.load(factor + QUERY_FACTOR + row)[None, :]
+        out = tl.dot(residual, tl.trans(mixing), out)
+        outputs = o + ((batch * tokens + token) * C.HV + head) * C.V
+        tl.store(outputs + (row[:, None] * (C.HV * C.V) + value[None, :]), tl.trans(out.to(dtype)), in_values)
+
+        if C.SCALES_KEYS:
+            keys = (keys * tl.load(factor + KEY_NORM + row)[:, None]).to(dtype)
+        high = updates.to(dtype)
+        state = tl.dot(high, keys, state * tl.load(factor + STATE_FACTOR))
+        if PRECISE:
+            state = tl.dot((updates - high.to(tl.float32)).to(dtype), keys, state)
+    return state
 
 
 @triton.jit(
@@ -55,7 +113,7 @@ def scan_chunks(
     PARTS: tl.constexpr = (C.V + BV - 1) // BV
     program = tl.program_id(0)
     sequence, head = (program // (PARTS * C.HV)).to(tl.int64), (program // PARTS % C.HV).to(tl.int64)
-    row, channel, value = tl.arange(0, CHUNK), tl.arange(0, C.BK), program % PARTS * BV + tl.arange(0, BV)
+    channel, value = tl.arange(0, C.BK), program % PARTS * BV + tl.arange(0, BV)
     has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % BV == 0)
     in_state = has_value[:, None] & has_channel[None, :]
     batch, begin, length, misplaced = span(bounds, bounds_stride, sequence, sequences, tokens)
@@ -74,37 +132,13 @@ def scan_chunks(
         state = tl.load(tile(state_at(pool, slot, head), value, channel), in_state & pooled, 0.0).to(tl.float32)
     state = nan_if(bad, state)
 
-    dtype: tl.constexpr = o.dtype.element_ty
-    square = row[:, None] * CHUNK + row[None, :]
-    for step in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
-        entry, token = (first + step) * C.HV + head, begin + step * CHUNK
-        live = row < length - step * CHUNK
-        in_keys, in_values = live[:, None] & has_channel[None, :], live[:, None] & has_value[None, :]
-        keys = tl.load(tile(tokens_at(k, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
-        queries = tl.load(tile(tokens_at(q, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
-        values = tl.load(tile(tokens_at(v, batch, token, head), row, value), in_values, 0.0)
-        solved = tl.load(matrices + entry * (2 * CHUNK * CHUNK) + square)
-        mixing = tl.load(matrices + (entry * 2 + 1) * (CHUNK * CHUNK) + square)
-        factor = factors + entry * FACTORS
-
-        rounded = state.to(dtype)
-        tl.store(
-            checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :]), rounded, in_state & kept
-        )
-        recalled = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
-        residual = tl.trans(values).to(tl.float32) - recalled
-        updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
-        residual = residual.to(dtype)
-        updates = tl.dot(residual, tl.trans(solved), updates).to(dtype)
-
-        out = tl.dot(rounded, tl.trans(queries)) * tl.load(factor + QUERY_FACTOR + row)[None, :]
-        out = tl.dot(residual, tl.trans(mixing), out)
-        outputs = o + ((batch * tokens + token) * C.HV + head) * C.V
-        tl.store(outputs + (row[:, None] * (C.HV * C.V) + value[None, :]), tl.trans(out.to(dtype)), in_values)
-
-        if C.SCALES_KEYS:
-            keys = (keys * tl.load(factor + KEY_NORM + row)[:, None]).to(dtype)
-        state = tl.dot(updates, keys, state * tl.load(factor + STATE_FACTOR))
+    tensors = q, k, v, matrices, factors, o, checkpoints
+    places = batch, begin, length, tokens, first, kept, head, value
+    # Under positive gates the updates are large and mostly cancel, which would magnify their rounding errors.
+    if _grows(factors + (first * C.HV + head) * FACTORS, C.HV * FACTORS, tl.cdiv(length, CHUNK)):
+        state = _advance(state, tensors, places, C, 1, True)
+    else:
+        state = _advance(state, tensors, places, C, STAGES, False)
 
     if UPDATE:
         tl.store(tile(state_at(pool, slot, head), value, channel), state, in_state & pooled)

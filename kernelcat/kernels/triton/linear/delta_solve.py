@@ -23,6 +23,8 @@ from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, span
 # Rows of a chunk's factors: on K Sᵀ, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
 KEY_FACTOR, QUERY_FACTOR, DIAGONAL, KEY_NORM, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(5))
 FACTORS = tl.constexpr(5 * CHUNK.value)
+# The state has a single factor. The place after it holds 1 if the chunk has a positive gate.
+GROWS = tl.constexpr(STATE_FACTOR.value + 1)
 # exp() of anything lower is 0 in fp32. Stopping here keeps differences of running sums finite and accurate.
 _LOWEST_GATE = tl.constexpr(-104.0)
 
@@ -140,11 +142,12 @@ def solve_chunks(
     else:
         remaining *= key_norm
     tl.store(factors + DIAGONAL, remaining * rate)
-    tl.store(factors + STATE_FACTOR, tl.exp2(total))
+    grows = tl.max(gate) > 0
+    tl.store(factors + STATE_FACTOR, tl.where(row == 0, tl.exp2(total), grows.to(tl.float32)))
 
     # D commutes with the products and the inversion. What shrinks the entries is applied before them. Positive gates
     # could take them out of fp16's range, so their share is applied afterwards.
-    grows, growth = tl.max(gate) > 0, tl.zeros_like(running)
+    growth = tl.zeros_like(running)
     if grows:
         growth = tl.cumsum(tl.maximum(gate, 0.0) * LOG2_E, 0)
     before = _decay(running - growth) * key_norm[None, :]
