@@ -18,8 +18,8 @@ _TILE = 256
 _ALARM = Alarm(
     "attention.build_unified_kv_indices",
     "prefix_kv_indptr",
-    "extend_start_loc",
     "extend_seq_lens",
+    extend_start_loc="extend_start_loc or extend_seq_lens",
     room="extend_seq_lens or prefix_kv_indptr",
 )
 
