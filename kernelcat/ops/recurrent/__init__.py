@@ -1,0 +1,1 @@
+"""Recurrent layers on a pool of states."""
