@@ -1,16 +1,18 @@
 """The parts of an engine or a model that sit above the ops. They reach kernels through `get_kernel` alone."""
 
 from kernelcat.layers.attention.call import AttentionCall
-from kernelcat.layers.attention.configs import attention_layers
 from kernelcat.layers.attention.latent import LatentAttention
 from kernelcat.layers.attention.parts import KVCache, QKNorm, Rope
 from kernelcat.layers.attention.standard import Attention
 from kernelcat.layers.huggingface import register_transformers
+from kernelcat.layers.mixer import Mixer
+from kernelcat.layers.models.build import attention_layers
 from kernelcat.layers.paged_batch import PagedBatch
 from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.parallel.helix import Helix
 from kernelcat.layers.parallel.scheme import DataParallel, TensorParallel
 from kernelcat.layers.parallel.ulysses import Ulysses
+from kernelcat.layers.recurrent.base import StateCache
 
 __all__ = [
     "Attention",
@@ -19,10 +21,12 @@ __all__ = [
     "Helix",
     "KVCache",
     "LatentAttention",
+    "Mixer",
     "PagedBatch",
     "PagedStep",
     "QKNorm",
     "Rope",
+    "StateCache",
     "TensorParallel",
     "Ulysses",
     "attention_layers",

@@ -16,6 +16,7 @@ from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.step_inputs import Ints, bounded, integers, on_device
 
 _MOST_TREE_WORDS = 32
+_INT32_MAX = 2**31 - 1
 _PROGRAMS_PER_SM, _REGISTERS_PER_SM = 16, 65536
 
 
@@ -26,6 +27,8 @@ class PagedBatch:
     pool rows, and `prefix_lens` count the tokens that were cached before the step. They are lists, or tensors on any
     device. A negative row is padding. `pad_requests` adds such requests up to that many. No two requests may
     store their tokens in the same entries of a row.
+
+    For recurrent layers a request's state slot is its pool row, unless `state_slots` names another.
 
     A step's tensors are views of this object's buffers, so the next step overwrites them, and a CUDA graph captured on
     one step serves every later one of the same kind and padded size.
@@ -65,6 +68,8 @@ class PagedBatch:
         self._offsets, self._lengths = buffer(max_requests + 1), buffer(max_requests)
         self._per_token = {name: buffer(max_tokens) for name in ("positions", "slots", "requests")}
         self._depths, self._tree_mask = buffer(max_tokens), buffer(max_tokens * _MOST_TREE_WORDS)
+        self._states = {name: buffer(max_requests) for name in ("state_slots", "save_at", "save_slots")}
+        self._states["draft_slots"] = buffer(max_tokens)
 
     def extend(
         self,
@@ -75,11 +80,16 @@ class PagedBatch:
         pad_requests: int | None = None,
         pad_tokens: int | None = None,
         max_seqlen_q: int | None = None,
+        state_slots: Ints | None = None,
+        save_at: Ints | None = None,
+        save_slots: Ints | None = None,
     ) -> PagedStep:
         """Request b has `counts[b]` new tokens, so prefill, decode and empty requests mix.
 
         `pad_tokens` adds tokens that no request owns, up to that many. `max_seqlen_q` bounds the counts: by default it
         is the largest, or `pad_tokens`, so that a graph serves any mix. Without `pad_tokens` the host reads `counts`.
+
+        Recurrent layers also store request b's state after `save_at[b]` new tokens in `save_slots[b]`, unless it is -1.
         """
         counts = integers("counts", counts, (len(rows),))
         tokens = longest = 0
@@ -90,11 +100,19 @@ class PagedBatch:
         padded = bounded("tokens" if pad_tokens is None else "pad_tokens", pad_tokens, tokens, self._max_tokens, tokens)
         bound = bounded("max_seqlen_q", max_seqlen_q, longest, default=pad_tokens or longest)
         offsets = on_device(torch.nn.functional.pad(counts.cumsum(0), (1, 0)), self._device)
-        return self._step(rows, prefix_lens, counts, pad_requests, padded, bound, offsets=offsets)
+        states = _states(rows, state_slots)
+        if (save_at is None) != (save_slots is None):
+            raise ValueError("save_at and save_slots: expected both or neither")
+        if save_at is not None:
+            states["save_at"] = integers("save_at", save_at, (len(rows),))
+            states["save_slots"] = integers("save_slots", save_slots, (len(rows),))
+        return self._step(rows, prefix_lens, counts, pad_requests, padded, bound, states, offsets=offsets)
 
-    def decode(self, rows: Ints, prefix_lens: Ints, *, pad_requests: int | None = None) -> PagedStep:
+    def decode(
+        self, rows: Ints, prefix_lens: Ints, *, pad_requests: int | None = None, state_slots: Ints | None = None
+    ) -> PagedStep:
         """Each request has one new token."""
-        return self._step(rows, prefix_lens, 1, pad_requests, None, 1)
+        return self._step(rows, prefix_lens, 1, pad_requests, None, 1, _states(rows, state_slots))
 
     def draft(
         self,
@@ -114,7 +132,9 @@ class PagedBatch:
         bounded("branches", branches, 1, self._max_requests)
         bounded("step", step, 0, steps - 1)
         drafting = {"draft_step": step, "draft_steps": steps, "branches": branches}
-        return self._step(rows, prefix_lens, step + 1, pad_requests, None, 1, **drafting)
+        return self._step(
+            rows, prefix_lens, step + 1, pad_requests, None, 1, _states(rows, None), is_draft=True, **drafting
+        )
 
     def verify(
         self,
@@ -124,10 +144,15 @@ class PagedBatch:
         parents: Ints | Sequence[Sequence[int]] | None = None,
         *,
         pad_requests: int | None = None,
+        state_slots: Ints | None = None,
+        draft_slots: Ints | Sequence[Sequence[int]] | None = None,
     ) -> PagedStep:
         """Each request has `count` new tokens: a chain, or with `parents`, a tree of at most 1,024.
 
         `parents`, `[count]` or `[requests, count]`, names each token's parent among the earlier new tokens, or -1.
+
+        Recurrent layers keep the state after each token in `draft_slots [requests, count]`. Where the state slots are
+        the pool rows, these are by default the `requests * count` slots that follow the last pool row.
         """
         bounded("count", count, 1, self._max_tokens if parents is None else 32 * _MOST_TREE_WORDS)
         tree = None
@@ -136,7 +161,15 @@ class PagedBatch:
             if tree.is_cpu and bool((tree >= torch.arange(count, device="cpu")).any()):
                 raise ValueError(f"parents: expected each parent before its children, got {tree.tolist()}")
             tree = on_device(tree, self._device).expand(len(rows), count)
-        return self._step(rows, prefix_lens, count, pad_requests, None, count, count=count, parents=tree)
+        if draft_slots is None and state_slots is None:
+            spare = torch.arange(len(rows) * count, dtype=torch.int32, device=self._device) + len(self._req_to_token)
+            draft_slots = spare.view(len(rows), count)
+        states = _states(rows, state_slots)
+        if draft_slots is not None:
+            states["draft_slots"] = integers("draft_slots", draft_slots, (len(rows), count))
+        return self._step(
+            rows, prefix_lens, count, pad_requests, None, count, states, is_draft=True, count=count, parents=tree
+        )
 
     def fork_moves(self, rows: Ints, prefix_lens: Ints, steps: int, branches: int) -> tuple[Tensor, Tensor]:
         """The sources and destinations with which `move_paged_kv` gives each branch the prefix's partial last page.
@@ -204,6 +237,8 @@ class PagedBatch:
         pad_requests: int | None,
         tokens: int | None,
         longest: int,
+        states: dict[str, Tensor | None],
+        is_draft: bool = False,
         **options: Any,
     ) -> PagedStep:
         branches, name = options.get("branches", 1), "pad_requests" if pad_requests else "requests"
@@ -219,8 +254,27 @@ class PagedBatch:
             views["tree_mask"] = self._tree_mask[: tokens * words].view(tokens, words)
         shared: dict[str, Any] = {**views, **self._cyclic, "page_size": self._page_size}
         self._fill(req_to_token=self._req_to_token, pool_rows=rows, prefix_lens=prefix_lens, **shared, **options)
+        for name, given in states.items():
+            views[name] = shared[name] = self._states[name][: tokens if name == "draft_slots" else requests]
+            if given is None:
+                values = rows.clamp(-1, _INT32_MAX)
+            else:  # A value that is out of range stays so in int32, for the ops to report.
+                values = on_device(given, self._device).clamp(-_INT32_MAX, _INT32_MAX)
+                values = values.where((rows >= 0)[:, None] if values.dim() == 2 else rows >= 0, -1).flatten()
+            _fill_padded(views[name], values)
         mark_rows(*views.values())
-        return PagedStep(**shared, max_seqlen_q=longest)
+        return PagedStep(**shared, max_seqlen_q=longest, is_draft=is_draft)
+
+
+def _states(rows: Ints, state_slots: Ints | None) -> dict[str, Tensor | None]:
+    """None stands for the pool rows."""
+    return {"state_slots": None if state_slots is None else integers("state_slots", state_slots, (len(rows),))}
+
+
+def _fill_padded(buffer: Tensor, values: Tensor) -> None:
+    buffer[: len(values)] = values
+    if len(values) < len(buffer):
+        buffer[len(values) :] = -1
 
 
 def _spread(prefix: Tensor, steps: int, page_size: int) -> Tensor:

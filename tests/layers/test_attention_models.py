@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from transformers import AutoModel
 
 from kernelcat.layers import attention_layers
+from tests.layers.oracle import SMALL, check_mixers, loaded, observe, random_model
 from tests.layers.serving import (
     DEVICE,
     DIM,
@@ -15,18 +15,16 @@ from tests.layers.serving import (
     KV_HEADS,
     LATENT,
     LENGTHS,
-    ON,
     SCHEDULE,
     assert_same,
     serve,
 )
 
 SIZES = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": DIM}
-SIZES |= {"num_hidden_layers": 2, "intermediate_size": 16, "vocab_size": 32, "max_position_embeddings": 64}
-SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 64, **SMALL}
 EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 16}
 SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-HYBRID = {"layer_types": ["full_attention", "linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+NO_RECURRENCE = {"layer_types": ["full_attention"] * 2}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 MISTRAL_YARN = YARN | {"original_max_position_embeddings": 4, "mscale": 1.0, "mscale_all_dim": 1.0}
 MISTRAL_YARN |= {"factor": 16.0, "llama_4_scaling_beta": 0.5}
@@ -51,8 +49,15 @@ MODELS = {
     "qwen2": ("Qwen2Config", {"use_sliding_window": True, **SLIDING}),
     "qwen3": ("Qwen3Config", {"use_sliding_window": True, **SLIDING}),
     "qwen3_moe": ("Qwen3MoeConfig", {"use_sliding_window": True, "sliding_window": 5, "num_experts": 2, **EXPERTS}),
-    "qwen3_next": ("Qwen3NextConfig", {"num_experts": 2, **EXPERTS, **HYBRID}),
-    "qwen3_5": ("Qwen3_5TextConfig", {**HYBRID, **mrope([2, 1, 1], partial_rotary_factor=0.25)}),
+    "qwen3_next": ("Qwen3NextConfig", {"num_experts": 2, **EXPERTS, **NO_RECURRENCE}),
+    "qwen3_5": ("Qwen3_5TextConfig", {**NO_RECURRENCE, **mrope([2, 1, 1], partial_rotary_factor=0.25)}),
+    "qwen3_5_moe": (
+        "Qwen3_5MoeTextConfig",
+        {"num_experts": 2, **EXPERTS, **NO_RECURRENCE, **mrope([2, 1, 1], partial_rotary_factor=0.25)},
+    ),
+    "qwen3_vl_moe": ("Qwen3VLMoeTextConfig", {"num_experts": 2, **EXPERTS, **mrope([8, 4, 4])}),
+    "nemotron_h": ("NemotronHConfig", {"layers_block_type": ["mlp", "full_attention"]}),
+    "kimi_linear": ("KimiLinearConfig", DEEPSEEK | NO_RECURRENCE),
     "qwen2_vl": ("Qwen2VLTextConfig", QWEN_VL),
     "qwen2_5_vl": ("Qwen2_5_VLTextConfig", QWEN_VL),
     "qwen3_vl": ("Qwen3VLTextConfig", mrope([8, 4, 4])),
@@ -73,63 +78,23 @@ MODELS = {
 
 def tiny(name):
     kind, settings = MODELS[name]
-    config = getattr(transformers, kind)(**SIZES | settings)
-    torch.manual_seed(0)
-    model = AutoModel.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.copy_(
-            (torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.5)).to(DTYPE)
-        )
-    for layer in model.layers:
-        if hasattr(layer, "linear_attn"):  # which goes to a GPU-only library where that is installed
-            layer.linear_attn.forward = lambda hidden_states, **_: hidden_states
-    return model
-
-
-def observed(model, index, positions=None):
-    """What the model's attention layer is given and gives back, for each request."""
-    inputs, outputs = [], []
-
-    def record(module, args, kwargs, result):
-        inputs.append(kwargs["hidden_states"][0].to(**ON))
-        outputs.append(result[0][0].to(DEVICE))
-
-    handle = model.layers[index].self_attn.register_forward_hook(record, with_kwargs=True)
-    for request, length in enumerate(LENGTHS):
-        places = {} if positions is None else {"position_ids": positions[request][:, None].cpu()}
-        model(inputs_embeds=torch.randn(1, length, model.config.hidden_size), use_cache=False, **places)
-    handle.remove()
-    return inputs, outputs
-
-
-def loaded(model):
-    layers = attention_layers(model.config, **ON)
-    for index, layer in layers.items():
-        layer.load_weights(model.state_dict(), f"layers.{index}.self_attn")
-    return layers
+    return getattr(transformers, kind)(**SIZES | settings)
 
 
 @pytest.mark.filterwarnings("error:attention.build_rope_table")
 @pytest.mark.parametrize("name", MODELS)
-def test_every_layer_matches_with_and_without_a_cache(name):
-    model = tiny(name)
-    layers = loaded(model)
-    assert list(layers) == [index for index, layer in enumerate(model.layers) if hasattr(layer, "self_attn")]
-    starts = torch.tensor([0, *LENGTHS], device=DEVICE).cumsum(0)
-    for index, layer in layers.items():
-        inputs, outputs = observed(model, index)
-        assert_same(serve(layer, inputs), outputs)
-        assert_same(layer(torch.cat(inputs), cu_seqlens=starts, max_seqlen=max(LENGTHS)), outputs)
+def test_every_layer_matches_whole_in_steps_and_after_rejected_drafts(name):
+    check_mixers(tiny(name))
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_multimodal_positions_in_prefill_and_an_offset_for_each_request_in_decode(name):
-    model = tiny(name)
+    model = random_model(tiny(name))
     layer, deltas = loaded(model)[0], torch.tensor([-7, 9, 0], device=DEVICE)
     positions = [torch.randint(0, 5, (3, length), device=DEVICE) for length in LENGTHS]
     for places, delta, length in zip(positions, deltas, LENGTHS, strict=True):
         places[:, -2:] = torch.arange(length - 2, length, device=DEVICE) + delta
-    inputs, outputs = observed(model, 0, positions)
+    inputs, outputs = (each[0] for each in observe(model, LENGTHS, positions))
 
     def call(hidden, step, cache, positions):
         given = {"position_deltas": deltas} if step.max_seqlen_q == 1 else {"positions": positions}
@@ -140,7 +105,7 @@ def test_multimodal_positions_in_prefill_and_an_offset_for_each_request_in_decod
 
 
 def test_scaling_beside_a_multimodal_models_text_config_reaches_the_layers():
-    text = SIZES | HYBRID | mrope([2, 1, 1], partial_rotary_factor=0.25)
+    text = SIZES | NO_RECURRENCE | mrope([2, 1, 1], partial_rotary_factor=0.25)
     config = transformers.Qwen3_5Config(text_config=text)
     config.rope_parameters = YARN | {"factor": 2.0}
     assert attention_layers(config)[0].rope.table[0, 0].item() == pytest.approx(1.0693, abs=1e-4)
@@ -162,14 +127,14 @@ def test_mistrals_own_spelling_of_the_query_scaling():
 
 @pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "deepseek_v3"])
 def test_layers_built_on_the_meta_device_match_once_they_are_loaded(name):
-    model = tiny(name)
+    model = random_model(tiny(name))
     with torch.device("meta"):
         layers = attention_layers(model.config, dtype=DTYPE)
     for index, layer in layers.items():
         layer.to_empty(device=DEVICE).load_weights(model.state_dict(), f"layers.{index}.self_attn")
+    inputs, outputs = observe(model, LENGTHS)
     for index, layer in layers.items():
-        inputs, outputs = observed(model, index)
-        assert_same(serve(layer, inputs), outputs)
+        assert_same(serve(layer, inputs[index]), outputs[index])
 
 
 def test_layers_share_their_rope_tables():

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from kernelcat import get_kernel
 from kernelcat.layers.attention.call import AttentionCall
-from kernelcat.layers.attention.layer import Hook, Layer, check_sizes
+from kernelcat.layers.attention.layer import Hook, Layer
 from kernelcat.layers.attention.parts import NVFP4, NVFP4_BLOCK, KVCache, Rope
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
+from kernelcat.layers.mixer import check_sizes
 from kernelcat.layers.options import positional
 from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.parallel.scheme import Scheme

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,25 +10,19 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
-from kernelcat.guards.gradients import refusing_backward
 from kernelcat.layers.attention.call import AttentionCall
 from kernelcat.layers.attention.parts import KVCache, Rope, check_part, storage
-from kernelcat.layers.attention.projections import Projections
 from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
+from kernelcat.layers.mixer import Mixer
 from kernelcat.layers.options import for_heads
-from kernelcat.layers.paged_step import PagedStep
+from kernelcat.layers.paged_step import Accepted, PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
 
 Hook = Callable[[AttentionCall], Any]
 
 _write = get_kernel("attention.write_paged_kv")
-
-
-def check_sizes(**sizes: int | None) -> None:
-    for name, size in sizes.items():
-        if size is not None and (not isinstance(size, int) or isinstance(size, bool) or size < 1):
-            raise ValueError(f"{name}: expected a positive integer, got {size!r}")
+_move = get_kernel("attention.move_paged_kv")
 
 
 def _in_dtype_of(cache: KVCache | None, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -39,7 +32,7 @@ def _in_dtype_of(cache: KVCache | None, qkv: Sequence[Tensor]) -> Sequence[Tenso
     return [x.to(cache.k.dtype) for x in qkv] if torch.is_autocast_enabled(qkv[0].device.type) else qkv
 
 
-class Layer(Projections):
+class Layer(Mixer):
     """A subclass adds its input projections, and says how they lead to the attention step.
 
     Attributes:
@@ -93,12 +86,15 @@ class Layer(Projections):
         self._options = {**own, "sm_scale": 1 / (math.sqrt(dims[0]) * q_scaling)}
         self.to(self._like.device)
 
-    def new_cache(self, pages: int, page_size: int, dtype: torch.dtype | None = None, **form: Any) -> KVCache:
-        """This rank's share of an unwritten cache. `dtype` may be int8, fp8, or uint8 for NVFP4.
-
-        `page_size` is that of the `PagedBatch`, and `form` may hold `KVCache`'s `kv_layout`, `k_scale` and `v_scale`.
-        An int8 cache needs the scales.
-        """
+    def new_cache(
+        self,
+        pages: int,
+        page_size: int,
+        dtype: torch.dtype | None = None,
+        *,
+        state_slots: int | None = None,
+        **form: Any,
+    ) -> KVCache:
         if page_size < 1 or page_size % (ranks := self.parallel._keys.size):
             raise ValueError(f"page_size: expected a positive multiple of {self.parallel._keys.size}, got {page_size}")
         tensors: dict[str, Any] = {}
@@ -107,6 +103,12 @@ class Layer(Projections):
             stored = storage((pages, *page, dim), dtype or self._like.dtype, self._like.device)
             tensors[name], tensors[f"{name}_block_scales"] = stored
         return KVCache(**tensors, **form)
+
+    def commit(self, accepted: Accepted, cache: KVCache) -> None:
+        check_part("cache", cache, KVCache)
+        if accepted.kv_moves is not None:
+            form = {name: value for name, value in cache._format().items() if name not in ("k_scale", "v_scale")}
+            _move(cache.k, cache.v, *accepted.kv_moves, **form)
 
     def forward(
         self,
@@ -137,8 +139,7 @@ class Layer(Projections):
             options: masks and biases for this call, which override the layer's. They describe all of its heads.
         """
         scheme = self.parallel
-        if hidden.dim() != 2 or hidden.shape[1] != self.hidden_size:
-            raise ValueError(f"hidden: expected shape [tokens, {self.hidden_size}], got {list(hidden.shape)}")
+        self._check_hidden(hidden)
         check_part("positions", positions, Tensor)
         self._check_o_proj()
         self._check_cache(step, cache, cu_seqlens is not None or max_seqlen is not None)
@@ -167,10 +168,7 @@ class Layer(Projections):
                 out = out * gate.narrow(1, self.output_heads.start - self.heads.start, len(self.output_heads)).sigmoid()
             partial = self._project_output(out, block_scales, slots)
             result = scheme._reduce(partial, counts) if reduce else partial
-        if not torch.is_grad_enabled():
-            return result
-        inputs = itertools.chain([hidden], options.values(), self.parameters())
-        return refusing_backward(result, "kernelcat's attention layer", inputs)
+        return self._without_backward(result, [hidden, *options.values()])
 
     def _check_cache(self, step: PagedStep | None, cache: KVCache | None, packed: bool) -> None:
         check_part("step", step, PagedStep)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from kernelcat.layers.attention.call import AttentionCall
-from kernelcat.layers.attention.layer import Hook, Layer, check_sizes
+from kernelcat.layers.attention.layer import Hook, Layer
 from kernelcat.layers.attention.parts import KVCache, QKNorm, Rope, check_part
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
+from kernelcat.layers.mixer import check_sizes
 from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
 

@@ -40,6 +40,7 @@ def cacheless_step(tokens: int, cu_seqlens: Tensor | None, max_seqlen: int | Non
         slots=torch.where(live, token, -1),
         requests=requests,
         page_size=1,
+        state_slots=torch.arange(cu_seqlens.shape[0] - 1, dtype=torch.int32, device=device),
     )
 
 

@@ -1,0 +1,1 @@
+"""The model families that `attention_layers` knows, as data."""

@@ -1,0 +1,91 @@
+"""The records that describe a model family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelcat.layers.attention.parts import Rope
+from kernelcat.layers.handover import Handover
+from kernelcat.layers.mixer import Mixer
+from kernelcat.layers.models.rope import build_rope
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one kind of layer is built: `mixer(**arguments(site))`. `module_name` is transformers' name for it."""
+
+    mixer: type[Mixer]
+    arguments: Callable[[Site], dict[str, Any]]
+    module_name: str = "self_attn"
+
+
+def listed_kinds(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a model's code fixes and its config does not say.
+
+    Attributes:
+        title: the models' names, for the manual.
+        recipes: for each kind of layer, its recipe, or None if it mixes no tokens.
+        kinds: each layer's kind, from the language model's config.
+        slides: whether `sliding_window` holds for "all" layers, for those that `layer_types` "marks", or for "none".
+        mrope: the default sections of multimodal RoPE, and whether they are interleaved.
+        is_neox: whether RoPE pairs the halves of a head. Where "rope_interleave" is heeded, that key decides.
+        heeds: the keys of `keys.FOREIGN` that the recipes apply. The others must be off.
+    """
+
+    title: str
+    recipes: Mapping[str, Recipe | None]
+    kinds: Callable[[Any], list[str]] = listed_kinds
+    slides: str = "none"
+    mrope: tuple[tuple[int, int, int], bool] | None = None
+    is_neox: bool = True
+    heeds: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Model:
+    """A config whose layers are being built, and what they share. `whole` may be a multimodal config."""
+
+    whole: Any
+    family: Family
+    length: int | None
+    device: Any
+    ropes: dict[tuple[str | None, bool], Rope] = field(default_factory=dict)
+    handovers: dict[int, Handover] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer's place in its model."""
+
+    model: Model
+    index: int
+    kind: str
+
+    @property
+    def config(self) -> Any:
+        """The language model's config."""
+        return self.model.whole.get_text_config()
+
+    def rope(self, layer_type: str | None = None, is_neox: bool | None = None) -> Rope:
+        """The shared RoPE of this kind of layer, or of the entry `layer_type` of the config's `rope_parameters`."""
+        model, family = self.model, self.model.family
+        if layer_type is None and self.kind in self.config.rope_parameters:
+            layer_type = self.kind
+        if is_neox is None:
+            is_neox = family.is_neox
+            if "rope_interleave" in family.heeds:
+                is_neox = not getattr(self.config, "rope_interleave", not is_neox)
+        if (key := (layer_type, is_neox)) not in model.ropes:
+            model.ropes[key] = build_rope(model.whole, layer_type, is_neox, family.mrope, model.length, model.device)
+        return model.ropes[key]
+
+    def handover(self, source: int) -> Handover:
+        """The one object through which the layer `source` passes something to later layers."""
+        return self.model.handovers.setdefault(source, Handover(source))

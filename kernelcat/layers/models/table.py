@@ -1,0 +1,64 @@
+"""Every known model family, by the `model_type` of its language model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernelcat.layers.models import dense
+from kernelcat.layers.models.dense import attention, biases, fixed, latent, rope
+from kernelcat.layers.models.family import Family, Recipe
+from kernelcat.layers.models.keys import GATED, NORMED
+
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+
+def _either(recipe: Recipe) -> dict[str, Recipe]:
+    """For layers with and without a window. `Family.slides` says which of them a family has."""
+    return {FULL: recipe, SLIDING: recipe}
+
+
+_MISTRAL = Family("Mistral", _either(attention(rope)), slides="all")
+_QWEN2 = Family("Qwen2, Qwen2.5", _either(attention(rope, fixed(qkv_bias=True))), slides="marks")
+_QWEN2_VL = replace(_QWEN2, title="Qwen2-VL", mrope=((16, 24, 24), False))
+_QWEN3 = Family("Qwen3", _either(attention(rope, biases, dense.qk_norm)), slides="marks", heeds=NORMED)
+_QWEN3_VL = replace(_QWEN3, title="Qwen3-VL", slides="none", mrope=((24, 20, 20), True))
+_GATED_ATTENTION = attention(rope, biases, dense.gemma_qk_norm, fixed(output_gate=True))
+_QWEN3_NEXT = Family("Qwen3-Next", {FULL: _GATED_ATTENTION}, heeds=GATED)
+_QWEN3_5 = Family("Qwen3.5, Qwen3.6", {FULL: _GATED_ATTENTION}, mrope=((11, 11, 10), True), heeds=GATED)
+_DEEPSEEK = Family("DeepSeek-V3, R1", {FULL: latent(dense.latent_rope)}, is_neox=False, heeds=("rope_interleave",))
+
+FAMILIES: dict[str, Family] = {
+    "deepseek_v2": replace(_DEEPSEEK, title="DeepSeek-V2"),
+    "deepseek_v3": _DEEPSEEK,
+    "gemma2": Family(
+        "Gemma 2",
+        _either(attention(rope, biases, dense.gemma_scores)),
+        slides="marks",
+        heeds=("query_pre_attn_scalar", "attn_logit_softcapping"),
+    ),
+    "gemma3_text": Family(
+        "Gemma 3",
+        _either(attention(rope, biases, dense.gemma_scores, dense.gemma_qk_norm)),
+        slides="marks",
+        heeds=("query_pre_attn_scalar", *NORMED),
+    ),
+    "gpt_oss": Family("gpt-oss", _either(attention(rope, biases, fixed(sinks=True))), slides="marks"),
+    "kimi_linear": Family("Kimi Linear", {FULL: latent(fixed(rope=None))}),
+    "llama": Family("Llama 2, Llama 3", _either(attention(rope, biases))),
+    "ministral3": replace(_MISTRAL, title="Ministral 3"),
+    "mistral": _MISTRAL,
+    "mistral4": replace(_DEEPSEEK, title="Mistral 4"),
+    "mixtral": replace(_MISTRAL, title="Mixtral"),
+    "nemotron_h": Family("Nemotron-H, Nemotron 3", {FULL: attention(module_name="mixer"), "mlp": None, "moe": None}),
+    "phi3": replace(_MISTRAL, title="Phi-3"),
+    "qwen2": _QWEN2,
+    "qwen2_5_vl_text": replace(_QWEN2_VL, title="Qwen2.5-VL"),
+    "qwen2_vl_text": _QWEN2_VL,
+    "qwen3": _QWEN3,
+    "qwen3_5_moe_text": replace(_QWEN3_5, title="Qwen3.5, Qwen3.6 MoE"),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_moe": replace(_QWEN3, title="Qwen3 MoE", slides="all"),
+    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_vl_moe_text": replace(_QWEN3_VL, title="Qwen3-VL MoE"),
+    "qwen3_vl_text": _QWEN3_VL,
+}
