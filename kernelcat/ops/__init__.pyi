@@ -62,6 +62,7 @@ from kernelcat.ops.sparse.fp4 import quantize_fp4_indexer_tensor as _quantize_fp
 from kernelcat.ops.rope.rms_normalize import rms_normalize_triton as _rms_normalize_triton
 from kernelcat.ops.linear.seg_la import seg_la_fwd as _seg_la_fwd
 from kernelcat.ops.metadata.tokens import seqlens_expand_triton as _seqlens_expand_triton
+from kernelcat.ops.sparse.sparse_attention import sparse_attention as _sparse_attention
 from kernelcat.ops.sparse.fp4 import store_fp4_index_k_cache as _store_fp4_index_k_cache
 from kernelcat.ops.metadata.topk_slots import transform_index_page_table_decode as _transform_index_page_table_decode
 from kernelcat.ops.metadata.topk_slots import transform_index_page_table_prefill as _transform_index_page_table_prefill
@@ -72,6 +73,7 @@ from kernelcat.ops.sparse.mla import triton_sparse_mla_fwd as _triton_sparse_mla
 from kernelcat.ops.slots.mtp import unified_attention_3d_mtp_func as _unified_attention_3d_mtp_func
 from kernelcat.ops.padding.rows import unpad_draft_extend_output as _unpad_draft_extend_output
 from kernelcat.ops.slots.verify import verify_splitkv_fwd as _verify_splitkv_fwd
+from kernelcat.ops.sparse.fp8_rows import write_fp8_rows as _write_fp8_rows
 from kernelcat.ops.paged.write import write_paged_kv as _write_paged_kv
 from kernelcat.ops.slots import can_use_kda_qwen38_qsa_sm121 as can_use_kda_qwen38_qsa_sm121
 from kernelcat.ops.slots import qwen38_qsa_sm121_varlen as qwen38_qsa_sm121_varlen
@@ -138,6 +140,7 @@ quantize_fp4_indexer_tensor = _handle(_quantize_fp4_indexer_tensor)
 rms_normalize_triton = _handle(_rms_normalize_triton)
 seg_la_fwd = _handle(_seg_la_fwd)
 seqlens_expand_triton = _handle(_seqlens_expand_triton)
+sparse_attention = _handle(_sparse_attention)
 store_fp4_index_k_cache = _handle(_store_fp4_index_k_cache)
 transform_index_page_table_decode = _handle(_transform_index_page_table_decode)
 transform_index_page_table_prefill = _handle(_transform_index_page_table_prefill)
@@ -148,6 +151,7 @@ triton_sparse_mla_fwd = _handle(_triton_sparse_mla_fwd)
 unified_attention_3d_mtp_func = _handle(_unified_attention_3d_mtp_func)
 unpad_draft_extend_output = _handle(_unpad_draft_extend_output)
 verify_splitkv_fwd = _handle(_verify_splitkv_fwd)
+write_fp8_rows = _handle(_write_fp8_rows)
 write_paged_kv = _handle(_write_paged_kv)
 can_use_apply_interleaved_rope_triton: Callable[..., bool]
 can_use_apply_rope: Callable[..., bool]
@@ -203,6 +207,7 @@ can_use_quantize_fp4_indexer_tensor: Callable[..., bool]
 can_use_rms_normalize_triton: Callable[..., bool]
 can_use_seg_la_fwd: Callable[..., bool]
 can_use_seqlens_expand_triton: Callable[..., bool]
+can_use_sparse_attention: Callable[..., bool]
 can_use_store_fp4_index_k_cache: Callable[..., bool]
 can_use_transform_index_page_table_decode: Callable[..., bool]
 can_use_transform_index_page_table_prefill: Callable[..., bool]
@@ -213,5 +218,6 @@ can_use_triton_sparse_mla_fwd: Callable[..., bool]
 can_use_unified_attention_3d_mtp_func: Callable[..., bool]
 can_use_unpad_draft_extend_output: Callable[..., bool]
 can_use_verify_splitkv_fwd: Callable[..., bool]
+can_use_write_fp8_rows: Callable[..., bool]
 can_use_write_paged_kv: Callable[..., bool]
 relative_bias: Any

@@ -14,6 +14,7 @@ KERNELS = ROOT / "kernelcat/kernels/triton"
 ON_THE_CORE = [
     *(KERNELS / "attention").rglob("*.py"),
     *(KERNELS / f"sparse/{name}.py" for name in ("mla", "mla_sm90", "pairs", "packed", "indexer", "common")),
+    *(KERNELS / f"sparse/{name}.py" for name in ("paged", "paged_problem", "paged_sm90")),
 ]
 RECORDS = re.compile(r"Shape|Tile|Buckets|Variant|Writer|Source|Launching|Loader|Buffering|CombineStep|\w+Constants")
 

@@ -66,7 +66,9 @@ MAY_IMPORT = {
     "kernels/triton/attention/paged": [*triton_rule(*PLAN, "rope"), "kernelcat.attention_options"],
     "kernels/triton/attention/special": triton_rule(*PLAN, "attention.slots", "rope"),
     "kernels/triton/attention/sm90": triton_rule(*PLAN, "attention.gluon", "attention.slots", "attention.paged"),
-    "kernels/triton/sparse": triton_rule(*PLAN, "attention.gluon", "attention.sm90", "cache", "metadata"),
+    "kernels/triton/sparse": triton_rule(
+        *PLAN, "attention.gluon", "attention.paged", "attention.sm90", "cache", "metadata"
+    ),
     "kernels/cuda": ["kernelcat.attention_options", "kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
     "layers": ["kernelcat.alarms", "kernelcat.guards", "kernelcat.get_kernel", "torch", "transformers"],
     "flash_attn": ["kernelcat.guards.indices", "kernelcat.get_kernel", "torch"],

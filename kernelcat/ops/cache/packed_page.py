@@ -18,16 +18,19 @@ def page_parts(cache: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
     return tokens[..., :CODES], tokens[..., CODES:], scales[..., : CODES // GROUP]
 
 
-def write_packed(cache: Tensor, page_size: int, slots: Tensor, plain: Tensor, rotated: Tensor) -> None:
-    """Quantise `plain [N, 448]` with a power-of-two scale for every 64, and store it with `rotated [N, 64]`."""
-    groups = widen(plain).unflatten(1, (CODES // GROUP, GROUP))
+def quantise_groups(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """The bytes of the e4m3 codes of `rows [N, D]`, and of a biased power-of-two scale for every `group` features."""
+    groups = widen(rows).unflatten(1, (rows.shape[1] // group, group))
     # ceil(log2(largest / 448)) with no rounding: 448 is 0.875 · 2^9.
     mantissa, exponent = groups.abs().amax(2).clamp_min(1e-8).frexp()
     exponent = exponent - 9 + (mantissa > 0.875)
     quantised = narrow(groups.ldexp(-exponent[..., None]), torch.float8_e4m3fn)
+    return quantised.flatten(1).view(torch.uint8), (exponent + 127).to(torch.uint8)
 
+
+def write_packed(cache: Tensor, page_size: int, slots: Tensor, plain: Tensor, rotated: Tensor) -> None:
+    """Quantise `plain [N, 448]` with a power-of-two scale for every 64, and store it with `rotated [N, 64]`."""
     codes, features, scales = page_parts(cache, page_size)
     index = slots // page_size, slots % page_size
-    codes[index] = quantised.flatten(1).view(torch.uint8)
+    codes[index], scales[index] = quantise_groups(plain, GROUP)
     features[index] = rotated.to(torch.bfloat16).contiguous().view(torch.uint8)
-    scales[index] = (exponent + 127).to(torch.uint8)

@@ -21,7 +21,16 @@ def _scale_bytes(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _little_endian(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def quantise_groups(whole: tl.tensor, GROUP: tl.constexpr, E4M3: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The bytes of an fp32 tile's e4m3 codes, and the biased exponent of the scale of every `GROUP` columns."""
+    groups = tl.reshape(whole, (whole.shape[0], whole.shape[1] // GROUP, GROUP))
+    scales = _scale_bytes(tl.max(tl.abs(groups), 2))
+    inverse = ((254 - scales) << 23).to(tl.float32, bitcast=True)
+    return narrow(tl.reshape(groups * inverse[:, :, None], whole.shape), E4M3).to(tl.uint8, bitcast=True), scales
+
+
+@triton.jit
+def little_endian(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Adjacent pairs as the bytes of their bf16 values. Bytes, because a page may start at any address."""
     bits = tl.join(a, b).to(tl.bfloat16).to(tl.uint16, bitcast=True)
     return tl.reshape(tl.join((bits & 0xFF).to(tl.uint8), (bits >> 8).to(tl.uint8)), (a.shape[0], 4 * a.shape[1]))
@@ -37,14 +46,11 @@ def store_packed(
     """
     base, page_stride, byte_stride = cache
     whole, a, b = head
-    groups = tl.reshape(whole, (whole.shape[0], _SCALE_BYTES, _GROUP))
-    scales = _scale_bytes(tl.max(tl.abs(groups), 2))
-    inverse = ((254 - scales) << 23).to(tl.float32, bitcast=True)
-    codes = narrow(tl.reshape(groups * inverse[:, :, None], whole.shape), E4M3).to(tl.uint8, bitcast=True)
+    codes, scales = quantise_groups(whole, _GROUP, E4M3)
 
     page, place = base + (slot // PAGE_SIZE * page_stride)[:, None], (slot % PAGE_SIZE)[:, None]
     token = (page + place * _TOKEN_BYTES * byte_stride, byte_stride, live[:, None])
     store_columns(token, 0, _CODES, codes)
-    store_columns(token, _CODES, _TOKEN_BYTES, _little_endian(a, b))
+    store_columns(token, _CODES, _TOKEN_BYTES, little_endian(a, b))
     trailer = page + (PAGE_SIZE * _TOKEN_BYTES + place * _SCALE_BYTES) * byte_stride
     store_columns((trailer, byte_stride, live[:, None]), 0, _CODES // _GROUP, scales.to(tl.uint8))

@@ -76,6 +76,13 @@ def _read(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
 
 
 @triton.jit
+def _find_dense(p: Listed, span: Span, kv_head: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
+    listed, faults = listed_rows(slot, size_of(p.rows_code), "slots")
+    return p.kv[0] + slot.to(tl.int64) * p.kv[1], listed, faults
+
+
+@triton.jit
 def sizes(p: Listed, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
     tiles = request * 0 + tiles_for(count_of(p.entries_code), C)
     return Sizes(request, (request < batch).to(tl.int32), tiles, request * 0, request < 0)
@@ -90,7 +97,7 @@ def body(
     query = as_query(nope, rope, p.kv[0].dtype.element_ty)
     span = Span(request, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, count_of(p.entries_code)))
     if C.in_pairs:
-        return attend_pairs(query, rows, p, span, C)
+        return attend_pairs(query, rows, p, span, p.scale, p.guard.alarm, _find_dense, 2, C)
     else:
         state, mask = empty_state(C), Mask(0, None, MaskRule())
         return attend_span(state, query, rows, p, span, mask, p.scale, p.scoring, p.guard.alarm, _read, 2, False, C)

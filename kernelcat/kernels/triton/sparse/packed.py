@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.alarms import Alarm
-from kernelcat.kernels.triton.attention.core.config import Tile, Variant
+from kernelcat.kernels.triton.attention.core.config import Variant
 from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, guard
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span
 from kernelcat.kernels.triton.attention.core.mainloop import attend_span
@@ -24,28 +24,22 @@ from kernelcat.kernels.triton.attention.core.softmax import State, empty_state
 from kernelcat.kernels.triton.attention.plan.kernels import Portable
 from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.plan.setup import Dims
-from kernelcat.kernels.triton.attention.plan.tiles import Widths
-from kernelcat.kernels.triton.common.assembly import untraced
 from kernelcat.kernels.triton.common.checks import fault_if
-from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.scans import cells
 from kernelcat.kernels.triton.common.tensors import Table, count_of, pack_count, size_of, table, varying
-from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.sparse.common import (
     as_query,
     clamped,
-    latent_tile,
     listed_rows,
     listed_source,
     load_heads,
     operand,
     tiles_for,
 )
+from kernelcat.kernels.triton.sparse.fp8_rows import fp8_rows_tile, load_584, places_584
 
 _WIDTH = tl.constexpr(512)
-# A row is eight groups. All but the last are e4m3, with an exponent each; the last is bf16.
-_GROUPS, _GROUP = tl.constexpr(8), tl.constexpr(64)
-_QUANTISED, _ROW_BYTES = tl.constexpr(448), tl.constexpr(576)
 _FLASH_ALARM = Alarm("attention.flash_mla_with_kvcache_sm120", slots="indices", extra_slots="extra_indices_in_kvcache")
 _SCOPED_ALARM = Alarm(
     "attention.triton_sparse_attn_decode",
@@ -109,39 +103,7 @@ def _places(scope: Scope, slot: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
     """Where the slots' rows and exponents lie."""
     slot = slot.to(tl.uint32) if slot.dtype == tl.int32 else slot
     page, offset = scope.cache + (slot // PAGE_SIZE).to(tl.int64) * scope.page_stride, (slot % PAGE_SIZE).to(tl.int32)
-    return page + offset * _ROW_BYTES, page + (PAGE_SIZE * _ROW_BYTES + offset * _GROUPS)
-
-
-@triton.jit
-def _load_bytewise(starts: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Unsigned integers at addresses that need not be multiples of their size."""
-    value = tl.zeros(starts.shape, DTYPE)
-    for byte in tl.static_range(DTYPE.primitive_bitwidth // 8):
-        value |= tl.load(starts + byte, live, 0).to(DTYPE) << (8 * byte)
-    return value
-
-
-@triton.jit
-def _unpack(row: tl.tensor, exponents: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The bf16 rows `[keys, 512]`. An e4m3 value times a power of two is exact in bf16."""
-    # Loaded as one word a key, the exponents leave the tile's layout to the wide loads.
-    if C.in_words:
-        word = tl.load(exponents.to(tl.pointer_type(tl.uint64)), present, 0)
-    else:
-        word = _load_bytewise(exponents, present, tl.uint64)
-    row, word, present = row[:, None, None], word[:, None, None], present[:, None, None]
-    group, column = tl.arange(0, _GROUPS)[None, :, None], tl.arange(0, _GROUP)[None, None, :]
-    codes = tl.load(row + (group * _GROUP + column), present & (group < _GROUPS - 1), 0)
-    if C.has_e4m3:
-        codes = codes.to(tl.float8e4nv, bitcast=True)
-    # The exponent 0 stands for 2^-127, which is subnormal.
-    scales = tl.maximum(((word >> (8 * group).to(tl.uint64)).to(tl.int32) & 0xFF) << 23, 1 << 22)
-    scaled = (widen(codes, tl.float32) * scales.to(tl.float32, bitcast=True)).to(tl.bfloat16)
-    if C.in_words:
-        plain = tl.load((row + _QUANTISED).to(tl.pointer_type(tl.bfloat16)) + column, present, 0.0)
-    else:
-        plain = _load_bytewise(row + _QUANTISED + 2 * column, present, tl.uint16).to(tl.bfloat16, bitcast=True)
-    return tl.reshape(untraced(tl.where(group < _GROUPS - 1, scaled, plain)), [C.block_n, _WIDTH])
+    return places_584(page, offset, PAGE_SIZE)
 
 
 @triton.jit
@@ -160,7 +122,7 @@ def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: 
         slots = tl.where(j < boundary, size_of(p.first.slots_code), size_of(p.extra.slots_code))
         listed, faults = listed_rows(slot, slots, "slots")
         faults = tl.where(j < boundary, faults, fault_if(faults != 0, "extra_slots"))
-    k = _unpack(row, exponents, listed, C)
+    k = load_584(row, exponents, listed, C.in_words, C.has_e4m3)
     return k, k, k, inside & listed, faults
 
 
@@ -183,12 +145,6 @@ def body(
 
 
 _PACKED = listed_source(sizes, body)
-
-
-def _tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
-    """Rows lie in shared memory both packed and decoded, but those in flight only packed."""
-    tile = latent_tile(gpu, widths, heads)
-    return tile._replace(prefetch=2) if tile.block_m == 64 else tile._replace(block_n=32)
 
 
 def _scope(cache: Tensor, indices: Tensor, length: Tensor | None) -> Scope:
@@ -222,7 +178,9 @@ def _attend(
         in_words=not any((scope.cache.data_ptr() | scope.page_stride) & 7 for scope in scopes),
         has_e4m3=gpu.has_e4m3,
     )
-    plan = plan_for(device, Dims(heads, 1, width, width, 2, 2, shared_kv=True), _PACKED, variant, Portable(_tile), own)
+    plan = plan_for(
+        device, Dims(heads, 1, width, width, 2, 2, shared_kv=True), _PACKED, variant, Portable(fp8_rows_tile), own
+    )
     checks = guard(alarm.on(device), tokens)
     problem = Packed(checks, operand(q.flatten(0, 1), gpu), pack_count(queries), scopes[0], scopes[-1], scale)
     out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=device)

@@ -12,14 +12,11 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span, load_rows
 from kernelcat.kernels.triton.attention.core.mainloop import reported
-from kernelcat.kernels.triton.attention.core.scores import score
+from kernelcat.kernels.triton.attention.core.scores import Scoring, score
 from kernelcat.kernels.triton.attention.core.softmax import State, mma, online_softmax
 from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.lse import NEG_INF
-from kernelcat.kernels.triton.common.scans import cells
-from kernelcat.kernels.triton.common.tensors import size_of
-from kernelcat.kernels.triton.sparse.common import clamped, listed_rows
 
 # Bytes 0 and 2 of a register, or bytes 1 and 3, as two fp16 values.
 _CONVERT = "{{ .reg .b16 a, b; .reg .b32 c; prmt.b32 c, $1, 0, {}; mov.b32 {{a, b}}, c; cvt.rn.f16x2.e4m3x2 $0, a; }}"
@@ -38,32 +35,43 @@ def _halves(pairs: tl.tensor, STORED: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def attend_pairs(query: Query, rows: QueryRows, p: tl.tuple, span: Span, C: tl.constexpr) -> State:
-    """The core's `attend_span` from an empty state, for fp16 queries and dense rows at even addresses."""
+def attend_pairs(
+    query: Query,
+    rows: QueryRows,
+    keys: tl.tuple,
+    span: Span,
+    scale: tl.tensor,
+    alarm: tl.tensor,
+    FIND: tl.constexpr,
+    LEVELS: tl.constexpr,
+    C: tl.constexpr,
+) -> State:
+    """The core's `attend_span` from an empty state, for fp16 queries and dense rows at even addresses.
+
+    `FIND(keys, span, kv_head, j, C)` gives the rows' starts, the mask of those to read, and their faults.
+    """
     HALF: tl.constexpr = C.main_tile // 2
-    STORED: tl.constexpr = p.kv[0].dtype.element_ty
     q_even, q_odd = tl.split(tl.reshape(query.main, [C.block_m, HALF, 2]))
     acc_even, acc_odd = tl.zeros([C.block_m, HALF], tl.float32), tl.zeros([C.block_m, HALF], tl.float32)
     row_max, row_sum = tl.full([C.block_m], NEG_INF, tl.float32), tl.zeros([C.block_m], tl.float32)
     faults = tl.zeros([C.block_n], tl.int32)
     for start in tl.range(
-        span.lo, span.hi, C.block_n, num_stages=2 * C.prefetch + 1, disable_licm=C.recompute_invariants
+        span.lo, span.hi, C.block_n, num_stages=LEVELS * C.prefetch + 1, disable_licm=C.recompute_invariants
     ):
         j = start + tl.arange(0, C.block_n)
-        slot = tl.load(cells(p.indices, span.origin, clamped(j, span.hi)))
-        listed, strays = listed_rows(slot, size_of(p.rows_code), "slots")
-        starts, faults = p.kv[0] + slot.to(tl.int64) * p.kv[1], tl.maximum(faults, strays)
+        starts, listed, strays = FIND(keys, span, rows.kv_head, j, C)
+        faults = tl.maximum(faults, strays)
         pairs = load_rows(starts.to(tl.pointer_type(tl.uint16)), listed, C.main_width // 2, HALF)
-        even, odd = _halves(pairs, STORED)
+        even, odd = _halves(pairs, starts.dtype.element_ty)
         dots = mma(q_odd, tl.trans(odd), mma(q_even, tl.trans(even), tl.zeros([C.block_m, C.block_n], tl.float32)))
         if C.tail_tile > 0:
             rotary = load_rows(starts + C.main_width, listed, C.tail_width, C.tail_tile)
             dots = mma(query.tail, tl.trans(widen(rotary, tl.float16)), dots)
         seen = (listed & (j < span.hi))[None, :]
-        s, factor = score(dots, p.scale * query.gain, p.scoring, rows, rows.token, j, seen, C)
+        s, factor = score(dots, scale * query.gain, Scoring(), rows, rows.token, j, seen, C)
         weights, alpha, row_max, row_sum = online_softmax(
             row_max, row_sum, tl.where(seen, s, NEG_INF), factor, tl.float16
         )
         acc_even = mma(weights.to(tl.float16), even, acc_even * alpha[:, None])
         acc_odd = mma(weights.to(tl.float16), odd, acc_odd * alpha[:, None])
-    return reported(State(tl.interleave(acc_even, acc_odd), row_max, row_sum), faults, p.guard.alarm)
+    return reported(State(tl.interleave(acc_even, acc_odd), row_max, row_sum), faults, alarm)

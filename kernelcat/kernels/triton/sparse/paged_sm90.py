@@ -1,0 +1,70 @@
+"""`sparse_attention` on the sm90 MLA kernel, for one KV head. The number that it keeps for a key is its position."""
+
+from __future__ import annotations
+
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.core.layout import QueryRows, row_starts
+from kernelcat.kernels.triton.attention.gluon.dialect import jit
+from kernelcat.kernels.triton.attention.gluon.loader import Loader
+from kernelcat.kernels.triton.attention.paged.problem import scales_of
+from kernelcat.kernels.triton.attention.sm90.kernels import Mla, aligned
+from kernelcat.kernels.triton.common.checks import fault_if, first_of
+from kernelcat.kernels.triton.common.tensors import starts
+from kernelcat.kernels.triton.sparse.paged import launcher
+from kernelcat.kernels.triton.sparse.paged_problem import (
+    SparseProblem,
+    Token,
+    is_stray,
+    list_entries,
+    listed_keys,
+    positions_of,
+    table_entries,
+    token_at,
+)
+
+
+@jit
+def _query_starts(p: SparseProblem, rows: QueryRows) -> tl.tensor:
+    return row_starts(p.q, rows.q_row, rows.head)
+
+
+@jit
+def _positions(p: SparseProblem, t: Token, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return positions_of(t, list_entries(p, t, t.number * 0, j, listed_keys(p, t.number, t.number >= 0, C), C), j, C)
+
+
+@jit
+def _key_entries(p: SparseProblem, t: Token, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    position, faults = _positions(p, t, j, C)
+    return position, table_entries(p, t, position, C)[0], first_of(faults, t.fault)
+
+
+@jit
+def _key_faults(p: SparseProblem, entries: tl.tuple) -> tl.tensor:
+    position, page, faults = entries
+    return first_of(faults, fault_if(is_stray(p, position, page), "pages"))
+
+
+@jit
+def _list_keys(p: SparseProblem, t: Token, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return _positions(p, t, j, C)[0]
+
+
+@jit
+def _key_rows(
+    p: SparseProblem, t: Token, j: tl.tensor, position: tl.tensor, kv_head: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    page, row = table_entries(p, t, position, C)
+    latents = starts(p.k, page.to(tl.int32), row, kv_head)
+    return latents, latents + C.main_tile, (position >= 0) & ~is_stray(p, position, page)
+
+
+def _is_aligned(p: SparseProblem) -> bool:
+    strides = 2 * p.q.row_stride, 2 * p.q.head_stride, *p.k[1:]
+    return aligned(p.q.base, p.k.base) and not any(stride % 16 for stride in strides)
+
+
+_LOADER = Loader(token_at, _query_starts, scales_of, _key_entries, _key_faults, _list_keys, _key_rows, fillers=True)
+
+sparse_attention = launcher(Mla(_LOADER, _is_aligned))
