@@ -16,9 +16,11 @@ from kernelcat.ops.metadata.windows import build_pa_page_table as _build_pa_page
 from kernelcat.ops.metadata.token_tables import build_page_table_positions as _build_page_table_positions
 from kernelcat.ops.rope.tables import build_rope_table as _build_rope_table
 from kernelcat.ops.metadata.unified_indices import build_unified_kv_indices as _build_unified_kv_indices
+from kernelcat.ops.recurrent.causal_conv1d import causal_conv1d as _causal_conv1d
 from kernelcat.ops.linear.chunk_gated_delta_rule import chunk_gated_delta_rule as _chunk_gated_delta_rule
 from kernelcat.ops.metadata.tokens import compute_position_triton as _compute_position_triton
 from kernelcat.ops.slots.context import context_attention_fwd as _context_attention_fwd
+from kernelcat.ops.recurrent.copy_states import copy_states as _copy_states
 from kernelcat.ops.parallel.combine import correct_attn_out as _correct_attn_out
 from kernelcat.ops.parallel.indices import create_dcp_kv_indices as _create_dcp_kv_indices
 from kernelcat.ops.parallel.combine import dcp_lse_combine_triton as _dcp_lse_combine_triton
@@ -40,6 +42,7 @@ from kernelcat.ops.rope.gated_norm_rope import fused_qk_gemma_rmsnorm_rope_gate 
 from kernelcat.ops.cache.swa_store import fused_qk_norm_rope_swa_store as _fused_qk_norm_rope_swa_store
 from kernelcat.ops.linear.fused_recurrent import fused_recurrent_gated_delta_rule as _fused_recurrent_gated_delta_rule
 from kernelcat.ops.linear.fused_recurrent import fused_recurrent_kda_fwd as _fused_recurrent_kda_fwd
+from kernelcat.ops.recurrent.gated_rms_norm import gated_rms_norm as _gated_rms_norm
 from kernelcat.ops.metadata.kv_splits import get_num_kv_splits_triton as _get_num_kv_splits_triton
 from kernelcat.ops.slots.qsa import kda_qwen38_qsa_sm121 as _kda_qwen38_qsa_sm121
 from kernelcat.ops.cache.paged_write import launch_reshape_and_cache_flash as _launch_reshape_and_cache_flash
@@ -93,9 +96,11 @@ build_pa_page_table = _handle(_build_pa_page_table)
 build_page_table_positions = _handle(_build_page_table_positions)
 build_rope_table = _handle(_build_rope_table)
 build_unified_kv_indices = _handle(_build_unified_kv_indices)
+causal_conv1d = _handle(_causal_conv1d)
 chunk_gated_delta_rule = _handle(_chunk_gated_delta_rule)
 compute_position_triton = _handle(_compute_position_triton)
 context_attention_fwd = _handle(_context_attention_fwd)
+copy_states = _handle(_copy_states)
 correct_attn_out = _handle(_correct_attn_out)
 create_dcp_kv_indices = _handle(_create_dcp_kv_indices)
 dcp_lse_combine_triton = _handle(_dcp_lse_combine_triton)
@@ -117,6 +122,7 @@ fused_qk_gemma_rmsnorm_rope_gate = _handle(_fused_qk_gemma_rmsnorm_rope_gate)
 fused_qk_norm_rope_swa_store = _handle(_fused_qk_norm_rope_swa_store)
 fused_recurrent_gated_delta_rule = _handle(_fused_recurrent_gated_delta_rule)
 fused_recurrent_kda_fwd = _handle(_fused_recurrent_kda_fwd)
+gated_rms_norm = _handle(_gated_rms_norm)
 get_num_kv_splits_triton = _handle(_get_num_kv_splits_triton)
 kda_qwen38_qsa_sm121 = _handle(_kda_qwen38_qsa_sm121)
 launch_reshape_and_cache_flash = _handle(_launch_reshape_and_cache_flash)
@@ -161,9 +167,11 @@ can_use_build_pa_page_table: Callable[..., bool]
 can_use_build_page_table_positions: Callable[..., bool]
 can_use_build_rope_table: Callable[..., bool]
 can_use_build_unified_kv_indices: Callable[..., bool]
+can_use_causal_conv1d: Callable[..., bool]
 can_use_chunk_gated_delta_rule: Callable[..., bool]
 can_use_compute_position_triton: Callable[..., bool]
 can_use_context_attention_fwd: Callable[..., bool]
+can_use_copy_states: Callable[..., bool]
 can_use_correct_attn_out: Callable[..., bool]
 can_use_create_dcp_kv_indices: Callable[..., bool]
 can_use_dcp_lse_combine_triton: Callable[..., bool]
@@ -185,6 +193,7 @@ can_use_fused_qk_gemma_rmsnorm_rope_gate: Callable[..., bool]
 can_use_fused_qk_norm_rope_swa_store: Callable[..., bool]
 can_use_fused_recurrent_gated_delta_rule: Callable[..., bool]
 can_use_fused_recurrent_kda_fwd: Callable[..., bool]
+can_use_gated_rms_norm: Callable[..., bool]
 can_use_get_num_kv_splits_triton: Callable[..., bool]
 can_use_launch_reshape_and_cache_flash: Callable[..., bool]
 can_use_launch_reshape_and_cache_shuffle_5d: Callable[..., bool]

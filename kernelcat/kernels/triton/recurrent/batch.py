@@ -234,6 +234,20 @@ def sees(batch: Batch, request: Request, token: tl.tensor, earlier: tl.tensor) -
 
 
 @triton.jit
+def next_seen(batch: Batch, request: Request, token: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """The first new token from `start` on that `token` follows, or `token` itself. The batch must have a tree mask."""
+    earlier, searching = start, start < token
+    while searching:
+        word = earlier // 32
+        bits = _tree_word(batch, request.first + token, word, word < count_of(batch.tree_words)) & (-1 << earlier % 32)
+        # The place of the lowest bit that is set is the exponent of that bit as a float.
+        lowest = ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
+        earlier = 32 * word + tl.where(bits == 0, 32, lowest)
+        searching = (bits == 0) & (earlier < token)
+    return tl.minimum(earlier, token)
+
+
+@triton.jit
 def branches(batch: Batch, request: Request, token: tl.tensor) -> tl.tensor:
     """Whether `token` does not continue from the token before. It then starts again from the tokens that it `sees`."""
     differing = tl.zeros((), tl.int32)
