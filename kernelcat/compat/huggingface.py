@@ -1,4 +1,4 @@
-"""Our patch of transformers. Importing this module imports transformers."""
+"""Our patches of transformers. Importing this module imports transformers."""
 
 from __future__ import annotations
 
@@ -22,3 +22,28 @@ def admit(names: Collection[str]) -> None:
 
     switch_others.admitted = names  # type: ignore[attr-defined]
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others  # type: ignore[method-assign, assignment]
+
+
+def pass_on_token_counts(names: Collection[str]) -> None:
+    """Have MiniMax-M3's sparse layers give these implementations their mask, as the keyword `token_counts`.
+
+    It is a running count of the tokens that are not padding. The layers keep it from all but eager attention and SDPA.
+    """
+    try:
+        from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import MiniMaxM3VLAttention
+    except ImportError:
+        return
+    forward = MiniMaxM3VLAttention.forward
+    if getattr(forward, "admitted", None) == names:
+        return
+
+    @functools.wraps(forward)
+    def forward_with_counts(
+        layer: Any, hidden_states: Any, position_embeddings: Any, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if layer.config._attn_implementation in names and getattr(attention_mask, "ndim", None) == 2:
+            kwargs["token_counts"] = attention_mask
+        return forward(layer, hidden_states, position_embeddings, attention_mask, *args, **kwargs)
+
+    forward_with_counts.admitted = names  # type: ignore[attr-defined]
+    MiniMaxM3VLAttention.forward = forward_with_counts  # type: ignore[method-assign, assignment]

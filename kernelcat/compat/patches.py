@@ -200,6 +200,15 @@ _PATCHES = (
         "kernelcat.compat.huggingface",
     ),
     Patch(
+        "minimax-m3-padding",
+        "transformers",
+        ">=5.17",
+        "`MiniMaxM3VLAttention.forward`",
+        "In the whole process, from `register_transformers()`",
+        "A sparse layer hands over its blocks without a mask, so padding within a block would be attended to.",
+        "kernelcat.compat.huggingface",
+    ),
+    Patch(
         "vllm-name",
         "vllm",
         "==0.36.*",
@@ -300,7 +309,7 @@ PRIVATE_USES = (
         "Our layers override it, to keep their tables' precision.",
         "kernelcat.layers.attention",
     ),
-    PrivateUse("transformers", "`_attn_implementation`", "Serves the patch above.", "kernelcat.compat.huggingface"),
+    PrivateUse("transformers", "`_attn_implementation`", "Serves the patches above.", "kernelcat.compat.huggingface"),
     PrivateUse(
         "vllm",
         "`_q_scale`, `_k_scale`, `_v_scale`, `_prefill_backend` and `_prefill_metadata`",

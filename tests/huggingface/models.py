@@ -15,6 +15,8 @@ EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
 LATENT = SIZES | LATENT | {"num_key_value_heads": 4, "initializer_range": 0.15, "first_k_dense_replace": 2}
 CHUNKED = {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, "moe_layers": []}
+BLOCKS = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 3, "index_topk_blocks": 2}
+BLOCKS |= {"layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 32}
 BART = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("layers", 1), ("attention_heads", 4)]}
 BART |= {"vocab_size": 64, "d_model": 64, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.15}
 VISION = SIZES | {"initializer_range": 0.15, "image_size": 8, "patch_size": 2}
@@ -44,6 +46,7 @@ FAMILIES = {
     "llama4_text": (CAUSAL, TEXT | CHUNKED | EXPERTS),
     "deepseek_v3": (CAUSAL, LATENT),
     "deepseek_v32": (CAUSAL, LATENT | {"index_topk": 4, "index_head_dim": 32, "index_n_heads": 8}),
+    "minimax_m3_vl_text": (CAUSAL, TEXT | BLOCKS),
     "doge": (CAUSAL, TEXT),  # computes with its mask
     "t5": (SEQ2SEQ, {"vocab_size": 64, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 4}),
     "bart": (SEQ2SEQ, BART),

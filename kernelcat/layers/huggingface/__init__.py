@@ -6,14 +6,14 @@ _NAMES = ("kernelcat", "paged|kernelcat")
 def register_transformers() -> None:
     """Make `attn_implementation="kernelcat"` and `"paged|kernelcat"` available, in `generate_batch` too.
 
-    Keywords it before loading a model. Further calls change nothing.
+    Call it before loading a model. Further calls change nothing.
     """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ImportError as error:
         raise ImportError("register_transformers needs transformers: pip install 'kernelcat[transformers]'") from error
 
-    from kernelcat.compat.huggingface import admit
+    from kernelcat.compat.huggingface import admit, pass_on_token_counts
     from kernelcat.layers.huggingface.forward import attention_forward
     from kernelcat.layers.huggingface.masks import make_mask
 
@@ -21,3 +21,4 @@ def register_transformers() -> None:
         AttentionInterface.register(name, attention_forward)
         AttentionMaskInterface.register(name, make_mask)
     admit(_NAMES)
+    pass_on_token_counts(_NAMES)

@@ -12,6 +12,7 @@ from kernelcat.layers.huggingface.batching import write_and_attend
 from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords
 from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
+from kernelcat.layers.huggingface.selections import attend_sparsely, sparse_call, tokens_of_blocks
 from kernelcat.layers.huggingface.visibility import layer_calls
 
 _attention = get_kernel("attention.attention")
@@ -48,8 +49,12 @@ def attention_forward(
     if sinks is not None:
         scoring["return_lse"] = True
 
+    if keywords.get("block_indices") is not None:
+        keywords["indices"] = tokens_of_blocks(module, attention_mask, k.shape[1], keywords)
     if "read_index" in keywords and keywords.get("cache") is not None:
         return _finish(write_and_attend(module, q, k, v, keywords, scoring), q, sinks), None
+    if softcap is None and (sparse := sparse_call(module, attention_mask, q, k, keywords)) is not None:
+        return _finish(attend_sparsely(q, k, v, sparse, scoring), q, sinks), None
     out, calls = None, layer_calls(module, attention_mask, q, k, keywords)
     if "return_lse" in calls[0]:
         merged = _attend_in_parts(q, k, v, calls, scoring)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 _HONOURED = """
-    cache cu_seq_lens_k cu_seq_lens_q indices is_causal max_length_k max_length_q max_seqlen_k max_seqlen_q
-    position_bias read_index sliding_window write_index
+    block_indices cache cu_seq_lens_k cu_seq_lens_q indices is_causal max_length_k max_length_q max_seqlen_k
+    max_seqlen_q position_bias read_index sliding_window token_counts write_index
 """
 # A model hands on every keyword that none of its parts took. These are options and inputs of other parts.
 _FOR_OTHERS = """

@@ -24,8 +24,10 @@ def layer_calls(
     shape = (batch, 1, queries, k.shape[1])
     bias, indices, offsets = keywords.get("position_bias"), keywords.get("indices"), keywords.get("cu_seq_lens_q")
     tables = bias is not None or indices is not None
-    if mask is None:
-        calls = [_unmasked(module, shape, keywords)]
+    if mask is None and keywords.get("block_indices") is not None:
+        calls = [rule(False)]  # The blocks' `indices` are causal already, also in a static cache.
+    elif mask is None:
+        calls = [unmasked(module, shape, keywords)]
     elif not isinstance(mask, StepMask):
         calls = [_masked(mask, shape)]
     elif mask.table is not None or mask.shape != shape or _moves_keys(mask.calls, tables, offsets is not None):
@@ -44,7 +46,7 @@ def layer_calls(
         start, end = _same_sequence(*packing, shape)
         calls = [_narrowed(call, start, end) for call in calls]
     if indices is not None:
-        calls = _restricted(calls, _chosen(indices, shape))
+        calls = _restricted(calls, _chosen(indices, shape, q.shape[2]))
     if bias is not None:
         bias = _table(bias, shape)
         calls = [{**c, "relative_bias": c["relative_bias"] + bias if "relative_bias" in c else bias} for c in calls]
@@ -57,7 +59,7 @@ def _moves_keys(calls: list[Keywords], tables: bool, offsets: bool) -> bool:
     return (tables and "cu_seqlens_q" in calls[0]) or (reordered and (tables or offsets))
 
 
-def _unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keywords:
+def unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keywords:
     causal = keywords.get("is_causal")
     if causal is None:
         # Eager attention never reads a module's flag, so some encoders have it set by mistake.
@@ -114,10 +116,12 @@ def _narrowed(call: Keywords, start: Tensor, end: Tensor) -> Keywords:
     return {**call, "key_bounds": pairs(start, end)}
 
 
-def _chosen(indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _chosen(indices: Tensor, shape: tuple[int, ...], heads: int) -> Tensor:
     """A mask from each query's keys, `[batch, queries, count]` or with a head axis. Other numbers are fillers."""
     keys = shape[3]
     indices = (indices[:, None] if indices.ndim == 3 else indices).long()
     chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
     chosen.scatter_(-1, torch.where((indices >= 0) & (indices < keys), indices, keys), True)
+    if 1 < chosen.shape[1] < heads:  # A list for each KV head.
+        chosen = chosen.repeat_interleave(heads // chosen.shape[1], 1)
     return _table(chosen[..., :keys], shape)
