@@ -49,6 +49,7 @@ from kernelcat.ops.cache.paged_write import launch_reshape_and_cache_flash as _l
 from kernelcat.ops.cache.paged_write import launch_reshape_and_cache_shuffle_5d as _launch_reshape_and_cache_shuffle_5d
 from kernelcat.ops.linear.lightning_attention import lightning_attention as _lightning_attention
 from kernelcat.ops.linear.lightning_attention import linear_decode_forward_triton as _linear_decode_forward_triton
+from kernelcat.ops.recurrent.mamba2 import mamba2 as _mamba2
 from kernelcat.ops.merge.merge_state import merge_state_triton as _merge_state_triton
 from kernelcat.ops.merge.merge_states import merge_states as _merge_states
 from kernelcat.ops.slots.suffix import merge_suffix_attention_in_place as _merge_suffix_attention_in_place
@@ -129,6 +130,7 @@ launch_reshape_and_cache_flash = _handle(_launch_reshape_and_cache_flash)
 launch_reshape_and_cache_shuffle_5d = _handle(_launch_reshape_and_cache_shuffle_5d)
 lightning_attention = _handle(_lightning_attention)
 linear_decode_forward_triton = _handle(_linear_decode_forward_triton)
+mamba2 = _handle(_mamba2)
 merge_state_triton = _handle(_merge_state_triton)
 merge_states = _handle(_merge_states)
 merge_suffix_attention_in_place = _handle(_merge_suffix_attention_in_place)
@@ -199,6 +201,7 @@ can_use_launch_reshape_and_cache_flash: Callable[..., bool]
 can_use_launch_reshape_and_cache_shuffle_5d: Callable[..., bool]
 can_use_lightning_attention: Callable[..., bool]
 can_use_linear_decode_forward_triton: Callable[..., bool]
+can_use_mamba2: Callable[..., bool]
 can_use_merge_state_triton: Callable[..., bool]
 can_use_merge_states: Callable[..., bool]
 can_use_merge_suffix_attention_in_place: Callable[..., bool]

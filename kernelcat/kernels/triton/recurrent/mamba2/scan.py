@@ -1,0 +1,182 @@
+"""Mamba-2's chunked scan, for prompts.
+
+A program carries one head's state through a request's chunks in registers, so no chunk's state goes to memory. Within
+a chunk the outputs are an attention whose weights are the decays between its tokens. All products are written with
+the state's rows as their own rows, since tensor cores can take a left operand straight from registers.
+
+If a request's heads are too few to fill the card, it is cut into segments. `mamba2_summaries` first finds what each
+segment but the last adds to the state, and how much it decays it. `mamba2_scan` can then start every segment at once.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.common.tensors import count_of
+from kernelcat.kernels.triton.linear.products import product
+from kernelcat.kernels.triton.recurrent.batch import Batch, Request, read_request
+from kernelcat.kernels.triton.recurrent.mamba2.operands import (
+    SHORT,
+    Operands,
+    Part,
+    load_dt,
+    load_state,
+    part_of,
+    step_size,
+    store_state,
+)
+from kernelcat.kernels.triton.recurrent.segments import find_segment
+
+# A token that decays the state by more than 2^-128 wipes it. Counting no more keeps the sums of later decays precise.
+_WIPED = tl.constexpr(-128.0)
+
+
+@triton.jit
+def _load_rows(
+    start: tl.tensor, stride: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    return tl.load(start + row[:, None] * stride + column[None, :], live[:, None] & (column < width)[None, :], 0.0)
+
+
+@triton.jit
+def _power(exponent: tl.tensor) -> tl.tensor:
+    return tl.exp2(exponent.to(tl.float32))
+
+
+@triton.jit
+def _outputs(
+    state: tl.tensor, x: tl.tensor, b: tl.tensor, c: tl.tensor, size: tl.tensor, decay: tl.tensor, skip: tl.tensor
+) -> tl.tensor:
+    """A chunk's outputs `[P, token]`. `decay` is the logarithm of the decay from the chunk's start to each token."""
+    token = tl.arange(0, b.shape[0])
+    source, target = token[:, None], token[None, :]
+    if b.dtype.is_fp32():
+        scores = tl.dot(b, tl.trans(c), input_precision="tf32x3")
+    else:
+        scores = tl.dot(b, tl.trans(c))
+    weights = scores * size[:, None] * _power(decay[None, :] - decay[:, None])
+    weights = tl.where(source < target, weights, tl.where(source == target, weights + skip, 0.0))
+    carried = product(state, tl.trans(c), tl.zeros((state.shape[0], b.shape[0]), tl.float32), b.dtype)
+    return product(tl.trans(x), weights, carried * _power(decay)[None, :], b.dtype)
+
+
+@triton.jit
+def _through_chunks(
+    state: tl.tensor,
+    operands: Operands,
+    first: tl.tensor,
+    count: tl.tensor,
+    part: Part,
+    C: tl.constexpr,
+    WRITES: tl.constexpr,
+) -> tl.tuple:
+    """The state after the `count` rows from `first` on, and the logarithm of their decay. `WRITES` their outputs."""
+    token, total = tl.arange(0, C.CHUNK), tl.zeros((), tl.float32)
+    # Triton does not load such narrow elements ahead by itself.
+    upcoming = load_dt(operands, part, first + token, token < count)
+    for start in range(0, count, C.CHUNK):
+        at, live = first + start + token, token < count - start
+        size = tl.where(live, step_size(operands, part, upcoming, C), 0.0)
+        upcoming = load_dt(operands, part, at + C.CHUNK, token + C.CHUNK < count - start)
+        own = size * part.rate
+        own = tl.where(own < _WIPED, _WIPED, own)
+        if operands.x.dtype.element_ty.is_fp32():
+            # The difference of two sums is only as precise as the larger.
+            own = own.to(tl.float64)
+        decay, whole = tl.cumsum(own, 0), tl.sum(own)
+        x = _load_rows(operands.x + part.head * operands.x_head, operands.x_token, at, live, part.row, C.P)
+        b = _load_rows(operands.b + part.group * operands.b_group, operands.b_token, at, live, part.column, C.N)
+        if WRITES:
+            c = _load_rows(operands.c + part.group * operands.c_group, operands.c_token, at, live, part.column, C.N)
+            out = operands.out + part.head * operands.out_head + at[:, None] * operands.out_token + part.row[None, :]
+            result = _outputs(state, x, b, c, size, decay, part.skip).to(x.dtype)
+            tl.store(out, tl.trans(result), live[:, None] & (part.row < C.P)[None, :])
+        scaled = tl.trans(x).to(tl.float32) * (size * _power(whole - decay))[None, :]
+        state = product(scaled, b, state * _power(whole), b.dtype)
+        total += whole.to(tl.float32)
+    return state, total
+
+
+@triton.jit
+def _record(scratch: tl.tensor, request: Request, segment: tl.tensor, size: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Where the summary of the segment before `segment` lies: its state, the request's initial one, and its decay.
+
+    No two segments after a request's first begin within the same `size` rows, so those number the records.
+    """
+    TILE: tl.constexpr = C.ROWS * C.COLUMNS
+    number = (request.first // size + segment) * C.PARTS + tl.program_id(0) % C.PARTS
+    start = scratch + number * C.RECORD
+    tile = start + tl.arange(0, C.ROWS)[:, None] * C.COLUMNS + tl.arange(0, C.COLUMNS)[None, :]
+    return tile, tile + TILE, start + 2 * TILE
+
+
+@triton.jit
+def mamba2_summaries(
+    batch: Batch, operands: Operands, states: tl.tuple, scratch: tl.tensor, size_code: tl.tensor, C: tl.constexpr
+) -> None:
+    part, size = part_of(operands, tl.program_id(0) % C.PARTS, C), count_of(size_code)
+    number = tl.program_id(0) // C.PARTS
+    total = number + 1
+    while number < total:
+        index, following, total = find_segment(batch, number, size, size, 1)
+        request = read_request(batch, index)
+        if request.live & ~request.stepwise:
+            summary, initial, log_decay = _record(scratch, request, following, size, C)
+            state = load_state(states, request.slot, request.has_state & (following == 1), part, C)
+            # The last segment's program may overwrite the slot before that of the first has begun.
+            tl.store(initial, state, following == 1)
+            first = request.first + (following - 1) * size
+            state, decay = _through_chunks(state, operands, first, size, part, C, False)
+            tl.store(summary, state)
+            tl.store(log_decay, decay)
+        number += tl.num_programs(0) // C.PARTS
+
+
+@triton.jit
+def _state_before(
+    states: tl.tuple,
+    scratch: tl.tensor,
+    request: Request,
+    segment: tl.tensor,
+    size: tl.tensor,
+    part: Part,
+    C: tl.constexpr,
+) -> tl.tensor:
+    if request.count <= size:
+        state = load_state(states, request.slot, request.has_state, part, C)
+    else:
+        summary, initial, _ = _record(scratch, request, 1, size, C)
+        state = tl.load(tl.where(segment == 0, initial, summary))
+        for following in tl.range(2, segment + 1, num_stages=1):
+            later, _initial, log_decay = _record(scratch, request, following, size, C)
+            state = state * tl.exp2(tl.load(log_decay)) + tl.load(later)
+    return state
+
+
+@triton.jit
+def mamba2_scan(
+    batch: Batch, operands: Operands, states: tl.tuple, scratch: tl.tensor, size_code: tl.tensor, C: tl.constexpr
+) -> None:
+    """The programs of each part take turns at the segments, of `size` tokens, of the requests that are not short."""
+    part, size = part_of(operands, tl.program_id(0) % C.PARTS, C), count_of(size_code)
+    number = tl.program_id(0) // C.PARTS
+    total = number + 1
+    while number < total:
+        index, segment, total = find_segment(batch, number, size, SHORT, 0)
+        request = read_request(batch, index)
+        if request.live & ~request.stepwise:
+            state = _state_before(states, scratch, request, segment, size, part, C)
+            # The request's own slot may be written from here on.
+            tl.debug_barrier()
+            begin = segment * size
+            end = begin + tl.minimum(size, request.count - begin)
+            # A saved state ends a chunk, so it takes two rounds to pass one.
+            while begin < end:
+                stop = tl.where(request.save_at > begin, tl.minimum(request.save_at, end), end)
+                state, _decay = _through_chunks(state, operands, request.first + begin, stop - begin, part, C, True)
+                if batch.save_at is not None:
+                    store_state(states, tl.where(stop == request.save_at, request.save_slot, -1), state, part, C)
+                begin = stop
+            store_state(states, tl.where(end == request.count, request.final_slot, -1), state, part, C)
+        number += tl.num_programs(0) // C.PARTS
