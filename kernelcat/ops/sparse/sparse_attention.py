@@ -219,7 +219,7 @@ SPARSE_ATTENTION = register_op(
 
 _LIMITS = (
     core_widths(lambda a: (a.q, _value_dim(a))),
-    Rule("fewer than 2^31 pages", lambda a: len(a.k_cache) < 2**31),
+    Rule("fewer than 2^31 rows of keys", lambda a: a.k_cache.shape[:2].numel() < 2**31),
     Rule(
         "at most 2^30 listed keys for a query, and 2^34 for all",
         lambda a: a.indices.shape[-1] * a.block_size * max(len(a.q), 16) <= 2**34,

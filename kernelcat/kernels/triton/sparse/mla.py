@@ -97,7 +97,7 @@ def body(
     query = as_query(nope, rope, p.kv[0].dtype.element_ty)
     span = Span(request, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, count_of(p.entries_code)))
     if C.in_pairs:
-        return attend_pairs(query, rows, p, span, p.scale, p.guard.alarm, _find_dense, 2, C)
+        return attend_pairs(query, rows, p, span, p.scale, p.guard.alarm, _find_dense, C)
     else:
         state, mask = empty_state(C), Mask(0, None, MaskRule())
         return attend_span(state, query, rows, p, span, mask, p.scale, p.scoring, p.guard.alarm, _read, 2, False, C)

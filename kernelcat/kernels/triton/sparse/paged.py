@@ -1,4 +1,8 @@
-"""`sparse_attention` on the attention core: the `Source` of a `SparseProblem`, its tiles and its launcher."""
+"""`sparse_attention` on the attention core: the `Source` of a `SparseProblem`, its tiles and its launcher.
+
+A program first turns its share of a list into slots of the cache, in a scratch. In the main loop each thread would
+repeat that work for every row that it loads a part of, which takes more instructions than all the rest.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,20 @@ from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, K
 from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, nan_if, report
-from kernelcat.kernels.triton.common.tensors import View, dense_rows, heads, pack_count, starts, table_rows, varying
+from kernelcat.kernels.triton.common.tensors import (
+    View,
+    dense_rows,
+    heads,
+    pack_count,
+    starts,
+    stride_of,
+    table_rows,
+    varying,
+)
 from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
 from kernelcat.kernels.triton.sparse import fp8_rows
-from kernelcat.kernels.triton.sparse.common import latent_tile
+from kernelcat.kernels.triton.sparse.common import clamped, latent_tile
 from kernelcat.kernels.triton.sparse.few_heads import few_heads_kernels, has_few_heads
 from kernelcat.kernels.triton.sparse.paged_problem import (
     Lists,
@@ -34,6 +47,7 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     Rows,
     SparseConstants,
     SparseProblem,
+    Token,
     is_stray,
     list_entries,
     listed_keys,
@@ -54,63 +68,91 @@ _ALARM = Alarm(
     lengths="seq_lens",
     pages="block_tables",
 )
-# The list, the block table and the cache are read in turn.
-_LEVELS = tl.constexpr(3)
 # From so many lists for each SM on, whole lists fill the card in several rounds of programs.
-_LISTS_PER_SM = 32
+_LISTS_PER_SM = 16
 
 
 @triton.jit
-def _places(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The pages and rows of the keys `j`, the mask of those to read, and their faults."""
-    p, t = keys
-    position, faults = positions_of(t, list_entries(p, t, kv_head, j, span.hi, C), j, C)
-    page, row = table_entries(p, t, position, C)
-    stray = is_stray(p, position, page)
-    return page.to(tl.int32), row, (position >= 0) & ~stray, first_of(faults, fault_if(stray, "pages"))
+def _write_slots(p: SparseProblem, t: Token, kv_head: tl.tensor, span: Span, C: tl.constexpr) -> tl.tuple:
+    """Leave the slots of a span's keys in the scratch, with -1 for those that are not read.
+
+    Returns where the token's slots are, the end of those to read, and the fault of any.
+    """
+    STEP: tl.constexpr = 256 * C.num_warps
+    lists = p.lists
+    slots = lists.slots + (t.number * stride_of(lists.slots_row_code) + kv_head * stride_of(lists.slots_head_code))
+    ends, faults = tl.zeros([STEP], tl.int32), tl.zeros([STEP], tl.int32)
+    for start in range(span.lo, span.hi, STEP):
+        j = start + tl.arange(0, STEP)
+        position, beyond = positions_of(t, list_entries(p, t, kv_head, j, span.hi, C), j, C)
+        page, row = table_entries(p, t, position, C)
+        stray = is_stray(p, position, page)
+        present = (position >= 0) & ~stray
+        tl.store(slots + j, tl.where(present, page.to(tl.int32) * C.rows_per_page + row, -1), j < span.hi)
+        ends, faults = tl.where(present, j + 1, ends), tl.maximum(faults, first_of(beyond, fault_if(stray, "pages")))
+    # Other threads read these slots. Programs that share a list write the same ones, so they need not wait.
+    tl.debug_barrier()
+    return slots, tl.max(ends), tl.max(faults)
+
+
+@triton.jit
+def _slots(keys: tl.tuple, span: Span, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The slots of the keys `j`, and the mask of those to read."""
+    slot = tl.load(keys[1] + clamped(j, span.hi))
+    return slot.to(tl.uint32), slot >= 0
+
+
+@triton.jit
+def _starts(cache: View, slot: tl.tensor, kv_head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.gapless_pages:
+        return starts(cache, None, slot, kv_head)
+    else:
+        return starts(cache, slot // C.rows_per_page, slot % C.rows_per_page, kv_head)
 
 
 @triton.jit
 def _find_latents(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    page, row, present, faults = _places(keys, span, kv_head, j, C)
-    return starts(keys[0].k, page, row, kv_head), present, faults
+    slot, listed = _slots(keys, span, j)
+    return _starts(keys[0].k, slot, kv_head, C), listed, j * 0
 
 
 @triton.jit
 def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     p = keys[0]
-    page, row, present, faults = _places(keys, span, kv_head, j, C)
+    slot, listed = _slots(keys, span, j)
     if C.row_bytes == 584:
-        codes, exponents = fp8_rows.places_584(starts(p.k, page, kv_head * 0, kv_head), row, C.rows_per_page)
-        k = fp8_rows.load_584(codes, exponents, present, C.aligned_words, C.native_e4m3)
-        return k, k, k, present, faults
+        page, row = starts(p.k, slot // C.rows_per_page, kv_head, kv_head), (slot % C.rows_per_page).to(tl.int32)
+        codes, exponents = fp8_rows.places_584(page, row, C.rows_per_page)
+        k = fp8_rows.load_584(codes, exponents, listed, C.aligned_words, C.native_e4m3)
+        k_tail, v = k, k
     elif C.row_bytes > 0:
-        codes = starts(p.k, page, row, kv_head)
-        k, k_tail = fp8_rows.load_interleaved(codes, present, C.row_bytes, C.aligned_words, C.native_e4m3)
-        return k, k_tail, k, present, faults
+        codes = _starts(p.k, slot, kv_head, C)
+        k, k_tail = fp8_rows.load_interleaved(codes, listed, C.row_bytes, C.aligned_words, C.native_e4m3)
+        v = k
     else:
-        k_rows, v_rows = starts(p.k, page, row, kv_head), starts(p.v, page, row, kv_head)
-        k, k_tail, v = load_pair(k_rows, v_rows, present, C.shared_kv, C)
-        return k, k_tail, v, present, faults
+        k, k_tail, v = load_pair(_starts(p.k, slot, kv_head, C), _starts(p.v, slot, kv_head, C), listed, C.shared_kv, C)
+    return k, k_tail, v, inside & listed, j * 0
 
 
 @triton.jit
 def body(
     p: SparseProblem, row: tl.tensor, rows: QueryRows, first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr
 ) -> State:
-    t, query, alarm = token_at(p, row), load_query(p.q, rows, C), p.guard.alarm
+    t, query, first = token_at(p, row), load_query(p.q, rows, C), first_tile * C.block_n
+    count = tl.where(t.length > 0, listed_keys(p, row, row >= 0, C), 0)
+    slots, end, fault = _write_slots(p, t, rows.kv_head, Span(0, 0, first, tl.minimum(last_tile * C.block_n, count)), C)
+    fault = first_of(t.fault, fault)
+    report(p.guard.alarm, fault)
     if C.row_bytes == 0:
         query = for_keys(query, p.k.base.dtype.element_ty)
-    count = tl.where(t.length > 0, listed_keys(p, row, row >= 0, C), 0)
-    span = Span(0, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, count))
+    span, keys = Span(0, 0, first, end), (p, slots)
     scale, v_scale = scales_of(p, rows, row, C)
     if C.reads_pairs:
-        state = attend_pairs(query, rows, (p, t), span, scale, alarm, _find_latents, _LEVELS, C)
+        state = attend_pairs(query, rows, keys, span, scale, None, _find_latents, C)
     else:
         state, mask = empty_state(C), Mask(0, None, MaskRule())
-        state = attend_span(state, query, rows, (p, t), span, mask, scale, p.scoring, alarm, _read, _LEVELS, False, C)
-    report(alarm, t.fault)
-    return scale_values(State(state.acc, state.row_max, nan_if(t.fault != 0, state.row_sum)), v_scale)
+        state = attend_span(state, query, rows, keys, span, mask, scale, p.scoring, None, _read, 2, False, C)
+    return scale_values(State(state.acc, state.row_max, nan_if(fault != 0, state.row_sum)), v_scale)
 
 
 _SPARSE = Source(sizes, body, Writer(store), start_cost=0)
@@ -141,13 +183,14 @@ def _dims(q: Tensor, k_cache: Tensor, v_cache: Tensor | None) -> Dims:
     return Dims(query_heads, k_cache.shape[2], head_dim, v_cache.shape[3], *sizes, _shares_rows(k_cache, v_cache))
 
 
-def _constants(k: View, dims: Dims, block_size: int, causal: bool, has_fp8_rows: bool) -> SparseConstants:
+def _constants(k: View, v: View, dims: Dims, block_size: int, causal: bool, has_fp8_rows: bool) -> SparseConstants:
     cache = k.base
     addresses = cache.data_ptr() | k.page_bytes
     is_e4m3 = cache.dtype in (torch.float8_e4m3fn, torch.uint8) and not has_fp8_rows
     is_latent = dims.shared_kv and dims.v_dim == 512 and dims.head_dim in (512, 576)
     return SparseConstants(
         rows_per_page=cache.shape[1],
+        gapless_pages=all(pages.page_bytes == pages.row_bytes * cache.shape[1] > 0 for pages in (k, v)),
         keys_per_entry=block_size,
         hides_later_keys=causal,
         row_bytes=cache.shape[3] if has_fp8_rows else 0,
@@ -157,10 +200,13 @@ def _constants(k: View, dims: Dims, block_size: int, causal: bool, has_fp8_rows:
     )
 
 
-def _lists(indices: Tensor, counts: Tensor | None) -> Lists:
-    indices = dense_rows(indices)
-    strides = indices.stride(0), indices.stride(1) if indices.dim() == 3 else 0
-    return Lists(indices, *map(varying, strides), pack_count(indices.shape[-1]), dense(counts))
+def _lists(indices: Tensor, counts: Tensor | None, block_size: int) -> Lists:
+    def stride_codes(lists: Tensor) -> tuple[int, int]:
+        return varying(lists.stride(0)), varying(lists.stride(1) if lists.dim() == 3 else 0)
+
+    indices, entries = dense_rows(indices), indices.shape[-1]
+    slots = empty((*indices.shape[:-1], entries * block_size), torch.int32, indices.device)
+    return Lists(indices, *stride_codes(indices), pack_count(entries), dense(counts), slots, *stride_codes(slots))
 
 
 def launcher(kernels: KernelsFor) -> Callable[..., Tensor | tuple[Tensor, Tensor]]:
@@ -199,9 +245,9 @@ def launcher(kernels: KernelsFor) -> Callable[..., Tensor | tuple[Tensor, Tensor
         requests = Requests(offsets, seq_lens.contiguous(), *batch_sizes, *table_rows(block_tables), pages)
         k, v = view(k_cache, False), view(k_cache if v_cache is None else v_cache, False)
         scales = Scales(scale, v_number, k=k_factor, v=v_factor)
-        problem = SparseProblem(checks, heads(q), k, v, requests, _lists(indices, counts), scales)
+        problem = SparseProblem(checks, heads(q), k, v, requests, _lists(indices, counts, int(block_size)), scales)
 
-        own = _constants(k, dims, int(block_size), bool(causal), v_cache is None)
+        own = _constants(k, v, dims, int(block_size), bool(causal), v_cache is None)
         plan = plan_for(device, dims, _SPARSE, Variant(one_token=True, positive_scale=scale > 0), kernels, own)
         rows, *others = destination(out, sinks, lse)
         keys = tokens * indices.shape[-1] * own.keys_per_entry

@@ -28,6 +28,7 @@ class SparseConstants(NamedTuple):
     """This source's own part of `C`."""
 
     rows_per_page: int
+    gapless_pages: bool  # the rows of all pages are evenly spaced
     keys_per_entry: int
     hides_later_keys: bool
     row_bytes: int  # of FlashMLA's fp8 rows, or 0 for plain caches
@@ -49,13 +50,16 @@ class Requests(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Dense lists of `entries_code` entries. `counts` may be None."""
+    """Dense lists of `entries_code` entries. `counts` may be None. `slots` is scratch for each key that they name."""
 
     base: tl.tensor
     row_code: tl.tensor
     head_code: tl.tensor
     entries_code: tl.tensor
     counts: tl.tensor
+    slots: tl.tensor
+    slots_row_code: tl.tensor
+    slots_head_code: tl.tensor
 
 
 class SparseProblem(NamedTuple):

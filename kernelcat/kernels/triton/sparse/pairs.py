@@ -43,7 +43,6 @@ def attend_pairs(
     scale: tl.tensor,
     alarm: tl.tensor,
     FIND: tl.constexpr,
-    LEVELS: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
     """The core's `attend_span` from an empty state, for fp16 queries and dense rows at even addresses.
@@ -56,7 +55,7 @@ def attend_pairs(
     row_max, row_sum = tl.full([C.block_m], NEG_INF, tl.float32), tl.zeros([C.block_m], tl.float32)
     faults = tl.zeros([C.block_n], tl.int32)
     for start in tl.range(
-        span.lo, span.hi, C.block_n, num_stages=LEVELS * C.prefetch + 1, disable_licm=C.recompute_invariants
+        span.lo, span.hi, C.block_n, num_stages=2 * C.prefetch + 1, disable_licm=C.recompute_invariants
     ):
         j = start + tl.arange(0, C.block_n)
         starts, listed, strays = FIND(keys, span, rows.kv_head, j, C)
