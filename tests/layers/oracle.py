@@ -1,7 +1,7 @@
 """Holds every mixer of a tiny model to transformers' own module. On the CPU the ops run on their references."""
 
 import torch
-from transformers import AutoModel
+import transformers
 
 from kernelcat.layers import PagedBatch, StateCache, attention_layers
 from tests.layers.serving import DEVICE, DTYPE, ON, assert_same
@@ -17,7 +17,12 @@ _PARENTS, _PATH = [-1, 0, 0, 1, 2], [0, 2, 4]
 def random_model(config):
     """The language model, with weights that `DTYPE` holds exactly."""
     torch.manual_seed(0)
-    model = AutoModel.from_config(config.get_text_config(), attn_implementation="eager").eval().requires_grad_(False)
+    config = config.get_text_config()
+    if type(config) in transformers.MODEL_MAPPING:
+        build = transformers.AutoModel.from_config
+    else:  # The language model of some multimodal ones is not listed.
+        build = getattr(transformers, type(config).__name__.replace("Config", "Model"))._from_config
+    model = build(config, attn_implementation="eager").eval().requires_grad_(False)
     for parameter in model.parameters():
         scale = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.5
         parameter.copy_((torch.randn_like(parameter) * scale).to(DTYPE))

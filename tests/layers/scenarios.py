@@ -19,6 +19,7 @@ from tests.layers.serving import (
     PAGE,
     adapter,
     assert_same,
+    checkpoint,
     latent,
     paged,
     prompts,
@@ -57,6 +58,16 @@ def loaded(parallel=None, kv_heads=2):
     return layer
 
 
+def normed_across_heads(parallel=None):
+    """With two KV heads, four ranks keep copies of them. The gate has a projection of its own."""
+    shapes = {"q_proj": (HEADS * DIM, HIDDEN), "k_proj": (2 * DIM, HIDDEN), "v_proj": (2 * DIM, HIDDEN)}
+    shapes |= {"o_proj": (HIDDEN, HEADS * DIM), "g_proj": (HEADS, HIDDEN)}
+    norm = QKNorm(across_heads=True)
+    layer = Attention(HIDDEN, HEADS, 2, DIM, qk_norm=norm, output_gate="head", parallel=parallel, **ON)
+    layer.load_weights(checkpoint(shapes, vectors={"q_norm.weight": HEADS * DIM, "k_norm.weight": 2 * DIM}))
+    return layer
+
+
 class Fp8Linear(nn.Module):
     def __init__(self, weight):
         super().__init__()
@@ -87,6 +98,7 @@ LAYERS = {
     "one_kv_head": (functools.partial(loaded, kv_heads=1), ADAPTERS),
     "eight_kv_heads": (lambda parallel: standard(HEADS, parallel=parallel)[0], {}),
     "latent": (lambda parallel: latent(parallel=parallel, sinks=randn(HEADS))[0], {}),
+    "normed_across_heads": (normed_across_heads, {}),
     "fp8_output": (quantised, {}),
     "full_mask": (lambda parallel: standard(causal=False, parallel=parallel)[0], {}),
     "listed_keys": (lambda parallel: standard(hook=strided_keys, sinks=True, parallel=parallel)[0], {}),

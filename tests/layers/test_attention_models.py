@@ -1,5 +1,7 @@
 """The layers that a config describes, against those of transformers' own model, in prefill and decode."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -15,8 +17,12 @@ from tests.layers.serving import (
     KV_HEADS,
     LATENT,
     LENGTHS,
+    ON,
+    PAGE,
     SCHEDULE,
     assert_same,
+    paged,
+    prompts,
     serve,
 )
 
@@ -36,7 +42,31 @@ def mrope(section, **more):
 
 
 QWEN_VL = {"hidden_size": HEADS * DIM, "use_sliding_window": True, **SLIDING, **mrope([4, 6, 6])}
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": SLIDING["layer_types"] * 2, "sliding_window": 5, "global_head_dim": 64}
+GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 2}
+GLM = {"attention_bias": True, "n_routed_experts": 2, "first_k_dense_replace": 2, "partial_rotary_factor": 0.5}
+GLM_V = {"hidden_size": HEADS * DIM, **mrope([2, 3, 3], partial_rotary_factor=0.5)}
+LLAMA4 = {"no_rope_layers": [1, 0], "attention_chunk_size": 6, "floor_scale": 4, "attn_scale": 0.5}
+LLAMA4 |= {"num_local_experts": 2, "intermediate_size_mlp": 16}
+DENSE_MLPS = {"mlp_layer_types": ["dense"] * 2}
 MODELS = {
+    "gemma4": (
+        "Gemma4TextConfig",
+        GEMMA4 | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+    ),
+    "gemma4_unified": ("Gemma4UnifiedTextConfig", SLIDING | {"global_head_dim": 64, "attention_bias": True}),
+    "glm": ("GlmConfig", {}),
+    "glm4": ("Glm4Config", {}),
+    "glm4_moe": ("Glm4MoeConfig", GLM | {"use_qk_norm": True}),
+    "glm4_moe_lite": ("Glm4MoeLiteConfig", DEEPSEEK | DENSE_MLPS | {"q_lora_rank": 24, "v_head_dim": 48}),
+    "glm4v": ("Glm4vTextConfig", GLM_V),
+    "glm4v_moe": ("Glm4vMoeTextConfig", GLM | GLM_V),
+    "llama4": ("Llama4TextConfig", LLAMA4),
+    "llama4_without_norm": ("Llama4TextConfig", LLAMA4 | {"use_qk_norm": False, "attn_temperature_tuning": False}),
+    "mimo_v2_flash": ("MiMoV2FlashConfig", SLIDING | DENSE_MLPS | {"head_dim": 48, "v_head_dim": 32}),
+    "minimax_m2": ("MiniMaxM2Config", {"num_local_experts": 2, "num_experts_per_tok": 1, "rotary_dim": 16}),
+    "qwen2_moe": ("Qwen2MoeConfig", {"use_sliding_window": True, "mlp_only_layers": [0, 1], **SLIDING}),
+    "step3p5": ("Step3p7TextConfig", SLIDING | DENSE_MLPS | {"num_sliding_attention_heads": 12}),
     "llama": ("LlamaConfig", {"attention_bias": True}),
     "mistral": ("MistralConfig", {"sliding_window": 5}),
     "ministral3": ("Ministral3Config", {"rope_parameters": MISTRAL_YARN}),
@@ -87,7 +117,7 @@ def test_every_layer_matches_whole_in_steps_and_after_rejected_drafts(name):
     check_mixers(tiny(name))
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v", "glm4v_moe"])
 def test_multimodal_positions_in_prefill_and_an_offset_for_each_request_in_decode(name):
     model = random_model(tiny(name))
     layer, deltas = loaded(model)[0], torch.tensor([-7, 9, 0], device=DEVICE)
@@ -125,7 +155,7 @@ def test_mistrals_own_spelling_of_the_query_scaling():
     assert attention_layers(config)[0].rope.llama_4_scaling == (0.1, 8)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "deepseek_v3", "llama4"])
 def test_layers_built_on_the_meta_device_match_once_they_are_loaded(name):
     model = random_model(tiny(name))
     with torch.device("meta"):
@@ -135,6 +165,45 @@ def test_layers_built_on_the_meta_device_match_once_they_are_loaded(name):
     inputs, outputs = observe(model, LENGTHS)
     for index, layer in layers.items():
         assert_same(serve(layer, inputs[index]), outputs[index])
+
+
+def test_a_layer_with_shared_keys_needs_its_source_on_the_same_step():
+    with pytest.raises(ValueError, match="expected layer 0 too"):
+        attention_layers(tiny("gemma4"), [1, 2, 3])
+    layers, hidden = attention_layers(tiny("gemma4"), **ON), prompts()[0]
+    with pytest.raises(RuntimeError, match="what layer 0 computes"):
+        layers[2](hidden)
+    (batch, source), empty = paged(layers[0]), layers[2].new_cache(24, PAGE)
+    assert empty.k.numel() == 0
+    layers[0](hidden, step := batch.extend([0], [0], [len(hidden)]), source)
+    assert torch.equal(layers[2](hidden, step, empty), layers[2](hidden, step, source))
+    with pytest.raises(ValueError, match="expected that of layer 0"):
+        layers[2](hidden, step, layers[0].new_cache(24, PAGE))
+    with pytest.raises(RuntimeError, match="on the same step"):
+        layers[2](hidden, batch.extend([1], [0], [len(hidden)]), empty)
+
+
+def test_the_output_gate_of_kimi_k3s_latent_attention():
+    """transformers has the layer without it, whose `o_proj` is given the gate here."""
+    model = random_model(tiny("kimi_linear"))
+    for block in model.layers:
+        block.self_attn.g_proj = torch.nn.Linear(HIDDEN, HEADS * LATENT["v_head_dim"], bias=False).requires_grad_(False)
+        block.self_attn.g_proj.weight.copy_(block.self_attn.g_proj.weight.to(DTYPE))
+        block.self_attn.register_forward_pre_hook(
+            lambda module, _, given: setattr(module.o_proj, "gate", module.g_proj(given["hidden_states"]).sigmoid()),
+            with_kwargs=True,
+        )
+        block.self_attn.o_proj.register_forward_pre_hook(lambda module, given: given[0] * module.gate)
+    text = model.config.to_dict() | {"mla_use_output_gate": True}
+    check_mixers({"model_type": "kimi_k3", "text_config": text}, model=model)
+
+
+@pytest.mark.parametrize(("name", "model_type"), [("deepseek_v3", "kimi_k2"), ("step3p5", "step3p7")])
+def test_a_file_whose_model_type_has_no_class_or_no_text_config(name, model_type, tmp_path):
+    model = random_model(tiny(name))
+    saved = model.config.to_dict() | {"model_type": model_type, "auto_map": {"AutoConfig": "absent.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    check_mixers(tmp_path, model=model)
 
 
 def test_layers_share_their_rope_tables():
@@ -158,6 +227,12 @@ def test_layers_share_their_rope_tables():
         (lambda: transformers.Qwen3Config(**SIZES, **SLIDING), "sliding layers, but sliding_window is None"),
         (lambda: transformers.MistralConfig(**SIZES, **SLIDING), "layer_types has full layers"),
         (lambda: transformers.Qwen3VLTextConfig(**SIZES, **mrope([8, 4, 4], mrope_interleaved=False)), "mrope_inter"),
+        (lambda: transformers.Qwen3Config(**SIZES, layer_types=["linear_attention"] * 2), "0 is 'linear_attention'"),
+        (lambda: transformers.MiMoV2FlashConfig(**SIZES, hybrid_layer_pattern=[0, 0]), "hybrid_layer_pattern is"),
+        (lambda: transformers.MiniMaxM2Config(**SIZES, qk_norm_type="per_head"), "can only be 'per_layer'"),
+        (lambda: transformers.Llama4TextConfig(**SIZES, rope_parameters=YARN), "attention factor of yarn"),
+        (lambda: transformers.Step3p7Config(num_hidden_layers=3), "num_hidden_layers stands beside text_config"),
+        (lambda: SIZES | {"model_type": "no_such_model"}, "unknown model_type 'no_such_model'"),
         (lambda: SIZES, "a transformers config object"),
     ],
 )

@@ -41,6 +41,7 @@ class LatentAttention(Layer):
 
     Args:
         bias: of the compressing projections and of `o_proj`.
+        output_gate: the sigmoid of a further projection `g_proj` multiplies the heads' output, as in Kimi K3.
     """
 
     qkv_proj: nn.Module
@@ -60,6 +61,7 @@ class LatentAttention(Layer):
         bias: bool = False,
         q_scaling: float = 1.0,
         norm_eps: float = 1e-6,
+        output_gate: bool = False,
         hook: Hook | None = None,
         parallel: Scheme | None = None,
         device: torch.device | str | None = None,
@@ -89,6 +91,8 @@ class LatentAttention(Layer):
         self._add_norm_weight("kv_a_layernorm", kv_lora_rank)
         weight = self._like.new_empty(len(self._attended), qk_nope_head_dim + v_head_dim, kv_lora_rank)
         self.kv_b_weight = nn.Parameter(weight.normal_(std=kv_lora_rank**-0.5), requires_grad=False)
+        if output_gate:
+            self._add_gate(v_head_dim)
 
     def _plan(self, checkpoint: Checkpoint) -> None:
         super()._plan(checkpoint)
@@ -98,13 +102,14 @@ class LatentAttention(Layer):
         weight = checkpoint.read("kv_b_proj.weight", [self.num_heads * dim, rank], features(self._attended, dim))
         checkpoint.plan(self.kv_b_weight, weight.unflatten(0, (-1, dim)))
 
-    def _project_inputs(self, hidden: Tensor, adapters: Tensor | None) -> tuple[Sequence[Tensor], None]:
+    def _project_inputs(self, hidden: Tensor, adapters: Tensor | None) -> tuple[Sequence[Tensor], Tensor | None]:
         widths = [len(part.rows) for part in self._parts["qkv_proj"]]
         q, row = self._project("qkv_proj", hidden, adapters).split(widths, 1)
         if self.q_lora_rank is not None:
             _normalize(q, self.norm_eps, self.q_a_layernorm)
             q = self._project("q_b_proj", q, adapters)
-        return (q.unflatten(1, (len(self.heads), self.qk_nope_head_dim + self.qk_rope_head_dim)), row[:, None]), None
+        q = q.unflatten(1, (len(self.heads), self.qk_nope_head_dim + self.qk_rope_head_dim))
+        return (q, row[:, None]), self._separate_gate(hidden, adapters)
 
     def _attend(
         self,

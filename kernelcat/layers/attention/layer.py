@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.layers.attention import fp8
 from kernelcat.layers.attention.call import AttentionCall
 from kernelcat.layers.attention.parts import KVCache, Rope, check_part, storage
 from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
@@ -38,9 +40,12 @@ class Layer(Mixer):
     Attributes:
         heads: the query heads that this rank's input projections compute.
         output_heads: those that its `o_proj` reads.
+        k_scale: with `v_scale`, the checkpoint's scales for an fp8 cache, or None. A cache's own come first.
     """
 
     _cache_shapes: list[tuple[int, int]]  # heads and width of this rank's keys, then of its values if they are apart
+    k_scale: Tensor | None
+    v_scale: Tensor | None
 
     def __init__(
         self,
@@ -70,6 +75,10 @@ class Layer(Mixer):
         columns = features(self.output_heads, dims[1])
         part = Part("o_proj", (hidden_size, num_heads * dims[1]), range(hidden_size), columns, out_bias)
         self._add_projection("o_proj", [part], bias=out_bias and scheme._output.rank == 0)
+
+        for name in fp8.KV_SCALES:
+            self.register_buffer(name, None)
+        self._cached_heads = 1, range(1)  # how many the whole layer's cache has, and which of them this rank's
 
         self._learns_sinks = options.get("sinks") is True
         if isinstance(options.get("sinks"), bool):
@@ -102,7 +111,7 @@ class Layer(Mixer):
             page = (heads, page_size // ranks) if form.get("kv_layout") == "HND" else (page_size // ranks, heads)
             stored = storage((pages, *page, dim), dtype or self._like.dtype, self._like.device)
             tensors[name], tensors[f"{name}_block_scales"] = stored
-        return KVCache(**tensors, **form)
+        return self._with_scales(KVCache(**tensors, **form))
 
     def commit(self, accepted: Accepted, cache: KVCache) -> None:
         check_part("cache", cache, KVCache)
@@ -143,6 +152,8 @@ class Layer(Mixer):
         check_part("positions", positions, Tensor)
         self._check_o_proj()
         self._check_cache(step, cache, cu_seqlens is not None or max_seqlen is not None)
+        if cache is not None:
+            cache = self._with_scales(cache)
         counts = scheme._counts(None if step is None else step.slots.shape[0], token_counts)
         tokens = hidden.shape[0] if counts is None else sum(counts)
         step = step or cacheless_step(tokens, cu_seqlens, max_seqlen, hidden.device)
@@ -169,6 +180,24 @@ class Layer(Mixer):
             partial = self._project_output(out, block_scales, slots)
             result = scheme._reduce(partial, counts) if reduce else partial
         return self._without_backward(result, [hidden, *options.values()])
+
+    def _with_scales(self, cache: KVCache) -> KVCache:
+        """An fp8 cache takes the checkpoint's scales where it has none."""
+        if cache.k.dtype not in fp8.FORMATS:
+            return cache
+        lacking = [name for name in fp8.KV_SCALES if getattr(cache, name) is None and getattr(self, name) is not None]
+        return replace(cache, **{name: getattr(self, name) for name in lacking}) if lacking else cache
+
+    def _add_gate(self, width: int) -> None:
+        """`g_proj`, which gives `width` gates for each head."""
+        rows = features(self.heads, width)
+        self._add_projection("g_proj", [Part.of("g_proj", self.num_heads * width, self.hidden_size, rows)], bias=False)
+
+    def _separate_gate(self, hidden: Tensor, adapters: Tensor | None) -> Tensor | None:
+        if "g_proj" not in self._parts:
+            return None
+        width = len(self._parts["g_proj"][0].rows) // len(self.heads)
+        return self._project("g_proj", hidden, adapters).unflatten(1, (len(self.heads), width))
 
     def _check_cache(self, step: PagedStep | None, cache: KVCache | None, packed: bool) -> None:
         check_part("step", step, PagedStep)
@@ -198,15 +227,14 @@ class Layer(Mixer):
     ) -> tuple[Tensor, list[Any]]:
         """Normalise and rotate. Return the queries, and the keys and values: the cache's pages, or new tensors."""
         if cache is not None:
-            stored, slots, steps = [cache.k, cache.v], self.parallel._own_slots(step.slots), steps | cache._format()
+            stored, slots, steps = [cache.k, cache.v], self.parallel._own_slots(step.slots), cache._format() | steps
             pages = stored
         else:
             stored, slots = [x.new_empty(x.shape) for x in kv], torch.arange(kv[0].shape[0], device=kv[0].device)
             pages = [*(x[:, None] for x in stored if x is not None), None]
-        rotated = _write(q, pages[0], pages[1], slots, **dict(zip("kv", kv, strict=False)), **steps)
-        if q is not None and self.rope is not None:
-            rotated = self.rope._scaled(rotated, steps["positions"])
-        return rotated, stored
+        if q is None:
+            steps = {name: value for name, value in steps.items() if "temperature" not in name}
+        return _write(q, pages[0], pages[1], slots, **dict(zip("kv", kv, strict=False)), **steps), stored
 
     def _run(self, call: AttentionCall) -> Any:
         if self.hook is None:
@@ -223,9 +251,15 @@ class Layer(Mixer):
         return result
 
     def _plan(self, checkpoint: Checkpoint) -> None:
+        for index, (name, spellings) in enumerate(fp8.KV_SCALES.items()):
+            scale = fp8.kv_scale(checkpoint.take(*spellings), *self._cached_heads)
+            # Values that are part of the keys' rows go by the keys' scale.
+            kept = None if scale is None or index >= len(self._cache_shapes) else scale.to(self._like.device)
+            checkpoint.plan_buffer(self, name, kept)
         super()._plan(checkpoint)
         if self._learns_sinks:
-            checkpoint.plan(self.get_buffer("sinks"), checkpoint.read("sinks", [self.num_heads], self._attended))
+            name = "attention_sink_bias" if "attention_sink_bias" in checkpoint.names else "sinks"  # as MiMo saves them
+            checkpoint.plan(self.get_buffer("sinks"), checkpoint.read(name, [self.num_heads], self._attended))
 
     def _project_inputs(self, hidden: Tensor, adapters: Tensor | None) -> tuple[Sequence[Tensor], Tensor | None]:
         """The queries and what the cache is made of, each `[T, heads, dim]`, and the gate or None."""

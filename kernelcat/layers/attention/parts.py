@@ -48,12 +48,9 @@ class Rope(PreciseBuffers):
         super().__init__()
         if mrope_interleaved and mrope_section is None:
             raise ValueError("mrope_interleaved: expected False, since there is no mrope_section")
-        if llama_4_scaling is not None:
-            beta, length = llama_4_scaling
-            if not math.isfinite(beta) or not length > 0:
-                raise ValueError(f"llama_4_scaling: expected a number and a positive length, got {llama_4_scaling}")
-            if mrope_section is not None:
-                raise ValueError("llama_4_scaling: expected None, since with mrope_section a token has three positions")
+        check_temperature("llama_4_scaling", llama_4_scaling)
+        if llama_4_scaling is not None and mrope_section is not None:
+            raise ValueError("llama_4_scaling: expected None, since with mrope_section a token has three positions")
         self._add_constant("table", table, persistent=False)
         self.llama_4_scaling = llama_4_scaling
         self.is_neox, self.mrope_interleaved = is_neox, mrope_interleaved
@@ -62,25 +59,41 @@ class Rope(PreciseBuffers):
     def _arguments(self, positions: Tensor) -> dict[str, Any]:
         """For `write_paged_kv`. Text has one position on all three axes, which is plain RoPE."""
         arguments = {"positions": positions, "cos_sin": self.table, "is_neox": self.is_neox}
+        if self.llama_4_scaling is not None:
+            arguments |= temperature_arguments(*self.llama_4_scaling, offset=0)
         if positions.dim() == 1:
             return arguments
         return {**arguments, "mrope_section": self.mrope_section, "mrope_interleaved": self.mrope_interleaved}
 
-    def _scaled(self, q: Tensor, positions: Tensor) -> Tensor:
-        """The rotated queries `[T, heads, dim]`, under `llama_4_scaling`."""
-        if self.llama_4_scaling is None:
-            return q
-        beta, length = self.llama_4_scaling
-        laps = (positions // length).to(torch.promote_types(q.dtype, torch.float32))
-        return (q * (1 + beta * laps.log1p())[:, None, None]).to(q.dtype)
+
+def check_temperature(name: str, temperature: tuple[float, int] | None) -> None:
+    if temperature is not None and not (math.isfinite(temperature[0]) and 0 < temperature[1] == int(temperature[1])):
+        raise ValueError(f"{name}: expected a number and a positive length, got {temperature}")
+
+
+def temperature_arguments(beta: float, length: int, *, offset: int) -> dict[str, Any]:
+    """For `write_paged_kv`."""
+    if not beta:
+        return {}
+    return {"q_temperature": float(beta), "temperature_length": int(length), "temperature_offset": offset}
 
 
 @dataclass(frozen=True)
 class QKNorm:
-    """An RMS norm of each query and key head, before RoPE. `offset` is added to the loaded weights: 1 for Gemma."""
+    """An RMS norm of each query and key head, before RoPE.
+
+    Attributes:
+        offset: is added to the loaded weights: 1 for Gemma.
+        weighted: if False, the norm has no weights, as in Llama 4.
+        across_heads: one norm takes all of a token's query heads, and one all its key heads, as in MiniMax-M2.
+        values: each value head is normalised too, without weights, as in Gemma 4.
+    """
 
     eps: float = 1e-6
     offset: float = 0.0
+    weighted: bool = True
+    across_heads: bool = False
+    values: bool = False
 
 
 @dataclass(frozen=True, eq=False)

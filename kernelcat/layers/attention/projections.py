@@ -39,14 +39,15 @@ class Projections(PreciseBuffers):
         self._adapters, self._adapter_slots = nn.ModuleDict(), 0
         self._out_dtype: torch.dtype | None = None
         self._out_scale = 1.0
+        self._weight_block: Sequence[int] | None = None
 
     def load_weights(self, weights: Mapping[str, Tensor], prefix: str = "") -> None:
         """Copy this rank's share of a Hugging Face attention layer, whose tensors' names start with `prefix`.
 
-        A missing, misshapen or unknown tensor under the prefix is an error, and then nothing is copied. Leave out those
-        of a projection that you have replaced.
+        A missing, misshapen or unknown tensor under the prefix is an error, and then nothing is copied. fp8 matrices
+        are dequantised. The quantised tensors of a projection that you have replaced are left to you.
         """
-        checkpoint = Checkpoint(weights, prefix)
+        checkpoint = Checkpoint(weights, prefix, self._weight_block)
         self._plan(checkpoint)
         checkpoint.commit()
 

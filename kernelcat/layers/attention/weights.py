@@ -8,10 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from kernelcat.layers.attention import fp8
 from kernelcat.layers.attention.lora import AdapterSlots
 
 # Old checkpoints carry RoPE's frequencies, which follow from the config.
 _DERIVED = ("rotary_emb.inv_freq",)
+# The scales for fp8 queries and softmax weights, which here keep their precision.
+_UNNEEDED = ("q_scale", "q_proj.q_scale", "prob_scale")
 
 
 @dataclass(frozen=True)
@@ -34,33 +37,64 @@ def features(heads: range, dim: int) -> range:
 
 
 class Checkpoint:
-    """The weights under `prefix`, and the copies that are planned from them."""
+    """The weights under `prefix`, and the copies that are planned from them.
 
-    def __init__(self, weights: Mapping[str, Tensor], prefix: str) -> None:
+    `block` is the rows and columns that share a scale in an fp8 matrix, where the model's config states them.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], prefix: str, block: Sequence[int] | None = None) -> None:
         self._prefix = prefix if not prefix or prefix.endswith(".") else f"{prefix}."
-        self._weights = weights
+        self._weights, self._block = weights, block
         self.names = {name.removeprefix(self._prefix) for name in weights if name.startswith(self._prefix)}
-        self._unread = self.names - set(_DERIVED)
+        self._unread = self.names - {*_DERIVED, *_UNNEEDED}
         self._copies: list[tuple[Tensor, Tensor]] = []
+        self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
     def read(self, name: str, shape: Sequence[int | None], *spans: range) -> Tensor:
-        """The `spans` of a tensor's leading axes. A None in `shape` stands for any size."""
+        """The `spans` of a tensor's leading axes. A None in `shape` stands for any size. fp8 is dequantised."""
         if name not in self.names:
             raise ValueError(f"weights: {self._prefix + name!r} is missing")
         tensor = self._weights[self._prefix + name]
         if tensor.dim() != len(shape) or any(n not in (None, got) for n, got in zip(shape, tensor.shape, strict=True)):
             raise ValueError(f"weights: {self._prefix + name}: expected shape {list(shape)}, got {list(tensor.shape)}")
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ValueError(f"weights: {self._prefix + name}: expected unquantised values, got {tensor.dtype}")
+        cut = tuple(slice(span.start, span.stop) for span in spans)
         self._unread.discard(name)
-        return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+        if not _is_quantised(tensor):
+            return tensor[cut]
+        module = name.removesuffix("weight")
+        scales = self.take(*(module + ending for ending in fp8.WEIGHT_SCALES))
+        if tensor.dtype not in fp8.FORMATS or tensor.dim() != 2 or len(scales) != 1:
+            expected = "unquantised values, or an fp8 matrix and its scale"
+            raise ValueError(f"weights: {self._prefix + name}: expected {expected}, got {tensor.dtype}")
+        self.take(module + "input_scale")  # A dequantised projection takes its input as it is.
+        return fp8.dequantised(tensor, *next(iter(scales.items())), self._block, *cut)
+
+    def take(self, *names: str) -> dict[str, Tensor]:
+        """Those of the tensors that exist, unchecked and by their full names."""
+        self._unread -= set(names)
+        return {self._prefix + name: self._weights[self._prefix + name] for name in names if name in self.names}
+
+    def pass_over(self, module: str) -> None:
+        """Accept all tensors of a module without using them."""
+        self._unread -= {name for name in self._unread if name.startswith(f"{module}.")}
 
     def plan(self, target: Tensor, values: Tensor) -> None:
         self._copies.append((target, values))
 
+    def plan_buffer(self, module: nn.Module, name: str, values: Tensor | None) -> None:
+        """For a buffer that only some checkpoints fill. Where it can, it stays in place for captured graphs."""
+        if values is not None and (old := getattr(module, name)) is not None and old.shape == values.shape:
+            self.plan(old, values)
+        else:
+            self._buffers.append((module, name, values))
+
     def plan_projection(self, module: nn.Module, parts: Sequence[Part]) -> None:
-        """A projection that the user has replaced loads its own weights."""
+        """A projection that the user has replaced loads its own weights, which a quantised checkpoint may hold."""
         if type(module) is not nn.Linear:
+            for part in parts:
+                weight = self._weights.get(f"{self._prefix}{part.name}.weight")
+                if weight is None or _is_quantised(weight):
+                    self.pass_over(part.name)
             return
         for part, rows in _placed(parts):
             self.plan(module.weight[rows], self.read(f"{part.name}.weight", part.shape, part.rows, part.columns))
@@ -97,6 +131,12 @@ class Checkpoint:
             raise ValueError("weights: the layer is on the meta device, which holds no values; call to_empty first")
         for target, values in self._copies:
             target.copy_(values)
+        for module, name, new in self._buffers:
+            setattr(module, name, new)
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or tensor.element_size() < 2
 
 
 def _placed(parts: Iterable[Part]) -> Iterable[tuple[Part, slice]]:

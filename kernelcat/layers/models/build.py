@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kernelcat.layers.mixer import Mixer
 from kernelcat.layers.models.family import Family, Model, Site
 from kernelcat.layers.models.keys import refuse_foreign_keys
+from kernelcat.layers.models.reading import read_config, unknown_type
 from kernelcat.layers.models.table import FAMILIES
 from kernelcat.layers.recurrent.base import RecurrentMixer
 
@@ -16,14 +17,14 @@ _FOR_ALL, _FOR_RECURRENT = ("parallel", "device", "dtype"), ("state_dtype",)
 
 def family_of(whole: Any) -> Family:
     """It raises unless the family's layers can do all that the config asks for."""
-    if not hasattr(whole, "get_text_config"):
-        raise TypeError(f"config: expected a transformers config object, got {type(whole).__name__}")
     config = whole.get_text_config()
     if (family := FAMILIES.get(config.model_type)) is None:
-        raise ValueError(f"config: unknown model_type {config.model_type!r}; the known ones are {', '.join(FAMILIES)}")
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        raise unknown_type(config.model_type)
+    # Gemma 4's "vision" concerns the tokens of an image, which a call's `key_bounds` describe.
+    two_sided = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if two_sided or not getattr(config, "is_causal", True):
         raise ValueError("config: expected a causal model; build a bidirectional one's layers with Attention")
-    refuse_foreign_keys(whole, family.heeds)
+    refuse_foreign_keys(whole, family)
     return family
 
 
@@ -37,24 +38,35 @@ def build_layer(site: Site, arguments: Mapping[str, Any]) -> Mixer | None:
     recurrent = issubclass(recipe.mixer, RecurrentMixer)
     given = {key: value for key, value in arguments.items() if key in _FOR_ALL or (key in _FOR_RECURRENT) == recurrent}
     layer = recipe.mixer(**recipe.arguments(site) | given)
-    layer.module_name = recipe.module_name
+    layer.module_name, layer._weight_block = recipe.module_name, _weight_block(site.model.whole)
     return layer
+
+
+def _weight_block(whole: Any) -> Sequence[int] | None:
+    """The rows and columns that share a scale in the checkpoint's fp8 matrices, if the config says."""
+    outer, own = (getattr(part, "quantization_config", None) for part in (whole, whole.get_text_config()))
+    stated = outer or own
+    if isinstance(stated, Mapping):
+        return stated.get("weight_block_size")
+    return getattr(stated, "weight_block_size", None)
 
 
 def attention_layers(
     config: Any, indices: Iterable[int] | None = None, *, length: int | None = None, **arguments: Any
 ) -> dict[int, Mixer]:
-    """The token mixers of a transformers 5 config object, by index, without weights. They share RoPE tables.
+    """The token mixers of a transformers 5 model, by index, without weights. They share RoPE tables.
 
     A model type that is not known here is an error, since a config does not say all that its model does. So is a key
     that asks for something which the model type's layers lack. Only a layer that is an MLP alone has no entry.
 
     Args:
+        config: a config object, a parsed `config.json`, that file or its folder, or a model's name on the Hub.
         indices: the layers to build, by default all.
         length: the positions that RoPE covers, as in `attention.build_rope_table`.
         arguments: `parallel`, `device` and `dtype` for every layer, `state_dtype` for the recurrent ones, and any
             others for those that attend.
     """
+    config = read_config(config)
     model = Model(config, family_of(config), length, arguments.get("device"))
     kinds = model.family.kinds(config.get_text_config())
     if len(kinds) < (count := config.get_text_config().num_hidden_layers):

@@ -76,6 +76,79 @@ def gemma_scores(site: Site) -> dict[str, Any]:
     return {"q_scaling": q_scaling, "logit_cap": config.attn_logit_softcapping or 0.0}
 
 
+def qkv_biases(site: Site) -> dict[str, Any]:
+    return {"qkv_bias": site.config.attention_bias}
+
+
+def optional_qk_norm(site: Site) -> dict[str, Any]:
+    return qk_norm(site) if site.config.use_qk_norm else {}
+
+
+def qk_norm_across_heads(site: Site) -> dict[str, Any]:
+    return {"qk_norm": QKNorm(site.config.rms_norm_eps, across_heads=True)}
+
+
+def gemma4(site: Site) -> dict[str, Any]:
+    """The last layers may attend to the keys and values of the last earlier one of their kind."""
+    config, modes = site.config, site.config.kv_sharing_modes
+    own = {"qk_norm": QKNorm(config.rms_norm_eps, values=True), "q_scaling": config.head_dim**-0.5}
+    own["k_eq_v"] = config.attention_k_eq_v and site.kind != "sliding_attention"
+    if modes[site.index] is None:
+        return own
+    sources = [i for i, mode in enumerate(modes) if mode == "store" and config.layer_types[i] == site.kind]
+    if not sources:
+        raise ValueError("config: num_kv_shared_layers leaves no layer that computes keys and values")
+    return own | {"kv_to" if sources[0] == site.index else "kv_from": site.handover(sources[0])}
+
+
+def llama4(site: Site) -> dict[str, Any]:
+    """A layer has RoPE and perhaps a QK norm, or else neither and perhaps a query temperature."""
+    config = site.config
+    own: dict[str, Any] = {}
+    if site.kind == "chunked_attention":
+        if not config.attention_chunk_size:
+            raise ValueError("config: layer_types has chunked layers, but there is no attention_chunk_size")
+        own["chunk_size"] = config.attention_chunk_size
+    if not config.no_rope_layers[site.index]:  # Despite its name, the list has a 1 for each layer with RoPE.
+        temperature = (config.attn_scale, config.floor_scale) if config.attn_temperature_tuning else None
+        return own | {"query_temperature": temperature}
+    if config.use_qk_norm:
+        # The model's norm follows RoPE and ours precedes it, which is the same unless RoPE changes a head's length.
+        if (kind := rope_parameters(site.model.whole, None).get("rope_type")) in ("yarn", "longrope"):
+            raise ValueError(f"config: use_qk_norm cannot be combined with the attention factor of {kind} RoPE")
+        own["qk_norm"] = QKNorm(config.rms_norm_eps, weighted=False)
+    return own | rope(site)
+
+
+def mimo(site: Site) -> dict[str, Any]:
+    config, slides = site.config, site.kind == "sliding_attention"
+    scale = 1.0 if config.attention_value_scale is None else config.attention_value_scale
+    sizes = {"num_kv_heads": config.num_key_value_heads * (2 if slides else 1), "v_head_dim": config.v_head_dim}
+    return sizes | {"sinks": slides, "value_scale": scale}
+
+
+def mimo_implied(config: Any) -> dict[str, Any]:
+    alike = {f"swa_{key}": getattr(config, key) for key in ("num_attention_heads", "head_dim", "v_head_dim")}
+    return alike | {
+        "swa_num_key_value_heads": 2 * config.num_key_value_heads,
+        "hybrid_layer_pattern": [int(kind == "sliding_attention") for kind in config.layer_types],
+        "attention_chunk_size": getattr(config, "sliding_window_size", None),
+        "add_swa_attention_sink_bias": True,
+        "add_full_attention_sink_bias": False,
+    }
+
+
+def step3(site: Site) -> dict[str, Any]:
+    config = site.config
+    if config.gating not in (True, "per-head"):
+        raise ValueError(f"config: gating is {config.gating!r}, but {config.model_type} has a gate for each head")
+    return {"output_gate": "head", "q_scaling": math.sqrt(config.query_pre_attn_scalar / config.head_dim)}
+
+
+def latent_gate(site: Site) -> dict[str, Any]:
+    return {"output_gate": bool(getattr(site.config, "mla_use_output_gate", False))}
+
+
 def latent_sizes(site: Site) -> dict[str, Any]:
     config = site.config
     sizes = ("hidden_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")

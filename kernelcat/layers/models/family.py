@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from kernelcat.layers.attention.parts import Rope
@@ -37,6 +38,8 @@ class Family:
         mrope: the default sections of multimodal RoPE, and whether they are interleaved.
         is_neox: whether RoPE pairs the halves of a head. Where "rope_interleave" is heeded, that key decides.
         heeds: the keys of `keys.FOREIGN` that the recipes apply. The others must be off.
+        switches: further such keys, which the recipes also obey when they are false.
+        implied: keys that the family's checkpoints carry and no recipe reads, with the value that each must have.
     """
 
     title: str
@@ -46,6 +49,8 @@ class Family:
     mrope: tuple[tuple[int, int, int], bool] | None = None
     is_neox: bool = True
     heeds: tuple[str, ...] = ()
+    switches: tuple[str, ...] = ()
+    implied: Callable[[Any], Mapping[str, Any]] = lambda config: {}
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,11 @@ class Site:
     index: int
     kind: str
 
-    @property
+    @cached_property
     def config(self) -> Any:
-        """The language model's config."""
-        return self.model.whole.get_text_config()
+        """The language model's config, as it holds for this layer."""
+        config = self.model.whole.get_text_config()
+        return config.per_layer_config[self.index] if "per_layer_config" in self.model.family.heeds else config
 
     def rope(self, layer_type: str | None = None, is_neox: bool | None = None) -> Rope:
         """The shared RoPE of this kind of layer, or of the entry `layer_type` of the config's `rope_parameters`."""

@@ -24,7 +24,8 @@ class Scheme:
         _output: the heads that its output projection reads.
         _keys: its share of each request's positions.
         _tokens: the ranks among which a step's tokens are divided on the way in and out, if they are.
-        _summed: the groups over which the output projection's results add up.
+        _summed: the groups over which the output projection's results add up. If the QKV projection is
+            divided, the last one divides it.
         _exchanges: whether the attention step's output travels before it is projected.
     """
 
@@ -69,6 +70,10 @@ class Scheme:
     def _projected_rows(self, x: Tensor, counts: Any) -> Tensor:
         """Of a value for each of the step's tokens, those of the tokens that this rank projects."""
         return x
+
+    def _mean_over_heads(self, x: Tensor) -> Tensor:
+        """The mean of `x` over the ranks that project the same tokens into other heads."""
+        return x if self._projected.size == 1 else self._summed[-1].all_reduce(x) / self._projected.size
 
     def _to_attended(self, parts: Sequence[Tensor], counts: Any) -> Sequence[Tensor]:
         return parts

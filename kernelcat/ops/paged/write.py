@@ -47,6 +47,10 @@ def write_paged_kv(
     v_scale: float | Tensor | None = None,
     k_block_scales: Tensor | None = None,
     v_block_scales: Tensor | None = None,
+    v_norm: Tensor | None = None,
+    q_temperature: float = 0.0,
+    temperature_length: int = 1,
+    temperature_offset: int = 0,
 ) -> Tensor:
     """Prepare T tokens' queries, keys and values, store the keys and values, and return new queries `[T, Hq, D]`.
 
@@ -57,13 +61,16 @@ def write_paged_kv(
 
     Each head goes through these steps in fp32, and is rounded once:
     1. `bias`, laid out like a row of the packed `qkv`, is added.
-    2. With `q_norm` or `k_norm [N]`, its first N features become `x / sqrt(mean(x * x) + norm_eps) * weight`.
-       `norm_eps` only qualifies those weights, and does nothing without them.
+    2. With `q_norm`, `k_norm` or `v_norm [N]`, its first N features become
+       `x / sqrt(mean(x * x) + norm_eps) * weight`. `norm_eps` does nothing without those weights.
     3. With `cos_sin [rows, R]`, a table as for `apply_rope`, the first R features of queries and keys turn by the row
        `positions [T]`. `rotate_last` turns the last R instead.
        Multimodal positions are `[3, T]`. Pair j then follows the row `mrope_axis_map[j]`, or the one that
        `mrope_section` and `mrope_interleaved` give it, as in `triton_mrope_fused`.
-    4. It is divided by `q_scale`, `k_scale` or `v_scale`, which an int8 cache needs. A `q_scale` also makes the
+    4. With a `q_temperature`, the query at position p of `positions [T]` is multiplied by
+       `1 + q_temperature * log(1 + (p + temperature_offset) // temperature_length)`. Llama 4's offset is 1, and
+       Mistral's 0. It needs no `cos_sin`.
+    5. It is divided by `q_scale`, `k_scale` or `v_scale`, which an int8 cache needs. A `q_scale` also makes the
        queries e4m3.
 
     Token t goes to row `slots[t] % page` of the page `slots[t] // page`. A negative slot stores nothing, though the
@@ -86,8 +93,11 @@ def write_paged_kv(
     keys = _normed(keys, k_norm, norm_eps)
     store(_rotated(a, keys), k_cache, k_scale, k_block_scales)
     if v_cache is not None:
-        store(values, v_cache, v_scale, v_block_scales)
+        store(_normed(values, v_norm, norm_eps), v_cache, v_scale, v_block_scales)
     queries = _rotated(a, _normed(queries, q_norm, norm_eps))
+    if q_temperature and positions is not None:
+        laps = (positions.long() + temperature_offset) // temperature_length
+        queries = queries * (1 + q_temperature * laps.to(queries.dtype).log1p())[:, None, None]
     return _encoded(queries, dtype if q_scale is None else torch.float8_e4m3fn, q_scale, dtype)[0].contiguous()
 
 
@@ -168,7 +178,8 @@ register_triton(
     "cache.write_qkv:write_paged_kv",
     KERNEL_FLOATS,
     {"kv": (*KERNEL_FLOATS, *FORMATS)},
-    features={"bias", "qk_norm", "rope", "adjacent_pairs", "rotate_last", "mrope", "fp8_queries", "kv_scales"},
+    features={"bias", "qk_norm", "v_norm", "rope", "adjacent_pairs", "rotate_last", "mrope", "temperature"}
+    | {"fp8_queries", "kv_scales"},
     description="Every step in one launch, any strides",
     batch_invariant=True,
 )

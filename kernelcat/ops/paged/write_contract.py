@@ -13,8 +13,8 @@ from kernelcat.ops.paged.pools import check_pools
 from kernelcat.ops.rope.contract import check_axis_map, check_eps, check_positions, check_sections, check_table
 from kernelcat.registry.op import Arguments, Feature
 
+_LAST_POSITION = 2**31 - 2
 _ROPE_DEFAULTS = {
-    "positions": None,
     "is_neox": True,
     "rotate_last": False,
     "mrope_section": None,
@@ -38,7 +38,7 @@ def _check_sources(a: Arguments, c: Checker) -> None:
     """It sets the axes Hq and Dq."""
     kv_width = c["Hkv"] * (c["D"] + c["Dv"])
     if a.v_cache is None:
-        _check_unused(a, "v_cache is None", v=None, v_scale=None)
+        _check_unused(a, "v_cache is None", v=None, v_scale=None, v_norm=None)
     if a.k is None:
         _check_unused(a, "k is None and qkv is packed", v=None)
         width = c.tensor("qkv", "T _", FLOATS).shape[1]
@@ -54,13 +54,13 @@ def _check_sources(a: Arguments, c: Checker) -> None:
         c.tensor("v", "T Hkv Dv", dtype, optional=a.v_cache is None)
         if c.tensor("qkv", "T Hq Dq", dtype, optional=True) is None:
             c["Hq"], c["Dq"] = 0, c["D"]
-            _check_unused(a, "there are no queries", q_norm=None, q_scale=None)
+            _check_unused(a, "there are no queries", q_norm=None, q_scale=None, q_temperature=0.0)
     c.tensor("bias", str(c["Hq"] * c["Dq"] + kv_width), FLOATS, optional=True)
 
 
 def _check_norms(c: Checker) -> None:
     check_eps(c, "norm_eps")
-    for name, dim in (("q_norm", c["Dq"]), ("k_norm", c["D"])):
+    for name, dim in (("q_norm", c["Dq"]), ("k_norm", c["D"]), ("v_norm", c["Dv"])):
         weight = c.tensor(name, ">=1", FLOATS, optional=True)
         if weight is not None and len(weight) > dim:
             fail(name, f"at most the head dim's {dim} weights", len(weight))
@@ -70,6 +70,8 @@ def _check_rope(a: Arguments, c: Checker) -> None:
     c.flags("is_neox", "rotate_last", "mrope_interleaved")
     if a.cos_sin is None:
         _check_unused(a, "cos_sin is None", **_ROPE_DEFAULTS)
+        if not a.q_temperature:
+            _check_unused(a, "cos_sin is None", positions=None)
         return
     check_table(c, "cos_sin")
     dim, c["lanes"] = min(c["Dq"], c["D"]), c["R"] // 2
@@ -87,6 +89,17 @@ def _check_rope(a: Arguments, c: Checker) -> None:
     c.tensor("positions", "3 T" if _is_multimodal(a) else "T", INDICES)
 
 
+def _check_temperature(a: Arguments, c: Checker) -> None:
+    c.integer("temperature_length", 1, _LAST_POSITION)
+    c.integer("temperature_offset", 0, _LAST_POSITION)
+    if not c.number("q_temperature"):
+        _check_unused(a, "q_temperature is 0", temperature_length=1, temperature_offset=0)
+    elif _is_multimodal(a):
+        fail("q_temperature", "0, since a multimodal token has three positions", a.q_temperature)
+    else:
+        c.tensor("positions", "T", INDICES)
+
+
 def check(a: Arguments) -> None:
     c = Checker(a)
     check_pools(c)
@@ -94,6 +107,7 @@ def check(a: Arguments) -> None:
     if c.tensor("slots", "_", INDICES).shape[0] > c["T"]:
         fail("slots", f"at most one for each of the {c['T']} tokens", a.slots.shape[0])
     _check_norms(c)
+    _check_temperature(a, c)
     _check_rope(a, c)
     check_scale(c, "q_scale", "Hq")
     check_scale(c, "k_scale", "Hkv")
@@ -108,6 +122,8 @@ def check_values(a: Arguments) -> None:
     check_range("slots", a.slots, None, len(a.k_cache) * page_size - 1)
     if a.cos_sin is not None:
         check_positions("positions", a.positions, a.cos_sin)
+    elif a.q_temperature:
+        check_range("positions", a.positions, 0, _LAST_POSITION)
     if a.mrope_axis_map is not None:
         check_range("mrope_axis_map", a.mrope_axis_map, 0, 2)
 
@@ -119,10 +135,16 @@ def _given(name: str, *arguments: str) -> Feature:
 FEATURES = (
     _given("bias", "bias"),
     _given("qk_norm", "q_norm", "k_norm"),
-    _given("rope", "cos_sin", "positions"),
+    _given("v_norm", "v_norm"),
+    Feature("rope", lambda a: a.cos_sin is not None, dict.fromkeys(("cos_sin", "positions"))),
     Feature("adjacent_pairs", lambda a: not a.is_neox, {"is_neox": True}),
     Feature("rotate_last", lambda a: a.rotate_last, {"rotate_last": False}),
     Feature("mrope", _is_multimodal, dict.fromkeys(("mrope_section", "mrope_axis_map", "cos_sin", "positions"))),
+    Feature(
+        "temperature",
+        lambda a: a.q_temperature != 0,
+        {"q_temperature": 0.0, "temperature_length": 1, "temperature_offset": 0, "positions": None},
+    ),
     _given("fp8_queries", "q_scale"),
     _given("kv_scales", "k_scale", "v_scale"),
 )

@@ -72,6 +72,7 @@ def _write_qkv(
     table_rows: tl.tensor,
     alarm: tl.tensor,
     eps: tl.tensor,
+    temperature: tl.tuple,
     Q: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -80,7 +81,8 @@ def _write_qkv(
 ) -> None:
     token, block = (tl.program_id(0) // BLOCKS).to(tl.int64), (tl.program_id(0) % BLOCKS).to(tl.int64)
     slot = tl.load(slots + token * slot_stride, token < slot_count, -1)
-    position, fault = load_positions((positions, axis_stride, token_stride, table_rows), token, K.half > 0, AXES)
+    placed: tl.constexpr = K.half > 0 or temperature is not None
+    position, fault = load_positions((positions, axis_stride, token_stride, table_rows), token, placed, AXES)
     good = fault == 0
     # A bad position reads row 0, which the op's check makes sure of. A mask on the table would cost 40 registers.
     rope = Rope(table, (position[0] * good, position[1] * good, position[2] * good), axis_map)
@@ -94,6 +96,10 @@ def _write_qkv(
         k_scale = load_scale(k_scale, k_scale_stride, keys[0], K)
     if q is not None:
         queries = load_heads(q, token, block, eps, rope, Q, AXES)
+        if temperature is not None:
+            beta, length, offset = temperature
+            factor = 1 + beta * tl.log(1 + ((rope.position[0].to(tl.int64) + offset) // length).to(tl.float32))
+            queries = queries[0], queries[1] * factor, queries[2] * factor
         if q_scale is not None:
             q_scale = load_scale(q_scale, q_scale_stride, queries[0], Q)
     if AXES.rule == "mapped":
@@ -126,6 +132,12 @@ def _scale(scale: float | Tensor | None) -> tuple[Any, int | None]:
     return None if scale is None else float(scale), None
 
 
+def _positions(positions: Tensor | None, table: Tensor | None, unread: Tensor) -> tuple[Any, ...]:
+    if positions is None:
+        return unread, 0, 0, 0
+    return (positions, 0, positions.stride(0), 2**31 - 1) if table is None else position_arguments(positions, table)
+
+
 @replayable
 def write_paged_kv(
     qkv: Tensor | None,
@@ -152,6 +164,10 @@ def write_paged_kv(
     v_scale: float | Tensor | None = None,
     k_block_scales: Tensor | None = None,
     v_block_scales: Tensor | None = None,
+    v_norm: Tensor | None = None,
+    q_temperature: float = 0.0,
+    temperature_length: int = 1,
+    temperature_offset: int = 0,
 ) -> Tensor:
     device, gpu = slots.device, gpu_of(slots.device)
     page_size, kv_heads = k_cache.shape[1:3] if kv_layout == "NHD" else k_cache.shape[2:0:-1]
@@ -186,7 +202,7 @@ def write_paged_kv(
         device,
         Source(views[0], biases, strided(q_norm) or absent) if heads else None,
         Source(views[1], biases, strided(k_norm) or absent),
-        Source(views[2], biases, absent) if v_dim else None,
+        Source(views[2], biases, strided(v_norm) or absent) if v_dim else None,
         (storage(out, gpu), heads * q_dim, 0, q_dim, 1),
         *(_pool(cache, kv_layout, gpu) for cache in (k_cache, v_cache, k_block_scales, v_block_scales)),
         *_scale(q_scale),
@@ -198,12 +214,13 @@ def write_paged_kv(
         k_cache.shape[0] * page_size,
         strided(cos_sin) or absent,
         strided(mrope_axis_map) or absent,
-        *((slots, 0, 0, 0) if positions is None or cos_sin is None else position_arguments(positions, cos_sin)),
+        *_positions(positions, cos_sin, slots),
         _ALARM.on(device),
         float(norm_eps),
+        (float(q_temperature), int(temperature_length), int(temperature_offset)) if q_temperature else None,
         shape(heads, q_dim, 0, q_norm, True, 1),
         shape(kv_heads, k_dim, heads * q_dim, k_norm, True, page_size),
-        shape(kv_heads, v_dim, heads * q_dim + kv_heads * k_dim, None, False, page_size),
+        shape(kv_heads, v_dim, heads * q_dim + kv_heads * k_dim, v_norm, False, page_size),
         axes,
         blocks,
         num_warps=min(next_power_of_2(cdiv(share, blocks * _PER_WARP)), 8),

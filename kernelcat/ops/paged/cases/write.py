@@ -48,7 +48,7 @@ def build(
     padding: bool = True,
     slotless: int = 0,
     bias: bool = False,
-    normed: tuple[int, int] = (0, 0),
+    normed: Sequence[int] = (),
     rotary_dim: int = 0,
     axis_map: bool = False,
     **options: Any,
@@ -67,11 +67,13 @@ def build(
     if padding:
         slots[1::4] = -1
     call |= {"slots": make.ints(slots), "bias": make.normal(width, dtype=dtype) if bias else None}
-    call |= {f"{name}_norm": make.normal(size, dtype=dtype) for name, size in zip("qk", normed, strict=True) if size}
+    call |= {f"{name}_norm": make.normal(size, dtype=dtype) for name, size in zip("qkv", normed, strict=False) if size}
     if rotary_dim:
         axes, length = (3,) if axis_map or "mrope_section" in options else (), min(8 * tokens + 1, _POSITIONS)
         call["positions"] = make_positions(make, *axes, tokens, length=length)
         call["cos_sin"] = make_table(make, length, rotary_dim, torch.float32)
+    elif "q_temperature" in options:
+        call["positions"] = make_positions(make, tokens, length=_POSITIONS)
     if axis_map:
         call["mrope_axis_map"] = make.ints(make.permutation(rotary_dim // 2) % 3)
     if kv_dtype == torch.int8:
@@ -111,9 +113,12 @@ CASES = Cases(
         "copy": {},
         "bias": {"bias": True, "kv_layout": "HND", "page_size": 5, "dtype": torch.float16},
         "qk_norm": {**_ROPE, "normed": (32, 32), "bias": True, "norm_eps": 0.3, "dtype": torch.float32},
+        "v_norm": {"normed": (32, 32, 24), "v_dim": 24, "packed": False, "v_scale": 1.5},
+        "temperature": {"head_dim": 48, "q_temperature": 0.4, "temperature_length": 3, "temperature_offset": 1},
         "rope": {"rotary_dim": 20, "page_size": 1},
         "adjacent_pairs": {"rotary_dim": 12, "is_neox": False, "packed": False, "bias": True},
-        "rotate_last": {"rotary_dim": 16, "rotate_last": True, "packed": False, "q_dim": 24, "normed": (20, 16)},
+        "rotate_last": {"rotary_dim": 16, "rotate_last": True, "packed": False, "q_dim": 24, "normed": (20, 16)}
+        | {"q_temperature": 0.1, "temperature_length": 4},
         "mrope": {**_ROPE, "mrope_section": (8, 5, 3)},
         "mrope_interleaved": {
             "rotary_dim": 24,
@@ -162,6 +167,11 @@ CASES = Cases(
         Malformed("v_block_scales", lambda a: a.k_block_scales, case="nvfp4"),
         Malformed("bias", lambda a: a.bias[1:], case="bias"),
         Malformed("k_norm", lambda a: a.k_norm.repeat(2), case="qk_norm"),
+        Malformed("v_norm", lambda a: a.k_norm, case="v_norm"),
+        Malformed("temperature_length", lambda a: 8),
+        Malformed("temperature_length", lambda a: 0, case="temperature"),
+        Malformed("positions", lambda a: None, case="temperature"),
+        Malformed("positions", lambda a: -1 - a.positions, case="temperature", by_value=True),
         Malformed("cos_sin", lambda a: None, case="rope", blames="positions"),
         Malformed("cos_sin", lambda a: a.cos_sin.repeat(1, 2), case="rope"),
         Malformed("is_neox", lambda a: False),
