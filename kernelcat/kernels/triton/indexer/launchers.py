@@ -1,0 +1,208 @@
+"""The launchers of the scores, the top-k, and the two in turn."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelcat.alarms import Alarm
+from kernelcat.kernels.triton.common.fp8 import storage
+from kernelcat.kernels.triton.common.tensors import heads, pack_count, table, varying, vector
+from kernelcat.kernels.triton.indexer.batch import Batch, batch_of
+from kernelcat.kernels.triton.indexer.cache import cache_of, format_of
+from kernelcat.kernels.triton.indexer.scores import Window, score_tiles
+from kernelcat.kernels.triton.indexer.top_k import top_k_of_batch, top_k_of_rows
+from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
+from kernelcat.kernels.triton.runtime.launch import (
+    Constants,
+    cdiv,
+    compile_ahead,
+    constants,
+    launch,
+    next_power_of_2,
+    resident_programs,
+)
+from kernelcat.kernels.triton.runtime.replay import empty, replayable
+
+SCRATCH_BYTES = 256 << 20
+# Under the causal mask a prefill's programs have unequal work, which evens out over several waves of them.
+_PREFILL_WAVES = 4
+
+_INDICES = "block_tables", "cu_seqlens_q", "seq_lens", "max_seqlen_q"
+_SCORES_ALARM, _SELECT_ALARM = Alarm("attention.index_scores", *_INDICES), Alarm("attention.select_keys", *_INDICES)
+_TOP_K_ALARM = Alarm("attention.top_k_positions", "lengths")
+
+_resident: dict[tuple[Any, ...], int] = {}
+
+
+class Tiles(NamedTuple):
+    """A tile has `tile_keys` keys and `tile_queries` tokens. `stages` is the depth of the pipeline of loads."""
+
+    tile_keys: int
+    tile_queries: int
+    padded_heads: int
+    padded_dim: int
+    stages: int
+
+
+@functools.cache
+def _tiles(gpu: Gpu, head_count: int, dim: int, q_bytes: int, k_bytes: int, decode: bool) -> Tiles:
+    padded_heads, padded_dim = max(next_power_of_2(head_count), 16), max(next_power_of_2(dim), 32)
+    if q_bytes == 4:  # without tensor cores
+        return Tiles(16, 1, padded_heads, padded_dim, 1)
+    # Only the cards whose matrix instructions read shared memory need not keep the queries in registers.
+    columns = 64 * 128 // max(padded_dim, 128) if gpu.multiplies_from_registers else 128
+    tile_queries = 1 if decode else max(columns // padded_heads, 1)
+    tile_keys = 32 if gpu.multiplies_from_registers and padded_dim * k_bytes > 256 else 64
+    free = gpu.shared_bytes // 2 - tile_queries * padded_heads * padded_dim * 2
+    # A key's address comes from another load, so each tile in flight takes two stages.
+    in_flight = min(max(free // (tile_keys * padded_dim * k_bytes) - 1, 1), 3)
+    return Tiles(tile_keys, tile_queries, padded_heads, padded_dim, 2 * in_flight + 1)
+
+
+class _Scorer:
+    """Launches the scores of a call, for any window of its rows."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        k_cache: Tensor,
+        block_tables: Tensor,
+        tree_mask: Tensor | None,
+        batch: Batch,
+        max_seqlen_q: int,
+        **options: Any,
+    ) -> None:
+        self.device, self.gpu, self.longest = q.device, gpu_of(q.device), max_seqlen_q
+        _, head_count, dim = q.shape
+        tree = table(tree_mask), 0 if tree_mask is None else tree_mask.shape[1]
+        self.arguments = (
+            heads(storage(q, self.gpu)),
+            table(weights),
+            cache_of(k_cache),
+            table(block_tables),
+            *tree,
+            batch,
+        )
+        self.sizes = head_count, dim, q.itemsize, k_cache.itemsize
+        card = {"has_e4m3": self.gpu.has_e4m3, "pdl": self.gpu.has_pdl}
+        self.fixed = {**format_of(k_cache, dim), **card, **options, "heads": head_count}
+        self.kind = self.device, q.dtype, tree_mask is None
+
+    def _options(self, decode: bool) -> dict[str, Any]:
+        fixed = constants(**self.fixed, **_tiles(self.gpu, *self.sizes, decode)._asdict())
+        return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl}
+
+    def run(self, window: Window) -> None:
+        decode, arguments = self.longest <= 1, (*self.arguments, window)
+        options = self._options(decode)
+        if (key := (options["C"], *self.kind)) not in _resident:
+            _resident[key] = resident_programs(compile_ahead(score_tiles, self.device, *arguments, **options), self.gpu)
+        programs = self.gpu.sm_count * _resident[key] * (_PREFILL_WAVES if self.longest > 256 else 1)
+        if launch(score_tiles, (programs,), self.device, *arguments, **options):
+            compile_ahead(score_tiles, self.device, *arguments, **self._options(not decode))
+
+
+def _window(scores: Tensor, first: int, end: int) -> Window:
+    return Window(scores, varying(scores.stride(0)), pack_count(first), pack_count(end))
+
+
+def _chunk(top_k: int) -> int:
+    """Four times `top_k` leaves room for the scores that pass the filter."""
+    return 4096 if top_k <= 1024 else 8192
+
+
+def _top_k_options(gpu: Gpu, top_k: int, **options: Any) -> dict[str, Any]:
+    warps = _chunk(top_k) // 512
+    fixed: Constants = constants(top_k=top_k, chunk=_chunk(top_k), fill=32 * warps, pdl=gpu.has_pdl, **options)
+    return {"C": fixed, "num_warps": warps, "launch_pdl": gpu.has_pdl}
+
+
+def _rows_per_pass(rows: int, row_bytes: int) -> int:
+    """The passes are about equal, so that the last does not leave the card idle."""
+    most = max(SCRATCH_BYTES // row_bytes, 1)
+    return cdiv(rows, cdiv(rows, most)) if rows else 1
+
+
+@replayable
+def index_scores(
+    q: Tensor,
+    weights: Tensor | None,
+    k_cache: Tensor,
+    block_tables: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    max_seqlen_q: int,
+    *,
+    group_size: int = 1,
+    tree_mask: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    rows, capacity, device = q.shape[0], block_tables.shape[1] * k_cache.shape[1], q.device
+    batch = batch_of(cu_seqlens_q, seq_lens, rows, max_seqlen_q, capacity, _SCORES_ALARM.on(device))
+    scores = empty((rows, capacity), torch.float32, device) if out is None else out
+    if rows:
+        options = {"group_size": int(group_size), "unscored": 0, "fills": True}
+        _Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **options).run(
+            _window(scores, 0, rows)
+        )
+    return scores
+
+
+@replayable
+def top_k_positions(scores: Tensor, top_k: int, *, lengths: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    (rows, width), device, top_k = scores.shape, scores.device, int(top_k)
+    alarm = _TOP_K_ALARM.on(device)
+    chosen = empty((rows, top_k), torch.int32, device) if out is None else out
+    candidates = empty((rows if width > _chunk(top_k) else 0, _chunk(top_k)), torch.int32, device)
+    options = functools.partial(_top_k_options, gpu_of(device), top_k, expansion=1, width=top_k)
+    wide = (width | scores.stride(0)) % 4 == 0
+    arguments = _window(scores, 0, rows), width, vector(lengths), candidates, table(chosen), alarm
+    if launch(top_k_of_rows, (rows,), device, *arguments, **options(unit=4 if wide else 1)):
+        compile_ahead(top_k_of_rows, device, *arguments, **options(unit=1 if wide else 4))
+    return chosen
+
+
+@replayable
+def select_keys(
+    q: Tensor,
+    weights: Tensor | None,
+    k_cache: Tensor,
+    block_tables: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    max_seqlen_q: int,
+    top_k: int,
+    *,
+    group_size: int = 1,
+    as_tokens: bool = False,
+    with_tail: bool = False,
+    tree_mask: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    rows, capacity, device = q.shape[0], block_tables.shape[1] * k_cache.shape[1], q.device
+    batch = batch_of(cu_seqlens_q, seq_lens, rows, max_seqlen_q, capacity, _SELECT_ALARM.on(device))
+    top_k, group_size = int(top_k), int(group_size)
+    expansion = group_size if as_tokens else 1
+    width = top_k * expansion + (group_size - 1 if with_tail else 0)
+    chosen = empty((rows, width), torch.int32, device) if out is None else out
+
+    shared = {"group_size": group_size, "unscored": top_k if tree_mask is None else 0}
+    scorer = _Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **shared, fills=False)
+    listing = {"expansion": expansion, "width": width, "with_tail": int(with_tail), "unit": 4}
+    options = _top_k_options(scorer.gpu, top_k, **shared, **listing)
+    columns = cdiv(max(capacity, 1), 32) * 32
+    step = _rows_per_pass(rows, 4 * (columns + _chunk(top_k)))
+    scores, candidates = (
+        empty((step, columns), torch.float32, device),
+        empty((step, _chunk(top_k)), torch.int32, device),
+    )
+    for first in range(0, rows, step):
+        end = min(first + step, rows)
+        scorer.run(window := _window(scores, first, end))
+        launch(top_k_of_batch, (end - first,), device, window, batch, candidates, table(chosen), **options)
+    return chosen
