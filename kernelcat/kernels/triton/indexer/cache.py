@@ -10,12 +10,28 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.common import nvfp4
+from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.checks import nan_if
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.tensors import pack_count
 
 SCALE_BYTES = tl.constexpr(4)
 NAN_EXPONENT = tl.constexpr(255)
+
+# Four e4m3 bytes become four fp16 of 2^-8 times their values, for cards without a conversion instruction. Each byte
+# moves down one bit, below its sign. Only NaN carries when 1 is added, and that carry fills the exponent's top bit.
+_FOUR_E4M3 = tl.constexpr("""{
+    .reg .b32 size, carry, high, low;
+    and.b32 size, $2, 0x7F7F7F7F;
+    add.u32 carry, size, 0x01010101;
+    lop3.b32 size, size, carry, 0x80808080, 0xF8;
+    shr.u32 high, size, 1;
+    lop3.b32 high, high, $2, 0x80808080, 0xD8;
+    shl.b32 low, $2, 7;
+    and.b32 low, low, 0x80808080;
+    prmt.b32 $0, low, high, 0x5140;
+    prmt.b32 $1, low, high, 0x7362;
+}""")
 
 
 class Cache(NamedTuple):
@@ -43,12 +59,15 @@ def format_of(k_cache: Tensor, dim: int) -> dict[str, Any]:
 
 @triton.jit
 def key_starts(cache: Cache, page: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return cache.base + page.to(tl.int64) * cache.page_stride + row.to(tl.int64) * cache.row_stride
+    # Widened without a sign, the indices take half the multiplications.
+    page, row = page.to(tl.uint32).to(tl.int64), row.to(tl.uint32).to(tl.int64)
+    return cache.base + page * cache.page_stride + row * cache.row_stride
 
 
 @triton.jit
 def scale_starts(cache: Cache, page: tl.tensor, row: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return cache.base + page.to(tl.int64) * cache.page_stride + (C.page * C.code_width + row.to(tl.int64) * SCALE_BYTES)
+    page, row = page.to(tl.uint32).to(tl.int64), row.to(tl.uint32).to(tl.int64)
+    return cache.base + page * cache.page_stride + (C.page * C.code_width + row * SCALE_BYTES)
 
 
 @triton.jit
@@ -92,6 +111,9 @@ def load_keys(
             starts = starts.to(tl.pointer_type(tl.float8e4nv))
         keys = tl.load(starts + column, mask, 0.0)
         scale = _scale_words(scale_starts(cache, page, row, C), live, C).to(tl.float32, bitcast=True)
+        if HAS_ASSEMBLY and not C.has_e4m3:
+            keys = tl.inline_asm_elementwise(_FOUR_E4M3, "=r,=r,r", [keys], tl.float16, is_pure=True, pack=4)
+            scale *= 256.0
     else:
         keys, scale = tl.load(starts + column, mask, 0.0), tl.full(row.shape, 1.0, tl.float32)
     return widen(keys, dtype), scale

@@ -95,7 +95,9 @@ class _Scorer:
 
     def _options(self, decode: bool) -> dict[str, Any]:
         fixed = constants(**self.fixed, **_tiles(self.gpu, *self.sizes, decode)._asdict())
-        return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl}
+        # With three programs to an SM, one multiplies while the others sum and load.
+        limit = {"maxnreg": 168} if self.gpu.has_wgmma and self.sizes[1] <= 128 and self.sizes[2] < 4 else {}
+        return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl, **limit}
 
     def run(self, window: Window) -> None:
         decode, arguments = self.longest <= 1, (*self.arguments, window)

@@ -150,12 +150,13 @@ def score_tiles(
                     key = first_key + offset
                     if C.page % C.tile_keys == 0:
                         page = tl.load(cells(tables, base + passed, first_key // C.page))
-                        page_row = first_key % C.page + offset
+                        # Each key has its own score, so those past the request's end do no harm.
+                        page_row, wanted = first_key % C.page + offset, offset >= 0
                     else:
-                        page = tl.load(cells(tables, base + passed, key // C.page), key < high, 0)
-                        page_row = key % C.page
-                    stray = (key < high) & outside(page, pages)
-                    tile_keys, scale = load_keys(cache, page, page_row, (key < high) & ~stray, queries.dtype, C)
+                        page = tl.load(cells(tables, base + passed, key.to(tl.uint32) // C.page), key < high, 0)
+                        page_row, wanted = key.to(tl.uint32) % C.page, key < high
+                    stray = wanted & outside(page, pages)
+                    tile_keys, scale = load_keys(cache, page, page_row, wanted & ~stray, queries.dtype, C)
                     scores = _summed(tile_keys, queries, weight, C) * nan_if(stray, scale)[:, None]
                     live = key[:, None] < visible
                     if tree_mask is not None:

@@ -85,20 +85,35 @@ def _threshold(
 
 
 @triton.jit
+def _running_count(flags: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many of a chunk's flags are set up to each one, itself included, and in all.
+
+    A thread holds four neighbours in each quarter of a chunk, and `tl.cumsum` would scan across the threads once for
+    each quarter. Here the neighbours share a word and the quarters share a long word, so that one scan does.
+    """
+    byte, field = 8 * tl.arange(0, 4)[None, None, :], (16 * tl.arange(0, 4)[:, None]).to(tl.int64)
+    # Times 0x01010101, each byte becomes the sum of itself and the lower ones.
+    neighbours = tl.sum(tl.reshape(flags.to(tl.int32), [4, flags.shape[0] // 16, 4]) << byte, 2) * 0x01010101
+    own = tl.sum((neighbours >> 24).to(tl.int64) << field, 0)
+    quarters = tl.sum(own)
+    quarters_so_far = quarters + (quarters << 16) + (quarters << 32) + (quarters << 48)
+    earlier = ((tl.cumsum(own, 0) - own + (quarters_so_far << 16))[None, :] >> field).to(tl.int32) & 0xFFFF
+    counts = earlier[:, :, None] + ((neighbours[:, :, None] >> byte) & 0xFF)
+    return tl.reshape(counts, flags.shape), (quarters_so_far >> 48).to(tl.int32)
+
+
+@triton.jit
 def _list(
-    out: tl.tensor, ranks: tl.tensor, position: tl.tensor, threshold: tl.tuple, before: tl.tuple, C: tl.constexpr
+    out: tl.tensor, ranks: tl.tensor, position: tl.tensor, threshold: tl.tuple, listed: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    """Write the chosen ones of a chunk. `before` counts the scores of earlier chunks above the threshold, and at it."""
+    """Write a chunk's chosen ones after the `listed` entries. Returns the next chunk's `threshold` and `listed`."""
     low, room = threshold
-    marks = tl.where(ranks > low, 1, tl.where(ranks == low, 1 << 16, 0))  # two counts in one scan
-    counts = tl.cumsum(marks, 0)
-    ties = before[1] + (counts >> 16)
-    place = before[0] + (counts & 0xFFFF) + tl.minimum(ties, room) - 1
+    ties, all_ties = _running_count(ranks == low)
     chosen = (ranks > low) | ((ranks == low) & (ties <= room))
+    counts, added = _running_count(chosen)
     for member in range(C.expansion):
-        tl.store(out + (place * C.expansion + member), position * C.expansion + member, chosen)
-    total = tl.sum(marks)
-    return before[0] + (total & 0xFFFF), before[1] + (total >> 16)
+        tl.store(out + ((listed - 1 + counts) * C.expansion + member), position * C.expansion + member, chosen)
+    return (low, room - all_ties), listed + added
 
 
 @triton.jit
@@ -115,11 +130,12 @@ def _filter(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, C: tl.cons
     count = length * 0
     upcoming = _chunk(row, count, length, C)
     for start in range(0, length, C.chunk):
-        kept = (~(upcoming < bound)).to(tl.int32)  # NaN is kept
+        kept = ~(upcoming < bound)  # NaN is kept
         upcoming = _chunk(row, start + C.chunk, length, C)
-        place = count + tl.cumsum(kept, 0) - 1
-        tl.store(candidates + place, start + tl.arange(0, C.chunk), (kept != 0) & (place < C.chunk))
-        count += tl.sum(kept)
+        counts, added = _running_count(kept)
+        place = count - 1 + counts
+        tl.store(candidates + place, start + tl.arange(0, C.chunk), kept & (place < C.chunk))
+        count += added
     tl.debug_barrier()  # other threads read the candidates
     return count
 
@@ -127,7 +143,7 @@ def _filter(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, C: tl.cons
 @triton.jit
 def _choose(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, out: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """List the best of a row's scores in `out`, and return their number."""
-    lane, count, listed = tl.arange(0, C.chunk), length, (length * 0, length * 0)
+    lane, count, listed = tl.arange(0, C.chunk), length, length * 0
     if 2 * C.top_k <= C.chunk:
         if length > C.chunk:
             count = _filter(row, length, candidates, C)
@@ -137,13 +153,12 @@ def _choose(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, out: tl.te
             ranks = _rank(tl.load(row + position, lane < count, float("-inf")))
         else:
             position, ranks = lane, _rank(_chunk(row, length * 0, length, C))
-        threshold = _threshold(ranks, None, count, 0, C)
-        listed = _list(out, ranks, position, threshold, listed, C)
+        listed = _list(out, ranks, position, _threshold(ranks, None, count, 0, C), listed, C)[1]
     else:
         threshold = _threshold(None, row, length, 0, C)
         for start in range(0, length, C.chunk):
-            listed = _list(out, _rank(_chunk(row, start, length, C)), start + lane, threshold, listed, C)
-    return listed[0] + tl.minimum(listed[1], threshold[1])
+            threshold, listed = _list(out, _rank(_chunk(row, start, length, C)), start + lane, threshold, listed, C)
+    return listed
 
 
 @triton.jit
