@@ -44,6 +44,7 @@ from kernelcat.ops.linear.fused_recurrent import fused_recurrent_gated_delta_rul
 from kernelcat.ops.linear.fused_recurrent import fused_recurrent_kda_fwd as _fused_recurrent_kda_fwd
 from kernelcat.ops.recurrent.gated_rms_norm import gated_rms_norm as _gated_rms_norm
 from kernelcat.ops.metadata.kv_splits import get_num_kv_splits_triton as _get_num_kv_splits_triton
+from kernelcat.ops.indexer.scores import index_scores as _index_scores
 from kernelcat.ops.slots.qsa import kda_qwen38_qsa_sm121 as _kda_qwen38_qsa_sm121
 from kernelcat.ops.cache.paged_write import launch_reshape_and_cache_flash as _launch_reshape_and_cache_flash
 from kernelcat.ops.cache.paged_write import launch_reshape_and_cache_shuffle_5d as _launch_reshape_and_cache_shuffle_5d
@@ -59,15 +60,18 @@ from kernelcat.ops.metadata.decode_step import normal_decode_set_metadata as _no
 from kernelcat.ops.metadata.tree_mask import pack_tree_mask as _pack_tree_mask
 from kernelcat.ops.padding.rows import pad_draft_extend_query as _pad_draft_extend_query
 from kernelcat.ops.padding.rows import pad_sequence_with_mask as _pad_sequence_with_mask
+from kernelcat.ops.indexer.pool import pool_index_keys as _pool_index_keys
 from kernelcat.ops.rope.tables import precompute_freqs_cis as _precompute_freqs_cis
 from kernelcat.ops.metadata.windows import prepare_swa_spec_page_table_triton as _prepare_swa_spec_page_table_triton
 from kernelcat.ops.metadata.topk_slots import prepare_trtllm_nope_sparse_metadata as _prepare_trtllm_nope_sparse_metadata
 from kernelcat.ops.sparse.fp4 import quantize_fp4_indexer_tensor as _quantize_fp4_indexer_tensor
 from kernelcat.ops.rope.rms_normalize import rms_normalize_triton as _rms_normalize_triton
 from kernelcat.ops.linear.seg_la import seg_la_fwd as _seg_la_fwd
+from kernelcat.ops.indexer.selection import select_keys as _select_keys
 from kernelcat.ops.metadata.tokens import seqlens_expand_triton as _seqlens_expand_triton
 from kernelcat.ops.sparse.sparse_attention import sparse_attention as _sparse_attention
 from kernelcat.ops.sparse.fp4 import store_fp4_index_k_cache as _store_fp4_index_k_cache
+from kernelcat.ops.indexer.top_k import top_k_positions as _top_k_positions
 from kernelcat.ops.metadata.topk_slots import transform_index_page_table_decode as _transform_index_page_table_decode
 from kernelcat.ops.metadata.topk_slots import transform_index_page_table_prefill as _transform_index_page_table_prefill
 from kernelcat.ops.rope.mrope import triton_ernie45_rope_fused_inplace as _triton_ernie45_rope_fused_inplace
@@ -78,6 +82,7 @@ from kernelcat.ops.slots.mtp import unified_attention_3d_mtp_func as _unified_at
 from kernelcat.ops.padding.rows import unpad_draft_extend_output as _unpad_draft_extend_output
 from kernelcat.ops.slots.verify import verify_splitkv_fwd as _verify_splitkv_fwd
 from kernelcat.ops.sparse.fp8_rows import write_fp8_rows as _write_fp8_rows
+from kernelcat.ops.indexer.write import write_index_keys as _write_index_keys
 from kernelcat.ops.paged.write import write_paged_kv as _write_paged_kv
 from kernelcat.ops.slots import can_use_kda_qwen38_qsa_sm121 as can_use_kda_qwen38_qsa_sm121
 from kernelcat.ops.slots import qwen38_qsa_sm121_varlen as qwen38_qsa_sm121_varlen
@@ -125,6 +130,7 @@ fused_recurrent_gated_delta_rule = _handle(_fused_recurrent_gated_delta_rule)
 fused_recurrent_kda_fwd = _handle(_fused_recurrent_kda_fwd)
 gated_rms_norm = _handle(_gated_rms_norm)
 get_num_kv_splits_triton = _handle(_get_num_kv_splits_triton)
+index_scores = _handle(_index_scores)
 kda_qwen38_qsa_sm121 = _handle(_kda_qwen38_qsa_sm121)
 launch_reshape_and_cache_flash = _handle(_launch_reshape_and_cache_flash)
 launch_reshape_and_cache_shuffle_5d = _handle(_launch_reshape_and_cache_shuffle_5d)
@@ -141,15 +147,18 @@ pack_tree_mask = _handle(_pack_tree_mask)
 pad_draft_extend_query = _handle(_pad_draft_extend_query)
 pad_sequence_with_mask = _handle(_pad_sequence_with_mask)
 paged_attention = _handle(_paged_attention)
+pool_index_keys = _handle(_pool_index_keys)
 precompute_freqs_cis = _handle(_precompute_freqs_cis)
 prepare_swa_spec_page_table_triton = _handle(_prepare_swa_spec_page_table_triton)
 prepare_trtllm_nope_sparse_metadata = _handle(_prepare_trtllm_nope_sparse_metadata)
 quantize_fp4_indexer_tensor = _handle(_quantize_fp4_indexer_tensor)
 rms_normalize_triton = _handle(_rms_normalize_triton)
 seg_la_fwd = _handle(_seg_la_fwd)
+select_keys = _handle(_select_keys)
 seqlens_expand_triton = _handle(_seqlens_expand_triton)
 sparse_attention = _handle(_sparse_attention)
 store_fp4_index_k_cache = _handle(_store_fp4_index_k_cache)
+top_k_positions = _handle(_top_k_positions)
 transform_index_page_table_decode = _handle(_transform_index_page_table_decode)
 transform_index_page_table_prefill = _handle(_transform_index_page_table_prefill)
 triton_ernie45_rope_fused_inplace = _handle(_triton_ernie45_rope_fused_inplace)
@@ -160,6 +169,7 @@ unified_attention_3d_mtp_func = _handle(_unified_attention_3d_mtp_func)
 unpad_draft_extend_output = _handle(_unpad_draft_extend_output)
 verify_splitkv_fwd = _handle(_verify_splitkv_fwd)
 write_fp8_rows = _handle(_write_fp8_rows)
+write_index_keys = _handle(_write_index_keys)
 write_paged_kv = _handle(_write_paged_kv)
 can_use_apply_interleaved_rope_triton: Callable[..., bool]
 can_use_apply_rope: Callable[..., bool]
@@ -197,6 +207,7 @@ can_use_fused_recurrent_gated_delta_rule: Callable[..., bool]
 can_use_fused_recurrent_kda_fwd: Callable[..., bool]
 can_use_gated_rms_norm: Callable[..., bool]
 can_use_get_num_kv_splits_triton: Callable[..., bool]
+can_use_index_scores: Callable[..., bool]
 can_use_launch_reshape_and_cache_flash: Callable[..., bool]
 can_use_launch_reshape_and_cache_shuffle_5d: Callable[..., bool]
 can_use_lightning_attention: Callable[..., bool]
@@ -212,15 +223,18 @@ can_use_pack_tree_mask: Callable[..., bool]
 can_use_pad_draft_extend_query: Callable[..., bool]
 can_use_pad_sequence_with_mask: Callable[..., bool]
 can_use_paged_attention: Callable[..., bool]
+can_use_pool_index_keys: Callable[..., bool]
 can_use_precompute_freqs_cis: Callable[..., bool]
 can_use_prepare_swa_spec_page_table_triton: Callable[..., bool]
 can_use_prepare_trtllm_nope_sparse_metadata: Callable[..., bool]
 can_use_quantize_fp4_indexer_tensor: Callable[..., bool]
 can_use_rms_normalize_triton: Callable[..., bool]
 can_use_seg_la_fwd: Callable[..., bool]
+can_use_select_keys: Callable[..., bool]
 can_use_seqlens_expand_triton: Callable[..., bool]
 can_use_sparse_attention: Callable[..., bool]
 can_use_store_fp4_index_k_cache: Callable[..., bool]
+can_use_top_k_positions: Callable[..., bool]
 can_use_transform_index_page_table_decode: Callable[..., bool]
 can_use_transform_index_page_table_prefill: Callable[..., bool]
 can_use_triton_ernie45_rope_fused_inplace: Callable[..., bool]
@@ -231,5 +245,6 @@ can_use_unified_attention_3d_mtp_func: Callable[..., bool]
 can_use_unpad_draft_extend_output: Callable[..., bool]
 can_use_verify_splitkv_fwd: Callable[..., bool]
 can_use_write_fp8_rows: Callable[..., bool]
+can_use_write_index_keys: Callable[..., bool]
 can_use_write_paged_kv: Callable[..., bool]
 relative_bias: Any

@@ -69,7 +69,6 @@ MAY_IMPORT = {
     "kernels/triton/sparse": triton_rule(
         *PLAN, "attention.gluon", "attention.paged", "attention.sm90", "cache", "metadata"
     ),
-    "kernels/triton/sparse": triton_rule(*PLAN, "attention.gluon", "attention.sm90", "cache", "metadata"),
     "kernels/triton/indexer": triton_rule("runtime", "common", "cache", "sparse"),
     "kernels/cuda": ["kernelcat.attention_options", "kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
     "layers": ["kernelcat.alarms", "kernelcat.guards", "kernelcat.get_kernel", "torch", "transformers"],

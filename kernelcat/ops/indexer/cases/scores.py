@@ -125,8 +125,8 @@ SCORES = Cases(
     tests={
         "mixed": {"spare_rows": 1, "out": True},
         "fp8_decode": {**_V32, "batch": ((1, 150), (1, 0), (1, 64))},
-        "mxfp4": {**_GLM5, "kind": "mxfp4", "dtype": torch.bfloat16, "batch": ((5, 67),)},
-        "groups": {**_GROUPS, "page": 42, "dim": 24, "dtype": torch.float32},
+        "mxfp4": {**_GLM5, "page": 128, "kind": "mxfp4", "dtype": torch.bfloat16, "batch": ((5, 67),)},
+        "groups": {**_GROUPS, "batch": ((1, 83), (4, 6)), "page": 84, "dim": 24, "dtype": torch.float32},
         "tree_mask": {**_TREE, "kind": "plain", "dtype": torch.float16},
     },
     benchmarks=_BENCHMARKS,
@@ -147,7 +147,7 @@ SELECT = Cases(
     functools.partial(build, whole=True),
     tests={
         "mixed": {"top_k": 8, "spare_rows": 1, "out": True},
-        "groups": {**_GROUPS, "top_k": 6, "batch": ((1, 83), (2, 29)), "page": 48},
+        "groups": {**_GROUPS, "top_k": 6, "batch": ((1, 83), (2, 29)), "page": 84},
         "as_tokens": {**_GROUPS, "top_k": 6, "as_tokens": True, "batch": ((1, 83), (1, 9), (1, 2))},
         "with_tail": {**_GROUPS, "top_k": 6, "as_tokens": True, "with_tail": True},
         "tree_mask": {**_TREE, "top_k": 8},
