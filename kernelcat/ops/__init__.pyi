@@ -18,6 +18,7 @@ from kernelcat.ops.rope.tables import build_rope_table as _build_rope_table
 from kernelcat.ops.metadata.unified_indices import build_unified_kv_indices as _build_unified_kv_indices
 from kernelcat.ops.recurrent.causal_conv1d import causal_conv1d as _causal_conv1d
 from kernelcat.ops.linear.chunk_gated_delta_rule import chunk_gated_delta_rule as _chunk_gated_delta_rule
+from kernelcat.ops.recurrent.compress_kv import compress_kv as _compress_kv
 from kernelcat.ops.metadata.tokens import compute_position_triton as _compute_position_triton
 from kernelcat.ops.slots.context import context_attention_fwd as _context_attention_fwd
 from kernelcat.ops.recurrent.copy_states import copy_states as _copy_states
@@ -104,6 +105,7 @@ build_rope_table = _handle(_build_rope_table)
 build_unified_kv_indices = _handle(_build_unified_kv_indices)
 causal_conv1d = _handle(_causal_conv1d)
 chunk_gated_delta_rule = _handle(_chunk_gated_delta_rule)
+compress_kv = _handle(_compress_kv)
 compute_position_triton = _handle(_compute_position_triton)
 context_attention_fwd = _handle(_context_attention_fwd)
 copy_states = _handle(_copy_states)
@@ -181,6 +183,7 @@ can_use_build_rope_table: Callable[..., bool]
 can_use_build_unified_kv_indices: Callable[..., bool]
 can_use_causal_conv1d: Callable[..., bool]
 can_use_chunk_gated_delta_rule: Callable[..., bool]
+can_use_compress_kv: Callable[..., bool]
 can_use_compute_position_triton: Callable[..., bool]
 can_use_context_attention_fwd: Callable[..., bool]
 can_use_copy_states: Callable[..., bool]
