@@ -27,6 +27,7 @@ from kernelcat.kernels.triton.recurrent.batch import (
     slot_after,
 )
 from kernelcat.kernels.triton.recurrent.segments import find_segment
+from kernelcat.kernels.triton.recurrent.sigmoid import sigmoid
 from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
@@ -99,7 +100,7 @@ def _output(taps: tl.tuple, window: tl.tuple, value: tl.tensor, C: tl.constexpr)
         total += taps[column] * window[column]
     total += taps[C.WIDTH - 1] * value.to(tl.float32)
     if C.SILU:
-        total = tl.fdiv(total, 1 + tl.exp(-total))
+        total *= sigmoid(total)
     return total
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.rows import load_floats, rows_at, store_columns, strided, tile_rows
+from kernelcat.kernels.triton.recurrent.sigmoid import sigmoid
 from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
@@ -25,7 +26,9 @@ def _gated_rms_norm(
     values = load_floats(rows_at(x, token, head, live), 0, C.DIM, C.WIDTH)
     gates = load_floats(rows_at(gate, token, head, live), 0, C.DIM, C.WIDTH)
     weights = load_floats(rows_at(weight, token, head, live), 0, C.DIM, C.WIDTH)
-    factor = tl.fdiv(gates if C.SILU else tl.full(gates.shape, 1.0, tl.float32), 1 + tl.exp(-gates))
+    factor = sigmoid(gates)
+    if C.SILU:
+        factor *= gates
     if C.GATE_FIRST:
         values *= factor
     else:

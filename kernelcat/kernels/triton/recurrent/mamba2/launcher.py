@@ -19,10 +19,12 @@ from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constan
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
 
 _ALARM = batch_alarm("attention.mamba2")
-# The elements of a state that a program of `mamba2_steps` holds: 32 registers a thread.
-_STEP_TILE = 4096
+# The bytes of a state that a program of `mamba2_steps` takes. With fewer, too few loads would be in flight.
+_STEP_BYTES = 16384
 # Hopper's matrix instructions take 64 rows, so smaller states and chunks would be no faster.
 _MATRIX_SIDE = 64
+# The columns of a state that the scan holds at a time: 64 registers a thread.
+_SLICE = 128
 # The scan's programs that an SM holds at a time, and how many times that number are launched at most.
 _RESIDENT, _WAVES = 2, 4
 # Summaries cost almost half as much as the scan, and a segment reads all those before it.
@@ -35,27 +37,40 @@ class _Dims(NamedTuple):
     groups: int
     head_dim: int
     state_dim: int
+    state_strides: tuple[int, ...]
     softplus: bool
+    saves: bool
 
     def tiled(self, rows: int, columns: int, **more: Any) -> Any:
         """The constants of a kernel whose programs hold `rows` by `columns` of a state."""
         blocks = cdiv(self.head_dim, rows)
         sizes = {"P": self.head_dim, "N": self.state_dim, "GROUP_HEADS": self.heads // self.groups}
         tiles = {"ROWS": rows, "COLUMNS": columns, "BLOCKS": blocks, "PARTS": self.heads * blocks}
-        return constants(SOFTPLUS=self.softplus, **sizes, **tiles, **more)
+        strides = {"ROW_STRIDE": self.state_strides[2], "COLUMN_STRIDE": self.state_strides[3]}
+        return constants(SOFTPLUS=self.softplus, **sizes, **tiles, **strides, **more)
 
 
-def _step_options(dims: _Dims, gpu: Gpu) -> dict[str, Any]:
+def _step_options(dims: _Dims, itemsize: int, is_tree: bool, gpu: Gpu) -> dict[str, Any]:
+    # A tree keeps a second state in fp32 registers.
+    tile = _STEP_BYTES // (4 if is_tree else itemsize)
     columns = next_power_of_2(dims.state_dim)
-    rows = min(_STEP_TILE // columns, next_power_of_2(dims.head_dim))
+    rows = min(tile // columns, next_power_of_2(dims.head_dim))
     return {"C": dims.tiled(rows, columns, PDL=gpu.has_pdl), "num_stages": 1, "launch_pdl": gpu.has_pdl}
 
 
-def _scan_options(dims: _Dims, dtype: torch.dtype, gpu: Gpu) -> dict[str, Any]:
-    columns = max(next_power_of_2(dims.state_dim), _MATRIX_SIDE)
+def _scan_constants(dims: _Dims) -> Any:
+    columns = _MATRIX_SIDE if dims.state_dim <= _MATRIX_SIDE else _SLICE
     # A summary is two tiles and a decay, padded to keep the next one aligned.
-    sizes = dims.tiled(_MATRIX_SIDE, columns, CHUNK=_MATRIX_SIDE, RECORD=2 * _MATRIX_SIDE * columns + 16)
-    return {"C": sizes, "num_warps": 4 if columns <= 128 else 8, "num_stages": 2 if dtype == torch.bfloat16 else 1}
+    record, slices = 2 * _MATRIX_SIDE * columns + 16, cdiv(dims.state_dim, columns)
+    return dims.tiled(_MATRIX_SIDE, columns, CHUNK=_MATRIX_SIDE, RECORD=record, SLICES=slices, SAVES=dims.saves)
+
+
+def _stages(dtype: torch.dtype, gpu: Gpu) -> tuple[int, int]:
+    """The scan's stages of loads if two programs share an SM, and if each has its own.
+
+    Only with three does Hopper load a chunk during the one before, but then two programs do not fit.
+    """
+    return (2, 3 if gpu.has_wgmma else 2) if dtype == torch.bfloat16 else (1, 1)
 
 
 def _segment_size(tokens: int, longest: int, parts: int, gpu: Gpu) -> int:
@@ -67,8 +82,29 @@ def _segment_size(tokens: int, longest: int, parts: int, gpu: Gpu) -> int:
     return size if longest > (_FEWEST_SEGMENTS - 1) * size else _UNCUT
 
 
-def _by_head(tensor: Tensor | None) -> tuple[Any, ...]:
-    return strided(tensor) or (None, None)
+def _in_bytes(tensor: Tensor) -> tuple[Tensor, int, int]:
+    return tensor, tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize
+
+
+def _launch_scan(args: tuple[Any, ...], x: Tensor, requests: int, longest: int, dims: _Dims, is_first: bool) -> None:
+    """With the first call, this compiles all that later lengths may need."""
+    tokens, device, gpu, sizes = len(x), x.device, gpu_of(x.device), _scan_constants(dims)
+    parts, slices, (shared, alone) = sizes.PARTS.value, sizes.SLICES.value, _stages(x.dtype, gpu)
+    size = _segment_size(tokens, longest, parts, gpu)
+    records = 0 if size == _UNCUT else (tokens // size + 1) * parts * slices
+    args += empty(records * sizes.RECORD.value, torch.float32, device), pack_count(size), sizes
+    if is_first:
+        for stages in {shared, alone if parts <= gpu.sm_count else shared}:
+            compile_ahead(mamba2_scan, device, *args, num_stages=stages)
+        if _RESIDENT * gpu.sm_count // parts >= _FEWEST_SEGMENTS:
+            compile_ahead(mamba2_summaries, device, *args, num_stages=alone)
+    if longest > SHORT.value:
+        segments = min(requests, tokens // (SHORT.value + 1)) + tokens // size
+        lanes = min(segments, cdiv(_WAVES * _RESIDENT * gpu.sm_count, parts))
+        # The scan's programs have their SMs to themselves if few run for long.
+        is_alone = size == _UNCUT and parts * tokens <= 1.5 * gpu.sm_count * longest and parts <= gpu.sm_count
+        launch(mamba2_summaries, (tokens // size * parts, slices), device, *args, num_stages=alone)
+        launch(mamba2_scan, (lanes * parts,), device, *args, num_stages=alone if is_alone else shared)
 
 
 @replayable
@@ -100,30 +136,15 @@ def mamba2(
     batch = batch_of(_ALARM, tokens, states, *indices)
     if out is None:
         out = empty((tokens, heads, head_dim), x.dtype, device)
-    fields = [field for tensor in (x, B, C, out, dt) for field in (tensor, *tensor.stride()[:2])]
-    fields += [field for tensor in (A_log, D, dt_bias) for field in _by_head(tensor)]
-    limits = -math.inf if dt_min is None else float(dt_min), math.inf if dt_max is None else float(dt_max)
-    args = batch, Operands._make((*fields, *limits)), strided(states)
-    dims, gpu = _Dims(heads, B.shape[1], head_dim, B.shape[2], bool(dt_softplus)), gpu_of(device)
+    fields: list[Any] = [field for tensor in (x, B, C, out) for field in _in_bytes(tensor)]
+    fields += [field for tensor in (dt, A_log, D, dt_bias) for field in strided(tensor) or (None, None)]
+    fields += -math.inf if dt_min is None else float(dt_min), math.inf if dt_max is None else float(dt_max)
+    args = batch, Operands._make(fields), (states, states.stride(0), states.stride(1))
+    dims = _Dims(heads, B.shape[1], head_dim, B.shape[2], states.stride(), bool(dt_softplus), save_at is not None)
 
-    step = _step_options(dims, gpu)
-    is_first = launch(mamba2_steps, ((requests + 1) * step["C"].PARTS.value,), device, *args, **step)
+    step = _step_options(dims, states.itemsize, tree_mask is not None, gpu_of(device))
     longest = min(int(max_seqlen_q), tokens)
-    if longest <= SHORT.value and not is_first:
-        return out
-
-    scan = _scan_options(dims, x.dtype, gpu)
-    parts = scan["C"].PARTS.value
-    size = _segment_size(tokens, longest, parts, gpu)
-    records = 0 if size == _UNCUT else (tokens // size + 1) * parts
-    scratch = empty(records * scan["C"].RECORD.value, torch.float32, device)
-    if is_first:
-        may_cut = _RESIDENT * gpu.sm_count // parts >= _FEWEST_SEGMENTS
-        for kernel in (mamba2_scan, mamba2_summaries)[: 1 + may_cut]:
-            compile_ahead(kernel, device, *args, scratch, pack_count(size), **scan)
-    if longest > SHORT.value:
-        segments = min(requests, tokens // (SHORT.value + 1)) + tokens // size
-        lanes = min(segments, cdiv(_WAVES * _RESIDENT * gpu.sm_count, parts))
-        launch(mamba2_summaries, (tokens // size * parts,), device, *args, scratch, pack_count(size), **scan)
-        launch(mamba2_scan, (lanes * parts,), device, *args, scratch, pack_count(size), **scan)
+    is_first = launch(mamba2_steps, ((requests + 1) * step["C"].PARTS.value,), device, *args, **step)
+    if longest > SHORT.value or is_first:
+        _launch_scan(args, x, requests, longest, dims, is_first)
     return out

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.common.tensors import View, starts
 from kernelcat.kernels.triton.linear.addressing import LOG2_E
 from kernelcat.kernels.triton.recurrent.softplus import softplus
 
@@ -15,7 +16,7 @@ SHORT = tl.constexpr(8)
 
 
 class Operands(NamedTuple):
-    """Each tensor with its strides. The last axes of `x`, `b`, `c` and `out` are dense."""
+    """Each tensor with its strides. Those of `x`, `b`, `c` and `out`, whose last axes are dense, are in bytes."""
 
     x: Any
     x_token: Any
@@ -43,7 +44,7 @@ class Operands(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A program's part of the work: `C.ROWS` rows of one head's state `[P, N]`, and that head's parameters."""
+    """A program's part of the work: some rows and columns of one head's state `[P, N]`, and that head's parameters."""
 
     head: Any
     group: Any
@@ -55,8 +56,9 @@ class Part(NamedTuple):
 
 
 @triton.jit
-def part_of(operands: Operands, number: tl.tensor, C: tl.constexpr) -> Part:
-    """Part `number` of the `C.PARTS` into which a request's state is cut."""
+def part_of(operands: Operands, first_column: tl.tensor, C: tl.constexpr) -> Part:
+    """Neighbouring programs take the `C.PARTS` blocks of `C.ROWS` rows into which a request's state is cut."""
+    number = tl.program_id(0) % C.PARTS
     head = (number // C.BLOCKS).to(tl.int64)
     rate = tl.exp(tl.load(operands.a_log + head * operands.a_log_head).to(tl.float32)) * -LOG2_E
     skip, dt_bias = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
@@ -66,12 +68,23 @@ def part_of(operands: Operands, number: tl.tensor, C: tl.constexpr) -> Part:
         dt_bias = tl.load(operands.dt_bias + head * operands.dt_bias_head).to(tl.float32)
     group = (number // (C.BLOCKS * C.GROUP_HEADS)).to(tl.int64)
     row = number % C.BLOCKS * C.ROWS + tl.arange(0, C.ROWS)
-    return Part(head, group, row, tl.arange(0, C.COLUMNS), rate, skip, dt_bias)
+    return Part(head, group, row, first_column + tl.arange(0, C.COLUMNS), rate, skip, dt_bias)
+
+
+@triton.jit
+def token_starts(operands: Operands, part: Part, token: tl.tensor) -> tl.tuple:
+    """Pointers to the first elements of these rows of (x, B, C, out). `token` is best an int32."""
+    return (
+        starts(View(operands.x, None, operands.x_token, operands.x_head), None, token, part.head),
+        starts(View(operands.b, None, operands.b_token, operands.b_group), None, token, part.group),
+        starts(View(operands.c, None, operands.c_token, operands.c_group), None, token, part.group),
+        starts(View(operands.out, None, operands.out_token, operands.out_head), None, token, part.head),
+    )
 
 
 @triton.jit
 def load_dt(operands: Operands, part: Part, token: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(operands.dt + part.head * operands.dt_head + token * operands.dt_token, live, other=0.0)
+    return tl.load(operands.dt + part.head * operands.dt_head + token.to(tl.int64) * operands.dt_token, live, other=0.0)
 
 
 @triton.jit
@@ -85,10 +98,12 @@ def step_size(operands: Operands, part: Part, dt: tl.tensor, C: tl.constexpr) ->
 
 @triton.jit
 def _state_at(states: tl.tuple, slot: tl.tensor, part: Part, C: tl.constexpr) -> tl.tuple:
-    """Pointers and a mask."""
+    """Pointers and a mask. The inner strides are constants, so that a thread needs only one address."""
     row, column = part.row[:, None], part.column[None, :]
     start = states[0] + slot * states[1] + part.head * states[2]
-    return start + (row.to(tl.int64) * states[3] + column.to(tl.int64) * states[4]), (row < C.P) & (column < C.N)
+    return start + (row.to(tl.int64) * C.ROW_STRIDE + column.to(tl.int64) * C.COLUMN_STRIDE), (row < C.P) & (
+        column < C.N
+    )
 
 
 @triton.jit

@@ -6,6 +6,8 @@ the state's rows as their own rows, since tensor cores can take a left operand s
 
 If a request's heads are too few to fill the card, it is cut into segments. `mamba2_summaries` first finds what each
 segment but the last adds to the state, and how much it decays it. `mamba2_scan` can then start every segment at once.
+
+A state that is too wide for the registers is taken in slices of columns, one after the other. Their outputs add up.
 """
 
 from __future__ import annotations
@@ -25,18 +27,12 @@ from kernelcat.kernels.triton.recurrent.mamba2.operands import (
     part_of,
     step_size,
     store_state,
+    token_starts,
 )
 from kernelcat.kernels.triton.recurrent.segments import find_segment
 
 # A token that decays the state by more than 2^-128 wipes it. Counting no more keeps the sums of later decays precise.
 _WIPED = tl.constexpr(-128.0)
-
-
-@triton.jit
-def _load_rows(
-    start: tl.tensor, stride: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor, width: tl.constexpr
-) -> tl.tensor:
-    return tl.load(start + row[:, None] * stride + column[None, :], live[:, None] & (column < width)[None, :], 0.0)
 
 
 @triton.jit
@@ -68,11 +64,15 @@ def _through_chunks(
     first: tl.tensor,
     count: tl.tensor,
     part: Part,
+    piece: tl.tensor,
     C: tl.constexpr,
-    WRITES: tl.constexpr,
 ) -> tl.tuple:
-    """The state after the `count` rows from `first` on, and the logarithm of their decay. `WRITES` their outputs."""
+    """The state after the `count` rows from `first` on, and the logarithm of their decay.
+
+    It writes their outputs, unless `piece`, the number of the state's slice, is None.
+    """
     token, total = tl.arange(0, C.CHUNK), tl.zeros((), tl.float32)
+    first, row, column = first.to(tl.int32), part.row[None, :], part.column[None, :]
     # Triton does not load such narrow elements ahead by itself.
     upcoming = load_dt(operands, part, first + token, token < count)
     for start in range(0, count, C.CHUNK):
@@ -85,13 +85,15 @@ def _through_chunks(
             # The difference of two sums is only as precise as the larger.
             own = own.to(tl.float64)
         decay, whole = tl.cumsum(own, 0), tl.sum(own)
-        x = _load_rows(operands.x + part.head * operands.x_head, operands.x_token, at, live, part.row, C.P)
-        b = _load_rows(operands.b + part.group * operands.b_group, operands.b_token, at, live, part.column, C.N)
-        if WRITES:
-            c = _load_rows(operands.c + part.group * operands.c_group, operands.c_token, at, live, part.column, C.N)
-            out = operands.out + part.head * operands.out_head + at[:, None] * operands.out_token + part.row[None, :]
-            result = _outputs(state, x, b, c, size, decay, part.skip).to(x.dtype)
-            tl.store(out, tl.trans(result), live[:, None] & (part.row < C.P)[None, :])
+        xs, bs, cs, outs = token_starts(operands, part, at[:, None])
+        in_head, in_state = live[:, None] & (row < C.P), live[:, None] & (column < C.N)
+        x, b = tl.load(xs + row, in_head, other=0.0), tl.load(bs + column, in_state, other=0.0)
+        if piece is not None:
+            c = tl.load(cs + column, in_state, other=0.0)
+            result = _outputs(state, x, b, c, size, decay, tl.where(piece == 0, part.skip, 0.0))
+            if C.SLICES > 1:
+                result += tl.trans(tl.load(outs + row, in_head & (piece > 0), other=0.0)).to(tl.float32)
+            tl.store(outs + row, tl.trans(result.to(x.dtype)), in_head)
         scaled = tl.trans(x).to(tl.float32) * (size * _power(whole - decay))[None, :]
         state = product(scaled, b, state * _power(whole), b.dtype)
         total += whole.to(tl.float32)
@@ -99,14 +101,13 @@ def _through_chunks(
 
 
 @triton.jit
-def _record(scratch: tl.tensor, request: Request, segment: tl.tensor, size: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Where the summary of the segment before `segment` lies: its state, the request's initial one, and its decay.
+def _record(scratch: tl.tensor, place: tl.tensor, piece: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Pointers to a summary: the state at its segment's end, the request's initial state, and the decay.
 
-    No two segments after a request's first begin within the same `size` rows, so those number the records.
+    Its `place` is the row at which the next segment begins, divided by the size of segments. No two share that.
     """
     TILE: tl.constexpr = C.ROWS * C.COLUMNS
-    number = (request.first // size + segment) * C.PARTS + tl.program_id(0) % C.PARTS
-    start = scratch + number * C.RECORD
+    start = scratch + ((place * C.SLICES + piece) * C.PARTS + tl.program_id(0) % C.PARTS) * C.RECORD
     tile = start + tl.arange(0, C.ROWS)[:, None] * C.COLUMNS + tl.arange(0, C.COLUMNS)[None, :]
     return tile, tile + TILE, start + 2 * TILE
 
@@ -115,43 +116,63 @@ def _record(scratch: tl.tensor, request: Request, segment: tl.tensor, size: tl.t
 def mamba2_summaries(
     batch: Batch, operands: Operands, states: tl.tuple, scratch: tl.tensor, size_code: tl.tensor, C: tl.constexpr
 ) -> None:
-    part, size = part_of(operands, tl.program_id(0) % C.PARTS, C), count_of(size_code)
-    number = tl.program_id(0) // C.PARTS
-    total = number + 1
+    size, number, piece = count_of(size_code), tl.program_id(0) // C.PARTS, tl.program_id(1)
+    part, total = part_of(operands, piece * C.COLUMNS, C), number + 1
     while number < total:
         index, following, total = find_segment(batch, number, size, size, 1)
         request = read_request(batch, index)
         if request.live & ~request.stepwise:
-            summary, initial, log_decay = _record(scratch, request, following, size, C)
+            summary, initial, log_decay = _record(scratch, request.first // size + following, piece, C)
             state = load_state(states, request.slot, request.has_state & (following == 1), part, C)
             # The last segment's program may overwrite the slot before that of the first has begun.
             tl.store(initial, state, following == 1)
-            first = request.first + (following - 1) * size
-            state, decay = _through_chunks(state, operands, first, size, part, C, False)
+            state, decay = _through_chunks(state, operands, request.first + (following - 1) * size, size, part, None, C)
             tl.store(summary, state)
             tl.store(log_decay, decay)
         number += tl.num_programs(0) // C.PARTS
 
 
 @triton.jit
-def _state_before(
+def _from_summaries(
+    scratch: tl.tensor, place: tl.tensor, segment: tl.tensor, piece: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The state before a segment of a request whose first summary is at `place`."""
+    summary, initial, _ = _record(scratch, place, piece, C)
+    state = tl.load(tl.where(segment == 0, initial, summary))
+    for earlier in tl.range(1, segment, num_stages=1):
+        added, _initial, log_decay = _record(scratch, place + earlier, piece, C)
+        state = state * tl.exp2(tl.load(log_decay)) + tl.load(added)
+    return state
+
+
+@triton.jit
+def _scan_segment(
+    operands: Operands,
     states: tl.tuple,
     scratch: tl.tensor,
     request: Request,
     segment: tl.tensor,
     size: tl.tensor,
-    part: Part,
+    piece: tl.tensor,
     C: tl.constexpr,
-) -> tl.tensor:
+) -> None:
+    part = part_of(operands, piece * C.COLUMNS if C.SLICES > 1 else 0, C)
     if request.count <= size:
         state = load_state(states, request.slot, request.has_state, part, C)
     else:
-        summary, initial, _ = _record(scratch, request, 1, size, C)
-        state = tl.load(tl.where(segment == 0, initial, summary))
-        for following in tl.range(2, segment + 1, num_stages=1):
-            later, _initial, log_decay = _record(scratch, request, following, size, C)
-            state = state * tl.exp2(tl.load(log_decay)) + tl.load(later)
-    return state
+        state = _from_summaries(scratch, request.first // size + 1, segment, piece, C)
+    # From here on the request's own slot may be written, and the outputs of the slice before may be read.
+    tl.debug_barrier()
+    begin = segment * size
+    end = begin + tl.minimum(size, request.count - begin)
+    # A saved state ends a chunk, so it takes two rounds to pass one.
+    while begin < end:
+        stop = tl.where(request.save_at > begin, tl.minimum(request.save_at, end), end)
+        state, _ = _through_chunks(state, operands, request.first + begin, stop - begin, part, piece, C)
+        if C.SAVES:
+            store_state(states, tl.where(stop == request.save_at, request.save_slot, -1), state, part, C)
+        begin = stop
+    store_state(states, tl.where(end == request.count, request.final_slot, -1), state, part, C)
 
 
 @triton.jit
@@ -159,24 +180,12 @@ def mamba2_scan(
     batch: Batch, operands: Operands, states: tl.tuple, scratch: tl.tensor, size_code: tl.tensor, C: tl.constexpr
 ) -> None:
     """The programs of each part take turns at the segments, of `size` tokens, of the requests that are not short."""
-    part, size = part_of(operands, tl.program_id(0) % C.PARTS, C), count_of(size_code)
-    number = tl.program_id(0) // C.PARTS
+    size, number = count_of(size_code), tl.program_id(0) // C.PARTS
     total = number + 1
     while number < total:
         index, segment, total = find_segment(batch, number, size, SHORT, 0)
         request = read_request(batch, index)
         if request.live & ~request.stepwise:
-            state = _state_before(states, scratch, request, segment, size, part, C)
-            # The request's own slot may be written from here on.
-            tl.debug_barrier()
-            begin = segment * size
-            end = begin + tl.minimum(size, request.count - begin)
-            # A saved state ends a chunk, so it takes two rounds to pass one.
-            while begin < end:
-                stop = tl.where(request.save_at > begin, tl.minimum(request.save_at, end), end)
-                state, _decay = _through_chunks(state, operands, request.first + begin, stop - begin, part, C, True)
-                if batch.save_at is not None:
-                    store_state(states, tl.where(stop == request.save_at, request.save_slot, -1), state, part, C)
-                begin = stop
-            store_state(states, tl.where(end == request.count, request.final_slot, -1), state, part, C)
+            for piece in range(C.SLICES):
+                _scan_segment(operands, states, scratch, request, segment, size, piece, C)
         number += tl.num_programs(0) // C.PARTS

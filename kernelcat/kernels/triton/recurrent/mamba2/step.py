@@ -10,7 +10,6 @@ from kernelcat.kernels.triton.recurrent.batch import (
     Batch,
     Request,
     branches,
-    fill_rows,
     next_seen,
     read_request,
     slot_after,
@@ -24,6 +23,7 @@ from kernelcat.kernels.triton.recurrent.mamba2.operands import (
     part_of,
     step_size,
     store_state,
+    token_starts,
 )
 
 
@@ -31,9 +31,7 @@ from kernelcat.kernels.triton.recurrent.mamba2.operands import (
 def _load_token(operands: Operands, request: Request, token: tl.tensor, part: Part, C: tl.constexpr) -> tl.tuple:
     """A new token's (dt, x, B, C), as they are stored."""
     at, live = request.first + token, token < request.count
-    x = operands.x + at * operands.x_token + part.head * operands.x_head
-    b = operands.b + at * operands.b_token + part.group * operands.b_group
-    c = operands.c + at * operands.c_token + part.group * operands.c_group
+    x, b, c, _ = token_starts(operands, part, at)
     return (
         load_dt(operands, part, at, live),
         tl.load(x + part.row, live & (part.row < C.P), other=0.0),
@@ -53,11 +51,11 @@ def _advanced(state: tl.tensor, operands: Operands, inputs: tl.tuple, part: Part
 def mamba2_steps(batch: Batch, operands: Operands, states: tl.tuple, C: tl.constexpr) -> None:
     """It also fills the rows of padding and of bad requests, however many those are."""
     wait_for_previous(C.PDL)
-    part = part_of(operands, tl.program_id(0) % C.PARTS, C)
+    part = part_of(operands, 0, C)
     request = read_request(batch, tl.program_id(0) // C.PARTS)
-    out = operands.out + part.head * operands.out_head + part.row
     if ~request.live:
-        fill_rows(request, out, operands.out_token, part.row < C.P)
+        for token in range(request.count):
+            tl.store(token_starts(operands, part, request.first + token)[3] + part.row, request.filler, part.row < C.P)
     elif request.stepwise | (request.count <= SHORT):
         upcoming = _load_token(operands, request, 0, part, C)
         initial = load_state(states, request.slot, request.has_state, part, C)
@@ -78,4 +76,4 @@ def mamba2_steps(batch: Batch, operands: Operands, states: tl.tuple, C: tl.const
             if batch.save_at is not None:
                 store_state(states, tl.where(token + 1 == request.save_at, request.save_slot, -1), state, part, C)
             result = tl.sum(state * inputs[3].to(tl.float32)[None, :], 1) + part.skip * inputs[1].to(tl.float32)
-            tl.store(out + (request.first + token) * operands.out_token, result, part.row < C.P)
+            tl.store(token_starts(operands, part, request.first + token)[3] + part.row, result, part.row < C.P)
