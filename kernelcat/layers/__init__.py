@@ -13,6 +13,7 @@ from kernelcat.layers.parallel.helix import Helix
 from kernelcat.layers.parallel.scheme import DataParallel, TensorParallel
 from kernelcat.layers.parallel.ulysses import Ulysses
 from kernelcat.layers.recurrent.base import StateCache
+from kernelcat.layers.recurrent.mamba2 import Mamba2
 
 __all__ = [
     "Attention",
@@ -21,6 +22,7 @@ __all__ = [
     "Helix",
     "KVCache",
     "LatentAttention",
+    "Mamba2",
     "Mixer",
     "PagedBatch",
     "PagedStep",

@@ -70,7 +70,7 @@ def _poisoned(value):
     """Fill a cache with NaN, so that reading what was never written shows."""
     if isinstance(value, torch.Tensor):
         if value.dim() > 1 and value.numel():
-            value.view(torch.uint8).fill_(255)
+            (value if value.stride(-1) == 1 else value.mT).view(torch.uint8).fill_(255)
     elif isinstance(value, (tuple, list)) or hasattr(value, "__dict__"):
         for part in value if isinstance(value, (tuple, list)) else vars(value).values():
             _poisoned(part)

@@ -8,6 +8,7 @@ from kernelcat.layers.models import dense
 from kernelcat.layers.models.dense import attention, biases, fixed, latent, rope
 from kernelcat.layers.models.family import Family, Recipe
 from kernelcat.layers.models.keys import GATED, NORMED
+from kernelcat.layers.models.mamba import NEMOTRON_MAMBA
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
@@ -99,7 +100,10 @@ FAMILIES: dict[str, Family] = {
     "mistral": _MISTRAL,
     "mistral4": replace(_DEEPSEEK, title="Mistral 4"),
     "mixtral": replace(_MISTRAL, title="Mixtral"),
-    "nemotron_h": Family("Nemotron-H, Nemotron 3", {FULL: attention(module_name="mixer"), "mlp": None, "moe": None}),
+    "nemotron_h": Family(
+        "Nemotron-H, Nemotron 3",
+        {FULL: attention(module_name="mixer"), LINEAR: NEMOTRON_MAMBA, "mlp": None, "moe": None},
+    ),
     "phi3": replace(_MISTRAL, title="Phi-3"),
     "qwen2": _QWEN2,
     "qwen2_5_vl_text": replace(_QWEN2_VL, title="Qwen2.5-VL"),

@@ -137,7 +137,8 @@ class RecurrentMixer(Mixer):
 
     def _pools(self, slots: int) -> StateCache:
         dtype = self.state_dtype or torch.promote_types(self._like.dtype, torch.float32)
-        conv = self._like.new_empty(slots, *self._conv_shape)
+        # The convolution's kernel reads its states fastest if their channels are adjacent.
+        conv = self._like.new_empty(slots, *reversed(self._conv_shape)).mT
         return StateCache(conv, self._like.new_empty(slots, *self._state_shape, dtype=dtype))
 
     def _mix(self, hidden: Tensor, cache: StateCache, batch: dict[str, Any], adapters: Tensor | None) -> Tensor:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+import operator
+
 import torch
 from torch import Tensor
 
@@ -62,7 +66,7 @@ def mamba2(
     sizes = dt.to(dtype) + (0 if dt_bias is None else dt_bias.to(dtype))
     if dt_softplus:
         sizes = torch.logaddexp(sizes, torch.zeros_like(sizes))
-    sizes = sizes.clamp(-torch.inf if dt_min is None else dt_min, dt_max)[..., None, None]
+    sizes = sizes.clamp(*(sizes.new_tensor(limit) for limit in _limits(a)))[..., None, None]
     decays = torch.exp(-A_log.to(dtype).exp()[:, None, None] * sizes)
 
     def step(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
@@ -72,6 +76,10 @@ def mamba2(
         return (state * c).sum(-1) + (0 if D is None else D.to(dtype)[:, None] * value), state
 
     return walk(a, token_by_token(step), dtype, x.new_empty(x.shape) if out is None else out)
+
+
+def _limits(a: Arguments) -> tuple[float, float]:
+    return -math.inf if a.dt_min is None else a.dt_min, math.inf if a.dt_max is None else a.dt_max
 
 
 def _check(a: Arguments) -> None:
@@ -88,9 +96,11 @@ def _check(a: Arguments) -> None:
     c.tensor("D", "H", FLOATS, optional=True)
     c.tensor("dt_bias", "H", FLOATS, optional=True)
     c.flags("dt_softplus")
-    least, most = c.number("dt_min", optional=True), c.number("dt_max", optional=True)
-    if least is not None and most is not None and most < least:
-        fail("dt_max", f"at least dt_min, which is {least}", most)
+    for name, limit, unlimited in zip(("dt_min", "dt_max"), _limits(a), (-math.inf, math.inf), strict=True):
+        if not isinstance(limit, numbers.Real) or limit != unlimited:
+            c.number(name)
+    if operator.gt(*_limits(a)):
+        fail("dt_max", f"at least dt_min, which is {a.dt_min}", a.dt_max)
     check_batch(c, "H P N")
     c.tensor("out", "T H P", x.dtype, optional=True, dense_rows=True, written=True)
 

@@ -30,6 +30,7 @@ _RESIDENT, _WAVES = 2, 4
 # Summaries cost almost half as much as the scan, and a segment reads all those before it.
 _FEWEST_SEGMENTS, _MOST_SEGMENTS, _SHORTEST_SEGMENT = 3, 16, 128
 _UNCUT = 2**31 - 1
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class _Dims(NamedTuple):
@@ -86,6 +87,11 @@ def _in_bytes(tensor: Tensor) -> tuple[Tensor, int, int]:
     return tensor, tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize
 
 
+def _limit(value: float | None, default: float) -> float:
+    """Within fp32's range, since some configs write 1e308 for no limit."""
+    return min(max(float(default if value is None else value), -_LARGEST), _LARGEST)
+
+
 def _launch_scan(args: tuple[Any, ...], x: Tensor, requests: int, longest: int, dims: _Dims, is_first: bool) -> None:
     """With the first call, this compiles all that later lengths may need."""
     tokens, device, gpu, sizes = len(x), x.device, gpu_of(x.device), _scan_constants(dims)
@@ -138,7 +144,7 @@ def mamba2(
         out = empty((tokens, heads, head_dim), x.dtype, device)
     fields: list[Any] = [field for tensor in (x, B, C, out) for field in _in_bytes(tensor)]
     fields += [field for tensor in (dt, A_log, D, dt_bias) for field in strided(tensor) or (None, None)]
-    fields += -math.inf if dt_min is None else float(dt_min), math.inf if dt_max is None else float(dt_max)
+    fields += _limit(dt_min, -math.inf), _limit(dt_max, math.inf)
     args = batch, Operands._make(fields), (states, states.stride(0), states.stride(1))
     dims = _Dims(heads, B.shape[1], head_dim, B.shape[2], states.stride(), bool(dt_softplus), save_at is not None)
 
