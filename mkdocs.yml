@@ -41,6 +41,7 @@ nav:
       - benchmarks.md
   - Look something up:
       - cli.md
+      - models.md
       - ops.md
       - support.md
       - evidence.md

@@ -9,6 +9,10 @@ import torch
 from kernelcat.layers.paged_step import PagedStep
 
 
+class HandoverError(RuntimeError):
+    """A layer was called before the one whose result it reads."""
+
+
 class Handover:
     """The layer `source` calls `give` in each step, and the later layers that share this object call `take`.
 
@@ -25,7 +29,7 @@ class Handover:
 
     def take(self, step: PagedStep) -> Any:
         if self._step is None or not _may_be_same(self._step, step):
-            raise RuntimeError(f"this layer reads what layer {self.source} computes; call that first, on the same step")
+            raise HandoverError(f"this layer reads what layer {self.source} computes; run that first, on the same step")
         return self._value
 
     def __getstate__(self) -> dict[str, Any]:

@@ -227,7 +227,7 @@ def test_layers_share_their_rope_tables():
         (lambda: transformers.Qwen3Config(**SIZES, **SLIDING), "sliding layers, but sliding_window is None"),
         (lambda: transformers.MistralConfig(**SIZES, **SLIDING), "layer_types has full layers"),
         (lambda: transformers.Qwen3VLTextConfig(**SIZES, **mrope([8, 4, 4], mrope_interleaved=False)), "mrope_inter"),
-        (lambda: transformers.Qwen3Config(**SIZES, layer_types=["linear_attention"] * 2), "0 is 'linear_attention'"),
+        (lambda: transformers.Qwen3Config(**SIZES, layer_types=["linear_attention"] * 2), "has 'linear_attention'"),
         (lambda: transformers.MiMoV2FlashConfig(**SIZES, hybrid_layer_pattern=[0, 0]), "hybrid_layer_pattern is"),
         (lambda: transformers.MiniMaxM2Config(**SIZES, qk_norm_type="per_head"), "can only be 'per_layer'"),
         (lambda: transformers.Llama4TextConfig(**SIZES, rope_parameters=YARN), "attention factor of yarn"),

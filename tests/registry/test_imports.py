@@ -76,11 +76,13 @@ MAY_IMPORT = {
     "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
     "inventory/cli": [
         *(f"kernelcat.{name}" for name in ("__version__", "inventory", "serving", "verification", "ops", "registry")),
+        "kernelcat.layers",
         "torch",
         "typer",
         "rich",
     ],
     "inventory": [
+        "kernelcat.layers",
         "kernelcat.serving",
         "kernelcat.verification",
         "kernelcat.ops",

@@ -12,6 +12,7 @@ from kernelcat.compat import patches
 from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
 from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
+from kernelcat.layers.models.table import FAMILIES, READ_AS
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import CARDS, Device
 from kernelcat.registry.op import Op
@@ -147,7 +148,23 @@ def _patches() -> Iterator[str]:
     )
 
 
+def _models() -> Iterator[str]:
+    yield "# Models"
+    yield (
+        "[`attention_layers`](layers.md) builds the token mixers of these models. A multimodal model goes by the\n"
+        "`model_type` in its `text_config`, and only its language model is covered. To see the kernels that would\n"
+        "serve a model on a card, and anything that is missing there, use [`explain --model`](cli.md#a-whole-model):"
+    )
+    yield "```sh\nkernelcat explain --model Qwen/Qwen3-0.6B --sm 86\n```"
+    rows = []
+    for name, family in sorted(FAMILIES.items()):
+        mixers = dict.fromkeys(recipe.mixer.__name__ for recipe in family.recipes.values() if recipe)
+        others = [other for other, read_as in READ_AS.items() if read_as == name]
+        rows.append((family.title, _codes([name, *others]), _codes(mixers)))
+    yield _table(("Models", "`model_type`", "Token mixers"), rows)
+
+
 def printed() -> dict[str, str]:
     """Each page's text, by file name."""
-    pages = {"ops.md": _reference(), "support.md": _support(), "patches.md": _patches()}
+    pages = {"ops.md": _reference(), "support.md": _support(), "patches.md": _patches(), "models.md": _models()}
     return {name: "\n\n".join([next(blocks), _NOTICE, *blocks]) + "\n" for name, blocks in pages.items()}

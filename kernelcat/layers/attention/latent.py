@@ -31,7 +31,7 @@ def _by_head(x: Tensor, weights: Tensor) -> Tensor:
 class LatentAttention(Layer):
     """MLA. The cache holds one row a token, for all heads: `kv_lora_rank` latent features, then the rotary ones.
 
-    In decode, and over cached tokens, the projections from the latent rows to keys and values are absorbed into the
+    In decode and verification, and over cached tokens, the projections from the latent rows to keys and values are absorbed into the
     queries and the output, so the rows are attended to as they are. A prefill's new tokens are expanded into heads,
     which takes fewer operations. A hook is always given the absorbed form.
 
@@ -129,7 +129,7 @@ class LatentAttention(Layer):
         if self.hook is None and cache is None:
             return self._expanded(call), None
         whole = self.hook is not None or "return_lse" in options or positional(options)
-        if whole or step.max_seqlen_q == 1:
+        if whole or step.is_draft or step.max_seqlen_q == 1:
             return self._absorbed(call, cache), None
 
         new_rows = self._store(None, qkv[1:], step, None, **steps)[1][0]

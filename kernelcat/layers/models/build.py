@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kernelcat.layers.mixer import Mixer
+from kernelcat.layers.mixer import Mixer, check_sizes
 from kernelcat.layers.models.family import Family, Model, Site
 from kernelcat.layers.models.keys import refuse_foreign_keys
-from kernelcat.layers.models.reading import read_config, unknown_type
+from kernelcat.layers.models.reading import UnknownModelError, read_config
 from kernelcat.layers.models.table import FAMILIES
 from kernelcat.layers.recurrent.base import RecurrentMixer
 
@@ -19,7 +19,7 @@ def family_of(whole: Any) -> Family:
     """It raises unless the family's layers can do all that the config asks for."""
     config = whole.get_text_config()
     if (family := FAMILIES.get(config.model_type)) is None:
-        raise unknown_type(config.model_type)
+        raise UnknownModelError(config.model_type)
     # Gemma 4's "vision" concerns the tokens of an image, which a call's `key_bounds` describe.
     two_sided = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if two_sided or not getattr(config, "is_causal", True):
@@ -28,11 +28,20 @@ def family_of(whole: Any) -> Family:
     return family
 
 
+def sites_of(whole: Any, length: int | None, device: Any) -> list[Site]:
+    """The place of each of a config object's layers."""
+    model, config = Model(whole, family_of(whole), length, device), whole.get_text_config()
+    check_sizes(num_hidden_layers=(count := config.num_hidden_layers))
+    if len(kinds := model.family.kinds(config)) < count:
+        raise ValueError(f"config: expected the kinds of {count} layers, got {len(kinds)}")
+    return [Site(model, index, kinds[index]) for index in range(count)]
+
+
 def build_layer(site: Site, arguments: Mapping[str, Any]) -> Mixer | None:
     """None for a layer that mixes no tokens."""
     recipes = site.model.family.recipes
     if site.kind not in recipes:
-        raise ValueError(f"config: layer {site.index} is {site.kind!r}, which {site.config.model_type} lacks here")
+        raise ValueError(f"config: layer_types has {site.kind!r}, which {site.config.model_type} lacks")
     if (recipe := recipes[site.kind]) is None:
         return None
     recurrent = issubclass(recipe.mixer, RecurrentMixer)
@@ -66,17 +75,12 @@ def attention_layers(
         arguments: `parallel`, `device` and `dtype` for every layer, `state_dtype` for the recurrent ones, and any
             others for those that attend.
     """
-    config = read_config(config)
-    model = Model(config, family_of(config), length, arguments.get("device"))
-    kinds = model.family.kinds(config.get_text_config())
-    if len(kinds) < (count := config.get_text_config().num_hidden_layers):
-        raise ValueError(f"config: expected the kinds of {count} layers, got {len(kinds)}")
-    layers: dict[int, Mixer] = {}
-    for index in range(count) if indices is None else indices:
-        if not 0 <= index < count:
-            raise ValueError(f"indices: expected layers from 0 to {count - 1}, got {index}")
-        if (layer := build_layer(Site(model, index, kinds[index]), arguments)) is not None:
+    sites, layers = sites_of(read_config(config), length, arguments.get("device")), {}
+    for index in range(len(sites)) if indices is None else indices:
+        if not 0 <= index < len(sites):
+            raise ValueError(f"indices: expected layers from 0 to {len(sites) - 1}, got {index}")
+        if (layer := build_layer(sites[index], arguments)) is not None:
             layers[index] = layer
-    if absent := sorted(model.handovers.keys() - layers.keys()):
+    if absent := sorted(sites[0].model.handovers.keys() - layers.keys()):
         raise ValueError(f"indices: expected layer {absent[0]} too, since a later one reads what it computes")
     return layers

@@ -13,6 +13,14 @@ from kernelcat.layers.models.table import FAMILIES, READ_AS
 _INHERITED = ("dtype", "torch_dtype", "quantization_config", "rope_parameters", "rope_scaling", "rope_theta")
 
 
+class UnknownModelError(ValueError):
+    """Its argument is a model type whose layers are not described here."""
+
+    def __str__(self) -> str:
+        known = ", ".join(sorted([*FAMILIES, *READ_AS]))
+        return f"config: unknown model_type {self.args[0]!r}; the known ones are {known}"
+
+
 def read_config(source: Any) -> Any:
     """`source` is a config object, a parsed `config.json`, that file or its folder, or a model's name on the Hub."""
     if hasattr(source, "get_text_config"):
@@ -30,11 +38,6 @@ def read_config(source: Any) -> Any:
     raise TypeError(f"config: expected {expected}, got {type(source).__name__}")
 
 
-def unknown_type(name: object) -> ValueError:
-    known = ", ".join(sorted([*FAMILIES, *READ_AS]))
-    return ValueError(f"config: unknown model_type {name!r}; the known ones are {known}")
-
-
 def _from_dict(saved: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
@@ -46,7 +49,7 @@ def _from_dict(saved: dict[str, Any]) -> Any:
                 key: saved[key] for key in _INHERITED if saved.get(key) is not None
             }
     if name not in CONFIG_MAPPING:
-        raise unknown_type(name)
+        raise UnknownModelError(name)
     kind = CONFIG_MAPPING[name]
     if "text_config" in kind.sub_configs and "text_config" not in saved and "num_hidden_layers" in saved:
         # Only the language model is described. Some multimodal classes would put their defaults in its place.

@@ -16,7 +16,7 @@ def docs(
     folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where the pages are.")] = Path("docs"),
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if a page is out of date.")] = False,
 ) -> None:
-    """Write the op reference, the support table and the table of patches."""
+    """Write the op reference, the support table, and the tables of models and of patches."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder; name the one that holds the pages")
     outdated = False

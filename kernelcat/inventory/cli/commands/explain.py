@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelcat.inventory.cli import options, shapes
+from kernelcat.inventory.cli.commands.explain_model import PAGE_SIZE, explain_model
 from kernelcat.inventory.cli.options import Sm, UsageError, unknown
 from kernelcat.inventory.cli.terminal import bullets, print_table, say
 from kernelcat.inventory.dtype_names import short_dtype
@@ -65,7 +66,9 @@ def _report(decision: Decision, case: str, call: dict[str, Any]) -> None:
 
 
 def explain(
-    name: Annotated[str, typer.Argument(metavar="OP", help="An op's name, or a part that only it has.")],
+    name: Annotated[
+        str | None, typer.Argument(metavar="[OP]", help="An op's name, or a part that only it has.")
+    ] = None,
     assignments: Annotated[list[str] | None, typer.Argument(metavar="[K=V]...", help="The same as --shape.")] = None,
     sm: Sm = None,
     case: Annotated[
@@ -77,8 +80,21 @@ def explain(
     feature: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Use this feature. Repeatable.")] = None,
     backend: options.Backend = None,
     capture: Annotated[bool, typer.Option("--capture", help="As during the capture of a CUDA graph.")] = False,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="PATH_OR_HUB_ID", help="In place of an op, the layers of this config.json."),
+    ] = None,
+    page_size: Annotated[
+        int | None, typer.Option("--page-size", min=1, metavar="N", help=f"With --model. By default, {PAGE_SIZE}.")
+    ] = None,
 ) -> None:
-    """Say which kernel would run a call, and why each other one would not."""
+    """Say which kernel would run a call, and why each other one would not; or which ones would serve a model."""
+    if model is not None:
+        if name or case or shape or feature or backend or capture:
+            raise UsageError("--model takes no op, and only the options --sm, --dtype, --kv-dtype and --page-size")
+        return explain_model(model, sm, dtype, kv_dtype, page_size or PAGE_SIZE)
+    if name is None or page_size is not None:
+        raise UsageError("name an op, or a model with --model; --page-size goes with the latter")
     op, device, pin = _one_op(name), options.device_named(sm), options.backend_named(backend)
     if (cases := cases_of(op)) is None:
         raise UsageError(f"{op.name} declares no cases; call get_kernel({op.name!r}).explain(...) with your tensors")

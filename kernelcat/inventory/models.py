@@ -1,0 +1,129 @@
+"""Which kernels would serve a model. Its layers run on the "meta" device, and each call of an op is noted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelcat.layers import Attention, Mixer, PagedBatch, PagedStep
+from kernelcat.layers.handover import HandoverError
+from kernelcat.layers.models.build import build_layer, sites_of
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.registry import settings
+from kernelcat.registry.device import Device
+from kernelcat.registry.errors import NoKernelError
+from kernelcat.registry.results import NewTensor, parts_of, with_parts
+from kernelcat.registry.selector import Decision
+from kernelcat.registry.spec import KernelBackend
+
+_REQUESTS, _PREFIX, _PROMPT = 32, 4096, 2048
+_RUNNING = list(range(_REQUESTS)), [_PREFIX] * _REQUESTS
+
+STEPS: dict[str, Callable[[PagedBatch], PagedStep]] = {
+    "prefill": lambda batch: batch.extend([0], [_PREFIX], [_PROMPT]),
+    "decode": lambda batch: batch.decode(*_RUNNING),
+    "verify": lambda batch: batch.verify(*_RUNNING, 4),
+    "tree": lambda batch: batch.verify(*_RUNNING, 4, [-1, 0, 0, 1]),
+}
+
+# How a layer or an op says that it cannot do something.
+_REFUSALS = (ValueError, TypeError, NotImplementedError, NoKernelError)
+
+
+@dataclass
+class LayerReport:
+    """What a group of layers has in common.
+
+    Attributes:
+        mixer: the name of their class; empty if they mix no tokens or cannot be built.
+        served: for each op and the kernel that would run it, the steps in which it does.
+        slow: for each op that only its reference would run, why the kernels decline.
+        refused: for each reason why the layers cannot run, the steps that it concerns.
+    """
+
+    kind: str
+    mixer: str = ""
+    served: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    slow: dict[str, list[str]] = field(default_factory=dict)
+    refused: dict[str, list[str]] = field(default_factory=dict)
+    indices: list[int] = field(default_factory=list, compare=False)
+
+    def note(self, step: str, decision: Decision) -> None:
+        op, spec = decision.op.short_name, decision.winner
+        if spec is None:
+            raise NoKernelError(f"no kernel can run {decision}")
+        if step not in (steps := self.served.setdefault((op, spec.label), [])):
+            steps.append(step)
+        if spec.backend is KernelBackend.REFERENCE and decision.situation.device.is_gpu:
+            self.slow.setdefault(op, [f"{other.label} {why[0]}" for other, why in decision.reasons.items() if why])
+
+
+class _Recorder:
+    """A wrapper of calls that runs none on "meta". It decides each for `device`, and returns empty results."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.decisions: list[Decision] = []
+
+    def __call__(self, runner: Callable[..., Any], decision: Decision) -> Callable[..., Any]:
+        op = decision.op
+
+        def record(*args: Any, **kwargs: Any) -> Any:
+            self.decisions.append(CATALOG.decide(op, args, kwargs, pin=decision.situation.pin, device=self._device))
+            declared = op.returns(op.bind(args, kwargs)) if op.returns else None
+            return with_parts(declared, [_empty(part) for part in parts_of(declared)])
+
+        return record if decision.situation.device.kind == "meta" else runner
+
+
+def _empty(part: Any) -> Any:
+    return torch.empty(tuple(part.shape), dtype=part.dtype, device="meta") if isinstance(part, NewTensor) else part
+
+
+def _new_cache(layer: Mixer, pages: int, page_size: int, dtype: torch.dtype | None) -> Any:
+    scales = ("k_scale", "v_scale") if isinstance(layer, Attention) else ("k_scale",)
+    return layer.new_cache(pages, page_size, dtype, **dict.fromkeys(scales if dtype == torch.int8 else (), 1.0))
+
+
+def report_layers(
+    config: Any, device: Device, dtype: torch.dtype, kv_dtype: torch.dtype | None, page_size: int
+) -> list[LayerReport]:
+    """One report for each group of layers that are served alike. It raises if the config as a whole is refused."""
+    pages_each = -(-(_PREFIX + _PROMPT) // page_size)
+    reports, running = [], []
+    for site in sites_of(config, None, "meta"):
+        reports.append(report := LayerReport(site.kind, indices=[site.index]))
+        try:
+            if (layer := build_layer(site, {"device": "meta", "dtype": dtype})) is not None:
+                report.mixer = type(layer).__name__
+                running.append((layer, _new_cache(layer, _REQUESTS * pages_each, page_size, kv_dtype), report))
+        except _REFUSALS as error:
+            report.refused[str(error)] = list(STEPS)
+
+    table = torch.empty(_REQUESTS, pages_each * page_size, dtype=torch.int32, device="meta")
+    batch = PagedBatch(table, page_size, _REQUESTS, _PROMPT)
+    with settings.wrapping(_Recorder(device)) as recorder, torch.no_grad():
+        for name, make_step in STEPS.items():
+            step = make_step(batch)
+            for layer, cache, report in running:
+                recorder.decisions.clear()
+                try:
+                    layer(torch.empty(len(step.slots), layer.hidden_size, dtype=dtype, device="meta"), step, cache)
+                    for decision in recorder.decisions:
+                        report.note(name, decision)
+                except (*_REFUSALS, HandoverError) as error:
+                    report.refused.setdefault(str(error), []).append(name)
+    return _grouped(reports)
+
+
+def _grouped(reports: list[LayerReport]) -> list[LayerReport]:
+    groups: list[LayerReport] = []
+    for report in reports:
+        if report in groups:
+            groups[groups.index(report)].indices += report.indices
+        else:
+            groups.append(report)
+    return groups
