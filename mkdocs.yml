@@ -33,6 +33,7 @@ nav:
       - rope.md
       - helpers.md
       - layers.md
+      - multi-gpu.md
       - torch-compile.md
       - migrating.md
   - Run in production:

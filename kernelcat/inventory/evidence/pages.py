@@ -12,7 +12,6 @@ from kernelcat.compat import patches
 from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
 from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
-from kernelcat.layers.models.table import FAMILIES, READ_AS
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import CARDS, Device
 from kernelcat.registry.op import Op
@@ -149,6 +148,8 @@ def _patches() -> Iterator[str]:
 
 
 def _models() -> Iterator[str]:
+    from kernelcat.layers.models.table import FAMILIES, READ_AS  # which loads the plug-ins
+
     yield "# Models"
     yield (
         "[`attention_layers`](layers.md) builds the token mixers of these models. A multimodal model goes by the\n"

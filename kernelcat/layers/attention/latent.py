@@ -31,9 +31,9 @@ def _by_head(x: Tensor, weights: Tensor) -> Tensor:
 class LatentAttention(Layer):
     """MLA. The cache holds one row a token, for all heads: `kv_lora_rank` latent features, then the rotary ones.
 
-    In decode and verification, and over cached tokens, the projections from the latent rows to keys and values are absorbed into the
-    queries and the output, so the rows are attended to as they are. A prefill's new tokens are expanded into heads,
-    which takes fewer operations. A hook is always given the absorbed form.
+    In decode and verification, and over cached tokens, the projections from the latent rows to keys and values are
+    absorbed into the queries and the output, so the rows are attended to as they are. A prefill's new tokens are
+    expanded into heads, which takes fewer operations. A hook is always given the absorbed form.
 
     The sizes are named as in DeepSeek's config, and the other arguments are those of `Attention`. `qkv_proj` gives the
     compressed query (without `q_lora_rank`, this rank's query heads) and then the latent row. It, `q_b_proj` and

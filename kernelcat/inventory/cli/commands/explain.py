@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from kernelcat.inventory.cli import options, shapes
-from kernelcat.inventory.cli.commands.explain_model import PAGE_SIZE, explain_model
 from kernelcat.inventory.cli.options import Sm, UsageError, unknown
 from kernelcat.inventory.cli.terminal import bullets, print_table, say
 from kernelcat.inventory.dtype_names import short_dtype
@@ -19,6 +18,8 @@ from kernelcat.registry.op import Call, Op
 from kernelcat.registry.selector import Decision
 from kernelcat.verification.machine import local_device
 from kernelcat.verification.verify import tensors_of
+
+_PAGE_SIZE = 256
 
 
 def _one_op(pattern: str) -> Op:
@@ -85,14 +86,17 @@ def explain(
         typer.Option("--model", metavar="PATH_OR_HUB_ID", help="In place of an op, the layers of this config.json."),
     ] = None,
     page_size: Annotated[
-        int | None, typer.Option("--page-size", min=1, metavar="N", help=f"With --model. By default, {PAGE_SIZE}.")
+        int | None, typer.Option("--page-size", min=1, metavar="N", help=f"With --model. By default, {_PAGE_SIZE}.")
     ] = None,
 ) -> None:
     """Say which kernel would run a call, and why each other one would not; or which ones would serve a model."""
     if model is not None:
         if name or case or shape or feature or backend or capture:
             raise UsageError("--model takes no op, and only the options --sm, --dtype, --kv-dtype and --page-size")
-        return explain_model(model, sm, dtype, kv_dtype, page_size or PAGE_SIZE)
+        # Importing the layers loads the plug-ins, which the other commands must be able to start without.
+        from kernelcat.inventory.cli.commands.explain_model import explain_model
+
+        return explain_model(model, sm, dtype, kv_dtype, page_size or _PAGE_SIZE)
     if name is None or page_size is not None:
         raise UsageError("name an op, or a model with --model; --page-size goes with the latter")
     op, device, pin = _one_op(name), options.device_named(sm), options.backend_named(backend)

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 import typer
 
 from kernelcat.inventory.cli import options, shapes
@@ -17,10 +16,11 @@ from kernelcat.inventory.dtype_names import short_dtype
 from kernelcat.inventory.models import STEPS, LayerReport, report_layers
 from kernelcat.layers.models.build import family_of
 from kernelcat.layers.models.reading import UnknownModelError, read_config
+from kernelcat.ops.common.dtypes import FLOATS
+from kernelcat.ops.paged.quantised import FORMATS
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import cause
 
-PAGE_SIZE = 256
 _CARD_WITHOUT_GPU = "sm90"
 _MOST_RUNS = 4
 
@@ -71,9 +71,11 @@ def explain_model(source: str, sm: str | None, dtype: str | None, kv_dtype: str 
     if sm is None and not device.is_gpu:
         device, remark = Device.named(_CARD_WITHOUT_GPU), ", since this machine has no GPU; --sm names another"
     activations = shapes.dtype_named(dtype or "bf16")
-    if activations not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+    if activations not in FLOATS:
         raise UsageError(f"--dtype: expected fp16, bf16, fp32 or fp64 for a model, got {dtype}")
     cached = None if kv_dtype is None else shapes.dtype_named(kv_dtype)
+    if cached not in (None, *FLOATS, *FORMATS):
+        raise UsageError(f"--kv-dtype: expected a dtype of --dtype, or e4m3, e5m2, int8 or nvfp4, got {kv_dtype}")
     try:
         config = _config(source)
         title, text = family_of(config).title, config.get_text_config()
