@@ -68,6 +68,7 @@ from kernelcat.ops.metadata.topk_slots import prepare_trtllm_nope_sparse_metadat
 from kernelcat.ops.sparse.fp4 import quantize_fp4_indexer_tensor as _quantize_fp4_indexer_tensor
 from kernelcat.ops.rope.rms_normalize import rms_normalize_triton as _rms_normalize_triton
 from kernelcat.ops.linear.seg_la import seg_la_fwd as _seg_la_fwd
+from kernelcat.ops.indexer.blocks import select_blocks as _select_blocks
 from kernelcat.ops.indexer.selection import select_keys as _select_keys
 from kernelcat.ops.metadata.tokens import seqlens_expand_triton as _seqlens_expand_triton
 from kernelcat.ops.sparse.sparse_attention import sparse_attention as _sparse_attention
@@ -156,6 +157,7 @@ prepare_trtllm_nope_sparse_metadata = _handle(_prepare_trtllm_nope_sparse_metada
 quantize_fp4_indexer_tensor = _handle(_quantize_fp4_indexer_tensor)
 rms_normalize_triton = _handle(_rms_normalize_triton)
 seg_la_fwd = _handle(_seg_la_fwd)
+select_blocks = _handle(_select_blocks)
 select_keys = _handle(_select_keys)
 seqlens_expand_triton = _handle(_seqlens_expand_triton)
 sparse_attention = _handle(_sparse_attention)
@@ -233,6 +235,7 @@ can_use_prepare_trtllm_nope_sparse_metadata: Callable[..., bool]
 can_use_quantize_fp4_indexer_tensor: Callable[..., bool]
 can_use_rms_normalize_triton: Callable[..., bool]
 can_use_seg_la_fwd: Callable[..., bool]
+can_use_select_blocks: Callable[..., bool]
 can_use_select_keys: Callable[..., bool]
 can_use_seqlens_expand_triton: Callable[..., bool]
 can_use_sparse_attention: Callable[..., bool]

@@ -99,6 +99,15 @@ def scored_blocks(a: Arguments) -> Iterator[tuple[slice, Tensor, Tensor]]:
             yield rows, seen, scores.float().masked_fill(~visible, -math.inf)
 
 
+def check_requests(c: Checker, a: Arguments) -> None:
+    c.tensor("cu_seqlens_q", "B+1", INDICES)
+    c.tensor("seq_lens", "B", INDICES)
+    c.tensor("block_tables", ">=B _", INDICES)
+    if key_capacity(a) > LONGEST:
+        fail("block_tables", "rows that hold at most 2^30 keys", key_capacity(a))
+    check_longest(c)
+
+
 def check_batch(a: Arguments) -> Checker:
     """The arguments that `select_keys` has too."""
     c = Checker(a)
@@ -107,12 +116,7 @@ def check_batch(a: Arguments) -> Checker:
     c.tensor("weights", "T H", FLOATS, optional=True)
     if check_cache(c, a.q.dtype) != "fp8" and a.q.dtype == E4M3:
         fail("q", "16 or 32 bits, since k_cache is not fp8", "float8_e4m3fn")
-    c.tensor("cu_seqlens_q", "B+1", INDICES)
-    c.tensor("seq_lens", "B", INDICES)
-    c.tensor("block_tables", ">=B _", INDICES)
-    if key_capacity(a) > LONGEST:
-        fail("block_tables", "rows that hold at most 2^30 keys", key_capacity(a))
-    check_longest(c)
+    check_requests(c, a)
     if c.integer("group_size", 1, LONGEST) > 1:
         c.unused("with a group_size above 1", "tree_mask")
     c.tensor("tree_mask", "T >=1", torch.int32, optional=True)

@@ -124,7 +124,7 @@ def _top_k_options(gpu: Gpu, top_k: int, **options: Any) -> dict[str, Any]:
     return {"C": fixed, "num_warps": warps, "launch_pdl": gpu.has_pdl}
 
 
-def _rows_per_pass(rows: int, row_bytes: int) -> int:
+def rows_per_pass(rows: int, row_bytes: int) -> int:
     """The passes are about equal, so that the last does not leave the card idle."""
     most = max(SCRATCH_BYTES // row_bytes, 1)
     return cdiv(rows, cdiv(rows, most)) if rows else 1
@@ -198,7 +198,7 @@ def select_keys(
     listing = {"expansion": expansion, "width": width, "with_tail": int(with_tail), "unit": 4}
     options = _top_k_options(scorer.gpu, top_k, **shared, **listing)
     columns = cdiv(max(capacity, 1), 32) * 32
-    step = _rows_per_pass(rows, 4 * (columns + _chunk(top_k)))
+    step = rows_per_pass(rows, 4 * (columns + _chunk(top_k)))
     scores, candidates = (
         empty((step, columns), torch.float32, device),
         empty((step, _chunk(top_k)), torch.int32, device),

@@ -142,7 +142,7 @@ def _constants(choice: Choice, warps: int, pdl: bool) -> Constants:
     return constants(**choice._asdict(), chunk=1024 * min(warps, 2), pdl=pdl)
 
 
-def top_blocks(p: Indexer, scores: Tensor, choice: Choice, lengths: Tensor | None = None) -> Tensor:
+def top_blocks(p: Indexer | None, scores: Tensor, choice: Choice, lengths: Tensor | None = None) -> Tensor:
     """The selection `[heads, rows, topk]`. Prefill gives its rows' `lengths`; in decode, a row is a request."""
     (heads, count, width), device, one_token = scores.shape, scores.device, lengths is None
     selection = torch.empty(heads, count, choice.topk, dtype=torch.int32, device=device)

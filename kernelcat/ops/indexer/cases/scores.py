@@ -81,7 +81,7 @@ def build(
     return call | options
 
 
-def _cost(a: Arguments, written: int) -> Cost:
+def scoring_cost(a: Arguments, written: int) -> Cost:
     keys = pairs = 0
     for _, start, end, length in requests(a):
         keys += length // a.group_size
@@ -130,7 +130,7 @@ SCORES = Cases(
         "tree_mask": {**_TREE, "kind": "plain", "dtype": torch.float16},
     },
     benchmarks=_BENCHMARKS,
-    cost=lambda a: _cost(a, key_capacity(a)),
+    cost=lambda a: scoring_cost(a, key_capacity(a)),
     malformed=(
         *_MALFORMED,
         Malformed("q", lambda a: a.q.to(E4M3), case="mxfp4"),
@@ -153,6 +153,6 @@ SELECT = Cases(
         "tree_mask": {**_TREE, "top_k": 8},
     },
     benchmarks={name: {**case, "top_k": 2048 // case.get("group_size", 1)} for name, case in _BENCHMARKS.items()},
-    cost=lambda a: _cost(a, a.top_k),
+    cost=lambda a: scoring_cost(a, a.top_k),
     malformed=(*_MALFORMED, Malformed("top_k", lambda a: 0), Malformed("with_tail", lambda a: True)),
 )
