@@ -128,7 +128,8 @@ def check_batch_values(a: Arguments) -> None:
     for b, start, end, length in requests(a):
         if end - start > a.max_seqlen_q:
             fail("max_seqlen_q", f"at least a request's {end - start} queries", a.max_seqlen_q)
-        if not 0 <= length <= (room := min((key_capacity(a) + 1) * a.group_size - 1, LONGEST)):
+        room = min((key_capacity(a) + 1) * a.group_size - 1, LONGEST)
+        if not 0 <= length <= room:
             fail("seq_lens", f"0 to the {room} tokens whose keys a row of block_tables holds", length)
         pages = -(-(length // a.group_size) // a.k_cache.shape[1])
         check_range("block_tables", a.block_tables[b, :pages], 0, len(a.k_cache) - 1)
