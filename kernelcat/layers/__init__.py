@@ -14,12 +14,19 @@ from kernelcat.layers.parallel.scheme import DataParallel, TensorParallel
 from kernelcat.layers.parallel.ulysses import Ulysses
 from kernelcat.layers.recurrent.base import StateCache
 from kernelcat.layers.recurrent.mamba2 import Mamba2
+from kernelcat.layers.sparse.indexed_latent import IndexedLatentAttention
+from kernelcat.layers.sparse.indexed_standard import IndexedAttention
+from kernelcat.layers.sparse.indexer import IndexedCache, Indexer
 
 __all__ = [
     "Attention",
     "AttentionCall",
     "DataParallel",
     "Helix",
+    "IndexedAttention",
+    "IndexedCache",
+    "IndexedLatentAttention",
+    "Indexer",
     "KVCache",
     "LatentAttention",
     "Mamba2",

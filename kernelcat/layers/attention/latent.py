@@ -46,6 +46,7 @@ class LatentAttention(Layer):
 
     qkv_proj: nn.Module
     kv_b_weight: Tensor
+    _always_absorbs = False
 
     def __init__(
         self,
@@ -69,7 +70,9 @@ class LatentAttention(Layer):
         **options: Any,
     ) -> None:
         check_sizes(hidden_size=hidden_size, num_heads=num_heads, q_lora_rank=q_lora_rank, kv_lora_rank=kv_lora_rank)
-        check_sizes(qk_nope_head_dim=qk_nope_head_dim, qk_rope_head_dim=qk_rope_head_dim, v_head_dim=v_head_dim)
+        check_sizes(qk_nope_head_dim=qk_nope_head_dim, v_head_dim=v_head_dim)
+        if rope is not None or qk_rope_head_dim != 0:
+            check_sizes(qk_rope_head_dim=qk_rope_head_dim)
         if rope is not None and rope.table.shape[-1] != qk_rope_head_dim:
             raise ValueError(f"rope: expected a table of width {qk_rope_head_dim}, got {list(rope.table.shape)}")
         dim, row = qk_nope_head_dim + qk_rope_head_dim, kv_lora_rank + qk_rope_head_dim
@@ -105,11 +108,17 @@ class LatentAttention(Layer):
     def _project_inputs(self, hidden: Tensor, adapters: Tensor | None) -> tuple[Sequence[Tensor], Tensor | None]:
         widths = [len(part.rows) for part in self._parts["qkv_proj"]]
         q, row = self._project("qkv_proj", hidden, adapters).split(widths, 1)
+        further: Sequence[Tensor] = ()
         if self.q_lora_rank is not None:
             _normalize(q, self.norm_eps, self.q_a_layernorm)
+            further = self._further_inputs(hidden, q, adapters)
             q = self._project("q_b_proj", q, adapters)
         q = q.unflatten(1, (len(self.heads), self.qk_nope_head_dim + self.qk_rope_head_dim))
-        return (q, row[:, None]), self._separate_gate(hidden, adapters)
+        return (q, row[:, None], *further), self._separate_gate(hidden, adapters)
+
+    def _further_inputs(self, hidden: Tensor, compressed: Tensor, adapters: Tensor | None) -> Sequence[Tensor]:
+        """What a subclass makes of the layer's input and its compressed query. It follows the rows into `_attend`."""
+        return ()
 
     def _attend(
         self,
@@ -120,7 +129,7 @@ class LatentAttention(Layer):
         rope: dict[str, Any],
         options: dict[str, Any],
         may_quantize: bool,
-    ) -> tuple[Any, None]:
+    ) -> tuple[Any, Tensor | None]:
         if cache is not None and (cache.v is not None or cache.v_scale is not None):
             raise ValueError("cache: expected neither v nor v_scale, since the values are part of the latent rows")
         steps = {"k_norm": self.kv_a_layernorm, "norm_eps": self.norm_eps, **rope, "rotate_last": self.rope is not None}
@@ -129,7 +138,7 @@ class LatentAttention(Layer):
         if self.hook is None and cache is None:
             return self._expanded(call), None
         whole = self.hook is not None or "return_lse" in options or positional(options)
-        if whole or step.is_draft or step.max_seqlen_q == 1:
+        if whole or self._always_absorbs or step.is_draft or step.max_seqlen_q == 1:
             return self._absorbed(call, cache), None
 
         new_rows = self._store(None, qkv[1:], step, None, **steps)[1][0]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelcat.layers.models import dense
+from kernelcat.layers.models import dense, indexed
 from kernelcat.layers.models.dense import attention, biases, fixed, latent, rope
 from kernelcat.layers.models.family import Family, Recipe
+from kernelcat.layers.models.indexed import INDEXED
 from kernelcat.layers.models.keys import GATED, NORMED
 from kernelcat.layers.models.mamba import NEMOTRON_MAMBA
 
@@ -26,6 +27,13 @@ _QWEN3_VL = replace(_QWEN3, title="Qwen3-VL", slides="none", mrope=((24, 20, 20)
 _GATED_ATTENTION = attention(rope, biases, dense.gemma_qk_norm, fixed(output_gate=True))
 _QWEN3_NEXT = Family("Qwen3-Next", {FULL: _GATED_ATTENTION}, heeds=GATED)
 _QWEN3_5 = Family("Qwen3.5, Qwen3.6", {FULL: _GATED_ATTENTION}, mrope=((11, 11, 10), True), heeds=GATED)
+_QWEN4 = Family(
+    "Qwen4",
+    {INDEXED: indexed.QWEN4},
+    mrope=((11, 11, 10), True),
+    heeds=GATED,
+    implied=lambda _: {"indexer_kv_heads": 1},
+)
 _DEEPSEEK = Family(
     "DeepSeek-V3, R1, Kimi K2, K2.5", {FULL: latent(dense.latent_rope)}, is_neox=False, heeds=("rope_interleave",)
 )
@@ -44,6 +52,13 @@ READ_AS = {"kimi_k2": "deepseek_v3", "kimi_k3": "kimi_linear", "mimo": "qwen2", 
 FAMILIES: dict[str, Family] = {
     "deepseek_v2": replace(_DEEPSEEK, title="DeepSeek-V2"),
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": Family(
+        "DeepSeek-V3.2",
+        {INDEXED: indexed.DEEPSEEK_V32},
+        is_neox=False,
+        heeds=("index_topk",),
+        implied=indexed.deepseek_v32_implied,
+    ),
     "gemma2": Family(
         "Gemma 2",
         _either(attention(rope, biases, dense.gemma_scores)),
@@ -67,6 +82,10 @@ FAMILIES: dict[str, Family] = {
     "glm4v_moe_text": replace(_GLM4, title="GLM-4.5V, 4.6V", mrope=_GLM4V_SECTIONS, is_neox=True),
     "glm4v_text": Family(
         "GLM-4.1V", _either(attention(rope, fixed(qkv_bias=True))), mrope=_GLM4V_SECTIONS, is_neox=False
+    ),
+    "glm5_next_text": Family("GLM5-next", {INDEXED: indexed.GLM5_NEXT}, heeds=("index_topk",)),
+    "glm_moe_dsa": Family(
+        "GLM-5, 5.1, 5.2", {INDEXED: indexed.GLM5}, is_neox=False, heeds=("index_topk",), implied=indexed.glm5_implied
     ),
     "gpt_oss": Family("gpt-oss", _either(attention(rope, biases, fixed(sinks=True))), slides="marks"),
     "kimi_linear": Family(
@@ -118,6 +137,9 @@ FAMILIES: dict[str, Family] = {
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_vl_moe_text": replace(_QWEN3_VL, title="Qwen3-VL MoE"),
     "qwen3_vl_text": _QWEN3_VL,
+    "qwen4_exp_text": replace(_QWEN4, title="Qwen4-Exp"),
+    "qwen4_moe_text": replace(_QWEN4, title="Qwen4 MoE"),
+    "qwen4_text": _QWEN4,
     "step3p5": Family(
         "Step 3.5, Step 3.7",
         _either(attention(rope, biases, dense.gemma_qk_norm, dense.step3)),

@@ -1,0 +1,1 @@
+"""The token mixers that attend to a selection of keys."""
