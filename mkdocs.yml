@@ -29,6 +29,7 @@ nav:
       - kernels.md
       - paged.md
       - paged-cache.md
+      - sparse.md
       - attention.md
       - rope.md
       - helpers.md
