@@ -11,22 +11,45 @@ from tests.layers.serving import DEVICE, ON, assert_same
 E4M3 = torch.float8_e4m3fn
 # With fewer index heads, the ReLU would often leave ties, which transformers breaks in no stated way.
 LATENT = {
-    **{"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1},
-    **{"q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "v_head_dim": 12},
-    **{"index_n_heads": 16, "index_head_dim": 32, "index_topk": 6, "first_k_dense_replace": 9},
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 1,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 12,
+    "index_n_heads": 16,
+    "index_head_dim": 32,
+    "index_topk": 6,
+    "first_k_dense_replace": 9,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 QWEN4 = {
-    **{"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "hc_lowrank": 4},
-    **{"indexer_n_heads": 16, "indexer_head_dim": 24, "indexer_budget": 8, "indexer_compress_ratio": 4},
-    **{"num_hidden_layers": 1, "layer_types": ["indexed_attention"]},
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "hc_lowrank": 4,
+    "indexer_n_heads": 16,
+    "indexer_head_dim": 24,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+    "num_hidden_layers": 1,
+    "layer_types": ["indexed_attention"],
     "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
 }
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 GLM5_NEXT = {
     **LATENT,
-    **{"qk_rope_head_dim": 0, "index_kpool": 2, "num_hidden_layers": 2, "mlp_layer_types": ["dense"] * 2},
-    **{"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"], "rms_norm_eps": 1e-2},
+    "qk_rope_head_dim": 0,
+    "index_kpool": 2,
+    "num_hidden_layers": 2,
+    "mlp_layer_types": ["dense"] * 2,
+    "layer_types": ["indexed_attention"] * 2,
+    "indexer_types": ["full", "shared"],
+    "rms_norm_eps": 1e-2,
 }
 MODELS = {
     "deepseek_v32": {**LATENT, "max_position_embeddings": 64, "rope_parameters": {**YARN, "mscale_all_dim": 1.0}},
