@@ -36,16 +36,52 @@ def _grows(factors: tl.tensor, stride: tl.constexpr, chunks: tl.tensor) -> tl.te
 
 
 @triton.jit
+def advance_chunk(
+    state: tl.tensor,
+    tiles: tl.tuple,
+    factor: tl.tensor,
+    outputs: tl.tensor,
+    in_values: tl.tensor,
+    C: tl.constexpr,
+    PRECISE: tl.constexpr,
+) -> tl.tensor:
+    """Store one chunk's `outputs`, and return the state after it.
+
+    If `PRECISE`, the updates reach the state in two pieces instead of rounded.
+    """
+    queries, keys, values, solved, mixing = tiles
+    dtype: tl.constexpr = keys.dtype
+    row = tl.arange(0, CHUNK)
+    rounded = state.to(dtype)
+    recalled = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
+    residual = tl.trans(values).to(tl.float32) - recalled
+    updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
+    residual = residual.to(dtype)
+    updates = tl.dot(residual, tl.trans(solved), updates)
+
+    out = tl.dot(rounded, tl.trans(queries)) * tl.load(factor + QUERY_FACTOR + row)[None, :]
+    out = tl.dot(residual, tl.trans(mixing), out)
+    tl.store(outputs, tl.trans(out.to(dtype)), in_values)
+
+    if C.SCALES_KEYS:
+        keys = (keys * tl.load(factor + KEY_NORM + row)[:, None]).to(dtype)
+    high = updates.to(dtype)
+    state = tl.dot(high, keys, state * tl.load(factor + STATE_FACTOR))
+    if PRECISE:
+        state = tl.dot((updates - high.to(tl.float32)).to(dtype), keys, state)
+    return state
+
+
+@triton.jit
 def _advance(
     state: tl.tensor, tensors: tl.tuple, places: tl.tuple, C: tl.constexpr, STAGES: tl.constexpr, PRECISE: tl.constexpr
 ) -> tl.tensor:
-    """The state after a sequence's chunks. If `PRECISE`, the updates reach it in two pieces instead of rounded."""
+    """The state after a sequence's chunks."""
     q, k, v, matrices, factors, o, checkpoints = tensors
     batch, begin, length, tokens, first, kept, head, value = places
     row, channel = tl.arange(0, CHUNK), tl.arange(0, C.BK)
     has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % value.shape[0] == 0)
     in_state = has_value[:, None] & has_channel[None, :]
-    dtype: tl.constexpr = o.dtype.element_ty
     square = row[:, None] * CHUNK + row[None, :]
     for step in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
         entry, token = (first + step) * C.HV + head, begin + step * CHUNK
@@ -58,27 +94,11 @@ def _advance(
         mixing = tl.load(matrices + (entry * 2 + 1) * (CHUNK * CHUNK) + square)
         factor = factors + entry * FACTORS
 
-        rounded = state.to(dtype)
-        tl.store(
-            checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :]), rounded, in_state & kept
-        )
-        recalled = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
-        residual = tl.trans(values).to(tl.float32) - recalled
-        updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
-        residual = residual.to(dtype)
-        updates = tl.dot(residual, tl.trans(solved), updates)
-
-        out = tl.dot(rounded, tl.trans(queries)) * tl.load(factor + QUERY_FACTOR + row)[None, :]
-        out = tl.dot(residual, tl.trans(mixing), out)
+        checkpoint = checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :])
+        tl.store(checkpoint, state.to(o.dtype.element_ty), in_state & kept)
         outputs = o + ((batch * tokens + token) * C.HV + head) * C.V
-        tl.store(outputs + (row[:, None] * (C.HV * C.V) + value[None, :]), tl.trans(out.to(dtype)), in_values)
-
-        if C.SCALES_KEYS:
-            keys = (keys * tl.load(factor + KEY_NORM + row)[:, None]).to(dtype)
-        high = updates.to(dtype)
-        state = tl.dot(high, keys, state * tl.load(factor + STATE_FACTOR))
-        if PRECISE:
-            state = tl.dot((updates - high.to(tl.float32)).to(dtype), keys, state)
+        outputs += row[:, None] * (C.HV * C.V) + value[None, :]
+        state = advance_chunk(state, (queries, keys, values, solved, mixing), factor, outputs, in_values, C, PRECISE)
     return state
 
 

@@ -26,19 +26,19 @@ FACTORS = tl.constexpr(5 * CHUNK.value)
 # The state has a single factor. The place after it holds 1 if the chunk has a positive gate.
 GROWS = tl.constexpr(STATE_FACTOR.value + 1)
 # exp() of anything lower is 0 in fp32. Stopping here keeps differences of running sums finite and accurate.
-_LOWEST_GATE = tl.constexpr(-104.0)
+LOWEST_GATE = tl.constexpr(-104.0)
 
 
 @triton.jit
-def _invert_unit_lower(lower: tl.tensor) -> tl.tensor:
-    """(I + lower)⁻¹ for a strictly lower triangle, by doubling the inverted diagonal blocks.
+def invert_unit_triangle(triangle: tl.tensor) -> tl.tensor:
+    """(I + triangle)⁻¹ for a strictly lower or upper triangle, by doubling the inverted diagonal blocks.
 
     Unlike a power series, no intermediate is larger than the result. fp16 has tf32's precision at twice its rate.
     """
     index = tl.arange(0, CHUNK)
     row, column = index[:, None], index[None, :]
-    inverse = tl.where(row == column, 1.0, tl.where(row ^ 1 == column, -lower, 0.0))
-    negated = (-lower).to(tl.float16)
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ 1 == column, -triangle, 0.0))
+    negated = (-triangle).to(tl.float16)
     for level in tl.static_range(1, 6):
         blocks = inverse.to(tl.float16)
         corners = tl.where((row >> level) ^ 1 == column >> level, tl.dot(blocks, negated), 0.0)
@@ -61,6 +61,55 @@ def _inverse_norms(gram: tl.tensor, NORMALISE: tl.constexpr) -> tl.tensor:
     else:
         factors = tl.full((CHUNK,), 1.0, tl.float32)
     return factors
+
+
+@triton.jit
+def solve_chunk(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    gate: tl.tensor,
+    rate: tl.tensor,
+    scale: tl.tensor,
+    factors: tl.tensor,
+    C: tl.constexpr,
+    MAY_GROW: tl.constexpr,
+) -> tl.tuple:
+    """Store one chunk's `factors`, and return W without its diagonal, and P. Gates are positive only if `MAY_GROW`."""
+    row = tl.arange(0, CHUNK)
+    query_norm = _inverse_norms(tl.dot(queries, tl.trans(queries)), C.NORMALISE) * scale
+    overlaps = tl.dot(keys, tl.trans(keys))
+    key_norm = _inverse_norms(overlaps, C.NORMALISE)
+    running = tl.cumsum(tl.where(gate < LOWEST_GATE, LOWEST_GATE, gate) * LOG2_E, 0)
+    total = tl.sum(tl.where(row == CHUNK - 1, running, 0.0))
+    factors += row
+    tl.store(factors + KEY_FACTOR, tl.exp2(running) * key_norm)
+    tl.store(factors + QUERY_FACTOR, tl.exp2(running) * query_norm)
+    remaining = tl.exp2(total - running)
+    if C.SCALES_KEYS:
+        tl.store(factors + KEY_NORM, key_norm)
+    else:
+        remaining *= key_norm
+    tl.store(factors + DIAGONAL, remaining * rate)
+    grows = tl.max(gate) > 0 if MAY_GROW else tl.full((), False, tl.int1)
+    tl.store(factors + STATE_FACTOR, tl.where(row == 0, tl.exp2(total), grows.to(tl.float32)))
+
+    # D commutes with the products and the inversion. What shrinks the entries is applied before them. Positive gates
+    # could take them out of fp16's range, so their share is applied afterwards.
+    growth = tl.zeros_like(running)
+    if grows:
+        growth = tl.cumsum(tl.maximum(gate, 0.0) * LOG2_E, 0)
+    before = _decay(running - growth) * key_norm[None, :]
+    lower = tl.where(row[:, None] > row[None, :], overlaps * before * (rate * key_norm)[:, None], 0.0)
+    scores = tl.dot(queries, tl.trans(keys)) * before
+    largest = tl.maximum(tl.max(tl.abs(scores), 1), 1e-30)
+    scores = (scores * (1 / largest)[:, None]).to(tl.float16)
+    inverse = invert_unit_triangle(lower)
+    mixing = tl.dot(scores, inverse.to(tl.float16)) * (largest * query_norm)[:, None]
+    if grows:
+        after = _decay(growth)
+        inverse, mixing = inverse * after, mixing * after
+    solved = tl.where(row[:, None] > row[None, :], inverse * remaining[:, None] * rate[None, :], 0.0)
+    return solved, mixing * rate[None, :]
 
 
 @triton.jit
@@ -128,38 +177,7 @@ def solve_chunks(
     gate = tl.load(g + batch * g_batch + (begin + row) * g_token + head * g_head, live, 0.0).to(tl.float32)
     rate = tl.load(beta + batch * beta_batch + (begin + row) * beta_token + head * beta_head, live, 0.0).to(tl.float32)
 
-    query_norm = _inverse_norms(tl.dot(queries, tl.trans(queries)), C.NORMALISE) * scale
-    overlaps = tl.dot(keys, tl.trans(keys))
-    key_norm = _inverse_norms(overlaps, C.NORMALISE)
-    running = tl.cumsum(tl.where(gate < _LOWEST_GATE, _LOWEST_GATE, gate) * LOG2_E, 0)
-    total = tl.sum(tl.where(row == CHUNK - 1, running, 0.0))
-    factors += program * FACTORS + row
-    tl.store(factors + KEY_FACTOR, tl.exp2(running) * key_norm)
-    tl.store(factors + QUERY_FACTOR, tl.exp2(running) * query_norm)
-    remaining = tl.exp2(total - running)
-    if C.SCALES_KEYS:
-        tl.store(factors + KEY_NORM, key_norm)
-    else:
-        remaining *= key_norm
-    tl.store(factors + DIAGONAL, remaining * rate)
-    grows = tl.max(gate) > 0
-    tl.store(factors + STATE_FACTOR, tl.where(row == 0, tl.exp2(total), grows.to(tl.float32)))
-
-    # D commutes with the products and the inversion. What shrinks the entries is applied before them. Positive gates
-    # could take them out of fp16's range, so their share is applied afterwards.
-    growth = tl.zeros_like(running)
-    if grows:
-        growth = tl.cumsum(tl.maximum(gate, 0.0) * LOG2_E, 0)
-    before = _decay(running - growth) * key_norm[None, :]
-    lower = tl.where(row[:, None] > row[None, :], overlaps * before * (rate * key_norm)[:, None], 0.0)
-    scores = tl.dot(queries, tl.trans(keys)) * before
-    largest = tl.maximum(tl.max(tl.abs(scores), 1), 1e-30)
-    scores = (scores * (1 / largest)[:, None]).to(tl.float16)
-    inverse = _invert_unit_lower(lower)
-    mixing = tl.dot(scores, inverse.to(tl.float16)) * (largest * query_norm)[:, None]
-    if grows:
-        after = _decay(growth)
-        inverse, mixing = inverse * after, mixing * after
+    solved, mixing = solve_chunk(queries, keys, gate, rate, scale, factors + program * FACTORS, C, True)
     matrices += program * (2 * CHUNK * CHUNK) + row[:, None] * CHUNK + row[None, :]
-    tl.store(matrices, tl.where(row[:, None] > row[None, :], inverse * remaining[:, None] * rate[None, :], 0.0))
-    tl.store(matrices + CHUNK * CHUNK, mixing * rate[None, :])
+    tl.store(matrices, solved)
+    tl.store(matrices + CHUNK * CHUNK, mixing)

@@ -27,6 +27,25 @@ def _unit(x: tl.tensor, NORMALISE: tl.constexpr) -> tl.tensor:
     return x
 
 
+@triton.jit
+def advance_token(
+    state: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    gate: tl.tensor,
+    rate: tl.tensor,
+    scale: tl.tensor,
+    NORMALISE: tl.constexpr,
+) -> tl.tuple:
+    """Some rows of a `[V, K]` state after one token, and their outputs."""
+    query, key = _unit(query, NORMALISE), _unit(key, NORMALISE)
+    state *= tl.exp(gate.to(tl.float32))
+    update = rate * (value - tl.sum(state * key[None, :], 1))
+    state += update[:, None] * key[None, :]
+    return state, tl.sum(state * query[None, :], 1) * scale
+
+
 @triton.jit(
     do_not_specialize=[
         *("g_batch", "beta_batch", "slots_stride", "bounds_stride"),
@@ -98,11 +117,7 @@ def _step_tokens(
             rate = tl.load(rates + value.to(tl.int64) * beta[3], has_value, 0.0) if len(beta) == 4 else tl.load(rates)
             rate = rate.to(tl.float32)
 
-        query, key = _unit(query, C.NORMALISE), _unit(key, C.NORMALISE)
-        state *= tl.exp(gate.to(tl.float32))
-        update = rate * (update - tl.sum(state * key[None, :], 1))
-        state += update[:, None] * key[None, :]
-        out = tl.sum(state * query[None, :], 1) * scale
+        state, out = advance_token(state, query, key, update, gate, rate, scale, C.NORMALISE)
         tl.store(o + ((batch * tokens + token) * C.HV + head) * C.V + value, out, has_value)
 
     if final is not None:
