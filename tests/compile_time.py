@@ -16,6 +16,7 @@ from triton.runtime.cache import FileCacheManager
 
 from kernelcat.kernels.triton.attention.plan.combine import Combine
 from kernelcat.kernels.triton.attention.plan.plan import Plan
+from kernelcat.kernels.triton.recurrent.delta import launcher as delta_rule
 
 # A process whose compilation has failed may keep its lock.
 _LONGEST_WAIT_SECONDS = 45
@@ -51,7 +52,7 @@ def save_compile_time():
     triton.knobs.cache.manager_class = SharedCache
     # Inductor would otherwise move the cache, in those processes that use it.
     os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
-    for owner, method in ((Plan, "compile_all"), (Combine, "compile")):
+    for owner, method in ((Plan, "compile_all"), (Combine, "compile"), (delta_rule, "compile_chunk_kernels")):
         mock.patch.object(owner, method, lambda *_: None).start()
 
 

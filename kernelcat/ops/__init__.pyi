@@ -43,6 +43,7 @@ from kernelcat.ops.rope.gated_norm_rope import fused_qk_gemma_rmsnorm_rope_gate 
 from kernelcat.ops.cache.swa_store import fused_qk_norm_rope_swa_store as _fused_qk_norm_rope_swa_store
 from kernelcat.ops.linear.fused_recurrent import fused_recurrent_gated_delta_rule as _fused_recurrent_gated_delta_rule
 from kernelcat.ops.linear.fused_recurrent import fused_recurrent_kda_fwd as _fused_recurrent_kda_fwd
+from kernelcat.ops.recurrent.gated_delta_rule import gated_delta_rule as _gated_delta_rule
 from kernelcat.ops.recurrent.gated_rms_norm import gated_rms_norm as _gated_rms_norm
 from kernelcat.ops.metadata.kv_splits import get_num_kv_splits_triton as _get_num_kv_splits_triton
 from kernelcat.ops.indexer.scores import index_scores as _index_scores
@@ -131,6 +132,7 @@ fused_qk_gemma_rmsnorm_rope_gate = _handle(_fused_qk_gemma_rmsnorm_rope_gate)
 fused_qk_norm_rope_swa_store = _handle(_fused_qk_norm_rope_swa_store)
 fused_recurrent_gated_delta_rule = _handle(_fused_recurrent_gated_delta_rule)
 fused_recurrent_kda_fwd = _handle(_fused_recurrent_kda_fwd)
+gated_delta_rule = _handle(_gated_delta_rule)
 gated_rms_norm = _handle(_gated_rms_norm)
 get_num_kv_splits_triton = _handle(_get_num_kv_splits_triton)
 index_scores = _handle(_index_scores)
@@ -210,6 +212,7 @@ can_use_fused_qk_gemma_rmsnorm_rope_gate: Callable[..., bool]
 can_use_fused_qk_norm_rope_swa_store: Callable[..., bool]
 can_use_fused_recurrent_gated_delta_rule: Callable[..., bool]
 can_use_fused_recurrent_kda_fwd: Callable[..., bool]
+can_use_gated_delta_rule: Callable[..., bool]
 can_use_gated_rms_norm: Callable[..., bool]
 can_use_get_num_kv_splits_triton: Callable[..., bool]
 can_use_index_scores: Callable[..., bool]

@@ -56,28 +56,35 @@ class _Checkpoints:
         return self.states[:, :total] if known == self.states.shape[1] else self.states
 
 
-def _solve_options(gpu: Gpu, width: int) -> dict[str, int]:
+def solve_options(gpu: Gpu, width: int) -> dict[str, int]:
     """On Hopper three programs fit on an SM at the price of a few spills, and hide each other's latency."""
     return {"maxnreg": 168} if gpu.has_wgmma and width <= 128 else {}
 
 
-def _scan_options(gpu: Gpu, width: int, rows: int) -> dict[str, int]:
-    # A buffer holds q, k, v and the two matrices of a chunk; the rest is for changes of layout.
-    buffers = (gpu.shared_bytes - 2 * rows * width) // (2 * _CHUNK * (2 * width + rows + 2 * _CHUNK))
+def _scan_options(gpu: Gpu, width: int, columns: int, rows: int) -> dict[str, int]:
+    # A buffer holds what is loaded for a chunk; the rest is for changes of layout.
+    buffers = (gpu.shared_bytes - 2 * rows * width) // (2 * _CHUNK * (columns + rows))
     # Cards whose tensor cores read registers alone keep one stage there, and need more warps not to spill.
     from_registers = gpu.multiplies_from_registers
     warps = 8 if width > 128 or rows >= (64 if from_registers else 128) else 4
     return {"BV": rows, "STAGES": max(min(buffers + from_registers, 3), 1), "num_warps": warps}
 
 
-def _scan(device: torch.device, states: int, width: int, value_dim: int, *args: Any) -> None:
-    """Wide programs share more of their loads; narrow ones finish sooner while each has an SM to itself."""
-    gpu = gpu_of(device)
+def scan_tilings(gpu: Gpu, states: int, width: int, value_dim: int, columns: int) -> list[dict[str, int]]:
+    """The options of a scan that loads `columns` for each token apart from v, and those for other numbers of `states`.
+
+    Wide programs share more of their loads; narrow ones finish sooner while each has an SM to itself.
+    """
     narrow = min(dot_size(value_dim), 64 if width <= 128 else 32)
     wide = min(dot_size(value_dim), 128) if gpu.has_wgmma and width <= 128 else narrow
-    rows, other = (narrow, wide) if states * cdiv(value_dim, narrow) <= gpu.sm_count else (wide, narrow)
-    if launch(scan_chunks, (states * cdiv(value_dim, rows),), device, *args, **_scan_options(gpu, width, rows)):
-        compile_ahead(scan_chunks, device, *args, **_scan_options(gpu, width, other))
+    order = (narrow, wide) if states * cdiv(value_dim, narrow) <= gpu.sm_count else (wide, narrow)
+    return [_scan_options(gpu, width, columns, rows) for rows in order]
+
+
+def _scan(device: torch.device, states: int, width: int, value_dim: int, *args: Any) -> None:
+    options, other = scan_tilings(gpu_of(device), states, width, value_dim, 2 * width + 2 * _CHUNK)
+    if launch(scan_chunks, (states * cdiv(value_dim, options["BV"]),), device, *args, **options):
+        compile_ahead(scan_chunks, device, *args, **other)
 
 
 def chunked(
@@ -132,7 +139,7 @@ def chunked(
         factors,
         o,
         dims,
-        **_solve_options(gpu_of(device), width),
+        **solve_options(gpu_of(device), width),
     )
     _scan(
         device,

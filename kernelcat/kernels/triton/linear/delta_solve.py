@@ -30,10 +30,11 @@ LOWEST_GATE = tl.constexpr(-104.0)
 
 
 @triton.jit
-def invert_unit_triangle(triangle: tl.tensor) -> tl.tensor:
+def invert_unit_triangle(triangle: tl.tensor, REFINED: tl.constexpr) -> tl.tensor:
     """(I + triangle)⁻¹ for a strictly lower or upper triangle, by doubling the inverted diagonal blocks.
 
     Unlike a power series, no intermediate is larger than the result. fp16 has tf32's precision at twice its rate.
+    A beta above 1 magnifies the rounding errors among similar keys. If `REFINED`, a Newton step removes them.
     """
     index = tl.arange(0, CHUNK)
     row, column = index[:, None], index[None, :]
@@ -43,6 +44,11 @@ def invert_unit_triangle(triangle: tl.tensor) -> tl.tensor:
         blocks = inverse.to(tl.float16)
         corners = tl.where((row >> level) ^ 1 == column >> level, tl.dot(blocks, negated), 0.0)
         inverse = tl.dot(corners.to(tl.float16), blocks, inverse)
+    if REFINED:
+        rounded, low = inverse.to(tl.float16), (-triangle - negated.to(tl.float32)).to(tl.float16)
+        inverse = rounded.to(tl.float32)
+        missing = tl.dot(negated, rounded, tl.dot(low, rounded, tl.where(row == column, 1.0, 0.0) - inverse))
+        inverse = tl.dot(rounded, missing.to(tl.float16), inverse)
     return inverse
 
 
@@ -71,17 +77,19 @@ def solve_chunk(
     rate: tl.tensor,
     scale: tl.tensor,
     factors: tl.tensor,
+    entry: tl.tensor,
     C: tl.constexpr,
     MAY_GROW: tl.constexpr,
+    REFINED: tl.constexpr,
 ) -> tl.tuple:
-    """Store one chunk's `factors`, and return W without its diagonal, and P. Gates are positive only if `MAY_GROW`."""
+    """Fill a chunk's `entry` of `factors`, and return what `store_matrices` takes. Positive gates need `MAY_GROW`."""
     row = tl.arange(0, CHUNK)
     query_norm = _inverse_norms(tl.dot(queries, tl.trans(queries)), C.NORMALISE) * scale
     overlaps = tl.dot(keys, tl.trans(keys))
     key_norm = _inverse_norms(overlaps, C.NORMALISE)
     running = tl.cumsum(tl.where(gate < LOWEST_GATE, LOWEST_GATE, gate) * LOG2_E, 0)
     total = tl.sum(tl.where(row == CHUNK - 1, running, 0.0))
-    factors += row
+    factors += entry * FACTORS + row
     tl.store(factors + KEY_FACTOR, tl.exp2(running) * key_norm)
     tl.store(factors + QUERY_FACTOR, tl.exp2(running) * query_norm)
     remaining = tl.exp2(total - running)
@@ -103,13 +111,22 @@ def solve_chunk(
     scores = tl.dot(queries, tl.trans(keys)) * before
     largest = tl.maximum(tl.max(tl.abs(scores), 1), 1e-30)
     scores = (scores * (1 / largest)[:, None]).to(tl.float16)
-    inverse = invert_unit_triangle(lower)
+    inverse = invert_unit_triangle(lower, REFINED)
     mixing = tl.dot(scores, inverse.to(tl.float16)) * (largest * query_norm)[:, None]
     if grows:
         after = _decay(growth)
         inverse, mixing = inverse * after, mixing * after
+    return inverse, mixing, remaining, rate
+
+
+@triton.jit
+def store_matrices(solution: tl.tuple, matrices: tl.tensor, live: tl.tensor, GAP: tl.constexpr) -> None:
+    """Store W at the `live` addresses `matrices`, and P `GAP` elements further on."""
+    inverse, mixing, remaining, rate = solution
+    row = tl.arange(0, CHUNK)
     solved = tl.where(row[:, None] > row[None, :], inverse * remaining[:, None] * rate[None, :], 0.0)
-    return solved, mixing * rate[None, :]
+    tl.store(matrices, solved, live)
+    tl.store(matrices + GAP, mixing * rate[None, :], live)
 
 
 @triton.jit
@@ -177,7 +194,6 @@ def solve_chunks(
     gate = tl.load(g + batch * g_batch + (begin + row) * g_token + head * g_head, live, 0.0).to(tl.float32)
     rate = tl.load(beta + batch * beta_batch + (begin + row) * beta_token + head * beta_head, live, 0.0).to(tl.float32)
 
-    solved, mixing = solve_chunk(queries, keys, gate, rate, scale, factors + program * FACTORS, C, True)
+    solution = solve_chunk(queries, keys, gate, rate, scale, factors, program, C, MAY_GROW=True, REFINED=False)
     matrices += program * (2 * CHUNK * CHUNK) + row[:, None] * CHUNK + row[None, :]
-    tl.store(matrices, solved)
-    tl.store(matrices + CHUNK * CHUNK, mixing)
+    store_matrices(solution, matrices, None, CHUNK * CHUNK)

@@ -114,7 +114,7 @@ class Request(NamedTuple):
 
 
 @triton.jit
-def _entry(values: tl.tensor, stride: tl.tensor, index: tl.tensor, present: tl.tensor) -> tl.tensor:
+def entry(values: tl.tensor, stride: tl.tensor, index: tl.tensor, present: tl.tensor) -> tl.tensor:
     """`values[index]` as int64, or -1 where it is not `present`."""
     return tl.load(values + stride_of(stride) * index, present, other=-1).to(tl.int64)
 
@@ -124,7 +124,7 @@ def _offset(batch: Batch, index: tl.tensor) -> tl.tensor:
     """An entry of `cu_seqlens_q`, which is taken to have 0 before it and the number of rows after it."""
     stored = (index >= 0) & (index <= count_of(batch.requests))
     beyond = tl.where(index < 0, 0, count_of(batch.rows))
-    return tl.where(stored, _entry(batch.offsets, batch.offsets_stride, index, stored), beyond)
+    return tl.where(stored, entry(batch.offsets, batch.offsets_stride, index, stored), beyond)
 
 
 @triton.jit
@@ -171,7 +171,7 @@ def _scan_drafts(batch: Batch, first: tl.tensor, count: tl.tensor) -> tl.tuple:
     beyond, stepwise = tl.zeros([_STEP], tl.int1), tl.zeros([_STEP], tl.int1)
     for start in range(0, count, _STEP):
         token = start + tl.arange(0, _STEP)
-        slot = _entry(batch.draft_slots, batch.draft_slots_stride, first + token, token < count)
+        slot = entry(batch.draft_slots, batch.draft_slots_stride, first + token, token < count)
         beyond |= slot >= count_of(batch.pool_size)
         stepwise |= (slot >= 0) & (token < count - 1)
         if batch.tree_mask is not None:
@@ -186,8 +186,8 @@ def _scan_drafts(batch: Batch, first: tl.tensor, count: tl.tensor) -> tl.tuple:
 def read_request(batch: Batch, index: tl.tensor) -> Request:
     """Request `index`, an int32 from 0 to `B`. This reports its bad indices."""
     in_batch, pool_size = index < count_of(batch.requests), count_of(batch.pool_size)
-    slot = _entry(batch.state_slots, batch.state_slots_stride, index, in_batch)
-    length = _entry(batch.seq_lens, batch.seq_lens_stride, index, in_batch)
+    slot = entry(batch.state_slots, batch.state_slots_stride, index, in_batch)
+    length = entry(batch.seq_lens, batch.seq_lens_stride, index, in_batch)
     first, end, misplaced = span_of(batch, index)
     if misplaced:
         first, end = _gap(batch, index)
@@ -199,13 +199,13 @@ def read_request(batch: Batch, index: tl.tensor) -> Request:
     fault = first_of(fault, fault_if(slot >= pool_size, "state_slots"))
     final_slot, stepwise = slot, tl.full((), False, tl.int1)
     if batch.draft_slots is not None:
-        final_slot = _entry(batch.draft_slots, batch.draft_slots_stride, end - 1, wanted)
+        final_slot = entry(batch.draft_slots, batch.draft_slots_stride, end - 1, wanted)
         beyond, stepwise = _scan_drafts(batch, first, tl.where(wanted, count, 0))
         fault = first_of(fault, fault_if(beyond, "draft_slots"))
     save_at, save_slot = tl.zeros((), tl.int32), tl.full((), -1, tl.int64)
     if batch.save_at is not None:
-        save_slot = _entry(batch.save_slots, batch.save_slots_stride, index, in_batch)
-        tokens = _entry(batch.save_at, batch.save_at_stride, index, in_batch)
+        save_slot = entry(batch.save_slots, batch.save_slots_stride, index, in_batch)
+        tokens = entry(batch.save_at, batch.save_at_stride, index, in_batch)
         fault = first_of(fault, fault_if(save_slot >= pool_size, "save_slots"))
         fault = first_of(fault, fault_if((save_slot >= 0) & ((tokens < 1) | (tokens > count)), "save_at"))
         save_at = tl.where(save_slot >= 0, tokens, 0).to(tl.int32)
@@ -223,7 +223,7 @@ def slot_after(batch: Batch, request: Request, token: tl.tensor) -> tl.tensor:
     if batch.draft_slots is None:
         return tl.where(token == request.count - 1, request.final_slot, -1)
     else:
-        return _entry(batch.draft_slots, batch.draft_slots_stride, request.first + token, token < request.count)
+        return entry(batch.draft_slots, batch.draft_slots_stride, request.first + token, token < request.count)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The gated delta rule and KDA on a pool of states."""

@@ -1,0 +1,130 @@
+"""One chunk of KDA, whose decay differs between the key channels.
+
+With G the running sum of the gates, S the start state, q and k normalised, and * the product by elements:
+
+    R = V - (K * exp(G)) Sᵀ               A(X)[i, j] = sum(X[i] * K[j] * exp(G[i] - G[j])) for j <= i, else 0
+    O = scale ((Q * exp(G)) Sᵀ + P R)     P = A(Q) T,  T = (I + diag(beta) tril(A(K), -1))⁻¹ diag(beta)
+    S = S * exp(G[-1]) + Rᵀ Z             Z = Tᵀ (K * exp(G[-1] - G))
+
+A is a matrix product only if its decay is split into a factor for i and one for j, and exp(-G[j]) would overflow. So
+the chunk is halved again and again, and each pair of tokens is computed at the level that parts them, with the decay
+split at the border between them. No exponent is then positive, however strong the decay. Each exponent is a sum of
+gates, never a difference of large sums, and the tensor cores add those up too.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.common.checks import outside
+from kernelcat.kernels.triton.linear.addressing import LOG2_E
+from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
+from kernelcat.kernels.triton.linear.delta_solve import LOWEST_GATE, invert_unit_triangle
+
+_LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
+
+
+@triton.jit
+def _laid_out_like(product: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """`values`, spread over the threads as a matrix `product` is, so that what follows from them stays in registers.
+
+    Triton chooses layouts before LLVM finds that the condition is never true.
+    """
+    return tl.where((product.to(tl.int32, bitcast=True) | 1) == 0, tl.zeros_like(values), values)
+
+
+@triton.jit
+def _unit_rows(x: tl.tensor) -> tl.tuple:
+    """The normalised rows in fp16, and their factors."""
+    x = x.to(tl.float32)
+    factors = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
+    return (x * factors).to(tl.float16), factors
+
+
+@triton.jit
+def _decay(gates: tl.tensor, first: tl.tensor, count: tl.tensor, product: tl.tensor) -> tl.tensor:
+    """For each row, the decay over `count` tokens from `first`, from base-2 gates."""
+    chosen = tl.where(outside(tl.arange(0, CHUNK)[None, :] - first, count), 0.0, 1.0)
+    return tl.exp2(tl.dot(_laid_out_like(product, chosen).to(tl.float16), gates))
+
+
+@triton.jit
+def _overlaps(queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, overlaps: tl.tensor) -> tl.tensor:
+    """A(Q) below the diagonal of `overlaps`, and A(K)ᵀ above it."""
+    index = tl.arange(0, CHUNK)
+    row, column = index[:, None], index[None, :]
+    for level in range(_LEVELS):
+        # A token in a later half decays from that half's start, and one in an earlier half until that half's end.
+        size = 1 << level
+        start, later = row & -size, (row & size) != 0
+        first, end = tl.where(later, start, row + 1), tl.where(later, row + 1, start + size)
+        decay = _decay(gates, first, end - first, overlaps).to(tl.float16)
+        # Only the later halves' queries count, which leaves the other rows free for keys. Products in fp16 choose
+        # two elements at a time.
+        share = tl.where(later, 1.0, 0.0).to(tl.float16)
+        products = tl.dot((queries * share + keys * (1 - share)) * decay, tl.trans(keys * decay))
+        overlaps = tl.where(outside(column - (start ^ size), size), overlaps, products)
+    return overlaps
+
+
+@triton.jit
+def solve_chunk(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    gates: tl.tensor,
+    beta: tl.tensor,
+    solutions: tl.tensor,
+    live: tl.tensor,
+    factors: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Store K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`. `factors` gets exp(G[-1])."""
+    BK: tl.constexpr = C.BK
+    index, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
+    row, column = index[:, None], index[None, :]
+    gates = tl.where(gates < LOWEST_GATE, LOWEST_GATE, gates) * LOG2_E
+    tl.store(factors + tl.arange(0, BK), tl.exp2(tl.sum(gates, 0)))
+    gates = gates.to(tl.float16)
+
+    # Under a strong decay, A(Q)'s diagonal is all there is to an output. It may nearly cancel, so nothing is rounded.
+    overlaps = tl.dot(queries, tl.trans(keys))
+    keys, key_norm = _unit_rows(keys)
+    queries, query_norm = _unit_rows(queries)
+    from_start = _decay(gates, 0, row + 1, overlaps)
+    keys, queries = _laid_out_like(from_start, keys), _laid_out_like(from_start, queries)
+    tl.store(solutions + channel, keys * from_start, live)
+    tl.store(solutions + BK + channel, queries * from_start, live)
+
+    overlaps = _overlaps(queries, keys, gates, overlaps * (key_norm * query_norm))
+    scores = tl.where(row >= column, overlaps, 0.0).to(tl.float16)
+    inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1).to(tl.float16)
+    tl.store(solutions + 3 * BK + column, tl.dot(scores, tl.trans(inverse)) * beta[None, :], live)
+    remaining = (keys * _decay(gates, row + 1, CHUNK - 1 - row, overlaps)).to(tl.float16)
+    tl.store(solutions + 2 * BK + channel, tl.dot(inverse, remaining) * beta[:, None], live)
+
+
+@triton.jit
+def advance_chunk(
+    state: tl.tensor,
+    values: tl.tensor,
+    solutions: tl.tensor,
+    live: tl.tensor,
+    factors: tl.tensor,
+    outputs: tl.tensor,
+    in_values: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tensor:
+    """Store the chunk's `outputs`, and return the state after it. The formulas are transposed, as in `delta_scan`."""
+    BK: tl.constexpr = state.shape[1]
+    channel = tl.arange(0, BK)[None, :]
+    keys, queries = tl.load(solutions + channel, live, 0.0), tl.load(solutions + BK + channel, live, 0.0)
+    solved_keys = tl.load(solutions + 2 * BK + channel, live, 0.0)
+    mixing = tl.load(solutions + 3 * BK + tl.arange(0, CHUNK)[None, :], live, 0.0)
+    decay = tl.load(factors + tl.arange(0, BK))
+
+    rounded = state.to(values.dtype)
+    residual = (tl.trans(values).to(tl.float32) - tl.dot(rounded, tl.trans(keys))).to(values.dtype)
+    out = tl.dot(residual, tl.trans(mixing), tl.dot(rounded, tl.trans(queries)))
+    tl.store(outputs, tl.trans((out * scale).to(values.dtype)), in_values)
+    return tl.dot(residual, solved_keys, state * decay[None, :])

@@ -1,0 +1,98 @@
+"""The delta rule one token at a time, for decodes and drafts. A program keeps some rows of one state in registers."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.common.tensors import count_of
+from kernelcat.kernels.triton.linear.addressing import line
+from kernelcat.kernels.triton.linear.delta_step import advance_token
+from kernelcat.kernels.triton.recurrent.batch import (
+    Batch,
+    Request,
+    branches,
+    fill_rows,
+    next_seen,
+    read_request,
+    slot_after,
+)
+from kernelcat.kernels.triton.recurrent.chunks import is_listed
+from kernelcat.kernels.triton.recurrent.delta.inputs import (
+    Inputs,
+    beta_of,
+    gate_of,
+    head_at,
+    load_a,
+    load_b,
+    load_weights,
+    state_tile,
+)
+
+
+@triton.jit
+def _load_token(
+    inputs: Inputs, request: Request, token: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """q, k, v, a and b as they are stored, or zeros after the request's last token."""
+    row, live, channel = request.first + token, token < request.count, tl.arange(0, C.BK)
+    has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % value.shape[0] == 0)
+    q = tl.load(line(head_at(inputs.q, row, head // C.GROUP), 0, channel), has_channel & live, 0.0)
+    k = tl.load(line(head_at(inputs.k, row, head // C.GROUP), 0, channel), has_channel & live, 0.0)
+    v = tl.load(line(head_at(inputs.v, row, head), 0, value), has_value & live, 0.0)
+    return q, k, v, load_a(inputs, row, head, live, C), load_b(inputs, row, head, live)
+
+
+@triton.jit
+def _advance(state: tl.tensor, loaded: tl.tuple, weights: tl.tuple, scale: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    q, k, v, a, b = loaded
+    return advance_token(state, q, k, v.to(tl.float32), gate_of(a, weights, C), beta_of(b, C), scale, True)
+
+
+@triton.jit
+def step_requests(
+    batch: Batch,
+    inputs: Inputs,
+    states: tl.tuple,
+    out: tl.tuple,
+    listed: tl.tensor,
+    longest: tl.tensor,
+    scale: tl.tensor,
+    C: tl.constexpr,
+    BV: tl.constexpr,
+) -> None:
+    """Serves every row but those of the requests that are left to chunks: the `listed` ones beyond `longest` rows."""
+    PARTS: tl.constexpr = (C.V + BV - 1) // BV
+    program = tl.program_id(0)
+    place, head = program // (PARTS * C.HV), (program // PARTS % C.HV).to(tl.int64)
+    channel, value = tl.arange(0, C.BK), program % PARTS * BV + tl.arange(0, BV)
+    has_value = (value < C.V) | (C.V % BV == 0)
+    in_state = has_value[:, None] & ((channel < C.K) | (C.K == C.BK))[None, :]
+    outputs = line(head_at(out, 0, head), 0, value)
+
+    request = read_request(batch, place)
+    if not request.live:
+        fill_rows(request, outputs, out[1], has_value)
+    elif not is_listed(listed, place, (request.count > count_of(longest)) & ~request.stepwise):
+        own = state_tile(states, request.slot, head, value, C)
+        initial = tl.load(own, in_state & request.has_state, 0.0).to(tl.float32)
+        # Each token is loaded ahead of its turn, and so the first together with the state.
+        state, weights = initial, load_weights(inputs, head, C)
+        loaded = _load_token(inputs, request, 0, head, value, C)
+        for token in range(request.count):
+            if batch.tree_mask is not None:
+                # Its parent's state may not have been kept, or only rounded, so the token repeats its ancestors.
+                if branches(batch, request, token):
+                    state, earlier = initial, next_seen(batch, request, token, token * 0)
+                    while earlier < token:
+                        ancestor = _load_token(inputs, request, earlier, head, value, C)
+                        state = _advance(state, ancestor, weights, scale, C)[0]
+                        earlier = next_seen(batch, request, token, earlier + 1)
+            slot, following = slot_after(batch, request, token), _load_token(inputs, request, token + 1, head, value, C)
+            state, result = _advance(state, loaded, weights, scale, C)
+            loaded = following
+            tl.store(state_tile(states, slot, head, value, C), state, in_state & (slot >= 0))
+            if batch.save_at is not None:
+                saved = state_tile(states, request.save_slot, head, value, C)
+                tl.store(saved, state, in_state & (request.save_at == token + 1))
+            tl.store(outputs + (request.first + token) * out[1], result, has_value)

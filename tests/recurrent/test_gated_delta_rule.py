@@ -1,0 +1,106 @@
+"""What the generated tests of `gated_delta_rule` do not reach: bad prompts, long lists, real dims and CUDA graphs."""
+
+import itertools
+
+import pytest
+import torch
+import triton
+
+from kernelcat import get_kernel
+from kernelcat.kernels.triton.recurrent.batch import batch_alarm, batch_of
+from kernelcat.kernels.triton.recurrent.chunks import list_chunks, new_chunk_list
+from kernelcat.kernels.triton.runtime.launch import launch
+from kernelcat.verification.compare import bits
+from tests.indices.reports import blaming
+from tests.support import DEVICE, capture, case, faults_of, in_a_new_process, ints
+
+OP = "gated_delta_rule"
+MODELS = ("qwen3_next", "kimi_linear")
+kernel = get_kernel(f"attention.{OP}", "triton")
+
+
+def listed_chunks(offsets, rows, save_at=None):
+    """The (first row, rows) of each chunk of 8, for the requests of 3 rows or more."""
+    count, device = len(offsets) - 1, torch.empty(0, device=DEVICE).device
+    zeros = ints([0] * count)
+    saves = (None, None) if save_at is None else (ints(save_at), zeros)
+    batch = batch_of(batch_alarm(OP), rows, zeros, zeros, ints(offsets), zeros, rows, None, None, *saves)
+    work = new_chunk_list(device, count, rows, 3, 8, save_at is not None)
+    launch(list_chunks, (1,), device, batch, work, 3, 8)
+    assert work.counts[0] <= len(work.requests) and work.counts[1] <= len(work.chunks)
+    return work.chunks[: work.counts[1]].tolist()
+
+
+def test_chunks_cover_the_long_requests_and_end_where_a_state_is_saved():
+    lengths = [(1, 19, 0, 8, 2, 3)[b % 6] for b in range(300)]
+    cuts = [b % length + 1 if length else 0 for b, length in enumerate(lengths)]
+    offsets, expected = list(itertools.accumulate(lengths, initial=0)), []
+    for first, length, cut in zip(offsets, lengths, cuts, strict=False):
+        for begin, end in ((0, cut), (cut, length)) if length >= 3 else ():
+            expected += [[first + done, min(end - done, 8)] for done in range(begin, end, 8)]
+    assert listed_chunks(offsets, offsets[-1], cuts) == expected
+
+
+def test_requests_that_share_rows_do_not_overflow_the_list():
+    assert listed_chunks([0, 16, -1] * 4 + [0], 16) == [[0, 8], [8, 8]]
+
+
+@pytest.mark.parametrize("argument,value", [("state_slots", 99), ("save_at", 21), ("save_slots", 99), ("seq_lens", 19)])
+def test_a_prompt_with_a_bad_index_gets_nan_and_keeps_its_state(argument, value):
+    shape = {"new": (20, 17), "saves": (5, 0), "fresh": (), "padding": (), "heads": 1, "spare_rows": 0}
+    call, padded = case(OP, "mixed", **shape), case(OP, "mixed", **shape)
+    slot = int(call["state_slots"][0])
+    before = bits(call["states"][slot])
+    call[argument][0], padded["state_slots"][0] = value, -1
+    out = blaming(argument, OP, **call)
+    assert out[:20].isnan().all() and torch.equal(bits(call["states"][slot]), before)
+    out[:20] = 0
+    assert faults_of(OP, call, out, padded) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"new": (1,) * 70},
+        {"new": (1, 700, 16, 1, 17, 64), "fresh": (1,), "spare_rows": 3},
+        {"new": (1, 700), "speed": 16.0, "bias": (-2.0, 4.0)},
+        # More prompts than the scan has teams, and enough for its wide programs.
+        {"new": (300,) + (20, 1, 70) * 30},
+        {"new": (300, 5, 130, 200), "saves": (128, 2, 130, 77)},
+        {"new": (6, 6, 40), "drafts": True, "parents": (-1, 0, 0, 1, -1, 3), "dropped": (7, *range(12, 51))},
+    ],
+    ids=["decode", "mixed", "strong_decay", "many_prompts", "saves", "tree"],
+)
+def test_real_dims(model, step):
+    call, fresh = (case(OP, f"{model}_mixed", **step) for _ in range(2))
+    assert faults_of(OP, call, kernel(**call), fresh) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+def test_a_graph_follows_new_lengths(model):
+    call = case(OP, f"{model}_mixed", new=(200, 1, 1))
+    graph, out = capture(kernel, **call)
+    fresh = case(OP, f"{model}_mixed", new=(1, 70, 100), spare_rows=31)
+    for name, value in fresh.items():
+        if isinstance(value, torch.Tensor):
+            call[name].copy_(value)
+    graph.replay()
+    assert faults_of(OP, call, out, fresh) == []
+
+
+def serve_other_lengths():
+    compiled = []
+    for model in MODELS:
+        kernel(**case(OP, f"{model}_decode_1"))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+    for model, new in itertools.product(MODELS, [(1,) * 16, (17,), (1, 128, 3), (64,) * 32]):
+        kernel(**case(OP, f"{model}_mixed", new=new))
+    assert compiled == []
+
+
+@pytest.mark.gpu
+def test_other_lengths_compile_nothing():
+    in_a_new_process(serve_other_lengths)
