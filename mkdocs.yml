@@ -31,6 +31,7 @@ nav:
       - paged-cache.md
       - sparse.md
       - attention.md
+      - recurrent.md
       - rope.md
       - helpers.md
       - layers.md

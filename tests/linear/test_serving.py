@@ -14,6 +14,7 @@ from tests.support import DEVICE, case, faults_of
 triton = pytest.importorskip("triton")
 
 CHUNKED, SEG_LA = "chunk_gated_delta_rule", "seg_la_fwd"
+PLANNED = "kernelcat.kernels.triton.linear.", "kernelcat.kernels.triton.recurrent."
 # An op, a case and its overrides, for each way through the launchers. `batch` and `tokens` are left to vary.
 PATHS = {
     "chunked": (CHUNKED, "model_dims", {}),
@@ -62,7 +63,7 @@ def plan(monkeypatch):
     def planned(name, call):
         run = launcher(name)
         stand_ins = {"launch": launch, "compile_ahead": compile_ahead, "gpu_of": lambda _: Gpu(90, 232448, 8)}
-        for module in [m for path, m in sys.modules.items() if path.startswith("kernelcat.kernels.triton.linear.")]:
+        for module in [m for path, m in sys.modules.items() if path.startswith(PLANNED)]:
             for attribute in stand_ins.keys() & vars(module).keys():
                 monkeypatch.setattr(module, attribute, stand_ins[attribute])
         grids.clear()

@@ -58,10 +58,9 @@ CASES = Cases(
         "D": {"new": (1, 70, 9), "fresh": (2,), "saves": (0, 5, 9), "head_dim": 64, "state_dim": 128},
         # With so few heads, the prompt is cut into segments.
         "dt_bias": {"new": (2, 260), "saves": (0, 150), "dtype": torch.float32, "dt_std": 3.0},
-        "dt_softplus": {"new": (1, 12), "heads": 4, "groups": 2, "dtype": torch.float16, "state_dtype": torch.float16}
-        | {"state_dim": 144},
+        "dt_softplus": {"new": (1, 12), "heads": 4, "groups": 2, "dtype": torch.float16, "state_dtype": torch.float16},
         "dt_limits": {"new": (2, 10), "as_in_models": False, "limits": (0.05, 0.1), "state_dtype": torch.bfloat16}
-        | {"head_dim": 72, "state_dim": 20, "transposed": True},
+        | {"head_dim": 72, "state_dim": 132, "transposed": True},
         # A prompt beside a tree, of which only the last state is kept.
         "strided": {"new": (3, 11), "drafts": True, "dropped": range(3, 13), "parents": (-1, 0, 0), "saves": (3, 4)}
         | {"groups": 2, "out": True, "spare_rows": 1},

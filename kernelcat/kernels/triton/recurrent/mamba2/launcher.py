@@ -23,7 +23,7 @@ _ALARM = batch_alarm("attention.mamba2")
 _STEP_BYTES = 16384
 # Hopper's matrix instructions take 64 rows, so smaller states and chunks would be no faster.
 _MATRIX_SIDE = 64
-# The columns of a state that the scan holds at a time: 64 registers a thread.
+# The columns of a state that the scan holds at a time: 64 registers a thread. Products in fp32 have room for half.
 _SLICE = 128
 # The scan's programs that an SM holds at a time, and how many times that number are launched at most.
 _RESIDENT, _WAVES = 2, 4
@@ -45,7 +45,7 @@ class _Dims(NamedTuple):
     def tiled(self, rows: int, columns: int, **more: Any) -> Any:
         """The constants of a kernel whose programs hold `rows` by `columns` of a state."""
         blocks = cdiv(self.head_dim, rows)
-        sizes = {"P": self.head_dim, "N": self.state_dim, "GROUP_HEADS": self.heads // self.groups}
+        sizes = {"HEADS": self.heads, "P": self.head_dim, "N": self.state_dim, "GROUP_HEADS": self.heads // self.groups}
         tiles = {"ROWS": rows, "COLUMNS": columns, "BLOCKS": blocks, "PARTS": self.heads * blocks}
         strides = {"ROW_STRIDE": self.state_strides[2], "COLUMN_STRIDE": self.state_strides[3]}
         return constants(SOFTPLUS=self.softplus, **sizes, **tiles, **strides, **more)
@@ -59,8 +59,8 @@ def _step_options(dims: _Dims, itemsize: int, is_tree: bool, gpu: Gpu) -> dict[s
     return {"C": dims.tiled(rows, columns, PDL=gpu.has_pdl), "num_stages": 1, "launch_pdl": gpu.has_pdl}
 
 
-def _scan_constants(dims: _Dims) -> Any:
-    columns = _MATRIX_SIDE if dims.state_dim <= _MATRIX_SIDE else _SLICE
+def _scan_constants(dims: _Dims, dtype: torch.dtype) -> Any:
+    columns = _MATRIX_SIDE if dims.state_dim <= _MATRIX_SIDE or dtype == torch.float32 else _SLICE
     # A summary is two tiles and a decay, padded to keep the next one aligned.
     record, slices = 2 * _MATRIX_SIDE * columns + 16, cdiv(dims.state_dim, columns)
     return dims.tiled(_MATRIX_SIDE, columns, CHUNK=_MATRIX_SIDE, RECORD=record, SLICES=slices, SAVES=dims.saves)
@@ -94,23 +94,24 @@ def _limit(value: float | None, default: float) -> float:
 
 def _launch_scan(args: tuple[Any, ...], x: Tensor, requests: int, longest: int, dims: _Dims, is_first: bool) -> None:
     """With the first call, this compiles all that later lengths may need."""
-    tokens, device, gpu, sizes = len(x), x.device, gpu_of(x.device), _scan_constants(dims)
+    tokens, device, gpu, sizes = len(x), x.device, gpu_of(x.device), _scan_constants(dims, x.dtype)
     parts, slices, (shared, alone) = sizes.PARTS.value, sizes.SLICES.value, _stages(x.dtype, gpu)
     size = _segment_size(tokens, longest, parts, gpu)
     records = 0 if size == _UNCUT else (tokens // size + 1) * parts * slices
-    args += empty(records * sizes.RECORD.value, torch.float32, device), pack_count(size), sizes
+    args += empty(records * sizes.RECORD.value, torch.float32, device), pack_count(size)
+    partial = empty(tuple(x.shape), torch.float32, device) if slices > 1 else None
     if is_first:
         for stages in {shared, alone if parts <= gpu.sm_count else shared}:
-            compile_ahead(mamba2_scan, device, *args, num_stages=stages)
+            compile_ahead(mamba2_scan, device, *args, partial, sizes, num_stages=stages)
         if _RESIDENT * gpu.sm_count // parts >= _FEWEST_SEGMENTS:
-            compile_ahead(mamba2_summaries, device, *args, num_stages=alone)
+            compile_ahead(mamba2_summaries, device, *args, sizes, num_stages=alone)
     if longest > SHORT.value:
         segments = min(requests, tokens // (SHORT.value + 1)) + tokens // size
         lanes = min(segments, cdiv(_WAVES * _RESIDENT * gpu.sm_count, parts))
         # The scan's programs have their SMs to themselves if few run for long.
         is_alone = size == _UNCUT and parts * tokens <= 1.5 * gpu.sm_count * longest and parts <= gpu.sm_count
-        launch(mamba2_summaries, (tokens // size * parts, slices), device, *args, num_stages=alone)
-        launch(mamba2_scan, (lanes * parts,), device, *args, num_stages=alone if is_alone else shared)
+        launch(mamba2_summaries, (tokens // size * parts, slices), device, *args, sizes, num_stages=alone)
+        launch(mamba2_scan, (lanes * parts,), device, *args, partial, sizes, num_stages=alone if is_alone else shared)
 
 
 @replayable

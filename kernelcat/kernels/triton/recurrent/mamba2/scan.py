@@ -7,7 +7,8 @@ the state's rows as their own rows, since tensor cores can take a left operand s
 If a request's heads are too few to fill the card, it is cut into segments. `mamba2_summaries` first finds what each
 segment but the last adds to the state, and how much it decays it. `mamba2_scan` can then start every segment at once.
 
-A state that is too wide for the registers is taken in slices of columns, one after the other. Their outputs add up.
+A state that is too wide for the registers is taken in slices of columns, one after the other. Their outputs add up
+in `partial`, in fp32.
 """
 
 from __future__ import annotations
@@ -41,20 +42,53 @@ def _power(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _outputs(
-    state: tl.tensor, x: tl.tensor, b: tl.tensor, c: tl.tensor, size: tl.tensor, decay: tl.tensor, skip: tl.tensor
-) -> tl.tensor:
-    """A chunk's outputs `[P, token]`. `decay` is the logarithm of the decay from the chunk's start to each token."""
-    token = tl.arange(0, b.shape[0])
-    source, target = token[:, None], token[None, :]
-    if b.dtype.is_fp32():
-        scores = tl.dot(b, tl.trans(c), input_precision="tf32x3")
+def _pieces(x: tl.tensor) -> tl.tuple:
+    """Two bf16 terms of an fp32 tile. A mask cuts off the first, in fewer instructions than rounding takes."""
+    high = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, where one operand is an input of `DTYPE`. If `FINE`, the other keeps at least 16 bits."""
+    if DTYPE.is_fp32():
+        total = tl.dot(a, b, total, input_precision="tf32x3")
+    elif DTYPE.is_bf16() and FINE:
+        if a.dtype.is_fp32():
+            high, low = _pieces(a)
+            total = tl.dot(low, b, tl.dot(high, b, total))
+        else:
+            high, low = _pieces(b)
+            total = tl.dot(a, low, tl.dot(a, high, total))
     else:
-        scores = tl.dot(b, tl.trans(c))
+        total = product(a, b, total, DTYPE)
+    return total
+
+
+@triton.jit
+def _outputs(
+    state: tl.tensor,
+    x: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    size: tl.tensor,
+    decay: tl.tensor,
+    skip: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """A chunk's outputs `[P, token]`. `decay` is the logarithm of the decay from the chunk's start to each token.
+
+    In a head that forgets quickly, an output is little more than one product of B and C, which may nearly cancel. So
+    the terms of that product stay fine until they are summed, whether they lie in the state or in several slices.
+    """
+    token = tl.arange(0, C.CHUNK)
+    source, target = token[:, None], token[None, :]
+    carried = _product(state, tl.trans(c), tl.zeros((C.ROWS, C.CHUNK), tl.float32), b.dtype, True)
+    carried *= _power(decay)[None, :]
+    scores = tl.dot(b, tl.trans(c), input_precision="tf32x3" if b.dtype.is_fp32() else None)
     weights = scores * size[:, None] * _power(decay[None, :] - decay[:, None])
     weights = tl.where(source < target, weights, tl.where(source == target, weights + skip, 0.0))
-    carried = product(state, tl.trans(c), tl.zeros((state.shape[0], b.shape[0]), tl.float32), b.dtype)
-    return product(tl.trans(x), weights, carried * _power(decay)[None, :], b.dtype)
+    return _product(tl.trans(x), weights, carried, b.dtype, C.SLICES > 1)
 
 
 @triton.jit
@@ -65,6 +99,7 @@ def _through_chunks(
     count: tl.tensor,
     part: Part,
     piece: tl.tensor,
+    partial: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tuple:
     """The state after the `count` rows from `first` on, and the logarithm of their decay.
@@ -90,12 +125,16 @@ def _through_chunks(
         x, b = tl.load(xs + row, in_head, other=0.0), tl.load(bs + column, in_state, other=0.0)
         if piece is not None:
             c = tl.load(cs + column, in_state, other=0.0)
-            result = _outputs(state, x, b, c, size, decay, tl.where(piece == 0, part.skip, 0.0))
+            result = _outputs(state, x, b, c, size, decay, tl.where(piece == 0, part.skip, 0.0), C)
             if C.SLICES > 1:
-                result += tl.trans(tl.load(outs + row, in_head & (piece > 0), other=0.0)).to(tl.float32)
-            tl.store(outs + row, tl.trans(result.to(x.dtype)), in_head)
+                sums = partial + (at[:, None].to(tl.int64) * C.HEADS + part.head) * C.P + row
+                result = tl.trans(result) + tl.load(sums, in_head & (piece > 0), other=0.0)
+                tl.store(sums, result, in_head & (piece < C.SLICES - 1))
+                tl.store(outs + row, result, in_head & (piece == C.SLICES - 1))
+            else:
+                tl.store(outs + row, tl.trans(result.to(x.dtype)), in_head)
         scaled = tl.trans(x).to(tl.float32) * (size * _power(whole - decay))[None, :]
-        state = product(scaled, b, state * _power(whole), b.dtype)
+        state = _product(scaled, b, state * _power(whole), b.dtype, False)
         total += whole.to(tl.float32)
     return state, total
 
@@ -126,7 +165,8 @@ def mamba2_summaries(
             state = load_state(states, request.slot, request.has_state & (following == 1), part, C)
             # The last segment's program may overwrite the slot before that of the first has begun.
             tl.store(initial, state, following == 1)
-            state, decay = _through_chunks(state, operands, request.first + (following - 1) * size, size, part, None, C)
+            first = request.first + (following - 1) * size
+            state, decay = _through_chunks(state, operands, first, size, part, None, None, C)
             tl.store(summary, state)
             tl.store(log_decay, decay)
         number += tl.num_programs(0) // C.PARTS
@@ -150,6 +190,7 @@ def _scan_segment(
     operands: Operands,
     states: tl.tuple,
     scratch: tl.tensor,
+    partial: tl.tensor,
     request: Request,
     segment: tl.tensor,
     size: tl.tensor,
@@ -161,14 +202,14 @@ def _scan_segment(
         state = load_state(states, request.slot, request.has_state, part, C)
     else:
         state = _from_summaries(scratch, request.first // size + 1, segment, piece, C)
-    # From here on the request's own slot may be written, and the outputs of the slice before may be read.
+    # From here on the request's own slot may be written, and the sums of the slice before may be read.
     tl.debug_barrier()
     begin = segment * size
     end = begin + tl.minimum(size, request.count - begin)
     # A saved state ends a chunk, so it takes two rounds to pass one.
     while begin < end:
         stop = tl.where(request.save_at > begin, tl.minimum(request.save_at, end), end)
-        state, _ = _through_chunks(state, operands, request.first + begin, stop - begin, part, piece, C)
+        state, _ = _through_chunks(state, operands, request.first + begin, stop - begin, part, piece, partial, C)
         if C.SAVES:
             store_state(states, tl.where(stop == request.save_at, request.save_slot, -1), state, part, C)
         begin = stop
@@ -177,7 +218,13 @@ def _scan_segment(
 
 @triton.jit
 def mamba2_scan(
-    batch: Batch, operands: Operands, states: tl.tuple, scratch: tl.tensor, size_code: tl.tensor, C: tl.constexpr
+    batch: Batch,
+    operands: Operands,
+    states: tl.tuple,
+    scratch: tl.tensor,
+    size_code: tl.tensor,
+    partial: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     """The programs of each part take turns at the segments, of `size` tokens, of the requests that are not short."""
     size, number = count_of(size_code), tl.program_id(0) // C.PARTS
@@ -187,5 +234,5 @@ def mamba2_scan(
         request = read_request(batch, index)
         if request.live & ~request.stepwise:
             for piece in range(C.SLICES):
-                _scan_segment(operands, states, scratch, request, segment, size, piece, C)
+                _scan_segment(operands, states, scratch, partial, request, segment, size, piece, C)
         number += tl.num_programs(0) // C.PARTS
