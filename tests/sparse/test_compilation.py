@@ -17,6 +17,10 @@ SIZES = ((1, 1), (3, 11), (16, 16), (17, 1000), (32, 27), (2, 3001))
 CALLS = {
     "triton_sparse_mla_fwd": lambda batch, n: {"tokens": batch**2 * 2, "entries": n % 100},
     "triton_sparse_attn_decode": lambda batch, n: {"batch": batch, "scopes": ((n % 50 + 1, 16), (n % 50, 2))},
+    "sparse_attention": lambda batch, n: {"batch": ((min(batch, n), n),) * batch, "entries": n % 100 + 1, "real": True},
+    "select_blocks": lambda batch, n: {"batch": ((batch, n),) * batch},
+    "compress_kv": lambda batch, n: {"new": (n % 100,) * batch, "fresh": (), "padding": ()},
+    "write_fp8_rows": lambda batch, n: {"tokens": n % 100},
     "quantize_fp4_indexer_tensor": lambda batch, n: {"tokens": n},
     "store_fp4_index_k_cache": lambda batch, n: {"tokens": n},
     "flash_decode_with_topk_idx": lambda batch, n: {
