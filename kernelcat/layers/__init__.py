@@ -14,6 +14,8 @@ from kernelcat.layers.parallel.scheme import DataParallel, TensorParallel
 from kernelcat.layers.parallel.ulysses import Ulysses
 from kernelcat.layers.recurrent.base import StateCache
 from kernelcat.layers.recurrent.mamba2 import Mamba2
+from kernelcat.layers.sparse.compressed import CompressedAttention, CompressedCache
+from kernelcat.layers.sparse.indexed_blocks import BlockIndexedAttention
 from kernelcat.layers.sparse.indexed_latent import IndexedLatentAttention
 from kernelcat.layers.sparse.indexed_standard import IndexedAttention
 from kernelcat.layers.sparse.indexer import IndexedCache, Indexer
@@ -21,6 +23,9 @@ from kernelcat.layers.sparse.indexer import IndexedCache, Indexer
 __all__ = [
     "Attention",
     "AttentionCall",
+    "BlockIndexedAttention",
+    "CompressedAttention",
+    "CompressedCache",
     "DataParallel",
     "Helix",
     "IndexedAttention",

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from kernelcat.layers import PagedBatch, StateCache, attention_layers
+from kernelcat.layers import PagedBatch, attention_layers
 from tests.layers.serving import DEVICE, DTYPE, ON, assert_same
 
 SMALL = {"intermediate_size": 16, "vocab_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -124,7 +124,7 @@ class _Engine:
         """Take the first request back by `count` tokens, to the state that was saved in `slot`."""
         moves = torch.tensor([[slot], self.rows[:1]], device=DEVICE)
         for cache in self.caches.values():
-            if isinstance(cache, StateCache):
+            if hasattr(cache, "copy"):
                 cache.copy(*moves)
         self.advance([-count, 0])
 
@@ -163,7 +163,7 @@ def check_mixers(
     engine = _Engine(layers, inputs, outputs, page_size, compare, cache or {})
     first, second = (length - 9 for length in lengths)
     engine.extend([first // 2, 0])
-    saving = any(isinstance(each, StateCache) for each in engine.caches.values())
+    saving = any(hasattr(each, "copy") for each in engine.caches.values())
     saves = {"save_at": [first - first // 2 - 2, 1], "save_slots": [1, -1]} if saving else {}
     engine.extend([first - first // 2, second - 1], pad_requests=3, pad_tokens=first + second, **saves)
     if saving:

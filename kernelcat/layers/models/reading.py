@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from kernelcat.layers.models.selective import check_sparse_attention_config
 from kernelcat.layers.models.table import FAMILIES, READ_AS
 
 # Of a multimodal config that transformers does not know, these concern the language model's layers.
@@ -41,6 +42,7 @@ def read_config(source: Any) -> Any:
 def _from_dict(saved: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
+    check_sparse_attention_config(saved)
     name = saved.pop("model_type")
     if name in READ_AS:
         name = READ_AS[name]

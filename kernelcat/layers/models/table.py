@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelcat.layers.models import dense, indexed
+from kernelcat.layers.models import dense, indexed, selective
 from kernelcat.layers.models.dense import attention, biases, fixed, latent, rope
 from kernelcat.layers.models.family import Family, Recipe
 from kernelcat.layers.models.indexed import INDEXED
@@ -59,6 +59,7 @@ FAMILIES: dict[str, Family] = {
         heeds=("index_topk",),
         implied=indexed.deepseek_v32_implied,
     ),
+    "deepseek_v4": selective.DEEPSEEK_V4,
     "gemma2": Family(
         "Gemma 2",
         _either(attention(rope, biases, dense.gemma_scores)),
@@ -115,6 +116,7 @@ FAMILIES: dict[str, Family] = {
         heeds=NORMED,
         implied=lambda config: {"qk_norm_type": "per_layer", "attention_bias": False},
     ),
+    "minimax_m3_vl_text": selective.MINIMAX_M3,
     "ministral3": replace(_MISTRAL, title="Ministral 3"),
     "mistral": _MISTRAL,
     "mistral4": replace(_DEEPSEEK, title="Mistral 4"),

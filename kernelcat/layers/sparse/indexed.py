@@ -107,14 +107,9 @@ class IndexedLayer(Layer):
         return cache
 
     def _own_pages(self, step: PagedStep, dtype: torch.dtype) -> tuple[PagedStep, IndexedCache]:
-        """A cache for a call without one. Each request starts a new page, at most one page later than when packed."""
-        size, tokens, requests = math.lcm(_OWN_PAGE_SIZE, self._group_size), step.slots.shape[0], step.seq_lens.shape[0]
-        numbers: dict[str, Any] = {"dtype": step.cu_seqlens_q.dtype, "device": step.slots.device}
-        first = step.cu_seqlens_q // size + torch.arange(requests + 1, **numbers)
-        tables = first[:-1, None] + torch.arange(-(-min(step.max_seqlen_q, tokens) // size), **numbers)
-        slots = torch.where(step.slots >= 0, first[step.requests] * size + step.positions, -1)
-        paged = replace(step, block_tables=tables, slots=slots, page_size=size)
-        return paged, self.new_cache(tokens // size + requests, size, dtype)
+        """A cache for a call without one."""
+        paged, pages = on_own_pages(step, self._group_size)
+        return paged, self.new_cache(pages, paged.page_size, dtype)
 
     def _attend(
         self,
@@ -168,6 +163,19 @@ class IndexedLayer(Layer):
         Positive factors that a query's scores share are left out, since they do not change its choice.
         """
         raise NotImplementedError
+
+
+def on_own_pages(step: PagedStep, group_size: int) -> tuple[PagedStep, int]:
+    """The step of a call without a cache, as if it had one, and the pages that this needs.
+
+    Each request starts a new page, at most one page later than when packed.
+    """
+    size, tokens, requests = math.lcm(_OWN_PAGE_SIZE, group_size), step.slots.shape[0], step.seq_lens.shape[0]
+    numbers: dict[str, Any] = {"dtype": step.cu_seqlens_q.dtype, "device": step.slots.device}
+    first = step.cu_seqlens_q // size + torch.arange(requests + 1, **numbers)
+    tables = first[:-1, None] + torch.arange(-(-min(step.max_seqlen_q, tokens) // size), **numbers)
+    slots = torch.where(step.slots >= 0, first[step.requests] * size + step.positions, -1)
+    return replace(step, block_tables=tables, slots=slots, page_size=size), tokens // size + requests
 
 
 def _refuse_options(options: Mapping[str, Any]) -> None:

@@ -24,7 +24,10 @@ _GROUPS, _QUANTISED, _ROW_BYTES = tl.constexpr(8), tl.constexpr(448), tl.constex
 def fp8_rows_tile(gpu: Gpu, widths: Widths, heads: int) -> Tile:
     """Rows lie in shared memory both packed and decoded, but those in flight only packed."""
     tile = latent_tile(gpu, widths, heads)
-    return tile._replace(prefetch=2) if tile.block_m == 64 else tile._replace(block_n=32)
+    if tile.block_m < 64:
+        return tile._replace(block_n=32)
+    # A second tile of 656-byte rows misses Hopper's shared memory by 512 bytes.
+    return tile._replace(prefetch=2 if widths.keys == 512 else 1)
 
 
 @triton.jit
