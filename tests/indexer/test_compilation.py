@@ -7,7 +7,7 @@ from kernelcat.ops.common.catalog import CATALOG
 from tests.absent_card import kernels_after_each
 from tests.support import case, python
 
-SIZES = ((1, 1), (3, 11), (16, 16), (17, 300), (2, 9001))
+SIZES = ((1, 1), (3, 11), (16, 16), (17, 300), (2, 19001))
 CALLS = {
     "write_index_keys": lambda batch, n: {"tokens": n, "odd_values": False},
     "pool_index_keys": lambda batch, n: {"tokens": n},

@@ -39,6 +39,15 @@ def test_long_rows_are_exact_whatever_passes_the_filter(width, top_k):
     )
 
 
+def test_programs_that_share_a_row_are_exact_also_after_a_misleading_sample():
+    scores = torch.randn(2, 20480, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    sampled = torch.arange(4096) // 8 * 20480 // 4096 * 8 + torch.arange(4096) % 8
+    scores[1, sampled] += 9  # fewer than 1,000 scores then reach the sample's bound
+    scores[0, 20001:], lengths = NAN, ints([20001, 20480])
+    want = get_kernel("top_k_positions", "reference")(scores, 1000, lengths=lengths)
+    assert torch.equal(triton("top_k_positions")(scores, 1000, lengths=lengths), want)
+
+
 @each_spec("select_keys")
 def test_groups_become_their_tokens_and_the_tail(kernel):
     keys = torch.zeros(1, 4, 32, device=DEVICE)
@@ -70,7 +79,7 @@ def test_a_stored_key_scores_like_its_values_and_one_with_infinity_as_nan(name):
 
 def test_passes_cut_requests_anywhere_and_bound_the_scratch(monkeypatch):
     call, fresh = (case("select_keys", batch=((4, 70), (3, 40)), out=False) for _ in range(2))
-    monkeypatch.setattr(launchers, "SCRATCH_BYTES", budget := 3 * 4 * (96 + 4096))
+    monkeypatch.setattr(launchers, "SCRATCH_BYTES", budget := 3 * 4 * (96 + 4097))
     made, empty = [], launchers.empty
     monkeypatch.setattr(launchers, "empty", lambda *args: made.append(empty(*args)) or made[-1])
     chosen = launchers.select_keys(**call)

@@ -34,8 +34,8 @@ def select_keys(
     """Each query's `top_k` best keys, as int32 `[T, top_k]`: their places in the request, ascending, and then -1.
 
     This is `top_k_positions` of `index_scores`, whose arguments it has. It works through the queries in passes, so its
-    scratch is at most 256 MiB, or one row of scores if that is more. Narrower `block_tables` mean fewer passes. Without
-    a `tree_mask`, a query that sees at most `top_k` keys gets them all, and they are not scored.
+    scratch stays near 256 MiB at most, or one row of scores if that is more. Narrower `block_tables` mean fewer passes.
+    Without a `tree_mask`, a query that sees at most `top_k` keys gets them all, and they are not scored.
 
     With `as_tokens`, each chosen key is replaced by its `group_size` tokens, so a row has `top_k * group_size` entries.
     `with_tail` then adds `group_size - 1` more, for the tokens of the unfinished group, up to the query's own.

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.common.fp8 import storage
-from kernelcat.kernels.triton.common.tensors import heads, pack_count, table, varying, vector
+from kernelcat.kernels.triton.common.tensors import heads, pack_count, table, varying
 from kernelcat.kernels.triton.indexer.batch import Batch, batch_of
 from kernelcat.kernels.triton.indexer.cache import cache_of, format_of
 from kernelcat.kernels.triton.indexer.scores import Window, score_tiles
-from kernelcat.kernels.triton.indexer.top_k import top_k_of_batch, top_k_of_rows
+from kernelcat.kernels.triton.indexer.top_k import MOST_PARTS, Lengths, choose_best, filter_parts
 from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.runtime.launch import (
-    Constants,
     cdiv,
     compile_ahead,
     constants,
@@ -50,12 +49,13 @@ class Tiles(NamedTuple):
 
 @functools.cache
 def _tiles(gpu: Gpu, head_count: int, dim: int, q_bytes: int, k_bytes: int, decode: bool) -> Tiles:
-    padded_heads, padded_dim = max(next_power_of_2(head_count), 16), max(next_power_of_2(dim), 32)
+    padded_heads, padded_dim = next_power_of_2(head_count), max(next_power_of_2(dim), 32)
+    fewest = cdiv(16, padded_heads)  # a matrix instruction has at least 16 columns
     if q_bytes == 4:  # without tensor cores
-        return Tiles(16, 1, padded_heads, padded_dim, 1)
+        return Tiles(16, fewest, padded_heads, padded_dim, 1)
     # Only the cards whose matrix instructions read shared memory need not keep the queries in registers.
     columns = 64 * 128 // max(padded_dim, 128) if gpu.multiplies_from_registers else 128
-    tile_queries = 1 if decode else max(columns // padded_heads, 1)
+    tile_queries = fewest if decode else min(max(columns // padded_heads, fewest), 16)
     tile_keys = 32 if gpu.multiplies_from_registers and padded_dim * k_bytes > 256 else 64
     free = gpu.shared_bytes // 2 - tile_queries * padded_heads * padded_dim * 2
     # A key's address comes from another load, so each tile in flight takes two stages.
@@ -118,10 +118,32 @@ def _chunk(top_k: int) -> int:
     return 4096 if top_k <= 1024 else 8192
 
 
-def _top_k_options(gpu: Gpu, top_k: int, **options: Any) -> dict[str, Any]:
-    warps = _chunk(top_k) // 512
-    fixed: Constants = constants(top_k=top_k, chunk=_chunk(top_k), fill=32 * warps, pdl=gpu.has_pdl, **options)
-    return {"C": fixed, "num_warps": warps, "launch_pdl": gpu.has_pdl}
+class _Chooser:
+    """Launches the top-k for windows of at most `rows` rows of `width` scores, and holds its scratch."""
+
+    def __init__(self, out: Tensor, rows: int, width: int, top_k: int, **options: int) -> None:
+        self.device, gpu, chunk = out.device, gpu_of(out.device), _chunk(top_k)
+        self.out, warps = table(out), chunk // 512
+        self.launch_options = {"num_warps": warps, "launch_pdl": gpu.has_pdl}
+        self.filters, shared_from = 2 * top_k <= chunk, 4 * chunk
+        sizes = {"top_k": top_k, "chunk": chunk, "shared_from": shared_from, "width": out.shape[1], "fill": 32 * warps}
+        self.fixed = {**sizes, **options, "filters": self.filters, "pdl": gpu.has_pdl}
+        shares = self.filters and width > shared_from
+        self.parts = min(max(gpu.sm_count // max(rows, 1), 1), MOST_PARTS.value) if shares else 1
+        lists = rows * self.parts if self.filters and width > chunk else 0
+        self.scratch = empty(lists * chunk, torch.int32, self.device), empty(lists, torch.int32, self.device)
+
+    def run(self, window: Window, rows: int, batch: Batch | None, lengths: Lengths | None, *units: int) -> None:
+        """The first of `units` divides the scores' width and stride. Other calls may need the others."""
+        shared = window, batch, lengths, *self.scratch
+        options = [{"C": constants(**self.fixed, unit=unit), **self.launch_options} for unit in units]
+        if self.parts > 1:
+            launch(filter_parts, (rows, self.parts), self.device, *shared, **options[0])
+        if launch(choose_best, (rows,), self.device, *shared, self.parts, self.out, **options[0]):
+            for each in options:
+                compile_ahead(choose_best, self.device, *shared, self.parts, self.out, **each)
+                if self.filters:
+                    compile_ahead(filter_parts, self.device, *shared, **each)
 
 
 def rows_per_pass(rows: int, row_bytes: int) -> int:
@@ -149,9 +171,8 @@ def index_scores(
     scores = empty((rows, capacity), torch.float32, device) if out is None else out
     if rows:
         options = {"group_size": int(group_size), "unscored": 0, "fills": True}
-        _Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **options).run(
-            _window(scores, 0, rows)
-        )
+        scorer = _Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **options)
+        scorer.run(_window(scores, 0, rows))
     return scores
 
 
@@ -160,12 +181,10 @@ def top_k_positions(scores: Tensor, top_k: int, *, lengths: Tensor | None = None
     (rows, width), device, top_k = scores.shape, scores.device, int(top_k)
     alarm = _TOP_K_ALARM.on(device)
     chosen = empty((rows, top_k), torch.int32, device) if out is None else out
-    candidates = empty((rows if width > _chunk(top_k) else 0, _chunk(top_k)), torch.int32, device)
-    options = functools.partial(_top_k_options, gpu_of(device), top_k, expansion=1, width=top_k)
-    wide = (width | scores.stride(0)) % 4 == 0
-    arguments = _window(scores, 0, rows), width, vector(lengths), candidates, table(chosen), alarm
-    if launch(top_k_of_rows, (rows,), device, *arguments, **options(unit=4 if wide else 1)):
-        compile_ahead(top_k_of_rows, device, *arguments, **options(unit=1 if wide else 4))
+    own = Lengths(lengths, None if lengths is None else lengths.stride(0), pack_count(width), alarm)
+    chooser = _Chooser(chosen, rows, width, top_k, group_size=1, unscored=0, expansion=1, with_tail=0)
+    units = (4, 1) if (width | scores.stride(0)) % 4 == 0 else (1, 4)
+    chooser.run(_window(scores, 0, rows), rows, None, own, *units)
     return chosen
 
 
@@ -195,16 +214,12 @@ def select_keys(
 
     shared = {"group_size": group_size, "unscored": top_k if tree_mask is None else 0}
     scorer = _Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **shared, fills=False)
-    listing = {"expansion": expansion, "width": width, "with_tail": int(with_tail), "unit": 4}
-    options = _top_k_options(scorer.gpu, top_k, **shared, **listing)
     columns = cdiv(max(capacity, 1), 32) * 32
-    step = rows_per_pass(rows, 4 * (columns + _chunk(top_k)))
-    scores, candidates = (
-        empty((step, columns), torch.float32, device),
-        empty((step, _chunk(top_k)), torch.int32, device),
-    )
+    step = rows_per_pass(rows, 4 * (columns + _chunk(top_k) + 1))
+    chooser = _Chooser(chosen, step, capacity, top_k, **shared, expansion=expansion, with_tail=int(with_tail))
+    scores = empty((step, columns), torch.float32, device)
     for first in range(0, rows, step):
         end = min(first + step, rows)
         scorer.run(window := _window(scores, first, end))
-        launch(top_k_of_batch, (end - first,), device, window, batch, candidates, table(chosen), **options)
+        chooser.run(window, end - first, batch, None, 4)
     return chosen

@@ -18,7 +18,7 @@ from kernelcat.kernels.triton.common.checks import nan_if, outside, report_if
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.scans import cells
-from kernelcat.kernels.triton.common.tensors import Heads, Table, count_of
+from kernelcat.kernels.triton.common.tensors import Heads, Table, count_of, stride_of
 from kernelcat.kernels.triton.indexer.batch import SCAN, Batch, Span, look_up_row, span_of, tokens_seen
 from kernelcat.kernels.triton.indexer.cache import Cache, load_keys
 
@@ -38,7 +38,7 @@ class Window(NamedTuple):
 
 @triton.jit
 def row_of(window: Window, row: tl.tensor) -> tl.tensor:
-    return window.out + (row - count_of(window.first_code)).to(tl.int64) * ((window.stride_code >> 1) - 1)
+    return window.out + (row - count_of(window.first_code)).to(tl.int64) * stride_of(window.stride_code)
 
 
 @triton.jit

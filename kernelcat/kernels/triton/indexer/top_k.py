@@ -6,17 +6,22 @@ registers, bisects for the threshold that the wanted number reach, and lists tho
 A longer row is filtered first. The maxima of its columns, when it is folded into chunks, are `C.chunk` of its scores,
 so their k-th highest is a lower bound of the row's. Little more than k scores reach that bound, and only they are
 bisected. If they do not fit, as among many ties, each round of the bisection reads the whole row instead.
+
+Where rows are few and long, several programs share the filtering of each, in a launch before. They guess the bound from
+a sample, and if too few or too many scores reach it, the row's own program filters it after all.
 """
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.common.checks import outside, report_if
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
-from kernelcat.kernels.triton.common.scans import cells, read
-from kernelcat.kernels.triton.common.tensors import Table, Vector, count_of
+from kernelcat.kernels.triton.common.scans import cells
+from kernelcat.kernels.triton.common.tensors import Table, count_of, stride_of
 from kernelcat.kernels.triton.indexer.batch import Batch, look_up_row
 from kernelcat.kernels.triton.indexer.scores import Window
 
@@ -24,6 +29,10 @@ _INFINITY = tl.constexpr(0x7F800000)
 # The ranks of NaN, and of the lowest score that can be chosen.
 _HIGHEST, _LOWEST = tl.constexpr(0x7F800001), tl.constexpr(-0x7F7FFFFF)
 _ROUNDS_BY_VALUE = tl.constexpr(4)
+_PART_BITS = tl.constexpr(4)
+MOST_PARTS = tl.constexpr(1 << _PART_BITS.value)
+# A sample reads whole sectors of memory, and a part whole lines.
+_RUN, _PART_UNIT = tl.constexpr(8), tl.constexpr(32)
 
 
 @triton.jit
@@ -42,8 +51,8 @@ def _score(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _chunk(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The scores from `start`, and -inf past the row's length."""
-    position = tl.multiple_of(start, C.chunk) + tl.arange(0, C.chunk)
+    """The scores from `start`, a multiple of `_PART_UNIT`, and -inf past the row's length."""
+    position = start // _PART_UNIT * _PART_UNIT + tl.arange(0, C.chunk)
     # A mask that ends on a whole unit keeps the loads wide.
     scores = tl.load(row + position, position < tl.cdiv(length, C.unit) * C.unit, 0.0)
     return tl.where(position < length, scores, float("-inf"))
@@ -51,9 +60,9 @@ def _chunk(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr)
 
 @triton.jit
 def _threshold(
-    ranks: tl.tensor, row: tl.tensor, length: tl.tensor, SPARE: tl.constexpr, C: tl.constexpr
+    ranks: tl.tensor, row: tl.tensor, length: tl.tensor, wanted: tl.tensor, spare: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A rank that `C.top_k` to `C.top_k + SPARE` scores reach, or more if they tie, and the room for its equals.
+    """A rank that `wanted` to `wanted + spare` scores reach, or more if they tie, and the room for its equals.
 
     The scores are `ranks`, or if that is None, those of `row`.
     """
@@ -63,7 +72,7 @@ def _threshold(
         low, high = tl.min(tl.where(ranks < _LOWEST, _HIGHEST, ranks)), tl.max(ranks)
     # At most `reach` scores have a rank of `low` or more, and `above` have one over `high`.
     reach, above, rounds = length, length * 0, length * 0
-    while (reach > C.top_k + SPARE) & (low < high):
+    while (reach > wanted + spare) & (low < high):
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
         if rounds < _ROUNDS_BY_VALUE:
             # Half of all ranks belong to numbers near 0, so the first rounds do better to halve the range of values.
@@ -76,12 +85,12 @@ def _threshold(
         else:
             hits = (ranks >= middle).to(tl.int32)
         found = tl.sum(hits)
-        if found >= C.top_k:
+        if found >= wanted:
             low, reach = middle, found
         else:
             high, above = middle - 1, found
         rounds += 1
-    return low, C.top_k - above
+    return low, wanted - above
 
 
 @triton.jit
@@ -117,45 +126,78 @@ def _list(
 
 
 @triton.jit
+def _keep(
+    row: tl.tensor, first: tl.tensor, end: tl.tensor, bound: tl.tensor, candidates: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Count the positions in a range whose ranks reach `bound`, and list the first `C.chunk` in `candidates`."""
+    least, count = _score(bound), end * 0
+    upcoming = _chunk(row, first, end, C)
+    for start in range(first, end, C.chunk):
+        kept = ~(upcoming < least)  # NaN is kept
+        upcoming = _chunk(row, start + C.chunk, end, C)
+        counts, added = _running_count(kept)
+        place = count - 1 + counts
+        tl.store(candidates + place, start + tl.arange(0, C.chunk), kept & (place < C.chunk))
+        count += added
+    return count
+
+
+@triton.jit
 def _filter(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Count the positions whose scores may be among the best, and list the first `C.chunk` of them in `candidates`."""
+    """`_keep` over the whole row, with a bound that its best `C.top_k` are sure to reach."""
     maxima = tl.full([C.chunk], float("-inf"), tl.float32)
     for start in range(0, length, 2 * C.chunk):
         pair = tl.maximum(_chunk(row, start, length, C), _chunk(row, start + C.chunk, length, C), tl.PropagateNan.ALL)
         maxima = tl.maximum(maxima, pair, tl.PropagateNan.ALL)
     ranks = _rank(maxima)
-    bound = _threshold(ranks, None, length, C.top_k // 4, C)[0]
+    bound = _threshold(ranks, None, length, C.top_k, C.top_k // 4, C)[0]
     # With fewer than k columns above -inf, the maxima bound nothing.
-    bound = _score(tl.where(tl.sum((ranks >= bound).to(tl.int32)) < C.top_k, _LOWEST, bound))
-    count = length * 0
-    upcoming = _chunk(row, count, length, C)
-    for start in range(0, length, C.chunk):
-        kept = ~(upcoming < bound)  # NaN is kept
-        upcoming = _chunk(row, start + C.chunk, length, C)
-        counts, added = _running_count(kept)
-        place = count - 1 + counts
-        tl.store(candidates + place, start + tl.arange(0, C.chunk), kept & (place < C.chunk))
-        count += added
+    bound = tl.where(tl.sum((ranks >= bound).to(tl.int32)) < C.top_k, _LOWEST, bound)
+    count = _keep(row, length * 0, length, bound, candidates, C)
     tl.debug_barrier()  # other threads read the candidates
     return count
 
 
 @triton.jit
-def _choose(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, out: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _places_in_parts(counts: tl.tensor, parts: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where the parts' candidates lie, when they are numbered straight through, and their number."""
+    part, lane = tl.arange(0, MOST_PARTS), tl.arange(0, C.chunk)
+    sizes = tl.load(counts + part, part < parts, 0)
+    ends = tl.cumsum(sizes, 0)
+    # By bisection, the first part whose candidates end after the lane.
+    owner = lane * 0
+    for bit in tl.static_range(_PART_BITS - 1, -1, -1):
+        owner += tl.where(tl.gather(ends, owner + ((1 << bit) - 1), 0) <= lane, 1 << bit, 0)
+    return lane + tl.gather(part * C.chunk - (ends - sizes), owner, 0), tl.sum(sizes)
+
+
+@triton.jit
+def _choose(
+    row: tl.tensor,
+    length: tl.tensor,
+    candidates: tl.tensor,
+    counts: tl.tensor,
+    parts: tl.tensor,
+    out: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
     """List the best of a row's scores in `out`, and return their number."""
     lane, count, listed = tl.arange(0, C.chunk), length, length * 0
-    if 2 * C.top_k <= C.chunk:
-        if length > C.chunk:
-            count = _filter(row, length, candidates, C)
+    place = lane
+    if C.filters:
+        if (parts > 1) & (length > C.shared_from):
+            place, count = _places_in_parts(counts, parts, C)
+        if (length > C.chunk) & ((count < C.top_k) | (count > C.chunk)):
+            place, count = lane, _filter(row, length, candidates, C)
     if count <= C.chunk:
         if length > C.chunk:
-            position = tl.load(candidates + lane, lane < tl.cdiv(count, 4) * 4, 0)
+            position = tl.load(candidates + place, lane < count, 0)
             ranks = _rank(tl.load(row + position, lane < count, float("-inf")))
         else:
             position, ranks = lane, _rank(_chunk(row, length * 0, length, C))
-        listed = _list(out, ranks, position, _threshold(ranks, None, count, 0, C), listed, C)[1]
+        listed = _list(out, ranks, position, _threshold(ranks, None, count, C.top_k, 0, C), listed, C)[1]
     else:
-        threshold = _threshold(None, row, length, 0, C)
+        threshold = _threshold(None, row, length, C.top_k, 0, C)
         for start in range(0, length, C.chunk):
             threshold, listed = _list(out, _rank(_chunk(row, start, length, C)), start + lane, threshold, listed, C)
     return listed
@@ -169,43 +211,69 @@ def _finish(out: tl.tensor, start: tl.tensor, first: tl.tensor, count: tl.tensor
         tl.store(out + start + step, tl.where(step < count, first + step, -1), step < C.width - start)
 
 
+class Lengths(NamedTuple):
+    """For rows that belong to no batch: their `given` lengths, or None for the width of the scores."""
+
+    given: Any
+    stride: Any
+    width_code: Any
+    alarm: Any
+
+
 @triton.jit
-def _own_rows(window: Window, candidates: tl.tensor, out: Table, C: tl.constexpr) -> tl.tuple:
-    """The program's row of the batch, and the starts of its scores, candidates and results."""
-    index = tl.program_id(0).to(tl.int64)
+def _own_row(window: Window, batch: Batch, lengths: Lengths, C: tl.constexpr) -> tl.tuple:
+    """The program's row, the start of its scores, and the tokens that they stand for."""
     row = count_of(window.first_code) + tl.program_id(0)
-    scores = window.out + index * ((window.stride_code >> 1) - 1) // C.unit * C.unit
-    return row, scores, candidates + index * C.chunk, cells(out, row, 0)
+    if batch is not None:
+        tokens = look_up_row(batch, row, C)[0]
+    else:
+        tokens = count_of(lengths.width_code)
+        if lengths.given is not None:
+            given = tl.load(lengths.given + row.to(tl.int64) * lengths.stride)
+            report_if(lengths.alarm, outside(given, tokens + 1), "lengths")
+            tokens = tl.where(outside(given, tokens + 1), 0, given).to(tl.int32)
+    # Rounding the stride to a unit that divides it tells the compiler that the loads are aligned.
+    return row, window.out + tl.program_id(0) * (stride_of(window.stride_code) // C.unit * C.unit), tokens
 
 
-@triton.jit(do_not_specialize=["width"])
-def top_k_of_rows(
+@triton.jit
+def filter_parts(
+    window: Window, batch: Batch, lengths: Lengths, candidates: tl.tensor, counts: tl.tensor, C: tl.constexpr
+) -> None:
+    """Filter a part of a long row. Each of its programs takes the same bound from the same sample of the whole row."""
+    wait_for_previous(C.pdl)
+    _, row, tokens = _own_row(window, batch, lengths, C)
+    length, part, parts = tokens // C.group_size, tl.program_id(1), tl.num_programs(1)
+    if length > C.shared_from:
+        lane = tl.arange(0, C.chunk)
+        runs = (lane // _RUN).to(tl.int64) * length // C.chunk * _RUN
+        sample = _rank(tl.load(row + runs + lane % _RUN))
+        # The sample errs to both sides, so aim between the fewest candidates that do and the most that fit.
+        wanted = tl.maximum(tl.cdiv((2 * C.top_k + C.chunk) // 3 * C.chunk, length), 4)
+        bound = _threshold(sample, None, length, wanted, wanted // 8, C)[0]
+        size = tl.cdiv(length, parts * _PART_UNIT) * _PART_UNIT
+        first, end, own = part * size, tl.minimum((part + 1) * size, length), tl.program_id(0) * parts + part
+        tl.store(counts + own, _keep(row, first, end, bound, candidates + own * C.chunk, C))
+
+
+@triton.jit(do_not_specialize=["parts"])
+def choose_best(
     window: Window,
-    width: tl.tensor,
-    lengths: Vector,
+    batch: Batch,
+    lengths: Lengths,
     candidates: tl.tensor,
+    counts: tl.tensor,
+    parts: tl.tensor,
     out: Table,
-    alarm: tl.tensor,
     C: tl.constexpr,
 ) -> None:
+    """With more than one of `parts`, `filter_parts` has run."""
     wait_for_previous(C.pdl)
-    row, scores, candidates, chosen = _own_rows(window, candidates, out, C)
-    length = width
-    if lengths is not None:
-        given = read(lengths, row)
-        report_if(alarm, outside(given, width + 1), "lengths")
-        length = tl.where(outside(given, width + 1), 0, given).to(tl.int32)
-    _finish(chosen, _choose(scores, length, candidates, chosen, C), 0, 0, C)
-
-
-@triton.jit
-def top_k_of_batch(window: Window, batch: Batch, candidates: tl.tensor, out: Table, C: tl.constexpr) -> None:
-    wait_for_previous(C.pdl)
-    row, scores, candidates, chosen = _own_rows(window, candidates, out, C)
-    seen = look_up_row(batch, row, C)[0]
-    keys = seen // C.group_size
-    tail = seen % C.group_size * C.with_tail
+    index, row, tokens = _own_row(window, batch, lengths, C)
+    keys, tail, chosen = tokens // C.group_size, tokens % C.group_size * C.with_tail, cells(out, index, 0)
     if keys <= C.unscored:
         _finish(chosen, 0, 0, keys * C.expansion + tail, C)
     else:
-        _finish(chosen, _choose(scores, keys, candidates, chosen, C) * C.expansion, seen - tail, tail, C)
+        own = tl.program_id(0).to(tl.int64) * parts
+        listed = _choose(row, keys, candidates + own * C.chunk, counts + own, parts, chosen, C)
+        _finish(chosen, listed * C.expansion, tokens - tail, tail, C)
