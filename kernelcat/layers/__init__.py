@@ -13,6 +13,7 @@ from kernelcat.layers.parallel.helix import Helix
 from kernelcat.layers.parallel.scheme import DataParallel, TensorParallel
 from kernelcat.layers.parallel.ulysses import Ulysses
 from kernelcat.layers.recurrent.base import StateCache
+from kernelcat.layers.recurrent.delta import GatedDeltaNet, KimiDeltaAttention
 from kernelcat.layers.recurrent.mamba2 import Mamba2
 from kernelcat.layers.sparse.compressed import CompressedAttention, CompressedCache
 from kernelcat.layers.sparse.indexed_blocks import BlockIndexedAttention
@@ -27,12 +28,14 @@ __all__ = [
     "CompressedAttention",
     "CompressedCache",
     "DataParallel",
+    "GatedDeltaNet",
     "Helix",
     "IndexedAttention",
     "IndexedCache",
     "IndexedLatentAttention",
     "Indexer",
     "KVCache",
+    "KimiDeltaAttention",
     "LatentAttention",
     "Mamba2",
     "Mixer",

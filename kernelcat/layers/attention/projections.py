@@ -58,7 +58,7 @@ class Projections(PreciseBuffers):
         self._adapter_slots = slots
         for name, parts in self._parts.items():
             shape = len(parts[0].columns), sum(len(part.rows) for part in parts)
-            self._adapters[name] = AdapterSlots(*shape, slots, rank * len(parts), self._like)
+            self._adapters[name] = AdapterSlots(*shape, slots, rank * len({part.name for part in parts}), self._like)
 
     def load_adapter(self, slot: int, weights: Mapping[str, Tensor], prefix: str = "", *, scaling: float) -> None:
         """Overwrite a slot with a PEFT adapter's `<projection>.lora_A.weight` and `lora_B.weight` under `prefix`.

@@ -106,11 +106,12 @@ class Checkpoint:
                 self.plan(module.bias[rows], torch.zeros((), device="cpu"))
 
     def plan_adapter(self, slots: AdapterSlots, slot: int, parts: Sequence[Part], scaling: float) -> None:
-        """Each part has an equal run of the slot's ranks, and is the only one to write its rows."""
-        down, up, room = slots.down[slot], slots.up[slot], slots.down.shape[1] // len(parts)
+        """Each of the checkpoint's linear layers has an equal run of the slot's ranks, which its parts share."""
+        names = list(dict.fromkeys(part.name for part in parts))
+        down, up, room = slots.down[slot], slots.up[slot], slots.down.shape[1] // len(names)
         self.plan(down, torch.zeros((), device="cpu"))
         self.plan(up, torch.zeros((), device="cpu"))
-        for index, (part, rows) in enumerate(_placed(parts)):
+        for part, rows in _placed(parts):
             first, second = f"{part.name}.lora_A.weight", f"{part.name}.lora_B.weight"
             if first in self.names or second in self.names:
                 a = self.read(first, (None, part.shape[1]))[:, part.columns.start : part.columns.stop]
@@ -118,7 +119,7 @@ class Checkpoint:
                     raise ValueError(
                         f"weights: {self._prefix + first}: expected a rank of at most {room}, got {len(a)}"
                     )
-                ranks = slice(index * room, index * room + len(a))
+                ranks = slice(start := names.index(part.name) * room, start + len(a))
                 self.plan(down[ranks], a)
                 self.plan(up[ranks, rows], self.read(second, (part.shape[0], len(a)), part.rows).T.double() * scaling)
 

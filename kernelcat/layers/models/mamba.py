@@ -13,12 +13,17 @@ from kernelcat.layers.recurrent.mamba2 import Mamba2
 _STATE_DTYPES = {"float32": None, "auto": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
+def state_dtype(config: Any, key: str) -> torch.dtype | None:
+    """The dtype of a recurrent layer's states, which a config may name under `key`."""
+    if (stored := getattr(config, key, None) or "auto") not in _STATE_DTYPES:
+        raise ValueError(f"config: {key}: expected one of {', '.join(_STATE_DTYPES)}, got {stored!r}")
+    return _STATE_DTYPES[stored]
+
+
 def _nemotron(site: Site) -> dict[str, Any]:
     config = site.config
     if config.mamba_hidden_act not in ("silu", "swish"):
         raise ValueError(f"config: mamba_hidden_act is {config.mamba_hidden_act!r}, but Mamba2 has only a SiLU")
-    if (stored := config.mamba_ssm_cache_dtype) not in _STATE_DTYPES:
-        raise ValueError(f"config: mamba_ssm_cache_dtype: expected one of {', '.join(_STATE_DTYPES)}, got {stored!r}")
     return {
         "hidden_size": config.hidden_size,
         "num_heads": config.mamba_num_heads,
@@ -30,7 +35,7 @@ def _nemotron(site: Site) -> dict[str, Any]:
         "conv_bias": config.use_conv_bias,
         "eps": config.layer_norm_epsilon,
         "dt_limit": config.time_step_limit,
-        "state_dtype": _STATE_DTYPES[stored],
+        "state_dtype": state_dtype(config, "mamba_ssm_cache_dtype"),
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernelcat.layers.models import dense, indexed, selective
+from kernelcat.layers.models.delta import GATED_DELTA_NET, KDA
 from kernelcat.layers.models.dense import attention, biases, fixed, latent, rope
 from kernelcat.layers.models.family import Family, Recipe
 from kernelcat.layers.models.indexed import INDEXED
@@ -25,11 +26,13 @@ _QWEN2_VL = replace(_QWEN2, title="Qwen2-VL", mrope=((16, 24, 24), False))
 _QWEN3 = Family("Qwen3", _either(attention(rope, biases, dense.qk_norm)), slides="marks", heeds=NORMED)
 _QWEN3_VL = replace(_QWEN3, title="Qwen3-VL", slides="none", mrope=((24, 20, 20), True))
 _GATED_ATTENTION = attention(rope, biases, dense.gemma_qk_norm, fixed(output_gate=True))
-_QWEN3_NEXT = Family("Qwen3-Next", {FULL: _GATED_ATTENTION}, heeds=GATED)
-_QWEN3_5 = Family("Qwen3.5, Qwen3.6", {FULL: _GATED_ATTENTION}, mrope=((11, 11, 10), True), heeds=GATED)
+_QWEN3_NEXT = Family("Qwen3-Next", {FULL: _GATED_ATTENTION, LINEAR: GATED_DELTA_NET}, heeds=GATED)
+_QWEN3_5 = Family(
+    "Qwen3.5, Qwen3.6", {FULL: _GATED_ATTENTION, LINEAR: GATED_DELTA_NET}, mrope=((11, 11, 10), True), heeds=GATED
+)
 _QWEN4 = Family(
     "Qwen4",
-    {INDEXED: indexed.QWEN4},
+    {INDEXED: indexed.QWEN4, LINEAR: GATED_DELTA_NET},
     mrope=((11, 11, 10), True),
     heeds=GATED,
     implied=lambda _: {"indexer_kv_heads": 1},
@@ -84,14 +87,14 @@ FAMILIES: dict[str, Family] = {
     "glm4v_text": Family(
         "GLM-4.1V", _either(attention(rope, fixed(qkv_bias=True))), mrope=_GLM4V_SECTIONS, is_neox=False
     ),
-    "glm5_next_text": Family("GLM5-next", {INDEXED: indexed.GLM5_NEXT}, heeds=("index_topk",)),
+    "glm5_next_text": Family("GLM5-next", {INDEXED: indexed.GLM5_NEXT, LINEAR: KDA}, heeds=("index_topk",)),
     "glm_moe_dsa": Family(
         "GLM-5, 5.1, 5.2", {INDEXED: indexed.GLM5}, is_neox=False, heeds=("index_topk",), implied=indexed.glm5_implied
     ),
     "gpt_oss": Family("gpt-oss", _either(attention(rope, biases, fixed(sinks=True))), slides="marks"),
     "kimi_linear": Family(
         "Kimi Linear, Kimi K3",
-        {FULL: latent(fixed(rope=None), dense.latent_gate)},
+        {FULL: latent(fixed(rope=None), dense.latent_gate), LINEAR: KDA},
         heeds=("mla_use_output_gate",),
         implied=lambda config: {"mla_use_nope": True},
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -144,6 +145,13 @@ class RecurrentMixer(Mixer):
     def _mix(self, hidden: Tensor, cache: StateCache, batch: dict[str, Any], adapters: Tensor | None) -> Tensor:
         """What `o_proj` takes, as `[T, heads, dim]`. `batch` holds the recurrent ops' keywords for the step."""
         raise NotImplementedError
+
+
+def sections(name: str, inputs: int, sizes: Sequence[int], shares: Sequence[range], bias: bool = False) -> list[Part]:
+    """A rank's parts of a matrix whose rows are sections of `sizes`, of each of which it has a share."""
+    starts = itertools.accumulate(sizes, initial=0)
+    rows = (range(start + share.start, start + share.stop) for start, share in zip(starts, shares, strict=False))
+    return [Part.of(name, sum(sizes), inputs, span, bias) for span in rows]
 
 
 def state_arguments(step: PagedStep) -> dict[str, Any]:

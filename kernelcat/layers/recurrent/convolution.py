@@ -35,12 +35,13 @@ class Convolution(nn.Module):
         self.weight[:, -1] = 1
         self.register_buffer("bias", like.new_zeros(channels) if parts[0].bias else None)
 
-    def plan(self, checkpoint: Checkpoint) -> None:
-        shapes = [(part.shape[0], 1, part.shape[1]) for part in self._parts]
-        weights = [checkpoint.read(f"{p.name}.weight", s, p.rows) for p, s in zip(self._parts, shapes, strict=True)]
+    def plan(self, checkpoint: Checkpoint, parts: Sequence[Part] | None = None) -> None:
+        """`parts` are for a checkpoint that holds the same channels under other names."""
+        parts = parts or self._parts
+        weights = [checkpoint.read(f"{p.name}.weight", (p.shape[0], 1, p.shape[1]), p.rows) for p in parts]
         checkpoint.plan(self.weight, torch.cat(weights)[:, 0])
         if self.bias is not None:
-            biases = [checkpoint.read(f"{part.name}.bias", part.shape[:1], part.rows) for part in self._parts]
+            biases = [checkpoint.read(f"{part.name}.bias", part.shape[:1], part.rows) for part in parts]
             checkpoint.plan(self.bias, torch.cat(biases))
 
     def forward(self, x: Tensor, states: Tensor, batch: dict[str, Any]) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,23 +10,16 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
-from kernelcat.layers.attention.weights import Checkpoint, Part, features
+from kernelcat.layers.attention.weights import Checkpoint, features
 from kernelcat.layers.mixer import check_sizes
 from kernelcat.layers.parallel.scheme import Scheme
-from kernelcat.layers.recurrent.base import RecurrentMixer, StateCache
+from kernelcat.layers.recurrent.base import RecurrentMixer, StateCache, sections
 from kernelcat.layers.recurrent.convolution import Convolution
 
 _mamba2 = get_kernel("attention.mamba2")
 _gated_rms_norm = get_kernel("attention.gated_rms_norm")
 
 _BY_HEAD = ("A_log", "D", "dt_bias")
-
-
-def _sections(name: str, inputs: int, sizes: Sequence[int], shares: Sequence[range], bias: bool) -> list[Part]:
-    """A rank's parts of a matrix whose rows are sections of `sizes`, of each of which it has a share."""
-    starts = itertools.accumulate(sizes, initial=0)
-    rows = (range(start + share.start, start + share.stop) for start, share in zip(starts, shares, strict=False))
-    return [Part.of(name, sum(sizes), inputs, span, bias) for span in rows]
 
 
 class Mamba2(RecurrentMixer):
@@ -82,8 +74,8 @@ class Mamba2(RecurrentMixer):
         sizes = [num_heads * head_dim] * 2 + [num_groups * state_dim] * 2 + [num_heads]
         shares = [features(self.heads, head_dim)] * 2 + [features(self.groups, state_dim)] * 2 + [self.heads]
         self._widths = [len(share) for share in shares]
-        self._add_projection("in_proj", _sections("in_proj", hidden_size, sizes, shares, bias), bias)
-        self.conv1d = Convolution(_sections("conv1d", conv_width, sizes[1:4], shares[1:4], conv_bias), self._like)
+        self._add_projection("in_proj", sections("in_proj", hidden_size, sizes, shares, bias), bias)
+        self.conv1d = Convolution(sections("conv1d", conv_width, sizes[1:4], shares[1:4], conv_bias), self._like)
         for name in _BY_HEAD:
             self._add_norm_weight(name, len(self.heads))
         self._add_norm_weight("norm_weight", self._widths[0])
