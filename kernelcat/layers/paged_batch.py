@@ -100,19 +100,19 @@ class PagedBatch:
         padded = bounded("tokens" if pad_tokens is None else "pad_tokens", pad_tokens, tokens, self._max_tokens, tokens)
         bound = bounded("max_seqlen_q", max_seqlen_q, longest, default=pad_tokens or longest)
         offsets = on_device(torch.nn.functional.pad(counts.cumsum(0), (1, 0)), self._device)
-        states = _states(rows, state_slots)
+        states = self._advanced_states(rows, state_slots, counts)
         if (save_at is None) != (save_slots is None):
             raise ValueError("save_at and save_slots: expected both or neither")
         if save_at is not None:
-            states["save_at"] = integers("save_at", save_at, (len(rows),))
-            states["save_slots"] = integers("save_slots", save_slots, (len(rows),))
+            states["save_at"] = self._slots("save_at", save_at, rows)
+            states["save_slots"] = self._slots("save_slots", save_slots, rows)
         return self._step(rows, prefix_lens, counts, pad_requests, padded, bound, states, offsets=offsets)
 
     def decode(
         self, rows: Ints, prefix_lens: Ints, *, pad_requests: int | None = None, state_slots: Ints | None = None
     ) -> PagedStep:
         """Each request has one new token."""
-        return self._step(rows, prefix_lens, 1, pad_requests, None, 1, _states(rows, state_slots))
+        return self._step(rows, prefix_lens, 1, pad_requests, None, 1, self._advanced_states(rows, state_slots))
 
     def draft(
         self,
@@ -132,9 +132,8 @@ class PagedBatch:
         bounded("branches", branches, 1, self._max_requests)
         bounded("step", step, 0, steps - 1)
         drafting = {"draft_step": step, "draft_steps": steps, "branches": branches}
-        return self._step(
-            rows, prefix_lens, step + 1, pad_requests, None, 1, _states(rows, None), is_draft=True, **drafting
-        )
+        states = {"state_slots": self._slots("state_slots", None, rows)}
+        return self._step(rows, prefix_lens, step + 1, pad_requests, None, 1, states, is_draft=True, **drafting)
 
     def verify(
         self,
@@ -164,9 +163,9 @@ class PagedBatch:
         if draft_slots is None and state_slots is None:
             spare = torch.arange(len(rows) * count, dtype=torch.int32, device=self._device) + len(self._req_to_token)
             draft_slots = spare.view(len(rows), count)
-        states = _states(rows, state_slots)
+        states = {"state_slots": self._slots("state_slots", state_slots, rows)}
         if draft_slots is not None:
-            states["draft_slots"] = integers("draft_slots", draft_slots, (len(rows), count))
+            states["draft_slots"] = self._slots("draft_slots", draft_slots, rows, count)
         return self._step(
             rows, prefix_lens, count, pad_requests, None, count, states, is_draft=True, count=count, parents=tree
         )
@@ -212,6 +211,36 @@ class PagedBatch:
         per_sm = 8 * min(_PROGRAMS_PER_SM * rows, _REGISTERS_PER_SM // width) * (width + 1) + 32 * _PROGRAMS_PER_SM
         return torch.cuda.get_device_properties(self._device).multi_processor_count * per_sm
 
+    def _slots(self, name: str, given: Any, rows: Ints, *columns: int) -> Tensor:
+        """Each request's values in a row, by default its pool row; -1 for padding. They stay on the host if they can.
+
+        A value that is out of range stays so in int32, for the ops to report.
+        """
+        rows = integers("rows", rows, (len(rows),))
+        if given is None:
+            return rows.clamp(-1, _INT32_MAX)
+        values, rows = self._together(integers(name, given, (len(rows), *columns)), rows)
+        real = rows[:, None] >= 0 if columns else rows >= 0
+        return values.clamp(-_INT32_MAX, _INT32_MAX).where(real, -1).flatten()
+
+    def _advanced_states(self, rows: Ints, state_slots: Ints | None, counts: Tensor | None = None) -> dict[str, Tensor]:
+        """A state cannot take two chunks of its request at once, as a KV cache can. Such a step has no valid slots."""
+        slots = self._slots("state_slots", state_slots, rows)
+        if counts is None:
+            live = slots >= 0
+        else:
+            slots, counts = self._together(slots, counts)
+            live = (slots >= 0) & (counts > 0)
+        if not slots.is_cpu:
+            return {"state_slots": _spoil_shared(slots, live)}
+        advanced = slots[live].tolist()
+        return {"state_slots": slots} if len(set(advanced)) == len(advanced) else {}
+
+    def _together(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        if first.is_cpu and second.is_cpu:
+            return first, second
+        return on_device(first, self._device), on_device(second, self._device)
+
     def _requests(
         self, rows: Ints, prefix_lens: Ints, new: Tensor | int, steps: int, branches: int
     ) -> tuple[Tensor, Tensor]:
@@ -237,7 +266,7 @@ class PagedBatch:
         pad_requests: int | None,
         tokens: int | None,
         longest: int,
-        states: dict[str, Tensor | None],
+        states: dict[str, Tensor],
         is_draft: bool = False,
         **options: Any,
     ) -> PagedStep:
@@ -254,21 +283,16 @@ class PagedBatch:
             views["tree_mask"] = self._tree_mask[: tokens * words].view(tokens, words)
         shared: dict[str, Any] = {**views, **self._cyclic, "page_size": self._page_size}
         self._fill(req_to_token=self._req_to_token, pool_rows=rows, prefix_lens=prefix_lens, **shared, **options)
-        for name, given in states.items():
+        for name, values in states.items():
             views[name] = shared[name] = self._states[name][: tokens if name == "draft_slots" else requests]
-            if given is None:
-                values = rows.clamp(-1, _INT32_MAX)
-            else:  # A value that is out of range stays so in int32, for the ops to report.
-                values = on_device(given, self._device).clamp(-_INT32_MAX, _INT32_MAX)
-                values = values.where((rows >= 0)[:, None] if values.dim() == 2 else rows >= 0, -1).flatten()
-            _fill_padded(views[name], values)
+            _fill_padded(views[name], on_device(values, self._device))
         mark_rows(*views.values())
         return PagedStep(**shared, max_seqlen_q=longest, is_draft=is_draft)
 
 
-def _states(rows: Ints, state_slots: Ints | None) -> dict[str, Tensor | None]:
-    """None stands for the pool rows."""
-    return {"state_slots": None if state_slots is None else integers("state_slots", state_slots, (len(rows),))}
+def _spoil_shared(slots: Tensor, live: Tensor) -> Tensor:
+    """A slot that several live requests have becomes one that no cache has, which the recurrent ops report."""
+    return slots.masked_fill(((slots[:, None] == slots) & live).sum(1).gt(1) & live, _INT32_MAX)
 
 
 def _fill_padded(buffer: Tensor, values: Tensor) -> None:

@@ -72,6 +72,8 @@ def test_mistakes_in_the_command(explain, kernelcat, tmp_path):
     for run, message in [
         (kernelcat(f"explain --model {tmp_path / 'broken.json'}"), "not a valid JSON"),
         (kernelcat(f"explain --model {tmp_path}"), "expected a config.json"),
+        (kernelcat(f"explain --model {tmp_path / 'absent'}"), "does not exist"),
+        (explain(text_config=3), "text_config: expected a dict"),
         (explain(num_hidden_layers="many"), "num_hidden_layers"),
         (explain("paged_attention"), "takes no op"),
         (explain("--dtype e4m3"), "--dtype"),

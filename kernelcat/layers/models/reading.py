@@ -29,6 +29,9 @@ def read_config(source: Any) -> Any:
     if isinstance(source, (str, os.PathLike)):
         from transformers import PreTrainedConfig
 
+        is_path = os.path.isabs(source) or str(source).endswith(".json")
+        if is_path and not os.path.exists(source):  # which transformers would call a bad name on the Hub
+            raise FileNotFoundError(f"config: {source} does not exist")
         saved = PreTrainedConfig.get_config_dict(source)[0]
         if "model_type" not in saved:
             raise ValueError(f"config: expected a config.json with a model_type at {source}")
@@ -44,12 +47,13 @@ def _from_dict(saved: dict[str, Any]) -> Any:
 
     check_sparse_attention_config(saved)
     name = saved.pop("model_type")
+    if not isinstance(text := saved.get("text_config"), (Mapping, type(None))):
+        raise ValueError(f"config: text_config: expected a dict, got {text!r}")
     if name in READ_AS:
         name = READ_AS[name]
-        if isinstance(text := saved.get("text_config"), Mapping):
-            saved = {key: value for key, value in text.items() if key != "model_type"} | {
-                key: saved[key] for key in _INHERITED if saved.get(key) is not None
-            }
+        if text is not None:
+            inherited = {key: saved[key] for key in _INHERITED if saved.get(key) is not None}
+            saved = {key: value for key, value in text.items() if key != "model_type"} | inherited
     if name not in CONFIG_MAPPING:
         raise UnknownModelError(name)
     kind = CONFIG_MAPPING[name]

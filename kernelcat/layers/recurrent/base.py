@@ -157,7 +157,8 @@ def sections(name: str, inputs: int, sizes: Sequence[int], shares: Sequence[rang
 def state_arguments(step: PagedStep) -> dict[str, Any]:
     """The keywords with which a recurrent op serves the step."""
     if step.state_slots is None:
-        raise ValueError("step: expected state_slots, which a recurrent layer needs")
+        reason = "PagedBatch gives none if two of a step's requests would advance one state"
+        raise ValueError(f"step: expected state_slots, which a recurrent layer needs; {reason}")
     if step.draft_slots is None and (step.is_draft or step.tree_mask is not None):
         raise ValueError("step: expected draft_slots, since a recurrent layer cannot take a rejected token back")
     optional = ("draft_slots", "tree_mask", "save_at", "save_slots")
