@@ -20,6 +20,8 @@ from kernelcat.kernels.triton.recurrent.delta import launcher as delta_rule
 
 # A process whose compilation has failed may keep its lock.
 _LONGEST_WAIT_SECONDS = 45
+# For a test that puts back what `save_compile_time` replaces.
+DELTA_RULE_COMPILES_AHEAD = delta_rule, "compile_chunk_kernels", delta_rule.compile_chunk_kernels
 
 
 class SharedCache(FileCacheManager):

@@ -8,12 +8,13 @@ import torch
 
 from kernelcat import BadIndexError, check_indices
 from kernelcat.verification.verify import poisoned_allocations
+from tests.compile_time import DELTA_RULE_COMPILES_AHEAD
 from tests.indices.guards import FilledAllocations, confined_to_arguments, unwritten
 from tests.linear.test_serving import launcher, plan  # noqa: F401
 from tests.support import DEVICE, capture, case, faults_of, ints
 
 # Each op's arguments for `case`. They keep the interpreter quick, and share their kernels on a GPU.
-OPS = {"causal_conv1d": {}, "mamba2": {"heads": 1}}
+OPS = {"causal_conv1d": {}, "gated_delta_rule": {"kda": True}, "mamba2": {"heads": 1}}
 
 each_op = pytest.mark.parametrize("op", OPS)
 
@@ -87,7 +88,8 @@ def test_several_bad_offsets_leave_no_row_unwritten(op, offsets):
 
 
 @each_op
-def test_the_first_call_compiles_all_that_other_batches_and_lengths_need(op, plan):  # noqa: F811
+def test_the_first_call_compiles_all_that_other_batches_and_lengths_need(op, plan, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(*DELTA_RULE_COMPILES_AHEAD)
     _, first = plan(op, call_of(op, "meta", new=(1, 1, 1)))
     for new in [(1,), (16,), (1,) * 16, (9, 1), (8192,), (100,) * 17, (1,) * 300 + (2000,)]:
         assert plan(op, call_of(op, "meta", new=new))[1] == first

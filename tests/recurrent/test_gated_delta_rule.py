@@ -1,10 +1,9 @@
-"""What the generated tests of `gated_delta_rule` do not reach: bad prompts, long lists, real dims and CUDA graphs."""
+"""What the generated tests of `gated_delta_rule` do not reach: bad prompts, long lists and real dims."""
 
 import itertools
 
 import pytest
 import torch
-import triton
 
 from kernelcat import get_kernel
 from kernelcat.kernels.triton.recurrent.batch import batch_alarm, batch_of
@@ -12,7 +11,7 @@ from kernelcat.kernels.triton.recurrent.chunks import list_chunks, new_chunk_lis
 from kernelcat.kernels.triton.runtime.launch import launch
 from kernelcat.verification.compare import bits
 from tests.indices.reports import blaming
-from tests.support import DEVICE, capture, case, faults_of, in_a_new_process, ints
+from tests.support import DEVICE, case, faults_of, ints
 
 OP = "gated_delta_rule"
 MODELS = ("qwen3_next", "kimi_linear")
@@ -76,31 +75,3 @@ def test_a_prompt_with_a_bad_index_gets_nan_and_keeps_its_state(argument, value)
 def test_real_dims(model, step):
     call, fresh = (case(OP, f"{model}_mixed", **step) for _ in range(2))
     assert faults_of(OP, call, kernel(**call), fresh) == []
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("model", MODELS)
-def test_a_graph_follows_new_lengths(model):
-    call = case(OP, f"{model}_mixed", new=(200, 1, 1))
-    graph, out = capture(kernel, **call)
-    fresh = case(OP, f"{model}_mixed", new=(1, 70, 100), spare_rows=31)
-    for name, value in fresh.items():
-        if isinstance(value, torch.Tensor):
-            call[name].copy_(value)
-    graph.replay()
-    assert faults_of(OP, call, out, fresh) == []
-
-
-def serve_other_lengths():
-    compiled = []
-    for model in MODELS:
-        kernel(**case(OP, f"{model}_decode_1"))
-    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
-    for model, new in itertools.product(MODELS, [(1,) * 16, (17,), (1, 128, 3), (64,) * 32]):
-        kernel(**case(OP, f"{model}_mixed", new=new))
-    assert compiled == []
-
-
-@pytest.mark.gpu
-def test_other_lengths_compile_nothing():
-    in_a_new_process(serve_other_lengths)
