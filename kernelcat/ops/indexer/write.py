@@ -7,6 +7,7 @@ from torch import Tensor
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS
+from kernelcat.ops.common.regions import live_slots
 from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.indexer.formats import check_cache, encode_fp8, encode_mxfp4, format_of, sections
 from kernelcat.registry.op import Arguments, Feature, Op
@@ -46,6 +47,11 @@ def _check(a: Arguments) -> None:
         fail("power_of_two_scales", "False, since an unquantised cache has no scales", True)
 
 
+def _written_keys(a: Arguments) -> dict[str, tuple[Tensor, Tensor]]:
+    slots, page = live_slots(a.slots), a.k_cache.shape[1]
+    return {"k_cache": (slots // page, slots % page)}
+
+
 WRITE = register_op(
     Op(
         "attention.write_index_keys",
@@ -54,6 +60,7 @@ WRITE = register_op(
         check_values=lambda a: check_range("slots", a.slots, None, a.k_cache.shape[:2].numel() - 1),
         writes=("k_cache",),
         roles={"k": "k"},
+        defined=_written_keys,
         features=[
             Feature("power_of_two_scales", lambda a: bool(a.power_of_two_scales), {"power_of_two_scales": False})
         ],
