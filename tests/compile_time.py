@@ -16,6 +16,7 @@ from triton.runtime.cache import FileCacheManager
 
 from kernelcat.kernels.triton.attention.plan.combine import Combine
 from kernelcat.kernels.triton.attention.plan.plan import Plan
+from kernelcat.kernels.triton.indexer.launchers import Chooser, Scorer
 from kernelcat.kernels.triton.recurrent.delta import launcher as delta_rule
 
 # A process whose compilation has failed may keep its lock.
@@ -54,7 +55,9 @@ def save_compile_time():
     triton.knobs.cache.manager_class = SharedCache
     # Inductor would otherwise move the cache, in those processes that use it.
     os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
-    for owner, method in ((Plan, "compile_all"), (Combine, "compile"), (delta_rule, "compile_chunk_kernels")):
+    attention = (Plan, "compile_all"), (Combine, "compile")
+    indexer = (Scorer, "compile_other"), (Chooser, "compile_all")
+    for owner, method in (*attention, *indexer, (delta_rule, "compile_chunk_kernels")):
         mock.patch.object(owner, method, lambda *_: None).start()
 
 

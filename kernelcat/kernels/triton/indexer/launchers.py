@@ -63,7 +63,7 @@ def _tiles(gpu: Gpu, head_count: int, dim: int, q_bytes: int, k_bytes: int, deco
     return Tiles(tile_keys, tile_queries, padded_heads, padded_dim, 2 * in_flight + 1)
 
 
-class _Scorer:
+class Scorer:
     """Launches the scores of a call, for any window of its rows."""
 
     def __init__(
@@ -80,14 +80,8 @@ class _Scorer:
         self.device, self.gpu, self.longest = q.device, gpu_of(q.device), max_seqlen_q
         _, head_count, dim = q.shape
         tree = table(tree_mask), 0 if tree_mask is None else tree_mask.shape[1]
-        self.arguments = (
-            heads(storage(q, self.gpu)),
-            table(weights),
-            cache_of(k_cache),
-            table(block_tables),
-            *tree,
-            batch,
-        )
+        queries = heads(storage(q, self.gpu)), table(weights)
+        self.arguments = *queries, cache_of(k_cache), table(block_tables), *tree, batch
         self.sizes = head_count, dim, q.itemsize, k_cache.itemsize
         card = {"has_e4m3": self.gpu.has_e4m3, "pdl": self.gpu.has_pdl}
         self.fixed = {**format_of(k_cache, dim), **card, **options, "heads": head_count}
@@ -96,7 +90,8 @@ class _Scorer:
     def _options(self, decode: bool) -> dict[str, Any]:
         fixed = constants(**self.fixed, **_tiles(self.gpu, *self.sizes, decode)._asdict())
         # With three programs to an SM, one multiplies while the others sum and load.
-        limit = {"maxnreg": 168} if self.gpu.has_wgmma and self.sizes[1] <= 128 and self.sizes[2] < 4 else {}
+        _, dim, q_bytes, _ = self.sizes
+        limit = {"maxnreg": 168} if self.gpu.has_wgmma and dim <= 128 and q_bytes < 4 else {}
         return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl, **limit}
 
     def run(self, window: Window) -> None:
@@ -106,7 +101,10 @@ class _Scorer:
             _resident[key] = resident_programs(compile_ahead(score_tiles, self.device, *arguments, **options), self.gpu)
         programs = self.gpu.sm_count * _resident[key] * (_PREFILL_WAVES if self.longest > 256 else 1)
         if launch(score_tiles, (programs,), self.device, *arguments, **options):
-            compile_ahead(score_tiles, self.device, *arguments, **self._options(not decode))
+            self.compile_other(arguments, decode)
+
+    def compile_other(self, arguments: tuple[Any, ...], decode: bool) -> None:
+        compile_ahead(score_tiles, self.device, *arguments, **self._options(not decode))
 
 
 def _window(scores: Tensor, first: int, end: int) -> Window:
@@ -118,7 +116,7 @@ def _chunk(top_k: int) -> int:
     return 4096 if top_k <= 1024 else 8192
 
 
-class _Chooser:
+class Chooser:
     """Launches the top-k for windows of at most `rows` rows of `width` scores, and holds its scratch."""
 
     def __init__(self, out: Tensor, rows: int, width: int, top_k: int, **options: int) -> None:
@@ -140,10 +138,13 @@ class _Chooser:
         if self.parts > 1:
             launch(filter_parts, (rows, self.parts), self.device, *shared, **options[0])
         if launch(choose_best, (rows,), self.device, *shared, self.parts, self.out, **options[0]):
-            for each in options:
-                compile_ahead(choose_best, self.device, *shared, self.parts, self.out, **each)
-                if self.filters:
-                    compile_ahead(filter_parts, self.device, *shared, **each)
+            self.compile_all(shared, options)
+
+    def compile_all(self, shared: tuple[Any, ...], options: list[dict[str, Any]]) -> None:
+        for each in options:
+            compile_ahead(choose_best, self.device, *shared, self.parts, self.out, **each)
+            if self.filters:
+                compile_ahead(filter_parts, self.device, *shared, **each)
 
 
 def rows_per_pass(rows: int, row_bytes: int) -> int:
@@ -171,7 +172,7 @@ def index_scores(
     scores = empty((rows, capacity), torch.float32, device) if out is None else out
     if rows:
         options = {"group_size": int(group_size), "unscored": 0, "fills": True}
-        scorer = _Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **options)
+        scorer = Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **options)
         scorer.run(_window(scores, 0, rows))
     return scores
 
@@ -182,7 +183,7 @@ def top_k_positions(scores: Tensor, top_k: int, *, lengths: Tensor | None = None
     alarm = _TOP_K_ALARM.on(device)
     chosen = empty((rows, top_k), torch.int32, device) if out is None else out
     own = Lengths(lengths, None if lengths is None else lengths.stride(0), pack_count(width), alarm)
-    chooser = _Chooser(chosen, rows, width, top_k, group_size=1, unscored=0, expansion=1, with_tail=0)
+    chooser = Chooser(chosen, rows, width, top_k, group_size=1, unscored=0, expansion=1, with_tail=0)
     units = (4, 1) if (width | scores.stride(0)) % 4 == 0 else (1, 4)
     chooser.run(_window(scores, 0, rows), rows, None, own, *units)
     return chosen
@@ -213,10 +214,10 @@ def select_keys(
     chosen = empty((rows, width), torch.int32, device) if out is None else out
 
     shared = {"group_size": group_size, "unscored": top_k if tree_mask is None else 0}
-    scorer = _Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **shared, fills=False)
+    scorer = Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **shared, fills=False)
     columns = cdiv(max(capacity, 1), 32) * 32
     step = rows_per_pass(rows, 4 * (columns + _chunk(top_k) + 1))
-    chooser = _Chooser(chosen, step, capacity, top_k, **shared, expansion=expansion, with_tail=int(with_tail))
+    chooser = Chooser(chosen, step, capacity, top_k, **shared, expansion=expansion, with_tail=int(with_tail))
     scores = empty((step, columns), torch.float32, device)
     for first in range(0, rows, step):
         end = min(first + step, rows)
