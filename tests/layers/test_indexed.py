@@ -7,6 +7,7 @@ from transformers import AutoConfig
 from kernelcat.layers import KVCache, PagedBatch, attention_layers
 from tests.layers.oracle import SMALL, check_mixers, loaded, observe, random_model
 from tests.layers.serving import DEVICE, ON, assert_same
+from tests.layers.test_mamba2 import RankOfTwo
 
 E4M3 = torch.float8_e4m3fn
 # With fewer index heads, the ReLU would often leave ties, which transformers breaks in no stated way.
@@ -79,6 +80,12 @@ def one_request(layer, page_size=4, **form):
 @pytest.mark.parametrize("model_type", MODELS)
 def test_every_mixer_matches_transformers(model_type):
     check_mixers(config_of(model_type), trees=model_type in ("deepseek_v32", "glm_moe_dsa"))
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "qwen4_text"])
+def test_the_shares_of_two_ranks_add_up(model_type):
+    inputs, outputs = observe(model := random_model(config_of(model_type)), [19])
+    assert_same(sum(loaded(model, parallel=RankOfTwo(rank))[0](inputs[0][0]) for rank in range(2)), outputs[0][0])
 
 
 def test_glm5_next_may_drop_the_unfinished_group():
