@@ -85,7 +85,8 @@ def _empty(part: Any) -> Any:
 
 def _new_cache(layer: Mixer, pages: int, page_size: int, dtype: torch.dtype | None) -> Any:
     scales = ("k_scale", "v_scale") if isinstance(layer, Attention) else ("k_scale",)
-    return layer.new_cache(pages, page_size, dtype, **dict.fromkeys(scales if dtype == torch.int8 else (), 1.0))
+    form: dict[str, Any] = dict.fromkeys(scales, 1.0) if dtype == torch.int8 else {}
+    return layer.new_cache(pages, page_size, dtype, **form)
 
 
 def report_layers(

@@ -78,6 +78,6 @@ def test_mistakes_in_the_command(explain, kernelcat, tmp_path):
         (explain("paged_attention"), "takes no op"),
         (explain("--dtype e4m3"), "--dtype"),
         (explain("--kv-dtype bool"), "--kv-dtype"),
-        (kernelcat("explain"), "name an op"),
+        (kernelcat("explain"), "expected an OP"),
     ]:
         assert run.status == 2 and message in run.err

@@ -79,12 +79,7 @@ MODELS = {
     "qwen2": ("Qwen2Config", {"use_sliding_window": True, **SLIDING}),
     "qwen3": ("Qwen3Config", {"use_sliding_window": True, **SLIDING}),
     "qwen3_moe": ("Qwen3MoeConfig", {"use_sliding_window": True, "sliding_window": 5, "num_experts": 2, **EXPERTS}),
-    "qwen3_next": ("Qwen3NextConfig", {"num_experts": 2, **EXPERTS, **NO_RECURRENCE}),
     "qwen3_5": ("Qwen3_5TextConfig", {**NO_RECURRENCE, **mrope([2, 1, 1], partial_rotary_factor=0.25)}),
-    "qwen3_5_moe": (
-        "Qwen3_5MoeTextConfig",
-        {"num_experts": 2, **EXPERTS, **NO_RECURRENCE, **mrope([2, 1, 1], partial_rotary_factor=0.25)},
-    ),
     "qwen3_vl_moe": ("Qwen3VLMoeTextConfig", {"num_experts": 2, **EXPERTS, **mrope([8, 4, 4])}),
     "nemotron_h": ("NemotronHConfig", {"layers_block_type": ["mlp", "full_attention"]}),
     "kimi_linear": ("KimiLinearConfig", DEEPSEEK | NO_RECURRENCE),

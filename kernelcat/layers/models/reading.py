@@ -45,10 +45,10 @@ def read_config(source: Any) -> Any:
 def _from_dict(saved: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
-    check_sparse_attention_config(saved)
-    name = saved.pop("model_type")
     if not isinstance(text := saved.get("text_config"), (Mapping, type(None))):
         raise ValueError(f"config: text_config: expected a dict, got {text!r}")
+    check_sparse_attention_config(saved)
+    name = saved.pop("model_type")
     if name in READ_AS:
         name = READ_AS[name]
         if text is not None:

@@ -98,7 +98,7 @@ def explain(
 
         return explain_model(model, sm, dtype, kv_dtype, page_size or _PAGE_SIZE)
     if name is None or page_size is not None:
-        raise UsageError("name an op, or a model with --model; --page-size goes with the latter")
+        raise UsageError("expected an OP, or a model with --model; --page-size goes with the latter")
     op, device, pin = _one_op(name), options.device_named(sm), options.backend_named(backend)
     if (cases := cases_of(op)) is None:
         raise UsageError(f"{op.name} declares no cases; call get_kernel({op.name!r}).explain(...) with your tensors")
