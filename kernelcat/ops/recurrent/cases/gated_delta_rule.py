@@ -79,6 +79,8 @@ CASES = Cases(
         "prompt_among_drafts": {"new": (20, 17), "drafts": True, "dropped": (*range(19), *range(21, 36))},
         "max_beta": {"new": (70, 2), "max_beta": 2.0, "key_mean": 0.5, "state_dtype": torch.float16, **_ODD_DIMS},
         "gate_lower_bound": {"new": (70, 2), "gate_lower_bound": -5.0, "kda": True, "bias": (-3.0, 3.0), **_ODD_DIMS},
+        "model_dims": {"new": (70, 1), "head_dim": 128, "v_dim": 128},
+        "kda_model_dims": {"new": (70, 1), "head_dim": 128, "v_dim": 128, "kda": True},
         "strong_decay": {"new": (70, 2), "kda": True, "speed": 16.0, "bias": (0.0, 8.0)},
         "float32": {**BATCH_TESTS["tree_mask"], "saves": (1, 4), "dtype": torch.float32, "max_beta": 1.5}
         | {"kda": True, "gate_lower_bound": -1.0, "heads": 2, "head_dim": 20, "transposed": True},

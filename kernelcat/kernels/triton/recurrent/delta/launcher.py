@@ -51,7 +51,9 @@ class _Launch(NamedTuple):
 
 def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: float | None) -> Constants:
     _, heads, value_dim, key_dim = states.shape
-    width, channel_gates = dot_size(key_dim), a.dim() == 3
+    channel_gates = a.dim() == 3
+    # KDA's solve multiplies tiles of both widths in a loop, which ptxas may miscompile if their swizzles differ.
+    width = max(dot_size(key_dim), _CHUNK) if channel_gates else dot_size(key_dim)
     return constants(
         HV=heads,
         GROUP=heads // q.shape[1],
