@@ -78,6 +78,7 @@ _STEP = {"batch": ((1, 9000), (130, 2100), (0, 50), (4, 700), (1, 0)), "spare_ro
         ("sparse_attention", "v32_decode_64", {"batch": ((1, 5000),) * 3, "return_lse": True}),
         ("sparse_attention", "v32_tp8_decode_64", {"batch": ((1700, 2100),), "entries": 200}),
         ("sparse_attention", "v32_decode_64_rows_656", _STEP),
+        ("sparse_attention", "v4_prefill_4096", _STEP),
         ("sparse_attention", "v4_decode_64_rows_584", _STEP),
         ("sparse_attention", "v4_decode_64_rows_528", _STEP),
         ("sparse_attention", "m3_decode_64", _STEP),

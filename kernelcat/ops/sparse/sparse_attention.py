@@ -247,10 +247,10 @@ register_hopper(
     features={feature.name for feature in _FEATURES},
     can_use=(
         Rule(
-            "one KV head of dims 576/512, whose values have the strides of the keys",
+            "one KV head of dims 576/512 or 512/512, whose values have the strides of the keys",
             lambda a: (
                 a.v_cache is not None
-                and (*a.k_cache.shape[2:], a.v_cache.shape[3]) == (1, 576, 512)
+                and (*a.k_cache.shape[2:], a.v_cache.shape[3]) in ((1, 576, 512), (1, 512, 512))
                 and a.k_cache.stride() == a.v_cache.stride()
             ),
         ),

@@ -209,7 +209,11 @@ def _lists(indices: Tensor, counts: Tensor | None, block_size: int) -> Lists:
     return Lists(indices, *stride_codes(indices), pack_count(entries), dense(counts), slots, *stride_codes(slots))
 
 
-def launcher(kernels: KernelsFor) -> Callable[..., Tensor | tuple[Tensor, Tensor]]:
+def launcher(
+    kernels: KernelsFor, prepare: Callable[[SparseProblem, Dims], tuple[SparseProblem, Dims]] | None = None
+) -> Callable[..., Tensor | tuple[Tensor, Tensor]]:
+    """`prepare` adds what those kernels need."""
+
     @replayable
     def sparse_attention(
         q: Tensor,
@@ -246,6 +250,8 @@ def launcher(kernels: KernelsFor) -> Callable[..., Tensor | tuple[Tensor, Tensor
         k, v = view(k_cache, False), view(k_cache if v_cache is None else v_cache, False)
         scales = Scales(scale, v_number, k=k_factor, v=v_factor)
         problem = SparseProblem(checks, heads(q), k, v, requests, _lists(indices, counts, int(block_size)), scales)
+        if prepare is not None:
+            problem, dims = prepare(problem, dims)
 
         own = _constants(k, v, dims, int(block_size), bool(causal), v_cache is None)
         plan = plan_for(device, dims, _SPARSE, Variant(one_token=True, positive_scale=scale > 0), kernels, own)

@@ -63,6 +63,8 @@ class Lists(NamedTuple):
 
 
 class SparseProblem(NamedTuple):
+    """`zeros` stands for the queries' tails where the Hopper kernel serves latents that have none."""
+
     guard: Guard
     q: Heads
     k: View
@@ -71,6 +73,7 @@ class SparseProblem(NamedTuple):
     lists: Lists
     scales: Scales
     scoring: Scoring = Scoring()
+    zeros: tl.tensor = None
 
 
 class Token(NamedTuple):
