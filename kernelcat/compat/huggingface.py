@@ -46,4 +46,4 @@ def pass_on_token_counts(names: Collection[str]) -> None:
         return forward(layer, hidden_states, position_embeddings, attention_mask, *args, **kwargs)
 
     forward_with_counts.admitted = names  # type: ignore[attr-defined]
-    MiniMaxM3VLAttention.forward = forward_with_counts  # type: ignore[method-assign, assignment]
+    MiniMaxM3VLAttention.forward = forward_with_counts  # type: ignore[method-assign]

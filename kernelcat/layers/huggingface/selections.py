@@ -24,14 +24,15 @@ _NEGLIGIBLE_READS = 2**20
 
 def tokens_of_blocks(module: torch.nn.Module, mask: Any, keys: int, keywords: dict[str, Any]) -> Tensor:
     """MiniMax-M3's `block_indices` as `indices`. Without a mask, only the keys that each query may see are listed."""
-    size, counts = getattr(getattr(module, "config", None), "index_block_size", None), keywords.get("token_counts")
-    if size is None or (mask is None and counts is None):
+    size = getattr(getattr(module, "config", None), "index_block_size", None)
+    if size is None or (mask is None and keywords.get("token_counts") is None):
         refuse("can apply block_indices only in the layers of MiniMax-M3", "leave them out")
     blocks = keywords["block_indices"].int()
     tokens = (blocks[..., None] * size + torch.arange(size, dtype=torch.int32, device=blocks.device)).flatten(-2)
     if mask is not None:
         return tokens
     # The counts of real tokens end with the step's last one, and begin with a static cache's unused room.
+    counts = keywords["token_counts"]
     room = -counts[:, :1]
     is_real = counts.diff().gather(1, (torch.arange(keys, device=blocks.device) + room).clamp_max(counts.shape[1] - 2))
     own = keywords["cache_position"][:, None]

@@ -77,7 +77,7 @@ def sparse_attention(
         k, v = (x.flatten(0, 1)[:, :, None] for x in _gather(a, keys, dtype))
         grouped = q[rows].unflatten(1, (kv_heads, -1)).flatten(0, 1)[:, None]
         seen = keys.seen.flatten(0, 1)[:, None, None]
-        found, total = attend(grouped, k, v, scoring, lambda *_, seen=seen: seen)  # type: ignore[misc]
+        found, total = attend(grouped, k, v, scoring, lambda *_, seen=seen: seen)
         values[rows], lse[rows] = add_sinks(found.reshape(values[rows].shape), total.reshape(-1, heads), sinks)
     result = values.to(q.dtype) if out is None else out.copy_(values)
     return (result, lse.to(_lse_dtype(q))) if return_lse else result

@@ -55,7 +55,8 @@ def _window_at(
     x: tl.tuple, states: tl.tuple, request: Request, token: tl.tensor, channel: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     """The `WIDTH - 1` inputs before a new token, oldest first."""
-    window, inside = (), channel < C.CHANNELS
+    window: tl.tuple = ()
+    inside = channel < C.CHANNELS
     for column in tl.static_range(C.WIDTH - 1):
         earlier = token + (column + 1 - C.WIDTH)
         new = tl.load(_row(x, request.first + earlier, channel), inside & (earlier >= 0), other=0.0)
@@ -74,7 +75,7 @@ def _store_window(states: tl.tuple, slot: tl.tensor, window: tl.tuple, channel: 
 
 @triton.jit
 def _slid(window: tl.tuple, value: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    moved = ()
+    moved: tl.tuple = ()
     for column in tl.static_range(1, C.WIDTH - 1):
         moved += (window[column],)
     return moved + (value.to(tl.float32),)  # noqa: RUF005
@@ -83,7 +84,8 @@ def _slid(window: tl.tuple, value: tl.tensor, C: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _load_taps(weight: tl.tuple, bias: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The weights, oldest first, and then the bias."""
-    taps, inside, wide = (), channel < C.CHANNELS, channel.to(tl.int64)
+    taps: tl.tuple = ()
+    inside, wide = channel < C.CHANNELS, channel.to(tl.int64)
     for tap in tl.static_range(C.WIDTH):
         taps += (tl.load(weight[0] + wide * weight[1] + tl.cast(tap, tl.int64) * weight[2], inside).to(tl.float32),)
     if bias is None:
@@ -163,7 +165,8 @@ def _segment(
         if batch.save_at is not None:
             _store_window(states, request.save_slot, saved, channel, C)
     for start in range(0, count, _ROWS):
-        first, values = request.first + begin + start, ()
+        values: tl.tuple = ()
+        first = request.first + begin + start
         for row in tl.static_range(_ROWS):
             values += (tl.load(_row(x, first + row, channel), inside & (start + row < count)),)
         for row in tl.static_range(_ROWS):

@@ -255,9 +255,10 @@ def launcher(
 
         own = _constants(k, v, dims, int(block_size), bool(causal), v_cache is None)
         plan = plan_for(device, dims, _SPARSE, Variant(one_token=True, positive_scale=scale > 0), kernels, own)
-        rows, *others = destination(out, sinks, lse)
+        (base, row_stride, head_stride), *others = destination(out, sinks, lse)
+        rows = Rows(base, row_stride, head_stride, offsets, pack_count(batch))
         keys = tokens * indices.shape[-1] * own.keys_per_entry
-        plan.run(problem, (Rows(*rows, offsets, pack_count(batch)), *others), tokens, tokens, 1, keys)
+        plan.run(problem, (rows, *others), tokens, tokens, 1, keys)
         return out if lse is None else (out, lse)
 
     return sparse_attention

@@ -39,12 +39,12 @@ def cost(a: Arguments) -> Cost:
     return Cost(size_of(a.kv, a.gates, a.position_bias) + entries + state_bytes(a), 6 * a.kv.numel())
 
 
-_KINDS = {
+_KINDS: dict[str, dict[str, Any]] = {
     "by_4": {"dim": 512, "group": 4},
     "by_128": {"dim": 512, "group": 128, "overlap": False},
     "index_by_4": {"dim": 128, "group": 4},
 }
-_STEPS = {"decode": {"new": (1,) * 64}, "prefill": {"new": (8192,), "fresh": (0,)}}
+_STEPS: dict[str, dict[str, Any]] = {"decode": {"new": (1,) * 64}, "prefill": {"new": (8192,), "fresh": (0,)}}
 
 CASES = Cases(
     build,
