@@ -79,6 +79,26 @@ def continuous_batching():
     return not model.set_attn_implementation.called
 
 
+def minimax_m3_padding():
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import MiniMaxM3VLAttention
+
+    from kernelcat.layers import register_transformers
+    from tests.huggingface.models import PADDINGS, TOKENS, tiny
+
+    def attend(layer, q, k, v, mask, **keywords):
+        masks.append(mask)
+        return q.transpose(1, 2), None
+
+    register_transformers()
+    masks = []
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(MiniMaxM3VLAttention, "forward", MiniMaxM3VLAttention.forward.__wrapped__)
+        patch.setattr(ALL_ATTENTION_FUNCTIONS, "get_interface", lambda *_: attend)
+        tiny("minimax_m3_vl_text")(TOKENS, attention_mask=PADDINGS["left"])
+    return all(mask is not None for mask in masks)
+
+
 @pytest.mark.parametrize("name", [p.name for p in PATCHES.values() if p.library in ("torch", "transformers")])
 def test_a_patch_is_needed_by_the_versions_that_it_declares(name):
     patch, probe = PATCHES[name], globals()[name.replace("-", "_")]
