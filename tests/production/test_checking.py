@@ -16,7 +16,7 @@ from tests.support import DEVICE, case, each_op
 pytestmark = pytest.mark.filterwarnings("ignore::kernelcat.FallbackWarning", "error::kernelcat.NonFiniteWarning")
 
 # They copy bits, which may be those of an empty shard or an unused slot.
-MOVERS = ("attention.dcp_pack_a2a_send", "attention.move_paged_kv")
+MOVERS = ("attention.copy_states", "attention.dcp_pack_a2a_send", "attention.move_paged_kv")
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,6 @@ import torch
 
 from kernelcat.ops.common.checks import Checker, fail
 from kernelcat.ops.common.dtypes import FLOATS, INDICES
-from kernelcat.ops.common.regions import NOWHERE
 from kernelcat.ops.paged.contract import check_longest, check_packing
 from kernelcat.registry.op import Arguments, Feature
 
@@ -44,11 +43,6 @@ def takes_recurrent_batch(reference: _Reference) -> _Reference:
     return reference
 
 
-def defined(a: Arguments) -> dict[str, Any]:
-    """For `Op.defined`: a pool's unused slots may hold anything."""
-    return {"states": NOWHERE}
-
-
 class Request(NamedTuple):
     """A request that is not padding. It is number `place` in the batch."""
 
@@ -74,6 +68,11 @@ def kept_states(a: Arguments, request: Request) -> Iterator[tuple[str, int, int]
         yield from (("draft_slots", token + 1, slot) for token, slot in enumerate(slots) if slot >= 0)
     if a.save_slots is not None and (slot := int(a.save_slots[request.place])) >= 0:
         yield "save_slots", int(a.save_at[request.place]), slot
+
+
+def defined(a: Arguments) -> dict[str, Any]:
+    """For `Op.defined`: the slots that a call does not write may hold anything."""
+    return {"states": [slot for request in live_requests(a) for _, _, slot in kept_states(a, request)]}
 
 
 def check_batch(c: Checker, state_shape: str) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import FLOATS, INDICES
+from kernelcat.ops.common.regions import NOWHERE
 from kernelcat.ops.common.specs import register_triton
 from kernelcat.ops.linear.slots import check_distinct
-from kernelcat.ops.recurrent.batch import defined
 from kernelcat.registry.op import Arguments, Op
 
 
@@ -55,7 +55,8 @@ COPY_STATES = register_op(
         check_values=_check_values,
         writes=("states",),
         roles={"state": "states"},
-        defined=defined,
+        # It copies bits, which may be those of an unused slot.
+        defined=lambda a: {"states": NOWHERE},
         cases="kernelcat.ops.recurrent.cases.copy_states:CASES",
     )
 )
