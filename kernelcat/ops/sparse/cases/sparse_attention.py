@@ -106,7 +106,8 @@ def build(
         "counts": lambda: make.ints([(entries - 1, -3, entries + 9, entries // 2)[t % 4] for t in range(tokens)]),
         "k_scale": lambda: make.place(torch.linspace(0.5, 1.5, kv_heads)),
         "v_scale": lambda: make.place(torch.linspace(2.0, 0.5, kv_heads)),
-        "sinks": lambda: make.normal(heads, dtype=torch.float32),
+        # About as heavy as a few hundred keys, so that they matter beside a long list.
+        "sinks": lambda: make.normal(heads, dtype=torch.float32) + 5,
         "out": lambda: make.poison(tokens, heads, v_dim, dtype=dtype),
     }
     call |= {name: makers[name]() for name in given}
