@@ -14,9 +14,10 @@ class Model:
     """A shape, and how this model departs from it.
 
     Attributes:
-        shape: "llama", "gpt-oss", "gemma3", "deepseek-v3" or "llama-3-8b".
+        shape: "llama", "gpt-oss", "gemma3", "deepseek-v3", "qwen3-next" or "llama-3-8b".
         changes: entries that replace those of the config.
         sinks: if false, the checkpoint's sinks are too low to take any weight.
+        decay: a factor on the rates at which recurrent layers forget.
         kv_scales: the checkpoint's `k_scale` and `v_scale`, for an fp8 cache.
         weights: whether a checkpoint is written. If not, the driver loads dummy weights and calls `weights.randomise`.
     """
@@ -26,6 +27,7 @@ class Model:
     sinks: bool = True
     kv_scales: tuple[float, float] | None = None
     weights: bool = True
+    decay: float = 1.0
 
     def changed(self, **changes: Any) -> Model:
         return replace(self, changes={**self.changes, **changes})
@@ -134,21 +136,47 @@ def _deepseek_v3(tiny: bool) -> Config:
     }
 
 
+def _qwen3_next(tiny: bool) -> Config:
+    layers = 3 if tiny else 4
+    return {
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "num_hidden_layers": layers,
+        "full_attention_interval": layers,
+        **(_heads(2, 2, 64) if tiny else _heads(16, 2, 256)),
+        "rope_theta": 10000000.0,
+        "partial_rotary_factor": 0.25,
+        "linear_num_key_heads": 2 if tiny else 16,
+        "linear_num_value_heads": 4 if tiny else 32,
+        "linear_key_head_dim": 32 if tiny else 128,
+        "linear_value_head_dim": 32 if tiny else 128,
+        "linear_conv_kernel_dim": 4,
+        # Every token takes every expert, as in gpt-oss above.
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64 if tiny else 512,
+        "shared_expert_intermediate_size": 64 if tiny else 512,
+    }
+
+
 _SHAPES: dict[str, Callable[[bool], Config]] = {
     "llama": _llama,
     "llama-3-8b": _llama_3_8b,
     "gpt-oss": _gpt_oss,
     "gemma3": _gemma3,
     "deepseek-v3": _deepseek_v3,
+    "qwen3-next": _qwen3_next,
 }
 
 LLAMA, GPT_OSS, GEMMA3, DEEPSEEK_V3 = Model("llama"), Model("gpt-oss"), Model("gemma3"), Model("deepseek-v3")
+QWEN3_NEXT = Model("qwen3-next")
 LLAMA_3_8B = Model("llama-3-8b", weights=False)
 
-# For each shape, a model that only attends differently: other positions, no sinks, or another window.
+# For each shape, a model that only attends differently: other positions, no sinks, another window, or a shorter memory.
 CONTROLS = {
     "llama": LLAMA.changed(rope_theta=10000.0),
     "gpt-oss": replace(GPT_OSS, sinks=False),
     "gemma3": GEMMA3.changed(sliding_window=512),
     "deepseek-v3": DEEPSEEK_V3.changed(rope_theta=500000.0),
+    "qwen3-next": replace(QWEN3_NEXT, decay=4.0),
 }

@@ -7,6 +7,7 @@ or wrong, gives the same logits. These give scores a standard deviation of about
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def write_model(model: Model, folder: Path, tiny: bool = False) -> Path:
             tensors[f"{attention}.sinks"].fill_(_NO_SINK)
         if model.kv_scales:
             tensors[f"{attention}.k_scale"], tensors[f"{attention}.v_scale"] = map(torch.tensor, model.kv_scales)
+    tensors |= {name: rates + math.log(model.decay) for name, rates in tensors.items() if name.endswith("A_log")}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
@@ -59,7 +61,12 @@ def _values(name: str, shape: tuple[int, ...], config: Config, device: torch.dev
         # The last norm's random signs keep a model with tied embeddings from repeating its input token.
         scale = normal if name == "model.norm.weight" else 1 + 0.1 * normal
         scale = scale * gain if name.endswith(("q_norm.weight", "k_norm.weight")) else scale
-        return scale - 1 if gemma else scale  # Gemma adds 1
+        adds_one = gemma or (config["model_type"] == "qwen3_next" and "linear_attn" not in name)
+        return scale - 1 if adds_one else scale
+    if name.endswith("A_log"):
+        return torch.linspace(-6, -1, shape[0])  # the heads remember from a few tokens to hundreds
+    if "conv1d" in name:
+        return normal * shape[2] ** -0.5
     if name.endswith("sinks"):
         return 4 + 2 * normal  # near the log-sum-exp of a window's scores
     if name.endswith("bias"):
@@ -79,16 +86,18 @@ def _shapes(config: Config) -> Shapes:
     if kind == "gemma3_text":
         norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
     attention = _latent_attention(config) if kind == "deepseek_v3" else _grouped_attention(config)
-    mlp = _experts(config) if kind == "gpt_oss" else _dense_mlp(config)
+    mlp = {"gpt_oss": _experts, "qwen3_next": _experts_and_a_shared_one}.get(kind, _dense_mlp)(config)
     layer: Shapes = {f"{norm}.weight": (hidden,) for norm in norms}
-    layer |= {f"self_attn.{name}": shape for name, shape in attention.items()}
     layer |= {f"mlp.{name}": shape for name, shape in mlp.items()}
 
     shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (vocabulary, hidden)
     for index in range(config["num_hidden_layers"]):
+        recurrent = (index + 1) % config.get("full_attention_interval", 1)
+        module, mixer = ("linear_attn", _gated_delta_net(config)) if recurrent else ("self_attn", attention)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        shapes |= {f"model.layers.{index}.{module}.{name}": shape for name, shape in mixer.items()}
     return shapes
 
 
@@ -101,9 +110,25 @@ def _grouped_attention(config: Config) -> Shapes:
         shapes |= {f"{name}_proj.bias": shape[:1] for name, shape in matrices.items()}
     if config["model_type"] == "gpt_oss":
         shapes["sinks"] = (config["num_attention_heads"],)
-    if config["model_type"] == "gemma3_text":
+    if config["model_type"] in ("gemma3_text", "qwen3_next"):
         shapes |= {"q_norm.weight": (size,), "k_norm.weight": (size,)}
+    if config["model_type"] == "qwen3_next":
+        shapes["q_proj.weight"] = (2 * queries, hidden)  # with the output's gate
     return shapes
+
+
+def _gated_delta_net(config: Config) -> Shapes:
+    hidden, heads, size = config["hidden_size"], config["linear_num_value_heads"], config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+    return {
+        "in_proj_qkvz.weight": (channels + heads * size, hidden),
+        "in_proj_ba.weight": (2 * heads, hidden),
+        "conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"]),
+        "A_log": (heads,),
+        "dt_bias": (heads,),
+        "norm.weight": (size,),
+        "out_proj.weight": (hidden, heads * size),
+    }
 
 
 def _latent_attention(config: Config) -> Shapes:
@@ -136,3 +161,13 @@ def _experts(config: Config) -> Shapes:
         "experts.down_proj": (experts, inner, hidden),
         "experts.down_proj_bias": (experts, hidden),
     }
+
+
+def _experts_and_a_shared_one(config: Config) -> Shapes:
+    hidden, experts = config["hidden_size"], config["num_experts"]
+    sizes = {f"experts.{index}": config["moe_intermediate_size"] for index in range(experts)}
+    sizes["shared_expert"] = config["shared_expert_intermediate_size"]
+    shapes: Shapes = {"gate.weight": (experts, hidden), "shared_expert_gate.weight": (1, hidden)}
+    for expert, inner in sizes.items():
+        shapes |= {f"{expert}.{name}": x for name, x in _dense_mlp(config | {"intermediate_size": inner}).items()}
+    return shapes

@@ -254,6 +254,15 @@ _PATCHES = (
         "A chunk of a prompt may end inside an image, whose first tokens then miss its last.",
         "kernelcat.engines.sglang.compat",
     ),
+    Patch(
+        "sglang-linear-layers",
+        "sglang",
+        "==1.0.*",
+        "`attention_backend_setup.attn_backend_wrapper`",
+        f"{_CHOSEN}, for hybrid models",
+        "On CUDA, a plug-in cannot choose the backend of a model's linear layers.",
+        "kernelcat.engines.sglang.compat",
+    ),
 )
 
 PATCHES = {patch.name: patch for patch in _PATCHES}

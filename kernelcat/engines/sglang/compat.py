@@ -9,6 +9,7 @@ from typing import Any
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
+from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 from sglang.srt.runtime_context import get_schedule
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
@@ -44,6 +45,16 @@ def add_draft_backend(make: Callable[[Any, bool], Any]) -> None:
         return create(factory, flag, table | ours, error, stamps_children)
 
     DraftBackendFactory._create_backend = with_kernelcat
+
+
+@functools.cache
+def rewrap_backends(rewrap: Callable[[Any, Any], Any]) -> None:
+    """Pass each backend, once SGLang has wrapped it for the model, through `rewrap(runner, backend)`.
+
+    SGLang's own table of other backends for linear attention is only read on a platform from a plug-in.
+    """
+    wrap = attention_backend_setup.attn_backend_wrapper
+    attention_backend_setup.attn_backend_wrapper = lambda runner, backend: rewrap(runner, wrap(runner, backend))
 
 
 def skip_dense_masks(model: Any) -> None:

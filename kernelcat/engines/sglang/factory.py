@@ -7,6 +7,7 @@ import os
 import time
 from typing import Any
 
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.attention.attention_registry import HYBRID_GDN_SM100_BACKENDS
 from sglang.srt.runtime_context import get_exec
 
@@ -25,6 +26,10 @@ def create_backend(runner: Any) -> KernelcatBackend:
         latent.register_forms()
     if runner.is_draft_worker:
         drafts.register()
+    elif mambaish_config(runner.model_config):
+        from kernelcat.engines.sglang.recurrent.hybrid import with_our_recurrent_layers
+
+        compat.rewrap_backends(with_our_recurrent_layers)
     HYBRID_GDN_SM100_BACKENDS.add(NAME)
     compat.check_each_step()
     backend = KernelcatBackend(runner)

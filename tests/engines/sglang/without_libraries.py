@@ -19,8 +19,8 @@ os.environ |= {
     "SGLANG_IS_FLASHINFER_AVAILABLE": "false",
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
 }
-MODELS = """baichuan bert deepseek_v2 gemma2 gemma3_causal gemma3_mm gemma4_causal gpt_oss lfm2 llama llama4 llama_eagle
-qwen3_next whisper"""
+MODELS = """baichuan bert deepseek_v2 gemma2 gemma3_causal gemma3_mm gemma4_causal gpt_oss kimi_linear lfm2 llama
+llama4 llama_eagle nemotron_h qwen3_5_text qwen3_next whisper"""
 
 
 def replace_everywhere(original, substitute):
