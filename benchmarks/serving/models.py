@@ -147,7 +147,7 @@ def _qwen3_next(tiny: bool) -> Config:
         "rope_theta": 10000000.0,
         "partial_rotary_factor": 0.25,
         "linear_num_key_heads": 2 if tiny else 16,
-        "linear_num_value_heads": 4 if tiny else 32,
+        "linear_num_value_heads": 6 if tiny else 32,
         "linear_key_head_dim": 32 if tiny else 128,
         "linear_value_head_dim": 32 if tiny else 128,
         "linear_conv_kernel_dim": 4,

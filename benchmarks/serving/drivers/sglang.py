@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.serving import weights
 from benchmarks.serving.driver import Comparison, Engine, Launch, Setup
-from benchmarks.serving.models import CONTROLS, DEEPSEEK_V3, GEMMA3, GPT_OSS, LLAMA, LLAMA_3_8B, Model
+from benchmarks.serving.models import CONTROLS, DEEPSEEK_V3, GEMMA3, GPT_OSS, LLAMA, LLAMA_3_8B, QWEN3_NEXT, Model
 from benchmarks.serving.workload import PROBE, TINY_PROBE
 
 ATTENTION_KERNELS = (
@@ -23,6 +23,7 @@ _CONTROL_IS = {
     "gpt-oss": "no sinks",
     "gemma3": "half the window",
     "deepseek-v3": "another RoPE base",
+    "qwen3-next": "a faster decay",
 }
 # SGLang only reads a checkpoint's cache scales if it has a quantisation config. This one leaves the weights alone.
 _SCALES_ALONE = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": ["self_attn", "mlp"]}
@@ -49,6 +50,7 @@ COMPARISONS = (
     _comparison("gpt-oss", GPT_OSS),
     _comparison("gemma3", GEMMA3, "--page-size 16"),
     _comparison("deepseek-v3", DEEPSEEK_V3),
+    _comparison("qwen3-next", QWEN3_NEXT, "--enable-mixed-chunk"),
     _comparison("fp8", SCALED_LLAMA, f"{_FP8} --page-size 16"),
     _comparison("fp8-mla", DEEPSEEK_V3, f"{_FP8} --page-size 64"),
     _comparison("chain", LLAMA, drafting(3, 1, 4)),
@@ -67,6 +69,10 @@ def flags_of(launch: Launch) -> list[str]:
     flags += ["--model-path", str(launch.folder)]
     if "STANDALONE" in flags:
         flags += ["--speculative-draft-model-path", str(launch.folder)]
+    if setup.model.shape == QWEN3_NEXT.shape:
+        # The probes resume from states at the ends of chunks. A tiny chunk is too short for the default strategy.
+        flags += ["--max-mamba-cache-size", str(10 * limits.requests), "--hybrid-cache-checkpoints-level", "3"]
+        flags += ["--mamba-radix-cache-strategy", "no_buffer" if launch.tiny else "extra_buffer"]
     if not setup.model.weights:
         flags += ["--load-format", "dummy"]
     # Fewer graphs than by default, for a quick start. Full chunks run without one, as MLA's expanded form needs.
@@ -111,6 +117,7 @@ def same_bits_in_any_batch(engine: Any, tiny: bool) -> bool:
 def _facts(engine: Any, launch: Launch) -> dict[str, Any]:
     flags, ours = launch.setup.options.get("flags", ""), launch.setup.backend == "kernelcat"
     backend = type(engine.backend)
+    linear = type(getattr(engine.runner.attn_backend, "linear_attn_backend", engine.backend))
     facts = {"backend": backend.__name__, "steps": dict(engine.steps), "cached_tokens": engine.cached_tokens}
     if "STANDALONE" in flags:
         facts["accepted_drafts"] = engine.accepted_drafts
@@ -121,6 +128,8 @@ def _facts(engine: Any, launch: Launch) -> dict[str, Any]:
     layer = next(module for module in engine.runner.model.modules() if hasattr(module, "k_scale_float"))
     faults = {
         "another backend ran": backend.__module__.startswith("kernelcat") != ours,
+        "other linear kernels ran": launch.setup.model.shape == QWEN3_NEXT.shape
+        and linear.__module__.startswith("kernelcat") != ours,
         "no graph was replayed": not (engine.steps["decode graph"] or engine.steps["target_verify graph"]),
         "no prefix was found in the cache": not engine.cached_tokens,
         "no draft was accepted": facts.get("accepted_drafts") == 0,

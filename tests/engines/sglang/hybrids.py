@@ -5,17 +5,51 @@ import random
 
 import torch
 import transformers
+from sglang.kernels.ops.attention.fla.fused_norm_gate import FusedRMSNormGated
+from sglang.srt.models import nemotron_h, qwen2_moe, qwen3_5, qwen3_next
 
-import kernelcat
 from benchmarks.serving.models import QWEN3_NEXT
 from benchmarks.serving.weights import write_model
-from tests.engines.sglang.scenarios import FOLDER, start, worst_error
+from kernelcat.engines.sglang import factory
+from kernelcat.engines.sglang.recurrent import hybrid, layers
+from tests.engines.mock_cuda import returns
+from tests.engines.sglang import server
+from tests.engines.sglang.scenarios import FOLDER, NO_GRAPHS, read_weights, rewrite_weights, start, worst_error, write_eagle_head
 
 # The radix cache can keep a state after every 64 tokens, of a prompt or of an answer.
 FLAGS = "--max-mamba-cache-size 32 --mamba-track-interval 64 --hybrid-cache-checkpoints-level 3"
+FLAGS += " --disable-shared-experts-fusion --disable-flashinfer-autotune"
 LIMITS = {"context": 256, "step_tokens": 160, "cache_tokens": 1024}
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 256, "max_position_embeddings": 256}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def _in_pytorch():
+    """SGLang's kernels around our layers take a program for each token, which is slow to interpret."""
+
+    def gate_attention(out, gate, **_):
+        return out * gate.reshape(out.shape).sigmoid()
+
+    def add_shared_expert(hidden, gate_weight, shared, out):
+        out += (hidden @ gate_weight).sigmoid()[:, None] * shared
+
+    def gated_norm(norm, x, gate):
+        factor = gate.sigmoid() if norm.activation == "sigmoid" else torch.nn.functional.silu(gate)
+        return torch.rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * factor
+
+    qwen3_next.fused_sigmoid_mul = qwen3_5.fused_sigmoid_mul = gate_attention
+    qwen2_moe.fused_gate_sigmoid_mul_add = add_shared_expert
+    FusedRMSNormGated.forward = gated_norm
+    attention = qwen3_5.Qwen3_5AttentionDecoderLayer
+    attention.forward_prepare_cuda_fused = attention.forward_prepare_native  # the fused form rounds to bf16
+    nemotron_h.precompile_mamba2_prefill_kernels = nemotron_h.precompile_mamba2_prefill_conv_for_cache = returns(0)
+
+
+@torch.library.impl("sglang::nemotron_mamba2_with_output", "CPU")
+def _as_on_cuda(*args):
+    """Nemotron's layers leave a prefill graph through this op, which SGLang registers only for CUDA."""
+    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    return torch.ops.sglang.nemotron_mamba2_with_output.default.redispatch(cuda, *args)
 
 
 def _load(kind):
@@ -50,9 +84,9 @@ def _change_config(**changes):
 
 
 def write_qwen3_5():
-    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32}
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    oracle = _write_random(transformers.Qwen3_5ForCausalLM, **heads, **layers, linear_value_head_dim=16, head_dim=64)
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
+    depth = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    oracle = _write_random(transformers.Qwen3_5ForCausalLM, **heads, **depth, linear_value_head_dim=16, head_dim=64)
     _change_config(full_attention_interval=2)
     return oracle
 
@@ -62,12 +96,23 @@ def write_kimi_linear():
     settings = {"num_hidden_layers": 2, "first_k_dense_replace": 2, "linear_attn_config": linear}
     oracle = _write_random(transformers.KimiLinearForCausalLM, **settings)
     _change_config(mla_use_nope=True)
+    rewrite_weights({name.replace("block_sparse_moe", "mlp"): x for name, x in read_weights().items()})
     return oracle
 
 
 def write_nemotron_h():
     mamba = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 64}
-    return _write_random(transformers.NemotronHForCausalLM, **mamba, hybrid_override_pattern="M*", head_dim=64)
+    oracle = _write_random(transformers.NemotronHForCausalLM, **mamba, hybrid_override_pattern="M*", head_dim=64)
+    _change_config(mamba_n_groups=2)
+    return oracle
+
+
+WRITERS = {
+    "qwen3_next": write_qwen3_next,
+    "qwen3_5": write_qwen3_5,
+    "kimi_linear": write_kimi_linear,
+    "nemotron_h": write_nemotron_h,
+}
 
 
 def _converse(engine, oracle, lengths, new_tokens):
@@ -81,14 +126,97 @@ def _converse(engine, oracle, lengths, new_tokens):
     return error, engine.cached_tokens - before
 
 
-def serve(model, flags=""):
-    oracle = globals()[f"write_{model}"]()
-    engine = start(f"{FLAGS} {flags}", **LIMITS)
-    with kernelcat.trace() as calls:
-        results = [_converse(engine, oracle, lengths, 4) for lengths in ([70], [3, 62, 165])]
+def _variant(name, arguments):
+    """What Triton compiles a kernel for: the tensors' dtypes, and the alignment of their addresses and strides."""
+    tensors = {key: x for key, x in arguments.items() if isinstance(x, torch.Tensor)}
+    if "out" in tensors and tensors["out"].is_contiguous() and tensors["out"].data_ptr() % 16 == 0:
+        del tensors["out"]  # like the one that the op would make
+    return name, *(
+        (key, x.dtype, x.data_ptr() % 16, *((stride == 1, stride % 16 == 0) for stride in x.stride()))
+        for key, x in tensors.items()
+    )
+
+
+def _watch_ops():
+    """The variants of the recurrent ops' calls, in the warm-up and after it."""
+    warm, later, warm_up = set(), set(), hybrid.warm_up_recurrent_layers
+
+    def watched(name, op):
+        def call(*args, **kwargs):
+            later.add(_variant(name, dict(enumerate(args)) | kwargs))
+            return op(*args, **kwargs)
+
+        return call
+
+    def watched_warm_up(*args):
+        warm_up(*args)
+        warm.update(later)
+        later.clear()
+
+    for name in ("causal_conv1d", "gated_delta_rule", "mamba2"):
+        setattr(layers, name, watched(name, getattr(layers, name)))
+    hybrid.warm_up_recurrent_layers = watched_warm_up
+    return warm, later
+
+
+def _start(flags):
+    _in_pytorch()
+    return start(f"{FLAGS} {flags}", **LIMITS)
+
+
+def _talk(engine, oracle, batches, new_tokens, calls):
+    errors, cached = zip(*(_converse(engine, oracle, lengths, new_tokens) for lengths in batches), strict=True)
+    warm, later = calls
     return {
-        "error": torch.tensor([error for error, _ in results]).max().item(),
-        "cached": [cached for _, cached in results],
-        "ops": {spec.op.removeprefix("attention.") for spec, _, _ in calls.served},
-        "steps": dict(engine.steps),
+        "error": torch.tensor(errors).max().item(),
+        "cached": cached,
+        "ops": {name for name, *_ in later},
+        "not_warmed_up": later - warm,
+        "steps": set(engine.steps),
     }
+
+
+def serve(model, flags=""):
+    """The state after 64 tokens is saved in a lone prompt and in an answer, and that after 159 in a second chunk."""
+    oracle, calls = WRITERS[model](), _watch_ops()
+    return _talk(_start(flags), oracle, ([70], [3, 62, 165]), 4, calls)
+
+
+def _favour_two_tokens(oracle):
+    """A draft model with the same output layer then guesses about half the tokens."""
+    head = oracle.lm_head.weight.data = oracle.lm_head.weight.data.clone()
+    head[5], head[6] = 20 * head[5], -20 * head[5]
+    rewrite_weights(read_weights() | {"lm_head.weight": head})
+
+
+def speculate(model, branches, flags=""):
+    """EAGLE drafts, and the answers cross 64 tokens. Also returns the numbers of the drafts that were committed."""
+    oracle, calls, committed = WRITERS[model](), _watch_ops(), set()
+    _favour_two_tokens(oracle)
+    write_eagle_head()
+    engine = _start(
+        f"""--speculative-algorithm EAGLE --speculative-draft-model-path head --speculative-num-steps 2
+        --speculative-eagle-topk {branches} --speculative-num-draft-tokens {2 * branches + 1} {flags}"""
+    )
+    linear = engine.runner.attn_backend.linear_attn_backend
+    commit = linear.commit
+
+    def watched(slots, accepted, tracked):
+        committed.update(accepted.tolist())
+        commit(slots, accepted, tracked)
+
+    linear.commit = watched
+    return _talk(engine, oracle, ([59, 60, 61],), 8, calls) | {"committed": committed}
+
+
+def linear_backend(flags):
+    write_qwen3_5()
+    factory.warm_up_metadata = factory.warm_up_layers = returns(None)  # a CPU has no batch-invariant kernels
+    return type(_start(f"{NO_GRAPHS} {flags}").runner.attn_backend.linear_attn_backend).__name__
+
+
+def serve_on_two_ranks(model):
+    oracle = WRITERS[model]()
+    _in_pytorch()
+    graphs = {phase: {"backend": "disabled"} for phase in ("decode", "prefill")}  # mocked graphs hold no collectives
+    return server.serve(f"{FLAGS} --tp-size 2 --disable-custom-all-reduce", graphs=graphs, oracle=oracle)

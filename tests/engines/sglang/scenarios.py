@@ -198,15 +198,20 @@ def speculate(model, steps, branches, tokens, flags="", dtype="float32"):
     return result | {"error_at_the_end": worst_error(oracle, longest, engine.generate(longest, 6))}
 
 
-def draft_with_eagle(backend):
-    """The error of the answers, and the trees that an EAGLE head drafted through a window, without graphs."""
-    oracle, trees = write(LLAMA), []
+def write_eagle_head():
+    """Into the folder "head", for a model of width 128."""
     head = LLAMA.changed(torch_dtype="float32", num_hidden_layers=1, architectures=["LlamaForCausalLMEagle"])
     file = write_model(head, Path("head"), tiny=True) / "model.safetensors"
     weights = {name.removeprefix("model."): x.clone() for name, x in load_file(file).items() if "layers" in name}
     del weights["layers.0.input_layernorm.weight"]
     torch.manual_seed(0)
     save_file(weights | {"fc.weight": torch.randn(128, 256) / 16, "fc.bias": torch.zeros(128)}, file)
+
+
+def draft_with_eagle(backend):
+    """The error of the answers, and the trees that an EAGLE head drafted through a window, without graphs."""
+    oracle, trees = write(LLAMA), []
+    write_eagle_head()
     engine = start(
         f"""--attention-backend {backend} --speculative-algorithm EAGLE --speculative-draft-model-path head {NO_GRAPHS}
         --speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6

@@ -53,9 +53,12 @@ def _generate(port, prompt, launcher):
     return Generation(answer["output_ids"], torch.tensor([[entry[0] for entry in row] for row in rows]))
 
 
-def serve(flags="", dtype="float32", forks=True, graphs=GRAPHS):
-    """The error of the answers' log-probabilities. With `forks` the processes keep this one's imports and mocks."""
-    oracle = write(LLAMA, dtype)
+def serve(flags="", dtype="float32", forks=True, graphs=GRAPHS, oracle=None):
+    """The error of the answers' log-probabilities. With `forks` the processes keep this one's imports and mocks.
+
+    An `oracle` is the model that is already written. By default a Llama is served.
+    """
+    oracle = oracle or write(LLAMA, dtype)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = [*f"{FLAGS} --port {port} --dtype {dtype} {flags}".split(), "--cuda-graph-config", json.dumps(graphs)]

@@ -85,7 +85,10 @@ def fill_saves(step: RecurrentStep, batch: Any, slots: Tensor | None) -> None:
         step.save_slots.fill_(-1)
         return
     step.save_slots[:requests] = torch.where(wanted[:requests], slots[:requests], -1)
-    step.save_at[:requests] = 1 if tokens is None else tokens[:requests]
+    if tokens is None:
+        step.save_at.fill_(1)
+    else:
+        step.save_at[:requests] = tokens[:requests]
 
 
 def commit_step(
