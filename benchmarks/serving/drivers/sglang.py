@@ -72,7 +72,7 @@ def flags_of(launch: Launch) -> list[str]:
     if setup.model.shape == QWEN3_NEXT.shape:
         # The probes resume from states at the ends of chunks. A tiny chunk is too short for the default strategy.
         flags += ["--max-mamba-cache-size", str(10 * limits.requests), "--hybrid-cache-checkpoints-level", "3"]
-        flags += ["--mamba-radix-cache-strategy", "no_buffer" if launch.tiny else "extra_buffer"]
+        flags += ["--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"] * launch.tiny
     if not setup.model.weights:
         flags += ["--load-format", "dummy"]
     # Fewer graphs than by default, for a quick start. Full chunks run without one, as MLA's expanded form needs.

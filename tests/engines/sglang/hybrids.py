@@ -14,7 +14,15 @@ from kernelcat.engines.sglang import factory
 from kernelcat.engines.sglang.recurrent import hybrid, layers
 from tests.engines.mock_cuda import returns
 from tests.engines.sglang import server
-from tests.engines.sglang.scenarios import FOLDER, NO_GRAPHS, read_weights, rewrite_weights, start, worst_error, write_eagle_head
+from tests.engines.sglang.scenarios import (
+    FOLDER,
+    NO_GRAPHS,
+    read_weights,
+    rewrite_weights,
+    start,
+    worst_error,
+    write_eagle_head,
+)
 
 # The radix cache can keep a state after every 64 tokens, of a prompt or of an answer.
 FLAGS = "--max-mamba-cache-size 32 --mamba-track-interval 64 --hybrid-cache-checkpoints-level 3"

@@ -24,7 +24,7 @@ OWN_KERNELS = "--linear-attn-decode-backend triton"
 
 
 def _aligned_as_if_dense(x: Tensor) -> Tensor:
-    """Triton compiles for each alignment of an address and of a stride, and the warm-up covers those of dense inputs."""
+    """Triton compiles for each alignment of an address or a stride, and the warm-up covers those of dense inputs."""
     stride, width = x.stride(0), x.shape[1]
     alike = (stride % 16 == 0, stride == 1, x.stride(1)) == (width % 16 == 0, width == 1, 1)
     return x if alike and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
