@@ -11,7 +11,12 @@ NO_PREFILL_GRAPHS = "--cuda-graph-backend-prefill disabled"
 
 
 @pytest.mark.parametrize(
-    ("model", "op"), [("qwen3_next", "gated_delta_rule"), ("kimi_linear", "gated_delta_rule"), ("nemotron_h", "mamba2")]
+    ("model", "op"),
+    [
+        ("qwen3_next", "gated_delta_rule"),
+        pytest.param("kimi_linear", "gated_delta_rule", marks=pytest.mark.slow),
+        ("nemotron_h", "mamba2"),
+    ],
 )
 def test_mixed_batches_graphs_and_saved_states(in_sglang, model, op):
     flags = "--enable-mixed-chunk --cuda-graph-backend-prefill breakable"
