@@ -1,4 +1,4 @@
-"""Our patch of vLLM: asking for the kernels' reports at the end of a step, so that no wrong token reaches a client."""
+"""Our patches of vLLM: asking for the kernels' reports at the end of a step, and taking over layers that it built."""
 
 from __future__ import annotations
 
@@ -26,3 +26,12 @@ def check_each_step() -> None:
     """vLLM tells a backend nothing when a step ends. It waits for the GPU in `get_output`, so the check goes there."""
     for kind in (AsyncOutput, AsyncPoolingOutput):
         kind.get_output = _checked(kind.get_output)
+
+
+def take_over(layer: Any, subclass: type) -> None:
+    """Give a finished layer the methods of our subclass of its class, whose `__init__` does not run.
+
+    vLLM's table of pluggable layers holds for the whole process, and must be filled before the model is built. At that
+    time a plug-in cannot know yet which backend was chosen.
+    """
+    layer.__class__ = subclass

@@ -1,4 +1,4 @@
-"""The calls that plain and MLA layers share: writing a paged cache, attending to it, and compiling both beforehand."""
+"""The ops that the layers call, and what plain and MLA layers share: attending to a cache, and compiling that first."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from kernelcat.engines.vllm.bounds import LayerMask
 attention = get_kernel("attention.attention")
 paged_attention = get_kernel("attention.paged_attention")
 write_paged_kv = get_kernel("attention.write_paged_kv")
+causal_conv1d = get_kernel("attention.causal_conv1d")
+gated_delta_rule = get_kernel("attention.gated_delta_rule")
 
 # vLLM allocates these caches as bytes.
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

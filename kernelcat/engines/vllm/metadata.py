@@ -16,6 +16,31 @@ from kernelcat.engines.vllm.bounds import KeyBounds, image_spans
 from kernelcat.engines.vllm.kernels import KernelcatMetadata
 
 
+def _stands_for_any_batch(common: Any, vllm_config: Any) -> bool:
+    """A graph of mixed batches is replayed with other requests than it was captured with.
+
+    One of them may have all the tokens, which vLLM's diffusion models do not state, or images, which no capture has.
+    """
+    graphs = vllm_config.compilation_config
+    mixed = graphs.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+    return mixed and common.num_actual_tokens <= graphs.max_cudagraph_capture_size
+
+
+def paged_batch(common: Any, vllm_config: Any, page_size: int) -> KernelcatMetadata:
+    """A causal step, as views of vLLM's own buffers."""
+    requests = common.num_reqs
+    lengths = common.query_start_loc[: requests + 1], common.seq_lens[:requests], int(common.max_query_len)
+    step = KernelcatMetadata(common.block_table_tensor[:requests], *lengths, slot_mapping=common.slot_mapping)
+    if _stands_for_any_batch(common, vllm_config):
+        step.max_query_len = int(common.num_actual_tokens)
+    elif step.max_query_len > 1:
+        # The kernels judge a batch's work by the table's width, and cut it up better when that is the real one.
+        columns = -(-common.max_seq_len // page_size)
+        step.block_table = step.block_table[:, : round_up(columns, bits=3)]
+        step.max_query_len = round_up(step.max_query_len, bits=3)
+    return step
+
+
 class KernelcatBuilder(AttentionMetadataBuilder[KernelcatMetadata]):
     """Serves a group of layers with one kind of cache. Making it compiles their kernels."""
 
@@ -33,25 +58,9 @@ class KernelcatBuilder(AttentionMetadataBuilder[KernelcatMetadata]):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> KernelcatMetadata:
         check_indices()  # Only one of a model's ranks hands out an output, and a replayed graph calls no op.
         common, bounds = common_attn_metadata, self._bounds
-        requests, causal = common.num_reqs, common.causal
-        cu_seqlens_q, seq_lens = common.query_start_loc[: requests + 1], common.seq_lens[:requests]
-        step = KernelcatMetadata(
-            common.block_table_tensor[:requests], cu_seqlens_q, seq_lens, int(common.max_query_len)
-        )
-        step.slot_mapping = common.slot_mapping
-        # A graph of mixed batches is replayed with other requests than it was captured with. One of them may have all
-        # the tokens, which vLLM's diffusion models do not state, or images, which no capture has.
-        graphs = self.vllm_config.compilation_config
-        mixed = graphs.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
-        any_batch = mixed and common.num_actual_tokens <= graphs.max_cudagraph_capture_size
-        if any_batch:
-            step.max_query_len = int(common.num_actual_tokens)
-        elif step.max_query_len > 1:
-            # The kernels judge a batch's work by the table's width, and cut it up better when that is the real one.
-            columns = -(-common.max_seq_len // self.kv_cache_spec.block_size)
-            step.block_table = step.block_table[:, : round_up(columns, bits=3)]
-            step.max_query_len = round_up(step.max_query_len, bits=3)
-
+        step = paged_batch(common, self.vllm_config, self.kv_cache_spec.block_size)
+        cu_seqlens_q, seq_lens, causal = step.query_start_loc, step.seq_lens, common.causal
+        any_batch = _stands_for_any_batch(common, self.vllm_config)
         has_images = common.mm_req_doc_ranges is not None
         spans = image_spans(common, self.device) if has_images else None
         if spans is not None or (has_images and any_batch) or isinstance(causal, Tensor) or bounds.sharded:
@@ -59,7 +68,7 @@ class KernelcatBuilder(AttentionMetadataBuilder[KernelcatMetadata]):
         else:
             step.causal = causal
         if bounds.sharded:
-            step.seq_lens, step.sharded = self._local_lens[:requests].copy_(bounds.local(seq_lens)), True
+            step.seq_lens, step.sharded = self._local_lens[: common.num_reqs].copy_(bounds.local(seq_lens)), True
         return step
 
     def update_draft_decode_metadata(self, metadata: KernelcatMetadata) -> None:

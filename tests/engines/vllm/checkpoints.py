@@ -61,6 +61,28 @@ def gemma4():
     return _saved(model)
 
 
+def _hybrid(model_class, **changes):
+    """Two Gated DeltaNet layers around an attention layer. Their states decay slowly enough for a wrong one to show."""
+    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    heads = {"num_key_value_heads": 2, "head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    dims = {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
+    model = model_class(model_class.config_class(**_TEXT, **layers, **heads, **dims, **changes))
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias")):
+            weight.data = torch.linspace(-3, -1, len(weight))
+    return _saved(model)
+
+
+def qwen3_next():
+    """Without experts."""
+    return _hybrid(transformers.Qwen3NextForCausalLM, mlp_only_layers=[0, 1, 2])
+
+
+def qwen3_5():
+    """Its projections are not interleaved by head, so the ops get strided views of them."""
+    return _hybrid(transformers.Qwen3_5ForCausalLM)
+
+
 def gemma3_with_images():
     """The tokens of an image see each other."""
     text = _TEXT | {"num_hidden_layers": 2, "layer_types": _ALTERNATING, "sliding_window": 20}

@@ -52,6 +52,8 @@ def _noting(kernel):
     def described(name, x):
         if isinstance(x, torch.Tensor):
             return name, x.dtype, x.data_ptr() % 16 if name != 3 else 0  # but for the slots
+        if name == "max_seqlen_q":  # a recurrent op compiles for all lengths at once
+            return name
         return name, x > 1 if isinstance(name, int) and isinstance(x, int) else x
 
     def call(*args, **kwargs):
@@ -61,7 +63,8 @@ def _noting(kernel):
     return call
 
 
-kernels.paged_attention, kernels.write_paged_kv = _noting(kernels.paged_attention), _noting(kernels.write_paged_kv)
+for _op in ("paged_attention", "write_paged_kv", "causal_conv1d", "gated_delta_rule"):
+    setattr(kernels, _op, _noting(getattr(kernels, _op)))
 
 
 def start(folder, graphs, sizes=(4, 48), compiled=False, **settings):
@@ -89,8 +92,8 @@ def _watched():
     facts["replays"] = getattr(graph, "replays", 0) - before
 
 
-def _generate(llm, batches):
-    sampling = SamplingParams(**_GREEDY, logprobs=-1)
+def _generate(llm, batches, **sampling):
+    sampling = SamplingParams(**_GREEDY | sampling, logprobs=-1)
     with _watched() as facts:
         results = [result for batch in batches for result in llm.generate(batch, sampling, use_tqdm=False)]
     return results, facts | {"cached_tokens": sum(result.num_cached_tokens for result in results)}
@@ -139,6 +142,11 @@ def _to_the_end_of_the_context():
     return [{"prompt_token_ids": rng.integers(3, 240, most - room).tolist()} for room in (1, 3, 4)]
 
 
+def _draft_counts(llm):
+    counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+    return {name: counts[f"vllm:spec_decode_num_{name}"] for name in ("draft_tokens", "accepted_tokens")}
+
+
 def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_step_reports=False, **settings):
     """`model` is a `Model`, or names a function in `checkpoints`. MLA expands `prefix_chunk` cached tokens at once."""
     folder = _folder(model)
@@ -163,14 +171,38 @@ def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_st
         one_step = {"prompt_token_ids": [5, 6]}, SamplingParams(**_GREEDY | {"max_tokens": 1})
         facts["reported"] = error_after_a_report(lambda: llm.generate(*one_step, use_tqdm=False))
     if draft:
-        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-        facts |= {name: counts[f"vllm:spec_decode_num_{name}"] for name in ("draft_tokens", "accepted_tokens")}
+        facts |= _draft_counts(llm)
     if settings.get("tensor_parallel_size"):
         llm.llm_engine.engine_core.shutdown()
     if served != folder:
         _round_llama_to_fp8(*model.kv_scales)
     oracle = _oracle(folder)
     return facts | {"error": _error(results, lambda _, tokens: oracle(tokens))}
+
+
+def conversations(model, graphs, draft=None, **settings):
+    """Two turns in a hybrid model, whose states vLLM caches every 64 tokens.
+
+    One answer crosses that boundary, and one prompt does so within a step. Each second turn resumes from such a state.
+    vLLM accepts a fixed share of the drafts, whatever they are, so that steps continue from each of the draft's states.
+    """
+    folder, rng = _folder(model), np.random.default_rng(0)
+    if draft:
+        drafting = {"model": str(write_model(draft, Path("draft").resolve(), tiny=True)), "num_speculative_tokens": 2}
+        accepting = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.8, 0.5]}
+        settings |= {"speculative_config": {"method": "draft_model", **drafting, **accepting}}
+    llm = start(folder, graphs, max_num_batched_tokens=80, disable_log_stats=not draft, seed=0, **settings)
+    prompts = [{"prompt_token_ids": rng.integers(3, 240, length).tolist()} for length in (70, 1, 60, 61)]
+    first, facts = _generate(llm, [prompts], max_tokens=9)
+    histories = [{"prompt_token_ids": [*x.prompt_token_ids, *x.outputs[0].token_ids]} for x in first]
+    second, later = _generate(llm, [histories], max_tokens=2)
+    facts["new_kinds_of_call"] |= later["new_kinds_of_call"]
+    facts["cached_tokens"] = [result.num_cached_tokens for result in second]
+    facts |= _draft_counts(llm) if draft else {}
+    if settings.get("tensor_parallel_size"):
+        llm.llm_engine.engine_core.shutdown()
+    oracle = _oracle(folder)
+    return facts | {"error": _error(first + second, lambda _, tokens: oracle(tokens))}
 
 
 def images(graphs, **settings):

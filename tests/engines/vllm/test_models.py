@@ -7,6 +7,8 @@ from benchmarks.serving.models import DEEPSEEK_V3, GPT_OSS, LLAMA
 # How far a row of logits may be, as a share of its norm. A wrong mask or scale gives 0.1 to 0.7.
 FP32, FP16, FP8 = 1e-3, 1e-2, 0.09
 ON_A_CACHE = {"paged_attention", "write_paged_kv"}
+RECURRENT = {"causal_conv1d", "gated_delta_rule"}
+DRAFT = LLAMA.changed(num_hidden_layers=1)
 TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
 
@@ -90,3 +92,17 @@ def test_two_ranks_share_out_mlas_context_while_they_verify_a_plain_models_draft
     drafts = {"draft": LLAMA.changed(num_hidden_layers=1, num_key_value_heads=1), "sizes": (12,)}
     served = serve("text", DEEPSEEK_V3, "FULL_DECODE_ONLY", dtype="float16", layout="BLNHC", **drafts, **TWO_RANKS)
     assert served["error"] < FP16 and served["draft_tokens"]
+
+
+def test_qwen3_next_with_drafts_and_cached_states(serve):
+    served = serve("conversations", "qwen3_next", "FULL_AND_PIECEWISE", draft=DRAFT, sizes=(12, 80))
+    print(served)
+    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE | RECURRENT and served["replays"]
+    assert served["cached_tokens"] == [64, 0, 64, 64] and 0 < served["accepted_tokens"] < served["draft_tokens"]
+
+
+def test_qwen3_5_on_two_ranks_in_graphs_of_mixed_batches(serve, in_vllm):
+    settings = {"dtype": "float16", "tensor_parallel_size": 2, "enable_prefix_caching": False}
+    served = serve("conversations", "qwen3_5", "FULL", sizes=(4, 80), **settings)
+    print(served)
+    assert served["error"] < FP16 and "kernelcat serves the QwenGatedDeltaNetAttention" in in_vllm.output
