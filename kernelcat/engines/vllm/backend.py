@@ -12,12 +12,13 @@ from kernelcat.engines.vllm import refusals
 from kernelcat.engines.vllm.attention import KernelcatImpl
 from kernelcat.engines.vllm.metadata import KernelcatBuilder
 from kernelcat.engines.vllm.mla import KernelcatMLABuilder, KernelcatMLAImpl
+from kernelcat.engines.vllm.sparse import KernelcatSparseBuilder, KernelcatSparseImpl
 
 _YES: Any = classmethod(lambda cls, *_: True)
 
 
 class _Backend(AttentionBackend):
-    """What plain and MLA layers have in common."""
+    """What all kinds of attention layer have in common."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(refusals.WIDEST_HEADS)
     supports_batch_invariance = supports_non_causal = _YES
@@ -72,18 +73,36 @@ class KernelcatMLABackend(_Backend, MLACommonBackend):
         return KernelcatMLABuilder
 
 
-class BackendForLayer(KernelcatBackend):
-    """The class behind the name KERNELCAT, which hands each layer to the plain or the MLA backend.
+class KernelcatIndexBackend(_Backend):
+    """For the cache of a sparse layer's indexer."""
 
-    A vLLM backend is one or the other, and a model may have both kinds of layer, as an MLA model with an EAGLE draft
-    does. For each kind, vLLM validates the named class, and straight afterwards asks it for the class to import.
+    @staticmethod
+    def get_builder_cls() -> type[KernelcatSparseBuilder]:
+        return KernelcatSparseBuilder
+
+
+class KernelcatSparseBackend(KernelcatIndexBackend):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*KernelcatMLABackend.supported_kv_cache_dtypes, "fp8_ds_mla"]
+    is_mla = is_sparse = _YES
+
+    @staticmethod
+    def get_impl_cls() -> type[KernelcatSparseImpl]:
+        return KernelcatSparseImpl
+
+
+class BackendForLayer(KernelcatBackend):
+    """The class behind the name KERNELCAT, which hands each layer to the plain, the MLA or the sparse backend.
+
+    A vLLM backend is only one of these, and a model may have several kinds of layer, as an MLA model with an EAGLE
+    draft does. For each kind, vLLM validates the named class, and then at once asks it for the class to import.
     """
 
     _validated: ClassVar[type[_Backend]] = KernelcatBackend
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
-        cls._validated = KernelcatMLABackend if layer["use_mla"] else KernelcatBackend
+        dense = KernelcatMLABackend if layer["use_mla"] else KernelcatBackend
+        cls._validated = KernelcatSparseBackend if layer["use_sparse"] else dense
         return cls._validated.validate_configuration(**layer)
 
     @classmethod

@@ -18,6 +18,11 @@ from kernelcat.engines.vllm.bounds import LayerMask
 attention = get_kernel("attention.attention")
 paged_attention = get_kernel("attention.paged_attention")
 write_paged_kv = get_kernel("attention.write_paged_kv")
+apply_rope = get_kernel("attention.apply_rope")
+write_index_keys = get_kernel("attention.write_index_keys")
+select_keys = get_kernel("attention.select_keys")
+write_fp8_rows = get_kernel("attention.write_fp8_rows")
+sparse_attention = get_kernel("attention.sparse_attention")
 causal_conv1d = get_kernel("attention.causal_conv1d")
 gated_delta_rule = get_kernel("attention.gated_delta_rule")
 

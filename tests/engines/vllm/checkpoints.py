@@ -83,6 +83,36 @@ def qwen3_5():
     return _hybrid(transformers.Qwen3_5ForCausalLM)
 
 
+def _sparse(model_class, **changes):
+    """Without experts, and with latents that are narrow enough for fp32. A query attends to 16 keys."""
+    sizes = {"num_hidden_layers": 2, "first_k_dense_replace": 64, "num_key_value_heads": 4, "rms_norm_eps": 1e-6}
+    sizes |= {"q_lora_rank": 64, "kv_lora_rank": 64, "index_topk": 16, "index_n_heads": 16}
+    return _saved(model_class(model_class.config_class(**_TEXT, **sizes | changes)))
+
+
+def deepseek_v32():
+    return _sparse(transformers.DeepseekV32ForCausalLM)
+
+
+def deepseek_v32_that_drops_no_keys():
+    """For 16 bits, in which a close choice between two keys could go either way."""
+    return _sparse(transformers.DeepseekV32ForCausalLM, num_hidden_layers=1, kv_lora_rank=512, index_topk=128)
+
+
+def glm5():
+    """Its second layer takes the selection of the first. So does the second step of its draft layer, a copy of that."""
+    sharing = {"indexer_types": ["full", "shared"], "index_share_for_mtp_iteration": True}
+    folder = _sparse(transformers.GlmMoeDsaForCausalLM, indexer_rope_interleave=True, num_nextn_predict_layers=1, **sharing)
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    hidden = _TEXT["hidden_size"]
+    draft = {key.removeprefix("model.layers.0."): x.clone() for key, x in weights.items() if ".layers.0." in key}
+    draft |= {f"{norm}.weight": torch.ones(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    draft["eh_proj.weight"] = torch.eye(hidden, 2 * hidden)
+    weights |= {f"model.layers.2.{key}": x for key, x in draft.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def gemma3_with_images():
     """The tokens of an image see each other."""
     text = _TEXT | {"num_hidden_layers": 2, "layer_types": _ALTERNATING, "sliding_window": 20}

@@ -7,6 +7,7 @@ and `new_kinds_of_call` which calls on a cache were unlike all those of the star
 
 import contextlib
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,8 @@ def _noting(kernel):
     return call
 
 
-for _op in ("paged_attention", "write_paged_kv", "causal_conv1d", "gated_delta_rule"):
+_SPARSE_OPS = "apply_rope", "write_index_keys", "select_keys", "write_fp8_rows", "sparse_attention"
+for _op in ("paged_attention", "write_paged_kv", "causal_conv1d", "gated_delta_rule", *_SPARSE_OPS):
     setattr(kernels, _op, _noting(getattr(kernels, _op)))
 
 
@@ -136,10 +138,30 @@ def _round_llama_to_fp8(k_scale, v_scale):
     modeling_llama.eager_attention_forward = attend
 
 
+def _round_index_keys_to_fp8(oracle):
+    """Make transformers' indexer score the keys that vLLM's index cache leaves."""
+    modeling = sys.modules[type(oracle).__module__]
+    plain = modeling.prepare_indexer_keys
+
+    def rounded(k, *args, **kwargs):
+        scale = (k.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        return plain((k / scale).to(torch.float8_e4m3fn).float() * scale, *args, **kwargs)
+
+    modeling.prepare_indexer_keys = rounded
+
+
 def _to_the_end_of_the_context():
     """Requests whose last steps would draft past the end of their block tables."""
     most, rng = SETTINGS["max_model_len"], np.random.default_rng(0)
     return [{"prompt_token_ids": rng.integers(3, 240, most - room).tolist()} for room in (1, 3, 4)]
+
+
+def _drafting(draft, **more):
+    """`draft` is a `Model`, or a method that needs none."""
+    if isinstance(draft, Model):
+        more |= {"model": str(write_model(draft, Path("draft").resolve(), tiny=True)), "method": "draft_model"}
+        more["draft_decode_context_parallel_size"] = 1
+    return {"speculative_config": {"method": draft, "num_speculative_tokens": 2} | more, "disable_log_stats": False}
 
 
 def _draft_counts(llm):
@@ -151,9 +173,7 @@ def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_st
     """`model` is a `Model`, or names a function in `checkpoints`. MLA expands `prefix_chunk` cached tokens at once."""
     folder = _folder(model)
     if draft:
-        drafting = {"model": str(write_model(draft, Path("draft").resolve(), tiny=True)), "num_speculative_tokens": 2}
-        drafting |= {"method": "draft_model", "draft_decode_context_parallel_size": 1}
-        settings |= {"speculative_config": drafting, "disable_log_stats": False}
+        settings |= _drafting(draft)
     if prefix_chunk:
         from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 
@@ -177,6 +197,8 @@ def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_st
     if served != folder:
         _round_llama_to_fp8(*model.kv_scales)
     oracle = _oracle(folder)
+    if hasattr(oracle.config, "index_topk"):
+        _round_index_keys_to_fp8(oracle)
     return facts | {"error": _error(results, lambda _, tokens: oracle(tokens))}
 
 
@@ -188,10 +210,8 @@ def conversations(model, graphs, draft=None, **settings):
     """
     folder, rng = _folder(model), np.random.default_rng(0)
     if draft:
-        drafting = {"model": str(write_model(draft, Path("draft").resolve(), tiny=True)), "num_speculative_tokens": 2}
-        accepting = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.8, 0.5]}
-        settings |= {"speculative_config": {"method": "draft_model", **drafting, **accepting}}
-    llm = start(folder, graphs, max_num_batched_tokens=80, disable_log_stats=not draft, seed=0, **settings)
+        settings |= _drafting(draft, rejection_sample_method="synthetic", synthetic_acceptance_rates=[0.8, 0.5])
+    llm = start(folder, graphs, max_num_batched_tokens=80, seed=0, **settings)
     prompts = [{"prompt_token_ids": rng.integers(3, 240, length).tolist()} for length in (70, 1, 60, 61)]
     first, facts = _generate(llm, [prompts], max_tokens=9)
     histories = [{"prompt_token_ids": [*x.prompt_token_ids, *x.outputs[0].token_ids]} for x in first]

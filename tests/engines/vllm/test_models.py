@@ -8,6 +8,7 @@ from benchmarks.serving.models import DEEPSEEK_V3, GPT_OSS, LLAMA
 FP32, FP16, FP8 = 1e-3, 1e-2, 0.09
 ON_A_CACHE = {"paged_attention", "write_paged_kv"}
 RECURRENT = {"causal_conv1d", "gated_delta_rule"}
+SPARSE = {"apply_rope", "write_index_keys", "select_keys", "sparse_attention"}
 DRAFT = LLAMA.changed(num_hidden_layers=1)
 TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
@@ -106,3 +107,22 @@ def test_qwen3_5_on_two_ranks_in_graphs_of_mixed_batches(serve, in_vllm):
     served = serve("conversations", "qwen3_5", "FULL", sizes=(4, 80), **settings)
     print(served)
     assert served["error"] < FP16 and "kernelcat serves the QwenGatedDeltaNetAttention" in in_vllm.output
+
+
+def test_sparse_deepseek_with_cached_prefixes(serve):
+    served = serve("text", "deepseek_v32", "FULL_AND_PIECEWISE")
+    print(served)
+    assert served["error"] < FP32 and served["ops"] == SPARSE | {"write_paged_kv"}
+    assert served["replays"] and served["cached_tokens"]
+
+
+def test_sparse_deepseek_on_fp8_rows(serve):
+    served = serve("text", "deepseek_v32_that_drops_no_keys", "FULL", dtype="bfloat16", kv_cache_dtype="fp8_ds_mla")
+    print(served)
+    assert FP16 < served["error"] < FP8 and served["ops"] == SPARSE | {"write_fp8_rows"} and served["replays"]
+
+
+def test_sparse_glm5_on_two_ranks(serve):
+    served = serve("text", "glm5", "FULL_DECODE_ONLY", draft="mtp", sizes=(12,))
+    print(served)
+    assert served["error"] < FP32

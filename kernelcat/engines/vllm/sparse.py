@@ -1,0 +1,53 @@
+"""What vLLM needs of a sparse MLA backend. The work is done in `sparse_layer`, which replaces the layer's `forward`."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, MLAAttentionImpl
+
+from kernelcat import check_indices
+from kernelcat.engines.vllm import compat, refusals
+from kernelcat.engines.vllm.kernels import KernelcatMetadata
+from kernelcat.engines.vllm.metadata import paged_batch
+
+
+class KernelcatSparseBuilder(AttentionMetadataBuilder[KernelcatMetadata]):
+    """Serves both the latents and the index keys. Prompts, decodes and drafts all take the same kernels."""
+
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        compat.check_each_step()
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> KernelcatMetadata:
+        check_indices()  # as in `KernelcatBuilder`
+        return paged_batch(common_attn_metadata, self.vllm_config, self.kv_cache_spec.block_size)
+
+    def update_draft_decode_metadata(self, metadata: KernelcatMetadata) -> None:
+        """A draft's steps have only vLLM's own buffers, which vLLM advances."""
+
+
+class KernelcatSparseImpl(MLAAttentionImpl[KernelcatMetadata]):
+    is_sparse = True
+    supports_dense_mha_prefill = supports_pcp = False
+
+    def __init__(self, num_heads: int, head_size: int, scale: float, **layer: Any) -> None:
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self._vllm_config = get_current_vllm_config()
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        # Other models need not wait for this import.
+        from kernelcat.engines.vllm import sparse_layer
+
+        layers = self._vllm_config.compilation_config.static_forward_context.values()
+        [layer] = (layer for layer in layers if getattr(layer, "impl", None) is self)
+        sparse_layer.take_over(layer, self._vllm_config)
+
+    def forward_mqa(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Only a layer that we have not taken over gets here."""
+        raise ValueError(refusals.line(refusals.OTHER_SPARSE_LAYERS, refusals.DEFAULT))
