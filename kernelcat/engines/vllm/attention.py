@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_group, get_dcp_world_size_and_rank
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
 from vllm.platforms import current_platform
@@ -64,10 +63,12 @@ class KernelcatImpl(AttentionImpl[KernelcatMetadata]):
         # As with vLLM's own backends, an e4m3 cache then meets e4m3 queries in the card's fp8 instructions.
         native_fp8 = self._fp8 == torch.float8_e4m3fn and current_platform.has_device_capability(89)
         self.supports_quant_query_input = native_fp8 and self.dcp_world_size == 1
-        self._vllm_config = get_current_vllm_config()
+        self._chosen_in = recurrent.config_if_chosen()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        recurrent.take_over_layers(self._vllm_config)
+        """vLLM's first call to a backend once the whole model is built."""
+        if self._chosen_in is not None:
+            recurrent.take_over_layers(self._chosen_in)
 
     def prepare(self, layer: Any, kv_cache_spec: Any, vllm_config: Any, device: torch.device) -> LayerMask:
         """Settle the layer's options and compile its kernels, now that the weights are loaded and the cache planned."""

@@ -28,10 +28,10 @@ def check_each_step() -> None:
         kind.get_output = _checked(kind.get_output)
 
 
-def take_over(layer: Any, subclass: type) -> None:
-    """Give a finished layer the methods of our subclass of its class, whose `__init__` does not run.
+def take_over(layer: Any, subclass: type, vllm_config: Any) -> None:
+    """Give a finished layer its config, and the methods of our subclass of its class, whose `__init__` does not run.
 
     vLLM's table of pluggable layers holds for the whole process, and must be filled before the model is built. At that
     time a plug-in cannot know yet which backend was chosen.
     """
-    layer.__class__ = subclass
+    layer.__class__, layer.vllm_config = subclass, vllm_config

@@ -1,4 +1,4 @@
-"""The ops that the layers call, and what plain and MLA layers share: attending to a cache, and compiling that first."""
+"""The layers' ops, and what plain and MLA layers share: attending to a paged cache, and compiling that beforehand."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ write_fp8_rows = get_kernel("attention.write_fp8_rows")
 sparse_attention = get_kernel("attention.sparse_attention")
 causal_conv1d = get_kernel("attention.causal_conv1d")
 gated_delta_rule = get_kernel("attention.gated_delta_rule")
+mamba2 = get_kernel("attention.mamba2")
 
 # vLLM allocates these caches as bytes.
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 from kernelcat import check_indices
-from kernelcat.engines.vllm import compat, kernels, mla_prefill, recurrent
+from kernelcat.engines.vllm import compat, kernels, mla_prefill
 from kernelcat.engines.vllm.bounds import KeyBounds, LayerMask
 from kernelcat.engines.vllm.kernels import FP8_CACHES, KernelcatMetadata, LayerKernels, Options
 
@@ -92,16 +92,11 @@ class KernelcatMLAImpl(MLACommonImpl[MLACommonMetadata]):
     def __init__(self, **layer: Any) -> None:
         super().__init__(**layer)
         kernels.follow_batch_invariance()
-        self._vllm_config = get_current_vllm_config()
-        mla_prefill.choose_by_default(self._vllm_config.attention_config)
+        mla_prefill.choose_by_default(get_current_vllm_config().attention_config)
         # Queries keep their precision over an fp8 cache.
         self.supports_quant_query_input = False
         self._fp8 = FP8_CACHES.get(self.kv_cache_dtype)
         self._dtype = torch.get_default_dtype()
-
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        super().process_weights_after_loading(act_dtype)
-        recurrent.take_over_layers(self._vllm_config)
 
     def prepare(self, layer: Any, page_size: int, ranks: int, may_bound: bool, device: torch.device) -> None:
         """Settle the options of decodes and compile their kernels. `ranks` share the cache, and pool their heads."""

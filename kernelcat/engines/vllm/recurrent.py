@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
+from vllm.compilation import backends
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
@@ -13,39 +17,67 @@ from kernelcat.engines.vllm import compat
 
 _log = init_logger("vllm.kernelcat")  # vLLM prints only the loggers under its own name
 
+Obstacles = dict[str, bool]
+"""Each thing that would keep a layer on vLLM's kernels, and whether this layer has it."""
 
-def _reason_to_leave(layer: Any) -> str | None:
-    """Why a Gated DeltaNet layer stays on vLLM's kernels."""
-    config = layer.vllm_config
-    more = config.additional_config if isinstance(config.additional_config, dict) else {}
+
+def _of_any_layer(layer: Any, vllm_config: Any) -> Obstacles:
+    return {
+        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "--use-replayssm": vllm_config.cache_config.use_replayssm,
+        f"the activation {layer.activation}": layer.activation not in ("silu", "swish"),
+        f"a convolution of width {layer.conv_kernel_size}": not 2 <= layer.conv_kernel_size <= 8,
+    }
+
+
+def _of_delta_net(layer: Any, vllm_config: Any) -> Obstacles:
+    more = vllm_config.additional_config if isinstance(vllm_config.additional_config, dict) else {}
+    return _of_any_layer(layer, vllm_config) | {
+        "--gdn-prefill-backend": more.get("gdn_prefill_backend", "auto") != "auto",
+        "VLLM_GDN_DECODE_KERNEL": "VLLM_GDN_DECODE_KERNEL" in os.environ,
+    }
+
+
+def _of_mamba2(layer: Any, vllm_config: Any) -> Obstacles:
+    mamba = vllm_config.mamba_config
+    return _of_any_layer(layer, vllm_config) | {
+        "--mamba-backend": mamba.backend.name != "TRITON",
+        "--mamba-prefill-backend": mamba.prefill_backend.name != "TRITON",
+        "--enable-mamba-cache-stochastic-rounding": mamba.enable_stochastic_rounding,
+        "an 8-bit --mamba-ssm-cache-dtype": layer.ssm_state_quantized,
+        f"a state size of {layer.ssm_state_size}": layer.ssm_state_size > 256,
+    }
+
+
+# By the name of vLLM's class. Ours are named by strings too, so that other models need not wait for their imports.
+_SERVED: dict[str, tuple[str, Callable[[Any, Any], Obstacles]]] = {
+    "QwenGatedDeltaNetAttention": ("kernelcat.engines.vllm.delta_net:KernelcatDeltaNet", _of_delta_net),
+    "MambaMixer2": ("kernelcat.engines.vllm.mamba2:KernelcatMamba2", _of_mamba2),
+}
+
+
+def config_if_chosen() -> Any:
+    """The config of the model that vLLM is building, if that is no draft and `--attention-backend` names us.
+
+    A draft can choose us on its own, and shares its target's table of layers.
+    """
+    config = get_current_vllm_config()
     backend = config.attention_config.backend
-    if backend is None or backend.name != "KERNELCAT":  # only a draft model, or one kind of layer, has chosen us
-        return "their model has another --attention-backend"
-    if more.get("gdn_prefill_backend", "auto") != "auto":
-        return "--gdn-prefill-backend is set"
-    if "VLLM_GDN_DECODE_KERNEL" in os.environ:
-        return "VLLM_GDN_DECODE_KERNEL is set"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set"
-    if config.cache_config.use_replayssm:
-        return "--use-replayssm is set"
-    if layer.activation not in ("silu", "swish") or not 2 <= layer.conv_kernel_size <= 8:
-        return f"their convolution has the width {layer.conv_kernel_size} and the activation {layer.activation}"
-    return None
+    return config if backends.model_tag == "backbone" and backend is not None and backend.name == "KERNELCAT" else None
 
 
 def take_over_layers(vllm_config: Any) -> None:
     """Call this once the model is built, and before vLLM asks its layers for their backends."""
     for layer in vllm_config.compilation_config.static_forward_context.values():
-        kind = type(layer)
-        if not isinstance(layer, MambaBase) or kind.__module__.startswith("kernelcat."):
+        kind = type(layer).__name__
+        if not isinstance(layer, MambaBase) or kind.startswith("Kernelcat"):
             continue
-        known = kind.__name__ == "QwenGatedDeltaNetAttention"
-        if reason := _reason_to_leave(layer) if known else "it does not serve them":
-            _log.warning_once("kernelcat leaves the %s layers on vLLM's kernels, because %s.", kind.__name__, reason)
+        if kind not in _SERVED:
+            _log.info_once("kernelcat leaves the %s layers on vLLM's kernels.", kind)
             continue
-        # Other models need not wait for this import.
-        from kernelcat.engines.vllm.delta_net import KernelcatDeltaNet
-
-        compat.take_over(layer, KernelcatDeltaNet)
-        _log.info_once("kernelcat serves the %s layers.", kind.__name__)
+        ours, obstacles = _SERVED[kind]
+        if found := [name for name, is_there in obstacles(layer, vllm_config).items() if is_there]:
+            _log.warning_once("kernelcat leaves the %s layers on vLLM's kernels, because of %s.", kind, found[0])
+        else:
+            compat.take_over(layer, pkgutil.resolve_name(ours), vllm_config)
+            _log.info_once("kernelcat serves the %s layers.", kind)

@@ -40,7 +40,7 @@ def _pages(name: str, rows: int, device: torch.device) -> _Pages:
     config = layer.vllm_config
     spec = layer.get_kv_cache_config(config).spec
     cache = torch.empty(2, spec.block_size, spec.state_content_size_bytes, dtype=torch.uint8, device=device)
-    zeros = torch.zeros(1, -(-config.model_config.max_model_len // spec.block_size) + 1, dtype=torch.int32, device=device)
+    zeros = torch.zeros(1, config.model_config.max_model_len // spec.block_size + 2, dtype=torch.int32, device=device)
     slots = torch.full((rows,), -1, device=device)
     return _Pages(cache.view(spec.dtype), slots, (zeros, zeros[0, :2], zeros[0, :1], rows))
 
@@ -121,8 +121,6 @@ class KernelcatSparseAttention(DeepseekV32Attention):
 def take_over(layer: Any, vllm_config: Any) -> None:
     if type(layer) not in (DeepseekV32Attention, KernelcatSparseAttention):  # the latter if weights are loaded again
         raise ValueError(refusals.line(refusals.OTHER_SPARSE_LAYERS, refusals.DEFAULT))
-    compat.take_over(layer, KernelcatSparseAttention)
-    layer.vllm_config = vllm_config
+    compat.take_over(layer, KernelcatSparseAttention, vllm_config)
     if layer.indexer is not None:
-        compat.take_over(layer.indexer.k_cache, KernelcatIndexCache)
-        layer.indexer.k_cache.vllm_config = vllm_config
+        compat.take_over(layer.indexer.k_cache, KernelcatIndexCache, vllm_config)

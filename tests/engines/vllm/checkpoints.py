@@ -61,16 +61,27 @@ def gemma4():
     return _saved(model)
 
 
+def _with_long_memory(model):
+    """Its states decay slowly enough for a wrong one to show."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias", ".D", "conv1d.bias")):
+            weight.data = torch.linspace(*(-3, -1) if name.endswith(("A_log", "dt_bias")) else (-1, 1), len(weight))
+    return _saved(model)
+
+
+def nemotron_h():
+    """A Mamba-2 layer of two groups, and an attention layer."""
+    heads = {"num_key_value_heads": 2, "head_dim": 64, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2}
+    config = transformers.NemotronHConfig(**_TEXT, **heads, ssm_state_size=32, hybrid_override_pattern="M*")
+    return _with_long_memory(transformers.NemotronHForCausalLM(config))
+
+
 def _hybrid(model_class, **changes):
-    """Two Gated DeltaNet layers around an attention layer. Their states decay slowly enough for a wrong one to show."""
+    """Two Gated DeltaNet layers around an attention layer."""
     layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     heads = {"num_key_value_heads": 2, "head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
     dims = {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
-    model = model_class(model_class.config_class(**_TEXT, **layers, **heads, **dims, **changes))
-    for name, weight in model.named_parameters():
-        if name.endswith(("A_log", "dt_bias")):
-            weight.data = torch.linspace(-3, -1, len(weight))
-    return _saved(model)
+    return _with_long_memory(model_class(model_class.config_class(**_TEXT, **layers, **heads, **dims, **changes)))
 
 
 def qwen3_next():

@@ -64,8 +64,9 @@ def _noting(kernel):
     return call
 
 
-_SPARSE_OPS = "apply_rope", "write_index_keys", "select_keys", "write_fp8_rows", "sparse_attention"
-for _op in ("paged_attention", "write_paged_kv", "causal_conv1d", "gated_delta_rule", *_SPARSE_OPS):
+_ON_A_CACHE = """paged_attention write_paged_kv causal_conv1d gated_delta_rule mamba2 write_index_keys select_keys
+write_fp8_rows sparse_attention"""
+for _op in _ON_A_CACHE.split():
     setattr(kernels, _op, _noting(getattr(kernels, _op)))
 
 

@@ -126,3 +126,9 @@ def test_sparse_glm5_on_two_ranks(serve):
     served = serve("text", "glm5", "FULL_DECODE_ONLY", draft="mtp", sizes=(12,))
     print(served)
     assert served["error"] < FP32
+
+
+def test_nemotron(serve):
+    served = serve("conversations", "nemotron_h", "FULL_AND_PIECEWISE", draft=DRAFT, sizes=(12, 80))
+    print(served)
+    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE | {"causal_conv1d", "mamba2"} and served["replays"]
