@@ -227,6 +227,16 @@ _PATCHES = (
         "kernelcat.engines.vllm.compat",
     ),
     Patch(
+        "vllm-layers",
+        "vllm",
+        "==0.36.*",
+        "The class of each `QwenGatedDeltaNetAttention`, `MambaMixer2`, `DeepseekV32Attention` and "
+        "`DeepseekV32IndexerCache`, which becomes our subclass",
+        f"{_CHOSEN}, once the weights are loaded",
+        "These layers call their own kernels, and a plug-in can replace them only before it knows the chosen backend.",
+        "kernelcat.engines.vllm.compat",
+    ),
+    Patch(
         "sglang-step-end",
         "sglang",
         "==1.0.*",
@@ -315,6 +325,12 @@ PRIVATE_USES = (
         "`_q_scale`, `_k_scale`, `_v_scale`, `_prefill_backend` and `_prefill_metadata`",
         "They are how vLLM gives every backend its scales and its prefill step.",
         "kernelcat.engines.vllm",
+    ),
+    PrivateUse(
+        "vllm",
+        "`_forward_core`",
+        "Our subclass of the Gated DeltaNet layer overrides it.",
+        "kernelcat.engines.vllm.delta_net",
     ),
     PrivateUse(
         "sglang",

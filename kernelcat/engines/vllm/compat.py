@@ -1,4 +1,4 @@
-"""Our patches of vLLM: asking for the kernels' reports at the end of a step, and taking over layers that it built."""
+"""Our patches of vLLM: asking for the kernels' reports at the end of a step, and taking over its layers."""
 
 from __future__ import annotations
 

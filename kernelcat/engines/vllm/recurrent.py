@@ -10,12 +10,10 @@ from typing import Any
 from vllm import envs
 from vllm.compilation import backends
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from kernelcat.engines.vllm import compat
-
-_log = init_logger("vllm.kernelcat")  # vLLM prints only the loggers under its own name
+from kernelcat.engines.vllm.refusals import log
 
 Obstacles = dict[str, bool]
 """Each thing that would keep a layer on vLLM's kernels, and whether this layer has it."""
@@ -73,11 +71,11 @@ def take_over_layers(vllm_config: Any) -> None:
         if not isinstance(layer, MambaBase) or kind.startswith("Kernelcat"):
             continue
         if kind not in _SERVED:
-            _log.info_once("kernelcat leaves the %s layers on vLLM's kernels.", kind)
+            log.info_once("kernelcat leaves the %s layers on vLLM's kernels.", kind)
             continue
         ours, obstacles = _SERVED[kind]
         if found := [name for name, is_there in obstacles(layer, vllm_config).items() if is_there]:
-            _log.warning_once("kernelcat leaves the %s layers on vLLM's kernels, because of %s.", kind, found[0])
+            log.warning_once("kernelcat leaves the %s layers on vLLM's kernels, because of %s.", kind, found[0])
         else:
             compat.take_over(layer, pkgutil.resolve_name(ours), vllm_config)
-            _log.info_once("kernelcat serves the %s layers.", kind)
+            log.info_once("kernelcat serves the %s layers.", kind)

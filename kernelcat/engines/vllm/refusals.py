@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
+
+log = init_logger("vllm.kernelcat")  # vLLM prints only the loggers under its own name
 
 # Beyond these widths of values only kernelcat's slow reference would run. MLA's keys add 64 rotary features.
 WIDEST_HEADS = {torch.float16: 512, torch.bfloat16: 512, torch.float32: 256}

@@ -1,4 +1,4 @@
-"""What vLLM needs of a sparse MLA backend. The work is done in `sparse_layer`, which replaces the layer's `forward`."""
+"""What vLLM needs of a sparse MLA backend. The work is in `sparse_layer`, which replaces the layer's `forward`."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ class KernelcatSparseImpl(MLAAttentionImpl[KernelcatMetadata]):
     def __init__(self, num_heads: int, head_size: int, scale: float, **layer: Any) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self._vllm_config = get_current_vllm_config()
+        if self._vllm_config.attention_config.indexer_logits_dtype == "bfloat16":  # vLLM's default on sm100
+            refusals.log.warning_once("kernelcat keeps the indexer's scores in float32, despite indexer_logits_dtype.")
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         # Other models need not wait for this import.

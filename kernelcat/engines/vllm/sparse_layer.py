@@ -78,10 +78,6 @@ class KernelcatSparseAttention(DeepseekV32Attention):
             _rotate(self.indexer_rope_emb, positions, index_q, index_k)
             # The model's constant factors on the weights change no ranking.
             index = index_q, index_k, both[:, indexer.head_dim :]
-        elif self.skip_topk:
-            # While it captures graphs, vLLM runs such a draft on the selection of a longer request.
-            chosen = self.topk_indices_buffer[:rows]
-            chosen.masked_fill_(chosen > positions[:, None], -1)
 
         latents, values = q.new_empty(rows, heads, rank), q.new_empty(rows, heads, self.v_head_dim)
         self._attend(self.layer_name, queries, keys, latents, *index)

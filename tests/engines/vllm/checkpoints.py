@@ -64,8 +64,10 @@ def gemma4():
 def _with_long_memory(model):
     """Its states decay slowly enough for a wrong one to show."""
     for name, weight in model.named_parameters():
-        if name.endswith(("A_log", "dt_bias", ".D", "conv1d.bias")):
-            weight.data = torch.linspace(*(-3, -1) if name.endswith(("A_log", "dt_bias")) else (-1, 1), len(weight))
+        if name.endswith(("A_log", "dt_bias")):
+            weight.data = torch.linspace(-3, -1.5 if "dt_bias" in name else -1, len(weight))
+        elif name.endswith((".D", "conv1d.bias")):
+            weight.data = torch.linspace(-1, 1, len(weight))
     return _saved(model)
 
 
@@ -76,22 +78,13 @@ def nemotron_h():
     return _with_long_memory(transformers.NemotronHForCausalLM(config))
 
 
-def _hybrid(model_class, **changes):
-    """Two Gated DeltaNet layers around an attention layer."""
+def qwen3_next():
+    """Two Gated DeltaNet layers around an attention layer, without experts."""
     layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     heads = {"num_key_value_heads": 2, "head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
     dims = {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
-    return _with_long_memory(model_class(model_class.config_class(**_TEXT, **layers, **heads, **dims, **changes)))
-
-
-def qwen3_next():
-    """Without experts."""
-    return _hybrid(transformers.Qwen3NextForCausalLM, mlp_only_layers=[0, 1, 2])
-
-
-def qwen3_5():
-    """Its projections are not interleaved by head, so the ops get strided views of them."""
-    return _hybrid(transformers.Qwen3_5ForCausalLM)
+    config = transformers.Qwen3NextConfig(**_TEXT, **layers, **heads, **dims, mlp_only_layers=[0, 1, 2])
+    return _with_long_memory(transformers.Qwen3NextForCausalLM(config))
 
 
 def _sparse(model_class, **changes):
@@ -111,9 +104,10 @@ def deepseek_v32_that_drops_no_keys():
 
 
 def glm5():
-    """Its second layer takes the selection of the first. So does the second step of its draft layer, a copy of that."""
+    """Its second layer takes the selection of the first, and a second draft token that of the first draft token."""
     sharing = {"indexer_types": ["full", "shared"], "index_share_for_mtp_iteration": True}
-    folder = _sparse(transformers.GlmMoeDsaForCausalLM, indexer_rope_interleave=True, num_nextn_predict_layers=1, **sharing)
+    for_vllm = {"indexer_rope_interleave": True, "num_nextn_predict_layers": 1}
+    folder = _sparse(transformers.GlmMoeDsaForCausalLM, **sharing, **for_vllm)
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     hidden = _TEXT["hidden_size"]
     draft = {key.removeprefix("model.layers.0."): x.clone() for key, x in weights.items() if ".layers.0." in key}

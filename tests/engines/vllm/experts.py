@@ -31,3 +31,10 @@ def install():
     from vllm.model_executor.models import gpt_oss
 
     gpt_oss.TransformerBlock.mlp_cls = Experts
+
+
+def do_without():
+    """vLLM's Qwen3-Next objects to a checkpoint whose layers are all dense."""
+    from vllm.model_executor.models import qwen3_next
+
+    qwen3_next.QwenNextMixtureOfExperts.set_moe_parameters = lambda self: None

@@ -107,7 +107,6 @@ vllm = sys.modules["vllm"]
 # What most starts import, so that the forks of this process need not.
 _COMMON = """entrypoints.llm entrypoints.common.cli_args v1.engine.core v1.worker.gpu_worker v1.worker.gpu.model_runner
 model_executor.models.transformers.causal model_executor.models.deepseek_v2 model_executor.warmup.kernel_warmup
-model_executor.models.qwen3_next model_executor.layers.sparse_attn_indexer
 v1.attention.ops.dcp v1.sample.ops.topk_topp_triton"""
 for _module in _COMMON.split():
     importlib.import_module(f"vllm.{_module}")
@@ -118,9 +117,5 @@ vllm.model_executor.models.registry._run_in_subprocess = lambda function: functi
 vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run = returns(None)
 _sampling = vllm.v1.sample.ops
 _sampling.topk_topp_triton.apply_top_k_top_p_triton = _sampling.topk_topp_sampler.apply_top_k_top_p_pytorch
-# vLLM's experts have no kernels here, and its Qwen3-Next would object to a checkpoint without any.
-vllm.model_executor.models.qwen3_next.QwenNextMixtureOfExperts.set_moe_parameters = returns(None)
 # This compiles vLLM's own Gated DeltaNet kernels, which the interpreter cannot run.
 vllm.model_executor.warmup.kernel_warmup.qwen_triton_warmup = returns(None)
-# vLLM builds no indexer without DeepGEMM, which its wheel bundles. It stays absent, so any call to it would fail.
-vllm.model_executor.layers.sparse_attn_indexer.has_deep_gemm = returns(True)

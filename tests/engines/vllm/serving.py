@@ -6,6 +6,7 @@ and `new_kinds_of_call` which calls on a cache were unlike all those of the star
 """
 
 import contextlib
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -72,8 +73,14 @@ for _op in _ON_A_CACHE.split():
 
 def start(folder, graphs, sizes=(4, 48), compiled=False, **settings):
     """If `compiled`, torch.compile traces the model and cuts it at attention, but generates no code."""
-    if "GptOss" in (folder / "config.json").read_text():
+    config = (folder / "config.json").read_text()
+    if "GptOss" in config:
         experts.install()
+    if "Qwen3Next" in config:
+        experts.do_without()
+    if "index_topk" in config:
+        # vLLM builds no indexer without DeepGEMM, which its wheel bundles. It is absent here, so a call would fail.
+        importlib.import_module("vllm.model_executor.layers.sparse_attn_indexer").has_deep_gemm = lambda: True
     compilation = {"mode": 3 if compiled else 0, "backend": "eager", "custom_ops": ["none"], "cudagraph_mode": graphs}
     compilation |= {} if graphs == "NONE" else {"cudagraph_capture_sizes": list(sizes)}
     return LLM(str(folder), compilation_config=compilation, **SETTINGS | settings)
@@ -203,15 +210,14 @@ def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_st
     return facts | {"error": _error(results, lambda _, tokens: oracle(tokens))}
 
 
-def conversations(model, graphs, draft=None, **settings):
+def conversations(model, graphs, draft, **settings):
     """Two turns in a hybrid model, whose states vLLM caches every 64 tokens.
 
-    One answer crosses that boundary, and one prompt does so within a step. Each second turn resumes from such a state.
+    Two answers cross that boundary, and one prompt does so within a step. Their second turns resume from there.
     vLLM accepts a fixed share of the drafts, whatever they are, so that steps continue from each of the draft's states.
     """
     folder, rng = _folder(model), np.random.default_rng(0)
-    if draft:
-        settings |= _drafting(draft, rejection_sample_method="synthetic", synthetic_acceptance_rates=[0.8, 0.5])
+    settings |= _drafting(draft, rejection_sample_method="synthetic", synthetic_acceptance_rates=[0.8, 0.5])
     llm = start(folder, graphs, max_num_batched_tokens=80, seed=0, **settings)
     prompts = [{"prompt_token_ids": rng.integers(3, 240, length).tolist()} for length in (70, 1, 60, 61)]
     first, facts = _generate(llm, [prompts], max_tokens=9)
@@ -219,11 +225,8 @@ def conversations(model, graphs, draft=None, **settings):
     second, later = _generate(llm, [histories], max_tokens=2)
     facts["new_kinds_of_call"] |= later["new_kinds_of_call"]
     facts["cached_tokens"] = [result.num_cached_tokens for result in second]
-    facts |= _draft_counts(llm) if draft else {}
-    if settings.get("tensor_parallel_size"):
-        llm.llm_engine.engine_core.shutdown()
     oracle = _oracle(folder)
-    return facts | {"error": _error(first + second, lambda _, tokens: oracle(tokens))}
+    return facts | _draft_counts(llm) | {"error": _error(first + second, lambda _, tokens: oracle(tokens))}
 
 
 def images(graphs, **settings):

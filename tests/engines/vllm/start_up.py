@@ -1,5 +1,6 @@
 """What vLLM does before it serves. Nothing here imports kernelcat."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -8,10 +9,14 @@ from pathlib import Path
 
 import torch
 import vllm
+from torch import nn
+from vllm.compilation.backends import set_model_tag
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
@@ -20,6 +25,7 @@ from benchmarks.serving.models import LLAMA
 from benchmarks.serving.weights import write_model
 
 _LAYER = {"head_size": 64, "dtype": torch.float16, "kv_cache_dtype": "auto"}
+_SPARSE = {"use_mla": True, "use_sparse": True, "head_size": 576}
 
 
 def _config(*flags):
@@ -49,13 +55,34 @@ def _refusal(function, *args, **kwargs):
         return str(error)
 
 
-def refusals(selections, layers):
-    """What is raised for each of `selections`, changes to a layer's description, and of `layers`, their arguments."""
+def refusals(selections, layers, sparse):
+    """What is raised for `selections` and `sparse`, changes to a layer's description, and for `layers`, arguments."""
     config = _config("--attention-backend", "KERNELCAT")
     select = functools.partial(_refusal, current_platform.get_attn_backend_cls, config.attention_config.backend)
-    found = {name: select(AttentionSelectorConfig(block_size=None, **_LAYER | x)) for name, x in selections.items()}
+
+    def refusal(changes, model_type="llama"):
+        config.model_config.hf_text_config.model_type = model_type
+        return select(AttentionSelectorConfig(block_size=None, **_LAYER | changes))
+
     with set_current_vllm_config(config):
-        return found | {name: _refusal(Attention, 4, 64, 1.0, prefix=name, **more) for name, more in layers.items()}
+        found = {name: refusal(changes) for name, changes in selections.items()}
+        found |= {name: _refusal(Attention, 4, 64, 1.0, prefix=name, **more) for name, more in layers.items()}
+        return found | {name: refusal(_SPARSE | changes, "deepseek_v32") for name, changes in sparse.items()}
+
+
+def taken_over(cases):
+    """The recurrent layers that are ours once weights are loaded. A case is a backend, a draft's tag and flags."""
+    found = {}
+    for name, (backend, tag, *flags) in cases.items():
+        config = _config("--attention-backend", backend, *flags)
+        layers = {"delta": nn.Module.__new__(QwenGatedDeltaNetAttention), "mamba": nn.Module.__new__(MambaMixer2)}
+        for layer in layers.values():
+            vars(layer).update(activation="silu", conv_kernel_size=4, ssm_state_size=128, ssm_state_quantized=False)
+        config.compilation_config.static_forward_context.update(layers)
+        with set_current_vllm_config(config), set_model_tag(tag) if tag else contextlib.nullcontext():
+            Attention(4, 64, 1.0, prefix=name).process_weights_after_loading()
+        found[name] = [kind for kind, layer in layers.items() if type(layer).__module__.startswith("kernelcat.")]
+    return found
 
 
 def on_another_version(version):

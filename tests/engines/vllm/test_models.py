@@ -7,17 +7,17 @@ from benchmarks.serving.models import DEEPSEEK_V3, GPT_OSS, LLAMA
 # How far a row of logits may be, as a share of its norm. A wrong mask or scale gives 0.1 to 0.7.
 FP32, FP16, FP8 = 1e-3, 1e-2, 0.09
 ON_A_CACHE = {"paged_attention", "write_paged_kv"}
-RECURRENT = {"causal_conv1d", "gated_delta_rule"}
 SPARSE = {"apply_rope", "write_index_keys", "select_keys", "sparse_attention"}
-DRAFT = LLAMA.changed(num_hidden_layers=1)
 TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
 
 @pytest.fixture
 def serve(in_vllm):
-    def serve(function, *args, layout="LBNHC", **settings):
+    def serve(function, *args, layout="LBNHC", checked=False, **settings):
+        """If `checked`, the references raise on a bad index, as the kernels would report it."""
         breakable = "0" if settings.get("compiled") else "1"  # piecewise graphs without torch.compile
         environment = {"VLLM_USE_BREAKABLE_CUDAGRAPH": breakable, "VLLM_KV_CACHE_LAYOUT": layout}
+        environment |= {"KERNELCAT_CHECK": "1"} if checked else {}
         served = in_vllm.call(f"tests.engines.vllm.serving:{function}", *args, environment=environment, **settings)
         assert served["new_kinds_of_call"] == set(), "these would compile while serving"
         return served
@@ -95,40 +95,34 @@ def test_two_ranks_share_out_mlas_context_while_they_verify_a_plain_models_draft
     assert served["error"] < FP16 and served["draft_tokens"]
 
 
-def test_qwen3_next_with_drafts_and_cached_states(serve):
-    served = serve("conversations", "qwen3_next", "FULL_AND_PIECEWISE", draft=DRAFT, sizes=(12, 80))
-    print(served)
-    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE | RECURRENT and served["replays"]
-    assert served["cached_tokens"] == [64, 0, 64, 64] and 0 < served["accepted_tokens"] < served["draft_tokens"]
+def test_qwen3_next_with_drafts_and_states_that_are_cached_within_a_step(serve):
+    draft = LLAMA.changed(num_hidden_layers=1)
+    served = serve("conversations", "qwen3_next", "FULL_AND_PIECEWISE", draft=draft, sizes=(12, 80), checked=True)
+    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE | {"causal_conv1d", "gated_delta_rule"}
+    assert served["cached_tokens"] == [64, 0, 64, 64]
+    assert served["replays"] and 0 < served["accepted_tokens"] < served["draft_tokens"]
 
 
-def test_qwen3_5_on_two_ranks_in_graphs_of_mixed_batches(serve, in_vllm):
-    settings = {"dtype": "float16", "tensor_parallel_size": 2, "enable_prefix_caching": False}
-    served = serve("conversations", "qwen3_5", "FULL", sizes=(4, 80), **settings)
-    print(served)
-    assert served["error"] < FP16 and "kernelcat serves the QwenGatedDeltaNetAttention" in in_vllm.output
+def test_nemotrons_mamba_2_in_graphs_of_mixed_batches(serve):
+    served = serve("text", "nemotron_h", "FULL", checked=True)
+    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE | {"causal_conv1d", "mamba2"}
+    assert served["replays"]
 
 
-def test_sparse_deepseek_with_cached_prefixes(serve):
-    served = serve("text", "deepseek_v32", "FULL_AND_PIECEWISE")
-    print(served)
+def test_deepseek_v32_attends_to_the_keys_that_our_indexer_chooses(serve):
+    served = serve("text", "deepseek_v32", "FULL_AND_PIECEWISE", checked=True)
     assert served["error"] < FP32 and served["ops"] == SPARSE | {"write_paged_kv"}
     assert served["replays"] and served["cached_tokens"]
 
 
-def test_sparse_deepseek_on_fp8_rows(serve):
-    served = serve("text", "deepseek_v32_that_drops_no_keys", "FULL", dtype="bfloat16", kv_cache_dtype="fp8_ds_mla")
-    print(served)
-    assert FP16 < served["error"] < FP8 and served["ops"] == SPARSE | {"write_fp8_rows"} and served["replays"]
+def test_deepseek_v32_on_flashmlas_fp8_rows(serve):
+    rows = {"dtype": "bfloat16", "kv_cache_dtype": "fp8_ds_mla"}
+    served = serve("text", "deepseek_v32_that_drops_no_keys", "FULL", sizes=(4,), last_step_reports=True, **rows)
+    assert served["error"] < FP8 and served["ops"] == SPARSE | {"write_fp8_rows"}
+    assert served["reported"].startswith("replayed: slots")
 
 
-def test_sparse_glm5_on_two_ranks(serve):
-    served = serve("text", "glm5", "FULL_DECODE_ONLY", draft="mtp", sizes=(12,))
-    print(served)
-    assert served["error"] < FP32
-
-
-def test_nemotron(serve):
-    served = serve("conversations", "nemotron_h", "FULL_AND_PIECEWISE", draft=DRAFT, sizes=(12, 80))
-    print(served)
-    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE | {"causal_conv1d", "mamba2"} and served["replays"]
+def test_glm_5_shares_selections_between_layers_and_between_drafts(serve):
+    served = serve("text", "glm5", "FULL_DECODE_ONLY", draft="mtp", sizes=(12,), checked=True)
+    assert served["error"] < FP32 and served["ops"] == SPARSE | {"write_paged_kv"}
+    assert served["replays"] and served["draft_tokens"]

@@ -21,6 +21,13 @@ SELECTIONS = {
     "windows in MLA": {"use_mla": True, "has_sliding_window": True, "head_size": 576},
 }
 LAYERS = {"square root": {"use_alibi_sqrt": True}, "dual_chunk": {"dual_chunk_attention_config": {}}}
+SPARSE = {
+    "fp8_ds_mla": {"kv_cache_dtype": "fp8_ds_mla"},
+    "nvfp4_ds_mla": {"kv_cache_dtype": "nvfp4_ds_mla"},
+    "decode context": {"use_dcp": True},
+    "VLLM_BATCH_INVARIANT": {"use_batch_invariant": True},
+    "HiSparse": {"use_hisparse": True},
+}
 
 
 def test_the_flag_serves_both_kinds_of_layer_and_reaches_a_spawned_worker(in_vllm):
@@ -40,14 +47,26 @@ def test_an_engine_that_did_not_ask_imports_only_the_entry_point(in_vllm):
 
 @pytest.fixture(scope="module")
 def refusals(in_vllm):
-    return in_vllm.call("tests.engines.vllm.start_up:refusals", SELECTIONS, LAYERS)
+    return in_vllm.call("tests.engines.vllm.start_up:refusals", SELECTIONS, LAYERS, SPARSE)
 
 
-@pytest.mark.parametrize("setting", [*SELECTIONS, *LAYERS])
+@pytest.mark.parametrize("setting", [*SELECTIONS, *LAYERS, *SPARSE])
 def test_a_refusal_is_one_line_that_names_the_setting_and_what_to_use(refusals, setting):
     before, _, instead = refusals[setting].partition(": use ")
     assert "kernelcat does not serve" in before and setting in before
     assert "--" in instead and "\n" not in refusals[setting]
+
+
+def test_recurrent_layers_are_ours_only_if_the_target_chose_us_and_no_flag_asks_for_vllms_kernels(in_vllm):
+    cases = {
+        "chosen": ("KERNELCAT", None),
+        "only for a draft": ("KERNELCAT", "eagle_head"),
+        "not chosen": ("TRITON_ATTN", None),
+        "a flag": ("KERNELCAT", None, "--gdn-prefill-backend", "triton"),
+    }
+    found = in_vllm.call("tests.engines.vllm.start_up:taken_over", cases)
+    assert found == {"chosen": ["delta", "mamba"], "only for a draft": [], "not chosen": [], "a flag": ["mamba"]}
+    assert "on vLLM's kernels, because of --gdn-prefill-backend" in in_vllm.output
 
 
 def test_another_version_is_refused_only_when_we_are_asked_for(in_vllm):
