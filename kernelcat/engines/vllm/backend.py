@@ -12,7 +12,8 @@ from kernelcat.engines.vllm import refusals
 from kernelcat.engines.vllm.attention import KernelcatImpl
 from kernelcat.engines.vllm.metadata import KernelcatBuilder
 from kernelcat.engines.vllm.mla import KernelcatMLABuilder, KernelcatMLAImpl
-from kernelcat.engines.vllm.sparse import KernelcatSparseBuilder, KernelcatSparseImpl
+from kernelcat.engines.vllm.sparse import KernelcatSparseImpl
+from kernelcat.engines.vllm.sparse_metadata import KernelcatSparseBuilder
 
 _YES: Any = classmethod(lambda cls, *_: True)
 
@@ -73,21 +74,17 @@ class KernelcatMLABackend(_Backend, MLACommonBackend):
         return KernelcatMLABuilder
 
 
-class KernelcatIndexBackend(_Backend):
-    """For the cache of a sparse layer's indexer."""
-
-    @staticmethod
-    def get_builder_cls() -> type[KernelcatSparseBuilder]:
-        return KernelcatSparseBuilder
-
-
-class KernelcatSparseBackend(KernelcatIndexBackend):
+class KernelcatSparseBackend(_Backend):
     supported_kv_cache_dtypes: ClassVar[list[str]] = [*KernelcatMLABackend.supported_kv_cache_dtypes, "fp8_ds_mla"]
     is_mla = is_sparse = _YES
 
     @staticmethod
     def get_impl_cls() -> type[KernelcatSparseImpl]:
         return KernelcatSparseImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[KernelcatSparseBuilder]:
+        return KernelcatSparseBuilder
 
 
 class BackendForLayer(KernelcatBackend):

@@ -6,30 +6,10 @@ from typing import Any, NoReturn
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, MLAAttentionImpl
+from vllm.v1.attention.backend import MLAAttentionImpl
 
-from kernelcat import check_indices
-from kernelcat.engines.vllm import compat, refusals
+from kernelcat.engines.vllm import refusals
 from kernelcat.engines.vllm.kernels import KernelcatMetadata
-from kernelcat.engines.vllm.metadata import paged_batch
-
-
-class KernelcatSparseBuilder(AttentionMetadataBuilder[KernelcatMetadata]):
-    """Serves both the latents and the index keys. Prompts, decodes and drafts all take the same kernels."""
-
-    _cudagraph_support = AttentionCGSupport.ALWAYS
-    supports_draft_decode_metadata_update = True
-
-    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        compat.check_each_step()
-
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> KernelcatMetadata:
-        check_indices()  # as in `KernelcatBuilder`
-        return paged_batch(common_attn_metadata, self.vllm_config, self.kv_cache_spec.block_size)
-
-    def update_draft_decode_metadata(self, metadata: KernelcatMetadata) -> None:
-        """A draft's steps have only vLLM's own buffers, which vLLM advances."""
 
 
 class KernelcatSparseImpl(MLAAttentionImpl[KernelcatMetadata]):

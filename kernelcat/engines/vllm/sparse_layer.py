@@ -18,8 +18,8 @@ from vllm.models.common.ops.sequence_parallel import sp_all_gather
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from kernelcat.engines.vllm import compat, kernels, refusals
-from kernelcat.engines.vllm.backend import KernelcatIndexBackend
 from kernelcat.engines.vllm.kernels import FP8_CACHES, KernelcatMetadata
+from kernelcat.engines.vllm.sparse_metadata import KernelcatIndexBackend
 
 
 class _Pages(NamedTuple):
@@ -95,7 +95,7 @@ class KernelcatSparseAttention(DeepseekV32Attention):
         """All that depends on the step's requests, and so stays outside piecewise graphs."""
         chosen = self.topk_indices_buffer[: len(queries)]
         if index:
-            self._select(*index, out=chosen)
+            self._select(chosen, *index)
         cache, slots, batch = _pages(layer_name, len(keys), keys.device)
         fp8 = FP8_CACHES.get(self.kv_cache_dtype)
         cache = (cache.view(fp8) if fp8 else cache)[:, :, None]
@@ -108,7 +108,7 @@ class KernelcatSparseAttention(DeepseekV32Attention):
             values = cache[..., : self.kv_lora_rank]
         kernels.sparse_attention(queries, cache, values, *batch, chosen, sm_scale=self.scale, out=out, **scales)
 
-    def _select(self, q: Tensor, k: Tensor, weights: Tensor, out: Tensor) -> None:
+    def _select(self, out: Tensor, q: Tensor, k: Tensor, weights: Tensor) -> None:
         cache, slots, batch = _pages(self.indexer.k_cache.prefix, len(k), k.device)
         kernels.write_index_keys(k[: len(slots)], cache, slots, power_of_two_scales=True)
         kernels.select_keys(q, weights, cache, *batch, top_k=self.indexer.topk_tokens, out=out)
