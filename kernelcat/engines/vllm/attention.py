@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
-from kernelcat.engines.vllm import kernels, refusals
+from kernelcat.engines.vllm import kernels, recurrent, refusals
 from kernelcat.engines.vllm.bounds import LayerMask
 from kernelcat.engines.vllm.kernels import FP8_CACHES, KernelcatMetadata, LayerKernels, Options
 
@@ -63,6 +63,12 @@ class KernelcatImpl(AttentionImpl[KernelcatMetadata]):
         # As with vLLM's own backends, an e4m3 cache then meets e4m3 queries in the card's fp8 instructions.
         native_fp8 = self._fp8 == torch.float8_e4m3fn and current_platform.has_device_capability(89)
         self.supports_quant_query_input = native_fp8 and self.dcp_world_size == 1
+        self._chosen_in = recurrent.config_if_chosen()
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """vLLM's first call to a backend once the whole model is built."""
+        if self._chosen_in is not None:
+            recurrent.take_over_layers(self._chosen_in)
 
     def prepare(self, layer: Any, kv_cache_spec: Any, vllm_config: Any, device: torch.device) -> LayerMask:
         """Settle the layer's options and compile its kernels, now that the weights are loaded and the cache planned."""

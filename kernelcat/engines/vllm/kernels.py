@@ -1,4 +1,4 @@
-"""The calls that plain and MLA layers share: writing a paged cache, attending to it, and compiling both beforehand."""
+"""The layers' ops, and what plain and MLA layers share: attending to a paged cache, and compiling that beforehand."""
 
 from __future__ import annotations
 
@@ -18,6 +18,14 @@ from kernelcat.engines.vllm.bounds import LayerMask
 attention = get_kernel("attention.attention")
 paged_attention = get_kernel("attention.paged_attention")
 write_paged_kv = get_kernel("attention.write_paged_kv")
+apply_rope = get_kernel("attention.apply_rope")
+write_index_keys = get_kernel("attention.write_index_keys")
+select_keys = get_kernel("attention.select_keys")
+write_fp8_rows = get_kernel("attention.write_fp8_rows")
+sparse_attention = get_kernel("attention.sparse_attention")
+causal_conv1d = get_kernel("attention.causal_conv1d")
+gated_delta_rule = get_kernel("attention.gated_delta_rule")
+mamba2 = get_kernel("attention.mamba2")
 
 # vLLM allocates these caches as bytes.
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

@@ -61,6 +61,63 @@ def gemma4():
     return _saved(model)
 
 
+def _with_long_memory(model):
+    """Its states decay slowly enough for a wrong one to show."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias")):
+            weight.data = torch.linspace(-3, -1.5 if "dt_bias" in name else -1, len(weight))
+        elif name.endswith((".D", "conv1d.bias")):
+            weight.data = torch.linspace(-1, 1, len(weight))
+    return _saved(model)
+
+
+def nemotron_h():
+    """A Mamba-2 layer of two groups, and an attention layer."""
+    heads = {"num_key_value_heads": 2, "head_dim": 64, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2}
+    config = transformers.NemotronHConfig(**_TEXT, **heads, ssm_state_size=32, hybrid_override_pattern="M*")
+    return _with_long_memory(transformers.NemotronHForCausalLM(config))
+
+
+def qwen3_next():
+    """Two Gated DeltaNet layers around an attention layer, without experts."""
+    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    heads = {"num_key_value_heads": 2, "head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    dims = {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
+    config = transformers.Qwen3NextConfig(**_TEXT, **layers, **heads, **dims, mlp_only_layers=[0, 1, 2])
+    return _with_long_memory(transformers.Qwen3NextForCausalLM(config))
+
+
+def _sparse(model_class, **changes):
+    """Without experts, and with latents that are narrow enough for fp32. A query attends to 16 keys."""
+    sizes = {"num_hidden_layers": 2, "first_k_dense_replace": 64, "num_key_value_heads": 4, "rms_norm_eps": 1e-6}
+    sizes |= {"q_lora_rank": 64, "kv_lora_rank": 64, "index_topk": 16, "index_n_heads": 16}
+    return _saved(model_class(model_class.config_class(**_TEXT, **sizes | changes)))
+
+
+def deepseek_v32():
+    return _sparse(transformers.DeepseekV32ForCausalLM)
+
+
+def deepseek_v32_that_drops_no_keys():
+    """For 16 bits, in which a close choice between two keys could go either way."""
+    return _sparse(transformers.DeepseekV32ForCausalLM, num_hidden_layers=1, kv_lora_rank=512, index_topk=128)
+
+
+def glm5():
+    """Its second layer takes the selection of the first, and a second draft token that of the first draft token."""
+    sharing = {"indexer_types": ["full", "shared"], "index_share_for_mtp_iteration": True}
+    for_vllm = {"indexer_rope_interleave": True, "num_nextn_predict_layers": 1}
+    folder = _sparse(transformers.GlmMoeDsaForCausalLM, **sharing, **for_vllm)
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    hidden = _TEXT["hidden_size"]
+    draft = {key.removeprefix("model.layers.0."): x.clone() for key, x in weights.items() if ".layers.0." in key}
+    draft |= {f"{norm}.weight": torch.ones(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    draft["eh_proj.weight"] = torch.eye(hidden, 2 * hidden)
+    weights |= {f"model.layers.2.{key}": x for key, x in draft.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def gemma3_with_images():
     """The tokens of an image see each other."""
     text = _TEXT | {"num_hidden_layers": 2, "layer_types": _ALTERNATING, "sliding_window": 20}

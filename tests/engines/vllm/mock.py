@@ -117,3 +117,5 @@ vllm.model_executor.models.registry._run_in_subprocess = lambda function: functi
 vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run = returns(None)
 _sampling = vllm.v1.sample.ops
 _sampling.topk_topp_triton.apply_top_k_top_p_triton = _sampling.topk_topp_sampler.apply_top_k_top_p_pytorch
+# This compiles vLLM's own Gated DeltaNet kernels, which the interpreter cannot run.
+vllm.model_executor.warmup.kernel_warmup.qwen_triton_warmup = returns(None)

@@ -6,7 +6,9 @@ and `new_kinds_of_call` which calls on a cache were unlike all those of the star
 """
 
 import contextlib
+import importlib
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +54,8 @@ def _noting(kernel):
     def described(name, x):
         if isinstance(x, torch.Tensor):
             return name, x.dtype, x.data_ptr() % 16 if name != 3 else 0  # but for the slots
+        if name == "max_seqlen_q":  # a recurrent op compiles for all lengths at once
+            return name
         return name, x > 1 if isinstance(name, int) and isinstance(x, int) else x
 
     def call(*args, **kwargs):
@@ -61,13 +65,22 @@ def _noting(kernel):
     return call
 
 
-kernels.paged_attention, kernels.write_paged_kv = _noting(kernels.paged_attention), _noting(kernels.write_paged_kv)
+_ON_A_CACHE = """paged_attention write_paged_kv causal_conv1d gated_delta_rule mamba2 write_index_keys select_keys
+write_fp8_rows sparse_attention"""
+for _op in _ON_A_CACHE.split():
+    setattr(kernels, _op, _noting(getattr(kernels, _op)))
 
 
 def start(folder, graphs, sizes=(4, 48), compiled=False, **settings):
     """If `compiled`, torch.compile traces the model and cuts it at attention, but generates no code."""
-    if "GptOss" in (folder / "config.json").read_text():
+    config = (folder / "config.json").read_text()
+    if "GptOss" in config:
         experts.install()
+    if "Qwen3Next" in config:
+        experts.do_without()
+    if "index_topk" in config:
+        # vLLM builds no indexer without DeepGEMM, which its wheel bundles. It is absent here, so a call would fail.
+        importlib.import_module("vllm.model_executor.layers.sparse_attn_indexer").has_deep_gemm = lambda: True
     compilation = {"mode": 3 if compiled else 0, "backend": "eager", "custom_ops": ["none"], "cudagraph_mode": graphs}
     compilation |= {} if graphs == "NONE" else {"cudagraph_capture_sizes": list(sizes)}
     return LLM(str(folder), compilation_config=compilation, **SETTINGS | settings)
@@ -89,8 +102,8 @@ def _watched():
     facts["replays"] = getattr(graph, "replays", 0) - before
 
 
-def _generate(llm, batches):
-    sampling = SamplingParams(**_GREEDY, logprobs=-1)
+def _generate(llm, batches, **sampling):
+    sampling = SamplingParams(**_GREEDY | sampling, logprobs=-1)
     with _watched() as facts:
         results = [result for batch in batches for result in llm.generate(batch, sampling, use_tqdm=False)]
     return results, facts | {"cached_tokens": sum(result.num_cached_tokens for result in results)}
@@ -133,19 +146,42 @@ def _round_llama_to_fp8(k_scale, v_scale):
     modeling_llama.eager_attention_forward = attend
 
 
+def _round_index_keys_to_fp8(oracle):
+    """Make transformers' indexer score the keys that vLLM's index cache leaves."""
+    modeling = sys.modules[type(oracle).__module__]
+    plain = modeling.prepare_indexer_keys
+
+    def rounded(k, *args, **kwargs):
+        scale = (k.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        return plain((k / scale).to(torch.float8_e4m3fn).float() * scale, *args, **kwargs)
+
+    modeling.prepare_indexer_keys = rounded
+
+
 def _to_the_end_of_the_context():
     """Requests whose last steps would draft past the end of their block tables."""
     most, rng = SETTINGS["max_model_len"], np.random.default_rng(0)
     return [{"prompt_token_ids": rng.integers(3, 240, most - room).tolist()} for room in (1, 3, 4)]
 
 
+def _drafting(draft, **more):
+    """`draft` is a `Model`, or a method that needs none."""
+    if isinstance(draft, Model):
+        more |= {"model": str(write_model(draft, Path("draft").resolve(), tiny=True)), "method": "draft_model"}
+        more["draft_decode_context_parallel_size"] = 1
+    return {"speculative_config": {"method": draft, "num_speculative_tokens": 2} | more, "disable_log_stats": False}
+
+
+def _draft_counts(llm):
+    counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+    return {name: counts[f"vllm:spec_decode_num_{name}"] for name in ("draft_tokens", "accepted_tokens")}
+
+
 def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_step_reports=False, **settings):
     """`model` is a `Model`, or names a function in `checkpoints`. MLA expands `prefix_chunk` cached tokens at once."""
     folder = _folder(model)
     if draft:
-        drafting = {"model": str(write_model(draft, Path("draft").resolve(), tiny=True)), "num_speculative_tokens": 2}
-        drafting |= {"method": "draft_model", "draft_decode_context_parallel_size": 1}
-        settings |= {"speculative_config": drafting, "disable_log_stats": False}
+        settings |= _drafting(draft)
     if prefix_chunk:
         from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 
@@ -163,14 +199,34 @@ def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_st
         one_step = {"prompt_token_ids": [5, 6]}, SamplingParams(**_GREEDY | {"max_tokens": 1})
         facts["reported"] = error_after_a_report(lambda: llm.generate(*one_step, use_tqdm=False))
     if draft:
-        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-        facts |= {name: counts[f"vllm:spec_decode_num_{name}"] for name in ("draft_tokens", "accepted_tokens")}
+        facts |= _draft_counts(llm)
     if settings.get("tensor_parallel_size"):
         llm.llm_engine.engine_core.shutdown()
     if served != folder:
         _round_llama_to_fp8(*model.kv_scales)
     oracle = _oracle(folder)
+    if hasattr(oracle.config, "index_topk"):
+        _round_index_keys_to_fp8(oracle)
     return facts | {"error": _error(results, lambda _, tokens: oracle(tokens))}
+
+
+def conversations(model, graphs, draft, **settings):
+    """Two turns in a hybrid model, whose states vLLM caches every 64 tokens.
+
+    Two answers cross that boundary, and one prompt does so within a step. Their second turns resume from there.
+    vLLM accepts a fixed share of the drafts, whatever they are, so that steps continue from each of the draft's states.
+    """
+    folder, rng = _folder(model), np.random.default_rng(0)
+    settings |= _drafting(draft, rejection_sample_method="synthetic", synthetic_acceptance_rates=[0.8, 0.5])
+    llm = start(folder, graphs, max_num_batched_tokens=80, seed=0, **settings)
+    prompts = [{"prompt_token_ids": rng.integers(3, 240, length).tolist()} for length in (70, 1, 60, 61)]
+    first, facts = _generate(llm, [prompts], max_tokens=9)
+    histories = [{"prompt_token_ids": [*x.prompt_token_ids, *x.outputs[0].token_ids]} for x in first]
+    second, later = _generate(llm, [histories], max_tokens=2)
+    facts["new_kinds_of_call"] |= later["new_kinds_of_call"]
+    facts["cached_tokens"] = [result.num_cached_tokens for result in second]
+    oracle = _oracle(folder)
+    return facts | _draft_counts(llm) | {"error": _error(first + second, lambda _, tokens: oracle(tokens))}
 
 
 def images(graphs, **settings):
