@@ -90,15 +90,16 @@ def qk_norm_across_heads(site: Site) -> dict[str, Any]:
 
 def gemma4(site: Site) -> dict[str, Any]:
     """The last layers may attend to the keys and values of the last earlier one of their kind."""
-    config, modes = site.config, site.config.kv_sharing_modes
+    config = site.config
     own = {"qk_norm": QKNorm(config.rms_norm_eps, values=True), "q_scaling": config.head_dim**-0.5}
     own["k_eq_v"] = config.attention_k_eq_v and site.kind != "sliding_attention"
-    if modes[site.index] is None:
-        return own
-    sources = [i for i, mode in enumerate(modes) if mode == "store" and config.layer_types[i] == site.kind]
-    if not sources:
+    alike = [index for index, kind in enumerate(config.layer_types) if kind == site.kind]
+    computing = [index for index in alike if index < config.num_hidden_layers - config.num_kv_shared_layers]
+    if not computing:
         raise ValueError("config: num_kv_shared_layers leaves no layer that computes keys and values")
-    return own | {"kv_to" if sources[0] == site.index else "kv_from": site.handover(sources[0])}
+    if computing == alike or site.index < computing[-1]:
+        return own
+    return own | {"kv_to" if site.index == computing[-1] else "kv_from": site.handover(computing[-1])}
 
 
 def llama4(site: Site) -> dict[str, Any]:
