@@ -29,7 +29,8 @@ def _lists(make: Inputs, batch: Sequence[tuple[int, int]], lists: int, entries: 
         if real:
             # Evenly spread over the blocks that each query may see, from a random start.
             own, entry = (length - new + torch.arange(new)[:, None, None]) // size + 1, torch.arange(entries)
-            drawn = torch.where(entry < own, (drawn + entry * (own // entries).clamp_min(1)) % own, -1)
+            spread = drawn + entry * (own // entries).clamp_min(1)
+            drawn = torch.where(entry < own, spread % own.clamp_min(1), -1)
         else:
             drawn[torch.rand(drawn.shape, generator=make.generator) < 0.25] = -1
             drawn[..., 1:2] = blocks - 1
