@@ -12,6 +12,7 @@ from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.verification.verify import differences, expected_results, results_of, verify
 from tests.attention.calls import BF16, offsets
+from tests.far_memory import far_apart
 from tests.paged.calls import paged_call
 from tests.support import DEVICE, capture, case, ints, python, spec_of
 
@@ -174,3 +175,10 @@ def test_a_replayed_call_reads_and_writes_its_own_tensors():
         kept.append((call, kernel(**call)))
     for call, returned in kept[-4:]:
         assert_matches_reference(call, returned)
+
+
+def test_a_scales_heads_may_lie_over_32_bits_apart():
+    call, kernel = case("paged_attention", "request_scales", heads=4, kv_heads=4), paged("unsplit")
+    far = {name: far_apart(call[name], 1) for name in ("k_scale", "v_scale")}
+    near = {name: scale.contiguous() for name, scale in far.items()}
+    torch.testing.assert_close(kernel(**call | far), kernel(**call | near))

@@ -298,7 +298,7 @@ def scaled(value: tl.tensor, factor: Factor, head: tl.tensor, request: tl.tensor
         return value
     else:
         own = factor.base if factor.request_code is None else factor.base + request * stride_of(factor.request_code)
-        return value * tl.load(own + head * factor.stride).to(tl.float32)
+        return value * tl.load(own + tl.cast(head, tl.int64) * factor.stride).to(tl.float32)
 
 
 @triton.jit
