@@ -184,6 +184,17 @@ def test_sequences_that_overlap_are_reported_although_they_are_not_neighbours(st
         check_indices(wait=True)
 
 
+@pytest.mark.parametrize("name", ["portable", "unsplit"])
+def test_a_row_that_two_requests_claim_is_nan_although_one_of_them_is_in_its_place(name):
+    call = case("kda_qwen38_qsa_sm121", "permuted_queries", lengths=(5, 9, 2))
+    run = get_kernel("attention.kda_qwen38_qsa_sm121", "triton", name=name).bind(**call)
+    clean, got = run(**call), run(**call | {"cu_seqlens_q": ints([2, 1, 1, 3])})
+    with pytest.raises(BadIndexError, match="cu_seqlens_q"):
+        check_indices(wait=True)
+    assert got[:2].isnan().all()
+    torch.testing.assert_close(got[2], clean[2])
+
+
 def test_an_empty_cache_without_keys_reports_nothing():
     call = case("paged_attention", requests=[(0, 200)], head_dim=128, spare_rows=0)
     call["k_cache"], call["v_cache"] = call["k_cache"][:0], call["v_cache"][:0]

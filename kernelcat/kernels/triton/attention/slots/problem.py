@@ -114,6 +114,17 @@ def _own_rows(p: SlotProblem, request: tl.tensor, batch: tl.tensor) -> tuple[tl.
 
 
 @triton.jit
+def _any_row_moved(p: SlotProblem, batch: tl.tensor) -> tl.tensor:
+    """Whether any request is not at its own row. It could then share the row of one that is."""
+    lane = tl.arange(0, 32)  # one warp's width, so that the reduction needs no barrier
+    moved = lane * 0
+    for base in range(0, batch, 32):
+        live = base + lane < batch
+        moved |= (live & (tl.load(p.q_rows + base + lane, live, 0) != base + lane)).to(tl.int32)
+    return tl.max(moved) != 0
+
+
+@triton.jit
 def _query_fault(p: SlotProblem, request: tl.tensor, batch: tl.tensor) -> tl.tensor:
     if p.q_rows is not None or p.q_lengths is not None:
         first, end, fault = _own_rows(p, request, batch)
@@ -121,9 +132,9 @@ def _query_fault(p: SlotProblem, request: tl.tensor, batch: tl.tensor) -> tl.ten
             before, after = _own_rows(p, request - 1, batch), _own_rows(p, request + 1, batch)
             moved = (before[1] > first) | ((end > after[0]) & (request + 1 < batch))
         else:
-            moved = first != request
+            moved = _any_row_moved(p, batch)
         # Requests are nearly always in order. One that is not is compared with all the others.
-        moved &= first < end
+        moved = moved & (first < end)
         for other in range(batch * (tl.max(moved.to(tl.int32)) if len(moved.shape) > 0 else moved.to(tl.int32))):
             other_first, other_end, _fault = _own_rows(p, other, batch)
             overlap = moved & (other != request) & (tl.maximum(first, other_first) < tl.minimum(end, other_end))
