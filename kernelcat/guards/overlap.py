@@ -43,8 +43,15 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tuple([step * size for step in tensor.stride()]), size)
 
     def _array_at(self, address: int) -> Any:
-        """Its memory is never touched."""
-        fields = {"shape": self.shape, "strides": self.strides, "typestr": f"V{self.itemsize}", "data": (address, True)}
+        """Its bytes, which are never touched. Axes without a gap between them become one, as each slows the solver."""
+        shape, strides = [self.itemsize], [1]
+        for step, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if step == shape[-1] * strides[-1]:
+                shape[-1] *= size
+            elif size != 1:
+                shape.append(size)
+                strides.append(step)
+        fields = {"shape": tuple(shape), "strides": tuple(strides), "typestr": "V1", "data": (address, True)}
         return numpy.asarray(SimpleNamespace(__array_interface__=fields))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from kernelcat.guards.overlap import tensors_overlap
+from kernelcat.guards.overlap import Layout, overlap, tensors_overlap
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from tests.support import DEVICE, case, each_op, ints
@@ -65,6 +65,15 @@ def test_overlap_is_judged_by_the_byte():
         verdicts.append(tensors_overlap(first, second))
         assert verdicts[-1] == bool(second.any())
     assert 100 < sum(verdicts) < 400
+
+
+def test_large_tensors_whose_rows_interleave_are_told_apart():
+    memory = torch.empty(2**34, dtype=torch.uint8, device="meta")
+    q = Layout.of(memory.view(torch.bfloat16).as_strided((4, 70, 576), (576, 46708992, 1)))
+    scratch = Layout.of(memory.view(torch.float32).as_strided((4, 70, 8, 512), (4096, 46690368, 512, 1)))
+    # Each period of 74,496 bytes has a head of the queries, and behind it one of the scratch.
+    assert not overlap(q, scratch, 4608)
+    assert overlap(q, scratch, 4607)
 
 
 def test_values_in_the_keys_are_refused_between_calls_whose_metadata_is_the_same():
