@@ -74,6 +74,12 @@ def test_a_list_of_keys_stays_within_its_requests_pages(causal, name, values, ro
     assert_spoilt(got, layer(*two_requests(layer)), rows)
 
 
+def test_bad_offsets_are_blamed_and_not_the_positions_that_follow_from_them():
+    layer, _ = standard(hook=lambda call: call.run_on(ints([[0]] * 6)))
+    with reporting("PagedStep: cu_seqlens_q"):
+        assert layer(prompts([6])[0], cu_seqlens=ints([1, 3, 6]), max_seqlen=6).isnan().all()
+
+
 @pytest.mark.parametrize("offsets", [[1, 3, 6], [0, 7, 6], [0, -1, 6], [0, 3, 7]])
 @pytest.mark.parametrize("hook", [None, lambda call: call.run_on(ints([[0]] * 6))], ids=["plain", "listed"])
 def test_bad_offsets_without_a_cache_are_an_error(offsets, hook):

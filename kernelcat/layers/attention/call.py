@@ -75,7 +75,8 @@ class AttentionCall:
         if not options.get("causal", True):
             name, ends = "seq_lens", step.seq_lens[requests] - 1
         room = tokens if self.k.dim() == 3 else step.block_tables.shape[1] * step.page_size
-        bad = bad | report_outside("PagedStep", name, ends, room, used=step.slots >= 0)
+        # Positions follow from the offsets, and a second report would replace the one that names the cause.
+        bad = bad | report_outside("PagedStep", name, ends, room, used=(step.slots >= 0) & ~bad)
         keys = torch.where((keys <= ends[:, None]) & ((step.slots >= 0) & ~bad)[:, None], keys, -1)
 
         if self.k.dim() == 3:
