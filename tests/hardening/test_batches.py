@@ -22,6 +22,12 @@ SPECS = [
     if not (module := declared(spec)[0].reference.__module__).startswith(EXACT)
     if spec.batch_invariant or not module.startswith("kernelcat.ops.sparse.")
 ]
+INDEXERS = ("attention.index_scores", "attention.select_blocks", "attention.select_keys")
+OWN_SIZES = {
+    "attention.copy_states": lambda count: {"copies": count},
+    "attention.gated_rms_norm": lambda count: {"shape": (count, 3, 128)},
+    "attention.top_k_positions": lambda count: {"lengths": [b % 51 for b in range(count)]},
+}
 WATCHED = 17
 LONGEST = ("max_len_extend", "max_seqlen_q", "max_input_len")
 
@@ -39,10 +45,17 @@ def sized(spec, count):
         tight["padding"] = ()
     if linear and "lengths" not in known:
         return tight | {"batch": count} | ({"tokens": 3} if count > 2**16 and "decode" not in op.name else {})
+    if "state_slots" in op.signature.parameters:
+        return {"new": lengths, "saves": (), "spare_rows": 0}
+    new = [min(length, 1 + b % 3) for b, length in enumerate(lengths)]
+    ragged = list(zip(lengths, new, strict=True))
+    ragged[5] = 140, 130
     if "requests" in known:
-        new = [min(length, 1 + b % 3) for b, length in enumerate(lengths)]
-        lengths[5], new[5] = 140, 130
-        return tight | {"requests": list(zip(lengths, new, strict=True))}
+        return tight | {"requests": ragged}
+    if op.name in INDEXERS:
+        return {"batch": [(new, length) for length, new in ragged], "spare_rows": 0}
+    if op.name in OWN_SIZES:
+        return OWN_SIZES[op.name](count)
     if "lengths" in known:
         return tight | {"lengths": lengths}
     return tight | {"batch" if "batch" in known else "tokens": count}
@@ -81,7 +94,7 @@ class Request:
         parts = {path: self.offsets.get(path, self.cut(t)) for path, t in tensors.items()}
         self.call = mapped(op, call, lambda path, t: t if parts[path].shape == t.shape else parts[path].clone())
         for name in call.keys() & LONGEST:
-            self.call[name] = len(self.call["q" if "q" in call else "q_extend"])
+            self.call[name] = len(next(self.call[rows] for rows in ("q", "q_extend", "x", "kv") if rows in call))
 
     def cut(self, tensor):
         for axis, size in enumerate(tensor.shape):
