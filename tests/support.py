@@ -93,6 +93,11 @@ def in_a_new_process(function, *args):
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
 
 
+def needs_transformers_5_27(reason):
+    """For a test whose oracle is missing or wrong in 5.17, the oldest release that is supported."""
+    pytest.importorskip("transformers", "5.27", reason=f"transformers 5.17 {reason}")
+
+
 def each_op(leaving_out=()):
     """Parametrise a test over the ops that have cases."""
     ops = [op for op in CATALOG.ops() if op.name not in leaving_out and cases_of(op)]

@@ -202,7 +202,7 @@ _PATCHES = (
     Patch(
         "minimax-m3-padding",
         "transformers",
-        ">=5.17",
+        ">=5.27",
         "`MiniMaxM3VLAttention.forward`",
         "In the whole process, from `register_transformers()`",
         "A sparse layer hands over its blocks without a mask, so padding within a block would be attended to.",

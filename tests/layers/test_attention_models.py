@@ -25,6 +25,7 @@ from tests.layers.serving import (
     prompts,
     serve,
 )
+from tests.support import needs_transformers_5_27
 
 SIZES = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": DIM}
 SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 64, **SMALL}
@@ -102,6 +103,8 @@ MODELS = {
 
 
 def tiny(name):
+    if name == "minimax_m2":
+        needs_transformers_5_27("ignores MiniMax-M2's rotary_dim")
     kind, settings = MODELS[name]
     return getattr(transformers, kind)(**SIZES | settings)
 

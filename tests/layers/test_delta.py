@@ -10,6 +10,7 @@ from tests.layers.oracle import SMALL, check_mixers, loaded, observe, random_mod
 from tests.layers.serving import DTYPE, ON, assert_same, randn
 from tests.layers.test_indexed import EXPERTS, GLM5_NEXT, LATENT, QWEN4
 from tests.layers.test_mamba2 import RankOfTwo
+from tests.support import needs_transformers_5_27
 
 HIDDEN = 32
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 1e-3}
@@ -17,7 +18,7 @@ INDEXED = HYBRID | {"layer_types": ["linear_attention", "indexed_attention"]}
 GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8}
 KDA = {"linear_num_heads": 4, "linear_head_dim": 16, "linear_conv_kernel_dim": 3}
 QWEN = {key: QWEN4[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")}
-QWEN3_5 = QWEN | GDN | HYBRID | {"rope_parameters": QWEN4["rope_parameters"]}
+QWEN3_5 = QWEN | GDN | HYBRID | {"rope_parameters": QWEN4["rope_parameters"], "partial_rotary_factor": 0.5}
 SETTINGS = {
     "qwen3_next": QWEN | GDN | HYBRID | EXPERTS,
     "qwen3_5_text": QWEN3_5 | {"linear_conv_kernel_dim": 3},
@@ -31,6 +32,8 @@ SETTINGS = {
 
 
 def tiny(model_type, **settings):
+    if model_type.startswith(("qwen4", "glm5_next")):
+        needs_transformers_5_27("has at most a draft of this model")
     return AutoConfig.for_model(model_type, **SMALL | SETTINGS[model_type] | settings)
 
 

@@ -8,6 +8,7 @@ from kernelcat.layers import KVCache, PagedBatch, attention_layers
 from tests.layers.oracle import SMALL, check_mixers, loaded, observe, random_model
 from tests.layers.serving import DEVICE, ON, assert_same
 from tests.layers.test_mamba2 import RankOfTwo
+from tests.support import needs_transformers_5_27
 
 E4M3 = torch.float8_e4m3fn
 # With fewer index heads, the ReLU would often leave ties, which transformers breaks in no stated way.
@@ -69,6 +70,8 @@ def in_float32(monkeypatch):
 
 
 def config_of(model_type, **changes):
+    if model_type.startswith(("qwen4", "glm5_next")):
+        needs_transformers_5_27("has at most a draft of this model")
     return AutoConfig.for_model(model_type, **SMALL | MODELS[model_type] | changes)
 
 

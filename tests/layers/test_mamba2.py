@@ -9,6 +9,7 @@ from kernelcat.layers.parallel.ranks import Shard
 from kernelcat.layers.parallel.scheme import Scheme
 from tests.layers.oracle import SMALL, check_mixers, loaded, observe, random_model
 from tests.layers.serving import assert_same, randn
+from tests.support import needs_transformers_5_27
 
 SIZES = {"hidden_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "chunk_size": 8}
 MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2}
@@ -32,6 +33,7 @@ def test_every_layer_matches_whole_in_steps_and_after_rejected_drafts():
 
 
 def test_each_key_of_the_config_is_applied():
+    needs_transformers_5_27("ignores time_step_limit")
     options = {"use_bias": True, "use_conv_bias": False, "conv_kernel": 3, "n_groups": 1}
     check_mixers(tiny(**options, time_step_limit=[0.4, 0.9], layer_norm_epsilon=0.1))
 

@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 M3 = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 2}
 M3 |= {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 3, "index_topk_blocks": 3}
-M3 |= {"layer_types": ["full_attention", "indexed_attention"], "mlp_layer_types": ["dense"] * 2, **SMALL}
+M3 |= {"layer_types": ["full_attention", "minimax_m3_sparse"], "mlp_layer_types": ["dense"] * 2, **SMALL}
 M3 |= {"dense_intermediate_size": 16, "partial_rotary_factor": 0.5, "rotary_dim": 8, "max_position_embeddings": 64}
 
 

@@ -50,7 +50,7 @@ def attention_forward(
         scoring["return_lse"] = True
 
     if keywords.get("block_indices") is not None:
-        keywords["indices"] = tokens_of_blocks(module, attention_mask, k.shape[1], keywords)
+        keywords["indices"] = tokens_of_blocks(module, k.shape[1], keywords)
     if "read_index" in keywords and keywords.get("cache") is not None:
         return _finish(write_and_attend(module, q, k, v, keywords, scoring), q, sinks), None
     if softcap is None and (sparse := sparse_call(module, attention_mask, q, k, keywords)) is not None:

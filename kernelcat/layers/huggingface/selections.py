@@ -22,17 +22,16 @@ _DENSE_ROWS = 64
 _NEGLIGIBLE_READS = 2**20
 
 
-def tokens_of_blocks(module: torch.nn.Module, mask: Any, keys: int, keywords: dict[str, Any]) -> Tensor:
-    """MiniMax-M3's `block_indices` as `indices`. Without a mask, only the keys that each query may see are listed."""
-    size = getattr(getattr(module, "config", None), "index_block_size", None)
-    if size is None or (mask is None and keywords.get("token_counts") is None):
+def tokens_of_blocks(module: torch.nn.Module, keys: int, keywords: dict[str, Any]) -> Tensor:
+    """MiniMax-M3's `block_indices` as `indices`. Only the keys that each query may see are listed."""
+    if (size := getattr(getattr(module, "config", None), "index_block_size", None)) is None:
         refuse("can apply block_indices only in the layers of MiniMax-M3", "leave them out")
+    if (counts := keywords.get("token_counts")) is None:
+        # The indexer of 5.17 takes positions for places in the cache, and so chooses blocks of padding.
+        refuse("runs MiniMax-M3's sparse layers only in transformers 5.27 or later", "upgrade it")
     blocks = keywords["block_indices"].int()
     tokens = (blocks[..., None] * size + torch.arange(size, dtype=torch.int32, device=blocks.device)).flatten(-2)
-    if mask is not None:
-        return tokens
     # The counts of real tokens end with the step's last one, and begin with a static cache's unused room.
-    counts = keywords["token_counts"]
     room = -counts[:, :1]
     is_real = counts.diff().gather(1, (torch.arange(keys, device=blocks.device) + room).clamp_max(counts.shape[1] - 2))
     own = keywords["cache_position"][:, None]

@@ -22,8 +22,14 @@ class Recipe:
     module_name: str = "self_attn"
 
 
+INDEXED = "indexed_attention"
+# transformers 5.17 has a name for each model's layers with an indexer.
+_INDEXED_BY_MODEL = ("deepseek_sparse_attention", "minimax_m3_sparse", "qwen_sparse_attention")
+
+
 def listed_kinds(config: Any) -> list[str]:
-    return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    return [INDEXED if kind in _INDEXED_BY_MODEL else kind for kind in kinds]
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,10 @@ from typing import Any
 
 from kernelcat.layers.models import dense
 from kernelcat.layers.models.dense import Trait, combined, fixed
-from kernelcat.layers.models.family import Recipe, Site
+from kernelcat.layers.models.family import INDEXED, Recipe, Site
 from kernelcat.layers.sparse.indexed_latent import IndexedLatentAttention
 from kernelcat.layers.sparse.indexed_standard import IndexedAttention
 from kernelcat.layers.sparse.indexer import Indexer
-
-INDEXED = "indexed_attention"
 
 
 def _latent(*traits: Trait) -> Recipe:

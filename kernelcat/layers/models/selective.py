@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelcat.layers.models import dense
-from kernelcat.layers.models.family import Family, Recipe, Site
+from kernelcat.layers.models.family import INDEXED, Family, Recipe, Site
 from kernelcat.layers.models.keys import NORMED
 from kernelcat.layers.sparse.compressed import CompressedAttention
 from kernelcat.layers.sparse.indexed_blocks import BlockIndexedAttention
@@ -55,9 +55,7 @@ MINIMAX_M3 = Family(
     "MiniMax-M3",
     {
         "full_attention": dense.attention(*_M3_TRAITS),
-        "indexed_attention": Recipe(
-            BlockIndexedAttention, dense.combined(dense.heads, dense.window, *_M3_TRAITS, _blocks)
-        ),
+        INDEXED: Recipe(BlockIndexedAttention, dense.combined(dense.heads, dense.window, *_M3_TRAITS, _blocks)),
     },
     heeds=NORMED,
     implied=lambda config: {

@@ -7,8 +7,7 @@ from dataclasses import replace
 from kernelcat.layers.models import dense, indexed, selective
 from kernelcat.layers.models.delta import GATED_DELTA_NET, KDA
 from kernelcat.layers.models.dense import attention, biases, fixed, latent, rope
-from kernelcat.layers.models.family import Family, Recipe
-from kernelcat.layers.models.indexed import INDEXED
+from kernelcat.layers.models.family import INDEXED, Family, Recipe
 from kernelcat.layers.models.keys import GATED, NORMED
 from kernelcat.layers.models.mamba import NEMOTRON_MAMBA
 
