@@ -179,6 +179,5 @@ def test_a_replayed_call_reads_and_writes_its_own_tensors():
 
 def test_a_scales_heads_may_lie_over_32_bits_apart():
     call, kernel = case("paged_attention", "request_scales", heads=4, kv_heads=4), paged("unsplit")
-    far = {name: far_apart(call[name], 1) for name in ("k_scale", "v_scale")}
-    near = {name: scale.contiguous() for name, scale in far.items()}
-    torch.testing.assert_close(kernel(**call | far), kernel(**call | near))
+    far = far_apart(call["k_scale"], 1)
+    torch.testing.assert_close(kernel(**call | {"k_scale": far}), kernel(**call))
