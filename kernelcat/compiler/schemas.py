@@ -143,6 +143,10 @@ class Schema:
         self.slots = sorted(slots, key=lambda slot: slot.default is not _EMPTY)
         self.mutated = {*op.writes, *op.scratch}
         self.returned = _count_returned(op)
+        written = [slot for slot in slots if slot.argument in self.mutated]
+        if self.returned == 1 and written and all(slot.optional for slot in written):
+            # Inductor fails on an op that may write, if a call writes nothing and has exactly one result.
+            self.returned = 2
         if not any(slot.kind == "tensor" for slot in slots):
             raise NoSchemaError("it takes no tensor, so its result is a constant: call it once, beforehand")
         if op.returns is None and _alternatives(op.signature.return_annotation, op) != (_NONE,):

@@ -6,6 +6,7 @@ import torch
 from kernelcat import get_kernel
 from kernelcat.compiler.custom_ops import CUSTOM_OPS, encoded
 from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.results import NewTensor, parts_of
 from kernelcat.verification.verify import differences, results_of, tensors_of
 from tests.support import DEVICE, each_op
@@ -95,3 +96,19 @@ def test_a_compiled_call_gives_the_eager_results(op):
 @pytest.mark.parametrize("name", WITHOUT_TENSORS)
 def test_an_op_without_a_custom_op_says_why(name):
     assert "takes no tensor" in CUSTOM_OPS[name]
+
+
+def returns_one_tensor_and_may_write(op):
+    custom = CUSTOM_OPS[op.name]
+    if isinstance(custom, str) or not op.writes or op.signature.return_annotation != "Tensor":
+        return False
+    return all(op.signature.parameters[name].default is None for name in (*op.writes, *op.scratch))
+
+
+@each_op(leaving_out=[op.name for op in CATALOG.ops() if not returns_one_tensor_and_may_write(op)])
+def test_inductor_compiles_a_call_that_leaves_out_all_that_it_could_write(op):
+    torch.compiler.reset()
+    cases, kernel = cases_of(op), get_kernel(op.name)
+    call = cases.make(None, DEVICE)[0] | dict.fromkeys(op.writes)
+    got, want = torch.compile(lambda call: kernel(**call), fullgraph=True)(call), kernel(**call)
+    assert differences(op, cases, call, results_of(op, cases, call, got), results_of(op, cases, call, want)) == []
