@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from kernelcat.ops.common.dtypes import HALVES
 from kernelcat.ops.common.specs import register_hopper
 from kernelcat.ops.paged.attention import ATTENTION
@@ -12,16 +14,31 @@ from kernelcat.registry.spec import Rule
 
 _SCORES = {"not_causal", "sinks", "logit_cap", "logn", "lse", "out_dtype"}
 _SCALES = {"kv_scales", "q_scale", "grouped_q_scale", "request_scales"}
-_MASKS = {"window", "window_right", "key_bounds", "chunk"}
+_MASKS = {"window", "window_right", "key_bounds", "chunk", "tree_mask", "position_offsets"}
+_ROLES = dict.fromkeys(("q", "kv"), (*HALVES, torch.float8_e4m3fn))
 _DESCRIPTION = "Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel"
+
+
+def _prefill_rules(v: str) -> tuple[Rule, ...]:
+    return (
+        prefill_dims("q", v),
+        Rule(
+            "with e4m3, head dims among 64, 128, 256",
+            lambda a: getattr(a, v).itemsize > 1 or a.q.shape[-1] in (64, 128, 256),
+        ),
+        Rule("no key_bounds beside position_offsets", lambda a: a.key_bounds is None or a.position_offsets is None),
+        *limits(v),
+    )
+
 
 register_hopper(
     PAGED_ATTENTION,
     "attention.sm90.launchers:paged_attention",
     HALVES,
+    _ROLES,
     description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS | {"cyclic", "cache_indirection"},
-    can_use=(prefill_dims("q", "v_cache"), *limits("v_cache")),
+    can_use=_prefill_rules("v_cache"),
 )
 
 register_hopper(
@@ -48,7 +65,8 @@ register_hopper(
     ATTENTION,
     "attention.sm90.launchers:attention",
     HALVES,
+    _ROLES,
     description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS,
-    can_use=(prefill_dims("q", "v"), *limits("v")),
+    can_use=_prefill_rules("v"),
 )

@@ -13,7 +13,7 @@ from kernelcat.ops.slots.decode import DECODE
 from kernelcat.ops.slots.extend import EXTEND
 from kernelcat.registry.spec import Rule
 
-_PREFILL_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
+_PREFILL_DIMS = (*((n, n) for n in (32, 64, 72, 80, 88, 96, 128, 256, 512)), (192, 128))
 
 
 def _token_major(tensor: Tensor) -> bool:

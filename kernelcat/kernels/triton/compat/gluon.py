@@ -3,11 +3,13 @@
 import sys
 from typing import Any
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from kernelcat.compat.patches import is_within
 from kernelcat.kernels.triton.compat import needs
 
 
@@ -19,6 +21,8 @@ tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
 copy_async = _either(async_copy, "async_load", "async_copy_global_to_shared")
 sync_warps = _either(gl, "barrier", "thread_barrier")
 reinterpret = _either(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+# Triton 3.9 puts a barrier for the warps before every `mbarrier.arrive`, even directly after one.
+ARRIVAL_SYNCS_WARPS = gl.constexpr(is_within(triton.__version__, ">=3.9"))
 
 
 def _let_python_free_gluon() -> None:

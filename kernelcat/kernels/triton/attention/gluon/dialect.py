@@ -11,12 +11,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kernelcat.kernels.triton.compat.gluon import copy_async, reinterpret, sync_warps, tma_load
+from kernelcat.kernels.triton.compat.gluon import ARRIVAL_SYNCS_WARPS, copy_async, reinterpret, sync_warps, tma_load
 
 jit = gluon.jit
 arrive_after_copies = async_copy.mbarrier_arrive
 
 __all__ = [
+    "ARRIVAL_SYNCS_WARPS",
     "TensorDescriptor",
     "copy_async",
     "fence_async_shared",

@@ -10,6 +10,7 @@ from kernelcat.kernels.triton.attention.core.layout import Span
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, hull_of, key_range, load_bounds
 from kernelcat.kernels.triton.attention.core.scheduler import Segment, WorkRange
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.gluon.drafts import placed_hull
 
 # Every thread holds all the numbers, so picking one costs nothing.
 _EVERY_THREAD = tl.constexpr(gl.BlockedLayout([16], [32], [4], [0]))
@@ -37,7 +38,7 @@ class Work(NamedTuple):
 
     Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
     goes to the scratch's `slot`, and a whole one, with the slot -1, to the output. The next four numbers are the
-    `Hull` of the queries' key bounds, if they have any. The result of a `spoiled` work is NaN.
+    `Hull` of the queries' key bounds, if they have any, or of their position offsets. The result of a `spoiled` work is NaN.
     """
 
     tiles: tl.tensor
@@ -104,6 +105,9 @@ def work_at(p: tl.tuple, r: Request, start: tl.tensor, kv_head: tl.tensor, C: tl
     hull = _hull(p.bounds, r, start // C.group, last, C) if C.bounded else Hull(0, 0, 0, 0)
     mask = Mask(r.prefix, p.window, p.rule, hull=hull if C.bounded else None)
     lo, hi, _clear_lo, _clear_hi = key_range(start // C.group, last, span, mask, C.causal)
+    if C.placed:
+        hull = placed_hull(p, r, start // C.group, last, C)
+        lo, hi = hull.lo, hull.hi
     if C.paged:
         cached_tiles, new_lo = lo * 0, lo - lo % C.key_step
     else:
@@ -132,6 +136,16 @@ def keys_of(work: Work, tile: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl
         cached = tile < work.cached_tiles
         first = gl.where(cached, work.cached_lo, work.new_lo - work.cached_tiles * C.block_n) + tile * C.block_n
         return first, gl.where(cached, work.prefix, work.prefix + work.tokens)
+
+
+@jit
+def tile_at(work: Work, step: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A step's tile of keys, and its first column of values. Values that take two `C.passes` visit each tile twice."""
+    if C.passes == 1:
+        return step, 0
+    else:
+        again = (step >= work.tiles).to(gl.int32)
+        return step - again * work.tiles, again * C.v_main
 
 
 @jit

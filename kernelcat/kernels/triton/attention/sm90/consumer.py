@@ -6,35 +6,55 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.combine import store_partial
 from kernelcat.kernels.triton.attention.core.epilogue import Output, store, with_sinks
-from kernelcat.kernels.triton.attention.core.layout import Span, query_rows_at
+from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span, in_fp16, query_rows_at
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import score
 from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit, mbarrier, reinterpret, sync_warps, warpgroup_mma, warpgroup_mma_wait
+from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_by_offsets, hide_by_tree, meets_tree
 from kernelcat.kernels.triton.attention.gluon.work import Work, keys_of, load_work
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS, Ring, mma_layout
-from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, operand, packed, rescaled
+from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
+from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, in_runs, operand, packed, pinned, rescaled, side_by_side, thread_sums
 from kernelcat.kernels.triton.common.checks import nan_if
 from kernelcat.kernels.triton.common.lse import NEG_INF
 
 
 @jit
-def _start_dots(q: tl.tuple, k_ring: Ring, n: tl.tensor, gathered: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    stage = pipeline.consumer_wait_fenced(k_ring.pipe, n, gathered)
-    blank = gl.zeros([64, C.block_n], gl.float32, mma_layout(C.block_n))
-    dots = warpgroup_mma(q[0], k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True)
+def _start_dots(q: tl.tuple, k_ring: Ring, stage: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    own = pinned(q[2]) if C.late else q[2]
+    blank = gl.zeros([64, C.block_n], gl.float32, mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth))
+    dots = warpgroup_mma(q[0].index(own), k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True)
     if C.tail_tile > 0:
-        dots = warpgroup_mma(q[1], k_ring.tail.index(stage).permute((1, 0)), dots, is_async=True)
+        dots = warpgroup_mma(q[1].index(own), k_ring.tail.index(stage).permute((1, 0)), dots, is_async=True)
     return dots
 
 
 @jit
-def _start_values(
-    weights: tl.tensor, acc: tl.tensor, v_ring: Ring, n: tl.tensor, gathered: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    stage = pipeline.consumer_wait_fenced(v_ring.pipe, n, gathered)
-    return warpgroup_mma(operand(weights, v_ring.main.dtype, C.v_tile), v_ring.main.index(stage), acc, is_async=True)
+def _start_values(weights: tl.tensor, acc: tl.tuple, v_ring: Ring, stage: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """`acc` has the sums of the values' main part, and those of their tail if they have one."""
+    DTYPE: tl.constexpr = v_ring.main.dtype
+    main = warpgroup_mma(operand(weights, DTYPE, C.v_step), v_ring.main.index(stage), acc[0], is_async=True)
+    if C.v_tail > 0:
+        return main, warpgroup_mma(operand(weights, DTYPE, C.v_tail), v_ring.tail.index(stage), acc[1], is_async=True)
+    else:
+        return (main,)
+
+
+@jit
+def _await_values(later: tl.tuple, s: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
+    """`s` passes through, so that nothing which uses it comes before the wait."""
+    if len(later) > 1:
+        main, tail, s = warpgroup_mma_wait(0, [later[0], later[1], s])
+        return (main, tail), s
+    else:
+        main, s = warpgroup_mma_wait(0, [later[0], s])
+        return (main,), s
+
+
+@jit
+def _all_rescaled(acc: tl.tuple, alpha: tl.tensor) -> tl.tuple:
+    return (rescaled(acc[0], alpha), rescaled(acc[1], alpha)) if len(acc) > 1 else (rescaled(acc[0], alpha),)
 
 
 @jit
@@ -46,35 +66,160 @@ def _release_keys(rings: tl.tuple, n: tl.tensor, last: tl.tensor) -> None:
 
 
 @jit
+def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    first, end = keys_of(work, tile, C)
+    if C.placed:
+        clear_lo, clear_hi = work.clear_lo, work.clear_hi
+    else:
+        hull = Hull(work.lo, work.hi, work.clear_lo, work.clear_hi) if C.bounded else None
+        mask = Mask(work.prefix, p.window, p.rule, hull=hull)
+        _lo, _hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
+    if (first < clear_lo) | (first + C.block_n > clear_hi):
+        # Only the tiles at the edges need each row's bounds, so they take no registers in between.
+        bounds = load_bounds(p.bounds, rows.q_row, rows.live) if C.bounded else None
+        oldest, newest = reach(rows, Mask(work.prefix, p.window, p.rule, bounds=bounds), C.causal)
+        BOUNDED: tl.constexpr = p.window is not None or p.rule.chunk is not None or C.bounded
+        if C.placed:
+            s = hide_by_offsets(p, work, pinned(first), oldest if BOUNDED else None, gl.minimum(newest, end - 1), s)
+        else:
+            s = gl.where(between(first, oldest if BOUNDED else None, gl.minimum(newest, end - 1), s), s, NEG_INF)
+    if C.tree:
+        if meets_tree(p, work, first, C.block_n):
+            s = hide_by_tree(p, rows, pinned(first) - work.prefix, s)
+    return s
+
+
+@jit
 def _softmax_step(
     p: tl.tuple,
     fixed: tl.tuple,
     tile: tl.tensor,
     dots: tl.tensor,
     row_max: tl.tensor,
-    row_sum: tl.tensor,
+    sums: tl.tensor,
+    DTYPE: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`online_softmax` for weights in `DTYPE`, with `thread_sums` in place of the rows' sums."""
     work, rows, scale = fixed
-    first, end = keys_of(work, tile, C)
-    hull = Hull(work.lo, work.hi, work.clear_lo, work.clear_hi) if C.bounded else None
-    mask = Mask(work.prefix, p.window, p.rule, hull=hull)
     column = gl.arange(0, C.block_n, gl.SliceLayout(0, dots.type.layout))
     s, factor = score(dots, scale, p.scoring, rows, work.prefix + rows.token, column, None, C)
-    _lo, _hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
-    if (first < clear_lo) | (first + C.block_n > clear_hi):
-        # Only the tiles at the edges need each row's bounds, so they take no registers in between.
-        bounds = load_bounds(p.bounds, rows.q_row, rows.live) if C.bounded else None
-        edges = Mask(work.prefix, p.window, p.rule, bounds=bounds)
-        oldest, newest = reach(rows, edges, C.causal)
-        BOUNDED: tl.constexpr = mask.window is not None or p.rule.chunk is not None or C.bounded
-        s = gl.where(between(first, oldest if BOUNDED else None, gl.minimum(newest, end - 1), s), s, NEG_INF)
-    return online_softmax(row_max, row_sum, s, factor, p.q.base.dtype.element_ty, RESCALE_THRESHOLD)
+    s = _masked(p, work, rows, tile, s, C)
+    weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
+    earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    return weights, alpha, row_max, earlier + thread_sums(weights)
 
 
 @jit
-def _per_value_row(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, mma_layout(C.v_tile)), assert_trivial=True)
+def _take_turn(WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
+    if C.turns:
+        gl.inline_asm_elementwise(f"bar.sync {12 + WARPGROUP}, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def _pass_turn(WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
+    if C.turns:
+        NEXT: tl.constexpr = 12 + (WARPGROUP + 1) % (C.block_m // 64)
+        gl.inline_asm_elementwise(f"bar.arrive {NEXT}, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def _is_gathered(work: Work, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether this tile or the one before it may be. TMA loads all but a slot list's keys and the tiles at both ends."""
+    return (tile <= (1 if C.paged else work.cached_tiles)) | (tile == work.tiles - 1)
+
+
+@jit
+def _overlapped(
+    p: tl.tuple,
+    rings: tl.tuple,
+    q: tl.tuple,
+    fixed: tl.tuple,
+    state: State,
+    n: tl.tensor,
+    closes: tl.tensor,
+    WARPGROUP: tl.constexpr,
+    HAS_TMA: tl.constexpr,
+    C: tl.constexpr,
+) -> State:
+    """Each tile's softmax runs beside the product of the last one's weights and values."""
+    _q_ring, k_ring, v_ring = rings
+    DTYPE: tl.constexpr = v_ring.main.dtype
+    acc, row_max, sums = state
+    work = fixed[0]
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.consumer_wait_fenced(k_ring.pipe, n), C)])
+    _release_keys(rings, n, closes & (work.tiles == 1))
+    s, alpha, row_max, sums = _softmax_step(p, fixed, 0, dots, row_max, sums, DTYPE, C)
+    weights = packed(s, DTYPE)
+    for tile in range(1, work.tiles):
+        if C.relayed:
+            k_stage = pipeline.consumer_wait(k_ring.pipe, n + 1)
+        elif HAS_TMA:
+            k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1, _is_gathered(work, tile, C))
+        else:
+            # These values were gathered before these keys, so one fence serves both and delays nothing.
+            v_stage = pipeline.consumer_wait(v_ring.pipe, n)
+            k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1)
+        _take_turn(WARPGROUP, C)
+        pending = _start_dots(q, k_ring, k_stage, C)
+        if C.relayed:
+            v_stage = pipeline.consumer_wait(v_ring.pipe, n)
+        elif HAS_TMA:
+            v_stage = pipeline.consumer_wait_fenced(v_ring.pipe, n, _is_gathered(work, tile, C))
+        later = _start_values(weights, acc, v_ring, v_stage, C)
+        _pass_turn(WARPGROUP, C)
+        dots = warpgroup_mma_wait(len(later), [pending])
+        _release_keys(rings, n + 1, closes & (tile == work.tiles - 1))
+        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
+        # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
+        pipeline.consumer_wait(v_ring.pipe, n)
+        acc, s = _await_values(later, s)
+        pipeline.consumer_release(v_ring.pipe, n)
+        weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
+        n += 1
+    later = _start_values(weights, acc, v_ring, pipeline.consumer_wait_fenced(v_ring.pipe, n), C)
+    acc, sums = _await_values(later, sums)
+    pipeline.consumer_release(v_ring.pipe, n)
+    return State(acc, row_max, sums)
+
+
+@jit
+def _in_sequence(
+    p: tl.tuple,
+    rings: tl.tuple,
+    q: tl.tuple,
+    fixed: tl.tuple,
+    state: State,
+    n: tl.tensor,
+    HAS_TMA: tl.constexpr,
+    C: tl.constexpr,
+) -> State:
+    """Holds only one tile of scores or weights at a time. That leaves registers for a third consumer to fill the gaps."""
+    _q_ring, k_ring, v_ring = rings
+    DTYPE: tl.constexpr = v_ring.main.dtype
+    acc, row_max, sums = state
+    work = fixed[0]
+    for tile in range(work.tiles):
+        pipeline.consumer_wait(k_ring.pipe, n + tile)
+        stage = pipeline.consumer_wait_fenced(v_ring.pipe, n + tile, _is_gathered(work, tile, C) if HAS_TMA else None)
+        dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.stage_of(k_ring.pipe, n + tile), C)])
+        _release_keys(rings, n + tile, tile == work.tiles - 1)
+        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
+        acc, sums = _await_values(_start_values(packed(s, DTYPE), _all_rescaled(acc, alpha), v_ring, stage, C), sums)
+        pipeline.consumer_release(v_ring.pipe, n + tile)
+    return State(acc, row_max, sums)
+
+
+@jit
+def _moved_to_fp16(q_ring: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Query:
+    """bf16 queries meet widened keys in fp16, as in `layout.for_keys`. They are converted where they lie."""
+    q = q_ring.main.index(WARPGROUP).load(mma_layout(C.main_tile))
+    moved = in_fp16(Query(q, q, 1.0))
+    tile = reinterpret(q_ring.main, gl.float16, q_ring.main.shape, swizzled(C.main_tile, 16))
+    tile.index(WARPGROUP).store(moved.main)
+    fence_async_shared()
+    sync_warps()
+    return Query(tile, tile, moved.gain)
 
 
 @jit
@@ -83,72 +228,70 @@ def _attend(
     rings: tl.tuple,
     work: Work,
     n: tl.tensor,
+    closes: tl.tensor,
     WARPGROUP: tl.constexpr,
     HAS_TMA: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
-    q_ring, k_ring, v_ring = rings
-    DTYPE: tl.constexpr = q_ring.main.dtype
-    ROWS: tl.constexpr = gl.SliceLayout(1, mma_layout(C.block_n))
-    q = (q_ring.main.index(WARPGROUP), q_ring.tail.index(WARPGROUP))
+    """One pass over the work's keys. The one that `closes` the work frees the queries."""
+    q_ring, k_ring, _v_ring = rings
+    SCORES: tl.constexpr = mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth)
+    ROWS: tl.constexpr = gl.SliceLayout(1, SCORES)
     rows = query_rows_at(
         work.first_row, work.tokens, work.kv_head, work.start + 64 * WARPGROUP, gl.arange(0, 64, ROWS), C
     )
+    if C.placed:
+        rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
-    fixed = (work, rows, gl.full([64], 1.0, gl.float32, ROWS) * scale)
-    row_max, row_sum = (
-        gl.full([64], NEG_INF, gl.float32, ROWS),
-        nan_if(work.spoiled != 0, gl.zeros([64], gl.float32, ROWS)),
-    )
-    acc = gl.zeros([64, C.v_tile], gl.float32, mma_layout(C.v_tile))
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, None, C)])
-    _release_keys(rings, n, work.tiles == 1)
-    s, alpha, row_max, row_sum = _softmax_step(p, fixed, 0, dots, row_max, row_sum, C)
-    weights = packed(s, DTYPE)
-    for tile in range(1, work.tiles):
-        # With descriptors, TMA loads all but a slot list's keys and the tiles at both ends.
-        gathered = (tile <= (1 if C.paged else work.cached_tiles)) | (tile == work.tiles - 1) if HAS_TMA else None
-        # This tile's softmax runs beside the product of the last one's weights and values.
-        pending = _start_dots(q, k_ring, n + 1, gathered, C)
-        later = _start_values(weights, acc, v_ring, n, gathered, C)
-        dots = warpgroup_mma_wait(1, [pending])
-        _release_keys(rings, n + 1, tile == work.tiles - 1)
-        s, alpha, row_max, row_sum = _softmax_step(p, fixed, tile, dots, row_max, row_sum, C)
-        # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
-        pipeline.consumer_wait(v_ring.pipe, n)
-        acc, s = warpgroup_mma_wait(0, [later, s])
-        pipeline.consumer_release(v_ring.pipe, n)
-        weights, acc = packed(s, DTYPE), rescaled(acc, alpha)
-        n += 1
-    acc = warpgroup_mma_wait(0, [_start_values(weights, acc, v_ring, n, None, C)])
-    pipeline.consumer_release(v_ring.pipe, n)
-    state = State(acc, _per_value_row(row_max, C), _per_value_row(row_sum, C))
-    return scale_values(state, v_scale) if C.paged else state
+    if q_ring.main.dtype == k_ring.main.dtype:
+        q = Query(q_ring.main, q_ring.tail, gl.full([64], 1.0, gl.float32, ROWS))
+    else:
+        q = _moved_to_fp16(q_ring, WARPGROUP, C)
+    fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
+    acc = (gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step)),)
+    if C.v_tail > 0:
+        acc += (gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail)),)
+    sums = nan_if(work.spoiled != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
+    state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
+    if C.overlaps:
+        acc, row_max, sums = _overlapped(p, rings, (q.main, q.tail, n * 0 + WARPGROUP), fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
+    else:
+        acc, row_max, sums = _in_sequence(p, rings, (q.main, q.tail, n * 0 + WARPGROUP), fixed, state, n, HAS_TMA, C)
+    values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
+    VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
+    row_sum = gl.convert_layout(gl.sum(sums, 1), VALUE_ROWS, assert_trivial=True)
+    result = State(values, gl.convert_layout(row_max, VALUE_ROWS, assert_trivial=True), row_sum)
+    return scale_values(result, v_scale) if C.paged else result
 
 
 @jit
-def _let_pass(rings: tl.tuple, work: Work, n: tl.tensor) -> None:
-    for tile in range(work.tiles):
-        pipeline.consumer_wait(rings[1].pipe, n + tile)
-        _release_keys(rings, n + tile, tile == work.tiles - 1)
-        pipeline.consumer_wait(rings[2].pipe, n + tile)
-        pipeline.consumer_release(rings[2].pipe, n + tile)
+def _let_pass(rings: tl.tuple, steps: tl.tensor, n: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
+    for step in range(steps):
+        pipeline.consumer_wait(rings[1].pipe, n + step)
+        if step > 0:
+            _take_turn(WARPGROUP, C)
+            _pass_turn(WARPGROUP, C)
+        _release_keys(rings, n + step, step == steps - 1)
+        pipeline.consumer_wait(rings[2].pipe, n + step)
+        pipeline.consumer_release(rings[2].pipe, n + step)
 
 
 @jit
-def _finish(output: Output, scratch: tl.tuple, work: Work, start: tl.tensor, state: State, C: tl.constexpr) -> None:
+def _finish(output: Output, scratch: tl.tuple, work: Work, start: tl.tensor, first_column: tl.tensor, state: State, C: tl.constexpr) -> None:
     values, lse = normalise(state)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
     if len(scratch) > 0 and work.slot >= 0:
-        column = gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout))
+        column = first_column + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
         store_partial(scratch, work.slot >> 1, work.slot & 1, rows, column, values, lse, C)
     else:
         result, total = with_sinks(output, rows, values, lse, C)
         # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
-        wide = gl.convert_layout(result.to(output.o.base.dtype.element_ty), COPY)
-        places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, COPY_ROWS), C)
-        columns = gl.arange(0, C.v_tile, gl.SliceLayout(0, COPY))
-        store(output, places, columns, wide, gl.convert_layout(total, COPY_ROWS), C)
+        rounded = result.to(output.o.base.dtype.element_ty)
+        wide = in_runs(rounded) if C.shuffles else gl.convert_layout(rounded, COPY)
+        WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
+        places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
+        columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
+        store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
 
 
 @jit
@@ -164,14 +307,18 @@ def consumer(
 ) -> None:
     """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` those of queries."""
     n, n_work = 0, 0
+    if WARPGROUP == C.block_m // 64 - 1:
+        _pass_turn(WARPGROUP, C)
     pipeline.consumer_wait(rings[0].pipe, n_work)
     work = load_work(work_smem)
     while work.tiles > 0:
         start = work.start + 64 * WARPGROUP
         if WARPGROUP > 0 and start >= work.tokens * C.group:
-            _let_pass(rings, work, n)
+            _let_pass(rings, work.tiles * C.passes, n, WARPGROUP, C)
         else:
-            _finish(output, scratch, work, start, _attend(p, rings, work, n, WARPGROUP, HAS_TMA, C), C)
-        n, n_work = n + work.tiles, n_work + 1
+            for part in range(C.passes):
+                state = _attend(p, rings, work, n + part * work.tiles, part == C.passes - 1, WARPGROUP, HAS_TMA, C)
+                _finish(output, scratch, work, start, part * C.v_main, state, C)
+        n, n_work = n + work.tiles * C.passes, n_work + 1
         pipeline.consumer_wait(rings[0].pipe, n_work)
         work = load_work(work_smem)

@@ -12,10 +12,10 @@ from torch import Tensor
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels, TiledKernel
-from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
+from kernelcat.kernels.triton.attention.plan.setup import Setup
+from kernelcat.kernels.triton.attention.sm90.buffering import Buffering, is_relayed
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.prefill import (
-    Buffering,
     prefill_sm90,
     prefill_split_kv_sm90,
     reset_counter,
@@ -33,12 +33,14 @@ def aligned(*tensors: Tensor) -> bool:
     return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
 
-def _prefill_tile(dims: Dims, narrow: bool) -> Tile:
-    if narrow and dims.head_dim <= 128:
+def _prefill_tile(setup: Setup, narrow: bool) -> Tile:
+    dims, relayed = setup.dims, is_relayed(setup)
+    if narrow and dims.head_dim <= 128 and not relayed:
         # A window wastes less of a short tile, and a third warpgroup hides the frequent starts and ends.
         return Tile(block_m=192, block_n=32, num_warps=4, prefetch=5)
-    block_n = 64 if dims.v_dim > 128 else 128
-    return Tile(block_m=128, block_n=block_n, num_warps=4, prefetch=3 if dims.head_dim == 64 else 1, resident=1)
+    block_n = 128 if dims.v_dim <= 128 else 64 if dims.v_dim <= 256 else 32
+    prefetch = 3 if dims.head_dim <= 64 else 2 if dims.head_dim <= 96 or dims.q_bytes == 1 else 1
+    return Tile(block_m=128, block_n=block_n, num_warps=4, prefetch=prefetch, resident=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +50,13 @@ class Prefill:
     loader: Loader
     suits: Callable[[Any], bool]
     buffering: Callable[[Setup, Tile], Buffering]
-    tma_descs: Callable[[Setup, Tile, Any], Arguments]  # for a problem: the kernel's last four arguments
+    tma_descs: Callable[[Setup, Tile, Any], Arguments]  # for a problem: the kernel's last five arguments
 
     def __call__(self, setup: Setup) -> Kernels:
         kernels = PORTABLE(setup)._replace(unsplit=_PersistentPrefill(setup, self), suits=self.suits)
-        if setup.variant.one_token:
+        if setup.variant.one_token or is_relayed(setup):
             return kernels
-        tile = _prefill_tile(setup.dims, narrow=False)
+        tile = _prefill_tile(setup, narrow=False)
         turns = TiledKernel(prefill_split_kv_sm90, setup, tile, self.loader, self.buffering(setup, tile))
         return kernels._replace(split=[*(kernel for kernel in kernels.split if kernel.tile.block_m <= 16), turns])
 
@@ -64,12 +66,8 @@ class _PersistentPrefill:
 
     def __init__(self, setup: Setup, prefill: Prefill) -> None:
         self._setup, self._tma_descs = setup, prefill.tma_descs
-        self._tile = tile = _prefill_tile(setup.dims, setup.variant.narrow)
-        # Values are freed late in a step and needed early in one. At this width there is room for a further tile.
-        spare = int(setup.dims.head_dim == 128 and tile.block_m == 128)
-        self._options = setup.launch_options(
-            tile, prefill.loader, prefill.buffering(setup, tile)._replace(spare_values=spare)
-        )
+        self._tile = tile = _prefill_tile(setup, setup.variant.narrow)
+        self._options = setup.launch_options(tile, prefill.loader, prefill.buffering(setup, tile))
         self._reset_is_compiled = False
 
     def _own_arguments(self, problem: Any, queued: bool) -> Arguments:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -15,15 +14,12 @@ from kernelcat.kernels.triton.attention.plan.kernels import Arguments
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.slots import context, decode, extend
 from kernelcat.kernels.triton.attention.slots.problem import SlotProblem
+from kernelcat.kernels.triton.attention.sm90.buffering import for_pages, for_slots
 from kernelcat.kernels.triton.attention.sm90.kernels import Mla, Prefill, aligned
 from kernelcat.kernels.triton.attention.sm90.page_loader import PAGE_LOADER, Steps
-from kernelcat.kernels.triton.attention.sm90.pipeline import SWIZZLED
-from kernelcat.kernels.triton.attention.sm90.prefill import Buffering
+from kernelcat.kernels.triton.attention.sm90.pipeline import swizzled
 from kernelcat.kernels.triton.attention.sm90.slot_loader import SLOT_LOADER
 from kernelcat.kernels.triton.common.tensors import View, pack_count
-
-# A box of fewer rows would leave TMA with more instructions than it saves.
-_SMALLEST_BOX = 16
 
 
 def _slots_aligned(p: SlotProblem) -> bool:
@@ -31,18 +27,23 @@ def _slots_aligned(p: SlotProblem) -> bool:
     return aligned(p.q.base, *(side.base for pair in keys for side in (pair.k, pair.v)))
 
 
+def _described(tensor: Tensor, extent: list[int], pitch: int, rows: int, width: int) -> Any:
+    """For boxes of `rows` by `width`, or None if there is no such part."""
+    layout = swizzled(width, 8 * tensor.itemsize) if width else None
+    return TensorDescriptor(tensor, extent, [pitch, 1], [rows, width], layout) if width else None
+
+
 def _new_keys_descs(setup: Setup, tile: Tile, p: SlotProblem) -> Arguments:
     """Each has all the heads of a token in one row."""
 
-    def described(tensor: Tensor, width: int) -> Any:
+    def described(tensor: Tensor, *widths: int) -> list[Any]:
         (rows, heads, dim), (row_stride, head_stride, _) = tensor.shape, tensor.stride()
-        shape = [rows, (heads - 1) * head_stride + dim]
-        return (
-            TensorDescriptor(tensor, shape, [row_stride, 1], [tile.block_n, width], SWIZZLED.value) if width else None
-        )
+        extent = [rows, (heads - 1) * head_stride + dim]
+        return [_described(tensor, extent, row_stride, tile.block_n, width) for width in widths]
 
-    k, v, shape = p.new_kv.k.base, p.new_kv.v.base, setup.shape
-    return described(k, shape.main_tile), described(k, shape.tail_tile), described(v, shape.v_width), 0
+    shape, buffering = setup.shape, for_slots(setup, tile)
+    keys = described(p.new_kv.k.base, shape.main_tile, shape.tail_tile)
+    return *keys, *described(p.new_kv.v.base, buffering.v_main, buffering.v_tail), 0
 
 
 def _views_aligned(p: PagedProblem) -> bool:
@@ -50,44 +51,37 @@ def _views_aligned(p: PagedProblem) -> bool:
     return aligned(*(view.base for view in views)) and not any(n % 16 for view in views for n in view[1:])
 
 
-def _page_boxes(setup: Setup, tile: Tile) -> Buffering:
-    """Short tiles gain nothing from `tma_warps`, which also leave too few registers for values 256 wide."""
-    page = setup.own.page
-    box = math.gcd(page or tile.block_n, tile.block_n)
-    worth_warps = box >= _SMALLEST_BOX and tile.block_m == 128 and setup.dims.v_dim <= 128
-    return Buffering(box, box if page else 1) if box == tile.block_n or worth_warps else Buffering()
-
-
-def _as_rows(view: View, kv_heads: int) -> tuple[list[int], Steps] | None:
-    """The shape and the steps of a descriptor that holds all the tensor's rows, or None if they do not line up."""
+def _as_rows(view: View, kv_heads: int) -> tuple[list[int], int, Steps] | None:
+    """The extent, pitch and steps of a descriptor that holds all the tensor's rows, or None if they do not line up."""
     tensor, width = view.base, view.base.shape[-1]
-    pitch = view.row_bytes // 2 or (kv_heads - 1) * view.head_bytes // 2 + width
-    (page_rows, page_columns), (head_rows, head_columns) = (divmod(n // 2, pitch) for n in view[1::2])
+    page_step, row_step, head_step = (n // tensor.itemsize for n in view[1:])
+    pitch = row_step or (kv_heads - 1) * head_step + width
+    (page_rows, page_columns), (head_rows, head_columns) = divmod(page_step, pitch), divmod(head_step, pitch)
     rows = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)) // pitch + 1
+    columns = (kv_heads - 1) * head_columns + width
     # A step of 0 is that of a single row, which never fills a tile, or of a tensor that repeats one.
     repeats = any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    lined_up = (page_columns == 0 if view.row_bytes else not repeats) and (kv_heads - 1) * head_columns + width <= pitch
+    lined_up = (page_columns == 0 if row_step else not repeats) and columns <= pitch
     if not lined_up or not tensor.numel() or max(rows, pitch) >= 2**30:
         return None
-    return [rows, pitch], Steps(pack_count(page_rows), pack_count(head_rows), pack_count(head_columns))
+    return [rows, columns], pitch, Steps(pack_count(page_rows), pack_count(head_rows), pack_count(head_columns))
 
 
 def _page_descs(setup: Setup, tile: Tile, p: PagedProblem) -> Arguments:
-    box = _page_boxes(setup, tile).box
-    k, v = (_as_rows(view, setup.dims.kv_heads) for view in (p.k, p.v))
+    shape, buffering = setup.shape, for_pages(setup, tile)
+    box, (k, v) = buffering.box, (_as_rows(view, setup.dims.kv_heads) for view in (p.k, p.v))
     if k is None or v is None or not box or p.paging.ring is not None or p.paging.beams is not None:
-        return None, None, None, None
+        return None, None, None, None, None
 
-    def described(view: View, shape: list[int], width: int) -> Any:
-        block = [box, width if box == tile.block_n else 64]
-        return TensorDescriptor(view.base, shape, [shape[1], 1], block, SWIZZLED.value) if width else None
+    def described(view: View, extent: list[int], pitch: int, *widths: int) -> list[Any]:
+        return [_described(view.base, extent, pitch, box, n if box == tile.block_n else min(n, 64)) for n in widths]
 
-    main, tail = described(p.k, k[0], setup.shape.main_tile), described(p.k, k[0], setup.shape.tail_tile)
-    return main, tail, described(p.v, v[0], setup.dims.v_dim), (k[1], v[1])
+    keys = described(p.k, k[0], k[1], shape.main_tile, shape.tail_tile)
+    return *keys, *described(p.v, v[0], v[1], buffering.v_main, buffering.v_tail), (k[2], v[2])
 
 
-_SLOT_PREFILL = Prefill(SLOT_LOADER, _slots_aligned, lambda *_: Buffering(), _new_keys_descs)
-_PAGED_PREFILL = Prefill(PAGE_LOADER, _views_aligned, _page_boxes, _page_descs)
+_SLOT_PREFILL = Prefill(SLOT_LOADER, _slots_aligned, for_slots, _new_keys_descs)
+_PAGED_PREFILL = Prefill(PAGE_LOADER, _views_aligned, for_pages, _page_descs)
 
 extend_attention = extend.launcher(kernels=_SLOT_PREFILL)
 context_attention = context.launcher(kernels=_SLOT_PREFILL)

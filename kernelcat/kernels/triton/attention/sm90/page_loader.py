@@ -25,7 +25,7 @@ from kernelcat.kernels.triton.attention.paged.problem import (
     within_cache,
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, Ring
+from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, Ring, copied_rows
 from kernelcat.kernels.triton.common.tensors import count_of, starts
 
 
@@ -90,17 +90,37 @@ def tma_coordinates(
     tma_descs: tl.tuple, page: tl.tensor, row: tl.tensor, kv_head: tl.tensor, VALUES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A bad page needs no confining here: TMA reads nothing outside its descriptor."""
-    steps = tma_descs[3][1 if VALUES else 0]
+    steps = tma_descs[4][1 if VALUES else 0]
     return page * count_of(steps[0]) + kv_head * count_of(steps[1]) + row, kv_head * count_of(steps[2])
+
+
+@jit
+def _pages_of_runs(p: PagedProblem, r: Request, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A thread gathers runs of `C.run` consecutive keys. Each lies within a page, and so needs one look at the table."""
+    if p.paging.tables is None or p.paging.ring is not None or p.paging.beams is not None:
+        return places(p, r, first + gl.arange(0, C.block_n, copied_rows(p.k.base.dtype.element_ty, C.run)), C)[0]
+    else:
+        touched = Request(*r[:4], r.oldest - (C.run - 1), *r[5:])
+        return places(p, touched, first + C.run * gl.arange(0, C.block_n // C.run, COPY_ROWS), C)[0]
+
+
+@jit
+def _for_each_key(pages: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    if len(pages.shape) == 0:
+        return pages
+    elif pages.shape[0] < lane.shape[0]:
+        return _for_each_key(gl.reshape(gl.join(pages, pages), [2 * pages.shape[0]]), lane)
+    else:
+        return gl.convert_layout(pages, lane.type.layout, assert_trivial=True)
 
 
 @jit
 def look_up(
     p: PagedProblem, tma_descs: tl.tuple, r: Request, work: Work, tile: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """The page of each row. With descriptors, that of the first: they are used if it holds the whole tile."""
+    """The page of each run. With descriptors, that of the first key: they are used if it holds the whole tile."""
     first, _end = keys_of(work, tile, C)
-    return places(p, r, first if len(tma_descs) > 0 else first + gl.arange(0, C.block_n, COPY_ROWS), C)[0]
+    return places(p, r, first, C)[0] if len(tma_descs) > 0 else _pages_of_runs(p, r, first, C)
 
 
 @jit
@@ -113,21 +133,22 @@ def fetch(
     work: Work,
     tile: tl.tensor,
     pages: tl.tensor,
+    column: tl.tensor,
     VALUES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    TAIL: tl.constexpr = 0 if VALUES else C.tail_tile
     TMA_WARPS: tl.constexpr = len(tma_descs) > 0 and C.box < C.block_n
     first, _end = keys_of(work, tile, C)
     if len(tma_descs) > 0 and is_whole(r, first, C):
         if not TMA_WARPS:
-            row, column = tma_coordinates(tma_descs, pages, places(p, r, first, C)[1], work.kv_head, VALUES)
-            pipeline.tma_load_tile(ring, stage, tma_descs, row, column, VALUES, TAIL)
+            row, head = tma_coordinates(tma_descs, pages, places(p, r, first, C)[1], work.kv_head, VALUES)
+            pipeline.tma_load_tile(ring, stage, tma_descs, row, head + column, VALUES, C)
     else:
-        looked_up, rows, live, _entries = places(p, r, first + gl.arange(0, C.block_n, COPY_ROWS), C)
-        safe = within_cache(p, looked_up if len(tma_descs) > 0 else pages)
-        sources = starts(p.v if VALUES else p.k, safe, rows, work.kv_head)
-        pipeline.gather(ring, stage, sources, live, TAIL)
+        lane = gl.arange(0, C.block_n, copied_rows(ring.main.dtype, C.run))
+        _pages, rows, live, _entries = places(p, r, first + lane, C)
+        safe = within_cache(p, _pages_of_runs(p, r, first, C) if len(tma_descs) > 0 else pages)
+        sources = starts(p.v if VALUES else p.k, _for_each_key(safe, lane), rows, work.kv_head)
+        pipeline.gather(ring, stage, sources + column, live, VALUES, C)
         if not TMA_WARPS:
             mbarrier.arrive(ring.pipe.full.index(stage))
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import (
+    ARRIVAL_SYNCS_WARPS,
     arrive_after_copies,
     copy_async,
     fence_async_shared,
@@ -21,6 +22,8 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     sync_warps,
     tma_load,
 )
+from kernelcat.kernels.triton.attention.gluon.work import Work, load_work
+from kernelcat.kernels.triton.runtime.launch import Constants
 
 # A warp copies 128 consecutive bytes from each of four rows.
 COPY = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -40,13 +43,25 @@ class Pipeline(NamedTuple):
 
 
 @triton.constexpr_function
-def mma_layout(width: int) -> object:
-    """How one warpgroup holds a product of 64 rows by `width`."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+def mma_layout(width: int, bits: int = 16) -> object:
+    """How one warpgroup holds a product of 64 rows by `width`, of operands with so many `bits`."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@triton.constexpr_function
+def swizzled(width: int, bits: int) -> object:
+    """How a tile lies in shared memory: in panels of 128 bytes a row, or in one narrower panel."""
+    return gl.NVMMASharedLayout(min(width * bits // 8, 128), bits, rank=2)
+
+
+@triton.constexpr_function
+def copied_rows(dtype: tl.dtype, run: int = 1) -> object:
+    """`COPY_ROWS` for any dtype, in which each thread has `run` consecutive rows."""
+    return gl.SliceLayout(1, gl.BlockedLayout([run, 128 // dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0]))
 
 
 @jit
-def _barriers(STAGES: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
+def new_barriers(STAGES: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), ARRIVALS)
@@ -55,12 +70,12 @@ def _barriers(STAGES: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
 
 @jit
 def new_pipeline(STAGES: tl.constexpr, PRODUCERS: tl.constexpr, CONSUMERS: tl.constexpr) -> Pipeline:
-    return Pipeline(_barriers(STAGES, PRODUCERS), _barriers(STAGES, CONSUMERS))
+    return Pipeline(new_barriers(STAGES, PRODUCERS), new_barriers(STAGES, CONSUMERS))
 
 
 @jit
 def new_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], SWIZZLED)
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], swizzled(WIDTH, DTYPE.primitive_bitwidth))
 
 
 @jit
@@ -88,6 +103,12 @@ def consumer_wait(pipe: Pipeline, n: tl.tensor) -> tl.tensor:
 
 
 @jit
+def fence_if(gathered: tl.tensor) -> None:
+    """After this, wgmma may read all the tiles that were awaited. Only those that were `gathered` need it."""
+    gl.inline_asm_elementwise(_FENCE_IF, "=r,r", [gathered.to(gl.int32)], gl.int32, is_pure=False, pack=1)
+
+
+@jit
 def consumer_wait_fenced(pipe: Pipeline, n: tl.tensor, gathered: tl.tensor = None) -> tl.tensor:
     """`consumer_wait`, after which wgmma may read that tile and all that were awaited before it.
 
@@ -97,14 +118,15 @@ def consumer_wait_fenced(pipe: Pipeline, n: tl.tensor, gathered: tl.tensor = Non
     if gathered is None:
         fence_async_shared()
     else:
-        gl.inline_asm_elementwise(_FENCE_IF, "=r,r", [gathered.to(gl.int32)], gl.int32, is_pure=False, pack=1)
+        fence_if(gathered)
     return stage
 
 
 @jit
 def signal(barrier: tl.tensor) -> None:
     """One arrival for the whole warpgroup, once all its warps have come this far."""
-    sync_warps()
+    if not ARRIVAL_SYNCS_WARPS:
+        sync_warps()
     mbarrier.arrive(barrier)
 
 
@@ -114,10 +136,19 @@ def consumer_release(pipe: Pipeline, n: tl.tensor) -> None:
 
 
 @jit
-def copy_rows(tile: tl.tensor, starts: tl.tensor, live: tl.tensor) -> None:
-    """Start copying one row from each of `starts`, which are 16-byte aligned. Rows that are not `live` become 0."""
-    sources = starts[:, None] + gl.arange(0, tile.shape[1], gl.SliceLayout(0, COPY))[None, :]
-    copy_async(tile, gl.max_contiguous(gl.multiple_of(sources, [16, 16]), [1, 8]), live[:, None], cache_modifier=".cg")
+def copy_rows(tile: tl.tensor, starts: tl.tensor, live: tl.tensor, LO: tl.constexpr = 0, HI: tl.constexpr = None) -> None:
+    """Start copying one row from each of `starts`, which are 16-byte aligned and in a layout of `copied_rows`.
+
+    Rows that are not `live` become 0, and so do the columns outside `LO .. HI`.
+    """
+    column, wanted = gl.arange(0, tile.shape[1], gl.SliceLayout(0, starts.type.layout.parent))[None, :], live[:, None]
+    if LO > 0:
+        wanted &= column >= LO
+    if HI is not None and tile.shape[1] > HI:
+        wanted &= column < HI
+    AT_ONCE: tl.constexpr = 128 // tile.dtype.primitive_bitwidth
+    sources = gl.max_contiguous(gl.multiple_of(starts[:, None] + column, [16, 16]), [1, AT_ONCE])
+    copy_async(tile, sources, wanted, cache_modifier=".cg")
 
 
 @jit
@@ -127,25 +158,52 @@ def signal_copies(barrier: tl.tensor) -> None:
 
 
 class WorkQueue(NamedTuple):
-    """A second copy of the work for `tma_warps`, which must start before the consumers are done with the last one."""
+    """A second copy of the work for `tma_warps` or the `relay`, which must start before the consumers are done with the last one."""
 
     work_smem: tl.tensor
     pipe: Pipeline
 
 
 class Ring(NamedTuple):
-    """Tiles as a main part and a tail. Without a tail, `tail` repeats `main`."""
+    """Tiles as a main part and a tail. Without a tail, `tail` repeats `main`.
+
+    A tail may be wider than the rest of the head dim. That of the keys then ends with the head and repeats some of the
+    main part, for which the queries have zeros: what lies past the head could be NaN. That of the values runs on, into
+    columns of the result that are never stored.
+    """
 
     main: tl.tensor
     tail: tl.tensor
     pipe: Pipeline
 
 
+@triton.constexpr_function
+def tail_start(values: bool, C: Constants) -> int:
+    return C.v_main.value if values else C.main_width.value + C.tail_width.value - C.tail_tile.value
+
+
 @jit
-def gather(ring: Ring, place: tl.tensor, starts: tl.tensor, live: tl.tensor, TAIL: tl.constexpr) -> None:
+def gather_queries(ring: Ring, place: tl.tensor, starts: tl.tensor, live: tl.tensor, C: tl.constexpr) -> None:
     copy_rows(ring.main.index(place), starts, live)
-    if TAIL > 0:
-        copy_rows(ring.tail.index(place), starts + ring.main.shape[2], live)
+    if C.tail_tile > 0:
+        copy_rows(ring.tail.index(place), starts + tail_start(False, C), live, C.tail_tile - C.tail_width)
+
+
+@jit
+def gather(
+    ring: Ring, stage: tl.tensor, starts: tl.tensor, live: tl.tensor, VALUES: tl.constexpr, C: tl.constexpr
+) -> None:
+    copy_rows(ring.main.index(stage), starts, live)
+    if (C.v_tail if VALUES else C.tail_tile) > 0:
+        HI: tl.constexpr = C.v_width - C.v_main if VALUES else None
+        copy_rows(ring.tail.index(stage), starts + tail_start(VALUES, C), live, 0, HI)
+
+
+@jit
+def expect_tile(ring: Ring, stage: tl.tensor, VALUES: tl.constexpr, C: tl.constexpr) -> None:
+    """One arrival, and the barrier then also waits for TMA to bring a whole tile."""
+    WIDTH: tl.constexpr = ring.main.shape[2] + (C.v_tail if VALUES else C.tail_tile)
+    mbarrier.expect(ring.pipe.full.index(stage), C.block_n * WIDTH * ring.main.dtype.primitive_bitwidth // 8)
 
 
 @jit
@@ -156,11 +214,19 @@ def tma_load_tile(
     row: tl.tensor,
     column: tl.tensor,
     VALUES: tl.constexpr,
-    TAIL: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    """Have TMA load a tile, with one arrival. The `tma_descs` are those of the keys, their tails and the values."""
+    """Have TMA load a tile, with one arrival. The `tma_descs` are those of the keys and the values, each with tails."""
     full = ring.pipe.full.index(stage)
-    mbarrier.expect(full, ring.main.shape[1] * (ring.main.shape[2] + TAIL) * 2)
+    expect_tile(ring, stage, VALUES, C)
     tma_load(tma_descs[2 if VALUES else 0], [row, column], full, ring.main.index(stage))
-    if TAIL > 0:
-        tma_load(tma_descs[1], [row, column + ring.main.shape[2]], full, ring.tail.index(stage))
+    if (C.v_tail if VALUES else C.tail_tile) > 0:
+        tma_load(tma_descs[3 if VALUES else 1], [row, column + tail_start(VALUES, C)], full, ring.tail.index(stage))
+
+
+@jit
+def next_work(work_queue: WorkQueue, n_work: tl.tensor, WARPS: tl.constexpr) -> Work:
+    consumer_wait(work_queue.pipe, n_work)
+    work = load_work(work_queue.work_smem, WARPS)
+    consumer_release(work_queue.pipe, n_work)
+    return work

@@ -9,8 +9,6 @@ consumer, queries in registers (7% slower), and gathering all keys instead of us
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch
@@ -22,19 +20,12 @@ from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared,
 from kernelcat.kernels.triton.attention.gluon.work import new_work_smem
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.consumer import consumer
-from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Ring, WorkQueue
+from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline, Ring, WorkQueue
 from kernelcat.kernels.triton.attention.sm90.producer import producer, producer_split_kv
+from kernelcat.kernels.triton.attention.sm90.relay import relay
 from kernelcat.kernels.triton.attention.sm90.tma_warps import issue_tma
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
-
-
-class Buffering(NamedTuple):
-    """How tiles of keys reach shared memory. It is part of `C`."""
-
-    box: int = 0  # the rows of a page that TMA moves at once, or 0 if pages are gathered
-    key_step: int = 1  # tiles begin at multiples of this, which keeps each box within a page
-    spare_values: int = 0  # stages of values beyond those of the keys
 
 
 @jit
@@ -43,23 +34,45 @@ def _new_ring(
     ROWS: tl.constexpr,
     MAIN: tl.constexpr,
     TAIL: tl.constexpr,
-    STAGES: tl.constexpr,
     DTYPE: tl.constexpr,
-    C: tl.constexpr,
+    pipe: Pipeline,
 ) -> Ring:
     main = pipeline.new_tiles(TILES, ROWS, MAIN, DTYPE)
-    tail = pipeline.new_tiles(TILES, ROWS, TAIL, DTYPE) if TAIL > 0 else main
-    return Ring(main, tail, pipeline.new_pipeline(STAGES, PRODUCER_THREADS + 1, C.block_m // 64))
+    return Ring(main, pipeline.new_tiles(TILES, ROWS, TAIL, DTYPE) if TAIL > 0 else main, pipe)
 
 
 @jit
-def _new_rings(DTYPE: tl.constexpr, C: tl.constexpr) -> tuple[Ring, Ring, Ring]:
-    STAGES: tl.constexpr = C.prefetch + 1
-    return (
-        _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, 1, DTYPE, C),
-        _new_ring(STAGES, C.block_n, C.main_tile, C.tail_tile, STAGES, DTYPE, C),
-        _new_ring(STAGES + C.spare_values, C.block_n, C.v_tile, 0, STAGES + C.spare_values, DTYPE, C),
-    )
+def _new_key_rings(
+    STAGES: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    STORED: tl.constexpr,
+    WIDENED: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[Ring, Ring]:
+    """Of keys or of values: the ring that is loaded, and the one that the consumers read. The relay stands between."""
+    CONSUMERS: tl.constexpr = C.block_m // 64
+    if WIDENED:
+        pipe = pipeline.new_pipeline(C.fp8_stages, PRODUCER_THREADS + 1, 1)
+        loaded = _new_ring(C.fp8_stages, C.block_n, MAIN, TAIL, STORED, pipe)
+        return loaded, _new_ring(STAGES, C.block_n, MAIN, TAIL, gl.float16, pipeline.new_pipeline(STAGES, 1, CONSUMERS))
+    else:
+        pipe = pipeline.new_pipeline(STAGES, PRODUCER_THREADS + 1, CONSUMERS)
+        loaded = _new_ring(STAGES, C.block_n, MAIN, TAIL, STORED, pipe)
+        passed_on = Pipeline(pipeline.new_barriers(STAGES, 1), pipe.empty) if C.relayed else pipe
+        return loaded, Ring(loaded.main, loaded.tail, passed_on)
+
+
+@jit
+def _new_rings(p: tl.tuple, C: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """The producer's rings of queries, keys and values, and the consumers'."""
+    QUERIES: tl.constexpr = p.q.base.dtype.element_ty
+    STORED: tl.constexpr = p.k.base.dtype.element_ty if C.paged else QUERIES
+    pipe = pipeline.new_pipeline(1, PRODUCER_THREADS + 1, C.block_m // 64)
+    q = _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, pipe)
+    k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, C)
+    v = _new_key_rings(C.prefetch + 1 + C.spare_values, C.v_main, C.v_tail, STORED, STORED.is_fp8(), C)
+    return (q, k[0], v[0]), (q, k[1], v[1])
 
 
 @jit
@@ -83,6 +96,7 @@ def prefill_sm90(
     k_desc: tl.tensor,
     k_tail_desc: tl.tensor,
     v_desc: tl.tensor,
+    v_tail_desc: tl.tensor,
     steps: tl.tuple,
     C: tl.constexpr,
 ) -> None:
@@ -91,16 +105,30 @@ def prefill_sm90(
     If there may be more tiles than programs, `queued` is set and `counter` starts at 0.
     """
     p = p  # see `core.kernels`
-    rings, work_smem = _new_rings(p.q.base.dtype.element_ty, C), new_work_smem()
+    rings, ready = _new_rings(p, C)
+    work_smem = new_work_smem()
     output, tickets = Output(o, sinks, lse, lse_row_stride, lse_head_stride), (counter, queued)
-    tma_descs = () if k_desc is None else (k_desc, k_desc if k_tail_desc is None else k_tail_desc, v_desc, steps)
+    k_tails, v_tails = k_desc if k_tail_desc is None else k_tail_desc, v_desc if v_tail_desc is None else v_tail_desc
+    tma_descs = () if k_desc is None else (k_desc, k_tails, v_desc, v_tails, steps)
     HAS_TMA: tl.constexpr = k_desc is not None
     TMA_WARPS: tl.constexpr = HAS_TMA and C.paged and C.box < C.block_n
-    work_queue = WorkQueue(new_work_smem(), pipeline.new_pipeline(1, 1, 2)) if TMA_WARPS else ()
+    READERS: tl.constexpr = 2 if TMA_WARPS else 1 if C.relayed else 0
+    work_queue = WorkQueue(new_work_smem(), pipeline.new_pipeline(1, 1, READERS)) if READERS > 0 else ()
     fence_async_shared()
     wait_for_previous(C.pdl)
     # Triton cannot build such a list in steps. The first partition has 4 warps, and as many registers as the second.
-    if C.block_m == 128 and not TMA_WARPS:
+    if C.relayed:
+        gl.warp_specialize(
+            [
+                (consumer, (p, output, (), ready, work_smem, 0, HAS_TMA, C)),
+                (consumer, (p, output, (), ready, work_smem, 1, HAS_TMA, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, tickets, batch, min_q_len, C)),
+                (relay, (p, rings, ready, work_queue, C)),
+            ],
+            [4, 4, 4],
+            [C.regs[0], C.regs[1], C.regs[2]],
+        )
+    elif C.block_m == 128 and not TMA_WARPS:
         gl.warp_specialize(
             [
                 (consumer, (p, output, (), rings, work_smem, 0, HAS_TMA, C)),
@@ -131,7 +159,7 @@ def prefill_sm90(
                 (producer, (p, tma_descs, rings, work_smem, work_queue, tickets, batch, min_q_len, C)),
             ],
             [4, 4, 4],
-            [144, 144, 80],
+            [144, 144, 80] if C.narrow else [152, 152, 56],
         )
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
 
@@ -153,7 +181,8 @@ def prefill_split_kv_sm90(
 ) -> None:
     """Takes the place of the core's `attention_split_kv`, for short turns on a long prefix. It gathers all its keys."""
     p, served = p, Served(batch, min_q_len, rows // C.group)
-    rings, work_smem = _new_rings(p.q.base.dtype.element_ty, C), new_work_smem()
+    rings, ready = _new_rings(p, C)
+    work_smem = new_work_smem()
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     wait_for_previous(C.pdl)
     work_range = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)

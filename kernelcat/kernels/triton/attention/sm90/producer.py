@@ -8,17 +8,19 @@ from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.scheduler import Served, WorkRange, record_splits, segment_of, served_sizes
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.gluon.drafts import offset_fault
 from kernelcat.kernels.triton.attention.gluon.work import (
     EACH_WARP,
     Request,
     Work,
     store_work,
+    tile_at,
     within_bounds,
     work_at,
     work_in,
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, Ring, WorkQueue
+from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, WorkQueue, copied_rows
 from kernelcat.kernels.triton.attention.sm90.registers import pinned
 from kernelcat.kernels.triton.common.checks import report
 
@@ -64,30 +66,32 @@ def _load_work(
     ahead, ticket = C.look_up(p, tma_descs, r, work, 0, C), 0
     lane = gl.arange(0, C.block_n, EACH_WARP)
     faults, entries = lane * 0, C.key_entries(p, r, lane + r.prefix + r.tokens, C)
-    for tile in range(work.tiles):
-        found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile + 1, C)
-        _load_tile(p, tma_descs, k_ring, n + tile, (r, work, tile, found), False, C)
-        if tile == 0:
+    for step in range(work.tiles * C.passes):
+        tile, column = tile_at(work, step, C)
+        found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile_at(work, step + 1, C)[0], C)
+        _load_tile(p, tma_descs, k_ring, n * C.passes + step, (r, work, tile, found, 0), False, C)
+        if step == 0:
             pipeline.producer_acquire(q_ring.pipe, n_work)
             store_work(work_smem, work)
             # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
             first = work.start if C.block_n < 64 else pinned(work.start)
             for warpgroup in gl.static_range(C.block_m // 64):
-                rows = query_rows_at(
-                    r.first_row, r.tokens, work.kv_head, first + 64 * warpgroup, gl.arange(0, 64, COPY_ROWS), C
-                )
-                pipeline.gather(q_ring, warpgroup, C.query_starts(p, rows), rows.live, C.tail_tile)
+                place = gl.arange(0, 64, copied_rows(q_ring.main.dtype))
+                rows = query_rows_at(r.first_row, r.tokens, work.kv_head, first + 64 * warpgroup, place, C)
+                pipeline.gather_queries(q_ring, warpgroup, C.query_starts(p, rows), rows.live, C)
             _signal_queries(q_ring)
-        _load_tile(p, tma_descs, v_ring, n + tile, (r, work, tile, found), True, C)
+        _load_tile(p, tma_descs, v_ring, n * C.passes + step, (r, work, tile, found, column), True, C)
         due, j = C.keys_to_check(p, r, work, tile, lane, C)
         if due:
             faults, entries = gl.maximum(faults, C.key_faults(p, entries)), C.key_entries(p, r, j, C)
         if len(tickets) > 0:
-            if (tickets[1] != 0) & (tile == gl.maximum(work.tiles - 2, 0)):
+            if (tickets[1] != 0) & (step == gl.maximum(work.tiles * C.passes - 2, 0)):
                 ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
     fault = n * 0
     if C.keys_to_check(p, r, work, n * 0, lane, C)[0]:
         fault = gl.max(gl.maximum(faults, C.key_faults(p, entries)))
+    if C.placed:
+        fault = gl.maximum(fault, offset_fault(p, r))
     return ticket, fault
 
 
@@ -116,6 +120,7 @@ def _spoil(
     work: Work,
     fault: tl.tensor,
     counts: tl.tuple,
+    C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """After a fault, have the work's rows written again as NaN, from one tile that may hold anything.
 
@@ -126,12 +131,13 @@ def _spoil(
         report(p.guard.alarm, fault)
         spoiled = Work(n_work * 0 + 1, *work[1:15], n_work * 0 + 1)
         _enqueue(work_queue, spoiled, n_work)
-        for ring in gl.static_range(1, 3):
-            full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n))
-            pipeline.signal_copies(full)
-            if len(work_queue) == 0:
-                pipeline.signal(full)
         _notify(rings[0], work_smem, spoiled, n_work)
+        for step in gl.static_range(C.passes):
+            for ring in gl.static_range(1, 3):
+                full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n * C.passes + step))
+                pipeline.signal_copies(full)
+                if len(work_queue) == 0 or C.relayed:
+                    pipeline.signal(full)
         n, n_work = n + 1, n_work + 1
     return n, n_work
 
@@ -189,7 +195,7 @@ def producer(
             work = work_at(p, r, tile * C.block_m, kv_head, C)
             _enqueue(work_queue, work, n_work)
             ticket, fault = _load_work(p, tma_descs, rings, work_smem, r, work, (n, n_work), tickets, C)
-            n, n_work = _spoil(p, rings, work_smem, work_queue, work, fault, (n + work.tiles, n_work + 1))
+            n, n_work = _spoil(p, rings, work_smem, work_queue, work, fault, (n + work.tiles, n_work + 1), C)
             unit, request = gl.num_programs(0) + ticket, gl.where(tickets[1] != 0, request, size)
     _enqueue(work_queue, Work(n_work * 0), n_work)
     _notify(rings[0], work_smem, Work(n_work * 0), n_work)
@@ -212,7 +218,7 @@ def producer_split_kv(
             r = C.describe(p, request)
             work = work_in(p, r, work_range, segment, C)
             _ticket, fault = _load_work(p, (), rings, work_smem, r, work, (n, n_work), (), C)
-            n, n_work = _spoil(p, rings, work_smem, (), work, fault, (n + work.tiles, n_work + 1))
+            n, n_work = _spoil(p, rings, work_smem, (), work, fault, (n + work.tiles, n_work + 1), C)
         record_splits(scratch, work_range, request, segment, batch, C)
         request, start = request + 1, segment.stop
     _notify(rings[0], work_smem, Work(n_work * 0), n_work)

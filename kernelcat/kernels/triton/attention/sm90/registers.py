@@ -53,6 +53,40 @@ def operand(pairs: tl.tensor, DTYPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.te
 
 
 @jit
+def thread_sums(weights: tl.tensor) -> tl.tensor:
+    """Four sums for each row, one in each of the threads that share it. Adding those up can wait for the last tile."""
+    return gl.sum(gl.sum(gl.reshape(weights, [64, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@jit
+def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Two products as one, in which `right` repeats until it is as wide as `left`. No register moves."""
+    if right.shape[1] < left.shape[1]:
+        return side_by_side(left, side_by_side(right, right))
+    else:
+        both = gl.reshape(gl.permute(gl.join(left, right), (0, 2, 1)), [64, 2 * left.shape[1]])
+        return gl.convert_layout(both, mma_layout(2 * left.shape[1]), assert_trivial=True)
+
+
+@triton.constexpr_function
+def _runs_of(columns: int, width: int) -> object:
+    """A product's layout, after the four threads of each row have traded for so many consecutive `columns`."""
+    lanes = [8, 4] if columns == 4 else [8, 16]
+    own = [[0, 1 << bit] for bit in range(width.bit_length() - 1) if 1 << bit not in lanes]
+    rows = [[1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([*own, [8, 0]], [[0, n] for n in lanes] + rows, [[16, 0], [32, 0]], [], [64, width])
+
+
+@jit
+def in_runs(x: tl.tensor) -> tl.tensor:
+    """A product with 8 consecutive columns in each thread. In two steps, Triton shuffles and takes no shared memory."""
+    halfway = gl.convert_layout(x, _runs_of(4, x.shape[1]))
+    BITS: tl.constexpr = "=r,0"
+    halfway = gl.inline_asm_elementwise("", BITS, [halfway], x.dtype, is_pure=True, pack=32 // x.dtype.primitive_bitwidth)
+    return gl.convert_layout(halfway, _runs_of(8, x.shape[1]))
+
+
+@jit
 def pinned(value: tl.tensor) -> tl.tensor:
     """`value`, but not before this point: the compiler would otherwise run a branch that uses it on every pass."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)

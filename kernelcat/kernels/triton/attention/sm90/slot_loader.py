@@ -79,18 +79,18 @@ def fetch(
     work: Work,
     tile: tl.tensor,
     slots: tl.tensor,
+    column: tl.tensor,
     VALUES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """The `tma_descs` have all heads in one row. There may be none."""
-    TAIL: tl.constexpr = 0 if VALUES else C.tail_tile
     new_kv = p.new_kv.v if VALUES else p.new_kv.k
     cached = new_kv if p.cached_scale is None else p.cached.v if VALUES else p.cached.k
     first, end = keys_of(work, tile, C)
     is_cached, row = tile < work.cached_tiles, work.first_row + first - work.prefix
     # TMA would read on into the next request, whose NaN a weight of 0 does not cancel.
     if len(tma_descs) > 0 and ~is_cached & (first + C.block_n <= end):
-        pipeline.tma_load_tile(ring, stage, tma_descs, row, work.kv_head * new_kv.head_stride, VALUES, TAIL)
+        pipeline.tma_load_tile(ring, stage, tma_descs, row, work.kv_head * new_kv.head_stride + column, VALUES, C)
     else:
         source = Heads(
             gl.where(is_cached, cached.base, new_kv.base),
@@ -100,7 +100,7 @@ def fetch(
         lane = gl.arange(0, C.block_n, COPY_ROWS)
         safe = slots if p.cached_scale is None else confined(slots, p.cached.rows_code)
         starts = key_starts(source, gl.where(is_cached, safe, row + lane), work.kv_head)
-        pipeline.gather(ring, stage, starts, lane < end - first, TAIL)
+        pipeline.gather(ring, stage, starts + column, lane < end - first, VALUES, C)
         mbarrier.arrive(ring.pipe.full.index(stage))
 
 
