@@ -77,9 +77,11 @@ def hide_by_offsets(
     p: tl.tuple, work: tl.tuple, first: tl.tensor, oldest: tl.tensor, newest: tl.tensor, s: tl.tensor
 ) -> tl.tensor:
     """Mask the scores of the keys from `first` on whose positions are outside their rows' bounds. `oldest` may be None."""
-    token = first - work.prefix + gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))
-    is_new = token.to(gl.uint32) < work.tokens.to(gl.uint32)
-    offset = gl.load(p.offsets + work.first_row + token, is_new, token).to(gl.int32)[None, :]
+    # Bits 1 and 2 of a column are the thread's. Kept apart, the rest are constants and take no registers.
+    column = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))
+    own, fixed = first - work.prefix + (column & 6), column & ~6
+    is_new = (own + fixed).to(gl.uint32) < work.tokens.to(gl.uint32)
+    offset = gl.load(p.offsets + (work.first_row + own) + fixed, is_new, own + fixed).to(gl.int32)[None, :]
     seen = offset <= (newest - work.prefix)[:, None]
     if oldest is not None:
         seen &= offset >= (oldest - work.prefix)[:, None]
