@@ -73,22 +73,6 @@ def at_offsets(p: tl.tuple, work: tl.tuple, rows: QueryRows) -> QueryRows:
 
 
 @jit
-def hide_by_offsets(
-    p: tl.tuple, work: tl.tuple, first: tl.tensor, oldest: tl.tensor, newest: tl.tensor, s: tl.tensor
-) -> tl.tensor:
-    """Mask the scores of the keys from `first` on whose positions are outside their rows' bounds. `oldest` may be None."""
-    # Bits 1 and 2 of a column are the thread's. Kept apart, the rest are constants and take no registers.
-    column = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))
-    own, fixed = first - work.prefix + (column & 6), column & ~6
-    is_new = (own + fixed).to(gl.uint32) < work.tokens.to(gl.uint32)
-    offset = gl.load(p.offsets + (work.first_row + own) + fixed, is_new, own + fixed).to(gl.int32)[None, :]
-    seen = offset <= (newest - work.prefix)[:, None]
-    if oldest is not None:
-        seen &= offset >= (oldest - work.prefix)[:, None]
-    return gl.where(seen, s, NEG_INF)
-
-
-@jit
 def meets_tree(p: tl.tuple, work: tl.tuple, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Whether the tree has a bit for any of so many keys from `first` on."""
     token = first - work.prefix
@@ -102,13 +86,33 @@ def _tree_word(p: tl.tuple, rows: QueryRows, word: tl.tensor) -> tl.tensor:
 
 
 @jit
-def hide_by_tree(p: tl.tuple, rows: QueryRows, token: tl.tensor, s: tl.tensor) -> tl.tensor:
-    """Mask the scores that the tree hides. Their first column is the new `token`, which is negative for a cached key."""
+def _offsets_word(p: tl.tuple, work: tl.tuple, token: tl.tensor, oldest: tl.tensor, newest: tl.tensor) -> tl.tensor:
+    """For each row, a bit for each of the 32 keys from the new `token` on: whether its position is within the bounds."""
+    column = gl.arange(0, 32, gl.SliceLayout(0, newest.type.layout.parent))
+    is_new = (token + column).to(gl.uint32) < work.tokens.to(gl.uint32)
+    offset = gl.load(p.offsets + (work.first_row + token) + column, is_new, token + column).to(gl.int32)[None, :]
+    seen = offset <= (newest - work.prefix)[:, None]
+    if oldest is not None:
+        seen &= offset >= (oldest - work.prefix)[:, None]
+    return gl.sum(gl.where(seen, (1 << column)[None, :], 0), 1).to(gl.uint32)
+
+
+@jit
+def hide_drafts(
+    p: tl.tuple, work: tl.tuple, rows: QueryRows, first: tl.tensor, oldest: tl.tensor, newest: tl.tensor, s: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Mask the scores of the keys from `first` on, by the tree, and with offsets by the rows' bounds."""
     column = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
-    low, bits = _tree_word(p, rows, token >> 5), gl.zeros_like(s, dtype=gl.uint32)
+    token, bits = first - work.prefix, gl.zeros_like(s, dtype=gl.uint32)  # negative for a cached key
+    if C.tree:
+        low = _tree_word(p, rows, token >> 5)
     for i in gl.static_range(s.shape[1] // 32):
-        high = _tree_word(p, rows, (token >> 5) + i + 1)
-        lined_up = (((high.to(gl.uint64) << 32) | low) >> (token & 31).to(gl.uint64)).to(gl.uint32)
-        low, bits = high, gl.where(column >> 5 == i, lined_up[:, None], bits)
+        word = (rows.token * 0 - 1).to(gl.uint32)
+        if C.tree:
+            high = _tree_word(p, rows, (token >> 5) + i + 1)
+            low, word = high, (((high.to(gl.uint64) << 32) | low) >> (token & 31).to(gl.uint64)).to(gl.uint32)
+        if C.placed:
+            word &= _offsets_word(p, work, token + 32 * i, oldest, newest)
+        bits = gl.where(column >> 5 == i, word[:, None], bits)
     # Bits 1 and 2 of a column are the thread's. Once they are shifted out, each score tests a constant bit.
     return gl.where((bits >> (column & 6).to(gl.uint32)) & (1 << (column & 25)).to(gl.uint32) != 0, s, NEG_INF)

@@ -149,8 +149,8 @@ def tile_at(work: Work, step: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @jit
-def new_work_smem() -> tl.tensor:
-    return gl.allocate_shared_memory(gl.int32, [16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def new_work_smem(STAGES: tl.constexpr = 1) -> tl.tensor:
+    return gl.allocate_shared_memory(gl.int32, [STAGES, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @jit

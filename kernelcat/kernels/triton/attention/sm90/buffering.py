@@ -35,7 +35,8 @@ class Buffering(NamedTuple):
     placed: bool = False  # there are position offsets
     late: bool = False
     turns: bool = False
-    regs: tuple = (208, 56, 40)
+    tma_warps: bool = False
+    q_stages: int = 1
 
 
 def _drafts(setup: Setup) -> tuple[bool, bool]:
@@ -44,7 +45,7 @@ def _drafts(setup: Setup) -> tuple[bool, bool]:
 
 
 def is_relayed(setup: Setup) -> bool:
-    return setup.dims.kv_bytes == 1 or _drafts(setup)[1]
+    return setup.dims.kv_bytes == 1
 
 
 def for_slots(setup: Setup, tile: Tile) -> Buffering:
@@ -61,13 +62,14 @@ def for_pages(setup: Setup, tile: Tile) -> Buffering:
     """Short tiles gain nothing from `tma_warps`, which also leave too few registers for values 256 wide."""
     dims, page, relayed = setup.dims, setup.own.page, KNOBS.get("relayed", is_relayed(setup))
     box, run = math.gcd(page or tile.block_n, tile.block_n), math.gcd(page or 1, tile.block_n // 16)
-    worth_warps = box >= _SMALLEST_BOX and tile.block_m == 128 and dims.v_dim != 256 and not relayed
-    box = box if box == tile.block_n or KNOBS.get("warps", worth_warps) else 0
+    box = box if box == tile.block_n or (box >= _SMALLEST_BOX and not (setup.variant.narrow and tile.block_m == 192)) else 0
+    warps = 0 < box < tile.block_n and KNOBS.get('warps', tile.block_m == 128)
     (placed, tree), plain = _drafts(setup), for_slots(setup, tile)
     return plain._replace(
         # With four warpgroups the kernel starts with 128 registers, and ptxas refuses an instruction that needs more.
-        v_step=min(plain.v_main, 128) if relayed or 0 < box < tile.block_n else plain.v_step,
+        v_step=min(plain.v_main, 128) if relayed or warps else plain.v_step,
         box=box,
+        tma_warps=warps,
         run=run,
         key_step=max(box, run) if page else 1,
         relayed=relayed,

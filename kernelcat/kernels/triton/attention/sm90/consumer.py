@@ -11,13 +11,14 @@ from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, 
 from kernelcat.kernels.triton.attention.core.scores import score
 from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
 from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit, mbarrier, reinterpret, sync_warps, warpgroup_mma, warpgroup_mma_wait
-from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_by_offsets, hide_by_tree, meets_tree
-from kernelcat.kernels.triton.attention.gluon.work import Work, keys_of, load_work
+from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_drafts, meets_tree
+from kernelcat.kernels.triton.attention.gluon.work import Work, keys_of, load_work, tile_at
 from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.hidden_drafts import move_nans
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
 from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, in_runs, operand, packed, pinned, rescaled, side_by_side, thread_sums
 from kernelcat.kernels.triton.common.checks import nan_if
-from kernelcat.kernels.triton.common.lse import NEG_INF
+from kernelcat.kernels.triton.common.lse import NEG_INF, pivot
 
 
 @jit
@@ -58,11 +59,11 @@ def _all_rescaled(acc: tl.tuple, alpha: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _release_keys(rings: tl.tuple, n: tl.tensor, last: tl.tensor) -> None:
+def _release_keys(rings: tl.tuple, n: tl.tensor, n_work: tl.tensor, last: tl.tensor) -> None:
     """With the last keys go the queries, so that the next ones arrive while this result is finished."""
     pipeline.consumer_release(rings[1].pipe, n)
     if last:
-        mbarrier.arrive(rings[0].pipe.empty.index(0))
+        mbarrier.arrive(rings[0].pipe.empty.index(pipeline.stage_of(rings[0].pipe, n_work)))
 
 
 @jit
@@ -74,18 +75,17 @@ def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.ten
         hull = Hull(work.lo, work.hi, work.clear_lo, work.clear_hi) if C.bounded else None
         mask = Mask(work.prefix, p.window, p.rule, hull=hull)
         _lo, _hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
-    if (first < clear_lo) | (first + C.block_n > clear_hi):
+    at_edge = (first < clear_lo) | (first + C.block_n > clear_hi)
+    if at_edge | meets_tree(p, work, first, C.block_n) if C.tree else at_edge:
         # Only the tiles at the edges need each row's bounds, so they take no registers in between.
         bounds = load_bounds(p.bounds, rows.q_row, rows.live) if C.bounded else None
         oldest, newest = reach(rows, Mask(work.prefix, p.window, p.rule, bounds=bounds), C.causal)
         BOUNDED: tl.constexpr = p.window is not None or p.rule.chunk is not None or C.bounded
-        if C.placed:
-            s = hide_by_offsets(p, work, pinned(first), oldest if BOUNDED else None, gl.minimum(newest, end - 1), s)
-        else:
-            s = gl.where(between(first, oldest if BOUNDED else None, gl.minimum(newest, end - 1), s), s, NEG_INF)
-    if C.tree:
-        if meets_tree(p, work, first, C.block_n):
-            s = hide_by_tree(p, rows, pinned(first) - work.prefix, s)
+        newest = gl.minimum(newest, end - 1)
+        if not C.placed:
+            s = gl.where(between(first, oldest if BOUNDED else None, newest, s), s, NEG_INF)
+        if C.placed or C.tree:
+            s = hide_drafts(p, work, rows, pinned(first), oldest if BOUNDED else None, newest, s, C)
     return s
 
 
@@ -98,6 +98,7 @@ def _softmax_step(
     row_max: tl.tensor,
     sums: tl.tensor,
     DTYPE: tl.constexpr,
+    WARPGROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """`online_softmax` for weights in `DTYPE`, with `thread_sums` in place of the rows' sums."""
@@ -105,7 +106,15 @@ def _softmax_step(
     column = gl.arange(0, C.block_n, gl.SliceLayout(0, dots.type.layout))
     s, factor = score(dots, scale, p.scoring, rows, work.prefix + rows.token, column, None, C)
     s = _masked(p, work, rows, tile, s, C)
-    weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
+    if C.turns == 1:
+        _take_turn(WARPGROUP, C)
+    _weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
+    shift = pivot(row_max)
+    if C.turns == 2:
+        shift = gl.inline_asm_elementwise(
+            f"{{ .reg .pred p; .reg .b32 t; AGAIN: or.b32 t, $0, $1; setp.eq.b32 p, t, 0; selp.b32 t, 256, 256, p; bar.sync {12 + WARPGROUP}, t; mov.u32 t, %nsmid; setp.eq.u32 p, t, 0; @p bra.uni AGAIN; }}",
+            "=r,=r,0,1", [shift], gl.float32, is_pure=False, pack=2)
+    weights = gl.exp2(s * factor[:, None] - shift[:, None])
     earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
     return weights, alpha, row_max, earlier + thread_sums(weights)
 
@@ -147,11 +156,14 @@ def _overlapped(
     DTYPE: tl.constexpr = v_ring.main.dtype
     acc, row_max, sums = state
     work = fixed[0]
+    move_nans(p, rings, work, 0, n, WARPGROUP, C)
     dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.consumer_wait_fenced(k_ring.pipe, n), C)])
-    _release_keys(rings, n, closes & (work.tiles == 1))
-    s, alpha, row_max, sums = _softmax_step(p, fixed, 0, dots, row_max, sums, DTYPE, C)
+    _release_keys(rings, n, q[3], closes & (work.tiles == 1))
+    s, alpha, row_max, sums = _softmax_step(p, fixed, 0, dots, row_max, sums, DTYPE, WARPGROUP, C)
     weights = packed(s, DTYPE)
+    _pass_turn(WARPGROUP, C)
     for tile in range(1, work.tiles):
+        move_nans(p, rings, work, tile, n + 1, WARPGROUP, C)
         if C.relayed:
             k_stage = pipeline.consumer_wait(k_ring.pipe, n + 1)
         elif HAS_TMA:
@@ -160,19 +172,18 @@ def _overlapped(
             # These values were gathered before these keys, so one fence serves both and delays nothing.
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
             k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1)
-        _take_turn(WARPGROUP, C)
         pending = _start_dots(q, k_ring, k_stage, C)
         if C.relayed:
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
         elif HAS_TMA:
             v_stage = pipeline.consumer_wait_fenced(v_ring.pipe, n, _is_gathered(work, tile, C))
         later = _start_values(weights, acc, v_ring, v_stage, C)
-        _pass_turn(WARPGROUP, C)
         dots = warpgroup_mma_wait(len(later), [pending])
-        _release_keys(rings, n + 1, closes & (tile == work.tiles - 1))
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
+        _release_keys(rings, n + 1, q[3], closes & (tile == work.tiles - 1))
+        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, WARPGROUP, C)
         # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
         pipeline.consumer_wait(v_ring.pipe, n)
+        _pass_turn(WARPGROUP, C)
         acc, s = _await_values(later, s)
         pipeline.consumer_release(v_ring.pipe, n)
         weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
@@ -191,6 +202,7 @@ def _in_sequence(
     fixed: tl.tuple,
     state: State,
     n: tl.tensor,
+    WARPGROUP: tl.constexpr,
     HAS_TMA: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
@@ -200,23 +212,26 @@ def _in_sequence(
     acc, row_max, sums = state
     work = fixed[0]
     for tile in range(work.tiles):
+        move_nans(p, rings, work, tile, n + tile, WARPGROUP, C)
         pipeline.consumer_wait(k_ring.pipe, n + tile)
         stage = pipeline.consumer_wait_fenced(v_ring.pipe, n + tile, _is_gathered(work, tile, C) if HAS_TMA else None)
         dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.stage_of(k_ring.pipe, n + tile), C)])
-        _release_keys(rings, n + tile, tile == work.tiles - 1)
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
-        acc, sums = _await_values(_start_values(packed(s, DTYPE), _all_rescaled(acc, alpha), v_ring, stage, C), sums)
+        _release_keys(rings, n + tile, q[3], tile == work.tiles - 1)
+        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, WARPGROUP, C)
+        weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
+        _pass_turn(WARPGROUP, C)
+        acc, sums = _await_values(_start_values(weights, acc, v_ring, stage, C), sums)
         pipeline.consumer_release(v_ring.pipe, n + tile)
     return State(acc, row_max, sums)
 
 
 @jit
-def _moved_to_fp16(q_ring: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Query:
+def _moved_to_fp16(q_ring: Ring, own: tl.tensor, C: tl.constexpr) -> Query:
     """bf16 queries meet widened keys in fp16, as in `layout.for_keys`. They are converted where they lie."""
-    q = q_ring.main.index(WARPGROUP).load(mma_layout(C.main_tile))
+    q = q_ring.main.index(own).load(mma_layout(C.main_tile))
     moved = in_fp16(Query(q, q, 1.0))
     tile = reinterpret(q_ring.main, gl.float16, q_ring.main.shape, swizzled(C.main_tile, 16))
-    tile.index(WARPGROUP).store(moved.main)
+    tile.index(own).store(moved.main)
     fence_async_shared()
     sync_warps()
     return Query(tile, tile, moved.gain)
@@ -228,6 +243,7 @@ def _attend(
     rings: tl.tuple,
     work: Work,
     n: tl.tensor,
+    n_work: tl.tensor,
     closes: tl.tensor,
     WARPGROUP: tl.constexpr,
     HAS_TMA: tl.constexpr,
@@ -243,10 +259,11 @@ def _attend(
     if C.placed:
         rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
+    own = pipeline.stage_of(q_ring.pipe, n_work) * (C.block_m // 64) + WARPGROUP
     if q_ring.main.dtype == k_ring.main.dtype:
         q = Query(q_ring.main, q_ring.tail, gl.full([64], 1.0, gl.float32, ROWS))
     else:
-        q = _moved_to_fp16(q_ring, WARPGROUP, C)
+        q = _moved_to_fp16(q_ring, own, C)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
     acc = (gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step)),)
     if C.v_tail > 0:
@@ -254,9 +271,9 @@ def _attend(
     sums = nan_if(work.spoiled != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
     if C.overlaps:
-        acc, row_max, sums = _overlapped(p, rings, (q.main, q.tail, n * 0 + WARPGROUP), fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
+        acc, row_max, sums = _overlapped(p, rings, (q.main, q.tail, own, n_work), fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
     else:
-        acc, row_max, sums = _in_sequence(p, rings, (q.main, q.tail, n * 0 + WARPGROUP), fixed, state, n, HAS_TMA, C)
+        acc, row_max, sums = _in_sequence(p, rings, (q.main, q.tail, own, n_work), fixed, state, n, WARPGROUP, HAS_TMA, C)
     values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
     VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
     row_sum = gl.convert_layout(gl.sum(sums, 1), VALUE_ROWS, assert_trivial=True)
@@ -265,13 +282,15 @@ def _attend(
 
 
 @jit
-def _let_pass(rings: tl.tuple, steps: tl.tensor, n: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
-    for step in range(steps):
+def _let_pass(
+    p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, n_work: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr
+) -> None:
+    for step in range(work.tiles * C.passes):
+        move_nans(p, rings, work, tile_at(work, step, C)[0], n + step, WARPGROUP, C)
         pipeline.consumer_wait(rings[1].pipe, n + step)
-        if step > 0:
-            _take_turn(WARPGROUP, C)
-            _pass_turn(WARPGROUP, C)
-        _release_keys(rings, n + step, step == steps - 1)
+        _release_keys(rings, n + step, n_work, step == work.tiles * C.passes - 1)
+        _take_turn(WARPGROUP, C)
+        _pass_turn(WARPGROUP, C)
         pipeline.consumer_wait(rings[2].pipe, n + step)
         pipeline.consumer_release(rings[2].pipe, n + step)
 
@@ -309,16 +328,16 @@ def consumer(
     n, n_work = 0, 0
     if WARPGROUP == C.block_m // 64 - 1:
         _pass_turn(WARPGROUP, C)
-    pipeline.consumer_wait(rings[0].pipe, n_work)
-    work = load_work(work_smem)
+    stage = pipeline.consumer_wait(rings[0].pipe, n_work)
+    work = load_work(work_smem.index(stage))
     while work.tiles > 0:
         start = work.start + 64 * WARPGROUP
         if WARPGROUP > 0 and start >= work.tokens * C.group:
-            _let_pass(rings, work.tiles * C.passes, n, WARPGROUP, C)
+            _let_pass(p, rings, work, n, n_work, WARPGROUP, C)
         else:
             for part in range(C.passes):
-                state = _attend(p, rings, work, n + part * work.tiles, part == C.passes - 1, WARPGROUP, HAS_TMA, C)
+                state = _attend(p, rings, work, n + part * work.tiles, n_work, part == C.passes - 1, WARPGROUP, HAS_TMA, C)
                 _finish(output, scratch, work, start, part * C.v_main, state, C)
         n, n_work = n + work.tiles * C.passes, n_work + 1
-        pipeline.consumer_wait(rings[0].pipe, n_work)
-        work = load_work(work_smem)
+        stage = pipeline.consumer_wait(rings[0].pipe, n_work)
+        work = load_work(work_smem.index(stage))

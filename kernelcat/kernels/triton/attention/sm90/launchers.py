@@ -73,8 +73,10 @@ def _page_descs(setup: Setup, tile: Tile, p: PagedProblem) -> Arguments:
     if k is None or v is None or not box or p.paging.ring is not None or p.paging.beams is not None:
         return None, None, None, None, None
 
+    widest = shape.main_tile if box == tile.block_n else 128 // setup.dims.kv_bytes
+
     def described(view: View, extent: list[int], pitch: int, *widths: int) -> list[Any]:
-        return [_described(view.base, extent, pitch, box, n if box == tile.block_n else min(n, 64)) for n in widths]
+        return [_described(view.base, extent, pitch, box, min(width, widest)) for width in widths]
 
     keys = described(p.k, k[0], k[1], shape.main_tile, shape.tail_tile)
     return *keys, *described(p.v, v[0], v[1], buffering.v_main, buffering.v_tail), (k[2], v[2])

@@ -19,6 +19,7 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     gl,
     jit,
     mbarrier,
+    reinterpret,
     sync_warps,
     tma_load,
 )
@@ -225,8 +226,50 @@ def tma_load_tile(
 
 
 @jit
+def piece(tiles: tl.tensor, stage: tl.tensor, PANEL: tl.constexpr, number: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """In shared memory a tile is a row of panels, up to 128 bytes wide. This is one's `number`-th piece of `ROWS`."""
+    BITS: tl.constexpr = tiles.dtype.primitive_bitwidth
+    WIDTH: tl.constexpr = min(tiles.shape[2], 1024 // BITS)
+    PANELS: tl.constexpr = tiles.shape[2] // WIDTH
+    PIECES: tl.constexpr = tiles.shape[1] // ROWS
+    pieces = reinterpret(tiles, tiles.dtype, [tiles.shape[0] * PANELS * PIECES, ROWS, WIDTH], swizzled(WIDTH, BITS))
+    return pieces.index((stage * PANELS + PANEL) * PIECES + number)
+
+
+@jit
+def _load_box(
+    tiles: tl.tensor, stage: tl.tensor, BOX: tl.constexpr, source: tl.tensor, where: tl.tuple, C: tl.constexpr
+) -> None:
+    row, column, full = where
+    WIDTH: tl.constexpr = source.block_shape[1]
+    for panel in gl.static_range(tiles.shape[2] // WIDTH):
+        tma_load(source, [row, column + WIDTH * panel], full, piece(tiles, stage, panel, BOX, C.box))
+
+
+@jit
+def tma_load_boxes(
+    ring: Ring,
+    stage: tl.tensor,
+    tma_descs: tl.tuple,
+    rows: tl.tensor,
+    column: tl.tensor,
+    VALUES: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`tma_load_tile` for a tile of several boxes, which begin at `rows`."""
+    full = ring.pipe.full.index(stage)
+    expect_tile(ring, stage, VALUES, C)
+    for box in gl.static_range(C.block_n // C.box):
+        row = gl.max(gl.where(gl.arange(0, rows.shape[0], rows.type.layout) == box, rows, -(2**31)))
+        _load_box(ring.main, stage, box, tma_descs[2 if VALUES else 0], (row, column, full), C)
+        if (C.v_tail if VALUES else C.tail_tile) > 0:
+            where = row, column + tail_start(VALUES, C), full
+            _load_box(ring.tail, stage, box, tma_descs[3 if VALUES else 1], where, C)
+
+
+@jit
 def next_work(work_queue: WorkQueue, n_work: tl.tensor, WARPS: tl.constexpr) -> Work:
     consumer_wait(work_queue.pipe, n_work)
-    work = load_work(work_queue.work_smem, WARPS)
+    work = load_work(work_queue.work_smem.index(0), WARPS)
     consumer_release(work_queue.pipe, n_work)
     return work

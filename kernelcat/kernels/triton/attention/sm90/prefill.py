@@ -68,8 +68,8 @@ def _new_rings(p: tl.tuple, C: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
     """The producer's rings of queries, keys and values, and the consumers'."""
     QUERIES: tl.constexpr = p.q.base.dtype.element_ty
     STORED: tl.constexpr = p.k.base.dtype.element_ty if C.paged else QUERIES
-    pipe = pipeline.new_pipeline(1, PRODUCER_THREADS + 1, C.block_m // 64)
-    q = _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, pipe)
+    pipe = pipeline.new_pipeline(C.q_stages, PRODUCER_THREADS + 1, C.block_m // 64)
+    q = _new_ring(C.q_stages * C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, pipe)
     k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, C)
     v = _new_key_rings(C.prefetch + 1 + C.spare_values, C.v_main, C.v_tail, STORED, STORED.is_fp8(), C)
     return (q, k[0], v[0]), (q, k[1], v[1])
@@ -106,27 +106,40 @@ def prefill_sm90(
     """
     p = p  # see `core.kernels`
     rings, ready = _new_rings(p, C)
-    work_smem = new_work_smem()
+    work_smem = new_work_smem(C.q_stages)
     output, tickets = Output(o, sinks, lse, lse_row_stride, lse_head_stride), (counter, queued)
     k_tails, v_tails = k_desc if k_tail_desc is None else k_tail_desc, v_desc if v_tail_desc is None else v_tail_desc
     tma_descs = () if k_desc is None else (k_desc, k_tails, v_desc, v_tails, steps)
     HAS_TMA: tl.constexpr = k_desc is not None
-    TMA_WARPS: tl.constexpr = HAS_TMA and C.paged and C.box < C.block_n
-    READERS: tl.constexpr = 2 if TMA_WARPS else 1 if C.relayed else 0
+    TMA_WARPS: tl.constexpr = HAS_TMA and C.tma_warps
+    READERS: tl.constexpr = (2 if TMA_WARPS else 0) + (1 if C.relayed else 0)
     work_queue = WorkQueue(new_work_smem(), pipeline.new_pipeline(1, 1, READERS)) if READERS > 0 else ()
     fence_async_shared()
     wait_for_previous(C.pdl)
     # Triton cannot build such a list in steps. The first partition has 4 warps, and as many registers as the second.
-    if C.relayed:
+    if C.relayed and TMA_WARPS:
         gl.warp_specialize(
             [
                 (consumer, (p, output, (), ready, work_smem, 0, HAS_TMA, C)),
                 (consumer, (p, output, (), ready, work_smem, 1, HAS_TMA, C)),
                 (producer, (p, tma_descs, rings, work_smem, work_queue, tickets, batch, min_q_len, C)),
-                (relay, (p, rings, ready, work_queue, C)),
+                (relay, (rings, ready, work_queue, 2, C)),
+                (issue_tma, (p, tma_descs, rings[1], work_queue, False, C)),
+                (issue_tma, (p, tma_descs, rings[2], work_queue, True, C)),
+            ],
+            [4, 4, 2, 1, 1],
+            [208, 56, 40, 40, 40],
+        )
+    elif C.relayed:
+        gl.warp_specialize(
+            [
+                (consumer, (p, output, (), ready, work_smem, 0, HAS_TMA, C)),
+                (consumer, (p, output, (), ready, work_smem, 1, HAS_TMA, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, tickets, batch, min_q_len, C)),
+                (relay, (rings, ready, work_queue, 4, C)),
             ],
             [4, 4, 4],
-            [C.regs[0], C.regs[1], C.regs[2]],
+            [208, 56, 40],
         )
     elif C.block_m == 128 and not TMA_WARPS:
         gl.warp_specialize(
@@ -182,7 +195,7 @@ def prefill_split_kv_sm90(
     """Takes the place of the core's `attention_split_kv`, for short turns on a long prefix. It gathers all its keys."""
     p, served = p, Served(batch, min_q_len, rows // C.group)
     rings, ready = _new_rings(p, C)
-    work_smem = new_work_smem()
+    work_smem = new_work_smem(C.q_stages)
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     wait_for_previous(C.pdl)
     work_range = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)

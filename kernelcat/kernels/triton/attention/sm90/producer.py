@@ -29,9 +29,9 @@ _L2_BYTES = tl.constexpr(24 << 20)
 
 
 @jit
-def _signal_queries(q_ring: Ring) -> None:
-    pipeline.signal_copies(q_ring.pipe.full.index(0))
-    pipeline.signal(q_ring.pipe.full.index(0))
+def _signal_queries(q_ring: Ring, stage: tl.tensor) -> None:
+    pipeline.signal_copies(q_ring.pipe.full.index(stage))
+    pipeline.signal(q_ring.pipe.full.index(stage))
 
 
 @jit
@@ -71,15 +71,15 @@ def _load_work(
         found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile_at(work, step + 1, C)[0], C)
         _load_tile(p, tma_descs, k_ring, n * C.passes + step, (r, work, tile, found, 0), False, C)
         if step == 0:
-            pipeline.producer_acquire(q_ring.pipe, n_work)
-            store_work(work_smem, work)
+            stage = pipeline.producer_acquire(q_ring.pipe, n_work)
+            store_work(work_smem.index(stage), work)
             # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
             first = work.start if C.block_n < 64 else pinned(work.start)
             for warpgroup in gl.static_range(C.block_m // 64):
                 place = gl.arange(0, 64, copied_rows(q_ring.main.dtype))
                 rows = query_rows_at(r.first_row, r.tokens, work.kv_head, first + 64 * warpgroup, place, C)
-                pipeline.gather_queries(q_ring, warpgroup, C.query_starts(p, rows), rows.live, C)
-            _signal_queries(q_ring)
+                pipeline.gather_queries(q_ring, stage * (C.block_m // 64) + warpgroup, C.query_starts(p, rows), rows.live, C)
+            _signal_queries(q_ring, stage)
         _load_tile(p, tma_descs, v_ring, n * C.passes + step, (r, work, tile, found, column), True, C)
         due, j = C.keys_to_check(p, r, work, tile, lane, C)
         if due:
@@ -98,16 +98,16 @@ def _load_work(
 @jit
 def _notify(q_ring: Ring, work_smem: tl.tensor, work: Work, n_work: tl.tensor) -> None:
     """Post a work that has no queries to load."""
-    pipeline.producer_acquire(q_ring.pipe, n_work)
-    store_work(work_smem, work)
-    _signal_queries(q_ring)
+    stage = pipeline.producer_acquire(q_ring.pipe, n_work)
+    store_work(work_smem.index(stage), work)
+    _signal_queries(q_ring, stage)
 
 
 @jit
 def _enqueue(work_queue: WorkQueue, work: Work, n_work: tl.tensor) -> None:
     if len(work_queue) > 0:
         pipeline.producer_acquire(work_queue.pipe, n_work)
-        store_work(work_queue.work_smem, work)
+        store_work(work_queue.work_smem.index(0), work)
         pipeline.signal(work_queue.pipe.full.index(0))
 
 
@@ -120,6 +120,7 @@ def _spoil(
     work: Work,
     fault: tl.tensor,
     counts: tl.tuple,
+    HAS_TMA: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """After a fault, have the work's rows written again as NaN, from one tile that may hold anything.
@@ -136,7 +137,7 @@ def _spoil(
             for ring in gl.static_range(1, 3):
                 full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n * C.passes + step))
                 pipeline.signal_copies(full)
-                if len(work_queue) == 0 or C.relayed:
+                if not (HAS_TMA and C.tma_warps):
                     pipeline.signal(full)
         n, n_work = n + 1, n_work + 1
     return n, n_work
@@ -195,7 +196,7 @@ def producer(
             work = work_at(p, r, tile * C.block_m, kv_head, C)
             _enqueue(work_queue, work, n_work)
             ticket, fault = _load_work(p, tma_descs, rings, work_smem, r, work, (n, n_work), tickets, C)
-            n, n_work = _spoil(p, rings, work_smem, work_queue, work, fault, (n + work.tiles, n_work + 1), C)
+            n, n_work = _spoil(p, rings, work_smem, work_queue, work, fault, (n + work.tiles, n_work + 1), len(tma_descs) > 0, C)
             unit, request = gl.num_programs(0) + ticket, gl.where(tickets[1] != 0, request, size)
     _enqueue(work_queue, Work(n_work * 0), n_work)
     _notify(rings[0], work_smem, Work(n_work * 0), n_work)
@@ -218,7 +219,7 @@ def producer_split_kv(
             r = C.describe(p, request)
             work = work_in(p, r, work_range, segment, C)
             _ticket, fault = _load_work(p, (), rings, work_smem, r, work, (n, n_work), (), C)
-            n, n_work = _spoil(p, rings, work_smem, (), work, fault, (n + work.tiles, n_work + 1), C)
+            n, n_work = _spoil(p, rings, work_smem, (), work, fault, (n + work.tiles, n_work + 1), False, C)
         record_splits(scratch, work_range, request, segment, batch, C)
         request, start = request + 1, segment.stop
     _notify(rings[0], work_smem, Work(n_work * 0), n_work)

@@ -8,27 +8,13 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier, reinterpret, tma_load
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier
 from kernelcat.kernels.triton.attention.gluon.work import keys_of, tile_at, within_bounds
 from kernelcat.kernels.triton.attention.paged.problem import PagedProblem
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.page_loader import describe, is_whole, places, tma_coordinates
-from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, WorkQueue, next_work, swizzled, tail_start
+from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, WorkQueue, next_work
 from kernelcat.kernels.triton.attention.sm90.registers import pinned
-
-
-@jit
-def _load_box(
-    tiles: tl.tensor, stage: tl.tensor, BOX: tl.constexpr, source: tl.tensor, where: tl.tuple, C: tl.constexpr
-) -> None:
-    """In shared memory a tile is a row of panels, up to 64 columns wide. A box has a piece in each."""
-    row, column, full = where
-    BOXES: tl.constexpr = C.block_n // C.box
-    WIDTH: tl.constexpr = min(tiles.shape[2], 64)
-    PANELS: tl.constexpr = tiles.shape[2] // WIDTH
-    pieces = reinterpret(tiles, tiles.dtype, [tiles.shape[0] * PANELS * BOXES, C.box, WIDTH], swizzled(WIDTH, 16))
-    for panel in gl.static_range(PANELS):
-        tma_load(source, [row, column + 64 * panel], full, pieces.index((stage * PANELS + panel) * BOXES + BOX))
 
 
 @jit
@@ -36,7 +22,6 @@ def issue_tma(
     p: PagedProblem, tma_descs: tl.tuple, ring: Ring, work_queue: WorkQueue, VALUES: tl.constexpr, C: tl.constexpr
 ) -> None:
     """Arrives once at each tile's barrier, in the producer's place."""
-    TAIL: tl.constexpr = C.v_tail if VALUES else C.tail_tile
     BOXES: tl.constexpr = C.block_n // C.box
     # Each lane looks up one box's page. With all of them in every lane, a prefill takes up to 4% longer.
     starts = C.box * gl.arange(0, BOXES, gl.BlockedLayout([1], [32], [1], [0]))
@@ -52,16 +37,9 @@ def issue_tma(
             rows, column = tma_coordinates(tma_descs, pages, rows, work.kv_head, VALUES)
             rows, column = pinned(rows), column + shift if VALUES else column
             stage = pipeline.producer_acquire(ring.pipe, n + step)
-            full = ring.pipe.full.index(stage)
             if is_whole(r, first, C):
-                pipeline.expect_tile(ring, stage, VALUES, C)
-                for box in gl.static_range(BOXES):
-                    row = gl.max(gl.where(starts == box * C.box, rows, -(2**31)))
-                    _load_box(ring.main, stage, box, tma_descs[2 if VALUES else 0], (row, column, full), C)
-                    if TAIL > 0:
-                        where = row, column + tail_start(VALUES, C), full
-                        _load_box(ring.tail, stage, box, tma_descs[3 if VALUES else 1], where, C)
+                pipeline.tma_load_boxes(ring, stage, tma_descs, rows, column, VALUES, C)
             else:
-                mbarrier.arrive(full)
+                mbarrier.arrive(ring.pipe.full.index(stage))
         n, n_work = n + work.tiles * C.passes, n_work + 1
         work = next_work(work_queue, n_work, 1)
