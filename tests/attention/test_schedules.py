@@ -86,19 +86,18 @@ def test_either_shape_of_the_merge_takes_any_number_of_parts(shape, parts, lengt
 
 
 @pytest.mark.parametrize(
-    ("load", "launches"),
+    ("load", "splits"),
     [
-        ((1, 192, 192, 8192), [(1, 192, True)]),
-        ((1, 512, 512, 8192), [(1, 512, False)]),
-        ((1, 192, 192, 200), [(1, 192, False)]),
-        ((8, 4096, 512, 65536), [(1, 512, False)]),
-        ((64, 255, 192, 64 * 8192), [(1, 4, True), (5, 192, True)]),
-        ((65, 2112, 2048, 65 * 4096), [(1, 4, True), (5, 2048, False)]),
+        ((1, 192, 192, 8192, 8384), True),
+        ((1, 512, 512, 8192, 8704), False),
+        ((1, 560, 560, 8192, 8752), True),
+        ((1, 192, 192, 200, 392), False),
+        ((8, 4096, 512, 65536, 32768), True),
+        ((32, 16384, 512, 0, 1024), False),
     ],
 )
-def test_keys_are_split_only_when_that_keeps_more_sms_busy(load, launches, monkeypatch):
-    llama = plan_on_h100(setup.Dims(32, 8, 128, 128, 2, 2), Variant(), monkeypatch)
-    assert llama._launches(cost.Workload(*load)) == launches
+def test_the_combining_kernel_is_left_out_only_where_no_split_could_pay(load, splits):
+    assert cost.Workload(*load).may_split(4, 8, Tile(128, 128, 4, 1), 132) is splits
 
 
 @pytest.mark.parametrize(("batch", "length", "parts"), [(3, 1500, 75), (15, 720, 120), (64, 4096, 256)])

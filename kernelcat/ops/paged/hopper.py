@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from kernelcat.ops.common.dtypes import HALVES
 from kernelcat.ops.common.specs import register_hopper
 from kernelcat.ops.paged.attention import ATTENTION
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.triton import limits
 from kernelcat.ops.slots.hopper import prefill_dims
+from kernelcat.registry.op import Op
 from kernelcat.registry.spec import Rule
 
 _SCORES = {"not_causal", "sinks", "logit_cap", "logn", "lse", "out_dtype"}
 _SCALES = {"kv_scales", "q_scale", "grouped_q_scale", "request_scales"}
 _MASKS = {"window", "window_right", "key_bounds", "chunk"}
 _DESCRIPTION = "Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel"
+_UNSPLIT_DESCRIPTION = "Warp-specialised Gluon, with the same bits whether or not a request's keys are split"
 
-register_hopper(
+
+def _register_prefill(op: Op, target: str, *dtypes: Any, **fields: Any) -> None:
+    """Declare `target`, and `target_unsplit` as batch-invariant."""
+    register_hopper(op, target, *dtypes, description=_DESCRIPTION, **fields)
+    twin = {"name": "hopper_unsplit", "priority": 7, "batch_invariant": True}
+    register_hopper(op, f"{target}_unsplit", *dtypes, description=_UNSPLIT_DESCRIPTION, **twin, **fields)
+
+
+_register_prefill(
     PAGED_ATTENTION,
     "attention.sm90.launchers:paged_attention",
     HALVES,
-    description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS | {"cyclic", "cache_indirection"},
     can_use=(prefill_dims("q", "v_cache"), *limits("v_cache")),
 )
@@ -44,11 +55,10 @@ register_hopper(
     ),
 )
 
-register_hopper(
+_register_prefill(
     ATTENTION,
     "attention.sm90.launchers:attention",
     HALVES,
-    description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS,
     can_use=(prefill_dims("q", "v"), *limits("v")),
 )

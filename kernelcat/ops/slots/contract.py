@@ -63,7 +63,7 @@ def register_twins(op: Op, target: str, roles: Mapping[str, Dtypes], **fields: A
         roles,
         name="unsplit",
         priority=5,
-        description="One tile shape, and never splits a request's keys",
+        description="One tile shape, with the same bits whether or not a request's keys are split",
         batch_invariant=True,
         **fields,
     )

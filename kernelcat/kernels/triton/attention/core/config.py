@@ -63,6 +63,7 @@ class Variant(NamedTuple):
     patterned: bool = False  # the mask may hide any key, so no tile goes unmasked
     bounded: bool = False  # each query has key bounds of its own
     narrow: bool = False  # a query sees only a few tiles of keys, so short tiles waste less
+    invariant: bool = False  # keys are split only at fixed places (see `fixed_splits`)
     aligned: bool = False  # tiles start at multiples of their size, which makes a row's bits independent of other rows
     score_mod: DeviceFunction | None = None
     buckets: Buckets | None = None
@@ -92,9 +93,17 @@ class Source:
     sizes: DeviceFunction  # (problem, request, batch, C) -> Sizes, for one request or a vector of them
     body: DeviceFunction  # (problem, request, rows, first_tile, last_tile, C) -> the State of those tiles of keys
     writer: Writer = _PLAIN_ROWS
+    visited: DeviceFunction | None = None  # (problem, request, live, first_token, last_token, C) -> a range of tiles
     unordered: bool = False  # requests may lie anywhere among the rows
     start_cost: int = 1  # what starting a request costs, in tiles of keys; 0 only if every request has a tile
     min_split_tiles: int = 1  # idle SMs cost a short call more than combining many splits does
+
+
+class Dividing(NamedTuple):
+    """For the kernels that take units (see `units`)."""
+
+    min_height: int  # a partial result takes at least so many rows of scratch, or a whole tile, which bounds the units
+    combine_rows: int  # in a block of `combine_units`
 
 
 class Launching(NamedTuple):

@@ -1,4 +1,4 @@
-"""Dividing a batch's work between programs, from lengths that only the device knows.
+"""Dividing the keys of decodes and drafts between programs, from lengths that only the device knows.
 
 All requests' tiles of keys are laid end to end, and that line is cut into one `WorkRange` for each split. What one
 request has within one range is a `Segment`. Ranges are equally long, unless giving each request splits of its own is
@@ -71,22 +71,19 @@ def served_sizes(
 
 
 @triton.jit
-def _work(tokens: tl.tensor, key_tiles: tl.tensor, SPLIT_KV: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    if SPLIT_KV:
-        return tl.where(tokens > 0, key_tiles + C.start_cost, 0)
-    else:
-        return tl.cdiv(tokens * C.group, C.block_m)
+def _work(tokens: tl.tensor, key_tiles: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.where(tokens > 0, key_tiles + C.start_cost, 0)
 
 
 @triton.jit
-def find_request(
-    problem: tl.tuple, batch: Served, unit: tl.tensor, scan: tl.tensor, SPLIT_KV: tl.constexpr, C: tl.constexpr
+def _find_request(
+    problem: tl.tuple, batch: Served, unit: tl.tensor, scan: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The request that holds `unit`, where it starts, and the total. `scan` counts from 0 over a block of requests."""
     request, start, total = 0, 0, 0
     for base in range(0, batch.size, scan.shape[0]):
         _, tokens, key_tiles = served_sizes(batch, problem, base + scan, C)
-        work = _work(tokens, key_tiles, SPLIT_KV, C)
+        work = _work(tokens, key_tiles, C)
         passed = total + tl.cumsum(work, 0) <= unit
         request += tl.sum(passed.to(tl.int32))
         start += tl.sum(tl.where(passed, work, 0))
@@ -140,7 +137,7 @@ def take_range(problem: tl.tuple, batch: Served, scratch: Scratch, scan: tl.tens
     request, place, longest = _own_splits(problem, batch, split, splits, scan, C)
     if longest > 0:
         _first, tokens, key_tiles = served_sizes(batch, problem, request, C)
-        count, work = _splits_for(tokens, key_tiles, longest), _work(tokens, key_tiles, True, C)
+        count, work = _splits_for(tokens, key_tiles, longest), _work(tokens, key_tiles, C)
         # The first `longer` of the request's splits take one tile more than the others.
         each, longer = key_tiles // tl.maximum(count, 1), key_tiles % tl.maximum(count, 1)
         first_tile = place * each + tl.minimum(place, longer)
@@ -148,11 +145,11 @@ def take_range(problem: tl.tuple, batch: Served, scratch: Scratch, scan: tl.tens
         end = tl.where(place < count, first_tile + C.start_cost + each + (place < longer).to(tl.int32), 0)
         start, used = split * 0, split - place + count
     else:
-        _request, _start, work = find_request(problem, batch, 0, scan, True, C)
+        _request, _start, work = _find_request(problem, batch, 0, scan, C)
         used = tl.maximum(tl.minimum(splits, work // C.min_split_tiles), 1)
         begin = (tl.minimum(split, used).to(tl.int64) * work // used).to(tl.int32)
         end = (tl.minimum(split + 1, used).to(tl.int64) * work // used).to(tl.int32)
-        request, start, _total = find_request(problem, batch, begin, scan, True, C)
+        request, start, _total = _find_request(problem, batch, begin, scan, C)
 
     # There is a record for each request or for each split, whichever are fewer. Clear those that no segment fills.
     if (lane == 0) & (splits > 1) & (split < batch.size):
@@ -168,7 +165,7 @@ def segment_of(
     problem: tl.tuple, batch: Served, work_range: WorkRange, request: tl.tensor, start: tl.tensor, C: tl.constexpr
 ) -> Segment:
     first_row, tokens, key_tiles = served_sizes(batch, problem, request, C)
-    stop = start + _work(tokens, key_tiles, True, C)
+    stop = start + _work(tokens, key_tiles, C)
     first_tile = tl.maximum(work_range.begin - start - C.start_cost, 0)
     last_tile = tl.maximum(tl.minimum(work_range.end, stop) - start - C.start_cost, 0)
     return Segment(first_row, tokens, first_tile, last_tile, start >= work_range.begin, stop)

@@ -8,13 +8,13 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.layout import Span
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, hull_of, key_range, load_bounds
-from kernelcat.kernels.triton.attention.core.scheduler import Segment, WorkRange
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 
 # Every thread holds all the numbers, so picking one costs nothing.
 _EVERY_THREAD = tl.constexpr(gl.BlockedLayout([16], [32], [4], [0]))
 # Every warp holds the same 32 numbers, so reducing them needs no barrier.
 EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+PARKED = tl.constexpr(-2)
 
 
 class Request(NamedTuple):
@@ -36,7 +36,8 @@ class Work(NamedTuple):
     """Keys are named by position. `cached_tiles` tiles run from `cached_lo`, and the rest of `tiles` from `new_lo`.
 
     Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
-    goes to the scratch's `slot`, and a whole one, with the slot -1, to the output. The next four numbers are the
+    goes to the scratch from the row `slot`, and a whole one, with the slot -1, to the output. With the slot `PARKED` it
+    is kept, and the next work's result is folded into it (see `core.fixed_splits`). The next four numbers are the
     `Hull` of the queries' key bounds, if they have any. The result of a `spoiled` work is NaN.
     """
 
@@ -59,7 +60,7 @@ class Work(NamedTuple):
 
 
 @jit
-def _tiles_from(work: Work, first: tl.tensor, last: tl.tensor, slot: tl.tensor, C: tl.constexpr) -> Work:
+def tiles_from(work: Work, first: tl.tensor, last: tl.tensor, slot: tl.tensor, C: tl.constexpr) -> Work:
     """The tiles `first .. last`. If that is none, a tile past the end stands in, which gives the empty result."""
     some = first < gl.minimum(last, work.tiles)
     new_lo = work.new_lo + gl.maximum(first - work.cached_tiles, 0) * C.block_n
@@ -112,15 +113,7 @@ def work_at(p: tl.tuple, r: Request, start: tl.tensor, kv_head: tl.tensor, C: tl
     work = Work(
         tiles, r.number, r.first_row, r.tokens, start, kv_head, r.prefix, lo, cached_tiles, new_lo, lo * 0 - 1, *hull
     )
-    return _tiles_from(work, 0, tiles, work.slot, C) if C.paged else work
-
-
-@jit
-def work_in(p: tl.tuple, r: Request, work_range: WorkRange, segment: Segment, C: tl.constexpr) -> Work:
-    """The share of a tile of queries that falls to a segment. The request's last segment takes all that is left."""
-    work, closes = work_at(p, r, work_range.first_row, work_range.kv_head, C), segment.stop <= work_range.end
-    slot = gl.where(segment.opens & closes, -1, 2 * work_range.split + segment.opens)
-    return _tiles_from(work, segment.first_tile, gl.where(closes, work.tiles, segment.last_tile), slot, C)
+    return tiles_from(work, 0, tiles, work.slot, C) if C.paged else work
 
 
 @jit

@@ -13,7 +13,7 @@ from kernelcat.kernels.triton.attention.core.config import FARTHEST, Source
 from kernelcat.kernels.triton.attention.core.faults import Sizes, too_long
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span
 from kernelcat.kernels.triton.attention.core.mainloop import attend_blocks, attend_span, reported
-from kernelcat.kernels.triton.attention.core.mask import Blocks, Mask, hull_of, load_bounds, reach
+from kernelcat.kernels.triton.attention.core.mask import Blocks, Mask, hull_of, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.core.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.attention.paged.operands import load_queries, read
@@ -50,6 +50,27 @@ def sizes(p: PagedProblem, request: tl.tensor, batch: tl.tensor, C: tl.constexpr
         first_row, tokens = tl.where(lost, request * page_rows, first_row), tl.where(lost, page_rows, tokens)
         lost = request < 0
     return Sizes(first_row, tokens, tl.cdiv(sinks, C.block_n) + tl.cdiv(end - oldest, C.block_n), fault, lost)
+
+
+@triton.jit
+def _tile_origin(sinks: tl.tensor, oldest: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """After the sink tokens, tile `t` begins `t` tiles past this position. Fixed splits count from the position 0."""
+    return oldest * 0 if C.invariant else oldest - tl.cdiv(sinks, C.block_n) * C.block_n
+
+
+@triton.jit
+def visited(
+    p: PagedProblem, request: tl.tensor, live: tl.tensor, first_token: tl.tensor, last_token: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    r = request_at(p, request, live)
+    # A faulty request's bounds must not be read.
+    sinks, lo, hi = needed_keys(p, r, live & ~outside(r.first_row, count_of(p.guard.rows_code)))
+    origin = _tile_origin(sinks, lo, C)
+    if p.offsets is None and p.sink_tokens is None:
+        mask = Mask(r.length - r.tokens, p.window, p.rule)
+        lo, hi, _clear_lo, _clear_hi = key_range(first_token, last_token, Span(0, 0, lo, hi), mask, C.causal)
+    end = tl.maximum(tl.cdiv(hi - origin, C.block_n), tl.cdiv(sinks, C.block_n))
+    return (lo - origin) // C.block_n if p.sink_tokens is None else lo * 0, end
 
 
 @triton.jit
@@ -159,9 +180,8 @@ def body(
 ) -> State:
     r, state = request_at(p, request, request >= 0), empty_state(C)
     sinks, oldest, end = needed_keys(p, r, request >= 0)
-    before, cached = tl.cdiv(sinks, C.block_n), r.length - r.tokens
-    lo = oldest + tl.maximum(first_tile - before, 0) * C.block_n
-    hi = tl.minimum(oldest + (last_tile - before) * C.block_n, end)
+    origin, cached = _tile_origin(sinks, oldest, C), r.length - r.tokens
+    lo, hi = tl.maximum(origin + first_tile * C.block_n, oldest), tl.minimum(origin + last_tile * C.block_n, end)
     new = Span(0, 0, tl.maximum(lo, cached), hi)
     if p.sink_tokens is not None:
         span = Span(0, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, sinks))
@@ -175,4 +195,4 @@ def body(
     return scale_values(state, v_scale)
 
 
-PAGED = Source(sizes, body)
+PAGED = Source(sizes, body, visited=visited)

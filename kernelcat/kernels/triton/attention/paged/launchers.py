@@ -67,6 +67,7 @@ class _Call(NamedTuple):
     rows: int  # of queries, padding included
     longest: int  # bounds a request's queries
     keys: int  # bounds the batch's keys
+    reach: int  # bounds a request's keys
 
 
 def _problem(call: _Call, a: AttentionOptions) -> PagedProblem:
@@ -168,6 +169,7 @@ def _variant(a: AttentionOptions, p: PagedProblem, one_token: bool, invariant: b
         bounded=p.bounds is not None,
         # An invariant window keeps the usual tile, and so has the bits of the same window given as key bounds.
         narrow=(min(p.rule.chunk or FARTHEST, band) <= NARROW and not invariant) or p.cos_sin is not None,
+        invariant=invariant,
         # Where every query's keys start at 0, the usual loops are already aligned and in order, and a quarter faster.
         aligned=invariant and any(edge is not None for edge in (p.window, p.rule.chunk, p.bounds)),
         buckets=None if table is None else _buckets(table.base.shape[1], int(a.relative_max_distance), not a.causal),
@@ -217,7 +219,19 @@ def _results(call: _Call, a: AttentionOptions, v_dim: int) -> tuple[Tensor, Tens
     return out, lse, (o, dense(a.sinks), lse, *(strides[::-1] if call.q_heads_first else strides))
 
 
+def _lined_up(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy whose rows start at multiples of 16 bytes."""
+    strides = (stride * tensor.itemsize for stride in tensor.stride()[:-1])
+    if tensor.data_ptr() % 16 == 0 and (tensor.is_contiguous() or not any(stride % 16 for stride in strides)):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _run(call: _Call, a: AttentionOptions, split: bool, kernels: KernelsFor) -> Result:
+    if not split and kernels is not PORTABLE:
+        # Rows out of line would go to the portable kernel, which has other bits. A cache stays where it is.
+        own = ("q",) if call.page else ("q", "k", "v")
+        call = call._replace(**{name: _lined_up(getattr(call, name)) for name in own})
     p, batch, rows, keys = _problem(call, a), call.batch, call.rows, call.keys
     dims = _dims(call, p)
     out, lse, destination = _results(call, a, dims.v_dim)
@@ -225,16 +239,16 @@ def _run(call: _Call, a: AttentionOptions, split: bool, kernels: KernelsFor) -> 
         for tensor, value in ((out, 0), (a.out_block_scales, 0), (lse, -torch.inf)):
             if tensor is not None and rows:
                 tensor.fill_(value)
-    elif split:
+    else:
+        reach = call.reach
         if p.window is not None:
             keys = min(keys, batch * (p.window + (p.sink_tokens or 0)) + rows)
         if (a.causal or p.rule.window_right is not None) and call.longest > 1:
             keys = max(keys - rows, 0)
-        variant = _variant(a, p, one_token=call.longest <= 1, invariant=False)
-        _plan(call, a, p, dims, variant, kernels).run(p, destination, batch, rows, call.longest, keys)
-    else:
-        variant = _variant(a, p, one_token=False, invariant=True)
-        _plan(call, a, p, dims, variant, kernels).run_unsplit(p, destination, batch, rows)
+        if p.window is not None and a.causal:
+            reach = min(reach, p.window + 1 + (p.sink_tokens or 0))
+        variant = _variant(a, p, one_token=split and call.longest <= 1, invariant=not split)
+        _plan(call, a, p, dims, variant, kernels).run(p, destination, batch, rows, call.longest, keys, reach)
     return out if lse is None else (out, lse)
 
 
@@ -264,7 +278,7 @@ def paged_launcher(split: bool = True, kernels: KernelsFor = PORTABLE) -> Callab
             (extents_of(cu_seqlens_q, rows, None), *keys),
             guard(_PAGED_ALARM.on(q.device), rows, max_seqlen_q),
         )
-        sizes = batch, rows, int(max_seqlen_q), batch * page * block_tables.shape[1]
+        sizes = batch, rows, int(max_seqlen_q), batch * page * block_tables.shape[1], page * block_tables.shape[1]
         return _run(_Call(q, k_cache, v_cache, False, heads_first, checks, where, page, *sizes), a, split, kernels)
 
     return paged_attention
@@ -293,7 +307,7 @@ def attention_launcher(split: bool = True, kernels: KernelsFor = PORTABLE) -> Ca
         alarm = _PADDED_ALARM if cu_seqlens_q is None else _PACKED_ALARM
         checks = guard(alarm.on(q.device), pages * queries, max_seqlen_q)
         batch, longest = (pages, queries) if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, int(max_seqlen_q or 0))
-        sizes = batch, pages * queries, longest, pages * keys
+        sizes = batch, pages * queries, longest, pages * keys, keys
         return _run(_Call(q, k, v, heads_first, heads_first, checks, where, None, *sizes), a, split, kernels)
 
     return attention

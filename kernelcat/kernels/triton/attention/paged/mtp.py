@@ -63,13 +63,10 @@ def _launcher(split: bool) -> Callable[..., Tensor]:
         )
         dims = Dims(query_heads, kv_heads, head_dim, v_dim, q.itemsize, k.itemsize)
         positive = scale > 0 and k_descale is None
-        variant = Variant(causal=True, positive_scale=positive)
+        variant = Variant(causal=True, positive_scale=positive, invariant=not split)
         plan = plan_for(q.device, dims, _SOURCE, variant, Portable(halved_if_wide), PagedConstants(page))
-        if split:
-            keys = batch * min(int(max_seqlen_k), block_table.shape[1] * page)
-            plan.run(problem, destination(out), batch, tokens, int(max_seqlen_q), keys)
-        else:
-            plan.run_unsplit(problem, destination(out), batch, tokens)
+        reach = min(int(max_seqlen_k), block_table.shape[1] * page)
+        plan.run(problem, destination(out), batch, tokens, int(max_seqlen_q), batch * reach, reach)
         return out
 
     return mtp

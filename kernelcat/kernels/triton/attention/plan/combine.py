@@ -9,10 +9,19 @@ from torch import Tensor
 from kernelcat.kernels.triton.attention.core.combine import CombineStep, combine_splits
 from kernelcat.kernels.triton.attention.core.config import Launching, Variant, Writer, flattened
 from kernelcat.kernels.triton.attention.plan.setup import Setup
-from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, launch
+from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, compile_ahead, launch
 
 # About how many programs of the kernel an SM holds.
 _RESIDENT = 4
+
+
+def result_constants(setup: Setup, *records: tuple[Any, ...]) -> Constants:
+    """Only what concerns the result, so that plans which differ in their keys or masks share the combining kernels."""
+    shape = setup.shape._replace(main_width=0, main_tile=0, tail_width=0, tail_tile=0, shared_kv=False)
+    kept = Variant(
+        **{name: getattr(setup.variant, name) for name in ("invariant", "sink_in_lse", "empty_lse_is_positive")}
+    )
+    return flattened(shape, kept, Writer(setup.source.writer.store), Launching(setup.gpu.has_pdl), *records)
 
 
 class Combine:
@@ -20,12 +29,8 @@ class Combine:
         self._device, self._sm_count, self._shape = setup.device, setup.gpu.sm_count, setup.shape
         wide = min(setup.shape.v_tile, 128)
         self._wide, self._deep = CombineStep(8, 1024 // wide, wide), CombineStep(64, 1, min(wide, 64))
-        # Only what concerns the result, so that plans which differ in their keys or masks share these kernels.
-        shape = setup.shape._replace(main_width=0, main_tile=0, tail_width=0, tail_tile=0, shared_kv=False)
-        lse = Variant(sink_in_lse=setup.variant.sink_in_lse, empty_lse_is_positive=setup.variant.empty_lse_is_positive)
-        records = shape, lse, Writer(setup.source.writer.store), Launching(setup.gpu.has_pdl)
         self._options: dict[CombineStep, dict[str, Any]] = {
-            step: {"C": flattened(*records, step), "num_warps": 4, "launch_pdl": setup.gpu.has_pdl}
+            step: {"C": result_constants(setup, step), "num_warps": 4, "launch_pdl": setup.gpu.has_pdl}
             for step in (self._wide, self._deep)
         }
 

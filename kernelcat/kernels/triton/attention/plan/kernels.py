@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,14 @@ from triton.runtime.errors import OutOfResources
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.core.kernels import attention_fwd, attention_split_kv
 from kernelcat.kernels.triton.attention.plan import tiles
+from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.setup import Setup
+from kernelcat.kernels.triton.attention.plan.units import Room, Units, blank_arguments, dividing
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, launch, resident_programs
 
 Arguments = tuple[Any, ...]
+# The last arguments of `attention_fwd`, where it needs no schedule.
+_IN_ORDER = 1, None, 0, 0, 0
 
 
 class TiledKernel:
@@ -56,29 +61,47 @@ class TiledKernel:
 
 
 class Unsplit(Protocol):
-    """A kernel that gives each tile of queries all its keys."""
+    """A kernel that goes by tiles of queries."""
 
-    def run(self, problem: Any, out: Arguments, batch: int, tokens: int, min_q_len: int) -> bool:
+    def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
         """Serve the requests of `min_q_len` tokens or more. Returns whether the kernel ran for the first time."""
 
     def compile(self, problem: Any, out: Arguments) -> None: ...
 
 
 class PortableUnsplit:
-    """`attention_fwd`, with one program for each tile of queries."""
+    """`attention_fwd`, with one program for each unit."""
 
     def __init__(self, setup: Setup, tile: Tile) -> None:
-        self._setup, self._tiled = setup, TiledKernel(attention_fwd, setup, tile)
+        # The grid must cover as many units as the scratch has room for, so each takes a whole tile's rows.
+        record = dividing(setup, min_height=tile.block_m)
+        self._setup, self._tiled = setup, TiledKernel(attention_fwd, setup, tile, record)
+        self._units = functools.cache(lambda tile: Units(setup, tile, record))
+        self._in_order = setup.variant.one_token and not setup.variant.invariant
 
-    def run(self, problem: Any, out: Arguments, batch: int, tokens: int, min_q_len: int) -> bool:
+    def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
+        device = self._setup.device
+        if not (self._tiled.programs or self._in_order):
+            self._load(problem, out)
+
         def attempt(tile: Tile, options: dict[str, Any]) -> bool:
-            grid = (self._setup.count_tiles(batch, tokens, tile.block_m),)
-            return launch(attention_fwd, grid, self._setup.device, problem, *out, batch, min_q_len, **options)
+            tiles = self._setup.count_tiles(load.batch, load.tokens, tile.block_m)
+            if self._in_order:
+                return launch(attention_fwd, (tiles,), device, problem, *out, load.batch, *_IN_ORDER, **options)
+            units, programs = self._units(tile), self._tiled.programs or self._setup.gpu.sm_count
+            capacity = units.capacity(load, programs)
+            attend = functools.partial(launch, attention_fwd, (tiles + capacity // tile.block_m,), device, **options)
+            return units.run(problem, out, load.batch, min_q_len, Room(capacity, programs, load.batch > 1), attend)
 
         return self._tiled.fitted(attempt)
 
+    def _load(self, problem: Any, out: Arguments) -> None:
+        self._tiled.load(problem, *out, *((0, *_IN_ORDER) if self._in_order else blank_arguments(self._setup.device)))
+
     def compile(self, problem: Any, out: Arguments) -> None:
-        self._tiled.load(problem, *out, 0, 0)
+        self._load(problem, out)
+        if not self._in_order:
+            self._units(self._tiled.tile).compile(problem, out)
 
 
 class Kernels(NamedTuple):
@@ -86,11 +109,12 @@ class Kernels(NamedTuple):
 
     unsplit: Unsplit
     split: Sequence[TiledKernel]  # with the arguments of `attention_split_kv`, in order of their rows
-    decode_tokens: int  # the most tokens with which a request runs like a decode
+    decode_tokens: int  # the most tokens with which a request among longer ones gets a launch of the split kernel
     short_tokens: int  # the most with which it is still bound by reading keys, and so always split
     suits: Callable[[Any], bool] | None = None  # if false for a problem's addresses, the portable kernels serve it
     choose_split: Callable[[int], TiledKernel] | None = None  # by the batch's keys, in place of the plan's rule
     unsplit_from: float = math.inf  # the number of tokens from which even decodes are not split
+    prefers_split: bool = False  # the split kernel is the faster one for longer requests too, unless they are uneven
 
 
 KernelsFor = Callable[[Setup], Kernels]
@@ -115,6 +139,8 @@ class Portable:
         query_tile = key_tiles[0] if one_token else key_tiles[-1]
         if not (one_token or self.max_rows):
             query_tile = tiles.query_tile(gpu, widths, setup.variant.narrow)
+        if setup.variant.invariant:  # the folded result takes as many registers as the accumulator
+            query_tile = query_tile._replace(registers=None)
         if key_tiles[0].num_warps == 1 and self.one_warp_registers:
             key_tiles[0] = key_tiles[0]._replace(registers=self.one_warp_registers, resident=8)
         split = [TiledKernel(attention_split_kv, setup, tile) for tile in key_tiles]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention.core.combine import scratch_size
-from kernelcat.kernels.triton.attention.core.config import Source, Tile, Variant
+from kernelcat.kernels.triton.attention.core.config import FARTHEST, Source, Tile, Variant
 from kernelcat.kernels.triton.attention.plan.combine import Combine
 from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, KernelsFor, TiledKernel
@@ -41,17 +41,23 @@ class Plan:
         """Selection sees strides but no addresses, which change from call to call."""
         return self if self._kernels.suits is None or self._kernels.suits(problem) else self._portable
 
-    def run(self, problem: Any, out: Arguments, batch: int, tokens: int, longest: int, keys: int) -> None:
-        """Run with the kernels that suit. `longest` bounds a request's queries, and `keys` the batch's keys."""
+    def run(
+        self, problem: Any, out: Arguments, batch: int, tokens: int, longest: int, keys: int, reach: int = FARTHEST
+    ) -> None:
+        """Run with the kernels that suit.
+
+        `longest` bounds a request's queries, `keys` the batch's earlier keys, and `reach` those that one query sees.
+        """
         if batch == 0 or tokens == 0:
             return
-        plan, first = self._plan_that_suits(problem), False
+        plan, first, longest = self._plan_that_suits(problem), False, max(min(longest, tokens), 1)
+        load = Workload(batch, tokens, longest, keys, min(reach, keys + longest))
         all_keys = keys if self._setup.variant.one_token else keys + tokens
-        for min_q_len, max_q_len, split in plan._launches(Workload(batch, tokens, max(min(longest, tokens), 1), keys)):
-            if split:
-                first |= plan._run_split(problem, out, batch, all_keys, min_q_len, max_q_len)
-            else:
-                first |= plan._kernels.unsplit.run(problem, out, batch, tokens, min_q_len)
+        split_tokens = plan._split_tokens(load)
+        if split_tokens:
+            first = plan._run_split(problem, out, batch, all_keys, split_tokens)
+        if split_tokens < longest:
+            first |= plan._kernels.unsplit.run(problem, out, load, split_tokens + 1)
         # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.
         if first or not plan._has_run:
             plan.compile_all(problem, out)
@@ -60,29 +66,29 @@ class Plan:
     def run_unsplit(self, problem: Any, out: Arguments, batch: int, tokens: int) -> None:
         """Never split a request's keys, so that its bits do not depend on the rest of the batch."""
         if batch and tokens:
-            self._plan_that_suits(problem)._kernels.unsplit.run(problem, out, batch, tokens, 1)
+            self._plan_that_suits(problem)._kernels.unsplit.run(problem, out, Workload(batch, tokens, tokens, 0, 0), 1)
 
     def compile_all(self, problem: Any, out: Arguments) -> None:
         """Other lengths need the other kernels. Compiling them now keeps that stall out of a running server."""
-        for kernel in self._kernels.split:
+        variant = self._setup.variant
+        for kernel in () if variant.invariant else self._kernels.split:
             self._compile_split(kernel, problem, out)
-        if not self._setup.variant.one_token or self._kernels.unsplit_from < math.inf:
+        if variant.invariant or not variant.one_token or self._kernels.unsplit_from < math.inf:
             self._kernels.unsplit.compile(problem, out)
 
-    def _launches(self, load: Workload) -> list[tuple[int, int, bool]]:
-        """For each launch, the fewest and the most tokens of its requests, and whether it splits their keys.
+    def _split_tokens(self, load: Workload) -> int:
+        """The most tokens of the requests that go to the split kernel. The others go by tiles of queries.
 
-        Short requests are bound by reading keys, and are split. Decodes among prompts run as they would alone.
+        Short requests are bound by reading keys, which the split kernel shares out exactly.
         """
-        setup, decodes = self._setup, self._kernels.decode_tokens
-        if setup.variant.one_token or load.longest <= self._kernels.short_tokens:
-            return [(1, load.longest, load.tokens < self._kernels.unsplit_from)]
-        card = setup.shape.group, setup.shape.kv_heads, setup.gpu.sm_count
-        whole, split = load.times(*card)
-        if not load.is_mixed(decodes, min(whole, split)):
-            return [(1, load.longest, split < whole)]
-        whole, split = load.long_part().times(*card)
-        return [(1, decodes, True), (decodes + 1, load.longest, split < whole)]
+        setup, kernels = self._setup, self._kernels
+        if setup.variant.invariant:
+            return 0
+        if setup.variant.one_token or load.longest <= kernels.short_tokens:
+            return load.longest if load.tokens < kernels.unsplit_from else 0
+        if kernels.prefers_split and load.batch * load.longest <= 2 * load.tokens:
+            return load.longest
+        return kernels.decode_tokens * load.is_mixed(kernels.decode_tokens, setup.dims.heads, setup.gpu.sm_count)
 
     def _split_kernel(self, rows: int, batch: int, keys: int) -> TiledKernel:
         """The one whose tile first holds the rows, or else the last.
@@ -112,7 +118,7 @@ class Plan:
         aligned = splits - splits % batch if splits >= batch else cdiv(batch, cdiv(batch, splits))
         return aligned if 16 * (splits - aligned) <= splits else splits
 
-    def _run_split(self, problem: Any, out: Arguments, batch: int, keys: int, min_q_len: int, max_q_len: int) -> bool:
+    def _run_split(self, problem: Any, out: Arguments, batch: int, keys: int, max_q_len: int) -> bool:
         shape, device = self._setup.shape, self._setup.device
         rows = max_q_len * shape.group
         kernel = self._split_kernel(rows, batch, keys)
@@ -124,7 +130,7 @@ class Plan:
             splits = self._count_splits((kernel.programs or self._setup.gpu.sm_count) // lanes, tile, rows, batch, keys)
             size = scratch_size(splits, rows, shape.kv_heads, shape.v_tile) if splits > 1 else 0
             buffer = empty(size, torch.float32, device)
-            args = problem, *out, batch, min_q_len, buffer, splits, rows
+            args = problem, *out, batch, 1, buffer, splits, rows
             return launch(kernel.kernel, (splits * lanes,), device, *args, **options), buffer, splits
 
         first, buffer, splits = kernel.fitted(attempt)

@@ -62,14 +62,13 @@ def launcher(split: bool = True, kernels: KernelsFor = arguments.SLOT_KERNELS) -
             v_scale=float(v_scale),
             scoring=arguments.scoring(logit_cap, xai_temperature_len, score_mod, aux_tensors),
         )
-        variant = Variant(one_token=True, positive_scale=scale > 0, score_mod=score_mod, sink_in_lse=False)
+        variant = Variant(
+            one_token=True, positive_scale=scale > 0, invariant=not split, score_mod=score_mod, sink_in_lse=False
+        )
         plan = plan_for(q.device, dims, SLOTS, variant, kernels, SlotConstants())
         # The whole LSE goes to the first of each head's entries.
         out, batch = destination(o, sinks, attn_lse), q.shape[0]
-        if split:
-            plan.run(problem, out, batch, batch, 1, kv_indices.numel())
-        else:
-            plan.run_unsplit(problem, out, batch, batch)
+        plan.run(problem, out, batch, batch, 1, kv_indices.numel())
 
     return decode
 

@@ -81,15 +81,14 @@ def launcher(split: bool = True, kernels: KernelsFor = arguments.SLOT_KERNELS) -
             causal=bool(is_causal) and not masked,
             positive_scale=bool(scale > 0 and k_scale > 0),
             narrow=window is not None and window <= NARROW and bool(is_causal),
+            invariant=not split,
             score_mod=score_mod,
         )
         own = SlotConstants(masked, masked and not skip_prefix_custom_mask)
         plan = plan_for(q_extend.device, dims, SLOTS, variant, kernels, own)
         out, batch, tokens = destination(o_extend, sinks, lse_extend), qo_indptr.numel() - 1, q_extend.shape[0]
-        if split:
-            plan.run(problem, out, batch, tokens, int(max_len_extend), 0 if skip_prefix else kv_indices.numel())
-        else:
-            plan.run_unsplit(problem, out, batch, tokens)
+        keys, reach = 0 if skip_prefix else kv_indices.numel(), window + 1 if window and is_causal else FARTHEST
+        plan.run(problem, out, batch, tokens, int(max_len_extend), keys, reach)
 
     return extend
 

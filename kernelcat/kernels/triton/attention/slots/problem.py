@@ -181,6 +181,22 @@ def sizes(p: SlotProblem, request: tl.tensor, batch: tl.tensor, C: tl.constexpr)
 
 
 @triton.jit
+def visited(
+    p: SlotProblem, request: tl.tensor, live: tl.tensor, first_token: tl.tensor, last_token: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    _, tokens = queries_of(p, request, live)
+    _, length, oldest = prefix_of(p, request, live)
+    cached, lo = tl.cdiv(length - oldest, C.block_n), oldest
+    if p.window is not None and p.q_offsets is not None:
+        lo = tl.maximum(length + first_token - p.window, oldest)
+    if p.new_scale is None:
+        return (tl.minimum(lo, length) - oldest) // C.block_n, cached
+    else:
+        first = tl.where(lo < length, (lo - oldest) // C.block_n, cached + (lo - length) // C.block_n)
+        return first, cached + tl.cdiv(last_token + 1 if C.causal else tokens, C.block_n)
+
+
+@triton.jit
 def read_rows(keys: Keys, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The reader for a slot list, or for consecutive rows."""
     if keys.slots is None:
@@ -232,4 +248,4 @@ def body(
     return state
 
 
-SLOTS = Source(sizes, body)
+SLOTS = Source(sizes, body, visited=visited)

@@ -93,15 +93,11 @@ def _launcher(split: bool) -> Callable[..., bool]:
         )
         positive = scale > 0 and k_host > 0 and k_device is None
         variant, own = (
-            Variant(causal=not masked, positive_scale=positive),
+            Variant(causal=not masked, positive_scale=positive, invariant=not split),
             SlotConstants(masked, masked and not skip_prefix_custom_mask),
         )
         plan = plan_for(q_extend.device, dims, SLOTS, variant, arguments.SLOT_KERNELS, own)
-        out, tokens = destination(o_extend), q_extend.shape[0]
-        if split:
-            plan.run(problem, out, batch, tokens, int(max_len_extend), kv_indices.numel())
-        else:
-            plan.run_unsplit(problem, out, batch, tokens)
+        plan.run(problem, destination(o_extend), batch, q_extend.shape[0], int(max_len_extend), kv_indices.numel())
         return True
 
     return verify

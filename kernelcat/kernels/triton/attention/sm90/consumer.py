@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.combine import store_partial
 from kernelcat.kernels.triton.attention.core.epilogue import Output, store, with_sinks
+from kernelcat.kernels.triton.attention.core.fixed_splits import fold, rounded
 from kernelcat.kernels.triton.attention.core.layout import Span, query_rows_at
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import score
 from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
+from kernelcat.kernels.triton.attention.core.units import load_rows, store_rows
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
-from kernelcat.kernels.triton.attention.gluon.work import Work, keys_of, load_work
+from kernelcat.kernels.triton.attention.gluon.work import PARKED, Work, keys_of, load_work
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS, Ring, mma_layout
 from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, operand, packed, rescaled
@@ -136,12 +137,27 @@ def _let_pass(rings: tl.tuple, work: Work, n: tl.tensor) -> None:
 
 
 @jit
-def _finish(output: Output, scratch: tl.tuple, work: Work, start: tl.tensor, state: State, C: tl.constexpr) -> None:
+def _finish(
+    output: Output,
+    scratch: tl.tuple,
+    work: Work,
+    resumes: tl.tensor,
+    state: State,
+    WARPGROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`scratch` points at the partial results, and at this program's rows for the one that it has parked."""
     values, lse = normalise(state)
+    start, row = work.start + 64 * WARPGROUP, 64 * WARPGROUP + gl.arange(0, 64, lse.type.layout)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
-    if len(scratch) > 0 and work.slot >= 0:
-        column = gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout))
-        store_partial(scratch, work.slot >> 1, work.slot & 1, rows, column, values, lse, C)
+    column = gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout))
+    if C.invariant:
+        lse = rounded(lse)
+        if resumes:
+            values, lse = fold(*load_rows(scratch[1], row, rows.live, column, C), values, lse)
+    if len(scratch) > 0 and work.slot != -1:
+        base = gl.where(work.slot == PARKED, scratch[1], scratch[0]) if C.invariant else scratch[0]
+        store_rows(base, gl.maximum(work.slot, 0) + row, rows.live, column, values, lse, C)
     else:
         result, total = with_sinks(output, rows, values, lse, C)
         # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
@@ -163,15 +179,15 @@ def consumer(
     C: tl.constexpr,
 ) -> None:
     """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` those of queries."""
-    n, n_work = 0, 0
+    n, n_work, resumes = 0, 0, False
     pipeline.consumer_wait(rings[0].pipe, n_work)
     work = load_work(work_smem)
     while work.tiles > 0:
-        start = work.start + 64 * WARPGROUP
-        if WARPGROUP > 0 and start >= work.tokens * C.group:
+        if WARPGROUP > 0 and work.start + 64 * WARPGROUP >= work.tokens * C.group:
             _let_pass(rings, work, n)
         else:
-            _finish(output, scratch, work, start, _attend(p, rings, work, n, WARPGROUP, HAS_TMA, C), C)
-        n, n_work = n + work.tiles, n_work + 1
+            state = _attend(p, rings, work, n, WARPGROUP, HAS_TMA, C)
+            _finish(output, scratch, work, resumes, state, WARPGROUP, C)
+        n, n_work, resumes = n + work.tiles, n_work + 1, work.slot == PARKED
         pipeline.consumer_wait(rings[0].pipe, n_work)
         work = load_work(work_smem)

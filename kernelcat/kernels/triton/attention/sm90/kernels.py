@@ -6,26 +6,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
+from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
+from kernelcat.kernels.triton.attention.plan.units import Room, Units, blank_arguments, dividing
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
-from kernelcat.kernels.triton.attention.sm90.prefill import (
-    Buffering,
-    prefill_sm90,
-    prefill_split_kv_sm90,
-    reset_counter,
-)
+from kernelcat.kernels.triton.attention.sm90.prefill import Buffering, prefill_sm90
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, ensure_context, launch
-from kernelcat.kernels.triton.runtime.replay import empty
 
 _MLA_TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
 # Up to so many tokens a request, the MLA kernel's speed outweighs the programs that shorter requests leave idle.
 _MLA_DRAFTS = 8
+# One request's units are dealt out in advance, which saves a launch, unless there are more rounds of them than this.
+_DEALT_ROUNDS = 5
+X: set[str] = set()
 
 
 def aligned(*tensors: Tensor) -> bool:
@@ -52,11 +50,14 @@ class Prefill:
 
     def __call__(self, setup: Setup) -> Kernels:
         kernels = PORTABLE(setup)._replace(unsplit=_PersistentPrefill(setup, self), suits=self.suits)
-        if setup.variant.one_token:
-            return kernels
-        tile = _prefill_tile(setup.dims, narrow=False)
-        turns = TiledKernel(prefill_split_kv_sm90, setup, tile, self.loader, self.buffering(setup, tile))
-        return kernels._replace(split=[*(kernel for kernel in kernels.split if kernel.tile.block_m <= 16), turns])
+        if setup.variant.one_token or "drafts" in X:
+            return kernels._replace(decode_tokens=kernels.decode_tokens * ("two" in X))
+        split = [kernel for kernel in kernels.split if kernel.tile.block_m <= 16]
+        return kernels._replace(
+            split=split,
+            decode_tokens=kernels.decode_tokens * ("two" in X and bool(split)),
+            short_tokens=16 // setup.shape.group * bool(split),
+        )
 
 
 class _PersistentPrefill:
@@ -67,32 +68,41 @@ class _PersistentPrefill:
         self._tile = tile = _prefill_tile(setup.dims, setup.variant.narrow)
         # Values are freed late in a step and needed early in one. At this width there is room for a further tile.
         spare = int(setup.dims.head_dim == 128 and tile.block_m == 128)
-        self._options = setup.launch_options(
-            tile, prefill.loader, prefill.buffering(setup, tile)._replace(spare_values=spare)
+        buffering, record = (
+            prefill.buffering(setup, tile)._replace(spare_values=spare, nopart="nopart" in X),
+            dividing(setup, min_height=8),
         )
-        self._reset_is_compiled = False
+        if setup.variant.aligned:
+            buffering = buffering._replace(key_step=tile.block_n)
+        self._options, self._units = (
+            setup.launch_options(tile, prefill.loader, buffering, record),
+            Units(setup, tile, record),
+        )
 
-    def _own_arguments(self, problem: Any, queued: bool) -> Arguments:
-        device = self._setup.device
-        counter = empty(1, torch.int32, device)
-        if queued:
-            launch(reset_counter, (1,), device, counter, num_warps=1, launch_pdl=True)
-        elif not self._reset_is_compiled:
-            compile_ahead(reset_counter, device, counter, num_warps=1, launch_pdl=True)
-        self._reset_is_compiled = True
-        if device.type == "cuda":
+    def _descs(self, problem: Any) -> Arguments:
+        if self._setup.device.type == "cuda":
             ensure_context()
-        return counter, int(queued), *self._tma_descs(self._setup, self._tile, problem)
+        return self._tma_descs(self._setup, self._tile, problem)
 
-    def run(self, problem: Any, out: Arguments, batch: int, tokens: int, min_q_len: int) -> bool:
-        tiles = self._setup.count_tiles(batch, tokens, self._tile.block_m)
-        programs = min(tiles, self._setup.gpu.sm_count)
-        args = problem, *out, batch, min_q_len, *self._own_arguments(problem, tiles > programs)
-        return launch(prefill_sm90, (programs,), self._setup.device, *args, **self._options)
+    def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
+        setup, block_m, sm_count = self._setup, self._tile.block_m, self._setup.gpu.sm_count
+        tiles, capacity = setup.count_tiles(load.batch, load.tokens, block_m), self._units.capacity(load, sm_count)
+        capacity *= "nopart" not in X and "nosplit" not in X
+        programs = sm_count if capacity else min(tiles, sm_count)
+        has_table = load.batch > 1 or tiles > _DEALT_ROUNDS * sm_count or "table" in X
+
+        def attend(*args: Any) -> bool:
+            return launch(prefill_sm90, (programs,), setup.device, *args, *self._descs(problem), **self._options)
+
+        room = Room(capacity, programs, has_table, programs * block_m * setup.variant.invariant)
+        return self._units.run(problem, out, load.batch, min_q_len, room, attend)
 
     def compile(self, problem: Any, out: Arguments) -> None:
-        own = self._own_arguments(problem, False)
-        compile_ahead(prefill_sm90, self._setup.device, problem, *out, 0, 0, *own, **self._options)
+        device = self._setup.device
+        compile_ahead(
+            prefill_sm90, device, problem, *out, *blank_arguments(device), *self._descs(problem), **self._options
+        )
+        self._units.compile(problem, out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,4 +118,6 @@ class Mla:
             return PORTABLE(setup)
         loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None)
         split, tokens = TiledKernel(mla_decode_sm90, setup, _MLA_TILE, loader), max(64 // setup.shape.group, 1)
-        return Kernels(PORTABLE(setup).unsplit, [split], tokens, max(tokens, _MLA_DRAFTS), self.suits)
+        return Kernels(
+            PORTABLE(setup).unsplit, [split], tokens, max(tokens, _MLA_DRAFTS), self.suits, prefers_split=True
+        )

@@ -1,4 +1,4 @@
-"""Prefill on Hopper. One program stays on each SM and takes tiles of queries from a counter until none are left.
+"""Prefill on Hopper. One program stays on each SM and takes units (see `core.units`) until none are left.
 
 One warpgroup loads: it gathers queries and scattered keys row by row, and hands whole tiles to TMA. The others each
 hold 64 rows of the tile and share its keys. While they finish one tile, the next one's loads are under way.
@@ -13,17 +13,16 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.epilogue import Output
 from kernelcat.kernels.triton.attention.core.faults import finish_rows
-from kernelcat.kernels.triton.attention.core.kernels import VARYING
-from kernelcat.kernels.triton.attention.core.scheduler import Served, take_range
+from kernelcat.kernels.triton.attention.core.kernels import UNITS_VARYING
+from kernelcat.kernels.triton.attention.core.units import Schedule, spare_rows
 from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit
 from kernelcat.kernels.triton.attention.gluon.work import new_work_smem
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.consumer import consumer
 from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Ring, WorkQueue
-from kernelcat.kernels.triton.attention.sm90.producer import producer, producer_split_kv
+from kernelcat.kernels.triton.attention.sm90.producer import producer
 from kernelcat.kernels.triton.attention.sm90.tma_warps import issue_tma
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
@@ -34,6 +33,7 @@ class Buffering(NamedTuple):
 
     box: int = 0  # the rows of a page that TMA moves at once, or 0 if pages are gathered
     key_step: int = 1  # tiles begin at multiples of this, which keeps each box within a page
+    nopart: bool = False
     spare_values: int = 0  # stages of values beyond those of the keys
 
 
@@ -62,13 +62,7 @@ def _new_rings(DTYPE: tl.constexpr, C: tl.constexpr) -> tuple[Ring, Ring, Ring]:
     )
 
 
-@jit
-def reset_counter(counter: tl.tensor) -> None:
-    wait_for_previous(True, triggers_next=True)
-    gl.store(counter, 0)
-
-
-@jit(do_not_specialize=[*VARYING, "queued"], do_not_specialize_on_alignment=["lse"])
+@jit(do_not_specialize=UNITS_VARYING, do_not_specialize_on_alignment=["lse"])
 def prefill_sm90(
     p: tl.tuple,
     o: Heads,
@@ -78,21 +72,28 @@ def prefill_sm90(
     lse_head_stride: tl.tensor,
     batch: tl.tensor,
     min_q_len: tl.tensor,
-    counter: tl.tensor,
-    queued: tl.tensor,
+    buffer: tl.tensor,
+    capacity: tl.tensor,
+    programs: tl.tensor,
+    has_table: tl.tensor,
     k_desc: tl.tensor,
     k_tail_desc: tl.tensor,
     v_desc: tl.tensor,
     steps: tl.tuple,
     C: tl.constexpr,
 ) -> None:
-    """Takes the place of the core's `attention_fwd`. The descriptors describe keys and values to TMA, or are None.
-
-    If there may be more tiles than programs, `queued` is set and `counter` starts at 0.
-    """
+    """Takes the place of the core's `attention_fwd`. The descriptors describe keys and values to TMA, or are None."""
     p = p  # see `core.kernels`
     rings, work_smem = _new_rings(p.q.base.dtype.element_ty, C), new_work_smem()
-    output, tickets = Output(o, sinks, lse, lse_row_stride, lse_head_stride), (counter, queued)
+    output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)
+    schedule = Schedule(buffer, capacity, batch, min_q_len, programs, has_table)
+    scratch = (
+        (buffer, spare_rows(schedule, gl.program_id(0) * C.block_m, C))
+        if C.invariant
+        else ()
+        if C.nopart
+        else (buffer,)
+    )
     tma_descs = () if k_desc is None else (k_desc, k_desc if k_tail_desc is None else k_tail_desc, v_desc, steps)
     HAS_TMA: tl.constexpr = k_desc is not None
     TMA_WARPS: tl.constexpr = HAS_TMA and C.paged and C.box < C.block_n
@@ -103,9 +104,9 @@ def prefill_sm90(
     if C.block_m == 128 and not TMA_WARPS:
         gl.warp_specialize(
             [
-                (consumer, (p, output, (), rings, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, (), rings, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, tickets, batch, min_q_len, C)),
+                (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
+                (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, C)),
             ],
             [4, 4],
             [208, 88],
@@ -113,9 +114,9 @@ def prefill_sm90(
     elif TMA_WARPS:
         gl.warp_specialize(
             [
-                (consumer, (p, output, (), rings, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, (), rings, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, tickets, batch, min_q_len, C)),
+                (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
+                (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, C)),
                 (issue_tma, (p, tma_descs, rings[1], work_queue, False, C)),
                 (issue_tma, (p, tma_descs, rings[2], work_queue, True, C)),
             ],
@@ -125,45 +126,12 @@ def prefill_sm90(
     else:
         gl.warp_specialize(
             [
-                (consumer, (p, output, (), rings, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, (), rings, work_smem, 1, HAS_TMA, C)),
-                (consumer, (p, output, (), rings, work_smem, 2, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, tickets, batch, min_q_len, C)),
+                (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
+                (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
+                (consumer, (p, output, scratch, rings, work_smem, 2, HAS_TMA, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, C)),
             ],
             [4, 4, 4],
             [144, 144, 80],
         )
-    finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
-
-
-@jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
-def prefill_split_kv_sm90(
-    p: tl.tuple,
-    o: Heads,
-    sinks: tl.tensor,
-    lse: tl.tensor,
-    lse_row_stride: tl.tensor,
-    lse_head_stride: tl.tensor,
-    batch: tl.tensor,
-    min_q_len: tl.tensor,
-    buffer: tl.tensor,
-    splits: tl.tensor,
-    rows: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    """Takes the place of the core's `attention_split_kv`, for short turns on a long prefix. It gathers all its keys."""
-    p, served = p, Served(batch, min_q_len, rows // C.group)
-    rings, work_smem = _new_rings(p.q.base.dtype.element_ty, C), new_work_smem()
-    scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    wait_for_previous(C.pdl)
-    work_range = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)
-    gl.warp_specialize(
-        [
-            (consumer, (p, output, scratch, rings, work_smem, 0, False, C)),
-            (consumer, (p, output, scratch, rings, work_smem, 1, False, C)),
-            (producer_split_kv, (p, rings, work_smem, work_range, scratch, served, C)),
-        ],
-        [4, 4],
-        [208, 88],
-    )
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.combine import Scratch
+from kernelcat.kernels.triton.attention.core import units
+from kernelcat.kernels.triton.attention.core.balance import lanes_of
+from kernelcat.kernels.triton.attention.core.fixed_splits import chunk_start
 from kernelcat.kernels.triton.attention.core.layout import query_rows_at
-from kernelcat.kernels.triton.attention.core.scheduler import Served, WorkRange, record_splits, segment_of, served_sizes
+from kernelcat.kernels.triton.attention.core.units import Schedule
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.gluon.work import (
     EACH_WARP,
+    PARKED,
     Request,
     Work,
     store_work,
+    tiles_from,
     within_bounds,
     work_at,
-    work_in,
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, Ring, WorkQueue
@@ -137,27 +140,40 @@ def _spoil(
 
 
 @jit
-def _units(p: tl.tuple, batch: Served, request: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    _row, tokens, _tiles = served_sizes(batch, p, request, C)
-    return gl.cdiv(tokens * C.group, C.block_m) * C.kv_heads
-
-
-@jit
-def _unit_at(
-    unit: tl.tensor, units: tl.tensor, r: Request, last: tl.tensor, C: tl.constexpr
+def _lane_at(
+    lane: tl.tensor, lanes: tl.tensor, r: Request, last: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile of queries and the KV head of one of a request's `units`.
+    """The tile of queries and the KV head of one of a request's `lanes`.
 
     A request whose keys would not stay in L2 is done a few heads at a time. Each such section still fills the card, and
     in the `last` request several times over, so that no long tile starts late. Narrow windows reread few keys.
     """
     FITTING_KEYS: tl.constexpr = _L2_BYTES // (2 * C.kv_heads * (C.main_tile + C.tail_tile + C.v_tile))
-    keys, least, halvings = r.prefix + r.tokens - r.oldest, gl.num_programs(0) * gl.where(last, 4, 1), unit * 0
+    keys, least, halvings = r.prefix + r.tokens - r.oldest, gl.num_programs(0) * gl.where(last, 4, 1), lane * 0
     for i in gl.static_range(5):
         if not C.narrow and C.kv_heads % (2 << i) == 0:
-            halvings += ((keys >> i > FITTING_KEYS) & (units >> (i + 1) >= least)).to(gl.int32)
-    section, spread = unit // (units >> halvings), (unit % (units >> halvings)) << halvings
+            halvings += ((keys >> i > FITTING_KEYS) & (lanes >> (i + 1) >= least)).to(gl.int32)
+    section, spread = lane // (lanes >> halvings), (lane % (lanes >> halvings)) << halvings
     return spread // C.kv_heads, (section * C.kv_heads + spread % C.kv_heads) >> halvings
+
+
+@jit
+def _serve(
+    p: tl.tuple,
+    tma_descs: tl.tuple,
+    shared: tl.tuple,
+    r: Request,
+    work: Work,
+    counts: tl.tuple,
+    tickets: tl.tuple,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the `counts` of `_load_work` after this work, and its ticket."""
+    rings, work_smem, work_queue = shared
+    _enqueue(work_queue, work, counts[1])
+    ticket, fault = _load_work(p, tma_descs, rings, work_smem, r, work, counts, tickets, C)
+    n, n_work = _spoil(p, rings, work_smem, work_queue, work, fault, (counts[0] + work.tiles, counts[1] + 1))
+    return n, n_work, ticket
 
 
 @jit
@@ -167,52 +183,35 @@ def producer(
     rings: tl.tuple,
     work_smem: tl.tensor,
     work_queue: WorkQueue,
-    tickets: tl.tuple,
-    size: tl.tensor,
-    min_q_len: tl.tensor,
+    schedule: Schedule,
     C: tl.constexpr,
 ) -> None:
-    n, n_work, before, unit = 0, 0, 0, gl.program_id(0)
-    request = unit * 0
-    after = _units(p, Served(size, min_q_len, None), request, C)
-    while request < size:
-        if unit >= after:
-            # Each warp passes up to 32 requests in one step, without a barrier.
-            units = _units(p, Served(size, min_q_len, None), request + gl.arange(0, 32, EACH_WARP), C)
-            passed = before + tl.cumsum(units, 0) <= unit
-            request, before = request + gl.sum(passed.to(gl.int32)), before + gl.sum(gl.where(passed, units, 0))
-            after = before + _units(p, Served(size, min_q_len, None), request, C)
+    """With a table, tickets come from its counter. Without one, they are dealt to the programs back and forth."""
+    n, n_work, ticket = 0, 0, gl.program_id(0)
+    shared, counter = (rings, work_smem, work_queue), units.record_at(schedule, 0, C)
+    while ticket >= 0:
+        unit = units.find_unit(p, schedule, ticket, gl.arange(0, 32, EACH_WARP), C)
+        if unit.found:
+            r, lanes, drawn = C.describe(p, unit.entry.request), lanes_of(unit.entry.tokens, C), ticket * 0
+            tile, kv_head = _lane_at(unit.lane, lanes, r, unit.closes, C)
+            whole = work_at(p, r, tile * C.block_m, kv_head, C)
+            slot = units.slot_of(unit.entry, tile, kv_head, unit.split, C)
+            if C.invariant:
+                origin = whole.new_lo // C.block_n
+                begin, end = units.chunks_in(unit, origin, origin + whole.tiles, C)
+                for chunk in range(begin, end):
+                    first, last = gl.maximum(chunk_start(chunk, C) - origin, 0), chunk_start(chunk + 1, C) - origin
+                    work = tiles_from(whole, first, last, gl.where(chunk < end - 1, PARKED, slot), C)
+                    tickets = counter, gl.where(chunk < end - 1, 0, schedule.has_table)
+                    n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), tickets, C)
+            else:
+                work = tiles_from(whole, *units.even_share(whole.tiles, unit), slot, C)
+                n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), (counter, schedule.has_table), C)
+            if schedule.has_table != 0:
+                ticket = gl.num_programs(0) + drawn
+            else:
+                ticket += 2 * (gl.num_programs(0) - ticket % gl.num_programs(0)) - 1
         else:
-            r = C.describe(p, request)
-            # Backwards, so that under a causal mask the longest tiles start first.
-            tile, kv_head = _unit_at(after - 1 - unit, after - before, r, request == size - 1, C)
-            work = work_at(p, r, tile * C.block_m, kv_head, C)
-            _enqueue(work_queue, work, n_work)
-            ticket, fault = _load_work(p, tma_descs, rings, work_smem, r, work, (n, n_work), tickets, C)
-            n, n_work = _spoil(p, rings, work_smem, work_queue, work, fault, (n + work.tiles, n_work + 1))
-            unit, request = gl.num_programs(0) + ticket, gl.where(tickets[1] != 0, request, size)
+            ticket = -1
     _enqueue(work_queue, Work(n_work * 0), n_work)
-    _notify(rings[0], work_smem, Work(n_work * 0), n_work)
-
-
-@jit
-def producer_split_kv(
-    p: tl.tuple,
-    rings: tl.tuple,
-    work_smem: tl.tensor,
-    work_range: WorkRange,
-    scratch: Scratch,
-    batch: Served,
-    C: tl.constexpr,
-) -> None:
-    n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while start < work_range.end:
-        segment = segment_of(p, batch, work_range, request, start, C)
-        if work_range.first_row < segment.tokens * C.group:
-            r = C.describe(p, request)
-            work = work_in(p, r, work_range, segment, C)
-            _ticket, fault = _load_work(p, (), rings, work_smem, r, work, (n, n_work), (), C)
-            n, n_work = _spoil(p, rings, work_smem, (), work, fault, (n + work.tiles, n_work + 1))
-        record_splits(scratch, work_range, request, segment, batch, C)
-        request, start = request + 1, segment.stop
     _notify(rings[0], work_smem, Work(n_work * 0), n_work)

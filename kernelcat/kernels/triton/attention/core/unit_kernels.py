@@ -1,0 +1,145 @@
+"""The kernels before and after one that takes units: the first writes their table, and the second ends split lanes."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.core import balance, units
+from kernelcat.kernels.triton.attention.core.balance import Demand, Load
+from kernelcat.kernels.triton.attention.core.epilogue import Output, write
+from kernelcat.kernels.triton.attention.core.fixed_splits import fold
+from kernelcat.kernels.triton.attention.core.layout import query_rows
+from kernelcat.kernels.triton.attention.core.scheduler import Served
+from kernelcat.kernels.triton.attention.core.units import Entry, Schedule, record_at, store_fields
+from kernelcat.kernels.triton.common.lse import NEG_INF, merge_tiles
+from kernelcat.kernels.triton.common.pdl import wait_for_previous
+from kernelcat.kernels.triton.common.tensors import Heads
+
+SCHEDULE_WARPS = 8
+# Requests are put in order within windows of so many.
+_WINDOW = tl.constexpr(64)
+_STEP_SPLITS = tl.constexpr(8)
+
+
+@triton.jit
+def _demands(schedule: Schedule, request: tl.tensor, C: tl.constexpr) -> Demand:
+    place = record_at(schedule, 1 + schedule.batch + request, C)
+    return Demand(*[tl.load(place + i, request < schedule.batch, 0) for i in (0, 1, 2, 3, 4, 5)])
+
+
+@triton.jit
+def _note_demands(problem: tl.tuple, schedule: Schedule, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the work without splits, the longest lane, and whether any request is lost."""
+    work, longest, lost = tl.zeros([256], tl.float32), tl.zeros([256], tl.int32), tl.zeros([256], tl.int32)
+    for base in range(0, schedule.batch, 256):
+        request = base + tl.arange(0, 256)
+        demand = balance.demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), request, C)
+        store_fields(record_at(schedule, 1 + schedule.batch + request, C), demand, request < schedule.batch)
+        work, longest = work + balance.whole_work(demand, C), tl.maximum(longest, demand.longest)
+        lost |= C.sizes(problem, request, schedule.batch, C).lost.to(tl.int32)
+    tl.debug_barrier()
+    return tl.sum(work), tl.max(longest), tl.max(lost) != 0
+
+
+@triton.jit
+def _choose_length(schedule: Schedule, work: tl.tensor, longest: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    lengths, zero = balance.lengths_to_try(work, schedule.programs, tl.arange(0, 32)), tl.zeros([16, 32], tl.float32)
+    total = Load(zero, zero, zero, zero, zero, zero)
+    for base in range(0, schedule.batch, 16):
+        demand = _demands(schedule, base + tl.arange(0, 16)[:, None], C)
+        more = balance.load_of(demand, lengths[None, :], longest, C)
+        sums = [total[i] + more[i] for i in (0, 1, 2, 3)]
+        total = Load(*sums, tl.maximum(total.unit_time, more.unit_time), tl.maximum(total.splits, more.splits))
+    total = Load(*[tl.sum(total[i], 0) for i in (0, 1, 2, 3)], tl.max(total.unit_time, 0), tl.max(total.splits, 0))
+    return balance.best_length(total, lengths, schedule.programs, schedule.capacity, C)
+
+
+@triton.jit
+def _write_table(schedule: Schedule, length: tl.tensor, C: tl.constexpr) -> None:
+    """Requests with longer units come first, so that the queue ends with short ones."""
+    heavy, light, blocks, slots = 0, 0, 0, 0
+    place = tl.arange(0, _WINDOW)
+    for base in range(0, schedule.batch, _WINDOW):
+        demand = _demands(schedule, base + place, C)
+        splits = balance.splits_of(demand, length, C)
+        own = units.own_entry(base + place, demand, splits, C)
+        rows = tl.where(splits > 1, (own.heavy_end + own.light_end) * balance.height_of(demand.tokens, C), 0)
+        size = tl.minimum(demand.longest.to(tl.float32) / tl.maximum(splits, 1).to(tl.float32), 1e6).to(tl.int32)
+        key = size * _WINDOW - place
+        ahead = key[:, None] >= key[None, :]
+        entry = Entry(
+            heavy + tl.sum(tl.where(ahead, own.heavy_end[:, None], 0), 0),
+            light + tl.sum(tl.where(ahead, own.light_end[:, None], 0), 0),
+            blocks + tl.sum(tl.where(ahead, own.block_end[:, None], 0), 0),
+            *own[3:7],
+            slots + tl.cumsum(rows, 0) - rows,
+        )
+        rank = base + tl.sum(ahead.to(tl.int32), 0)
+        store_fields(record_at(schedule, rank, C), entry, base + place < schedule.batch)
+        if base + _WINDOW < schedule.batch:
+            heavy, light = heavy + tl.sum(own.heavy_end), light + tl.sum(own.light_end)
+            blocks, slots = blocks + tl.sum(own.block_end), slots + tl.sum(rows)
+
+
+@triton.jit(do_not_specialize=["batch", "min_q_len", "capacity", "programs"])
+def schedule_units(
+    problem: tl.tuple,
+    batch: tl.tensor,
+    min_q_len: tl.tensor,
+    buffer: tl.tensor,
+    capacity: tl.tensor,
+    programs: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """One program writes the table for the requests of `min_q_len` tokens or more, and clears the counter."""
+    wait_for_previous(C.pdl, triggers_next=True)
+    problem, schedule = problem, Schedule(buffer, capacity, batch, min_q_len, programs)  # see `kernels`
+    tl.store(record_at(schedule, 0, C), 0)
+    work, longest, lost = _note_demands(problem, schedule, C)
+    length = work * 0 + balance.NEVER
+    # Beside a lost request, others may share rows. Those become NaN, which `combine_units` must not overwrite.
+    if (capacity > 0) & (longest > balance.NEVER_SPLIT) & ~lost:
+        length = _choose_length(schedule, work, longest, C)
+    _write_table(schedule, length, C)
+
+
+@triton.jit(
+    do_not_specialize=["lse_row_stride", "lse_head_stride", "batch", "capacity"], do_not_specialize_on_alignment=["lse"]
+)
+def combine_units(
+    o: Heads,
+    sinks: tl.tensor,
+    lse: tl.tensor,
+    lse_row_stride: tl.tensor,
+    lse_head_stride: tl.tensor,
+    batch: tl.tensor,
+    buffer: tl.tensor,
+    capacity: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Blocks of `C.combine_rows` rows are dealt round the programs. With no split request, each ends at once."""
+    schedule, output = Schedule(buffer, capacity, batch), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
+    wait_for_previous(C.pdl, triggers_next=True)
+    block, column = tl.program_id(0), tl.arange(0, C.v_tile)
+    index = units.search(schedule, 2, block, tl.arange(0, 32), C)
+    while index < batch:
+        entry = units.load_entry(schedule, index, C)
+        left, each = entry.block_end - 1 - block, units.blocks_of_lane(entry.tokens, C)
+        tile, kv_head, first = left // each // C.kv_heads, left // each % C.kv_heads, left % each * C.combine_rows
+        rows = query_rows(entry.first_row, entry.tokens, kv_head, tile * C.block_m + first, C.combine_rows, C)
+        row, splits = first + tl.arange(0, C.combine_rows), units.splits_in(entry)
+        values, total = tl.zeros([C.combine_rows, C.v_tile], tl.float32), tl.full([C.combine_rows], NEG_INF, tl.float32)
+        for start in range(0, splits, _STEP_SPLITS):
+            partials = [(values, total)]
+            for i in tl.static_range(_STEP_SPLITS):
+                slot = units.slot_of(entry, tile, kv_head, start + i, C)
+                partials += [units.load_rows(buffer, slot + row, rows.live & (start + i < splits), column, C)]
+            if C.invariant:
+                for i in tl.static_range(1, _STEP_SPLITS + 1):
+                    values, total = fold(values, total, *partials[i])
+            else:
+                values, total = merge_tiles(partials)
+        write(output, rows, column, values, total, C)
+        block += tl.num_programs(0)
+        index = units.search(schedule, 2, block, tl.arange(0, 32), C)

@@ -1,0 +1,227 @@
+"""The work of the kernels that go by tiles of queries, as a queue of units, and the scratch that holds it.
+
+A *unit* is one split of one lane (see `balance`). Programs take units by their tickets, the longest first. The kernel
+`schedule_units` leaves a table with an entry for each request. A short call with one request does without that launch,
+since each program can work out the only entry for itself.
+
+The scratch holds the partial results, then a counter of tickets, then the table, and then the requests' demands.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.core.balance import (
+    NEVER_SPLIT,
+    Demand,
+    best_length,
+    demand_of,
+    height_of,
+    lanes_of,
+    lengths_to_try,
+    load_of,
+    splits_of,
+    whole_work,
+)
+from kernelcat.kernels.triton.attention.core.fixed_splits import chunks_of
+from kernelcat.kernels.triton.attention.core.scheduler import Served
+from kernelcat.kernels.triton.common.lse import NEG_INF
+
+# A partial result's row is followed by its LSE, and padded so that the next row starts a sector of memory.
+_LSE_PAD = tl.constexpr(8)
+RECORD = tl.constexpr(8)
+"""The counter, an entry and a demand each take so many words."""
+_LIGHT_ROWS = tl.constexpr(64)
+_FARTHEST_END = tl.constexpr(2**31 - 1)
+
+
+class Schedule(NamedTuple):
+    """The scratch has `capacity` rows for partial results, and the card holds so many `programs` at once."""
+
+    base: tl.tensor
+    capacity: tl.tensor
+    batch: tl.tensor
+    min_q_len: tl.tensor = None
+    programs: tl.tensor = None
+    has_table: tl.tensor = None
+
+
+class Entry(NamedTuple):
+    """A request in the table. The first three numbers are running totals, over this entry and all before it.
+
+    They count *heavy* units, which are bound by arithmetic, *light* ones, which are bound by memory, and the blocks of
+    `combine_units`. The upper half of `splits_code` is the first chunk, and the lower half is the number of splits.
+    """
+
+    heavy_end: tl.tensor
+    light_end: tl.tensor
+    block_end: tl.tensor
+    request: tl.tensor
+    first_row: tl.tensor
+    tokens: tl.tensor
+    splits_code: tl.tensor
+    first_slot: tl.tensor
+
+
+class Unit(NamedTuple):
+    """Split number `split` of one of a request's lanes. `closes` says that no heavy request comes after this one."""
+
+    found: tl.tensor
+    entry: Entry
+    lane: tl.tensor
+    split: tl.tensor
+    closes: tl.tensor
+
+
+def scratch_words(capacity: int, v_tile: int, batch: int) -> int:
+    return capacity * (v_tile + _LSE_PAD.value) + RECORD.value * (1 + 2 * batch)
+
+
+@triton.jit
+def record_at(schedule: Schedule, index: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Record 0 is the counter. The entries follow, and then the demands."""
+    words = schedule.capacity * (C.v_tile + _LSE_PAD) + tl.cast(index, tl.int64) * RECORD
+    return (schedule.base + words).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def spare_rows(schedule: Schedule, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A kernel may ask for rows of its own, which come last."""
+    return schedule.base + (schedule.capacity + first) * (C.v_tile + _LSE_PAD) + (1 + 2 * schedule.batch) * RECORD
+
+
+@triton.jit
+def store_fields(place: tl.tensor, fields: tl.tuple, live: tl.tensor) -> None:
+    for i in tl.static_range(len(fields)):
+        tl.store(place + i, fields[i], live)
+
+
+@triton.jit
+def load_entry(schedule: Schedule, index: tl.tensor, C: tl.constexpr) -> Entry:
+    place = record_at(schedule, 1 + index, C)
+    return Entry(*[tl.load(place + i) for i in (0, 1, 2, 3, 4, 5, 6, 7)])
+
+
+@triton.jit
+def splits_in(entry: Entry) -> tl.tensor:
+    return entry.splits_code & 0xFFFF
+
+
+@triton.jit
+def blocks_of_lane(tokens: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.minimum(tokens * C.group, C.block_m), C.combine_rows)
+
+
+@triton.jit
+def own_entry(request: tl.tensor, demand: Demand, splits: tl.tensor, C: tl.constexpr) -> Entry:
+    """The request's entry if it were the only one."""
+    lanes, light = lanes_of(demand.tokens, C), demand.tokens * C.group <= _LIGHT_ROWS
+    return Entry(
+        tl.where(light, 0, lanes * splits),
+        tl.where(light, lanes * splits, 0),
+        tl.where(splits > 1, lanes * blocks_of_lane(demand.tokens, C), 0),
+        request,
+        demand.first_row,
+        demand.tokens,
+        (demand.first_chunk << 16) + splits,
+        request * 0,
+    )
+
+
+@triton.jit
+def search(schedule: Schedule, total: tl.tensor, target: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The first entry whose running total number `total` exceeds `target`, or the batch's size. `scan` counts to 32."""
+    first, step = target * 0, target * 0 + 1
+    while step < tl.cdiv(schedule.batch, 32):
+        step *= 32
+    while step > 0:
+        index = first + (scan + 1) * step - 1
+        ends = tl.load(record_at(schedule, 1 + index, C) + total, index < schedule.batch, _FARTHEST_END)
+        first, step = first + step * tl.sum((ends <= target).to(tl.int32)), step >> 5
+    return first
+
+
+@triton.jit
+def _only_entry(problem: tl.tuple, schedule: Schedule, ticket: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> Entry:
+    demand = demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), ticket * 0, C)
+    splits = ticket * 0 + 1
+    if (schedule.capacity > 0) & (demand.longest > NEVER_SPLIT):
+        lengths = lengths_to_try(whole_work(demand, C), schedule.programs, scan)
+        load = load_of(demand, lengths, demand.longest, C)
+        splits = splits_of(demand, best_length(load, lengths, schedule.programs, schedule.capacity, C), C)
+    entry = own_entry(ticket * 0, demand, splits, C)
+    if (schedule.capacity > 0) & (ticket == 0):
+        store_fields(record_at(schedule, 1, C), entry, None)
+    return entry
+
+
+@triton.jit
+def find_unit(problem: tl.tuple, schedule: Schedule, ticket: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> Unit:
+    """Heavy and light units take turns while there are both, so that arithmetic and memory are busy together."""
+    if schedule.has_table != 0:
+        totals = load_entry(schedule, schedule.batch - 1, C)
+        pairs = tl.minimum(totals.heavy_end, totals.light_end)
+        light = tl.where(ticket < 2 * pairs, ticket & 1, (totals.light_end > pairs).to(tl.int32))
+        target = tl.where(ticket < 2 * pairs, ticket >> 1, ticket - pairs)
+        entry = load_entry(schedule, tl.minimum(search(schedule, light, target, scan, C), schedule.batch - 1), C)
+        left = tl.where(light != 0, entry.light_end, entry.heavy_end) - 1 - target
+        closes = entry.heavy_end == totals.heavy_end
+    else:
+        entry = _only_entry(problem, schedule, ticket, scan, C)
+        left, closes = entry.heavy_end + entry.light_end - 1 - ticket, ticket >= 0
+    # Counting down, a request's last tiles come first, which under a causal mask are its longest.
+    splits = splits_in(entry)
+    found = (left >= 0) & (left < lanes_of(entry.tokens, C) * splits)
+    lane = (left.to(tl.uint32) // splits.to(tl.uint32)).to(tl.int32)
+    return Unit(found, entry, lane, left - lane * splits, closes)
+
+
+@triton.jit
+def even_share(tiles: tl.tensor, unit: Unit) -> tuple[tl.tensor, tl.tensor]:
+    """Which of its lane's `tiles` fall to the unit."""
+    each = (tiles.to(tl.uint32) // splits_in(unit.entry).to(tl.uint32)).to(tl.int32)
+    longer = tiles - each * splits_in(unit.entry)
+    first = unit.split * each + tl.minimum(unit.split, longer)
+    return first, first + each + (unit.split < longer).to(tl.int32)
+
+
+@triton.jit
+def chunks_in(unit: Unit, first: tl.tensor, last: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """In the batch-invariant mode, which chunks fall to a unit whose lane visits the tiles `first .. last`."""
+    begin, end = chunks_of(first, last, C)
+    own, whole = (unit.entry.splits_code >> 16) + unit.split, splits_in(unit.entry) == 1
+    return tl.where(whole, begin, own), tl.where(whole, end, own + 1)
+
+
+@triton.jit
+def slot_of(entry: Entry, tile: tl.tensor, kv_head: tl.tensor, split: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The first row of scratch of a unit's partial result, or -1 if the request is not split."""
+    place = (tile * C.kv_heads + kv_head) * splits_in(entry) + split
+    return tl.where(splits_in(entry) > 1, entry.first_slot + place * height_of(entry.tokens, C), -1)
+
+
+@triton.jit
+def store_rows(
+    base: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    lse: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    starts = base + row * (C.v_tile + _LSE_PAD)
+    tl.store(starts[:, None] + column[None, :], values, live[:, None])
+    tl.store(starts + C.v_tile, lse, live)
+
+
+@triton.jit
+def load_rows(
+    base: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Rows that are not `live` come back empty."""
+    starts = base + row * (C.v_tile + _LSE_PAD)
+    return tl.load(starts[:, None] + column[None, :], live[:, None], 0.0), tl.load(starts + C.v_tile, live, NEG_INF)
