@@ -100,7 +100,9 @@ def combined(monkeypatch):
 
 
 @pytest.mark.parametrize("op", ["extend_attention_fwd", "paged_attention"])
-@pytest.mark.parametrize("requests", [[(2700, 70)], [(20, 66), (0, 0), (2900, 67), (0, 35)]], ids=["alone", "skewed"])
+@pytest.mark.parametrize(
+    "requests", [[(20, 66), (0, 0), (2900, 67), (0, 35)], [(0, 0)] * 70 + [(2700, 70), (9, 9)]], ids=["few", "many"]
+)
 def test_a_turn_on_a_long_prefix_is_split_and_combined(op, requests, combined):
     assert faults(op, requests, heads=2, kv_heads=1) == []
     assert combined and all(combined)

@@ -128,6 +128,13 @@ def load_of(demand: Demand, length: tl.tensor, longest: tl.tensor, C: tl.constex
 
 
 @triton.jit
+def added(a: Load, b: Load) -> Load:
+    return Load(
+        *[a[i] + b[i] for i in (0, 1, 2, 3)], tl.maximum(a.unit_time, b.unit_time), tl.maximum(a.splits, b.splits)
+    )
+
+
+@triton.jit
 def best_length(load: Load, lengths: tl.tensor, programs: tl.tensor, capacity: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Of the `lengths` whose partial results fit in `capacity` rows of scratch."""
     count = programs.to(tl.float32)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.common.lse import pivot, reciprocal
 
-# The first chunks have 512 keys, and later ones grow: 900 keys at the position 16,000, and 2,000 at 128,000. A decode
+# The first chunks have 512 keys, and later ones grow: 1,500 keys at the position 16,000, and 4,000 at 128,000. A decode
 # waits for its longest chunk, and a prefill pays for each chunk that it starts.
 _UNIT = tl.constexpr(128)
 
@@ -20,7 +20,7 @@ _UNIT = tl.constexpr(128)
 @triton.jit
 def chunk_start(chunk: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The chunk's first tile of keys."""
-    return (4 * chunk + (chunk * chunk >> 4)) * ((_UNIT + C.block_n - 1) // C.block_n)
+    return (4 * chunk + (chunk * chunk >> 2)) * ((_UNIT + C.block_n - 1) // C.block_n)
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def chunks_of(first_tile: tl.tensor, last_tile: tl.tensor, C: tl.constexpr) -> t
 def _chunk_at(tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
     units = (tile // ((_UNIT + C.block_n - 1) // C.block_n)).to(tl.float32)
     # The root is not exact, so this is the chunk or the one before it.
-    chunk = tl.maximum(tl.sqrt(16 * units + 1039) - 32.5, 0.0).to(tl.int32)
+    chunk = tl.maximum(tl.sqrt(4 * units + 67) - 8.5, 0.0).to(tl.int32)
     return chunk + (chunk_start(chunk + 1, C) <= tile).to(tl.int32)
 
 

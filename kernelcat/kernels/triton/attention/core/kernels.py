@@ -37,7 +37,7 @@ from kernelcat.kernels.triton.common.tensors import Heads
 _SCAN = tl.constexpr(256)
 
 _SHARED = ["lse_row_stride", "lse_head_stride", "batch", "min_q_len"]
-VARYING, UNITS_VARYING = [*_SHARED, "splits", "rows"], [*_SHARED, "capacity", "programs", "has_table"]
+VARYING, UNITS_VARYING = [*_SHARED, "splits", "rows"], [*_SHARED, "capacity", "programs"]
 
 
 @triton.jit
@@ -72,7 +72,8 @@ def _attend_unit(
 
 @triton.jit
 def _serve_unit(problem: tl.tuple, output: Output, schedule: Schedule, C: tl.constexpr) -> None:
-    unit = units.find_unit(problem, schedule, tl.program_id(0), tl.arange(0, 32), C)
+    scan = tl.arange(0, 32)
+    unit = units.find_unit(schedule, units.small_table(problem, schedule, scan, C), tl.program_id(0), scan, C)
     if unit.found:
         entry, tile, kv_head = unit.entry, unit.lane // C.kv_heads, unit.lane % C.kv_heads
         rows = query_rows(entry.first_row, entry.tokens, kv_head, tile * C.block_m, C.block_m, C)
@@ -98,7 +99,6 @@ def attention_fwd(
     buffer: tl.tensor,
     capacity: tl.tensor,
     programs: tl.tensor,
-    has_table: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """One program for each unit (see `units`) of the requests with `min_q_len` tokens or more.
@@ -111,7 +111,7 @@ def attention_fwd(
     if buffer is None:
         _serve_in_order(problem, output, batch, C)
     else:
-        _serve_unit(problem, output, Schedule(buffer, capacity, batch, min_q_len, programs, has_table), C)
+        _serve_unit(problem, output, Schedule(buffer, capacity, batch, min_q_len, programs), C)
     finish_rows(problem, output, batch, tl.program_id(0) == 0, tl.arange(0, _SCAN), C)
 
 

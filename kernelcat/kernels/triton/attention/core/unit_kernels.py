@@ -16,7 +16,7 @@ from kernelcat.kernels.triton.common.lse import NEG_INF, merge_tiles
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
 
-SCHEDULE_WARPS = 8
+SCHEDULE_WARPS = 16
 # Requests are put in order within windows of so many.
 _WINDOW = tl.constexpr(64)
 _STEP_SPLITS = tl.constexpr(8)
@@ -44,29 +44,27 @@ def _note_demands(problem: tl.tuple, schedule: Schedule, C: tl.constexpr) -> tup
 
 @triton.jit
 def _choose_length(schedule: Schedule, work: tl.tensor, longest: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    lengths, zero = balance.lengths_to_try(work, schedule.programs, tl.arange(0, 32)), tl.zeros([16, 32], tl.float32)
+    lengths, zero = (
+        balance.lengths_to_try(work, schedule.programs, tl.arange(0, 32)),
+        tl.zeros([_WINDOW, 32], tl.float32),
+    )
     total = Load(zero, zero, zero, zero, zero, zero)
-    for base in range(0, schedule.batch, 16):
-        demand = _demands(schedule, base + tl.arange(0, 16)[:, None], C)
-        more = balance.load_of(demand, lengths[None, :], longest, C)
-        sums = [total[i] + more[i] for i in (0, 1, 2, 3)]
-        total = Load(*sums, tl.maximum(total.unit_time, more.unit_time), tl.maximum(total.splits, more.splits))
+    for base in range(0, schedule.batch, _WINDOW):
+        demand = _demands(schedule, base + tl.arange(0, _WINDOW)[:, None], C)
+        total = balance.added(total, balance.load_of(demand, lengths[None, :], longest, C))
     total = Load(*[tl.sum(total[i], 0) for i in (0, 1, 2, 3)], tl.max(total.unit_time, 0), tl.max(total.splits, 0))
     return balance.best_length(total, lengths, schedule.programs, schedule.capacity, C)
 
 
 @triton.jit
 def _write_table(schedule: Schedule, length: tl.tensor, C: tl.constexpr) -> None:
-    """Requests with longer units come first, so that the queue ends with short ones."""
     heavy, light, blocks, slots = 0, 0, 0, 0
     place = tl.arange(0, _WINDOW)
     for base in range(0, schedule.batch, _WINDOW):
         demand = _demands(schedule, base + place, C)
         splits = balance.splits_of(demand, length, C)
         own = units.own_entry(base + place, demand, splits, C)
-        rows = tl.where(splits > 1, (own.heavy_end + own.light_end) * balance.height_of(demand.tokens, C), 0)
-        size = tl.minimum(demand.longest.to(tl.float32) / tl.maximum(splits, 1).to(tl.float32), 1e6).to(tl.int32)
-        key = size * _WINDOW - place
+        rows, key = units.scratch_rows(own, C), units.precedence(demand, splits, place)
         ahead = key[:, None] >= key[None, :]
         entry = Entry(
             heavy + tl.sum(tl.where(ahead, own.heavy_end[:, None], 0), 0),
@@ -102,6 +100,13 @@ def schedule_units(
     if (capacity > 0) & (longest > balance.NEVER_SPLIT) & ~lost:
         length = _choose_length(schedule, work, longest, C)
     _write_table(schedule, length, C)
+
+
+@triton.jit(do_not_specialize=["word"])
+def clear_counter(buffer: tl.tensor, word: tl.tensor) -> None:
+    """All that a small batch needs of `schedule_units`."""
+    wait_for_previous(True, triggers_next=True)
+    tl.store(buffer + word, 0.0)
 
 
 @triton.jit(

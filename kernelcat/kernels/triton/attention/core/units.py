@@ -1,8 +1,8 @@
 """The work of the kernels that go by tiles of queries, as a queue of units, and the scratch that holds it.
 
-A *unit* is one split of one lane (see `balance`). Programs take units by their tickets, the longest first. The kernel
-`schedule_units` leaves a table with an entry for each request. A short call with one request does without that launch,
-since each program can work out the only entry for itself.
+A *unit* is one split of one lane (see `balance`). Programs take units by their tickets, the longest first, from a table
+with an entry for each request. For a large batch the kernel `schedule_units` writes the table. That takes 5 us, so for
+a batch that fits in a warp each program works the table out for itself, and keeps it in registers.
 
 The scratch holds the partial results, then a counter of tickets, then the table, and then the requests' demands.
 """
@@ -15,8 +15,11 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.balance import (
+    NEVER,
     NEVER_SPLIT,
     Demand,
+    Load,
+    added,
     best_length,
     demand_of,
     height_of,
@@ -34,6 +37,7 @@ from kernelcat.kernels.triton.common.lse import NEG_INF
 _LSE_PAD = tl.constexpr(8)
 RECORD = tl.constexpr(8)
 """The counter, an entry and a demand each take so many words."""
+SMALL_BATCH = tl.constexpr(32)
 _LIGHT_ROWS = tl.constexpr(64)
 _FARTHEST_END = tl.constexpr(2**31 - 1)
 
@@ -46,7 +50,6 @@ class Schedule(NamedTuple):
     batch: tl.tensor
     min_q_len: tl.tensor = None
     programs: tl.tensor = None
-    has_table: tl.tensor = None
 
 
 class Entry(NamedTuple):
@@ -76,8 +79,12 @@ class Unit(NamedTuple):
     closes: tl.tensor
 
 
+def partial_words(capacity: int, v_tile: int) -> int:
+    return capacity * (v_tile + _LSE_PAD.value)
+
+
 def scratch_words(capacity: int, v_tile: int, batch: int) -> int:
-    return capacity * (v_tile + _LSE_PAD.value) + RECORD.value * (1 + 2 * batch)
+    return partial_words(capacity, v_tile) + RECORD.value * (1 + 2 * batch)
 
 
 @triton.jit
@@ -116,9 +123,14 @@ def blocks_of_lane(tokens: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _is_light(tokens: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tokens * C.group <= _LIGHT_ROWS
+
+
+@triton.jit
 def own_entry(request: tl.tensor, demand: Demand, splits: tl.tensor, C: tl.constexpr) -> Entry:
     """The request's entry if it were the only one."""
-    lanes, light = lanes_of(demand.tokens, C), demand.tokens * C.group <= _LIGHT_ROWS
+    lanes, light = lanes_of(demand.tokens, C), _is_light(demand.tokens, C)
     return Entry(
         tl.where(light, 0, lanes * splits),
         tl.where(light, lanes * splits, 0),
@@ -129,6 +141,18 @@ def own_entry(request: tl.tensor, demand: Demand, splits: tl.tensor, C: tl.const
         (demand.first_chunk << 16) + splits,
         request * 0,
     )
+
+
+@triton.jit
+def scratch_rows(own: Entry, C: tl.constexpr) -> tl.tensor:
+    return tl.where(splits_in(own) > 1, (own.heavy_end + own.light_end) * height_of(own.tokens, C), 0)
+
+
+@triton.jit
+def precedence(demand: Demand, splits: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Higher for longer units, so that the queue ends with short ones. `place` is below 64, and breaks ties."""
+    size = demand.longest.to(tl.float32) / tl.maximum(splits, 1).to(tl.float32)
+    return tl.minimum(size, 1e6).to(tl.int32) * 64 - place
 
 
 @triton.jit
@@ -145,44 +169,82 @@ def search(schedule: Schedule, total: tl.tensor, target: tl.tensor, scan: tl.ten
 
 
 @triton.jit
-def _only_entry(problem: tl.tuple, schedule: Schedule, ticket: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> Entry:
-    demand = demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), ticket * 0, C)
-    splits = ticket * 0 + 1
-    if (schedule.capacity > 0) & (demand.longest > NEVER_SPLIT):
-        lengths = lengths_to_try(whole_work(demand, C), schedule.programs, scan)
-        load = load_of(demand, lengths, demand.longest, C)
-        splits = splits_of(demand, best_length(load, lengths, schedule.programs, schedule.capacity, C), C)
-    entry = own_entry(ticket * 0, demand, splits, C)
-    if (schedule.capacity > 0) & (ticket == 0):
-        store_fields(record_at(schedule, 1, C), entry, None)
-    return entry
+def _pick(numbers: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """The one of a warp's numbers that is `chosen`, or 0. It takes a single reducing instruction."""
+    return tl.sum(tl.where(chosen, numbers, 0))
 
 
 @triton.jit
-def find_unit(problem: tl.tuple, schedule: Schedule, ticket: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> Unit:
+def _small_batch_length(demand: Demand, schedule: Schedule, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Each thread of the warp tries one length. It looks at two requests at a time, which hides some latency."""
+    lengths, zero = lengths_to_try(tl.sum(whole_work(demand, C)), schedule.programs, scan), scan.to(tl.float32) * 0
+    total, longest = Load(zero, zero, zero, zero, zero, zero), tl.max(demand.longest)
+    for base in range(0, schedule.batch, 2):
+        for i in tl.static_range(2):
+            one = Demand(*[_pick(demand[field], scan == base + i) for field in (0, 1, 2, 3, 4, 5)])
+            total = added(total, load_of(one, lengths, longest, C))
+    return best_length(total, lengths, schedule.programs, schedule.capacity, C)
+
+
+@triton.jit
+def small_table(problem: tl.tuple, schedule: Schedule, scan: tl.tensor, C: tl.constexpr) -> Entry:
+    """The entries of a small batch, one in each thread of a warp, in the batch's order. `scan` counts to 32."""
+    table = Entry(scan, scan, scan, scan, scan, scan, scan, scan)
+    if schedule.batch <= SMALL_BATCH:
+        demand = demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), scan, C)
+        length = schedule.batch.to(tl.float32) + NEVER
+        if (schedule.capacity > 0) & (tl.max(demand.longest) > NEVER_SPLIT):
+            if tl.max(C.sizes(problem, scan, schedule.batch, C).lost.to(tl.int32)) == 0:  # see `schedule_units`
+                length = _small_batch_length(demand, schedule, scan, C)
+        splits = splits_of(demand, length, C)
+        own, key = own_entry(scan, demand, splits, C), precedence(demand, splits, scan)
+        heavy, light, slots, rows = scan * 0, scan * 0, scan * 0, scratch_rows(own, C)
+        for request in range(schedule.batch):
+            ahead = _pick(key, scan == request) >= key
+            heavy += tl.where(ahead, _pick(own.heavy_end, scan == request), 0)
+            light += tl.where(ahead, _pick(own.light_end, scan == request), 0)
+            slots += tl.where(request < scan, _pick(rows, scan == request), 0)
+        table = Entry(heavy, light, own.block_end, *own[3:7], slots)
+        if (schedule.capacity > 0) & (tl.program_id(0) == 0):
+            # `combine_units` reads only the total of blocks, which must run in the stored order.
+            stored = Entry(heavy, light, tl.cumsum(own.block_end, 0), *table[3:])
+            store_fields(record_at(schedule, 1 + scan, C), stored, scan < schedule.batch)
+    return table
+
+
+@triton.jit
+def find_unit(schedule: Schedule, table: Entry, ticket: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> Unit:
     """Heavy and light units take turns while there are both, so that arithmetic and memory are busy together."""
-    if schedule.has_table != 0:
-        totals = load_entry(schedule, schedule.batch - 1, C)
-        pairs = tl.minimum(totals.heavy_end, totals.light_end)
-        light = tl.where(ticket < 2 * pairs, ticket & 1, (totals.light_end > pairs).to(tl.int32))
-        target = tl.where(ticket < 2 * pairs, ticket >> 1, ticket - pairs)
-        entry = load_entry(schedule, tl.minimum(search(schedule, light, target, scan, C), schedule.batch - 1), C)
-        left = tl.where(light != 0, entry.light_end, entry.heavy_end) - 1 - target
-        closes = entry.heavy_end == totals.heavy_end
+    if schedule.batch <= SMALL_BATCH:
+        heavy_total, light_total = tl.max(table.heavy_end), tl.max(table.light_end)
     else:
-        entry = _only_entry(problem, schedule, ticket, scan, C)
-        left, closes = entry.heavy_end + entry.light_end - 1 - ticket, ticket >= 0
+        heavy_total, light_total = load_entry(schedule, schedule.batch - 1, C)[:2]
+    pairs = tl.minimum(heavy_total, light_total)
+    light = tl.where(ticket < 2 * pairs, ticket & 1, (light_total > pairs).to(tl.int32))
+    target = tl.where(ticket < 2 * pairs, ticket >> 1, ticket - pairs)
+    if schedule.batch <= SMALL_BATCH:
+        after = tl.where(light != 0, table.light_end, table.heavy_end) - 1 - target
+        holds = (after >= 0) & (after < lanes_of(table.tokens, C) * splits_in(table))
+        holds &= _is_light(table.tokens, C) == (light != 0)
+        entry = Entry(*[_pick(table[field], holds) for field in (0, 1, 2, 3, 4, 5, 6, 7)])
+    else:
+        entry = load_entry(schedule, tl.minimum(search(schedule, light, target, scan, C), schedule.batch - 1), C)
+    left, closes = tl.where(light != 0, entry.light_end, entry.heavy_end) - 1 - target, entry.heavy_end == heavy_total
     # Counting down, a request's last tiles come first, which under a causal mask are its longest.
     splits = splits_in(entry)
     found = (left >= 0) & (left < lanes_of(entry.tokens, C) * splits)
-    lane = (left.to(tl.uint32) // splits.to(tl.uint32)).to(tl.int32)
+    lane = left
+    if splits > 1:
+        lane = (left.to(tl.uint32) // splits.to(tl.uint32)).to(tl.int32)
     return Unit(found, entry, lane, left - lane * splits, closes)
 
 
 @triton.jit
 def even_share(tiles: tl.tensor, unit: Unit) -> tuple[tl.tensor, tl.tensor]:
     """Which of its lane's `tiles` fall to the unit."""
-    each = (tiles.to(tl.uint32) // splits_in(unit.entry).to(tl.uint32)).to(tl.int32)
+    each = tiles
+    if splits_in(unit.entry) > 1:
+        each = (tiles.to(tl.uint32) // splits_in(unit.entry).to(tl.uint32)).to(tl.int32)
     longer = tiles - each * splits_in(unit.entry)
     first = unit.split * each + tl.minimum(unit.split, longer)
     return first, first + each + (unit.split < longer).to(tl.int32)

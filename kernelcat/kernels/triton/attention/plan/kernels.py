@@ -20,7 +20,7 @@ from kernelcat.kernels.triton.runtime.launch import compile_ahead, launch, resid
 
 Arguments = tuple[Any, ...]
 # The last arguments of `attention_fwd`, where it needs no schedule.
-_IN_ORDER = 1, None, 0, 0, 0
+_IN_ORDER = 1, None, 0, 0
 
 
 class TiledKernel:
@@ -91,7 +91,7 @@ class PortableUnsplit:
             units, programs = self._units(tile), self._tiled.programs or self._setup.gpu.sm_count
             capacity = units.capacity(load, programs)
             attend = functools.partial(launch, attention_fwd, (tiles + capacity // tile.block_m,), device, **options)
-            return units.run(problem, out, load.batch, min_q_len, Room(capacity, programs, load.batch > 1), attend)
+            return units.run(problem, out, load.batch, min_q_len, Room(capacity, programs), attend)
 
         return self._tiled.fitted(attempt)
 

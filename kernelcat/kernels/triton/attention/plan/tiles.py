@@ -86,6 +86,8 @@ def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
     elif widths.values <= 64:
         # Four programs keep the memory busy. More would only cut more requests into splits.
         tile = Tile(16, 64, 2, 2, resident=4)
+    elif widths.values > 128 and widths.kv_bytes == 2:
+        tile = Tile(16, 32, 4, 2)
     else:
         tile = Tile(16, 64, 2 if widths.values <= 128 else 4, 1)
     return _fitted(tile, gpu, widths)

@@ -8,18 +8,25 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelcat.kernels.triton.attention.core.config import Dividing, Tile
-from kernelcat.kernels.triton.attention.core.unit_kernels import SCHEDULE_WARPS, combine_units, schedule_units
-from kernelcat.kernels.triton.attention.core.units import scratch_words
+from kernelcat.kernels.triton.attention.core.unit_kernels import (
+    SCHEDULE_WARPS,
+    clear_counter,
+    combine_units,
+    schedule_units,
+)
+from kernelcat.kernels.triton.attention.core.units import SMALL_BATCH, partial_words, scratch_words
 from kernelcat.kernels.triton.attention.plan.combine import result_constants
 from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, launch
 from kernelcat.kernels.triton.runtime.replay import empty
 
-# The scratch holds the partial results of three rounds of programs, or else so many numbers.
-_ROUNDS, _MOST_NUMBERS = 3, 8 << 20
+# The scratch holds the partial results of so many rounds of programs, or else so many numbers. Fixed splits cannot be
+# made longer to fit, so they get more.
+_USUAL_ROOM, _INVARIANT_ROOM = (3, 8 << 20), (8, 16 << 20)
 # About how many programs of `combine_units` an SM holds.
 _RESIDENT = 4
+CLEARING = {"num_warps": 1, "launch_pdl": True}
 
 
 def dividing(setup: Setup, min_height: int) -> Dividing:
@@ -28,7 +35,7 @@ def dividing(setup: Setup, min_height: int) -> Dividing:
 
 def blank_arguments(device: torch.device) -> tuple[Any, ...]:
     """Those of `attention_fwd` from `batch` on, to compile it with."""
-    return 0, 0, torch.empty(0, dtype=torch.float32, device=device), 0, 0, 0
+    return 0, 0, torch.empty(0, dtype=torch.float32, device=device), 0, 0
 
 
 class Room(NamedTuple):
@@ -36,7 +43,7 @@ class Room(NamedTuple):
 
     capacity: int  # rows of scratch for partial results
     programs: int
-    has_table: bool
+    queued: bool = False  # tickets come from the counter, which must start at 0
     spare_rows: int = 0  # further rows, for the kernel's own use
 
 
@@ -57,19 +64,23 @@ class Units:
         if not load.may_split(shape.group, shape.kv_heads, tile, programs):
             return 0
         units = self._setup.count_tiles(load.batch, load.tokens, tile.block_m) * load.most_tiles(tile)
-        return min(min(units, _ROUNDS * programs) * tile.block_m, _MOST_NUMBERS // shape.v_tile)
+        rounds, numbers = _INVARIANT_ROOM if self._setup.variant.invariant else _USUAL_ROOM
+        return min(min(units, rounds * programs) * tile.block_m, numbers // shape.v_tile)
 
     def run(
         self, problem: Any, out: tuple[Any, ...], batch: int, min_q_len: int, room: Room, attend: Callable[..., bool]
     ) -> bool:
         """Call `attend` with the arguments of `attention_fwd`, between the other two launches."""
-        capacity, device = room.capacity, self._setup.device
-        words = scratch_words(capacity + room.spare_rows, self._setup.shape.v_tile, batch)
-        buffer = empty(words if capacity or room.has_table or room.spare_rows else 0, torch.float32, device)
+        capacity, device, v_tile = room.capacity, self._setup.device, self._setup.shape.v_tile
+        words = scratch_words(capacity + room.spare_rows, v_tile, batch)
+        has_table = batch > SMALL_BATCH.value
+        buffer = empty(words if capacity or has_table or room.queued or room.spare_rows else 0, torch.float32, device)
         args = batch, min_q_len, buffer, capacity, room.programs
-        if room.has_table:
+        if has_table:
             launch(schedule_units, (1,), device, problem, *args, **self._scheduling)
-        first = attend(problem, *out, *args, int(room.has_table))
+        elif room.queued:
+            launch(clear_counter, (1,), device, buffer, partial_words(capacity, v_tile), **CLEARING)
+        first = attend(problem, *out, *args)
         if capacity:
             blocks = min(cdiv(capacity, 2 * self._record.combine_rows), _RESIDENT * self._setup.gpu.sm_count)
             launch(combine_units, (blocks,), device, *out, batch, buffer, capacity, **self._combining)
@@ -77,6 +88,6 @@ class Units:
 
     def compile(self, problem: Any, out: tuple[Any, ...]) -> None:
         device = self._setup.device
-        batch, min_q_len, buffer, capacity, programs, _ = blank_arguments(device)
+        batch, min_q_len, buffer, capacity, programs = blank_arguments(device)
         compile_ahead(schedule_units, device, problem, batch, min_q_len, buffer, capacity, programs, **self._scheduling)
         compile_ahead(combine_units, device, *out, batch, buffer, capacity, **self._combining)

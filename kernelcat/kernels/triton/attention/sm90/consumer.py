@@ -155,7 +155,7 @@ def _finish(
         lse = rounded(lse)
         if resumes:
             values, lse = fold(*load_rows(scratch[1], row, rows.live, column, C), values, lse)
-    if len(scratch) > 0 and work.slot != -1:
+    if work.slot != -1:
         base = gl.where(work.slot == PARKED, scratch[1], scratch[0]) if C.invariant else scratch[0]
         store_rows(base, gl.maximum(work.slot, 0) + row, rows.live, column, values, lse, C)
     else:

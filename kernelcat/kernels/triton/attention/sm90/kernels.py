@@ -9,11 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from kernelcat.kernels.triton.attention.core.config import Tile
+from kernelcat.kernels.triton.attention.core.unit_kernels import clear_counter
+from kernelcat.kernels.triton.attention.core.units import SMALL_BATCH
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
-from kernelcat.kernels.triton.attention.plan.units import Room, Units, blank_arguments, dividing
+from kernelcat.kernels.triton.attention.plan.units import CLEARING, Room, Units, blank_arguments, dividing
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.prefill import Buffering, prefill_sm90
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, ensure_context, launch
@@ -23,7 +25,6 @@ _MLA_TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
 _MLA_DRAFTS = 8
 # One request's units are dealt out in advance, which saves a launch, unless there are more rounds of them than this.
 _DEALT_ROUNDS = 5
-X: set[str] = set()
 
 
 def aligned(*tensors: Tensor) -> bool:
@@ -50,14 +51,11 @@ class Prefill:
 
     def __call__(self, setup: Setup) -> Kernels:
         kernels = PORTABLE(setup)._replace(unsplit=_PersistentPrefill(setup, self), suits=self.suits)
-        if setup.variant.one_token or "drafts" in X:
-            return kernels._replace(decode_tokens=kernels.decode_tokens * ("two" in X))
-        split = [kernel for kernel in kernels.split if kernel.tile.block_m <= 16]
-        return kernels._replace(
-            split=split,
-            decode_tokens=kernels.decode_tokens * ("two" in X and bool(split)),
-            short_tokens=16 // setup.shape.group * bool(split),
-        )
+        if setup.variant.one_token:
+            return kernels
+        # Decodes among longer requests stay in the one launch, where they use the memory while others compute.
+        split = [kernel for kernel in kernels.split if kernel.tile.block_m <= 16 and setup.shape.group <= 8]
+        return kernels._replace(split=split, decode_tokens=0, short_tokens=16 // setup.shape.group if split else 0)
 
 
 class _PersistentPrefill:
@@ -68,10 +66,7 @@ class _PersistentPrefill:
         self._tile = tile = _prefill_tile(setup.dims, setup.variant.narrow)
         # Values are freed late in a step and needed early in one. At this width there is room for a further tile.
         spare = int(setup.dims.head_dim == 128 and tile.block_m == 128)
-        buffering, record = (
-            prefill.buffering(setup, tile)._replace(spare_values=spare, nopart="nopart" in X),
-            dividing(setup, min_height=8),
-        )
+        buffering, record = prefill.buffering(setup, tile)._replace(spare_values=spare), dividing(setup, min_height=8)
         if setup.variant.aligned:
             buffering = buffering._replace(key_step=tile.block_n)
         self._options, self._units = (
@@ -87,21 +82,20 @@ class _PersistentPrefill:
     def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
         setup, block_m, sm_count = self._setup, self._tile.block_m, self._setup.gpu.sm_count
         tiles, capacity = setup.count_tiles(load.batch, load.tokens, block_m), self._units.capacity(load, sm_count)
-        capacity *= "nopart" not in X and "nosplit" not in X
         programs = sm_count if capacity else min(tiles, sm_count)
-        has_table = load.batch > 1 or tiles > _DEALT_ROUNDS * sm_count or "table" in X
+        queued = tiles > sm_count * (_DEALT_ROUNDS if load.batch == 1 else 1) or load.batch > SMALL_BATCH.value
 
         def attend(*args: Any) -> bool:
-            return launch(prefill_sm90, (programs,), setup.device, *args, *self._descs(problem), **self._options)
+            own = int(queued), *self._descs(problem)
+            return launch(prefill_sm90, (programs,), setup.device, *args, *own, **self._options)
 
-        room = Room(capacity, programs, has_table, programs * block_m * setup.variant.invariant)
+        room = Room(capacity, programs, queued, programs * block_m * setup.variant.invariant)
         return self._units.run(problem, out, load.batch, min_q_len, room, attend)
 
     def compile(self, problem: Any, out: Arguments) -> None:
-        device = self._setup.device
-        compile_ahead(
-            prefill_sm90, device, problem, *out, *blank_arguments(device), *self._descs(problem), **self._options
-        )
+        device, blank = self._setup.device, blank_arguments(self._setup.device)
+        compile_ahead(prefill_sm90, device, problem, *out, *blank, 0, *self._descs(problem), **self._options)
+        compile_ahead(clear_counter, device, blank[2], 0, **CLEARING)
         self._units.compile(problem, out)
 
 

@@ -33,7 +33,6 @@ class Buffering(NamedTuple):
 
     box: int = 0  # the rows of a page that TMA moves at once, or 0 if pages are gathered
     key_step: int = 1  # tiles begin at multiples of this, which keeps each box within a page
-    nopart: bool = False
     spare_values: int = 0  # stages of values beyond those of the keys
 
 
@@ -62,7 +61,7 @@ def _new_rings(DTYPE: tl.constexpr, C: tl.constexpr) -> tuple[Ring, Ring, Ring]:
     )
 
 
-@jit(do_not_specialize=UNITS_VARYING, do_not_specialize_on_alignment=["lse"])
+@jit(do_not_specialize=[*UNITS_VARYING, "queued"], do_not_specialize_on_alignment=["lse"])
 def prefill_sm90(
     p: tl.tuple,
     o: Heads,
@@ -75,7 +74,7 @@ def prefill_sm90(
     buffer: tl.tensor,
     capacity: tl.tensor,
     programs: tl.tensor,
-    has_table: tl.tensor,
+    queued: tl.tensor,
     k_desc: tl.tensor,
     k_tail_desc: tl.tensor,
     v_desc: tl.tensor,
@@ -86,14 +85,8 @@ def prefill_sm90(
     p = p  # see `core.kernels`
     rings, work_smem = _new_rings(p.q.base.dtype.element_ty, C), new_work_smem()
     output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    schedule = Schedule(buffer, capacity, batch, min_q_len, programs, has_table)
-    scratch = (
-        (buffer, spare_rows(schedule, gl.program_id(0) * C.block_m, C))
-        if C.invariant
-        else ()
-        if C.nopart
-        else (buffer,)
-    )
+    schedule = Schedule(buffer, capacity, batch, min_q_len, programs)
+    scratch = (buffer, spare_rows(schedule, gl.program_id(0) * C.block_m, C) if C.invariant else buffer)
     tma_descs = () if k_desc is None else (k_desc, k_desc if k_tail_desc is None else k_tail_desc, v_desc, steps)
     HAS_TMA: tl.constexpr = k_desc is not None
     TMA_WARPS: tl.constexpr = HAS_TMA and C.paged and C.box < C.block_n
@@ -106,7 +99,7 @@ def prefill_sm90(
             [
                 (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
                 (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
             ],
             [4, 4],
             [208, 88],
@@ -116,7 +109,7 @@ def prefill_sm90(
             [
                 (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
                 (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
                 (issue_tma, (p, tma_descs, rings[1], work_queue, False, C)),
                 (issue_tma, (p, tma_descs, rings[2], work_queue, True, C)),
             ],
@@ -129,7 +122,7 @@ def prefill_sm90(
                 (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
                 (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
                 (consumer, (p, output, scratch, rings, work_smem, 2, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, C)),
+                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
             ],
             [4, 4, 4],
             [144, 144, 80],

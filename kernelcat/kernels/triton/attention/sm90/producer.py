@@ -184,13 +184,15 @@ def producer(
     work_smem: tl.tensor,
     work_queue: WorkQueue,
     schedule: Schedule,
+    queued: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """With a table, tickets come from its counter. Without one, they are dealt to the programs back and forth."""
+    """If `queued`, tickets come from the counter. Otherwise they are dealt to the programs back and forth."""
     n, n_work, ticket = 0, 0, gl.program_id(0)
     shared, counter = (rings, work_smem, work_queue), units.record_at(schedule, 0, C)
+    table = units.small_table(p, schedule, gl.arange(0, 32, EACH_WARP), C)
     while ticket >= 0:
-        unit = units.find_unit(p, schedule, ticket, gl.arange(0, 32, EACH_WARP), C)
+        unit = units.find_unit(schedule, table, ticket, gl.arange(0, 32, EACH_WARP), C)
         if unit.found:
             r, lanes, drawn = C.describe(p, unit.entry.request), lanes_of(unit.entry.tokens, C), ticket * 0
             tile, kv_head = _lane_at(unit.lane, lanes, r, unit.closes, C)
@@ -202,12 +204,12 @@ def producer(
                 for chunk in range(begin, end):
                     first, last = gl.maximum(chunk_start(chunk, C) - origin, 0), chunk_start(chunk + 1, C) - origin
                     work = tiles_from(whole, first, last, gl.where(chunk < end - 1, PARKED, slot), C)
-                    tickets = counter, gl.where(chunk < end - 1, 0, schedule.has_table)
+                    tickets = counter, gl.where(chunk < end - 1, 0, queued)
                     n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), tickets, C)
             else:
                 work = tiles_from(whole, *units.even_share(whole.tiles, unit), slot, C)
-                n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), (counter, schedule.has_table), C)
-            if schedule.has_table != 0:
+                n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), (counter, queued), C)
+            if queued != 0:
                 ticket = gl.num_programs(0) + drawn
             else:
                 ticket += 2 * (gl.num_programs(0) - ticket % gl.num_programs(0)) - 1
