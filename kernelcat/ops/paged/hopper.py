@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from kernelcat.ops.common.dtypes import HALVES
@@ -10,6 +12,7 @@ from kernelcat.ops.paged.attention import ATTENTION
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.triton import limits
 from kernelcat.ops.slots.hopper import prefill_dims
+from kernelcat.registry.op import Op
 from kernelcat.registry.spec import Rule
 
 _SCORES = {"not_causal", "sinks", "logit_cap", "logn", "lse", "out_dtype"}
@@ -17,6 +20,7 @@ _SCALES = {"kv_scales", "q_scale", "grouped_q_scale", "request_scales"}
 _MASKS = {"window", "window_right", "key_bounds", "chunk", "tree_mask", "position_offsets"}
 _ROLES = dict.fromkeys(("q", "kv"), (*HALVES, torch.float8_e4m3fn))
 _DESCRIPTION = "Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel"
+_UNSPLIT_DESCRIPTION = "Warp-specialised Gluon, with the same bits whether or not a request's keys are split"
 
 
 def _prefill_rules(v: str) -> tuple[Rule, ...]:
@@ -31,12 +35,18 @@ def _prefill_rules(v: str) -> tuple[Rule, ...]:
     )
 
 
-register_hopper(
+def _register_prefill(op: Op, target: str, *dtypes: Any, **fields: Any) -> None:
+    """Declare `target`, and `target_unsplit` as batch-invariant."""
+    register_hopper(op, target, *dtypes, description=_DESCRIPTION, **fields)
+    twin = {"name": "hopper_unsplit", "priority": 7, "batch_invariant": True}
+    register_hopper(op, f"{target}_unsplit", *dtypes, description=_UNSPLIT_DESCRIPTION, **twin, **fields)
+
+
+_register_prefill(
     PAGED_ATTENTION,
     "attention.sm90.launchers:paged_attention",
     HALVES,
     _ROLES,
-    description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS | {"cyclic", "cache_indirection"},
     can_use=_prefill_rules("v_cache"),
 )
@@ -61,12 +71,11 @@ register_hopper(
     ),
 )
 
-register_hopper(
+_register_prefill(
     ATTENTION,
     "attention.sm90.launchers:attention",
     HALVES,
     _ROLES,
-    description=_DESCRIPTION,
     features=_SCORES | _SCALES | _MASKS,
     can_use=_prefill_rules("v"),
 )

@@ -37,6 +37,7 @@ class Buffering(NamedTuple):
     turns: bool = False
     tma_warps: bool = False
     q_stages: int = 1
+    eager: bool = False
 
 
 def _drafts(setup: Setup) -> tuple[bool, bool]:
@@ -71,7 +72,7 @@ def for_pages(setup: Setup, tile: Tile) -> Buffering:
         box=box,
         tma_warps=warps,
         run=run,
-        key_step=max(box, run) if page else 1,
+        key_step=tile.block_n if setup.variant.invariant else max(box, run) if page else 1,
         relayed=relayed,
         fp8_stages=1 if dims.head_dim * dims.q_bytes == 512 else 2,
         late=dims.head_dim == 512,

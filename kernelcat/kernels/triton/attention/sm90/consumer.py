@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.combine import store_partial
 from kernelcat.kernels.triton.attention.core.epilogue import Output, store, with_sinks
+from kernelcat.kernels.triton.attention.core.fixed_splits import fold, rounded
+from kernelcat.kernels.triton.attention.core.units import store_rows
+from kernelcat.kernels.triton.attention.sm90.parking import park, parked
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span, in_fp16, query_rows_at
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import score
 from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
 from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit, mbarrier, reinterpret, sync_warps, warpgroup_mma, warpgroup_mma_wait
 from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_drafts, meets_tree
-from kernelcat.kernels.triton.attention.gluon.work import Work, keys_of, load_work, tile_at
+from kernelcat.kernels.triton.attention.gluon.work import PARKED, Work, keys_of, load_work, tile_at
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.hidden_drafts import move_nans
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
@@ -296,17 +298,35 @@ def _let_pass(
 
 
 @jit
-def _finish(output: Output, scratch: tl.tuple, work: Work, start: tl.tensor, first_column: tl.tensor, state: State, C: tl.constexpr) -> None:
+def _finish(
+    output: Output,
+    scratch: tl.tuple,
+    work: Work,
+    resumes: tl.tensor,
+    part: tl.tensor,
+    state: State,
+    WARPGROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`scratch` points at the partial results, and at this program's rows for the one that it has parked."""
     values, lse = normalise(state)
+    start, row = work.start + 64 * WARPGROUP, 64 * WARPGROUP + gl.arange(0, 64, lse.type.layout)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
-    if len(scratch) > 0 and work.slot >= 0:
+    first_column = part * C.v_main
+    if C.invariant:
+        lse = rounded(lse)
+        if resumes:
+            values, lse = fold(*parked(scratch[1], part, work.tokens * C.group - start, values, WARPGROUP, C), values, lse)
+    if C.invariant and work.slot == PARKED:
+        park(scratch[1], part, work.tokens * C.group - start, values, lse, WARPGROUP, C)
+    elif work.slot >= 0:
         column = first_column + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
-        store_partial(scratch, work.slot >> 1, work.slot & 1, rows, column, values, lse, C)
+        store_rows(scratch[0], work.slot + row, rows.live, column, values, lse, C)
     else:
         result, total = with_sinks(output, rows, values, lse, C)
         # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
-        rounded = result.to(output.o.base.dtype.element_ty)
-        wide = in_runs(rounded) if C.shuffles else gl.convert_layout(rounded, COPY)
+        narrow = result.to(output.o.base.dtype.element_ty)
+        wide = in_runs(narrow) if C.shuffles else gl.convert_layout(narrow, COPY)
         WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
         places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
         columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
@@ -325,19 +345,17 @@ def consumer(
     C: tl.constexpr,
 ) -> None:
     """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` those of queries."""
-    n, n_work = 0, 0
+    n, n_work, resumes = 0, 0, False
     if WARPGROUP == C.block_m // 64 - 1:
         _pass_turn(WARPGROUP, C)
-    stage = pipeline.consumer_wait(rings[0].pipe, n_work)
-    work = load_work(work_smem.index(stage))
+    work = load_work(work_smem.index(pipeline.consumer_wait(rings[0].pipe, n_work)))
     while work.tiles > 0:
-        start = work.start + 64 * WARPGROUP
-        if WARPGROUP > 0 and start >= work.tokens * C.group:
+        if WARPGROUP > 0 and work.start + 64 * WARPGROUP >= work.tokens * C.group:
             _let_pass(p, rings, work, n, n_work, WARPGROUP, C)
         else:
             for part in range(C.passes):
-                state = _attend(p, rings, work, n + part * work.tiles, n_work, part == C.passes - 1, WARPGROUP, HAS_TMA, C)
-                _finish(output, scratch, work, start, part * C.v_main, state, C)
-        n, n_work = n + work.tiles * C.passes, n_work + 1
-        stage = pipeline.consumer_wait(rings[0].pipe, n_work)
-        work = load_work(work_smem.index(stage))
+                closes = part == C.passes - 1
+                state = _attend(p, rings, work, n + part * work.tiles, n_work, closes, WARPGROUP, HAS_TMA, C)
+                _finish(output, scratch, work, resumes, part, state, WARPGROUP, C)
+        n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
+        work = load_work(work_smem.index(pipeline.consumer_wait(rings[0].pipe, n_work)))

@@ -80,9 +80,10 @@ def key_faults(p: PagedProblem, entries: tl.tuple) -> tl.tensor:
 
 
 @jit
-def is_whole(r: Request, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def is_whole(r: Request, first: tl.tensor, opens: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """TMA would also read keys that are not the request's, whose NaN a weight of 0 does not cancel."""
-    return (first >= r.oldest) & (first + C.block_n <= r.end)
+    whole = (first >= r.oldest) & (first + C.block_n <= r.end)
+    return whole & ~opens if C.eager else whole
 
 
 @jit
@@ -140,12 +141,13 @@ def fetch(
     tile: tl.tensor,
     pages: tl.tensor,
     column: tl.tensor,
+    opens: tl.tensor,
     VALUES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     TMA_WARPS: tl.constexpr = len(tma_descs) > 0 and C.tma_warps
     first, _end = keys_of(work, tile, C)
-    if len(tma_descs) > 0 and is_whole(r, first, C):
+    if len(tma_descs) > 0 and is_whole(r, first, opens, C):
         if not TMA_WARPS:
             row = places(p, r, _box_starts(first, C), C)[1]
             row, head = tma_coordinates(tma_descs, pages, row, work.kv_head, VALUES)

@@ -80,6 +80,7 @@ def fetch(
     tile: tl.tensor,
     slots: tl.tensor,
     column: tl.tensor,
+    opens: tl.tensor,
     VALUES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:

@@ -37,7 +37,7 @@ def issue_tma(
             rows, column = tma_coordinates(tma_descs, pages, rows, work.kv_head, VALUES)
             rows, column = pinned(rows), column + shift if VALUES else column
             stage = pipeline.producer_acquire(ring.pipe, n + step)
-            if is_whole(r, first, C):
+            if is_whole(r, first, n + step == 0, C):
                 pipeline.tma_load_boxes(ring, stage, tma_descs, rows, column, VALUES, C)
             else:
                 mbarrier.arrive(ring.pipe.full.index(stage))
