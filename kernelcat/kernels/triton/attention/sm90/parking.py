@@ -27,8 +27,8 @@ def _places(
     flat = _by_thread(values)
     place = gl.arange(0, 64 * WIDTH, flat.type.layout)
     # Only the first `rows` are live, and a warp that has none of them moves nothing.
-    used = (place >> 7 & 3) * 16 < rows
-    return gl.multiple_of(first, 16) + place, used, first + 64 * WIDTH + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))
+    used = place // 128 % 4 * 16 < rows
+    return gl.multiple_of(first + place, [16]), used, first + 64 * WIDTH + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))
 
 
 @jit
