@@ -18,7 +18,7 @@ from kernelcat.kernels.triton.attention.gluon.work import PARKED, Work, keys_of,
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.hidden_drafts import move_nans
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
-from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, in_runs, operand, packed, pinned, rescaled, side_by_side
+from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, in_runs, operand, packed, pinned, rescaled, side_by_side, thread_sums
 from kernelcat.kernels.triton.common.checks import nan_if
 from kernelcat.kernels.triton.common.lse import NEG_INF, pivot
 
@@ -117,7 +117,8 @@ def _softmax_step(
             f"{{ .reg .pred p; .reg .b32 t; AGAIN: or.b32 t, $0, $1; setp.eq.b32 p, t, 0; selp.b32 t, 256, 256, p; bar.sync {12 + WARPGROUP}, t; mov.u32 t, %nsmid; setp.eq.u32 p, t, 0; @p bra.uni AGAIN; }}",
             "=r,=r,0,1", [shift], gl.float32, is_pure=False, pack=2)
     weights = gl.exp2(s * factor[:, None] - shift[:, None])
-    return weights, alpha, row_max, sums * alpha + gl.sum(weights, 1)
+    earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    return weights, alpha, row_max, earlier + thread_sums(weights)
 
 
 @jit
@@ -269,7 +270,7 @@ def _attend(
     acc = (gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step)),)
     if C.v_tail > 0:
         acc += (gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail)),)
-    sums = nan_if(work.spoiled != 0, gl.zeros([64], gl.float32, ROWS))
+    sums = nan_if(work.spoiled != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
     if C.overlaps:
         acc, row_max, sums = _overlapped(p, rings, (q.main, q.tail, own, n_work), fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
@@ -277,7 +278,7 @@ def _attend(
         acc, row_max, sums = _in_sequence(p, rings, (q.main, q.tail, own, n_work), fixed, state, n, WARPGROUP, HAS_TMA, C)
     values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
     VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
-    row_sum = gl.convert_layout(sums, VALUE_ROWS, assert_trivial=True)
+    row_sum = gl.convert_layout(gl.sum(sums, 1), VALUE_ROWS, assert_trivial=True)
     result = State(values, gl.convert_layout(row_max, VALUE_ROWS, assert_trivial=True), row_sum)
     return scale_values(result, v_scale) if C.paged else result
 

@@ -53,6 +53,12 @@ def operand(pairs: tl.tensor, DTYPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.te
 
 
 @jit
+def thread_sums(weights: tl.tensor) -> tl.tensor:
+    """Four sums for each row, one in each of the threads that share it. Adding those up can wait for the last tile."""
+    return gl.sum(gl.sum(gl.reshape(weights, [64, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@jit
 def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Two products as one, in which `right` repeats until it is as wide as `left`. No register moves."""
     if right.shape[1] < left.shape[1]:
