@@ -87,19 +87,27 @@ def _tree_word(p: tl.tuple, rows: QueryRows, word: tl.tensor) -> tl.tensor:
 
 @jit
 def _offsets_word(p: tl.tuple, work: tl.tuple, token: tl.tensor, oldest: tl.tensor, newest: tl.tensor) -> tl.tensor:
-    """For each row, a bit for each of the 32 keys from the new `token` on: whether its position is within the bounds."""
+    """For each row, a bit for each of the 32 keys from the new `token` on: whether its position is in bounds."""
     column = gl.arange(0, 32, gl.SliceLayout(0, newest.type.layout.parent))
-    is_new = (token + column).to(gl.uint32) < work.tokens.to(gl.uint32)
-    offset = gl.load(p.offsets + (work.first_row + token) + column, is_new, token + column).to(gl.int32)[None, :]
+    own, fixed = token + (column & 6), column & ~6
+    is_new = (own + fixed).to(gl.uint32) < work.tokens.to(gl.uint32)
+    offset = gl.load(p.offsets + (work.first_row + own) + fixed, is_new, own + fixed).to(gl.int32)[None, :]
     seen = offset <= (newest - work.prefix)[:, None]
     if oldest is not None:
         seen &= offset >= (oldest - work.prefix)[:, None]
-    return gl.sum(gl.where(seen, (1 << column)[None, :], 0), 1).to(gl.uint32)
+    return gl.sum(gl.where(seen, (1 << fixed)[None, :], 0) << (column & 6)[None, :], 1).to(gl.uint32)
 
 
 @jit
 def hide_drafts(
-    p: tl.tuple, work: tl.tuple, rows: QueryRows, first: tl.tensor, oldest: tl.tensor, newest: tl.tensor, s: tl.tensor, C: tl.constexpr
+    p: tl.tuple,
+    work: tl.tuple,
+    rows: QueryRows,
+    first: tl.tensor,
+    oldest: tl.tensor,
+    newest: tl.tensor,
+    s: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """Mask the scores of the keys from `first` on, by the tree, and with offsets by the rows' bounds."""
     column = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
@@ -112,7 +120,11 @@ def hide_drafts(
             high = _tree_word(p, rows, (token >> 5) + i + 1)
             low, word = high, (((high.to(gl.uint64) << 32) | low) >> (token & 31).to(gl.uint64)).to(gl.uint32)
         if C.placed:
-            word &= _offsets_word(p, work, token + 32 * i, oldest, newest)
+            # Past the request's end there is nothing to read. The branch also keeps the loads from crowding registers.
+            if token + 32 * i < work.tokens:
+                word &= _offsets_word(p, work, token + 32 * i, oldest, newest)
+            else:
+                word = gl.zeros_like(word)
         bits = gl.where(column >> 5 == i, word[:, None], bits)
     # Bits 1 and 2 of a column are the thread's. Once they are shifted out, each score tests a constant bit.
     return gl.where((bits >> (column & 6).to(gl.uint32)) & (1 << (column & 25)).to(gl.uint32) != 0, s, NEG_INF)

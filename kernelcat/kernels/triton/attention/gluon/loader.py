@@ -26,4 +26,4 @@ class Loader(NamedTuple):
     paged: bool = False  # all of a request's keys are one run, with no new ones apart from the cached
     keys_to_check: DeviceFunction | None = None  # (p, r, work, tile, lane, C) -> (whether any are due, their `j`)
     look_up: DeviceFunction | None = None  # (p, tma_descs, r, work, tile, C) -> what `fetch` needs, a tile ahead
-    fetch: DeviceFunction | None = None  # (p, tma_descs, ring, stage, r, work, tile, looked_up, column, VALUES, C)
+    fetch: DeviceFunction | None = None  # as `sm90.page_loader.fetch`

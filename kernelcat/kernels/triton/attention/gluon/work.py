@@ -39,7 +39,8 @@ class Work(NamedTuple):
     Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
     goes to the scratch from the row `slot`, and a whole one, with the slot -1, to the output. With the slot `PARKED` it
     is kept, and the next work's result is folded into it (see `core.fixed_splits`). The next four numbers are the
-    `Hull` of the queries' key bounds, if they have any, or of their position offsets. The result of a `spoiled` work is NaN.
+    `Hull` of the queries' key bounds, if they have any, or of their position offsets. The result of a `spoiled`
+    work is NaN.
     """
 
     tiles: tl.tensor
@@ -142,8 +143,8 @@ def tile_at(work: Work, step: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @jit
-def new_work_smem(STAGES: tl.constexpr = 1) -> tl.tensor:
-    return gl.allocate_shared_memory(gl.int32, [STAGES, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def new_work_smem() -> tl.tensor:
+    return gl.allocate_shared_memory(gl.int32, [16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @jit

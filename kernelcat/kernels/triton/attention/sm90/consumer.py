@@ -6,30 +6,53 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.epilogue import Output, store, with_sinks
 from kernelcat.kernels.triton.attention.core.fixed_splits import fold, rounded
-from kernelcat.kernels.triton.attention.core.units import store_rows
-from kernelcat.kernels.triton.attention.sm90.parking import park, parked
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span, in_fp16, query_rows_at
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import score
 from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
-from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit, mbarrier, reinterpret, sync_warps, warpgroup_mma, warpgroup_mma_wait
+from kernelcat.kernels.triton.attention.core.units import store_rows
+from kernelcat.kernels.triton.attention.gluon.dialect import (
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    reinterpret,
+    sync_warps,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_drafts, meets_tree
 from kernelcat.kernels.triton.attention.gluon.work import PARKED, Work, keys_of, load_work, tile_at
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.hidden_drafts import move_nans
+from kernelcat.kernels.triton.attention.sm90.parking import park, parked
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
-from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, in_runs, operand, packed, pinned, rescaled, side_by_side, thread_sums
+from kernelcat.kernels.triton.attention.sm90.registers import (
+    RESCALE_THRESHOLD,
+    anchored,
+    between,
+    in_runs,
+    operand,
+    packed,
+    pinned,
+    rescaled,
+    side_by_side,
+    thread_sums,
+)
 from kernelcat.kernels.triton.common.checks import nan_if
-from kernelcat.kernels.triton.common.lse import NEG_INF, pivot
+from kernelcat.kernels.triton.common.lse import NEG_INF
 
 
 @jit
-def _start_dots(q: tl.tuple, k_ring: Ring, stage: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    own = pinned(q[2]) if C.late else q[2]
+def _start_dots(q: Query, k_ring: Ring, stage: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    # The descriptors of queries 512 wide would otherwise be computed before the loop, and spill.
+    own = pinned(stage * 0 + WARPGROUP) if C.passes > 1 else WARPGROUP
     blank = gl.zeros([64, C.block_n], gl.float32, mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth))
-    dots = warpgroup_mma(q[0].index(own), k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True)
+    dots = warpgroup_mma(
+        q.main.index(own), k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True
+    )
     if C.tail_tile > 0:
-        dots = warpgroup_mma(q[1].index(own), k_ring.tail.index(stage).permute((1, 0)), dots, is_async=True)
+        dots = warpgroup_mma(q.tail.index(own), k_ring.tail.index(stage).permute((1, 0)), dots, is_async=True)
     return dots
 
 
@@ -61,11 +84,11 @@ def _all_rescaled(acc: tl.tuple, alpha: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _release_keys(rings: tl.tuple, n: tl.tensor, n_work: tl.tensor, last: tl.tensor) -> None:
+def _release_keys(rings: tl.tuple, n: tl.tensor, last: tl.tensor) -> None:
     """With the last keys go the queries, so that the next ones arrive while this result is finished."""
     pipeline.consumer_release(rings[1].pipe, n)
     if last:
-        mbarrier.arrive(rings[0].pipe.empty.index(pipeline.stage_of(rings[0].pipe, n_work)))
+        mbarrier.arrive(rings[0].pipe.empty.index(0))
 
 
 @jit
@@ -100,7 +123,6 @@ def _softmax_step(
     row_max: tl.tensor,
     sums: tl.tensor,
     DTYPE: tl.constexpr,
-    WARPGROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """`online_softmax` for weights in `DTYPE`, with `thread_sums` in place of the rows' sums."""
@@ -108,35 +130,14 @@ def _softmax_step(
     column = gl.arange(0, C.block_n, gl.SliceLayout(0, dots.type.layout))
     s, factor = score(dots, scale, p.scoring, rows, work.prefix + rows.token, column, None, C)
     s = _masked(p, work, rows, tile, s, C)
-    if C.turns == 1:
-        _take_turn(WARPGROUP, C)
-    _weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
-    shift = pivot(row_max)
-    if C.turns == 2:
-        shift = gl.inline_asm_elementwise(
-            f"{{ .reg .pred p; .reg .b32 t; AGAIN: or.b32 t, $0, $1; setp.eq.b32 p, t, 0; selp.b32 t, 256, 256, p; bar.sync {12 + WARPGROUP}, t; mov.u32 t, %nsmid; setp.eq.u32 p, t, 0; @p bra.uni AGAIN; }}",
-            "=r,=r,0,1", [shift], gl.float32, is_pure=False, pack=2)
-    weights = gl.exp2(s * factor[:, None] - shift[:, None])
+    weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
     earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
     return weights, alpha, row_max, earlier + thread_sums(weights)
 
 
 @jit
-def _take_turn(WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
-    if C.turns:
-        gl.inline_asm_elementwise(f"bar.sync {12 + WARPGROUP}, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@jit
-def _pass_turn(WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
-    if C.turns:
-        NEXT: tl.constexpr = 12 + (WARPGROUP + 1) % (C.block_m // 64)
-        gl.inline_asm_elementwise(f"bar.arrive {NEXT}, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@jit
 def _is_gathered(work: Work, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether this tile or the one before it may be. TMA loads all but a slot list's keys and the tiles at both ends."""
+    """Whether this tile or the one before it may be. TMA loads all but a slot list's keys and those at both ends."""
     return (tile <= (1 if C.paged else work.cached_tiles)) | (tile == work.tiles - 1)
 
 
@@ -144,7 +145,7 @@ def _is_gathered(work: Work, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def _overlapped(
     p: tl.tuple,
     rings: tl.tuple,
-    q: tl.tuple,
+    q: Query,
     fixed: tl.tuple,
     state: State,
     n: tl.tensor,
@@ -159,11 +160,10 @@ def _overlapped(
     acc, row_max, sums = state
     work = fixed[0]
     move_nans(p, rings, work, 0, n, WARPGROUP, C)
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.consumer_wait_fenced(k_ring.pipe, n), C)])
-    _release_keys(rings, n, q[3], closes & (work.tiles == 1))
-    s, alpha, row_max, sums = _softmax_step(p, fixed, 0, dots, row_max, sums, DTYPE, WARPGROUP, C)
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.consumer_wait_fenced(k_ring.pipe, n), WARPGROUP, C)])
+    _release_keys(rings, n, closes & (work.tiles == 1))
+    s, alpha, row_max, sums = _softmax_step(p, fixed, 0, dots, row_max, sums, DTYPE, C)
     weights = packed(s, DTYPE)
-    _pass_turn(WARPGROUP, C)
     for tile in range(1, work.tiles):
         move_nans(p, rings, work, tile, n + 1, WARPGROUP, C)
         if C.relayed:
@@ -174,18 +174,18 @@ def _overlapped(
             # These values were gathered before these keys, so one fence serves both and delays nothing.
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
             k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1)
-        pending = _start_dots(q, k_ring, k_stage, C)
+        pending = _start_dots(q, k_ring, k_stage, WARPGROUP, C)
         if C.relayed:
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
         elif HAS_TMA:
             v_stage = pipeline.consumer_wait_fenced(v_ring.pipe, n, _is_gathered(work, tile, C))
         later = _start_values(weights, acc, v_ring, v_stage, C)
         dots = warpgroup_mma_wait(len(later), [pending])
-        _release_keys(rings, n + 1, q[3], closes & (tile == work.tiles - 1))
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, WARPGROUP, C)
+        _release_keys(rings, n + 1, closes & (tile == work.tiles - 1))
+        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
+        sums = anchored(sums)
         # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
         pipeline.consumer_wait(v_ring.pipe, n)
-        _pass_turn(WARPGROUP, C)
         acc, s = _await_values(later, s)
         pipeline.consumer_release(v_ring.pipe, n)
         weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
@@ -200,7 +200,7 @@ def _overlapped(
 def _in_sequence(
     p: tl.tuple,
     rings: tl.tuple,
-    q: tl.tuple,
+    q: Query,
     fixed: tl.tuple,
     state: State,
     n: tl.tensor,
@@ -208,7 +208,7 @@ def _in_sequence(
     HAS_TMA: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
-    """Holds only one tile of scores or weights at a time. That leaves registers for a third consumer to fill the gaps."""
+    """Holds only one tile of scores or weights at a time. That leaves registers for a third consumer."""
     _q_ring, k_ring, v_ring = rings
     DTYPE: tl.constexpr = v_ring.main.dtype
     acc, row_max, sums = state
@@ -217,23 +217,22 @@ def _in_sequence(
         move_nans(p, rings, work, tile, n + tile, WARPGROUP, C)
         pipeline.consumer_wait(k_ring.pipe, n + tile)
         stage = pipeline.consumer_wait_fenced(v_ring.pipe, n + tile, _is_gathered(work, tile, C) if HAS_TMA else None)
-        dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.stage_of(k_ring.pipe, n + tile), C)])
-        _release_keys(rings, n + tile, q[3], tile == work.tiles - 1)
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, WARPGROUP, C)
+        dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.stage_of(k_ring.pipe, n + tile), WARPGROUP, C)])
+        _release_keys(rings, n + tile, tile == work.tiles - 1)
+        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
         weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
-        _pass_turn(WARPGROUP, C)
         acc, sums = _await_values(_start_values(weights, acc, v_ring, stage, C), sums)
         pipeline.consumer_release(v_ring.pipe, n + tile)
     return State(acc, row_max, sums)
 
 
 @jit
-def _moved_to_fp16(q_ring: Ring, own: tl.tensor, C: tl.constexpr) -> Query:
+def _moved_to_fp16(q_ring: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Query:
     """bf16 queries meet widened keys in fp16, as in `layout.for_keys`. They are converted where they lie."""
-    q = q_ring.main.index(own).load(mma_layout(C.main_tile))
+    q = q_ring.main.index(WARPGROUP).load(mma_layout(C.main_tile))
     moved = in_fp16(Query(q, q, 1.0))
     tile = reinterpret(q_ring.main, gl.float16, q_ring.main.shape, swizzled(C.main_tile, 16))
-    tile.index(own).store(moved.main)
+    tile.index(WARPGROUP).store(moved.main)
     fence_async_shared()
     sync_warps()
     return Query(tile, tile, moved.gain)
@@ -245,7 +244,6 @@ def _attend(
     rings: tl.tuple,
     work: Work,
     n: tl.tensor,
-    n_work: tl.tensor,
     closes: tl.tensor,
     WARPGROUP: tl.constexpr,
     HAS_TMA: tl.constexpr,
@@ -261,21 +259,20 @@ def _attend(
     if C.placed:
         rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
-    own = pipeline.stage_of(q_ring.pipe, n_work) * (C.block_m // 64) + WARPGROUP
     if q_ring.main.dtype == k_ring.main.dtype:
         q = Query(q_ring.main, q_ring.tail, gl.full([64], 1.0, gl.float32, ROWS))
     else:
-        q = _moved_to_fp16(q_ring, own, C)
+        q = _moved_to_fp16(q_ring, WARPGROUP, C)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
     acc = (gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step)),)
     if C.v_tail > 0:
         acc += (gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail)),)
     sums = nan_if(work.spoiled != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
-    if C.overlaps:
-        acc, row_max, sums = _overlapped(p, rings, (q.main, q.tail, own, n_work), fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
+    if C.block_m == 128 or C.block_n < 128:
+        acc, row_max, sums = _overlapped(p, rings, q, fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
     else:
-        acc, row_max, sums = _in_sequence(p, rings, (q.main, q.tail, own, n_work), fixed, state, n, WARPGROUP, HAS_TMA, C)
+        acc, row_max, sums = _in_sequence(p, rings, q, fixed, state, n, WARPGROUP, HAS_TMA, C)
     values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
     VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
     row_sum = gl.convert_layout(gl.sum(sums, 1), VALUE_ROWS, assert_trivial=True)
@@ -284,15 +281,11 @@ def _attend(
 
 
 @jit
-def _let_pass(
-    p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, n_work: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr
-) -> None:
+def _let_pass(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
     for step in range(work.tiles * C.passes):
         move_nans(p, rings, work, tile_at(work, step, C)[0], n + step, WARPGROUP, C)
         pipeline.consumer_wait(rings[1].pipe, n + step)
-        _release_keys(rings, n + step, n_work, step == work.tiles * C.passes - 1)
-        _take_turn(WARPGROUP, C)
-        _pass_turn(WARPGROUP, C)
+        _release_keys(rings, n + step, step == work.tiles * C.passes - 1)
         pipeline.consumer_wait(rings[2].pipe, n + step)
         pipeline.consumer_release(rings[2].pipe, n + step)
 
@@ -316,7 +309,9 @@ def _finish(
     if C.invariant:
         lse = rounded(lse)
         if resumes:
-            values, lse = fold(*parked(scratch[1], part, work.tokens * C.group - start, values, WARPGROUP, C), values, lse)
+            values, lse = fold(
+                *parked(scratch[1], part, work.tokens * C.group - start, values, WARPGROUP, C), values, lse
+            )
     if C.invariant and work.slot == PARKED:
         park(scratch[1], part, work.tokens * C.group - start, values, lse, WARPGROUP, C)
     elif work.slot >= 0:
@@ -325,8 +320,9 @@ def _finish(
     else:
         result, total = with_sinks(output, rows, values, lse, C)
         # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
+        # Where the rings leave none, shuffles do it.
         narrow = result.to(output.o.base.dtype.element_ty)
-        wide = in_runs(narrow) if C.shuffles else gl.convert_layout(narrow, COPY)
+        wide = in_runs(narrow) if C.relayed or C.passes > 1 else gl.convert_layout(narrow, COPY)
         WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
         places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
         columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
@@ -346,16 +342,16 @@ def consumer(
 ) -> None:
     """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` those of queries."""
     n, n_work, resumes = 0, 0, False
-    if WARPGROUP == C.block_m // 64 - 1:
-        _pass_turn(WARPGROUP, C)
-    work = load_work(work_smem.index(pipeline.consumer_wait(rings[0].pipe, n_work)))
+    pipeline.consumer_wait(rings[0].pipe, n_work)
+    work = load_work(work_smem)
     while work.tiles > 0:
         if WARPGROUP > 0 and work.start + 64 * WARPGROUP >= work.tokens * C.group:
-            _let_pass(p, rings, work, n, n_work, WARPGROUP, C)
+            _let_pass(p, rings, work, n, WARPGROUP, C)
         else:
             for part in range(C.passes):
                 closes = part == C.passes - 1
-                state = _attend(p, rings, work, n + part * work.tiles, n_work, closes, WARPGROUP, HAS_TMA, C)
+                state = _attend(p, rings, work, n + part * work.tiles, closes, WARPGROUP, HAS_TMA, C)
                 _finish(output, scratch, work, resumes, part, state, WARPGROUP, C)
         n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
-        work = load_work(work_smem.index(pipeline.consumer_wait(rings[0].pipe, n_work)))
+        pipeline.consumer_wait(rings[0].pipe, n_work)
+        work = load_work(work_smem)

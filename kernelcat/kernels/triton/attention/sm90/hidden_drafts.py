@@ -20,7 +20,7 @@ _MEET = tl.constexpr("bar.sync 11, $1;")
 
 @jit
 def _make_finite(tiles: tl.tensor, stage: tl.tensor, number: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Put 0 for NaN and infinity in one piece's rows of values. Returns which of them had any within `WIDTH` columns."""
+    """Put 0 for NaN and infinity in one piece's rows of values. Returns which had any within `WIDTH` columns."""
     found = gl.zeros([_ROWS], gl.int32, COPY_ROWS)
     for panel in gl.static_range((tiles.shape[2] + 63) // 64):
         part = piece(tiles, stage, panel, number, _ROWS)

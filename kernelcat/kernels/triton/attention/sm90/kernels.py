@@ -16,9 +16,9 @@ from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.plan.units import CLEARING, Room, Units, blank_arguments, dividing
+from kernelcat.kernels.triton.attention.sm90.buffering import Buffering, prefill_tile
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.prefill import prefill_sm90
-from kernelcat.kernels.triton.attention.sm90.buffering import KNOBS, Buffering, is_relayed
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, ensure_context, launch
 
 _MLA_TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
@@ -33,16 +33,6 @@ def aligned(*tensors: Tensor) -> bool:
     return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
 
-def _prefill_tile(setup: Setup) -> Tile:
-    dims, relayed = setup.dims, is_relayed(setup)
-    if setup.variant.narrow and dims.head_dim <= 128 and not relayed:
-        # A window wastes less of a short tile, and a third warpgroup hides the frequent starts and ends.
-        return Tile(block_m=192, block_n=32, num_warps=4, prefetch=5)
-    block_n = 128 if dims.v_dim <= 128 else 64 if dims.v_dim <= 256 else 32
-    prefetch = 3 if dims.head_dim <= 64 else 2 if dims.head_dim <= 96 or dims.q_bytes == 1 else 1
-    return Tile(block_m=128, block_n=block_n, num_warps=4, prefetch=prefetch, resident=1)
-
-
 @dataclass(frozen=True, eq=False)
 class Prefill:
     """Makes `Kernels` whose tiles of queries go to `prefill_sm90`. Decodes are bound by memory, and stay portable."""
@@ -54,7 +44,7 @@ class Prefill:
 
     def __call__(self, setup: Setup) -> Kernels:
         kernels = PORTABLE(setup)._replace(unsplit=_PersistentPrefill(setup, self), suits=self.suits)
-        if setup.variant.one_token or KNOBS.get('sep'):
+        if setup.variant.one_token:
             return kernels
         # Decodes among longer requests stay in the one launch, where they use the memory while others compute.
         split = [kernel for kernel in kernels.split if kernel.tile.block_m <= 16 and setup.shape.group <= 8]
@@ -66,7 +56,7 @@ class _PersistentPrefill:
 
     def __init__(self, setup: Setup, prefill: Prefill) -> None:
         self._setup, self._tma_descs = setup, prefill.tma_descs
-        self._tile = tile = _prefill_tile(setup)
+        self._tile = tile = prefill_tile(setup)
         record = dividing(setup, min_height=8)
         self._options = setup.launch_options(tile, prefill.loader, prefill.buffering(setup, tile), record)
         self._units = Units(setup, tile, record)

@@ -80,10 +80,13 @@ def key_faults(p: PagedProblem, entries: tl.tuple) -> tl.tensor:
 
 
 @jit
-def is_whole(r: Request, first: tl.tensor, opens: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """TMA would also read keys that are not the request's, whose NaN a weight of 0 does not cancel."""
+def goes_to_tma(r: Request, first: tl.tensor, opens: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether TMA loads the tile. It would also read keys that are not the request's, whose NaN a weight of 0 keeps.
+
+    The tile that `opens` the program is sooner gathered than handed to `tma_warps`.
+    """
     whole = (first >= r.oldest) & (first + C.block_n <= r.end)
-    return whole & ~opens if C.eager else whole
+    return whole & ~opens if C.tma_warps else whole
 
 
 @jit
@@ -97,7 +100,7 @@ def tma_coordinates(
 
 @jit
 def _pages_of_runs(p: PagedProblem, r: Request, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A thread gathers runs of `C.run` consecutive keys. Each lies within a page, and so needs one look at the table."""
+    """A thread gathers runs of `C.run` consecutive keys. Each lies within a page, and needs one look at the table."""
     if p.paging.tables is None or p.paging.ring is not None or p.paging.beams is not None:
         return places(p, r, first + gl.arange(0, C.block_n, copied_rows(p.k.base.dtype.element_ty, C.run)), C)[0]
     else:
@@ -145,14 +148,15 @@ def fetch(
     VALUES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
+    """Start loading a tile's keys, or its values from `column` on, with one arrival unless `tma_warps` make that."""
     TMA_WARPS: tl.constexpr = len(tma_descs) > 0 and C.tma_warps
     first, _end = keys_of(work, tile, C)
-    if len(tma_descs) > 0 and is_whole(r, first, opens, C):
+    if len(tma_descs) > 0 and goes_to_tma(r, first, opens, C):
         if not TMA_WARPS:
             row = places(p, r, _box_starts(first, C), C)[1]
             row, head = tma_coordinates(tma_descs, pages, row, work.kv_head, VALUES)
             if C.box < C.block_n:
-                pipeline.tma_load_boxes(ring, stage, tma_descs, row, head + column, VALUES, C)
+                pipeline.tma_load_boxes(ring, stage, tma_descs, pipeline.scalars(row), head + column, VALUES, C)
             else:
                 pipeline.tma_load_tile(ring, stage, tma_descs, row, head + column, VALUES, C)
     else:

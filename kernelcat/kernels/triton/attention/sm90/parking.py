@@ -21,14 +21,18 @@ def _by_thread(x: tl.tensor) -> tl.tensor:
 def _places(
     base: tl.tensor, part: tl.tensor, rows: tl.tensor, values: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Those of one pass's values, with their mask, and of its LSEs. A row of scratch has room for an LSE of each pass."""
+    """Those of one pass's values, with their mask, and of its LSEs. A row of scratch has room for each pass's LSE."""
     WIDTH: tl.constexpr = values.shape[1]
     first = base + (WARPGROUP * C.passes + part) * (64 * (WIDTH + 1))
     flat = _by_thread(values)
     place = gl.arange(0, 64 * WIDTH, flat.type.layout)
     # Only the first `rows` are live, and a warp that has none of them moves nothing.
     used = place // 128 % 4 * 16 < rows
-    return gl.multiple_of(first + place, [16]), used, first + 64 * WIDTH + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))
+    return (
+        gl.multiple_of(first + place, [16]),
+        used,
+        first + 64 * WIDTH + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout)),
+    )
 
 
 @jit

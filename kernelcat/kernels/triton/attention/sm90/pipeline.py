@@ -137,7 +137,9 @@ def consumer_release(pipe: Pipeline, n: tl.tensor) -> None:
 
 
 @jit
-def copy_rows(tile: tl.tensor, starts: tl.tensor, live: tl.tensor, LO: tl.constexpr = 0, HI: tl.constexpr = None) -> None:
+def copy_rows(
+    tile: tl.tensor, starts: tl.tensor, live: tl.tensor, LO: tl.constexpr = 0, HI: tl.constexpr = None
+) -> None:
     """Start copying one row from each of `starts`, which are 16-byte aligned and in a layout of `copied_rows`.
 
     Rows that are not `live` become 0, and so do the columns outside `LO .. HI`.
@@ -159,7 +161,7 @@ def signal_copies(barrier: tl.tensor) -> None:
 
 
 class WorkQueue(NamedTuple):
-    """A second copy of the work for `tma_warps` or the `relay`, which must start before the consumers are done with the last one."""
+    """A second copy of the work for `tma_warps` and the `relay`, which must start ahead of the consumers."""
 
     work_smem: tl.tensor
     pipe: Pipeline
@@ -247,11 +249,20 @@ def _load_box(
 
 
 @jit
+def scalars(vector: tl.tensor) -> tl.tuple:
+    """The numbers that a warp's lanes hold, in every thread."""
+    lane, numbers = gl.arange(0, vector.shape[0], vector.type.layout), ()
+    for i in gl.static_range(vector.numel):
+        numbers += (gl.max(gl.where(lane == i, vector, -(2**31))),)
+    return numbers
+
+
+@jit
 def tma_load_boxes(
     ring: Ring,
     stage: tl.tensor,
     tma_descs: tl.tuple,
-    rows: tl.tensor,
+    rows: tl.tuple,
     column: tl.tensor,
     VALUES: tl.constexpr,
     C: tl.constexpr,
@@ -259,8 +270,8 @@ def tma_load_boxes(
     """`tma_load_tile` for a tile of several boxes, which begin at `rows`."""
     full = ring.pipe.full.index(stage)
     expect_tile(ring, stage, VALUES, C)
-    for box in gl.static_range(C.block_n // C.box):
-        row = gl.max(gl.where(gl.arange(0, rows.shape[0], rows.type.layout) == box, rows, -(2**31)))
+    for box in gl.static_range(len(rows)):
+        row = rows[box]
         _load_box(ring.main, stage, box, tma_descs[2 if VALUES else 0], (row, column, full), C)
         if (C.v_tail if VALUES else C.tail_tile) > 0:
             where = row, column + tail_start(VALUES, C), full
@@ -270,6 +281,6 @@ def tma_load_boxes(
 @jit
 def next_work(work_queue: WorkQueue, n_work: tl.tensor, WARPS: tl.constexpr) -> Work:
     consumer_wait(work_queue.pipe, n_work)
-    work = load_work(work_queue.work_smem.index(0), WARPS)
+    work = load_work(work_queue.work_smem, WARPS)
     consumer_release(work_queue.pipe, n_work)
     return work

@@ -3,8 +3,8 @@
 One warpgroup loads: it gathers queries and scattered keys row by row, and hands whole tiles to TMA. The others each
 hold 64 rows of the tile and share its keys. While they finish one tile, the next one's loads are under way.
 
-Without a narrow window, none of these is faster: taking turns between the warpgroups, a third stage of keys, a third
-consumer, queries in registers (7% slower), and gathering all keys instead of using TMA (15% slower).
+At head dim 128 none of these is faster: taking turns between the warpgroups, a third stage of keys, a second of
+queries, a third consumer, queries in registers (7% slower), and gathering all keys instead of using TMA (15% slower).
 """
 
 from __future__ import annotations
@@ -67,8 +67,8 @@ def _new_rings(p: tl.tuple, C: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
     """The producer's rings of queries, keys and values, and the consumers'."""
     QUERIES: tl.constexpr = p.q.base.dtype.element_ty
     STORED: tl.constexpr = p.k.base.dtype.element_ty if C.paged else QUERIES
-    pipe = pipeline.new_pipeline(C.q_stages, PRODUCER_THREADS + 1, C.block_m // 64)
-    q = _new_ring(C.q_stages * C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, pipe)
+    pipe = pipeline.new_pipeline(1, PRODUCER_THREADS + 1, C.block_m // 64)
+    q = _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, pipe)
     k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, C)
     v = _new_key_rings(C.prefetch + 1 + C.spare_values, C.v_main, C.v_tail, STORED, STORED.is_fp8(), C)
     return (q, k[0], v[0]), (q, k[1], v[1])
@@ -98,7 +98,7 @@ def prefill_sm90(
     """Takes the place of the core's `attention_fwd`. The descriptors describe keys and values to TMA, or are None."""
     p = p  # see `core.kernels`
     rings, ready = _new_rings(p, C)
-    work_smem = new_work_smem(C.q_stages)
+    work_smem = new_work_smem()
     output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     schedule = Schedule(buffer, capacity, batch, min_q_len, programs)
     scratch = (buffer, spare_rows(schedule, gl.program_id(0) * C.block_m, C) if C.invariant else buffer)

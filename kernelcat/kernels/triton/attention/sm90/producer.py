@@ -32,9 +32,9 @@ _L2_BYTES = tl.constexpr(24 << 20)
 
 
 @jit
-def _signal_queries(q_ring: Ring, stage: tl.tensor) -> None:
-    pipeline.signal_copies(q_ring.pipe.full.index(stage))
-    pipeline.signal(q_ring.pipe.full.index(stage))
+def _signal_queries(q_ring: Ring) -> None:
+    pipeline.signal_copies(q_ring.pipe.full.index(0))
+    pipeline.signal(q_ring.pipe.full.index(0))
 
 
 @jit
@@ -74,15 +74,15 @@ def _load_work(
         found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile_at(work, step + 1, C)[0], C)
         _load_tile(p, tma_descs, k_ring, n * C.passes + step, (r, work, tile, found, 0, n + step == 0), False, C)
         if step == 0:
-            stage = pipeline.producer_acquire(q_ring.pipe, n_work)
-            store_work(work_smem.index(stage), work)
+            pipeline.producer_acquire(q_ring.pipe, n_work)
+            store_work(work_smem, work)
             # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
             first = work.start if C.block_n < 64 else pinned(work.start)
             for warpgroup in gl.static_range(C.block_m // 64):
                 place = gl.arange(0, 64, copied_rows(q_ring.main.dtype))
                 rows = query_rows_at(r.first_row, r.tokens, work.kv_head, first + 64 * warpgroup, place, C)
-                pipeline.gather_queries(q_ring, stage * (C.block_m // 64) + warpgroup, C.query_starts(p, rows), rows.live, C)
-            _signal_queries(q_ring, stage)
+                pipeline.gather_queries(q_ring, warpgroup, C.query_starts(p, rows), rows.live, C)
+            _signal_queries(q_ring)
         _load_tile(p, tma_descs, v_ring, n * C.passes + step, (r, work, tile, found, column, n + step == 0), True, C)
         due, j = C.keys_to_check(p, r, work, tile, lane, C)
         if due:
@@ -101,16 +101,16 @@ def _load_work(
 @jit
 def _notify(q_ring: Ring, work_smem: tl.tensor, work: Work, n_work: tl.tensor) -> None:
     """Post a work that has no queries to load."""
-    stage = pipeline.producer_acquire(q_ring.pipe, n_work)
-    store_work(work_smem.index(stage), work)
-    _signal_queries(q_ring, stage)
+    pipeline.producer_acquire(q_ring.pipe, n_work)
+    store_work(work_smem, work)
+    _signal_queries(q_ring)
 
 
 @jit
 def _enqueue(work_queue: WorkQueue, work: Work, n_work: tl.tensor) -> None:
     if len(work_queue) > 0:
         pipeline.producer_acquire(work_queue.pipe, n_work)
-        store_work(work_queue.work_smem.index(0), work)
+        store_work(work_queue.work_smem, work)
         pipeline.signal(work_queue.pipe.full.index(0))
 
 
@@ -179,7 +179,9 @@ def _serve(
     rings, work_smem, work_queue = shared
     _enqueue(work_queue, work, counts[1])
     ticket, fault = _load_work(p, tma_descs, rings, work_smem, r, work, counts, tickets, C)
-    n, n_work = _spoil(p, rings, work_smem, work_queue, work, fault, (counts[0] + work.tiles, counts[1] + 1), len(tma_descs) > 0, C)
+    n, n_work = _spoil(
+        p, rings, work_smem, work_queue, work, fault, (counts[0] + work.tiles, counts[1] + 1), len(tma_descs) > 0, C
+    )
     return n, n_work, ticket
 
 

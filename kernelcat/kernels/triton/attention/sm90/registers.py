@@ -10,6 +10,13 @@ from kernelcat.kernels.triton.attention.sm90.pipeline import mma_layout
 
 # For `online_softmax`, as in FlashAttention-4. A weight may then be 256 times what it would be, which fp16 holds.
 RESCALE_THRESHOLD = tl.constexpr(8)
+_VOTE_ON_SUMS = tl.constexpr("""{
+    .reg .pred p;
+    setp.lt.f32 p, $0, 0.0;
+    setp.lt.or.f32 p, $1, 0.0, p;
+    vote.sync.any.pred p, p, -1;
+    selp.f32 $0, 0.0, $0, p;
+}""")
 
 
 @triton.constexpr_function
@@ -59,6 +66,16 @@ def thread_sums(weights: tl.tensor) -> tl.tensor:
 
 
 @jit
+def anchored(sums: tl.tensor) -> tl.tensor:
+    """`thread_sums` unchanged, since none is negative. But their exponentials must now be computed before this point.
+
+    ptxas would move them down to where the weights are used, after the product that they are meant to run beside.
+    It leaves a vote where it is.
+    """
+    return gl.inline_asm_elementwise(_VOTE_ON_SUMS, "=f,=f,0,1", [sums], gl.float32, is_pure=False, pack=2)
+
+
+@jit
 def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Two products as one, in which `right` repeats until it is as wide as `left`. No register moves."""
     if right.shape[1] < left.shape[1]:
@@ -74,15 +91,18 @@ def _runs_of(columns: int, width: int) -> object:
     lanes = [8, 4] if columns == 4 else [8, 16]
     own = [[0, 1 << bit] for bit in range(width.bit_length() - 1) if 1 << bit not in lanes]
     rows = [[1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([*own, [8, 0]], [[0, n] for n in lanes] + rows, [[16, 0], [32, 0]], [], [64, width])
+    return gl.DistributedLinearLayout(
+        [*own, [8, 0]], [[0, n] for n in lanes] + rows, [[16, 0], [32, 0]], [], [64, width]
+    )
 
 
 @jit
 def in_runs(x: tl.tensor) -> tl.tensor:
     """A product with 8 consecutive columns in each thread. In two steps, Triton shuffles and takes no shared memory."""
     halfway = gl.convert_layout(x, _runs_of(4, x.shape[1]))
-    BITS: tl.constexpr = "=r,0"
-    halfway = gl.inline_asm_elementwise("", BITS, [halfway], x.dtype, is_pure=True, pack=32 // x.dtype.primitive_bitwidth)
+    # The empty instruction keeps Triton from merging the steps.
+    PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+    halfway = gl.inline_asm_elementwise("", "=r,0", [halfway], x.dtype, is_pure=True, pack=PACK)
     return gl.convert_layout(halfway, _runs_of(8, x.shape[1]))
 
 

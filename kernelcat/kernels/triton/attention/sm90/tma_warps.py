@@ -12,7 +12,7 @@ from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier
 from kernelcat.kernels.triton.attention.gluon.work import keys_of, tile_at, within_bounds
 from kernelcat.kernels.triton.attention.paged.problem import PagedProblem
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.page_loader import describe, is_whole, places, tma_coordinates
+from kernelcat.kernels.triton.attention.sm90.page_loader import describe, goes_to_tma, places, tma_coordinates
 from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, WorkQueue, next_work
 from kernelcat.kernels.triton.attention.sm90.registers import pinned
 
@@ -37,8 +37,8 @@ def issue_tma(
             rows, column = tma_coordinates(tma_descs, pages, rows, work.kv_head, VALUES)
             rows, column = pinned(rows), column + shift if VALUES else column
             stage = pipeline.producer_acquire(ring.pipe, n + step)
-            if is_whole(r, first, n + step == 0, C):
-                pipeline.tma_load_boxes(ring, stage, tma_descs, rows, column, VALUES, C)
+            if goes_to_tma(r, first, n + step == 0, C):
+                pipeline.tma_load_boxes(ring, stage, tma_descs, pipeline.scalars(rows), column, VALUES, C)
             else:
                 mbarrier.arrive(ring.pipe.full.index(stage))
         n, n_work = n + work.tiles * C.passes, n_work + 1
