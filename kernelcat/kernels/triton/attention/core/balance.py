@@ -107,6 +107,12 @@ def whole_work(demand: Demand, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def could_gain(work: tl.tensor, longest: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Whether the `longest` lane is worth splitting, in itself and beside a program's share of the `work`."""
+    return (longest > NEVER_SPLIT) & (4 * longest.to(tl.float32) * programs.to(tl.float32) > work)
+
+
+@triton.jit
 def lengths_to_try(work: tl.tensor, programs: tl.tensor, trial: tl.tensor) -> tl.tensor:
     """Trial 0 splits nothing. The others go from twice a program's share of the `work` down to a seventh of it."""
     share = tl.maximum(work / programs.to(tl.float32), 4.0)

@@ -11,7 +11,7 @@ from kernelcat.kernels.triton.attention.core.epilogue import Output, write
 from kernelcat.kernels.triton.attention.core.fixed_splits import fold
 from kernelcat.kernels.triton.attention.core.layout import query_rows
 from kernelcat.kernels.triton.attention.core.scheduler import Served
-from kernelcat.kernels.triton.attention.core.units import Entry, Schedule, record_at, store_fields
+from kernelcat.kernels.triton.attention.core.units import FEW_SPLITS, Entry, Schedule, record_at, store_fields
 from kernelcat.kernels.triton.common.lse import NEG_INF, merge_tiles
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
@@ -19,7 +19,6 @@ from kernelcat.kernels.triton.common.tensors import Heads
 SCHEDULE_WARPS = 16
 # Requests are put in order within windows of so many.
 _WINDOW = tl.constexpr(64)
-_STEP_SPLITS = tl.constexpr(8)
 
 
 @triton.jit
@@ -97,7 +96,7 @@ def schedule_units(
     work, longest, lost = _note_demands(problem, schedule, C)
     length = work * 0 + balance.NEVER
     # Beside a lost request, others may share rows. Those become NaN, which `combine_units` must not overwrite.
-    if (capacity > 0) & (longest > balance.NEVER_SPLIT) & ~lost:
+    if (capacity > 0) & balance.could_gain(work, longest, programs) & ~lost:
         length = _choose_length(schedule, work, longest, C)
     _write_table(schedule, length, C)
 
@@ -107,6 +106,35 @@ def clear_counter(buffer: tl.tensor, word: tl.tensor) -> None:
     """All that a small batch needs of `schedule_units`."""
     wait_for_previous(True, triggers_next=True)
     tl.store(buffer + word, 0.0)
+
+
+@triton.jit
+def _combine_block(
+    output: Output,
+    buffer: tl.tensor,
+    entry: Entry,
+    block: tl.tensor,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """One of the request's blocks of `ROWS` rows, from `STEP` splits at a time."""
+    splits, column = units.splits_in(entry), tl.arange(0, C.v_tile)
+    each = units.blocks_of_lane(entry.tokens, splits, C)
+    tile, kv_head, first = block // each // C.kv_heads, block // each % C.kv_heads, block % each * ROWS
+    rows = query_rows(entry.first_row, entry.tokens, kv_head, tile * C.block_m + first, ROWS, C)
+    values, total = tl.zeros([ROWS, C.v_tile], tl.float32), tl.full([ROWS], NEG_INF, tl.float32)
+    for start in range(0, splits, STEP):
+        partials = [(values, total)]
+        for i in tl.static_range(STEP):
+            row = units.slot_of(entry, tile, kv_head, start + i, C) + first + tl.arange(0, ROWS)
+            partials += [units.load_rows(buffer, row, rows.live & (start + i < splits), column, C)]
+        if C.invariant:
+            for i in tl.static_range(1, STEP + 1):
+                values, total = fold(values, total, *partials[i])
+        else:
+            values, total = merge_tiles(partials)
+    write(output, rows, column, values, total, C)
 
 
 @triton.jit(
@@ -126,25 +154,13 @@ def combine_units(
     """Blocks of `C.combine_rows` rows are dealt round the programs. With no split request, each ends at once."""
     schedule, output = Schedule(buffer, capacity, batch), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     wait_for_previous(C.pdl, triggers_next=True)
-    block, column = tl.program_id(0), tl.arange(0, C.v_tile)
+    block = tl.program_id(0)
     index = units.search(schedule, 2, block, tl.arange(0, 32), C)
     while index < batch:
         entry = units.load_entry(schedule, index, C)
-        left, each = entry.block_end - 1 - block, units.blocks_of_lane(entry.tokens, C)
-        tile, kv_head, first = left // each // C.kv_heads, left // each % C.kv_heads, left % each * C.combine_rows
-        rows = query_rows(entry.first_row, entry.tokens, kv_head, tile * C.block_m + first, C.combine_rows, C)
-        row, splits = first + tl.arange(0, C.combine_rows), units.splits_in(entry)
-        values, total = tl.zeros([C.combine_rows, C.v_tile], tl.float32), tl.full([C.combine_rows], NEG_INF, tl.float32)
-        for start in range(0, splits, _STEP_SPLITS):
-            partials = [(values, total)]
-            for i in tl.static_range(_STEP_SPLITS):
-                slot = units.slot_of(entry, tile, kv_head, start + i, C)
-                partials += [units.load_rows(buffer, slot + row, rows.live & (start + i < splits), column, C)]
-            if C.invariant:
-                for i in tl.static_range(1, _STEP_SPLITS + 1):
-                    values, total = fold(values, total, *partials[i])
-            else:
-                values, total = merge_tiles(partials)
-        write(output, rows, column, values, total, C)
+        if units.splits_in(entry) > FEW_SPLITS:
+            _combine_block(output, buffer, entry, entry.block_end - 1 - block, C.combine_rows // 2, 2 * FEW_SPLITS, C)
+        else:
+            _combine_block(output, buffer, entry, entry.block_end - 1 - block, C.combine_rows, FEW_SPLITS, C)
         block += tl.num_programs(0)
         index = units.search(schedule, 2, block, tl.arange(0, 32), C)

@@ -16,11 +16,11 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.balance import (
     NEVER,
-    NEVER_SPLIT,
     Demand,
     Load,
     added,
     best_length,
+    could_gain,
     demand_of,
     height_of,
     lanes_of,
@@ -38,12 +38,17 @@ _LSE_PAD = tl.constexpr(8)
 RECORD = tl.constexpr(8)
 """The counter, an entry and a demand each take so many words."""
 SMALL_BATCH = tl.constexpr(32)
+"""The most requests for `small_table`."""
+FEW_SPLITS = tl.constexpr(8)
 _LIGHT_ROWS = tl.constexpr(64)
 _FARTHEST_END = tl.constexpr(2**31 - 1)
 
 
 class Schedule(NamedTuple):
-    """The scratch has `capacity` rows for partial results, and the card holds so many `programs` at once."""
+    """The scratch has `capacity` rows for partial results.
+
+    The work is to be divided between so many `programs`. That is 0 once `schedule_units` has done it.
+    """
 
     base: tl.tensor
     capacity: tl.tensor
@@ -118,8 +123,10 @@ def splits_in(entry: Entry) -> tl.tensor:
 
 
 @triton.jit
-def blocks_of_lane(tokens: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(tl.minimum(tokens * C.group, C.block_m), C.combine_rows)
+def blocks_of_lane(tokens: tl.tensor, splits: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """With many splits a block has half the rows, and `combine_units` reads twice as many splits at a time."""
+    rows = tl.minimum(tokens * C.group, C.block_m)
+    return tl.where(splits > FEW_SPLITS, tl.cdiv(rows, C.combine_rows // 2), tl.cdiv(rows, C.combine_rows))
 
 
 @triton.jit
@@ -134,7 +141,7 @@ def own_entry(request: tl.tensor, demand: Demand, splits: tl.tensor, C: tl.const
     return Entry(
         tl.where(light, 0, lanes * splits),
         tl.where(light, lanes * splits, 0),
-        tl.where(splits > 1, lanes * blocks_of_lane(demand.tokens, C), 0),
+        tl.where(splits > 1, lanes * blocks_of_lane(demand.tokens, splits, C), 0),
         request,
         demand.first_row,
         demand.tokens,
@@ -175,12 +182,14 @@ def _pick(numbers: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _small_batch_length(demand: Demand, schedule: Schedule, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Each thread of the warp tries one length. It looks at two requests at a time, which hides some latency."""
-    lengths, zero = lengths_to_try(tl.sum(whole_work(demand, C)), schedule.programs, scan), scan.to(tl.float32) * 0
+def _small_batch_length(
+    demand: Demand, work: tl.tensor, schedule: Schedule, scan: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Each thread of the warp tries one length. It looks at four requests at a time, which hides some latency."""
+    lengths, zero = lengths_to_try(work, schedule.programs, scan), scan.to(tl.float32) * 0
     total, longest = Load(zero, zero, zero, zero, zero, zero), tl.max(demand.longest)
-    for base in range(0, schedule.batch, 2):
-        for i in tl.static_range(2):
+    for base in range(0, schedule.batch, 4):
+        for i in tl.static_range(4):
             one = Demand(*[_pick(demand[field], scan == base + i) for field in (0, 1, 2, 3, 4, 5)])
             total = added(total, load_of(one, lengths, longest, C))
     return best_length(total, lengths, schedule.programs, schedule.capacity, C)
@@ -190,21 +199,22 @@ def _small_batch_length(demand: Demand, schedule: Schedule, scan: tl.tensor, C: 
 def small_table(problem: tl.tuple, schedule: Schedule, scan: tl.tensor, C: tl.constexpr) -> Entry:
     """The entries of a small batch, one in each thread of a warp, in the batch's order. `scan` counts to 32."""
     table = Entry(scan, scan, scan, scan, scan, scan, scan, scan)
-    if schedule.batch <= SMALL_BATCH:
+    if schedule.programs > 0:
         demand = demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), scan, C)
-        length = schedule.batch.to(tl.float32) + NEVER
-        if (schedule.capacity > 0) & (tl.max(demand.longest) > NEVER_SPLIT):
+        work = tl.sum(whole_work(demand, C))
+        length = work * 0 + NEVER
+        if (schedule.capacity > 0) & could_gain(work, tl.max(demand.longest), schedule.programs):
             if tl.max(C.sizes(problem, scan, schedule.batch, C).lost.to(tl.int32)) == 0:  # see `schedule_units`
-                length = _small_batch_length(demand, schedule, scan, C)
+                length = _small_batch_length(demand, work, schedule, scan, C)
         splits = splits_of(demand, length, C)
         own, key = own_entry(scan, demand, splits, C), precedence(demand, splits, scan)
-        heavy, light, slots, rows = scan * 0, scan * 0, scan * 0, scratch_rows(own, C)
-        for request in range(schedule.batch):
-            ahead = _pick(key, scan == request) >= key
-            heavy += tl.where(ahead, _pick(own.heavy_end, scan == request), 0)
-            light += tl.where(ahead, _pick(own.light_end, scan == request), 0)
-            slots += tl.where(request < scan, _pick(rows, scan == request), 0)
-        table = Entry(heavy, light, own.block_end, *own[3:7], slots)
+        heavy, light, rows = scan * 0, scan * 0, scratch_rows(own, C)
+        for base in range(0, schedule.batch, 4):
+            for i in tl.static_range(4):
+                ahead = _pick(key, scan == base + i) >= key
+                heavy += tl.where(ahead, _pick(own.heavy_end, scan == base + i), 0)
+                light += tl.where(ahead, _pick(own.light_end, scan == base + i), 0)
+        table = Entry(heavy, light, own.block_end, *own[3:7], tl.cumsum(rows, 0) - rows)
         if (schedule.capacity > 0) & (tl.program_id(0) == 0):
             # `combine_units` reads only the total of blocks, which must run in the stored order.
             stored = Entry(heavy, light, tl.cumsum(own.block_end, 0), *table[3:])
@@ -215,14 +225,14 @@ def small_table(problem: tl.tuple, schedule: Schedule, scan: tl.tensor, C: tl.co
 @triton.jit
 def find_unit(schedule: Schedule, table: Entry, ticket: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> Unit:
     """Heavy and light units take turns while there are both, so that arithmetic and memory are busy together."""
-    if schedule.batch <= SMALL_BATCH:
+    if schedule.programs > 0:
         heavy_total, light_total = tl.max(table.heavy_end), tl.max(table.light_end)
     else:
         heavy_total, light_total = load_entry(schedule, schedule.batch - 1, C)[:2]
     pairs = tl.minimum(heavy_total, light_total)
     light = tl.where(ticket < 2 * pairs, ticket & 1, (light_total > pairs).to(tl.int32))
     target = tl.where(ticket < 2 * pairs, ticket >> 1, ticket - pairs)
-    if schedule.batch <= SMALL_BATCH:
+    if schedule.programs > 0:
         after = tl.where(light != 0, table.light_end, table.heavy_end) - 1 - target
         holds = (after >= 0) & (after < lanes_of(table.tokens, C) * splits_in(table))
         holds &= _is_light(table.tokens, C) == (light != 0)

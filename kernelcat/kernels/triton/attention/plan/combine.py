@@ -13,6 +13,8 @@ from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, compile_ahe
 
 # About how many programs of the kernel an SM holds.
 _RESIDENT = 4
+# The kernel waits for the longest request, which in a server has about so many times the mean number of splits.
+_SKEW = 3
 
 
 def result_constants(setup: Setup, *records: tuple[Any, ...]) -> Constants:
@@ -42,7 +44,7 @@ class Combine:
         return cdiv(self._blocks(self._deep, rows) * records, 2 * self._sm_count)
 
     def run(self, out: tuple[Any, ...], buffer: Tensor, splits: int, rows: int, batch: int) -> None:
-        records, steps = min(batch, splits), cdiv(splits, batch * self._wide.step_splits)
+        records, steps = min(batch, splits), cdiv(min(splits, _SKEW * splits // batch), self._wide.step_splits)
         # A deep wave takes as long as one and a half steps of the wide shape.
         step = self._deep if 3 * self.deep_waves(rows, records) <= 2 * (steps - 1) else self._wide
         blocks = self._blocks(step, rows)

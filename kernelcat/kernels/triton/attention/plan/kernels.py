@@ -90,8 +90,10 @@ class PortableUnsplit:
                 return launch(attention_fwd, (tiles,), device, problem, *out, load.batch, *_IN_ORDER, **options)
             units, programs = self._units(tile), self._tiled.programs or self._setup.gpu.sm_count
             capacity = units.capacity(load, programs)
-            attend = functools.partial(launch, attention_fwd, (tiles + capacity // tile.block_m,), device, **options)
-            return units.run(problem, out, load.batch, min_q_len, Room(capacity, programs), attend)
+            grid = tiles + capacity // tile.block_m
+            attend = functools.partial(launch, attention_fwd, (grid,), device, **options)
+            room = Room(capacity, programs, starts=grid / programs if load.batch > 1 else 0)
+            return units.run(problem, out, load.batch, min_q_len, room, attend)
 
         return self._tiled.fitted(attempt)
 

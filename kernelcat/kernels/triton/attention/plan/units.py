@@ -26,11 +26,13 @@ from kernelcat.kernels.triton.runtime.replay import empty
 _USUAL_ROOM, _INVARIANT_ROOM = (3, 8 << 20), (8, 16 << 20)
 # About how many programs of `combine_units` an SM holds.
 _RESIDENT = 4
+# Counted in requests that a program schedules for itself: what it takes besides those, and what `schedule_units` takes.
+_FIXED_COST, _TABLE_COST = 5, 36
 CLEARING = {"num_warps": 1, "launch_pdl": True}
 
 
 def dividing(setup: Setup, min_height: int) -> Dividing:
-    return Dividing(min_height, combine_rows=max(min(1024 // setup.shape.v_tile, 16), 1))
+    return Dividing(min_height, combine_rows=max(min(1024 // setup.shape.v_tile, 16), 2))
 
 
 def blank_arguments(device: torch.device) -> tuple[Any, ...]:
@@ -45,6 +47,7 @@ class Room(NamedTuple):
     programs: int
     queued: bool = False  # tickets come from the counter, which must start at 0
     spare_rows: int = 0  # further rows, for the kernel's own use
+    starts: float = 0  # how often an SM starts a new set of programs, if they do not stay
 
 
 class Units:
@@ -73,14 +76,14 @@ class Units:
         """Call `attend` with the arguments of `attention_fwd`, between the other two launches."""
         capacity, device, v_tile = room.capacity, self._setup.device, self._setup.shape.v_tile
         words = scratch_words(capacity + room.spare_rows, v_tile, batch)
-        has_table = batch > SMALL_BATCH.value
+        has_table = batch > SMALL_BATCH.value or room.starts * (batch + _FIXED_COST) > _TABLE_COST
         buffer = empty(words if capacity or has_table or room.queued or room.spare_rows else 0, torch.float32, device)
         args = batch, min_q_len, buffer, capacity, room.programs
         if has_table:
             launch(schedule_units, (1,), device, problem, *args, **self._scheduling)
         elif room.queued:
             launch(clear_counter, (1,), device, buffer, partial_words(capacity, v_tile), **CLEARING)
-        first = attend(problem, *out, *args)
+        first = attend(problem, *out, *args[:-1], 0 if has_table else room.programs)
         if capacity:
             blocks = min(cdiv(capacity, 2 * self._record.combine_rows), _RESIDENT * self._setup.gpu.sm_count)
             launch(combine_units, (blocks,), device, *out, batch, buffer, capacity, **self._combining)
