@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from benchmarks import headline
+from benchmarks.results import Run
 from benchmarks.serving import table as serving
 from benchmarks.serving.results import Report
 
 _ROOT = Path(__file__).parents[1]
 PAGES = (_ROOT / "README.md", _ROOT / "docs/performance.md")
+KERNEL_RUNS = _ROOT / "benchmarks/measured"
 SERVING_RUNS = _ROOT / "benchmarks/serving/measured"
 
 # A page asks for a table with `<!-- printed: NAME ARGUMENTS -->`, and gets it between that and `<!-- end -->`.
@@ -18,6 +21,12 @@ _BLOCK = re.compile(r"(<!-- printed: ([^>]+) -->\n).*?(<!-- end -->)", re.DOTALL
 
 def _table(request: list[str]) -> str:
     match request:
+        case ["kernels", file]:
+            return headline.kernels(Run.load(KERNEL_RUNS / file))
+        case ["kernel-summary", file, *cases]:
+            return headline.summary(Run.load(KERNEL_RUNS / file), cases)
+        case ["invariance", default, invariant]:
+            return headline.invariance(Run.load(KERNEL_RUNS / default), Run.load(KERNEL_RUNS / invariant))
         case ["serving", file]:
             return serving.as_markdown(Report.load(SERVING_RUNS / file))
         case ["serving-summary", *files]:

@@ -27,9 +27,12 @@ class Row:
         timed = [m for m in self.measurements if m.peer in peers and m.seconds]
         return min(timed, key=lambda m: m.seconds or 0, default=None)
 
+    def seconds(self, *peers: str) -> float | None:
+        return best.seconds if (best := self.fastest(*peers)) else None
+
     def speedup(self, *peers: str) -> float | None:
-        ours, theirs = self.fastest(OURS), self.fastest(*peers)
-        return theirs.seconds / ours.seconds if ours and theirs and ours.seconds and theirs.seconds else None
+        ours, theirs = self.seconds(OURS), self.seconds(*peers)
+        return theirs / ours if ours and theirs else None
 
     def share(self, run: Run) -> str:
         """Of the limit that binds: memory bandwidth or matmul rate."""
@@ -48,7 +51,7 @@ def rows_of(run: Run) -> list[Row]:
     return sorted((Row(*key, measurements) for key, measurements in grouped.items()), key=lambda row: row.op)
 
 
-def _time(row: Row, peer: str) -> str:
+def time_cell(row: Row, peer: str) -> str:
     best = row.fastest(peer)
     if best is None or best.seconds is None:
         return "fails" if any(m.peer == peer for m in row.measurements) else ""
@@ -62,12 +65,12 @@ def _cells(run: Run, rows: Sequence[Row]) -> list[list[str]]:
     lines = [["case", "ours", *PEER_NAMES, "vs SGLang", "vs best", "of limit"]]
     for row in rows:
         ratios = [f"{ratio:.2f}" if ratio else "" for ratio in (row.speedup("SGLang"), row.speedup(*PEER_NAMES))]
-        lines.append([row.case, *(_time(row, peer) for peer in (OURS, *PEER_NAMES)), *ratios, row.share(run)])
+        lines.append([row.case, *(time_cell(row, peer) for peer in (OURS, *PEER_NAMES)), *ratios, row.share(run)])
     used = [column for column in zip(*lines, strict=True) if any(column[1:])]
     return [list(line) for line in zip(*used, strict=True)]
 
 
-def _notes(rows: Sequence[Row]) -> list[str]:
+def notes(rows: Sequence[Row]) -> list[str]:
     """Each failure or difference once, with the cases that it concerns."""
     cases: dict[tuple[str, str, str], list[str]] = {}
     for row in rows:
@@ -77,7 +80,7 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     return [f"{op} ({', '.join(names)}), {who}: {note}" for (op, who, note), names in cases.items()]
 
 
-def _title(run: Run) -> str:
+def title(run: Run) -> str:
     packages = ", ".join(f"{name} {version}" for name, version in run.packages.items())
     limits = f"{run.bytes_per_second / 1e12:.2f} TB/s and {run.flops_per_second / 1e12:.0f} TFLOP/s"
     return f"{run.card}, measured limits {limits}; {packages}."
@@ -86,26 +89,26 @@ def _title(run: Run) -> str:
 def as_text(run: Run) -> str:
     rows = rows_of(run)
     if not rows:
-        return _title(run)
+        return title(run)
     cells = _cells(run, rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     header, *body = (
         "  ".join(["", line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in cells
     )
-    lines, op = [_title(run), "", header], None
+    lines, op = [title(run), "", header], None
     for row, line in zip(rows, body, strict=True):
         lines += [line] if row.op == op else [row.op, line]
         op = row.op
-    return "\n".join([*lines, "", _LEGEND, *_notes(rows)])
+    return "\n".join([*lines, "", _LEGEND, *notes(rows)])
 
 
 def as_markdown(run: Run) -> str:
     rows = rows_of(run)
     if not rows:
-        return _title(run)
+        return title(run)
     header, *body = _cells(run, rows)
     table = [["op", *header], ["---", "---", *["---:"] * (len(header) - 1)]]
     table += ([f"`{row.op}`", *line] for row, line in zip(rows, body, strict=True))
     lines = [f"| {' | '.join(line)} |".replace("*", r"\*") for line in table]
-    notes = [f"- {note}" for note in _notes(rows)]
-    return "\n".join([_title(run), "", *lines, "", _LEGEND.replace("*", r"\*"), "", *notes]).rstrip()
+    remarks = [f"- {note}" for note in notes(rows)]
+    return "\n".join([title(run), "", *lines, "", _LEGEND.replace("*", r"\*"), "", *remarks]).rstrip()

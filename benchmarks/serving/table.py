@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from benchmarks.markdown import markdown_table
 from benchmarks.serving.results import Compared, Report, Timed
 
 _MEASURES = (
@@ -38,11 +39,6 @@ def summary(reports: Sequence[Report]) -> str:
         engine = f"{report.engine} {report.packages[report.engine]}"
         rows.append([engine, report.chat[1].backend, report.card, rate, attention])
     return markdown_table(["Engine", "Its backend", "Card", "Tokens per second", "Attention's GPU time"], rows)
-
-
-def markdown_table(header: list[str], rows: list[list[str]]) -> str:
-    header_line, *lines = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
-    return "\n".join([header_line, "|---" * len(header) + "|", *lines])
 
 
 def _compared(row: Compared) -> list[str]:
