@@ -1,15 +1,16 @@
-"""The manual's tables of single kernels, from stored runs of the headline cases."""
+"""The manual's table of single kernels, from a stored run of the headline cases."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.markdown import markdown_table
+from benchmarks.markdown import bullets, markdown_table, paragraphs
 from benchmarks.results import OURS, Run
-from benchmarks.table import PEER_NAMES, Row, notes, rows_of, time_cell, title
+from benchmarks.table import Row, columns, legend, notes, rows_of, time_cell, title
 
-_ON_PAGES = "paged_attention"
+# These two ops repeat cases of the slot-list ops under the same names.
+_ON_PAGES, _WITHOUT_CACHE = "paged_attention", "attention"
 WORK = {
     "D1": "Decode, 64 x 4096",
     "D2": "Decode, 1 x 32768",
@@ -21,7 +22,7 @@ WORK = {
     "D8": "MLA decode with 128 heads, 64 x 4096",
     "E1": "Prefill, 4 x 4096",
     "E2": "Prefill, 8 x (8192 cached + 512)",
-    "E3": "Prefill, 4 x (4096 cached + 4096), a window of 128, sinks; 64/8 heads of dim 64",
+    "E3": "Prefill, 4 x (4096 cached + 4096), window 127, sinks; 64/8 heads of dim 64",
     "E4": "Verifying drafts, 32 x (4096 cached + 4)",
     "E5": "Prefill, 4 x 4096; 16/16 heads of dims 192/128",
     "M1": "Merging the states of 16384 tokens",
@@ -32,49 +33,27 @@ WORK = {
 }
 
 
-def _rows(run: Run, on_pages: bool) -> dict[str, Row]:
-    found = {row.case: row for row in rows_of(run) if (row.op == _ON_PAGES) == on_pages}
-    return {case: found[case] for case in WORK if case in found}
+def _mean(rows: Sequence[Row], against: str, *peers: str) -> str:
+    ratios = [ratio for row in rows if row.case[0] in "DE" and (ratio := row.speedup(*peers))]
+    if not ratios:
+        return ""
+    mean = statistics.geometric_mean(ratios)
+    return f"Against {against}, the geometric mean of {len(ratios)} D and E rows is {mean:.2f}."
 
 
-def _speedups(row: Row) -> list[str]:
-    return [f"{ratio:.2f}" if ratio else "" for ratio in (row.speedup("SGLang"), row.speedup(*PEER_NAMES))]
-
-
-def _mean_speedup(rows: Sequence[Row], *peers: str) -> float:
-    return statistics.geometric_mean(ratio for row in rows if (ratio := row.speedup(*peers)))
-
-
-def kernels(run: Run) -> str:
+def headline_table(run: Run) -> str:
     """Every case beside every peer that ran, and under the table what went wrong."""
-    rows, paged = _rows(run, on_pages=False), _rows(run, on_pages=True)
-    peers = [peer for peer in PEER_NAMES if any(m.peer == peer for m in run.measurements)]
-    header = ["Case", "Work", "Ours", *peers, "vs SGLang", "vs best", "Of limit", "Ours on pages"]
-    lines = []
-    for case, row in rows.items():
-        times = [time_cell(row, peer) for peer in (OURS, *peers)]
-        on_pages = time_cell(paged[case], OURS) if case in paged else ""
-        lines.append([case, WORK[case], *times, *_speedups(row), row.share(run), on_pages])
-    attention = [row for case, row in rows.items() if case[0] in "DE"]
-    means = (
-        f"Over the D and E rows, the geometric mean is {_mean_speedup(attention, 'SGLang'):.2f} against SGLang and "
-        f"{_mean_speedup(attention, *PEER_NAMES):.2f} against the fastest peer."
+    paged = {row.case: row for row in rows_of(run) if row.op == _ON_PAGES and row.case in WORK}
+    found = {row.case: row for row in rows_of(run) if row.op not in (_ON_PAGES, _WITHOUT_CACHE)}
+    rows = [found[case] for case in WORK if case in found]
+    if not rows:
+        raise ValueError("the run has none of the headline cases")
+    (_, *header), *body = columns(run, rows)
+    lines = [[case, WORK[case], *cells, time_cell(paged[case], OURS) if case in paged else ""] for case, *cells in body]
+    return paragraphs(
+        title(run),
+        markdown_table(["case", "work", *header, "ours on pages"], lines),
+        legend(),
+        f"{_mean(rows, 'SGLang', 'SGLang')} {_mean(rows, 'the fastest peer')}".strip(),
+        bullets(notes([*rows, *paged.values()])),
     )
-    remarks = "\n".join(f"- {note}" for note in notes([*rows.values(), *paged.values()]))
-    return "\n\n".join(filter(None, [title(run), markdown_table(header, lines), means, remarks]))
-
-
-def summary(run: Run, cases: Sequence[str]) -> str:
-    rows = _rows(run, on_pages=False)
-    header = [f"Work, on an {run.card}", f"SGLang {run.packages['sglang']}", "The fastest peer"]
-    return markdown_table(header, [[WORK[case], *_speedups(rows[case])] for case in cases])
-
-
-def invariance(default: Run, invariant: Run) -> str:
-    """`paged_attention` in the batch-invariant mode, beside the default."""
-    usual, lines = _rows(default, on_pages=True), []
-    for case, row in _rows(invariant, on_pages=True).items():
-        before, after = usual[case].seconds(OURS), row.seconds(OURS)
-        cost = f"{after / before:.2f}" if before and after else ""
-        lines.append([case, WORK[case], time_cell(usual[case], OURS), time_cell(row, OURS), cost])
-    return f"{title(invariant)}\n\n{markdown_table(['Case', 'Work', 'Default', 'Batch-invariant', 'Ratio'], lines)}"

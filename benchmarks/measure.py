@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import importlib.metadata
 import os
 import re
-import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.agreement import compare
+from benchmarks.card import context_is_alive, empty_run, run_to_compile
 from benchmarks.draw import drawn
 from benchmarks.peers import PEERS, sglang_loader
 from benchmarks.peers.base import NotApplicable, Prepared
@@ -28,8 +26,7 @@ from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.verification.verify import results_of, tensors_of
 
 DEVICE = "cuda"
-_PACKAGES = ("torch", "triton", "flashinfer-python", "fla-core")
-_ATTEMPTS_WHEN_MEMORY_IS_SHORT = 5
+_PACKAGES = ("flashinfer-python", "fla-core")
 
 
 def _cases(op: str) -> Cases:
@@ -62,16 +59,11 @@ def list_tasks(patterns: Sequence[str], names: Sequence[str], ours_only: bool) -
 
 
 def describe_machine() -> Run:
-    if not torch.cuda.is_available():
-        raise RuntimeError("the benchmarks need a CUDA device")
-    packages = {}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            packages[name] = importlib.metadata.version(name)
+    run = empty_run(_PACKAGES)
     if version := sglang_loader.version():
-        packages["sglang"] = version
-    packages["cudnn"] = str(torch.backends.cudnn.version())
-    return Run(torch.cuda.get_device_name(), packages, *timing.limits())
+        run.packages["sglang"] = version
+    run.packages["cudnn"] = str(torch.backends.cudnn.version())
+    return run
 
 
 def _prepare(task: Task) -> tuple[dict[str, Any], Prepared]:
@@ -93,14 +85,6 @@ def _first_results(op: str, call: dict[str, Any], prepared: Prepared) -> dict[st
 @functools.lru_cache(maxsize=1)
 def _our_results(op: str, case: str) -> dict[str, Any]:
     return _first_results(op, *_prepare(Task(op, case)))
-
-
-def _context_is_alive() -> bool:
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _waits_for_the_gpu(prepared: Prepared) -> bool:
@@ -148,7 +132,7 @@ def _fill(result: Measurement, task: Task) -> bool:
         result.error, result.note = compare(theirs, _our_results(task.op, task.case), dtypes)
     except Exception as error:
         result.note = f"not compared with ours: {one_line(error)}"
-        if not _context_is_alive():
+        if not context_is_alive():
             return False
     return _time(result, call, prepared)
 
@@ -163,30 +147,12 @@ def measure(task: Task) -> Measurement | Last | None:
         return None
     except Exception as error:
         result.seconds, result.note = None, one_line(error)
-        fit = _context_is_alive()
+        fit = context_is_alive()
     return result if fit else Last(result)
 
 
 def compile_once(task: Task) -> str | Last | None:
-    """Run a task once, which fills Triton's disk cache. Return why that failed, if it did."""
     warnings.simplefilter("ignore")
     if task.peer != OURS and not PEERS[task.peer].USES_TRITON:
         return None
-    failure = None
-    for attempt in range(_ATTEMPTS_WHEN_MEMORY_IS_SHORT):
-        time.sleep(attempt)  # the other workers' cases come and go
-        short = False
-        try:
-            _prepare(task)[1].run()
-            torch.cuda.synchronize()
-            failure = None
-        except NotApplicable:
-            pass
-        except Exception as error:
-            failure, short = one_line(error), isinstance(error, torch.OutOfMemoryError)
-        if not _context_is_alive():
-            return Last(failure)
-        torch.cuda.empty_cache()
-        if not short:
-            break
-    return failure
+    return run_to_compile(lambda: _prepare(task)[1].run())

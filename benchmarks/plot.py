@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks.results import Run
-from benchmarks.table import PEER_NAMES, rows_of
+from benchmarks.table import rows_of
 
 _TICKS = (0.5, 1, 2, 4, 8, 16)
 
@@ -19,7 +19,7 @@ def save_plot(run: Run, path: Path) -> None:
     axes = figure.subplots()
     for shift, peers, label, colour in (
         (-0.22, ("SGLang",), "against SGLang", "#9db4c8"),
-        (0.22, PEER_NAMES, "against the fastest peer", "#1f5f94"),
+        (0.22, (), "against the fastest peer", "#1f5f94"),
     ):
         ratios = [row.speedup(*peers) or 1 for row in rows]
         places = [place + shift for place in range(len(rows))]

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 FORMAT = 1
 OURS = "kernelcat"
+# Our own kernels in the batch-invariant mode. They stand where a peer would, but never count as one.
+INVARIANT = "batch-invariant"
 
 
 class Task(NamedTuple):
-    """One implementation on one of an op's benchmark cases."""
+    """One implementation on one of an op's benchmark cases. In the serving grid, `op` is a model and `case` a step."""
 
     op: str
     case: str
@@ -50,13 +52,14 @@ class Measurement:
 
 @dataclass
 class Run:
-    """Measurements from one card in one run. Only ratios within a run mean anything."""
+    """Measurements from one card in one run. Only ratios within a run mean anything. Drawn shapes have a `seed`."""
 
     card: str
     packages: dict[str, str]
     bytes_per_second: float
     flops_per_second: float
     measurements: list[Measurement] = field(default_factory=list)
+    seed: int | None = None
 
     def save(self, path: Path) -> None:
         """Replace the file in one step, so that a killed run leaves a whole one."""

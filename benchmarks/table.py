@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.results import OURS, Measurement, Run
+from benchmarks.markdown import bullets, markdown_table, paragraphs
+from benchmarks.results import INVARIANT, OURS, Measurement, Run
 
-PEER_NAMES = ("SGLang", "FlashInfer", "cuDNN", "FLA")
 _LEGEND = (
-    "Times are in µs, each peer in its fastest variant; H rows are host time. A ratio above 1 means that we are "
-    "faster. * timed eagerly, since it cannot be captured. ! its output differs from ours."
+    "Times are in µs, each peer in its fastest variant. A ratio above 1 means that we are faster. "
+    "* timed eagerly, since it cannot be captured. ! its output differs. † host time."
 )
 
 
@@ -22,6 +22,10 @@ class Row:
     case: str
     measurements: Sequence[Measurement]
 
+    @property
+    def peers(self) -> list[str]:
+        return peers_of(self.measurements)
+
     def fastest(self, *peers: str) -> Measurement | None:
         """A peer whose output differs still counts, so that a ratio never flatters us."""
         timed = [m for m in self.measurements if m.peer in peers and m.seconds]
@@ -31,7 +35,8 @@ class Row:
         return best.seconds if (best := self.fastest(*peers)) else None
 
     def speedup(self, *peers: str) -> float | None:
-        ours, theirs = self.seconds(OURS), self.seconds(*peers)
+        """Against the fastest of these peers, or by default of all."""
+        ours, theirs = self.seconds(OURS), self.seconds(*peers or self.peers)
         return theirs / ours if ours and theirs else None
 
     def share(self, run: Run) -> str:
@@ -41,6 +46,11 @@ class Row:
             return ""
         least, name = max((ours.bytes / run.bytes_per_second, "mem"), (ours.flops / run.flops_per_second, "mma"))
         return f"{least / ours.seconds:.0%} {name}"
+
+
+def peers_of(measurements: Iterable[Measurement]) -> list[str]:
+    """In the order in which they first ran."""
+    return list(dict.fromkeys(m.peer for m in measurements if m.peer not in (OURS, INVARIANT)))
 
 
 def rows_of(run: Run) -> list[Row]:
@@ -56,16 +66,21 @@ def time_cell(row: Row, peer: str) -> str:
     if best is None or best.seconds is None:
         return "fails" if any(m.peer == peer for m in row.measurements) else ""
     micros = best.seconds * 1e6
-    marks = "*" * (best.timer == "eager") + "!" * bool(best.note)
+    marks = {"eager": "*", "host": "†"}.get(best.timer, "") + "!" * bool(best.note)
     return f"{micros:.{0 if micros >= 100 else 1}f}{marks}" + (f" ({best.variant})" if best.variant else "")
 
 
-def _cells(run: Run, rows: Sequence[Row]) -> list[list[str]]:
+def ratio_cell(ratio: float | None) -> str:
+    return f"{ratio:.2f}" if ratio else ""
+
+
+def columns(run: Run, rows: Sequence[Row]) -> list[list[str]]:
     """The header and a line for each row, without the columns that are empty throughout."""
-    lines = [["case", "ours", *PEER_NAMES, "vs SGLang", "vs best", "of limit"]]
+    others = [INVARIANT, *peers_of(run.measurements)]
+    lines = [["case", "ours", *others, "vs SGLang", "vs best", "of limit"]]
     for row in rows:
-        ratios = [f"{ratio:.2f}" if ratio else "" for ratio in (row.speedup("SGLang"), row.speedup(*PEER_NAMES))]
-        lines.append([row.case, *(time_cell(row, peer) for peer in (OURS, *PEER_NAMES)), *ratios, row.share(run)])
+        ratios = map(ratio_cell, (row.speedup("SGLang"), row.speedup()))
+        lines.append([row.case, *(time_cell(row, peer) for peer in (OURS, *others)), *ratios, row.share(run)])
     used = [column for column in zip(*lines, strict=True) if any(column[1:])]
     return [list(line) for line in zip(*used, strict=True)]
 
@@ -83,14 +98,14 @@ def notes(rows: Sequence[Row]) -> list[str]:
 def title(run: Run) -> str:
     packages = ", ".join(f"{name} {version}" for name, version in run.packages.items())
     limits = f"{run.bytes_per_second / 1e12:.2f} TB/s and {run.flops_per_second / 1e12:.0f} TFLOP/s"
-    return f"{run.card}, measured limits {limits}; {packages}."
+    return f"{run.card}, measured limits {limits}; {packages}" + ("." if run.seed is None else f"; seed {run.seed}.")
 
 
 def as_text(run: Run) -> str:
     rows = rows_of(run)
     if not rows:
         return title(run)
-    cells = _cells(run, rows)
+    cells = columns(run, rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     header, *body = (
         "  ".join(["", line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in cells
@@ -106,9 +121,10 @@ def as_markdown(run: Run) -> str:
     rows = rows_of(run)
     if not rows:
         return title(run)
-    header, *body = _cells(run, rows)
-    table = [["op", *header], ["---", "---", *["---:"] * (len(header) - 1)]]
-    table += ([f"`{row.op}`", *line] for row, line in zip(rows, body, strict=True))
-    lines = [f"| {' | '.join(line)} |".replace("*", r"\*") for line in table]
-    remarks = [f"- {note}" for note in notes(rows)]
-    return "\n".join([title(run), "", *lines, "", _LEGEND.replace("*", r"\*"), "", *remarks]).rstrip()
+    header, *body = columns(run, rows)
+    lines = [[f"`{row.op}`", *line] for row, line in zip(rows, body, strict=True)]
+    return paragraphs(title(run), markdown_table(["op", *header], lines), legend(), bullets(notes(rows)))
+
+
+def legend() -> str:
+    return _LEGEND.replace("*", r"\*")

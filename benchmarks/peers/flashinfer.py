@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ _LN2 = math.log(2)
 
 
 @functools.cache
-def _workspace(device: torch.device) -> Tensor:
-    return torch.zeros(256 << 20, dtype=torch.uint8, device=device)
+def workspace(device: torch.device) -> Tensor:
+    return torch.zeros(1 << 30, dtype=torch.uint8, device=device)
 
 
 def _attention(run: Callable[..., Any], name: str, sinks: Tensor | None) -> Prepared:
@@ -50,7 +51,7 @@ def _mla_decode(a: Arguments, backend: str) -> Prepared:
     batch, heads, v_dim = a.o.shape
     indptr = a.kv_indptr[: batch + 1].int()
     rows = torch.arange(batch + 1, dtype=torch.int32, device=indptr.device)
-    wrapper = mla.BatchMLAPagedAttentionWrapper(_workspace(a.q.device), backend=backend)
+    wrapper = mla.BatchMLAPagedAttentionWrapper(workspace(a.q.device), backend=backend)
     wrapper.plan(
         metadata=mla.MLAPlanMetadata.csr(rows, indptr, a.kv_indices.int(), indptr.diff()),
         num_heads=heads,
@@ -75,7 +76,7 @@ def _decode(a: Arguments, backend: str) -> Prepared:
     batch, heads, dim = a.q.shape
     indptr = a.kv_indptr[: batch + 1].int()
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(a.q.device), use_tensor_cores=True, backend=backend
+        workspace(a.q.device), use_tensor_cores=True, backend=backend
     )
     wrapper.plan(
         *(indptr, a.kv_indices.int(), torch.ones_like(indptr[1:]), heads, a.k_buffer.shape[1], dim, 1),
@@ -105,7 +106,7 @@ def _extend(a: Arguments, backend: str) -> Prepared:
         "q_data_type": q.dtype,
     }
     if not any(map(len, lists)):
-        wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(q.device), backend=backend)
+        wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(q.device), backend=backend)
         wrapper.plan(rows, rows, *dims, **options)
         run = functools.partial(wrapper.run, q, a.k_extend, a.v_extend, out=a.o_extend)
         return _attention(run, "o_extend", a.sinks)
@@ -115,7 +116,7 @@ def _extend(a: Arguments, backend: str) -> Prepared:
     cache = torch.cat([a.k_buffer, a.k_extend])[:, None], torch.cat([a.v_buffer, a.v_extend])[:, None]
     new_slots = (len(a.k_buffer) + torch.arange(len(q), device=q.device)).split(rows.diff().tolist())
     lists = [torch.cat(pair) for pair in zip(lists, new_slots, strict=True)]
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(q.device), backend=backend)
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(q.device), backend=backend)
     wrapper.plan(rows, offsets(lists), torch.cat(lists).int(), torch.ones_like(rows[1:]), *dims, 1, **options)
     return _attention(functools.partial(wrapper.run, q, cache, out=a.o_extend), "o_extend", a.sinks)
 
@@ -166,12 +167,17 @@ def variants(op: str, case: str) -> tuple[str, ...]:
     return _OPS[op][1] if op in _OPS else ()
 
 
-def prepare(op: str, variant: str, call: dict[str, Any]) -> Prepared:
+@contextlib.contextmanager
+def reporting_unbuilt_modules() -> Iterator[None]:
     from flashinfer.jit.core import MissingJITCacheError
 
-    arguments = arguments_of(op, call)
-    require(variant != "fa3" or torch.cuda.get_device_capability() == (9, 0))
     try:
-        return _OPS[op][0](arguments, variant)
+        yield
     except MissingJITCacheError:
         raise RuntimeError("its module is not built, and FLASHINFER_DISABLE_JIT is set") from None
+
+
+def prepare(op: str, variant: str, call: dict[str, Any]) -> Prepared:
+    with reporting_unbuilt_modules():
+        require(variant != "fa3" or torch.cuda.get_device_capability() == (9, 0))
+        return _OPS[op][0](arguments_of(op, call), variant)
