@@ -3,7 +3,8 @@ import json
 import pytest
 
 from benchmarks.cli import main
-from benchmarks.results import Measurement, Run
+from benchmarks.headline import WORK, headline_table
+from benchmarks.results import INVARIANT, Measurement, Run
 from benchmarks.table import as_markdown, as_text, rows_of
 
 OP = "attention.decode_attention_fwd"
@@ -62,3 +63,39 @@ def test_another_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(ValueError, match="format 1"):
         Run.load(tmp_path / "run.json")
+
+
+def test_a_file_without_a_seed_still_opens(run, tmp_path):
+    run.save(path := tmp_path / "run.json")
+    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "seed"}))
+    assert Run.load(path) == run
+
+
+def test_any_peer_gets_a_column_and_our_invariant_mode_is_no_peer(run):
+    run.measurements += Measurement(OP, "D8", "Another", seconds=75e-6), Measurement(OP, "D8", INVARIANT, seconds=1e-6)
+    lines = [" ".join(line.split()) for line in as_text(run).splitlines()]
+    assert "case ours batch-invariant SGLang FlashInfer Another vs SGLang vs best of limit" in lines
+    assert "D8 50.0 1.0 fails 75.0 1.50 50% mma" in lines
+
+
+def test_the_headline_table_keeps_ops_with_equal_case_names_apart(run):
+    run.measurements += [
+        Measurement("attention.paged_attention", "D1", seconds=210e-6),
+        Measurement("attention.extend_attention_fwd", "E1", seconds=800e-6),
+        Measurement("attention.extend_attention_fwd", "E1", "SGLang", seconds=8000e-6),
+        Measurement("attention.attention", "E1", seconds=1e-6),
+    ]
+    text = headline_table(run)
+    assert rf"| D1 | {WORK['D1']} | 200 | 500 (64) | 100\*! (fa2) | 2.50 | 0.50 | 75% mem | 210 |" in text
+    assert f"| E1 | {WORK['E1']} | 800 | 8000 |  | 10.00 | 10.00 |" in text
+    assert f"| H1 | {WORK['H1']} | 20.0† | fails |" in text
+    assert "SGLang, the geometric mean of 2 D and E rows is 5.00" in text
+    assert "the fastest peer, the geometric mean of 2 D and E rows is 2.24" in text
+    assert "- decode_attention_fwd (D8, H1), SGLang 8: timed out" in text
+
+
+def test_the_headline_table_needs_no_peer(run):
+    run.measurements = run.measurements[:1]
+    text = headline_table(run)
+    assert f"| D1 | {WORK['D1']} | 200 | 75% mem |" in text
+    assert "geometric mean" not in text
