@@ -26,7 +26,7 @@ from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.verification.verify import results_of, tensors_of
 
 DEVICE = "cuda"
-_PACKAGES = ("flashinfer-python", "fla-core")
+_PACKAGES = ("flashinfer-python", "fla-core", "vllm")
 
 
 def _cases(op: str) -> Cases:
