@@ -11,6 +11,7 @@ FORMAT = 1
 OURS = "kernelcat"
 # Our own kernels in the batch-invariant mode. They stand where a peer would, but never count as one.
 INVARIANT = "batch-invariant"
+NOT_BUILT = "its module is not built"
 
 
 class Task(NamedTuple):

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from benchmarks.markdown import bullets, markdown_table, paragraphs
-from benchmarks.results import INVARIANT, OURS, Measurement, Run
+from benchmarks.results import INVARIANT, NOT_BUILT, OURS, Measurement, Run
 
+# How a note starts if the peer's kernel was not on the machine, which is no fault of the peer's.
+_ABSENT = ("ModuleNotFoundError", f"RuntimeError: {NOT_BUILT}")
 _LEGEND = (
     "Times are in µs, each peer in its fastest variant. A ratio above 1 means that we are faster. "
     "* timed eagerly, since it cannot be captured. ! its output differs. † host time."
@@ -64,7 +66,10 @@ def rows_of(run: Run) -> list[Row]:
 def time_cell(row: Row, peer: str) -> str:
     best = row.fastest(peer)
     if best is None or best.seconds is None:
-        return "fails" if any(m.peer == peer for m in row.measurements) else ""
+        reasons = [m.note for m in row.measurements if m.peer == peer]
+        if not reasons:
+            return ""
+        return "absent" if all(reason.startswith(_ABSENT) for reason in reasons) else "fails"
     micros = best.seconds * 1e6
     marks = {"eager": "*", "host": "†"}.get(best.timer, "") + "!" * bool(best.note)
     return f"{micros:.{0 if micros >= 100 else 1}f}{marks}" + (f" ({best.variant})" if best.variant else "")

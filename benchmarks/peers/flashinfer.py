@@ -22,6 +22,7 @@ from benchmarks.peers.base import (
     require_plain_extend,
     require_plain_scores,
 )
+from benchmarks.results import NOT_BUILT
 from kernelcat.registry.op import Arguments
 
 USES_TRITON = False
@@ -174,7 +175,7 @@ def reporting_unbuilt_modules() -> Iterator[None]:
     try:
         yield
     except MissingJITCacheError:
-        raise RuntimeError("its module is not built, and FLASHINFER_DISABLE_JIT is set") from None
+        raise RuntimeError(f"{NOT_BUILT}, and FLASHINFER_DISABLE_JIT is set") from None
 
 
 def prepare(op: str, variant: str, call: dict[str, Any]) -> Prepared:

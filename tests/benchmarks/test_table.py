@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.cli import main
 from benchmarks.headline import WORK, headline_table
-from benchmarks.results import INVARIANT, Measurement, Run
+from benchmarks.results import INVARIANT, NOT_BUILT, Measurement, Run
 from benchmarks.table import as_markdown, as_text, rows_of
 
 OP = "attention.decode_attention_fwd"
@@ -99,3 +99,9 @@ def test_the_headline_table_needs_no_peer(run):
     text = headline_table(run)
     assert f"| D1 | {WORK['D1']} | 200 | 75% mem |" in text
     assert "geometric mean" not in text
+
+
+@pytest.mark.parametrize("note", ["ModuleNotFoundError: no wheel", f"RuntimeError: {NOT_BUILT}, and may not be"])
+def test_a_peer_that_the_machine_lacks_is_not_said_to_fail(run, note):
+    run.measurements.append(Measurement(OP, "D8", "FlashInfer", note=note))
+    assert "D8 50.0 fails absent 50% mma" in " ".join(as_text(run).split())
