@@ -13,6 +13,7 @@ import torch
 from benchmarks.serving.models import Model
 
 ENGINES = ("vllm", "sglang")
+TRANSFORMERS = "transformers"
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Setup:
     """One start of an engine. Equal setups run once, however many comparisons have them.
 
     Attributes:
-        backend: the engine's name for an attention backend.
+        backend: the engine's name for an attention backend. One that starts with "transformers" runs there instead.
         options: further settings, which only the driver reads.
     """
 
@@ -29,9 +30,14 @@ class Setup:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
+def in_transformers(model: Model) -> tuple[Setup, Setup]:
+    """Two peers that need no kernel of the engine's: in fp32, and in the checkpoint's dtype."""
+    return Setup(f"{TRANSFORMERS}-fp32", model, {"fp32": True}), Setup(TRANSFORMERS, model)
+
+
 @dataclass(frozen=True)
 class Comparison:
-    """kernelcat against two of the engine's own backends.
+    """kernelcat against two peers, which are the engine's own backends where possible.
 
     Attributes:
         peers: two or more. The first two that run are used.

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import triton
 
-from benchmarks.serving.driver import Engine, Generation, Launch, driver_of
+from benchmarks.serving.driver import TRANSFORMERS, Engine, Generation, Launch, driver_of
 from benchmarks.serving.figures import Figures, figures_of, kernel_seconds
 from benchmarks.serving.launcher import JOB, UNFINISHED, Job, Outcome, leave_gpu, save_outcome, wait_for_turn
 from benchmarks.serving.weights import write_model
@@ -81,7 +81,8 @@ def _run(job: Job, folder: Path) -> Outcome:
     limits = chat.limits if timed else probe.limits
     engine = driver_of(job.engine).start(Launch(job.setup, model, scratch, limits, timed, job.tiny))
     value = _chat(engine, chat, vocabulary, job, folder) if timed else _probe(engine, probe, vocabulary)
-    return Outcome(value, engine.facts(), torch.cuda.get_device_name())
+    on_a_cpu = job.engine == TRANSFORMERS and not torch.cuda.is_available()
+    return Outcome(value, engine.facts(), "" if on_a_cpu else torch.cuda.get_device_name())
 
 
 def main(folder: Path, preload: list[str]) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving.driver import Setup
+from benchmarks.serving.driver import TRANSFORMERS, Setup
 
 OFFLINE = {
     "DO_NOT_TRACK": "1",
@@ -67,7 +67,7 @@ class Launcher:
         work: gets a folder for each job.
         logs: gets a log for each job.
         timeout: seconds for all jobs together.
-        preload: modules that each job imports first.
+        preload: modules that each job of an engine imports first.
     """
 
     work: Path
@@ -109,7 +109,8 @@ class Launcher:
         (folder / "kineto.conf").write_text("ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=4096\n")
         environment = os.environ | OFFLINE | {"KINETO_CONFIG": str(folder / "kineto.conf")}
         self.logs.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-u", "-m", "benchmarks.serving.job", str(folder), *self.preload]
+        preload = () if job.engine == TRANSFORMERS else self.preload
+        command = [sys.executable, "-u", "-m", "benchmarks.serving.job", str(folder), *preload]
         with open(self.logs / f"{job.name}.log", "wb") as log:
             return subprocess.Popen(
                 command,

@@ -14,7 +14,7 @@ class Model:
     """A shape, and how this model departs from it.
 
     Attributes:
-        shape: "llama", "gpt-oss", "gemma3", "deepseek-v3", "qwen3-next" or "llama-3-8b".
+        shape: "llama", "gpt-oss", "gemma3", "deepseek-v3", "deepseek-v3.2", "qwen3-next" or "llama-3-8b".
         changes: entries that replace those of the config.
         sinks: if false, the checkpoint's sinks are too low to take any weight.
         decay: a factor on the rates at which recurrent layers forget.
@@ -136,6 +136,11 @@ def _deepseek_v3(tiny: bool) -> Config:
     }
 
 
+def _deepseek_v32(tiny: bool) -> Config:
+    indexer = {"index_n_heads": 16 if tiny else 64, "index_head_dim": 128, "index_topk": 16 if tiny else 2048}
+    return _deepseek_v3(tiny) | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", **indexer}
+
+
 def _qwen3_next(tiny: bool) -> Config:
     layers = 3 if tiny else 4
     return {
@@ -165,18 +170,20 @@ _SHAPES: dict[str, Callable[[bool], Config]] = {
     "gpt-oss": _gpt_oss,
     "gemma3": _gemma3,
     "deepseek-v3": _deepseek_v3,
+    "deepseek-v3.2": _deepseek_v32,
     "qwen3-next": _qwen3_next,
 }
 
 LLAMA, GPT_OSS, GEMMA3, DEEPSEEK_V3 = Model("llama"), Model("gpt-oss"), Model("gemma3"), Model("deepseek-v3")
-QWEN3_NEXT = Model("qwen3-next")
+DEEPSEEK_V32, QWEN3_NEXT = Model("deepseek-v3.2"), Model("qwen3-next")
 LLAMA_3_8B = Model("llama-3-8b", weights=False)
 
-# For each shape, a model that only attends differently: other positions, no sinks, another window, or a shorter memory.
+# For each shape, a model that only attends differently: in its positions, sinks, window, choice of keys or memory.
 CONTROLS = {
     "llama": LLAMA.changed(rope_theta=10000.0),
     "gpt-oss": replace(GPT_OSS, sinks=False),
     "gemma3": GEMMA3.changed(sliding_window=512),
     "deepseek-v3": DEEPSEEK_V3.changed(rope_theta=500000.0),
+    "deepseek-v3.2": DEEPSEEK_V32.changed(index_topk=8192),
     "qwen3-next": replace(QWEN3_NEXT, decay=4.0),
 }

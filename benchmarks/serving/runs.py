@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 from collections.abc import Sequence
 
-from benchmarks.serving.driver import Comparison, Setup
+from benchmarks.serving.driver import TRANSFORMERS, Comparison, Setup
 from benchmarks.serving.judgement import judge
 from benchmarks.serving.launcher import Job, Launcher, Outcome
 from benchmarks.serving.results import Compared, Report, Timed
@@ -17,7 +17,8 @@ def compare(engine: str, comparisons: Sequence[Comparison], launcher: Launcher, 
         peers = {f"peer{number}": peer for number, peer in enumerate(comparison.peers, 1)}
         for role, setup in {"ours": comparison.ours, **peers, "control": comparison.control}.items():
             if all(job.setup != setup for job in jobs):
-                jobs.append(Job(f"{comparison.name}.{role}.{setup.backend}", engine, setup, tiny))
+                runs_in = TRANSFORMERS if setup.backend.startswith(TRANSFORMERS) else engine
+                jobs.append(Job(f"{comparison.name}.{role}.{setup.backend}", runs_in, setup, tiny))
     outcomes = launcher.run(jobs)
 
     def outcome_of(setup: Setup) -> Outcome:

@@ -57,7 +57,7 @@ def _values(name: str, shape: tuple[int, ...], config: Config, device: torch.dev
     # YaRN already makes scores about twice as large.
     gain = 1.0 if "rope_scaling" in config else _QUERY_KEY_GAIN
 
-    if "norm" in name:
+    if "norm" in name and not name.endswith("bias"):
         # The last norm's random signs keep a model with tied embeddings from repeating its input token.
         scale = normal if name == "model.norm.weight" else 1 + 0.1 * normal
         scale = scale * gain if name.endswith(("q_norm.weight", "k_norm.weight")) else scale
@@ -85,7 +85,7 @@ def _shapes(config: Config) -> Shapes:
     norms = ["input_layernorm", "post_attention_layernorm"]
     if kind == "gemma3_text":
         norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
-    attention = _latent_attention(config) if kind == "deepseek_v3" else _grouped_attention(config)
+    attention = _latent_attention(config) if "kv_lora_rank" in config else _grouped_attention(config)
     mlp = {"gpt_oss": _experts, "qwen3_next": _experts_and_a_shared_one}.get(kind, _dense_mlp)(config)
     layer: Shapes = {f"{norm}.weight": (hidden,) for norm in norms}
     layer |= {f"mlp.{name}": shape for name, shape in mlp.items()}
@@ -135,7 +135,7 @@ def _latent_attention(config: Config) -> Shapes:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     query_rank, latent = config["q_lora_rank"], config["kv_lora_rank"]
     plain, rotated, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-    return {
+    shapes: Shapes = {
         "q_a_proj.weight": (query_rank, hidden),
         "q_a_layernorm.weight": (query_rank,),
         "q_b_proj.weight": (heads * (plain + rotated), query_rank),
@@ -143,6 +143,18 @@ def _latent_attention(config: Config) -> Shapes:
         "kv_a_layernorm.weight": (latent,),
         "kv_b_proj.weight": (heads * (plain + value), latent),
         "o_proj.weight": (hidden, heads * value),
+    }
+    return shapes | _indexer(config) if "index_topk" in config else shapes
+
+
+def _indexer(config: Config) -> Shapes:
+    hidden, heads, size = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    return {
+        "indexer.wq_b.weight": (heads * size, config["q_lora_rank"]),
+        "indexer.wk.weight": (size, hidden),
+        "indexer.k_norm.weight": (size,),
+        "indexer.k_norm.bias": (size,),
+        "indexer.weights_proj.weight": (heads, hidden),
     }
 
 

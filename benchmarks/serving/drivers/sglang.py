@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.serving import weights
-from benchmarks.serving.driver import Comparison, Engine, Launch, Setup
+from benchmarks.serving.driver import Comparison, Engine, Launch, Setup, in_transformers
 from benchmarks.serving.models import CONTROLS, DEEPSEEK_V3, GEMMA3, GPT_OSS, LLAMA, LLAMA_3_8B, QWEN3_NEXT, Model
 from benchmarks.serving.workload import PROBE, TINY_PROBE
 
@@ -42,6 +42,8 @@ def drafting(steps: int, branches: int, tokens: int) -> str:
 def _comparison(name: str, model: Model, flags: str = "") -> Comparison:
     ours, *peers = (Setup(backend, model, {"flags": flags}) for backend in ("kernelcat", "triton", "fa3"))
     control = Setup("triton", CONTROLS[model.shape], {"flags": ""})
+    if model.shape == QWEN3_NEXT.shape:  # both backends run the same recurrent kernels
+        peers[1:], control = in_transformers(model), in_transformers(control.model)[0]
     return Comparison(name, ours, tuple(peers), control, _CONTROL_IS[model.shape])
 
 

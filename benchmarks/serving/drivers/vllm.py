@@ -12,8 +12,18 @@ from typing import Any
 
 import torch
 
-from benchmarks.serving.driver import Comparison, Generation, Launch, Setup
-from benchmarks.serving.models import CONTROLS, DEEPSEEK_V3, GEMMA3, GPT_OSS, LLAMA, LLAMA_3_8B, Model
+from benchmarks.serving.driver import Comparison, Generation, Launch, Setup, in_transformers
+from benchmarks.serving.models import (
+    CONTROLS,
+    DEEPSEEK_V3,
+    DEEPSEEK_V32,
+    GEMMA3,
+    GPT_OSS,
+    LLAMA,
+    LLAMA_3_8B,
+    QWEN3_NEXT,
+    Model,
+)
 from benchmarks.serving.weights import randomise, write_model
 
 OURS, PLAIN_PEERS = "KERNELCAT", ("FLASH_ATTN", "TRITON_ATTN")
@@ -45,6 +55,11 @@ def _comparison(name: str, model: Model, peers: Sequence[str], control_is: str, 
     return Comparison(name, Setup(OURS, model, options), setups, control, control_is)
 
 
+def _beside_transformers(model: Model, peers: Sequence[str], control_is: str) -> Comparison:
+    setups = (*(Setup(peer, model) for peer in peers), *in_transformers(model))
+    return Comparison(model.shape, Setup(OURS, model), setups, in_transformers(CONTROLS[model.shape])[0], control_is)
+
+
 _LLAMA = _comparison("llama", LLAMA, PLAIN_PEERS, "other positions")
 COMPARISONS = [
     _comparison("deepseek-v3", DEEPSEEK_V3, ("FLASH_ATTN_MLA", "TRITON_MLA"), "other positions"),
@@ -56,20 +71,23 @@ COMPARISONS = [
     # Speculation must not change the logits, so its peers run without it.
     replace(_LLAMA, name="speculative", ours=Setup(OURS, LLAMA, {"drafts": 3})),
     _comparison("batch-invariant", LLAMA, PLAIN_PEERS, "other positions", batch_invariant=True),
+    # vLLM's backends all run the same recurrent kernels. Its indexer rounds the queries too, and so chooses other keys.
+    _beside_transformers(QWEN3_NEXT, ["FLASH_ATTN"], "a faster decay"),
+    _beside_transformers(DEEPSEEK_V32, [], "all keys"),
 ]
 CHAT = [Setup(OURS, LLAMA_3_8B), Setup("FLASH_ATTN", LLAMA_3_8B)]
 ATTENTION_KERNELS = r"flash::|FlashAttn|prepare_varlen|reshape_and_cache|unified_attention|reduce_segments"
 
 
 def _cache_bytes(launch: Launch) -> int:
-    """Room for `cache_tokens` in 16 bits. A draft model at most doubles the layers."""
+    """Room for `cache_tokens` in 16 bits. A draft model at most doubles the layers, and states take as much again."""
     config = launch.setup.model.config(launch.tiny)
     if "kv_lora_rank" in config:
-        width = config["kv_lora_rank"] + config["qk_rope_head_dim"]
+        width = config["kv_lora_rank"] + config["qk_rope_head_dim"] + config.get("index_head_dim", 0)
     else:
         width = 2 * config["num_key_value_heads"] * config["head_dim"]
-    layers = config["num_hidden_layers"] * (2 if "drafts" in launch.setup.options else 1)
-    return 2 * width * layers * launch.limits.cache_tokens
+    doubled = "drafts" in launch.setup.options or launch.setup.model.shape == QWEN3_NEXT.shape
+    return 2 * width * config["num_hidden_layers"] * (1 + doubled) * launch.limits.cache_tokens
 
 
 def _graph_sizes(launch: Launch) -> list[int]:
@@ -79,7 +97,7 @@ def _graph_sizes(launch: Launch) -> list[int]:
     return [per_request * size for size in sizes if per_request * size <= launch.limits.step_tokens]
 
 
-def _settings(launch: Launch) -> dict[str, Any]:
+def settings_of(launch: Launch) -> dict[str, Any]:
     setup, limits, options = launch.setup, launch.limits, launch.setup.options
     graphs = {"cudagraph_mode": options.get("graphs", "FULL_AND_PIECEWISE")}
     settings = {
@@ -117,7 +135,7 @@ class VllmEngine:
     def __init__(self, launch: Launch) -> None:
         from vllm import LLM
 
-        self._launch, self._llm = launch, LLM(**_settings(launch))
+        self._launch, self._llm = launch, LLM(**settings_of(launch))
         if not launch.setup.model.weights:
             self._llm.apply_model(randomise)
         self._compiled = _count_compilations()
@@ -167,6 +185,10 @@ class VllmEngine:
         facts: dict[str, Any] = {"backend": ", ".join(backends), "graphs": config.cudagraph_mode.name}
         faults = {f"the backends were {backends}": backends != [setup.backend]}
         faults["decodes ran without graphs"] = not config.cudagraph_mode.has_full_cudagraphs()
+        if setup.model.shape in (QWEN3_NEXT.shape, DEEPSEEK_V32.shape):
+            kinds = {type(layer).__name__ for layer in config.static_forward_context.values()}
+            facts["our_layers"] = ours = sorted(kind for kind in kinds if kind.startswith("Kernelcat"))
+            faults["other recurrent or sparse kernels ran"] = bool(ours) != (setup.backend == OURS)
         if setup.model.kv_scales:
             facts["k_scale"] = scale = float(layers[0]._k_scale)
             faults["the checkpoint's scales were not loaded"] = scale == 1

@@ -10,7 +10,8 @@ import unittest.mock
 from pathlib import Path
 
 import torch
-from triton.runtime.autotuner import Autotuner
+
+from tests.engines import first_configs
 
 os.environ |= {
     "TORCHDYNAMO_DISABLE": "1",
@@ -91,6 +92,41 @@ def _merges():
     merge_state.merge_state_v2 = merge_state.merge_state_triton
 
 
+def _experts():
+    """SGLang's form in PyTorch counts each expert's tokens on the host, which no graph can. This runs them all."""
+    from sglang.srt.layers.moe import fused_moe_native as native
+
+    def linear(layer, name, x):
+        product, bias = x @ getattr(layer, name).mT, getattr(layer, f"{name}_bias", None)
+        return product if bias is None else (product + bias[:, None]).to(x.dtype)
+
+    def every_expert(layer, x, routing, config):
+        if config.activation != "silu" or config.apply_router_weight_on_input:
+            raise NotImplementedError
+        both = linear(layer, "w13_weight", x)
+        if config.gemm1_alpha is None:
+            gate, up = both.chunk(2, -1)
+            inner = torch.nn.functional.silu(gate) * up
+        else:
+            inner = native.swiglu_gpt_oss_sigmoid_alpha(both, config.gemm1_alpha, config.gemm1_clamp_limit)
+        chosen = routing.topk_ids == torch.arange(len(both), device=x.device)[:, None, None]
+        return (linear(layer, "w2_weight", inner) * (chosen * routing.topk_weights).sum(-1, True)).sum(0).to(x.dtype)
+
+    native.moe_forward_native = every_expert
+
+
+def _deepseek():
+    """SGLang has kernels for DeepSeek's own dims, which a tiny model does not reach."""
+    from sglang.kernels.ops.attention.concat_mla import concat_mla_k
+    from sglang.kernels.ops.gemm.fused_a_gemm import fused_a_gemm_weight_eligible
+
+    def concatenate(k, k_nope, k_rope):
+        k[..., : k_nope.shape[-1]], k[..., k_nope.shape[-1] :] = k_nope, k_rope
+
+    replace_everywhere(concat_mla_k, concatenate)
+    replace_everywhere(fused_a_gemm_weight_eligible, lambda *args, **kwargs: False)
+
+
 def stand_in_for_server():
     """The HTTP server imports these for tool calls and sound files, which no test sends."""
     import sglang.srt.entrypoints.engine  # noqa: F401  it must see that they are absent
@@ -99,9 +135,14 @@ def stand_in_for_server():
         sys.modules[name] = unittest.mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None))
 
 
-def _no_tuning():
-    Autotuner.run = lambda self, *args, **kwargs: self.fn.run(*args, **kwargs, **self.configs[0].all_kwargs())
-
-
-for adapt in (_few_models, _no_builds, _prefill_graphs, _draft_trees, _merges, _no_tuning):
+for adapt in (
+    _few_models,
+    _no_builds,
+    _prefill_graphs,
+    _draft_trees,
+    _merges,
+    _experts,
+    _deepseek,
+    first_configs.install,
+):
     adapt()

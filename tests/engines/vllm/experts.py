@@ -1,4 +1,4 @@
-"""gpt-oss's experts in PyTorch, in place of vLLM's, whose native kernels are absent."""
+"""Experts in PyTorch, in place of vLLM's, whose native kernels are absent."""
 
 import torch
 from torch import nn
@@ -31,6 +31,23 @@ def install():
     from vllm.model_executor.models import gpt_oss
 
     gpt_oss.TransformerBlock.mlp_cls = Experts
+
+
+def replace_fused():
+    """Keep vLLM's module of experts and its weights. Every token takes every expert, so nothing is sorted."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+
+    def route(router, hidden_states, router_logits, **_):
+        assert router.top_k == router_logits.shape[1], "every token must take every expert"
+        return router_logits.float().softmax(-1), None
+
+    def mix(layer, x, topk_weights, **_):
+        gate, up = (x @ layer.w13_weight.mT).chunk(2, -1)
+        outputs = (nn.functional.silu(gate) * up) @ layer.w2_weight.mT
+        return (outputs * topk_weights.T[..., None]).sum(0).to(x.dtype)
+
+    FusedTopKRouter.select_experts, RoutedExperts.forward_modular = route, mix
 
 
 def do_without():
