@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -21,6 +23,8 @@ current_stream: Callable[[int], int] = getattr(
 )
 any_requires_grad = torch._C._any_requires_grad
 without_autocast = torch._C._DisableAutocast
+# -1 outside `forward_ad.dual_level` and `torch.func.jvp`, where no tensor has a tangent.
+dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
 
 # The public forms of these three import the compiler, which takes seconds.
 set_deterministic = torch._C._set_deterministic_algorithms

@@ -134,6 +134,8 @@ def traced(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     given, slots = encoded(custom, args, kwargs)
     if isinstance(slots, str):
         return _outside_the_graph(f"this call of {kernel.op.name} cannot be compiled: {slots}", kernel, args, kwargs)
+    if pytorch.dual_level() >= 0:  # a custom op would drop the tangents before the handle could see them
+        gradients.refuse_tangents(kernel.op, args, kwargs)
     planned, recording = custom.planned(given), torch.is_grad_enabled()
     values = [item for value in slots.values() for item in (value if isinstance(value, (list, tuple)) else [value])]
     learning = [value for value in values if isinstance(value, Tensor) and value.requires_grad] if recording else []

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from kernelcat.compat import pytorch
 from kernelcat.compat.pytorch import base_of
@@ -18,6 +19,13 @@ from kernelcat.registry.results import map_parts
 
 def refuse(op: str, *_: Any) -> NoReturn:
     raise NotImplementedError(f"{op} is forward only, and computes no gradients; detach its results to go round it")
+
+
+def refuse_tangents(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """In forward mode there is no later pass in which to raise, and a result without a tangent counts as constant."""
+    for _, tensor in tensors_in(Tensor, "", [*args, *kwargs.values()], op.attributes):
+        if unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{op.name} computes no derivatives in forward mode; detach its arguments")
 
 
 class _ForwardOnly(torch.autograd.Function):

@@ -52,6 +52,7 @@ class Kernel(Generic[_Parameters, _Result]):
         self._fingerprint = selector.host.fingerprint
         self._grad_enabled = selector.host.grad_enabled
         self._requires_grad = selector.host.requires_grad
+        self._dual_level = selector.host.dual_level
         self._raise_reported = selector.host.raise_reported
         self._attributes = op.attributes
         self._names = tuple(op.signature.parameters)
@@ -155,6 +156,8 @@ class Kernel(Generic[_Parameters, _Result]):
         self._memo = {}
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], capturing: bool = False) -> _Choice:
+        if self._dual_level() >= 0:
+            self._host.refuse_tangents(self.op, args, kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         key = (self._fingerprint(values, self._attributes), token(), capturing, tuple(kwargs) if kwargs else None)
         memo = self._memo

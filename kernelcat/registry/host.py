@@ -46,6 +46,8 @@ class Host:
         grad_enabled: whether autograd is recording.
         requires_grad: whether any of a call's arguments requires gradients.
         forward_only: takes `(op, launcher, *args, **kwargs)` of such a call, and makes it.
+        dual_level: negative unless derivatives are being computed in forward mode.
+        refuse_tangents: takes `(op, args, kwargs)` while they are, and raises if an argument has a tangent.
         get_kernel: the function that gives another process its handles.
         raise_reported: raises if a kernel has reported a bad index.
     """
@@ -63,6 +65,8 @@ class Host:
     grad_enabled: Callable[[], bool]
     requires_grad: Callable[..., bool]
     forward_only: Callable[..., Any]
+    dual_level: Callable[[], int]
+    refuse_tangents: Callable[[Op, Sequence[Any], Mapping[str, Any]], None]
     get_kernel: Callable[..., Any]
     raise_reported: Callable[[], None]
 

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from kernelcat import get_kernel
 from kernelcat.ops.common.cases import cases_of
@@ -112,6 +113,34 @@ def test_what_follows_a_detached_result_can_still_learn(backend):
     (torch.compile(head, backend=backend, fullgraph=True) if backend else head)(q, weight).backward()
     torch.testing.assert_close(weight.grad, 2 * ATTENTION(q, q, q).sum())
     assert q.grad is None
+
+
+def by_dual_tensors(function, x):
+    with torch.no_grad(), forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))))
+
+
+def by_jvp(function, x):
+    return torch.func.jvp(function, (x,), (x,))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("differentiate", [by_dual_tensors, by_jvp])
+def test_forward_mode_is_refused_even_after_an_equal_call(differentiate, compiled):
+    def block(q):
+        return q + ATTENTION(q, q, q)
+
+    torch.compiler.reset()
+    q = torch.randn(4, 3, 16, device=DEVICE)
+    block(q)
+    with pytest.raises(NotImplementedError, match="attention computes no derivatives in forward mode"):
+        (torch.compile(differentiate, backend="aot_eager") if compiled else differentiate)(block, q)
+
+
+def test_forward_mode_may_go_round_an_op():
+    q = torch.randn(4, 3, 16, device=DEVICE)
+    _, tangent = by_dual_tensors(lambda x: x * ATTENTION(q, q, x.detach()), q)
+    torch.testing.assert_close(tangent, q * ATTENTION(q, q, q))
 
 
 def test_a_bound_launcher_refuses_too():

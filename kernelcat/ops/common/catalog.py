@@ -93,6 +93,8 @@ CATALOG = Catalog(
         torch.is_grad_enabled,
         pytorch.any_requires_grad,
         gradients.forward_only,
+        pytorch.dual_level,
+        gradients.refuse_tangents,
         get_kernel,
         BOARD.raise_pending,
     )
