@@ -184,6 +184,6 @@ CONTROLS = {
     "gpt-oss": replace(GPT_OSS, sinks=False),
     "gemma3": GEMMA3.changed(sliding_window=512),
     "deepseek-v3": DEEPSEEK_V3.changed(rope_theta=500000.0),
-    "deepseek-v3.2": DEEPSEEK_V32.changed(index_topk=8192),
+    "deepseek-v3.2": DEEPSEEK_V32.changed(index_topk=1024),
     "qwen3-next": replace(QWEN3_NEXT, decay=4.0),
 }

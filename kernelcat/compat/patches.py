@@ -1,7 +1,7 @@
 """Every change that kernelcat makes to another library, and every private name of one that it uses.
 
 The patches of Triton and Inductor read their versions from here. `kernelcat doctor` and docs/patches.md print these
-records, and tests/compat fails when a library no longer has the fault that a patch is for.
+records, and a test fails when a library no longer has the fault that a patch is for.
 """
 
 from __future__ import annotations
@@ -255,6 +255,24 @@ _PATCHES = (
         "kernelcat.engines.sglang.compat",
     ),
     Patch(
+        "sglang-draft-graphs",
+        "sglang",
+        "==1.0.*",
+        "`TritonAttnBackend`, which gets one of our classes as a virtual subclass",
+        f"{_CHOSEN}, in a draft worker",
+        "A draft model extends by the accepted tokens without a CUDA graph.",
+        "kernelcat.engines.sglang.compat",
+    ),
+    Patch(
+        "sglang-blackwell-hybrids",
+        "sglang",
+        "==1.0.*",
+        "`HYBRID_GDN_SM100_BACKENDS`, which gets our name",
+        _CHOSEN,
+        "On sm100, SGLang refuses a plug-in's backend for Gated DeltaNet models.",
+        "kernelcat.engines.sglang.compat",
+    ),
+    Patch(
         "sglang-images",
         "sglang",
         "==1.0.*",
@@ -292,7 +310,8 @@ PRIVATE_USES = (
     ),
     PrivateUse(
         "torch",
-        "`_C._cuda_getDevice`, `_cuda_getCurrentRawStream`, `_any_requires_grad` and `_DisableAutocast`",
+        "`_C._cuda_getDevice`, `_cuda_getCurrentRawStream`, `_any_requires_grad`, `_DisableAutocast` and "
+        "`forward_ad._current_level`",
         "The public forms take much of a call's host time.",
         "kernelcat.compat.pytorch",
     ),

@@ -121,6 +121,6 @@ def test_the_search_finds_what_it_should(source, names, assigns):
 
 @pytest.mark.parametrize("engine", SERVED)
 def test_an_engines_patches_are_judged_again_for_each_version(engine):
-    """On moving to a new version, take each patch out, and drop it if tests/engines passes without."""
+    """On moving to a new version, tests/engines/test_patches.py says which of them are still needed."""
     series = SERVED[engine].rpartition(".")[0]
     assert {patch.versions for patch in PATCHES.values() if patch.library == engine.lower()} == {f"=={series}.*"}

@@ -73,7 +73,7 @@ COMPARISONS = [
     _comparison("batch-invariant", LLAMA, PLAIN_PEERS, "other positions", batch_invariant=True),
     # vLLM's backends all run the same recurrent kernels. Its indexer rounds the queries too, and so chooses other keys.
     _beside_transformers(QWEN3_NEXT, ["FLASH_ATTN"], "a faster decay"),
-    _beside_transformers(DEEPSEEK_V32, [], "all keys"),
+    _beside_transformers(DEEPSEEK_V32, [], "half the keys"),
 ]
 CHAT = [Setup(OURS, LLAMA_3_8B), Setup("FLASH_ATTN", LLAMA_3_8B)]
 ATTENTION_KERNELS = r"flash::|FlashAttn|prepare_varlen|reshape_and_cache|unified_attention|reduce_segments"

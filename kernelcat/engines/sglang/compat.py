@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.layers.attention.attention_registry import HYBRID_GDN_SM100_BACKENDS
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
@@ -45,6 +46,17 @@ def add_draft_backend(make: Callable[[Any, bool], Any]) -> None:
         return create(factory, flag, table | ours, error, stamps_children)
 
     DraftBackendFactory._create_backend = with_kernelcat
+
+
+def allow_draft_graphs(backend: type) -> None:
+    """SGLang captures a draft model's extend step only for instances of its own backends."""
+    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+
+    TritonAttnBackend.register(backend)
+
+
+def allow_hybrids_on_blackwell() -> None:
+    HYBRID_GDN_SM100_BACKENDS.add(NAME)
 
 
 @functools.cache

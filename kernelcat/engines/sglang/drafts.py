@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.speculative.eagle_utils import draft_step_writes
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
@@ -16,7 +15,7 @@ from kernelcat.engines.sglang.warming import warm_up_layers
 
 
 class DraftExtendBackend(KernelcatBackend):
-    """SGLang captures this step's graph only for a list of its own classes, among which `register` puts this one."""
+    """A class of its own, so that only this step passes for SGLang's Triton backend."""
 
 
 class DraftStepBackend(KernelcatBackend):
@@ -83,4 +82,4 @@ def _make_backend(factory: Any, for_drafting: bool) -> Any:
 @functools.cache
 def register() -> None:
     compat.add_draft_backend(_make_backend)
-    TritonAttnBackend.register(DraftExtendBackend)
+    compat.allow_draft_graphs(DraftExtendBackend)

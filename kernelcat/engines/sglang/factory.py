@@ -8,10 +8,9 @@ import time
 from typing import Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.layers.attention.attention_registry import HYBRID_GDN_SM100_BACKENDS
 from sglang.srt.runtime_context import get_exec
 
-from kernelcat.engines.sglang import NAME, compat, drafts, latent
+from kernelcat.engines.sglang import compat, drafts, latent
 from kernelcat.engines.sglang.backend import KernelcatBackend
 from kernelcat.engines.sglang.warming import warm_up_layers, warm_up_metadata
 
@@ -30,7 +29,7 @@ def create_backend(runner: Any) -> KernelcatBackend:
         from kernelcat.engines.sglang.recurrent.hybrid import with_our_recurrent_layers
 
         compat.rewrap_backends(with_our_recurrent_layers)
-    HYBRID_GDN_SM100_BACKENDS.add(NAME)
+    compat.allow_hybrids_on_blackwell()
     compat.check_each_step()
     backend = KernelcatBackend(runner)
     logger.info("kernelcat is compiling its kernels, or loading them from Triton's cache.")

@@ -142,8 +142,9 @@ def _patches() -> Iterator[str]:
     )
     yield "## Adding or removing a patch"
     yield (
-        "Declare it in `kernelcat/compat/patches.py`, and give it a probe in `tests/compat`. Those tests fail for a\n"
-        "patch or a private name that is not declared, and for a version that no longer has the fault."
+        "Declare it in `kernelcat/compat/patches.py`, and give it a probe in `tests/compat`, or for an engine in its\n"
+        "`faults.py` in `tests/engines`. The tests fail for a patch or a private name that is not declared, and for a\n"
+        "version that no longer has the fault."
     )
 
 
