@@ -1,5 +1,6 @@
 """Checks on compiled kernels, which need a process where Triton is not interpreted: `python -m` this with a name."""
 
+import re
 import sys
 from unittest import mock
 
@@ -61,7 +62,7 @@ def tiles_fit_small_cards():
 
 
 def hopper_kernels_use_its_instructions():
-    gathered = "wgmma.mma_async", "setmaxnreg"
+    gathered = "wgmma.mma_async", "setmaxnreg", "fence.proxy.async"
     for op, parameters, instructions in (
         ("context_attention_fwd", {"name": "causal"}, (*gathered, "cp.async.bulk.tensor")),
         ("decode_attention_fwd", {"name": "mla"}, gathered),
@@ -73,6 +74,23 @@ def hopper_kernels_use_its_instructions():
             kernel = compiled_kernels(spec_of(op, "hopper"), [call], 90)[-1]
         assert kernel.metadata.shared <= Device.named("90").shared_bytes
         assert all(instruction in kernel.asm["ptx"] for instruction in instructions), op
+        assert_waits_first(kernel)
+
+
+def assert_waits_first(kernel):
+    """A kernel that may start before the previous one ends must wait for it before it touches global memory."""
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red|cp\.async)[\w.:]*\.global", kernel.asm["ptx"])
+    assert kernel.metadata.launch_pdl and first[0] == "griddepcontrol.wait", kernel.name
+
+
+def overlapped_launches_wait_first():
+    for op in ("decode_attention_fwd", "flash_decode_with_topk_idx"):
+        with mock.patch.object(Plan, "compile_all"):
+            kernels = compiled_kernels(spec_of(op), [case(op, device="meta")], 90)
+        overlapped = [kernel for kernel in kernels if kernel.metadata.launch_pdl]
+        assert overlapped, op
+        for kernel in overlapped:
+            assert_waits_first(kernel)
 
 
 if __name__ == "__main__":

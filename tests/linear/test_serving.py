@@ -171,8 +171,11 @@ def test_buffers_that_are_refilled_in_place_are_read_afresh(name, which, before,
     if not captured:
         returned = kernel(**call)
     else:
+        if name == CHUNKED:
+            returned[2].fill_(1)
         graph.replay()
         if name == CHUNKED:
+            assert not returned[2][:, 4:].any()
             returned = *returned[:2], returned[2][:, :4]
     assert faults_of(name, call, returned, fresh) == []
 

@@ -47,10 +47,12 @@ class TransformersModel:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a kernel for each new length
         dtype = torch.float32 if launch.setup.options.get("fp32") else "auto"
         model: Any = AutoModelForCausalLM.from_pretrained(launch.folder, dtype=dtype, experts_implementation="eager")
-        self._model, self._step_tokens = model.to(torch.accelerator.current_accelerator(True) or "cpu"), sys.maxsize
+        self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+        # Chunks bound the memory for scores. A recurrent layer gets the whole prompt, as `generate` would give it.
+        is_hybrid = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+        self._step_tokens = launch.limits.context if is_hybrid else launch.limits.step_tokens // 4
         if hasattr(model.config, "index_topk"):
             _round_index_keys(model)
-            self._step_tokens = launch.limits.step_tokens // 4  # its indexer holds every head's scores at once
 
     @torch.no_grad()
     def _answer(self, prompt: list[int], new_tokens: int) -> Generation:

@@ -54,7 +54,7 @@ def chunk_gated_delta_rule(
 
     `h [B, NT, HV, V, K]`, in q's dtype, holds the state before tokens 0, 64, 128, ... of each sequence in turn. In a
     CUDA graph, where `cu_seqlens` may change between replays, NT is the most that any lengths could need and the
-    surplus entries at the end are undefined.
+    surplus entries at the end are 0.
     """
     states = zero_states(q, v, cu_seqlens)
     slots = torch.arange(len(states), device=q.device) if initial_state_indices is None else initial_state_indices

@@ -12,7 +12,7 @@ from kernelcat.kernels.triton.common.rows import strided
 from kernelcat.kernels.triton.linear import delta_solve
 from kernelcat.kernels.triton.linear.addressing import dot_size, indices
 from kernelcat.kernels.triton.linear.delta_scan import scan_chunks
-from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, number_chunks
+from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, clear_surplus, number_chunks
 from kernelcat.kernels.triton.linear.delta_step import count_sequences, step_tokens
 from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constants, launch
@@ -35,6 +35,8 @@ class _Checkpoints:
             self.firsts = number_chunks(bounds, tokens, room)
             self._fetch(self.firsts[-2:])
         self.states = q.new_empty((batch, room, *v.shape[2:], key_dim))
+        if self.firsts is not None:
+            clear_surplus(self.states, self.firsts, returned=self._counts is None)
 
     def _fetch(self, counts: Tensor) -> None:
         if counts.is_cpu:

@@ -15,7 +15,7 @@ from kernelcat.kernels.triton.common.checks import outside, report_if
 from kernelcat.kernels.triton.common.scans import read
 from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import element, indices, tile
-from kernelcat.kernels.triton.runtime.launch import launch
+from kernelcat.kernels.triton.runtime.launch import compile_ahead, launch
 
 CHUNK = tl.constexpr(64)
 # Sequences that are numbered at a time.
@@ -83,6 +83,29 @@ def number_chunks(bounds: Tensor, tokens: int, room: int) -> Tensor:
     firsts = torch.empty(count + 2, dtype=torch.int64, device=bounds.device)
     launch(_number_chunks, (1,), bounds.device, *indices(bounds), firsts, count, tokens, room)
     return firsts
+
+
+@triton.jit(do_not_specialize_on_alignment=["total"])
+def _clear_surplus(checkpoints: tl.tensor, total: tl.tensor, SIZE: tl.constexpr) -> None:
+    chunk = tl.program_id(0).to(tl.int64)
+    if chunk >= tl.load(total):
+        state = checkpoints + (chunk * tl.num_programs(1) + tl.program_id(1)) * SIZE
+        for start in range(0, SIZE, 1024):
+            place = start + tl.arange(0, 1024)
+            tl.store(state + place, 0.0, place < SIZE)
+
+
+def clear_surplus(checkpoints: Tensor, firsts: Tensor, returned: bool) -> None:
+    """Zero those of the `checkpoints [1, room, HV, V, K]` that no sequence has, if they are `returned` to the caller.
+
+    Otherwise the kernel is only compiled, for a later capture. `firsts` is the result of `number_chunks`.
+    """
+    _, room, heads, value_dim, key_dim = checkpoints.shape
+    arguments = checkpoints.device, checkpoints, firsts[-2:], value_dim * key_dim
+    if returned:
+        launch(_clear_surplus, (room, heads), *arguments)
+    else:
+        compile_ahead(_clear_surplus, *arguments)
 
 
 @triton.jit
