@@ -21,20 +21,20 @@ def _relative_lses(lses: Tensor, unit: float = LN2) -> tuple[Tensor, Tensor]:
     Empty parts become -inf. Changing the base of a large LSE directly would round away the digits that set the weights.
     """
     lses = lses.masked_fill(lses.isinf(), -torch.inf)
-    top = lses.amax(0).nan_to_num_(torch.nan, neginf=0)
-    return lses.sub_(top).div_(unit), top
+    max_lse = lses.amax(0).nan_to_num_(torch.nan, neginf=0)
+    return lses.sub_(max_lse).div_(unit), max_lse
 
 
 def merge_pair(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tensor, Tensor]:
     """New merged outputs `[T, H, D]` and natural-log LSEs. An empty side's output must be finite."""
     import flashinfer
 
-    lses, top = _relative_lses(torch.stack([a_lse, b_lse]))
-    group = math.gcd(top.numel(), _ROWS_PER_BLOCK)
+    lses, max_lse = _relative_lses(torch.stack([a_lse, b_lse]))
+    group = math.gcd(max_lse.numel(), _ROWS_PER_BLOCK)
     lses = lses.reshape(2, -1, group).contiguous()
     first, second = (packed(side).view(-1, group, side.shape[2]) for side in (a, b))
     merged, lse = flashinfer.merge_state(first, lses[0], second, lses[1])
-    return merged.view(a.shape), lse.view(top.shape).mul_(LN2).add_(top)
+    return merged.view(a.shape), lse.view(max_lse.shape).mul_(LN2).add_(max_lse)
 
 
 def _delivered(merged: Tensor, lse: Tensor, output: Tensor | None, output_lse: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -74,10 +74,10 @@ def _merge_parts(outputs: Tensor, lses: Tensor, base_2: bool) -> tuple[Tensor, T
         return view.new_empty(view.shape).copy_(view).flatten(0, 1)
 
     unit = 1.0 if base_2 else LN2
-    relative, top = _relative_lses(lses, unit)
+    relative, max_lse = _relative_lses(lses, unit)
     parts = regrouped(outputs).masked_fill_(regrouped(lses.isinf())[..., None], 0)
     merged, lse = flashinfer.merge_states(parts, regrouped(relative))
-    return merged.view(outputs.shape[1:]), lse.view(top.shape).mul_(unit).add_(top)
+    return merged.view(outputs.shape[1:]), lse.view(max_lse.shape).mul_(unit).add_(max_lse)
 
 
 def merge_states(

@@ -22,9 +22,9 @@ def _merge_shards(outputs: Tensor, lses: Tensor, base_e: bool) -> tuple[Tensor, 
     dtype, to_natural = working_dtype(outputs, lses), 1.0 if base_e else math.log(2)
     lses = lses.to(dtype).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
     # The base is changed after subtracting the maximum, which keeps large LSEs exact.
-    top = lses.amax(0).nan_to_num(neginf=0.0)
-    merged, total = merge_partials(outputs.to(dtype), (lses - top) * to_natural)
-    return merged, top + total / to_natural
+    max_lse = lses.amax(0).nan_to_num(neginf=0.0)
+    merged, total = merge_partials(outputs.to(dtype), (lses - max_lse) * to_natural)
+    return merged, max_lse + total / to_natural
 
 
 def correct_attn_out(
