@@ -71,7 +71,7 @@ def hopper_kernels_use_its_instructions():
     ):
         with mock.patch.object(Plan, "compile_all"):
             call = case(op, device="meta", **parameters, **{"requests": [(900, 900)]} if "page" in parameters else {})
-            kernel = compiled_kernels(spec_of(op, "hopper"), [call], 90)[-1]
+            *_, kernel = (k for k in compiled_kernels(spec_of(op, "hopper"), [call], 90) if "sm90" in k.name)
         assert kernel.metadata.shared <= Device.named("90").shared_bytes
         assert all(instruction in kernel.asm["ptx"] for instruction in instructions), op
         assert_waits_first(kernel)
