@@ -17,6 +17,9 @@ from kernelcat.registry.tuning import Entry, Tuning
 
 FORMAT, VERSION = "kernelcat tuning", 1
 _REQUIRED, _OPTIONAL = ("op", "prefer"), ("dtypes", "features", "sizes")
+# Comments and trailing commas, outside strings. No library that comes with PyTorch reads them, and a checkout must run
+# without others.
+_HAND_EDITS = [re.compile(rf'("(?:[^"\\\n]|\\.)*")|{extra}') for extra in (r"(?://|#)[^\r\n]*", r",(?=\s*[]}])")]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -111,12 +114,12 @@ def _tuning(path: str, content: Any) -> Tuning:
 
 def read(path: str | os.PathLike[str]) -> Tuning:
     """Raises a ValueError that names the file and its fault."""
-    import hjson  # JSON with the comments and trailing commas that hand edits leave
-
     try:
         data = Path(path).expanduser().read_bytes()
         text = data.decode(json.detect_encoding(data), errors="replace")
-        return _tuning(str(path), hjson.loads(text, object_pairs_hook=_without_repeats))
+        for extra in _HAND_EDITS:
+            text = extra.sub(lambda match: match[1] or " ", text)
+        return _tuning(str(path), json.loads(text, object_pairs_hook=_without_repeats))
     except OSError as error:
         raise ValueError(f"cannot read the tuning file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -103,9 +103,9 @@ def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", 'it lacks "format"'),
+        ("", "Expecting value: line 1 column 1"),
         (TEXT[:200], "line 10 column 7"),
-        (bytes(range(128, 256)), 'it lacks "format"'),
+        (bytes(range(128, 256)), "Expecting value: line 1 column 1"),
         ("[" * 100_000, "recursion"),
         ('{"name": "other"}', 'it lacks "format"'),
         (TEXT.replace('"version": 1', '"version": 2'), "it has version 2, and this release"),

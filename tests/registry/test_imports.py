@@ -34,7 +34,7 @@ MAY_IMPORT = {
     "compat": ["packaging", "torch", "transformers", "triton"],
     "alarms.py": ["torch"],
     "attention_options.py": ["torch"],
-    "registry": ["hjson", "packaging"],
+    "registry": ["packaging"],
     "guards": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
     "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
     "ops": [
@@ -173,7 +173,7 @@ assert not [name for name in sys.modules if name.startswith("kernelcat.ops.") an
 part = torch.ones(1, 1, 8), torch.zeros(1, 1)
 merge = kernelcat.get_kernel("attention.merge_state_triton")
 merge(*part, *part), merge.explain(*part, *part), merge.can_use(*part, *part)
-lazy = ("triton", "flashinfer", "kernelcat.kernels", "kernelcat.inventory", "hjson", "typer", "rich", "torch._dynamo")
+lazy = ("triton", "flashinfer", "kernelcat.kernels", "kernelcat.inventory", "typer", "rich", "torch._dynamo")
 print(sorted(name for name in set(sys.modules) - before if name.startswith(lazy)), torch.cuda.is_initialized())
 """,
     )
