@@ -4,46 +4,20 @@ A process that a test starts compiles as a user's does, unless it calls `save_co
 `python -m tests.compile_time SCRIPT` does that for a script.
 """
 
-import fcntl
 import os
 import runpy
 import sys
-import time
 from unittest import mock
 
 import triton
-from triton.runtime.cache import FileCacheManager
 
 from kernelcat.kernels.triton.attention.plan.combine import Combine
 from kernelcat.kernels.triton.attention.plan.plan import Plan
 from kernelcat.kernels.triton.indexer.launchers import Chooser, Scorer
 from kernelcat.kernels.triton.recurrent.delta import launcher as delta_rule
 
-# A process whose compilation has failed may keep its lock.
-_LONGEST_WAIT_SECONDS = 45
 # For a test that puts back what `save_compile_time` replaces.
 DELTA_RULE_COMPILES_AHEAD = delta_rule, "compile_chunk_kernels", delta_rule.compile_chunk_kernels
-
-
-class SharedCache(FileCacheManager):
-    """A process that misses a kernel in Triton's cache waits for another that is already compiling it."""
-
-    lock = None
-
-    def get_group(self, filename):
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-        while super().get_group(filename) is None and not self._take_lock() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return super().get_group(filename)
-
-    def _take_lock(self):
-        """The lock lasts as long as this object, which Triton makes for one compilation."""
-        self.lock = open(self.lock_path, "w")  # noqa: SIM115
-        try:
-            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-        return True
 
 
 def save_compile_time():
@@ -52,7 +26,6 @@ def save_compile_time():
     A test that nothing compiles after the first call therefore runs `in_a_new_process`. There, no earlier test can
     have compiled the kernel that the first call forgot.
     """
-    triton.knobs.cache.manager_class = SharedCache
     # Inductor would otherwise move the cache, in those processes that use it.
     os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
     attention = (Plan, "compile_all"), (Combine, "compile")

@@ -18,6 +18,8 @@ torch.set_num_threads(1)
 if torch.cuda.is_available():
     import torch._inductor.config
 
+    import tests.compiler_speed  # noqa: F401
+
     # Inductor would compile and time several versions of each of its own kernels.
     torch._inductor.config.triton.autotune_pointwise = False
 else:

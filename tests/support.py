@@ -74,6 +74,8 @@ def capture(run, /, **call):
 def python(*args, **environment):
     """Run a fresh interpreter in the checkout, with Triton's interpreter off unless `environment` turns it on."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    inherited["TRITON_CACHE_MANAGER"] = "tests.compiler_speed:SharedCache"
+    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, *args], cwd=ROOT, env=inherited | environment, capture_output=True, text=True, check=False
     )

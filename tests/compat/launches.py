@@ -87,7 +87,7 @@ def direct_and_recorded_launches_equal_tritons():
             run = launcher.specialised()
             for _ in range(3):
                 run(x, count)
-            fill[3, 2](Rows(x, 2), 0.5, None, count, enable_fp_fusion=True)
+            fill[3, 2](Rows(x, 2), 0.5, None, count, **launch._DEFAULTS)
             assert [each.is_tritons for each in seen[1:]] == [False, False, True]
             assert len({each.call for each in seen}) == 1, (count, seen)
 
@@ -144,7 +144,7 @@ def launch_interception():
     with noting() as seen:
         launcher(X)
         with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda **_: True):
-            fill[3, 2](Rows(X, 2), 0.5, None, 5, enable_fp_fusion=True)
+            fill[3, 2](Rows(X, 2), 0.5, None, 5, **launch._DEFAULTS)
         assert len(seen) == 1, "a compiled kernel was launched"
 
 

@@ -25,10 +25,10 @@ from tests.support import DEVICE
 
 
 class Case(NamedTuple):
-    """One of an op's cases, in which the tensor at the path `widened` becomes int64."""
+    """One of an op's cases, in which the tensors at the paths `widened` become int64."""
 
     name: str
-    widened: str | None = None
+    widened: tuple[str, ...] = ()
 
 
 @functools.cache
@@ -66,7 +66,7 @@ def guarded(op, case):
     cases = cases_of(op)
     call = cases.make(case.name, DEVICE)[0]
     if case.widened:
-        call = mapped(op, call, lambda path, tensor: tensor.long() if path == case.widened else tensor)
+        call = mapped(op, call, lambda path, tensor: tensor.long() if path in case.widened else tensor)
     guard = Guarded(call, tensors_of(op, call).values(), op.attributes)
     for name in op.written(op.bind((), call)):
         tensor = guard.call.get(name)
@@ -170,9 +170,12 @@ def accepted(spec, op, path, cases):
             has_wide |= dtype == torch.int64
             yield case, call
     if narrow and not has_wide:
-        call = guarded(op, case := narrow[0]._replace(widened=path)).call
-        if accepts(spec, call, {}):
-            yield case, call
+        # With all its indices widened at once, a case compiles one kernel for the tests of them all.
+        for paths in (index_paths(op, guarded(op, narrow[0]).call), [path]):
+            call = guarded(op, case := narrow[0]._replace(widened=tuple(paths))).call
+            if accepts(spec, call, {}):
+                yield case, call
+                break
 
 
 def test_a_bad_index_stays_inside_and_is_reported(spec, path, thorough):

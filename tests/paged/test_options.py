@@ -41,7 +41,7 @@ def test_every_option_is_checked(name):
 @pytest.mark.parametrize("option", sorted(PORTABLE_FEATURES))
 def test_an_option_holds_in_a_tile_of_keys_below_the_diagonal(option):
     """Such a tile goes unmasked unless the kernel knows better, and an option's own case is too short to have one."""
-    call, fresh = (case("paged_attention", option, requests=((130, 60),), heads=2, kv_heads=1) for _ in range(2))
+    call, fresh = (case("paged_attention", option, requests=((130, 30),)) for _ in range(2))
     returned = pinned(spec_of("paged_attention", "unsplit"))(**call)
     assert faults_of("paged_attention", call, returned, fresh) == []
 

@@ -111,18 +111,31 @@ def test_the_largest_quantised_keys_can_be_turned():
     assert_matches_reference(call, paged("unsplit")(**call))
 
 
+DECODES = [(3000, 1), (70, 0), (1, 1), (0, 1), (777, 1)] * 3
+CHUNKS = [(3000, 14), (100, 0), (9, 9), (1500, 1)]
+MIXED = [(3000, 7), (100, 0), (9, 9), (700, 300), (1500, 1)]
+
+
 @pytest.mark.gpu
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "case_name"), PAIRS)
-@pytest.mark.parametrize(
-    "requests",
-    [[(3000, 1), (70, 0), (1, 1), (0, 1), (777, 1)] * 3, [(3000, 7), (100, 0), (9, 9), (700, 300), (1500, 1)]],
-    ids=["decode", "mixed"],
-)
-def test_options_combine_at_serving_size(name, case_name, requests):
-    """Large enough for many tiles and for splits. Every other case reaches far enough back to need them."""
+def test_options_combine_at_serving_size(name, case_name):
+    """Large enough for many tiles and for splits. Every other case reaches far enough back to need them.
+
+    The first two calls use the kernels of the case itself. The last one takes the tile for few rows.
+    """
     given = cases_of(OPS[name]).tests[case_name]
-    wider = {option: 40 * given[option] for option in ("window_left", "chunk_size") if option in given}
-    assert faults(name, case_name, requests=requests, **wider if int(case_name[-2:]) % 2 else {}) == []
+    wider = {option: 41 * given[option] for option in ("window_left", "chunk_size") if option in given}
+    wider = wider if int(case_name[-2:]) % 2 else {}
+    drafts = {"tree_mask", "position_offsets"} & set(given["uses"])
+    assert faults(name, case_name, "portable", requests=CHUNKS) == []
+    assert faults(name, case_name, "unsplit", requests=MIXED, **wider) == []
+    assert faults(name, case_name, "portable", requests=MIXED if drafts else DECODES, **wider) == []
+
+
+@pytest.mark.gpu
+def test_decodes_may_be_given_a_tree():
+    assert faults("paged_attention", "ragged", requests=DECODES, uses=("tree_mask", "position_offsets")) == []
 
 
 FORMATS = {

@@ -17,6 +17,8 @@ from typing import Any
 import triton
 from triton.runtime.cache import get_cache_manager
 
+from kernelcat.kernels.triton.compat.sass import plainly_sound
+
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z][\w.]*) ([^;]*);")
 # For swizzles of 128, 64 and 32 bytes.
 _HIGH_WORDS = ("0x40000040", "-0x7fffffe0", "-0x3ffffff0")
@@ -64,7 +66,7 @@ def is_sound(compiled: Any) -> bool:
     if compiled.metadata.target.arch != 90:
         return True
     cubin = compiled.asm["cubin"]
-    if not any(int(word, 16).to_bytes(4, "little", signed=True) in cubin for word in _HIGH_WORDS):
+    if plainly_sound(cubin, [int(word, 16) for word in _HIGH_WORDS]):
         return True
     store = get_cache_manager(compiled.hash)
     if store.get_file(_SOUND):

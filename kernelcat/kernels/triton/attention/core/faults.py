@@ -113,25 +113,23 @@ def _spoil_row(output: Output, row: tl.tensor, scan: tl.tensor, C: tl.constexpr)
 
 
 @triton.jit
-def _spoil(
-    problem: tl.tuple, output: Output, batch: tl.tensor, lost: tl.tensor, scan: tl.tensor, C: tl.constexpr
-) -> None:
-    """Put NaN in the rows of faulty requests, and if any is `lost`, in those that no request is known to own."""
-    claimed = batch.to(tl.int64) * 0
+def _survey(
+    problem: tl.tuple, batch: tl.tensor, row: tl.tensor, scan: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The batch's fault, whether a request is lost, and two vectors to sum: of the rows claimed, and of `row`'s owners.
+
+    The last sum is 0 if nobody owns the row, 1 if one sound request does, and more if a faulty one or several do.
+    """
+    # A fault has 31 bits. The one above them says that its request is lost.
+    worst, claims, owners = (scan * 0).to(tl.uint32), (scan * 0).to(tl.int64), scan * 0
     for base in range(0, batch, scan.shape[0]):
         sizes = C.sizes(problem, base + scan, batch, C)
-        claimed += tl.sum(tl.where(sizes.lost, 0, sizes.tokens).to(tl.int64))
-    rows = count_of(problem.guard.rows_code)
-    for row in range(rows):
-        # 0 if nobody owns the row, 1 if one sound request does, and more if a faulty one or several do.
-        owner = row * 0
-        for base in range(0, batch, scan.shape[0]):
-            sizes = C.sizes(problem, base + scan, batch, C)
-            owns = ~sizes.lost & (sizes.first_row <= row) & (row - sizes.first_row < sizes.tokens)
-            owner += tl.sum(tl.where(owns, tl.where(sizes.fault != 0, 2, 1), 0))
-        # Requests that claim more rows than there are overlap, and the grid may not have reached them all.
-        if (owner >= 2) | ((owner == 0) & lost) | (claimed > rows):
-            _spoil_row(output, row + claimed * 0, scan, C)
+        worst = tl.maximum(worst, sizes.fault.to(tl.uint32) | (sizes.lost.to(tl.uint32) << 31))
+        claims += tl.where(sizes.lost, 0, sizes.tokens).to(tl.int64)
+        owns = ~sizes.lost & (sizes.first_row <= row) & (row - sizes.first_row < sizes.tokens)
+        owners += tl.where(owns, tl.where(sizes.fault != 0, 2, 1), 0)
+    code = tl.max(worst)
+    return (code & _LARGEST).to(tl.int32), code >> 31 != 0, claims, owners
 
 
 @triton.jit
@@ -156,23 +154,25 @@ def finish_rows(
 ) -> None:
     """Every program ends here, and one of them `audits`. `scan` counts from 0, in any layout.
 
+    That one puts NaN in the rows of faulty requests, and if any is lost, in those that no request is known to own.
     If the output has padding, the programs share it out, from the row `C.first_padding(problem, batch)` on.
     """
     rows = count_of(problem.guard.rows_code)
     first = rows if C.clear is None else C.first_padding(problem, batch)
     if audits | (tl.program_id(0) < rows - first):
-        # A fault has 31 bits. The one above them says that its request is lost.
-        worst = (scan * 0).to(tl.uint32)
-        for base in range(0, batch, scan.shape[0]):
-            sizes = C.sizes(problem, base + scan, batch, C)
-            worst = tl.maximum(worst, sizes.fault.to(tl.uint32) | (sizes.lost.to(tl.uint32) << 31))
-        code = tl.max(worst)
-        lost, fault = code >> 31 != 0, (code & _LARGEST).to(tl.int32)
-        if C.unordered:
-            fault = first_of(fault, fault_if(_any_overlap(problem, batch, scan, C), "q_lengths"))
-        if audits & (fault != 0):
-            report(problem.guard.alarm, fault)
-            _spoil(problem, output, batch, lost, scan, C)
+        overlap = fault_if(_any_overlap(problem, batch, scan, C), "q_lengths") if C.unordered else 0
+        # A sound batch takes one pass, and a faulty one a pass for each row. As one loop, they compile `sizes` once.
+        row, passes, lost = rows * 0, rows * 0 + 1, rows < 0
+        while row < passes:
+            fault, lost, claims, owners = _survey(problem, batch, row, scan, C)
+            fault = first_of(fault, overlap)
+            if audits & (fault != 0):
+                report(problem.guard.alarm, tl.where(row == 0, fault, 0))
+                passes, claimed, owner = rows, tl.sum(claims), tl.sum(owners)
+                # Requests that claim more rows than there are overlap, and the grid may not have reached them all.
+                if (row < rows) & ((owner >= 2) | ((owner == 0) & lost) | (claimed > rows)):
+                    _spoil_row(output, row.to(tl.int64), scan, C)
+            row += 1
         if C.clear is not None:
             if ~lost:
                 C.clear(problem, output, first, scan, C)

@@ -115,10 +115,13 @@ def _attend(
     rows: QueryRows,
     span: Span,
     new: Span,
-    SINKS: tl.constexpr,
+    at_sinks: tl.tensor,
     C: tl.constexpr,
 ) -> State:
-    """Add the sink tokens, or else the other keys, of `span` and `new`. Only a call with drafts has the latter."""
+    """Add the keys of `span` and `new`, of which only a call with drafts has the latter.
+
+    `at_sinks` says whether to add the sink tokens or the other keys. It is None in a call that has no sink tokens.
+    """
     table = None if p.mask.base is None else _table_rows(p, p.mask, r, rows)
     stride = None if p.mask.key_code is None else stride_of(p.mask.key_code)
     entries = None if p.bias.base is None else _table_rows(p, p.bias, r, rows)
@@ -127,8 +130,10 @@ def _attend(
     slopes = given.slopes if p.slopes_code is None else given.slopes + r.number * stride_of(p.slopes_code)
     scoring = Scoring(given.cap, None, None, None, given.logn_length, slopes, given.buckets, entries, bias_stride)
     blocks = None if C.blocks is None else Blocks(C.blocks[0], C.blocks[1], C.blocks[2], C.blocks[3], C.blocks[4])
-    placed, position, window = _by_position(p, r, rows), r.length - r.tokens, None if SINKS else p.window
-    query, keys = load_queries(p, r, placed, SINKS, C), (p, r, 0 if SINKS else evicted(p, r))
+    placed, position = _by_position(p, r, rows), r.length - r.tokens
+    window = p.window if at_sinks is None else tl.where(at_sinks, _FAR, p.window)
+    moved = evicted(p, r) if at_sinks is None else tl.where(at_sinks, 0, evicted(p, r))
+    query, keys = load_queries(p, r, placed, at_sinks, C), (p, r, moved)
     scale, _v_scale = scales_of(p, rows, r.number, C)
     # Buffers for a shift's cosines and sines would take four times the keys' own shared memory.
     LEVELS: tl.constexpr = (1 + (p.paging.tables is not None) + (p.paging.beams is not None)) * (p.cos_sin is None)
@@ -139,11 +144,11 @@ def _attend(
     mask = Mask(position, window, p.rule, table, stride, blocks, bounds, hull)
     state = attend_blocks(state, query, placed, keys, span, mask, scale, scoring, alarm, read, LEVELS, C.causal, C)
     if p.offsets is not None or p.tree is not None:
-        sinks = 0 if p.sink_tokens is None else p.sink_tokens
         words = None if p.tree is None else count_of(p.tree_words_code)
         offsets = None if p.offsets is None else p.offsets + r.first_row
         tree = None if p.tree is None else p.tree + rows.q_row * words
-        lowest, highest = 0 if SINKS else sinks, sinks - 1 if SINKS else _FAR
+        lowest = 0 if at_sinks is None else tl.where(at_sinks, 0, p.sink_tokens)
+        highest = _FAR if at_sinks is None else tl.where(at_sinks, p.sink_tokens - 1, _FAR)
         mask = Mask(
             position, window, p.rule, table, stride, blocks, bounds, hull, lowest, highest, offsets, tree, words
         )
@@ -163,12 +168,18 @@ def body(
     lo = oldest + tl.maximum(first_tile - before, 0) * C.block_n
     hi = tl.minimum(oldest + (last_tile - before) * C.block_n, end)
     new = Span(0, 0, tl.maximum(lo, cached), hi)
-    if p.sink_tokens is not None:
-        span = Span(0, 0, first_tile * C.block_n, tl.minimum(last_tile * C.block_n, sinks))
-        state = _attend(state, p, r, rows, span, Span(0, 0, new.lo, tl.where(cached < p.sink_tokens, hi, 0)), True, C)
     if p.offsets is not None or p.tree is not None:
         hi = tl.minimum(hi, cached)
-    state = _attend(state, p, r, rows, Span(0, 0, lo, hi), new, False, C)
+    if p.sink_tokens is None:
+        state = _attend(state, p, r, rows, Span(0, 0, lo, hi), new, None, C)
+    else:
+        # Two calls in a row would compile every main loop twice.
+        for part in tl.range(2, disable_licm=True):
+            at_sinks = part == 0
+            start = tl.where(at_sinks, first_tile * C.block_n, lo)
+            stop = tl.where(at_sinks, tl.minimum(last_tile * C.block_n, sinks), hi)
+            drafts = Span(0, 0, new.lo, tl.where(at_sinks & (cached >= p.sink_tokens), 0, new.hi))
+            state = _attend(state, p, r, rows, Span(0, 0, start, stop), drafts, at_sinks, C)
     if p.offsets is not None:
         state = reported(state, _offset_faults(p, r), p.guard.alarm)
     _scale, v_scale = scales_of(p, rows, r.number, C)

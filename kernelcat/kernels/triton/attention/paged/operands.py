@@ -120,14 +120,16 @@ def _shifted(
 
 
 @triton.jit
-def load_queries(p: PagedProblem, r: PagedRequest, rows: QueryRows, SINKS: tl.constexpr, C: tl.constexpr) -> Query:
-    """Under a shift, the queries that meet the `SINKS` stand elsewhere than those that meet the other keys."""
+def load_queries(p: PagedProblem, r: PagedRequest, rows: QueryRows, at_sinks: tl.tensor, C: tl.constexpr) -> Query:
+    """Under a shift, the queries that meet the sink tokens stand elsewhere than those that meet the other keys."""
     pointers, gain = query_starts(p, rows), tl.full([C.block_m], 1.0, tl.float32)
     main, tail = load_split(pointers, rows.live, C, None if p.q_tail is None else query_tails(p, rows))
     KEY_TYPE: tl.constexpr = p.k.base.dtype.element_ty
     if p.cos_sin is not None:
         q_pos = r.length - r.tokens + rows.token
-        turn = tl.minimum(q_pos - p.sink_tokens, p.window) + p.sink_tokens if SINKS else q_pos - evicted(p, r)
+        turn = q_pos - evicted(p, r)
+        if at_sinks is not None:
+            turn = tl.where(at_sinks, tl.minimum(q_pos - p.sink_tokens, p.window) + p.sink_tokens, turn)
         main, tail = _shifted(p, (main, tail), pointers, None, turn, rows.live, C)
         if C.rotated_in_fp16:
             return in_fp16(Query(main, tail, gain * _HEADROOM))
