@@ -7,15 +7,26 @@ import torch
 
 from kernelcat.verification.verify import still_works
 
+# Neighbouring cases often share a kernel, but a whole op's would be too much for one worker.
+_CASES_AT_A_TIME = 4
+
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Each worker gets an equal run of the list. Long tests go to the heads of the runs, so that none ends last."""
+    """Each worker gets an equal run of the list. Long tests go to the heads of the runs, so that none ends last.
+
+    The ops' cases are dealt out next. Many later tests use their kernels, and would otherwise wait for each in turn.
+    """
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
-    heads, others = [[] for _ in range(workers)], [item for item in items if not item.get_closest_marker("long")]
+    heads, cases, others = [[] for _ in range(workers)], [], []
+    for item in items:
+        if not item.get_closest_marker("long"):
+            (cases if item.name.startswith("test_matches_the_float64_reference[") else others).append(item)
     limits = {item: mark.kwargs.get("workers", workers) for item in items if (mark := item.get_closest_marker("long"))}
     for item in sorted(limits, key=limits.get):
         min(heads[: limits[item]], key=len).append(item)
+    for start in range(0, len(cases), _CASES_AT_A_TIME):
+        min(heads, key=len).extend(cases[start : start + _CASES_AT_A_TIME])
     total = len(items)
     items.clear()
     for done, head in enumerate(heads):

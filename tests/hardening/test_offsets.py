@@ -1,6 +1,7 @@
 """Every axis of every tensor of every kernel reaches beyond 2^31 elements, while each stride still fits in 32 bits."""
 
 import dataclasses
+from itertools import islice
 
 import pytest
 import torch
@@ -35,17 +36,22 @@ def far_views(arena, tensors, axis):
     return views
 
 
+def long_along(op, call, axis):
+    """The tensors that have enough entries on that axis to be spread."""
+    return {
+        path: t
+        for path, t in tensors_of(op, call).items()
+        if t.dim() > max(axis, 1) and t.shape[axis] > 2 and t.numel() and t.itemsize <= 4
+        if t.device.type == DEVICE
+    }
+
+
 def spreading(spec, arena, axis, spread):
     """For `verify`: run the call on far views of all its tensors that may be strided along `axis`."""
     op = declared(spec)[0]
 
     def run(kernel, call):
-        tensors = {
-            path: t
-            for path, t in tensors_of(op, call).items()
-            if t.dim() > max(axis, 1) and t.shape[axis] > 2 and t.numel() and t.itemsize <= 4
-            if t.device == arena.device
-        }
+        tensors = long_along(op, call, axis)
         views = far_views(arena, tensors, axis)
         views = {path: view for path, view in views.items() if accepts(spec, call, {path: view})}
         if not accepts(spec, call, views):
@@ -67,17 +73,28 @@ def with_several_heads(cases, name):
     return dataclasses.replace(cases, tests=cases.tests | {name: cases.tests[name] | {"heads": 8, "kv_heads": 4}})
 
 
+def cases_to_spread(spec):
+    """An unsplit attention kernel reads the options' tensors with the code of the portable one, so one case will do."""
+    if spec.name == "unsplit" and ".attention." in spec.target:
+        cases = declared(spec)[1]
+        return list(islice((name for name in cases.tests if accepts(spec, cases.make(name, DEVICE)[0], {})), 1))
+    return covering_cases(spec)
+
+
 @pytest.mark.long(workers=3)  # more would wait for memory
 @pytest.mark.slow
 @each(TRITON_SPECS)
 def test_far_rows_are_read_and_written(spec, arena):
     op, cases = declared(spec)
     spread, faults = [], {}
-    for name in covering_cases(spec):
+    for name in cases_to_spread(spec):
         wider = with_several_heads(cases, name)
-        wider = wider if accepts(spec, call := wider.make(name, DEVICE)[0], {}) else cases
+        call, wide_call = (given.make(name, DEVICE)[0] for given in (cases, wider))
         for axis in range(max(tensor.dim() for tensor in tensors_of(op, call).values())):
-            if outcome := verify(spec, wider, name, DEVICE, spreading(spec, arena, axis, spread)):
+            # Other heads need other kernels, so they are taken only where they let one more tensor be spread.
+            gains = long_along(op, wide_call, axis).keys() - long_along(op, call, axis).keys()
+            chosen = wider if gains and accepts(spec, wide_call, {}) else cases
+            if outcome := verify(spec, chosen, name, DEVICE, spreading(spec, arena, axis, spread)):
                 faults[name, axis] = outcome
     assert faults == {}
     if not spread:
