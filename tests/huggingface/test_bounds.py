@@ -79,7 +79,7 @@ def label_rows(data, tokens):
     return labels.sort().values if data.draw(st.booleans()) else labels
 
 
-@pytest.mark.long
+@pytest.mark.long(workers=2)  # more would wait for the same kernels
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.data(), st.integers(0, 6), st.integers(1, 7), st.sampled_from([0, 0, 3]), st.integers(1, 4), st.booleans())

@@ -42,6 +42,7 @@ def first_layer(model):
     return (each[0][0] for each in observe(model, [19]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model_type", SETTINGS)
 def test_every_layer_matches_whole_in_steps_and_after_rejected_drafts(model_type, monkeypatch):
     if indexed := "indexed_attention" in SETTINGS[model_type]["layer_types"]:

@@ -80,6 +80,7 @@ def one_request(layer, page_size=4, **form):
     return PagedBatch(table, page_size, 1, 32), layer.new_cache(32 // page_size, page_size, **form)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model_type", MODELS)
 def test_every_mixer_matches_transformers(model_type):
     check_mixers(config_of(model_type), trees=model_type in ("deepseek_v32", "glm_moe_dsa"))

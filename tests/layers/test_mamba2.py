@@ -27,6 +27,7 @@ class RankOfTwo(Scheme):
         self._projected = self._attended = self._output = Shard(rank, 2)
 
 
+@pytest.mark.long
 def test_every_layer_matches_whole_in_steps_and_after_rejected_drafts():
     # Nemotron 3 Ultra writes this for no limit, and transformers cannot run it.
     check_mixers(tiny(time_step_limit=[0.0, 1e308]), model=random_model(tiny()))

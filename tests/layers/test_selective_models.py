@@ -37,13 +37,13 @@ def deepseek_v4(kinds=KINDS, head_dim=32, **changes):
 EXACT = ON["dtype"] == torch.float32
 
 
-@pytest.mark.parametrize("local_blocks", [0, 1])
+@pytest.mark.parametrize("local_blocks", [pytest.param(0, marks=pytest.mark.long), 1])
 def test_minimax_m3(local_blocks):
     config = minimax_m3(index_local_blocks=local_blocks, index_topk_blocks=3 if EXACT else 8)
     check_mixers(config, trees=False, cache={"kv_layout": "HND"} if local_blocks else None)
 
 
-@pytest.mark.parametrize("page_size", [2, 8])
+@pytest.mark.parametrize("page_size", [pytest.param(2, marks=pytest.mark.long), 8])
 def test_deepseek_v4(page_size):
     check_mixers(deepseek_v4(index_topk=2 if EXACT else 6), page_size=page_size, trees=False)
 
@@ -52,6 +52,7 @@ def test_deepseek_v4s_window_alone_verifies_a_tree():
     check_mixers(deepseek_v4(KINDS[:1]))
 
 
+@pytest.mark.long
 def test_deepseek_v4_on_fp8_rows():
     """e4m3 rounds a feature by about 3% on average."""
     model = random_model(deepseek_v4(head_dim=512, index_topk=6))

@@ -174,7 +174,7 @@ def body(
         state = _attend(state, p, r, rows, Span(0, 0, lo, hi), new, None, C)
     else:
         # Two calls in a row would compile every main loop twice.
-        for part in tl.range(2, disable_licm=True):
+        for part in range(2):
             at_sinks = part == 0
             start = tl.where(at_sinks, first_tile * C.block_n, lo)
             stop = tl.where(at_sinks, tl.minimum(last_tile * C.block_n, sinks), hi)
