@@ -29,7 +29,7 @@ _runtime = triton.knobs.runtime
 _HookChain: Any = triton.knobs.HookChain if IS_TESTED else None
 # Our kernels are tuned and verified with fused multiply-adds, which Triton 3.10 no longer makes by default.
 # Its tests for overflow act only in debug mode, but are otherwise built too, for every sum, and then thrown away.
-_DEFAULTS = {"enable_fp_fusion": True, "sanitize_overflow": False}
+_DEFAULTS = {"enable_fp_fusion": True, "sanitize_overflow": bool(_runtime.debug)}
 
 
 class Launch(NamedTuple):
