@@ -74,8 +74,8 @@ def with_several_heads(cases, name):
 
 
 def cases_to_spread(spec):
-    """An unsplit attention kernel reads the options' tensors with the code of the portable one, so one case will do."""
-    if spec.name == "unsplit" and ".attention." in spec.target:
+    """An unsplit attention kernel reads the options' tensors with the same code as its twin, so one case will do."""
+    if spec.name.endswith("unsplit") and ".attention." in spec.target:
         cases = declared(spec)[1]
         return list(islice((name for name in cases.tests if accepts(spec, cases.make(name, DEVICE)[0], {})), 1))
     return covering_cases(spec)
