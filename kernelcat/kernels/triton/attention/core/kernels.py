@@ -45,6 +45,9 @@ def _serve_in_order(problem: tl.tuple, output: Output, batch: tl.tensor, C: tl.c
     """For requests of one token that are never split, where the grid says which request a program has."""
     TILES: tl.constexpr = (C.group + C.block_m - 1) // C.block_m
     kv_head, tile = tl.program_id(0) % C.kv_heads, (tl.num_programs(0) - 1 - tl.program_id(0)) // C.kv_heads
+    if C.head_by_head:
+        tiles = tl.num_programs(0) // C.kv_heads
+        kv_head, tile = tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
     first_row, tokens, key_tiles = served_sizes(Served(batch, 1, None), problem, tile // TILES, C)
     if tokens > 0:
         rows = query_rows(first_row, tokens, kv_head, tile % TILES * C.block_m, C.block_m, C)
