@@ -67,6 +67,14 @@ def test_keys_outside_all_bounds_may_hold_nan(kernel, new):
 
 
 @each_spec_of_both
+def test_keys_between_the_bounds_may_hold_nan(kernel):
+    levels = [2] * 133 + [math.nan] * 270 + [4] * 150
+    call = call_for(kernel.spec, queries([0] * 200), keys(levels), keys(levels), [(len(levels), 200)])
+    bounds = ints([(403, 553) if i % 3 else (0, 133) for i in range(200)])
+    assert_levels(kernel(**call, causal=False, key_bounds=bounds), [4 if i % 3 else 2 for i in range(200)])
+
+
+@each_spec_of_both
 def test_alibi_penalises_distance_on_both_sides(kernel):
     slopes = torch.ones(4, device=DEVICE)
     assert_levels(kernel(**call_of(kernel, range(9), [(9, 9)]), causal=False, alibi_slopes=slopes)[4:5], [4])

@@ -16,6 +16,8 @@ _EVERY_THREAD = tl.constexpr(gl.BlockedLayout([16], [32], [4], [0]))
 # Every warp holds the same 32 numbers, so reducing them needs no barrier.
 EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 PARKED = tl.constexpr(-2)
+# The result is to be NaN, and the queries' key bounds may leave keys between them that none of the queries sees.
+SPOILED, HAS_GAPS = tl.constexpr(1), tl.constexpr(2)
 
 
 class Request(NamedTuple):
@@ -39,8 +41,8 @@ class Work(NamedTuple):
     Pages hold all keys in one run, and have no `cached_tiles`. With no `tiles`, there is no more work. A partial result
     goes to the scratch from the row `slot`, and a whole one, with the slot -1, to the output. With the slot `PARKED` it
     is kept, and the next work's result is folded into it (see `core.fixed_splits`). The next four numbers are the
-    `Hull` of the queries' key bounds, if they have any, or of their position offsets. The result of a `spoiled`
-    work is NaN.
+    `Hull` of the queries' key bounds, if they have any, or of their position offsets. The `flags` are
+    `SPOILED` and `HAS_GAPS`.
     """
 
     tiles: tl.tensor
@@ -58,7 +60,7 @@ class Work(NamedTuple):
     hi: tl.tensor = 0
     clear_lo: tl.tensor = 0
     clear_hi: tl.tensor = 0
-    spoiled: tl.tensor = 0
+    flags: tl.tensor = 0
 
 
 @jit
@@ -92,6 +94,19 @@ def _hull(key_bounds: tl.tensor, r: Request, first: tl.tensor, last: tl.tensor, 
 
 
 @jit
+def _gaps(key_bounds: tl.tensor, r: Request, first: tl.tensor, last: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """`HAS_GAPS`, unless the range of each of the tokens `first` to `last` touches that of the next."""
+    apart = gl.zeros([32], gl.int32, EACH_WARP)
+    for i in gl.static_range(((C.block_m + C.group - 2) // C.group + 32) // 32):
+        token = first + 32 * i + gl.arange(0, 32, EACH_WARP)
+        start, end = load_bounds(key_bounds, r.first_row.to(gl.int64) + token, token < last)
+        next_start, next_end = load_bounds(key_bounds, r.first_row.to(gl.int64) + token + 1, token < last)
+        touch = (start < end) & (next_start < next_end) & (next_start <= end) & (start <= next_end)
+        apart |= gl.where((token < last) & ~touch, HAS_GAPS, 0)
+    return gl.max(apart)
+
+
+@jit
 def within_bounds(r: Request, work: Work, C: tl.constexpr) -> Request:
     """The request, less the keys outside the bounds of all the work's queries. Those may hold NaN."""
     if C.bounded:
@@ -115,8 +130,23 @@ def work_at(p: tl.tuple, r: Request, start: tl.tensor, kv_head: tl.tensor, C: tl
     else:
         cached_tiles, new_lo = gl.cdiv(gl.maximum(r.prefix - lo, 0), C.block_n), gl.maximum(lo, r.prefix)
     tiles = cached_tiles + gl.cdiv(hi - new_lo, C.block_n)
+    flags = _gaps(p.bounds, r, start // C.group, last, C) if C.bounded else 0
+    request = r.number, r.first_row, r.tokens
     work = Work(
-        tiles, r.number, r.first_row, r.tokens, start, kv_head, r.prefix, lo, cached_tiles, new_lo, lo * 0 - 1, *hull
+        tiles,
+        *request,
+        start,
+        kv_head,
+        r.prefix,
+        lo,
+        cached_tiles,
+        new_lo,
+        lo * 0 - 1,
+        hull.lo,
+        hull.hi,
+        hull.clear_lo,
+        hull.clear_hi,
+        flags,
     )
     return tiles_from(work, 0, tiles, work.slot, C) if C.paged else work
 

@@ -2,5 +2,6 @@
 
 The kernels take the core's scheduler, masks, scores, softmax and epilogue. They add what Triton leaves to its compiler:
 who loads and who multiplies, and where each tile lies. `prefill` and `mla_decode` are the kernels, and they reach their
-keys through `slot_loader` or `page_loader`. `kernels` offers them to a plan, and `launchers` to the ops.
+keys through `slot_loader` or `page_loader`. `buffering` chooses the prefill kernel's tiles. `kernels` offers them to a
+plan, and `launchers` to the ops.
 """

@@ -60,7 +60,7 @@ def for_pages(setup: Setup, tile: Tile) -> Buffering:
     dims, page, plain = setup.dims, setup.own.page, for_slots(setup, tile)
     box, run = math.gcd(page or tile.block_n, tile.block_n), math.gcd(page or 1, tile.block_n // 16)
     tma_warps, relayed = _SMALLEST_BOX <= box < tile.block_n and tile.block_m == 128, dims.kv_bytes == 1
-    box = box if tma_warps or box == tile.block_n or (tile.block_m, tile.block_n) == (192, 128) else 0
+    box = box if tma_warps or box == tile.block_n else 0
     _mask, _bias, placed, tree, *_ = setup.own.extras
     return plain._replace(
         # With four warpgroups the kernel starts with 128 registers, and ptxas refuses an instruction that needs more.

@@ -22,9 +22,9 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     warpgroup_mma_wait,
 )
 from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_drafts, meets_tree
-from kernelcat.kernels.triton.attention.gluon.work import PARKED, Work, keys_of, load_work, tile_at
+from kernelcat.kernels.triton.attention.gluon.work import PARKED, SPOILED, Work, keys_of, load_work, tile_at
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.hidden_drafts import move_nans
+from kernelcat.kernels.triton.attention.sm90.hidden_keys import move_nans
 from kernelcat.kernels.triton.attention.sm90.parking import park, parked
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
 from kernelcat.kernels.triton.attention.sm90.registers import (
@@ -264,10 +264,9 @@ def _attend(
     else:
         q = _moved_to_fp16(q_ring, WARPGROUP, C)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
-    acc = (gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step)),)
-    if C.v_tail > 0:
-        acc += (gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail)),)
-    sums = nan_if(work.spoiled != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
+    main = gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step))
+    acc = (main, gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail))) if C.v_tail > 0 else (main,)
+    sums = nan_if(work.flags & SPOILED != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
     if C.block_m == 128 or C.block_n < 128:
         acc, row_max, sums = _overlapped(p, rings, q, fixed, state, n, closes, WARPGROUP, HAS_TMA, C)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
-from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP, Request, Work, keys_of
+from kernelcat.kernels.triton.attention.gluon.work import Request, Work, keys_of
 from kernelcat.kernels.triton.attention.paged.problem import (
     PagedProblem,
     PagedRequest,
@@ -119,18 +119,12 @@ def _for_each_key(pages: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _box_starts(first: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    BOXES: tl.constexpr = C.block_n // C.box
-    return first if BOXES == 1 else first + C.box * gl.arange(0, BOXES, EACH_WARP)
-
-
-@jit
 def look_up(
     p: PagedProblem, tma_descs: tl.tuple, r: Request, work: Work, tile: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """The page of each run, or with descriptors of each box."""
+    """The page of each run, or with descriptors that of the first key, which is used if it holds the tile."""
     first, _end = keys_of(work, tile, C)
-    return places(p, r, _box_starts(first, C), C)[0] if len(tma_descs) > 0 else _pages_of_runs(p, r, first, C)
+    return places(p, r, first, C)[0] if len(tma_descs) > 0 else _pages_of_runs(p, r, first, C)
 
 
 @jit
@@ -153,12 +147,8 @@ def fetch(
     first, _end = keys_of(work, tile, C)
     if len(tma_descs) > 0 and goes_to_tma(r, first, opens, C):
         if not TMA_WARPS:
-            row = places(p, r, _box_starts(first, C), C)[1]
-            row, head = tma_coordinates(tma_descs, pages, row, work.kv_head, VALUES)
-            if C.box < C.block_n:
-                pipeline.tma_load_boxes(ring, stage, tma_descs, pipeline.scalars(row), head + column, VALUES, C)
-            else:
-                pipeline.tma_load_tile(ring, stage, tma_descs, row, head + column, VALUES, C)
+            row, head = tma_coordinates(tma_descs, pages, places(p, r, first, C)[1], work.kv_head, VALUES)
+            pipeline.tma_load_tile(ring, stage, tma_descs, row, head + column, VALUES, C)
     else:
         lane = gl.arange(0, C.block_n, copied_rows(ring.main.dtype, C.run))
         _pages, rows, live, _entries = places(p, r, first + lane, C)

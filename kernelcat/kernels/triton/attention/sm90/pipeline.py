@@ -239,46 +239,6 @@ def piece(tiles: tl.tensor, stage: tl.tensor, PANEL: tl.constexpr, number: tl.te
 
 
 @jit
-def _load_box(
-    tiles: tl.tensor, stage: tl.tensor, BOX: tl.constexpr, source: tl.tensor, where: tl.tuple, C: tl.constexpr
-) -> None:
-    row, column, full = where
-    WIDTH: tl.constexpr = source.block_shape[1]
-    for panel in gl.static_range(tiles.shape[2] // WIDTH):
-        tma_load(source, [row, column + WIDTH * panel], full, piece(tiles, stage, panel, BOX, C.box))
-
-
-@jit
-def scalars(vector: tl.tensor) -> tl.tuple:
-    """The numbers that a warp's lanes hold, in every thread."""
-    lane, numbers = gl.arange(0, vector.shape[0], vector.type.layout), ()
-    for i in gl.static_range(vector.numel):
-        numbers += (gl.max(gl.where(lane == i, vector, -(2**31))),)
-    return numbers
-
-
-@jit
-def tma_load_boxes(
-    ring: Ring,
-    stage: tl.tensor,
-    tma_descs: tl.tuple,
-    rows: tl.tuple,
-    column: tl.tensor,
-    VALUES: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    """`tma_load_tile` for a tile of several boxes, which begin at `rows`."""
-    full = ring.pipe.full.index(stage)
-    expect_tile(ring, stage, VALUES, C)
-    for box in gl.static_range(len(rows)):
-        row = rows[box]
-        _load_box(ring.main, stage, box, tma_descs[2 if VALUES else 0], (row, column, full), C)
-        if (C.v_tail if VALUES else C.tail_tile) > 0:
-            where = row, column + tail_start(VALUES, C), full
-            _load_box(ring.tail, stage, box, tma_descs[3 if VALUES else 1], where, C)
-
-
-@jit
 def next_work(work_queue: WorkQueue, n_work: tl.tensor, WARPS: tl.constexpr) -> Work:
     consumer_wait(work_queue.pipe, n_work)
     work = load_work(work_queue.work_smem, WARPS)

@@ -14,6 +14,7 @@ from kernelcat.kernels.triton.attention.gluon.drafts import offset_fault
 from kernelcat.kernels.triton.attention.gluon.work import (
     EACH_WARP,
     PARKED,
+    SPOILED,
     Request,
     Work,
     store_work,
@@ -133,7 +134,7 @@ def _spoil(
     n, n_work = counts
     if fault != 0:
         report(p.guard.alarm, fault)
-        spoiled = Work(n_work * 0 + 1, *work[1:15], n_work * 0 + 1)
+        spoiled = Work(n_work * 0 + 1, *work[1:15], n_work * 0 + SPOILED)
         _enqueue(work_queue, spoiled, n_work)
         _notify(rings[0], work_smem, spoiled, n_work)
         for step in gl.static_range(C.passes):

@@ -1,6 +1,6 @@
-"""A tree may hide a draft that holds anything, and a weight of 0 does not cancel a NaN.
+"""A tree or key bounds may hide a key that holds anything, and a weight of 0 does not cancel a NaN.
 
-So in shared memory, a NaN moves from a draft's value to its key. There it reaches just the queries that see the draft.
+So in shared memory, a NaN moves from a value to its key. There it reaches just the queries that see the key.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit
 from kernelcat.kernels.triton.attention.gluon.drafts import meets_tree
-from kernelcat.kernels.triton.attention.gluon.work import Work, keys_of
+from kernelcat.kernels.triton.attention.gluon.work import HAS_GAPS, Work, keys_of
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS, piece
 
@@ -41,18 +41,25 @@ def _spoil_keys(part: tl.tensor, bad: tl.tensor) -> None:
 
 
 @jit
+def _may_hide(p: tl.tuple, work: Work, first: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Whether any of so many keys from `first` on may be loaded although no query sees it."""
+    hides = work.flags & HAS_GAPS != 0 if C.bounded else first < first
+    return hides | meets_tree(p, work, first, COUNT) if C.tree else hides
+
+
+@jit
 def move_nans(
     p: tl.tuple, rings: tl.tuple, work: Work, tile: tl.tensor, n: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr
 ) -> None:
     """Every consumer calls this before it reads the program's `n`-th tile, and the first of them does the work."""
-    if C.tree:
+    if C.tree or C.bounded:
         first, _end = keys_of(work, tile, C)
-        if meets_tree(p, work, first, C.block_n):
+        if _may_hide(p, work, first, C.block_n, C):
             if WARPGROUP == 0:
                 _q_ring, k_ring, v_ring = rings
                 k_stage, v_stage = pipeline.consumer_wait(k_ring.pipe, n), pipeline.consumer_wait(v_ring.pipe, n)
                 for number in range(C.block_n // _ROWS):
-                    if meets_tree(p, work, first + number * _ROWS, _ROWS):
+                    if _may_hide(p, work, first + number * _ROWS, _ROWS, C):
                         bad = _make_finite(v_ring.main, v_stage, number, C.v_main)
                         if C.v_tail > 0:
                             bad |= _make_finite(v_ring.tail, v_stage, number, C.v_width - C.v_main)
