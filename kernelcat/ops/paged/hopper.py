@@ -35,18 +35,16 @@ def _prefill_rules(v: str) -> tuple[Rule, ...]:
     )
 
 
-def _register_prefill(op: Op, target: str, *dtypes: Any, **fields: Any) -> None:
+def _register_prefill(op: Op, target: str, **fields: Any) -> None:
     """Declare `target`, and `target_unsplit` as batch-invariant."""
-    register_hopper(op, target, *dtypes, description=_DESCRIPTION, **fields)
-    twin = {"name": "hopper_unsplit", "priority": 7, "batch_invariant": True}
-    register_hopper(op, f"{target}_unsplit", *dtypes, description=_UNSPLIT_DESCRIPTION, **twin, **fields)
+    register_hopper(op, target, HALVES, _ROLES, description=_DESCRIPTION, **fields)
+    twin: dict[str, Any] = {"name": "hopper_unsplit", "priority": 7, "batch_invariant": True}
+    register_hopper(op, f"{target}_unsplit", HALVES, _ROLES, description=_UNSPLIT_DESCRIPTION, **twin, **fields)
 
 
 _register_prefill(
     PAGED_ATTENTION,
     "attention.sm90.launchers:paged_attention",
-    HALVES,
-    _ROLES,
     features=_SCORES | _SCALES | _MASKS | {"cyclic", "cache_indirection"},
     can_use=_prefill_rules("v_cache"),
 )
@@ -74,8 +72,6 @@ register_hopper(
 _register_prefill(
     ATTENTION,
     "attention.sm90.launchers:attention",
-    HALVES,
-    _ROLES,
     features=_SCORES | _SCALES | _MASKS,
     can_use=_prefill_rules("v"),
 )

@@ -155,7 +155,8 @@ def prefill_sm90(
                 (issue_tma, (p, tma_descs, rings[2], work_queue, True, C)),
             ],
             [4, 4, 1, 1],
-            [208, 56, 40, 40],
+            # Consumers of narrow heads can spare some registers, without which the producer spills.
+            [192, 88, 40, 40] if C.main_tile <= 64 else [208, 56, 40, 40],
         )
     else:
         gl.warp_specialize(
