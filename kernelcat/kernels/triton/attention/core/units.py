@@ -185,11 +185,11 @@ def _pick(numbers: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 def _small_batch_length(
     demand: Demand, work: tl.tensor, schedule: Schedule, scan: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Each thread of the warp tries one length. It looks at four requests at a time, which hides some latency."""
+    """Each thread of the warp tries one length. Two requests at a time hide some latency, and four would spill."""
     lengths, zero = lengths_to_try(work, schedule.programs, scan), scan.to(tl.float32) * 0
     total, longest = Load(zero, zero, zero, zero, zero, zero), tl.max(demand.longest)
-    for base in range(0, schedule.batch, 4):
-        for i in tl.static_range(4):
+    for base in range(0, schedule.batch, 2):
+        for i in tl.static_range(2):
             one = Demand(*[_pick(demand[field], scan == base + i) for field in (0, 1, 2, 3, 4, 5)])
             total = added(total, load_of(one, lengths, longest, C))
     return best_length(total, lengths, schedule.programs, schedule.capacity, C)
@@ -203,17 +203,18 @@ def small_table(problem: tl.tuple, schedule: Schedule, scan: tl.tensor, C: tl.co
         demand = demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), scan, C)
         work = tl.sum(whole_work(demand, C))
         length = work * 0 + NEVER
-        if (schedule.capacity > 0) & could_gain(work, tl.max(demand.longest), schedule.programs):
+        # ptxas knows that an integer's reduction is the same in every thread, but not a float's. After a branch on a
+        # float it keeps nothing in uniform registers, and the main loop takes a fifth longer.
+        if (schedule.capacity > 0) & (tl.max(could_gain(work, demand.longest, schedule.programs).to(tl.int32)) != 0):
             if tl.max(C.sizes(problem, scan, schedule.batch, C).lost.to(tl.int32)) == 0:  # see `schedule_units`
                 length = _small_batch_length(demand, work, schedule, scan, C)
         splits = splits_of(demand, length, C)
         own, key = own_entry(scan, demand, splits, C), precedence(demand, splits, scan)
         heavy, light, rows = scan * 0, scan * 0, scratch_rows(own, C)
-        for base in range(0, schedule.batch, 4):
-            for i in tl.static_range(4):
-                ahead = _pick(key, scan == base + i) >= key
-                heavy += tl.where(ahead, _pick(own.heavy_end, scan == base + i), 0)
-                light += tl.where(ahead, _pick(own.light_end, scan == base + i), 0)
+        for request in range(schedule.batch):
+            ahead = _pick(key, scan == request) >= key
+            heavy += tl.where(ahead, _pick(own.heavy_end, scan == request), 0)
+            light += tl.where(ahead, _pick(own.light_end, scan == request), 0)
         table = Entry(heavy, light, own.block_end, *own[3:7], tl.cumsum(rows, 0) - rows)
         if (schedule.capacity > 0) & (tl.program_id(0) == 0):
             # `combine_units` reads only the total of blocks, which must run in the stored order.
