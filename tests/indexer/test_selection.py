@@ -25,13 +25,14 @@ def test_ties_go_to_the_earlier_position_nan_ranks_first_and_minus_infinity_is_n
 
 
 def _rows_of_every_path(width):
-    """For a top-k of 40 in chunks of 4,096: all ties, ascending, all good scores in 5 columns, and tiny negative."""
+    """All ties, ascending, hardly a score above -inf, tiny negative, ties at the limit, and the best in one lane."""
     place = torch.arange(width)
     noise = torch.randn(width, generator=torch.Generator().manual_seed(0))
-    return torch.stack([place * 0.0, place * 1.0, noise.masked_fill(place % 4096 >= 5, -INF), -noise.abs() * 1e-40])
+    few, one_lane = noise.masked_fill(place % 8192 >= 5, -INF), noise + 9 * (place % 128 < 4)
+    return torch.stack([place * 0.0, place * 1.0, few, -noise.abs() * 1e-40, (8 * noise).round(), one_lane])
 
 
-@pytest.mark.parametrize(("width", "top_k"), [(36868, 40), pytest.param(20000, 5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("width", "top_k"), [(20484, 1000), pytest.param(20000, 5000, marks=pytest.mark.slow)])
 def test_long_rows_are_exact_whatever_passes_the_filter(width, top_k):
     scores = _rows_of_every_path(width).to(DEVICE)
     assert torch.equal(
@@ -40,10 +41,9 @@ def test_long_rows_are_exact_whatever_passes_the_filter(width, top_k):
 
 
 def test_programs_that_share_a_row_are_exact_also_after_a_misleading_sample():
-    scores = torch.randn(2, 20480, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    sampled = torch.arange(4096) // 8 * 20480 // 4096 * 8 + torch.arange(4096) % 8
-    scores[1, sampled] += 9  # fewer than 1,000 scores then reach the sample's bound
-    scores[0, 20001:], lengths = NAN, ints([20001, 20480])
+    scores = torch.randn(2, 135168, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    scores[1].view(1024, -1)[:, :4] += 0.5  # the sampled runs, so that fewer than 1,000 scores reach their bound
+    scores[0, 132001:], lengths = NAN, ints([132001, 135168])
     want = get_kernel("top_k_positions", "reference")(scores, 1000, lengths=lengths)
     assert torch.equal(triton("top_k_positions")(scores, 1000, lengths=lengths), want)
 
@@ -79,7 +79,7 @@ def test_a_stored_key_scores_like_its_values_and_one_with_infinity_as_nan(name):
 
 def test_passes_cut_requests_anywhere_and_bound_the_scratch(monkeypatch):
     call, fresh = (case("select_keys", batch=((4, 70), (3, 40)), out=False) for _ in range(2))
-    monkeypatch.setattr(launchers, "SCRATCH_BYTES", budget := 3 * 4 * (96 + 4097))
+    monkeypatch.setattr(launchers, "SCRATCH_BYTES", budget := 3 * 4 * 96)
     made, empty = [], launchers.empty
     monkeypatch.setattr(launchers, "empty", lambda *args: made.append(empty(*args)) or made[-1])
     chosen = launchers.select_keys(**call)

@@ -74,7 +74,7 @@ register_triton(
     TOP_K,
     "indexer.launchers:top_k_positions",
     (torch.float32,),
-    description="Filters each row, and bisects what is left in registers",
+    description="Filters each row in one pass, and finishes by histograms",
     features=TOP_K.feature_names,
     batch_invariant=True,
 )

@@ -10,11 +10,21 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.common.fp8 import storage
+from kernelcat.kernels.triton.common.shared_memory import stand_in
 from kernelcat.kernels.triton.common.tensors import heads, pack_count, table, varying
 from kernelcat.kernels.triton.indexer.batch import Batch, batch_of
 from kernelcat.kernels.triton.indexer.cache import cache_of, format_of
 from kernelcat.kernels.triton.indexer.scores import Window, score_tiles
-from kernelcat.kernels.triton.indexer.top_k import MOST_PARTS, Lengths, choose_best, filter_parts
+from kernelcat.kernels.triton.indexer.top_k import (
+    CAPACITY,
+    MOST_PARTS,
+    SHARED_FROM,
+    THREADS,
+    WORDS,
+    Lengths,
+    choose_best,
+    filter_parts,
+)
 from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.runtime.launch import (
     cdiv,
@@ -111,25 +121,20 @@ def _window(scores: Tensor, first: int, end: int) -> Window:
     return Window(scores, varying(scores.stride(0)), pack_count(first), pack_count(end))
 
 
-def _chunk(top_k: int) -> int:
-    """Four times `top_k` leaves room for the scores that pass the filter."""
-    return 4096 if top_k <= 1024 else 8192
-
-
 class Chooser:
     """Launches the top-k for windows of at most `rows` rows of `width` scores, and holds its scratch."""
 
     def __init__(self, out: Tensor, rows: int, width: int, top_k: int, **options: int) -> None:
-        self.device, gpu, chunk = out.device, gpu_of(out.device), _chunk(top_k)
-        self.out, warps = table(out), chunk // 512
-        self.launch_options = {"num_warps": warps, "launch_pdl": gpu.has_pdl}
-        self.filters, shared_from = 2 * top_k <= chunk, 4 * chunk
-        sizes = {"top_k": top_k, "chunk": chunk, "shared_from": shared_from, "width": out.shape[1], "fill": 32 * warps}
-        self.fixed = {**sizes, **options, "filters": self.filters, "pdl": gpu.has_pdl}
-        shares = self.filters and width > shared_from
+        self.device, gpu, self.out = out.device, gpu_of(out.device), table(out)
+        # With 64 registers an SM holds two programs, so that one reads while the other counts.
+        self.launch_options = {"num_warps": THREADS.value // 32, "maxnreg": 64, "launch_pdl": gpu.has_pdl}
+        self.fixed = {"top_k": top_k, "width": out.shape[1], **options, "pdl": gpu.has_pdl}
+        self.filters = 2 * top_k <= CAPACITY.value
+        shares = self.filters and width > SHARED_FROM.value
         self.parts = min(max(gpu.sm_count // max(rows, 1), 1), MOST_PARTS.value) if shares else 1
-        lists = rows * self.parts if self.filters and width > chunk else 0
-        self.scratch = empty(lists * chunk, torch.int32, self.device), empty(lists, torch.int32, self.device)
+        lists = rows * self.parts if self.parts > 1 else 0
+        candidates, counts = (empty(size, torch.int32, self.device) for size in (lists * CAPACITY.value, lists))
+        self.scratch = candidates, counts, stand_in(WORDS.value, self.device)
 
     def run(self, window: Window, rows: int, batch: Batch | None, lengths: Lengths | None, *units: int) -> None:
         """The first of `units` divides the scores' width and stride. Other calls may need the others."""
@@ -216,7 +221,7 @@ def select_keys(
     shared = {"group_size": group_size, "unscored": top_k if tree_mask is None else 0}
     scorer = Scorer(q, weights, k_cache, block_tables, tree_mask, batch, max_seqlen_q, **shared, fills=False)
     columns = cdiv(max(capacity, 1), 32) * 32
-    step = rows_per_pass(rows, 4 * (columns + _chunk(top_k) + 1))
+    step = rows_per_pass(rows, 4 * columns)
     chooser = Chooser(chosen, step, capacity, top_k, **shared, expansion=expansion, with_tail=int(with_tail))
     scores = empty((step, columns), torch.float32, device)
     for first in range(0, rows, step):

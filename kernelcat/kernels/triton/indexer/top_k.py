@@ -1,14 +1,13 @@
 """An exact top-k, with a program for each row.
 
-Scores are compared by their *ranks*, which are integers in the same order. A program holds `C.chunk` ranks in
-registers, bisects for the threshold that the wanted number reach, and lists those in order of position.
+Scores are compared by their *keys*, which are unsigned integers that are lower for better scores. Histograms of their
+digits find the limit that the wanted number of keys stay within. A bitmap then puts the chosen positions in order.
 
-A longer row is filtered first. The maxima of its columns, when it is folded into chunks, are `C.chunk` of its scores,
-so their k-th highest is a lower bound of the row's. Little more than k scores reach that bound, and only they are
-bisected. If they do not fit, as among many ties, each round of the bisection reads the whole row instead.
+A long row is read only once. A sample of it gives a bound that somewhat more than k scores reach, and only those
+*candidates* go on. If too few or too many reach the bound, it is corrected once. If that fails too, as among many ties,
+each histogram reads the whole row.
 
-Where rows are few and long, several programs share the filtering of each, in a launch before. They guess the bound from
-a sample, and if too few or too many scores reach it, the row's own program filters it after all.
+Where rows are few and very long, several programs share the search for each one's candidates, in a launch before.
 """
 
 from __future__ import annotations
@@ -18,6 +17,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.common import shared_memory as shared
+from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.checks import outside, report_if
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.scans import cells
@@ -25,189 +26,300 @@ from kernelcat.kernels.triton.common.tensors import Table, count_of, stride_of
 from kernelcat.kernels.triton.indexer.batch import Batch, look_up_row
 from kernelcat.kernels.triton.indexer.scores import Window
 
-_INFINITY = tl.constexpr(0x7F800000)
-# The ranks of NaN, and of the lowest score that can be chosen.
-_HIGHEST, _LOWEST = tl.constexpr(0x7F800001), tl.constexpr(-0x7F7FFFFF)
-_ROUNDS_BY_VALUE = tl.constexpr(4)
-_PART_BITS = tl.constexpr(4)
-MOST_PARTS = tl.constexpr(1 << _PART_BITS.value)
-# A sample reads whole sectors of memory, and a part whole lines.
-_RUN, _PART_UNIT = tl.constexpr(8), tl.constexpr(32)
+THREADS, MOST_PARTS = tl.constexpr(512), tl.constexpr(16)
+CAPACITY = tl.constexpr(16 * THREADS.value)
+"""The most candidates of a row, and the scores that a program reads in one step."""
+SHARED_FROM = tl.constexpr(6 * CAPACITY.value)
+"""Up to this length, a second launch costs more than sharing a row saves."""
+_QUADS, _SAMPLE = tl.constexpr(4 * THREADS.value), tl.constexpr(8 * THREADS.value)
+
+# The bits of infinity, and the key of the lowest score that can be chosen. The key of -inf is the next.
+_INFINITY, _LAST = tl.constexpr(0x7F800000), tl.constexpr(0xFF000000)
+_DIGIT_BITS = tl.constexpr(11)
+
+# Shared memory. Each lane of a warp has a list of candidates, so that their counters never conflict. Entry `i` of lane
+# `l` is word `32 * i + l`, and a full list overflows into spare words. Later the bitmap and its running counts take
+# the lists' place, and at last the result does.
+_BINS = tl.constexpr(CAPACITY.value + 16 * 32)
+_COUNTERS = tl.constexpr(_BINS.value + _QUADS.value + 32)
+_FOUND = tl.constexpr(_COUNTERS.value + 32)
+WORDS = tl.constexpr(_FOUND.value + 4)
+_BITMAP = tl.constexpr(CAPACITY.value // 2)
 
 
 @triton.jit
-def _rank(score: tl.tensor) -> tl.tensor:
+def _key(score: tl.tensor) -> tl.tensor:
+    """NaN has the key 0, and the two zeros have the same."""
     bits = score.to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
-    return tl.where(size > _INFINITY, _HIGHEST, tl.where(bits < 0, -size, size))
+    size = tl.minimum(bits & 0x7FFFFFFF, _INFINITY + 1)
+    return (_INFINITY + 1 + tl.where(score < 0, size, -size)).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _score(rank: tl.tensor) -> tl.tensor:
-    """The inverse of `_rank`, with infinity for NaN."""
-    size = tl.minimum(tl.abs(rank), _INFINITY).to(tl.float32, bitcast=True)
-    return tl.where(rank < 0, -size, size)
+def _score(key: tl.tensor) -> tl.tensor:
+    """The inverse of `_key`, with infinity for NaN."""
+    signed = _INFINITY + 1 - key.to(tl.int32, bitcast=True)
+    size = tl.minimum(tl.abs(signed), _INFINITY).to(tl.float32, bitcast=True)
+    return tl.where(signed < 0, -size, size)
 
 
 @triton.jit
-def _chunk(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The scores from `start`, a multiple of `_PART_UNIT`, and -inf past the row's length."""
-    position = start // _PART_UNIT * _PART_UNIT + tl.arange(0, C.chunk)
-    # A mask that ends on a whole unit keeps the loads wide.
-    scores = tl.load(row + position, position < tl.cdiv(length, C.unit) * C.unit, 0.0)
-    return tl.where(position < length, scores, float("-inf"))
-
-
-@triton.jit
-def _threshold(
-    ranks: tl.tensor, row: tl.tensor, length: tl.tensor, wanted: tl.tensor, spare: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A rank that `wanted` to `wanted + spare` scores reach, or more if they tie, and the room for its equals.
-
-    The scores are `ranks`, or if that is None, those of `row`.
-    """
-    if ranks is None:
-        low, high = length * 0 + _LOWEST, length * 0 + _HIGHEST
+def _count_bits(word: tl.tensor) -> tl.tensor:
+    if HAS_ASSEMBLY:
+        return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [word], tl.int32, is_pure=True, pack=1)
     else:
-        low, high = tl.min(tl.where(ranks < _LOWEST, _HIGHEST, ranks)), tl.max(ranks)
-    # At most `reach` scores have a rank of `low` or more, and `above` have one over `high`.
-    reach, above, rounds = length, length * 0, length * 0
-    while (reach > wanted + spare) & (low < high):
-        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
-        if rounds < _ROUNDS_BY_VALUE:
-            # Half of all ranks belong to numbers near 0, so the first rounds do better to halve the range of values.
-            by_value = _rank(0.5 * _score(low) + 0.5 * _score(high))
-            middle = tl.where((low < by_value) & (by_value <= high), by_value, middle)
-        if ranks is None:
-            hits = tl.zeros([C.chunk], tl.int32)
-            for start in range(0, length, C.chunk):
-                hits += (_rank(_chunk(row, start, length, C)) >= middle).to(tl.int32)
-        else:
-            hits = (ranks >= middle).to(tl.int32)
-        found = tl.sum(hits)
-        if found >= wanted:
-            low, reach = middle, found
-        else:
-            high, above = middle - 1, found
-        rounds += 1
-    return low, wanted - above
+        return tl.sum((tl.expand_dims(word, -1) >> tl.arange(0, 32)) & 1, -1)
 
 
 @triton.jit
-def _running_count(flags: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """How many of a chunk's flags are set up to each one, itself included, and in all.
+def _scores(row: tl.tensor, position: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """-inf from `end` on, which is first rounded up to a whole `C.unit` to keep the loads wide."""
+    return tl.load(row + position, position < tl.cdiv(end, C.unit) * C.unit, float("-inf"))
 
-    A thread holds four neighbours in each quarter of a chunk, and `tl.cumsum` would scan across the threads once for
-    each quarter. Here the neighbours share a word and the quarters share a long word, so that one scan does.
+
+@triton.jit
+def _keys(row: tl.tensor, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return _key(tl.where(position < length, _scores(row, position, length, C), float("-inf")))
+
+
+@triton.jit
+def _clear(memory: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> None:
+    thread = tl.arange(0, THREADS)
+    for start in tl.static_range(FIRST, FIRST + COUNT, _QUADS):
+        shared.store_four(memory, start + 4 * thread, (thread * 0, thread * 0, thread * 0, thread * 0))
+
+
+@triton.jit
+def _tally(memory: tl.tensor, keys: tl.tensor, first: tl.tensor, shift: tl.tensor) -> None:
+    """Count the keys in bins of `1 << shift` from `first`. The others land in one more bin, which nobody reads."""
+    shared.increment(memory, _BINS + tl.minimum((keys - first) >> shift.to(tl.uint32), _QUADS).to(tl.int32))
+
+
+@triton.jit
+def _bin_of(memory: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bin of the `number`-th key, how many keys come before that bin, and how many it has. Clears the bins."""
+    thread = tl.arange(0, THREADS)
+    tl.debug_barrier()
+    counts = shared.load_four(memory, _BINS + 4 * thread)
+    _clear(memory, _BINS, _QUADS)
+    own = counts[0] + counts[1] + counts[2] + counts[3]
+    before = tl.cumsum(own, 0) - own
+    has_it, digit, count = (before < number) & (number <= before + own), 4 * thread, counts[0]
+    for later in tl.static_range(1, 4):
+        passed = before + count < number
+        digit, before = digit + passed.to(tl.int32), tl.where(passed, before + count, before)
+        count = tl.where(passed, counts[later], count)
+    for word in tl.static_range(3):
+        shared.store(memory, thread * 0 + _FOUND + word, (digit, before, count)[word], has_it)
+    tl.debug_barrier()
+    return shared.load(memory, _FOUND), shared.load(memory, _FOUND + 1), shared.load(memory, _FOUND + 2)
+
+
+@triton.jit
+def _limit(
+    memory: tl.tensor, keys: tl.tensor, row: tl.tuple, wanted: tl.tensor, spare: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A key that `wanted` to `wanted + spare` keys stay within, and if ties make them more, the room for its equals.
+
+    Otherwise the room is 0. There are at least `wanted` of the `keys`, or if that is None, of the `row`'s, which is a
+    start and a length. Those of -inf are never within the limit, so that fewer may be.
     """
-    byte, field = 8 * tl.arange(0, 4)[None, None, :], (16 * tl.arange(0, 4)[:, None]).to(tl.int64)
-    # Times 0x01010101, each byte becomes the sum of itself and the lower ones.
-    neighbours = tl.sum(tl.reshape(flags.to(tl.int32), [4, flags.shape[0] // 16, 4]) << byte, 2) * 0x01010101
-    own = tl.sum((neighbours >> 24).to(tl.int64) << field, 0)
-    quarters = tl.sum(own)
-    quarters_so_far = quarters + (quarters << 16) + (quarters << 32) + (quarters << 48)
-    earlier = ((tl.cumsum(own, 0) - own + (quarters_so_far << 16))[None, :] >> field).to(tl.int32) & 0xFFFF
-    counts = earlier[:, :, None] + ((neighbours[:, :, None] >> byte) & 0xFF)
-    return tl.reshape(counts, flags.shape), (quarters_so_far >> 48).to(tl.int32)
+    before = tl.zeros((), tl.int32)
+    first, shift, count = before.to(tl.uint32), before + 32, before + 0x7FFFFFFF
+    while (before + count > wanted + spare) & (shift > 0):
+        shift = tl.maximum(shift - _DIGIT_BITS, 0)
+        if keys is None:
+            for start in range(0, row[1], CAPACITY):
+                _tally(memory, _keys(row[0], start + tl.arange(0, CAPACITY), row[1], C), first, shift)
+        else:
+            _tally(memory, keys, first, shift)
+        digit, more, count = _bin_of(memory, wanted - before)
+        first, before = first + (digit << shift).to(tl.uint32), before + more
+    limit = first + ((1 << shift) - 1).to(tl.uint32)
+    tied = (before + count > wanted + spare) & (limit <= _LAST)
+    return tl.minimum(limit, _LAST).to(tl.uint32), tl.where(tied, wanted - before, 0)
 
 
 @triton.jit
-def _list(
-    out: tl.tensor, ranks: tl.tensor, position: tl.tensor, threshold: tl.tuple, listed: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """Write a chunk's chosen ones after the `listed` entries. Returns the next chunk's `threshold` and `listed`."""
-    low, room = threshold
-    ties, all_ties = _running_count(ranks == low)
-    chosen = (ranks > low) | ((ranks == low) & (ties <= room))
-    counts, added = _running_count(chosen)
-    for member in range(C.expansion):
-        tl.store(out + ((listed - 1 + counts) * C.expansion + member), position * C.expansion + member, chosen)
-    return (low, room - all_ties), listed + added
+def _aim(length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """How many candidates to try for. That is five standard deviations of the sample above k, if they fit."""
+    stands_for = length.to(tl.float32) / _SAMPLE
+    return tl.minimum(C.top_k + 5 * tl.sqrt(C.top_k * stands_for) + 3 * stands_for, (CAPACITY + C.top_k) // 2)
 
 
 @triton.jit
-def _keep(
-    row: tl.tensor, first: tl.tensor, end: tl.tensor, bound: tl.tensor, candidates: tl.tensor, C: tl.constexpr
+def _bound(memory: tl.tensor, row: tl.tensor, length: tl.tensor, aim: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A score that about `aim` of the row's reach, judging by evenly spaced runs of four."""
+    run, spacing = tl.arange(0, _SAMPLE // 4), length // _SAMPLE
+    starts = (run * spacing + run * (length % _SAMPLE) // _SAMPLE) * 4
+    sample = _key(tl.load(row + starts[:, None] + tl.arange(0, 4)[None, :]))
+    wanted = tl.minimum(tl.maximum(aim * _SAMPLE / length, 2.0), _SAMPLE).to(tl.int32)
+    return _score(_limit(memory, sample, None, wanted, wanted // 16, C)[0])
+
+
+@triton.jit
+def _quads(row: tl.tensor, start: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Each thread's 16 scores of a step: four neighbours in each quarter."""
+    found = ()
+    for quarter in tl.static_range(4):
+        position = start // 4 * 4 + quarter * _QUADS + 4 * tl.arange(0, THREADS)[:, None] + tl.arange(0, 4)[None, :]
+        even, odd = tl.split(tl.reshape(_scores(row, position, end, C), [THREADS, 2, 2]))
+        evens, odds = tl.split(even), tl.split(odd)
+        found += (evens[0], odds[0], evens[1], odds[1])
+    return found
+
+
+@triton.jit
+def _filter(
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, span: tl.tuple, aim: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Count the positions in a range whose ranks reach `bound`, and list the first `C.chunk` in `candidates`."""
-    least, count = _score(bound), end * 0
-    upcoming = _chunk(row, first, end, C)
-    for start in range(first, end, C.chunk):
-        kept = ~(upcoming < least)  # NaN is kept
-        upcoming = _chunk(row, start + C.chunk, end, C)
-        counts, added = _running_count(kept)
-        place = count - 1 + counts
-        tl.store(candidates + place, start + tl.arange(0, C.chunk), kept & (place < C.chunk))
-        count += added
-    return count
+    """List the candidates in a `span` of the row, with up to three positions past its length. Returns their counts."""
+    thread, upcoming = tl.arange(0, THREADS), _quads(row, span[0], span[1], C)
+    tl.debug_barrier()
+    shared.store(memory, _COUNTERS + thread, thread, thread < 32)
+    least = _bound(memory, row, length, aim, C)
+    for start in range(span[0], span[1], CAPACITY):
+        scores, upcoming, count = upcoming, _quads(row, start + CAPACITY, span[1], C), thread * 0
+        for i in tl.static_range(16):
+            count = tl.where(scores[i] < least, count, count + 32)
+        place = tl.minimum(shared.add(memory, _COUNTERS + thread % 32, count), CAPACITY + thread % 32)
+        for i in tl.static_range(16):
+            kept = ~(scores[i] < least)  # NaN is kept
+            shared.store(memory, place, start + 4 * thread + (i // 4 * _QUADS + i % 4), kept)
+            place = tl.where(kept, place + 32, place)
+    tl.debug_barrier()
+    return shared.load(memory, _COUNTERS + tl.arange(0, 32)) >> 5
 
 
 @triton.jit
-def _filter(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """`_keep` over the whole row, with a bound that its best `C.top_k` are sure to reach."""
-    maxima = tl.full([C.chunk], float("-inf"), tl.float32)
-    for start in range(0, length, 2 * C.chunk):
-        pair = tl.maximum(_chunk(row, start, length, C), _chunk(row, start + C.chunk, length, C), tl.PropagateNan.ALL)
-        maxima = tl.maximum(maxima, pair, tl.PropagateNan.ALL)
-    ranks = _rank(maxima)
-    bound = _threshold(ranks, None, length, C.top_k, C.top_k // 4, C)[0]
-    # With fewer than k columns above -inf, the maxima bound nothing.
-    bound = tl.where(tl.sum((ranks >= bound).to(tl.int32)) < C.top_k, _LOWEST, bound)
-    count = _keep(row, length * 0, length, bound, candidates, C)
-    tl.debug_barrier()  # other threads read the candidates
-    return count
+def _collect(memory: tl.tensor, candidates: tl.tensor, counts: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Deal the parts' candidates out to the lanes' lists, and return their counts."""
+    part, entry = tl.arange(0, MOST_PARTS), tl.arange(0, CAPACITY // MOST_PARTS // 2)[None, :]
+    sizes, lists = tl.load(counts + part, part < parts, 0), (candidates + part * CAPACITY)[:, None] + entry
+    upcoming = tl.load(lists, (part < parts)[:, None])
+    places, total = (tl.cumsum(sizes, 0) - sizes)[:, None] + entry, tl.sum(sizes)
+    for start in range(0, tl.where(total <= CAPACITY, tl.max(sizes), 0), entry.shape[1]):
+        shared.store(memory, places + start, upcoming, start + entry < sizes[:, None])
+        upcoming = tl.load(lists + start + entry.shape[1], start + entry.shape[1] + entry < sizes[:, None])
+    tl.debug_barrier()
+    return (total + 31 - tl.arange(0, 32)) >> 5
 
 
 @triton.jit
-def _places_in_parts(counts: tl.tensor, parts: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where the parts' candidates lie, when they are numbered straight through, and their number."""
-    part, lane = tl.arange(0, MOST_PARTS), tl.arange(0, C.chunk)
-    sizes = tl.load(counts + part, part < parts, 0)
-    ends = tl.cumsum(sizes, 0)
-    # By bisection, the first part whose candidates end after the lane.
-    owner = lane * 0
-    for bit in tl.static_range(_PART_BITS - 1, -1, -1):
-        owner += tl.where(tl.gather(ends, owner + ((1 << bit) - 1), 0) <= lane, 1 << bit, 0)
-    return lane + tl.gather(part * C.chunk - (ends - sizes), owner, 0), tl.sum(sizes)
+def _places(memory: tl.tensor, position: tl.tensor, marked: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """For each marked position, how many marked ones are lower. Also returns their number."""
+    thread, place, total = tl.arange(0, THREADS), position * 0, length * 0
+    for start in range(0, length, 32 * _BITMAP):
+        inside = marked & ~outside(position - start, 32 * _BITMAP)
+        word, bit = (position >> 5) & (_BITMAP - 1), 1 << (position & 31)
+        tl.debug_barrier()
+        _clear(memory, 0, _BITMAP)
+        tl.debug_barrier()
+        shared.set_bits(memory, word, bit, inside)
+        tl.debug_barrier()
+        own, before = thread * 0, ()
+        words = shared.load_four(memory, 8 * thread) + shared.load_four(memory, 8 * thread + 4)
+        for i in tl.static_range(8):
+            before += (own,)
+            own += _count_bits(words[i])
+        first = total + tl.cumsum(own, 0) - own
+        for i in tl.static_range(0, 8, 4):
+            counts = first + before[i], first + before[i + 1], first + before[i + 2], first + before[i + 3]
+            shared.store_four(memory, _BITMAP + 8 * thread + i, counts)
+        shared.store(memory, thread * 0 + _FOUND + 3, first + own, thread == THREADS - 1)
+        tl.debug_barrier()
+        lower = shared.load(memory, _BITMAP + word) + _count_bits(shared.load(memory, word) & (bit - 1))
+        place, total = tl.where(inside, lower, place), shared.load(memory, _FOUND + 3)
+    return place, total
+
+
+@triton.jit
+def _choose_among(
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, counts: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """Leave the best of up to `SIZE` candidates in order in shared memory, and return their number.
+
+    Every position of a short row is a candidate.
+    """
+    entry = tl.arange(0, SIZE // 32)[:, None]
+    position = 32 * entry + tl.arange(0, 32)[None, :]
+    position = tl.where(length > CAPACITY, shared.load(memory, position), position)
+    keys = _key(tl.load(row + position, (entry < counts[None, :]) & (position < length), float("-inf")))
+    limit, room = _limit(memory, keys, None, C.top_k, 0, C)
+    if room > 0:
+        keys += ((keys == limit) & (_places(memory, position, keys == limit, length)[0] >= room)).to(tl.uint32)
+    place, listed = _places(memory, position, keys <= limit, length)
+    tl.debug_barrier()
+    shared.store(memory, place, position, keys <= limit)
+    tl.debug_barrier()
+    return listed
+
+
+@triton.jit
+def _choose_from_row(memory: tl.tensor, row: tl.tensor, length: tl.tensor, out: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Write the best of a whole row to `out`, and return their number."""
+    limit, room = _limit(memory, None, (row, length), tl.minimum(length, C.top_k), 0, C)
+    room, listed = tl.where(room > 0, room, length), length * 0
+    for start in range(0, length, _QUADS):
+        position = start + tl.arange(0, _QUADS)
+        keys = _keys(row, position, length, C)
+        # One sum counts the better keys in its low half, and those at the limit in its high half.
+        flags = tl.where(keys == limit, 1 << 16, (keys < limit).to(tl.int32))
+        before, total = tl.cumsum(flags, 0) - flags, tl.sum(flags)
+        place = listed + (before & 0xFFFF) + tl.minimum(before >> 16, room)
+        chosen = (keys < limit) | ((keys == limit) & (before >> 16 < room))
+        for member in range(C.expansion):
+            tl.store(out + (place * C.expansion + member), position * C.expansion + member, chosen)
+        ties = tl.minimum(total >> 16, room)
+        listed, room = listed + (total & 0xFFFF) + ties, room - ties
+    return listed
+
+
+@triton.jit
+def _suffice(counts: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether the lists hold all their candidates, and those include k positions within the row."""
+    return (tl.max(counts) <= CAPACITY // 32) & (tl.sum(counts) >= C.top_k + 3)
 
 
 @triton.jit
 def _choose(
-    row: tl.tensor,
-    length: tl.tensor,
-    candidates: tl.tensor,
-    counts: tl.tensor,
-    parts: tl.tensor,
-    out: tl.tensor,
-    C: tl.constexpr,
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, found: tl.tuple, out: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """List the best of a row's scores in `out`, and return their number."""
-    lane, count, listed = tl.arange(0, C.chunk), length, length * 0
-    place = lane
-    if C.filters:
-        if (parts > 1) & (length > C.shared_from):
-            place, count = _places_in_parts(counts, parts, C)
-        if (length > C.chunk) & ((count < C.top_k) | (count > C.chunk)):
-            place, count = lane, _filter(row, length, candidates, C)
-    if count <= C.chunk:
-        if length > C.chunk:
-            position = tl.load(candidates + place, lane < count, 0)
-            ranks = _rank(tl.load(row + position, lane < count, float("-inf")))
-        else:
-            position, ranks = lane, _rank(_chunk(row, length * 0, length, C))
-        listed = _list(out, ranks, position, _threshold(ranks, None, count, C.top_k, 0, C), listed, C)[1]
+    """Write the best of a row's scores to `out`, and return their number. `found` are the arguments of `_collect`."""
+    if 2 * C.top_k > CAPACITY:
+        return _choose_from_row(memory, row, length, out, C)
     else:
-        threshold = _threshold(None, row, length, C.top_k, 0, C)
-        for start in range(0, length, C.chunk):
-            threshold, listed = _list(out, _rank(_chunk(row, start, length, C)), start + lane, threshold, listed, C)
-    return listed
+        counts, ready, tries = (length + 31 - tl.arange(0, 32)) >> 5, length <= CAPACITY, length * 0
+        aim = _aim(length, C)
+        trying = aim
+        if (found[2] > 1) & (length > SHARED_FROM):
+            counts = _collect(memory, found[0], found[1], found[2])
+            ready, tries = _suffice(counts, C), tries + 1
+        while ~ready & (tries < 2):
+            if tries > 0:
+                trying = aim * aim / tl.maximum(tl.sum(counts), C.top_k // 4 + 1)
+            counts = _filter(memory, row, length, (length * 0, length), trying, C)
+            ready, tries = _suffice(counts, C), tries + 1
+        if ready:
+            USUAL: tl.constexpr = CAPACITY // 4 if 8 * C.top_k <= CAPACITY else CAPACITY // 2
+            if tl.max(counts) <= USUAL // 32:
+                listed = _choose_among(memory, row, length, counts, USUAL, C)
+            else:
+                listed = _choose_among(memory, row, length, counts, CAPACITY, C)
+            for start in range(0, listed * C.expansion, _QUADS):
+                entry = start + tl.arange(0, _QUADS)
+                position = shared.load(memory, entry // C.expansion)
+                tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < listed * C.expansion)
+        else:
+            listed = _choose_from_row(memory, row, length, out, C)
+        return listed
 
 
 @triton.jit
 def _finish(out: tl.tensor, start: tl.tensor, first: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
     """From entry `start` of the row on, write the `count` numbers from `first`, and then -1."""
-    for done in range(0, C.width - start, C.fill):
-        step = done + tl.arange(0, C.fill)
+    for done in range(0, C.width - start, THREADS):
+        step = done + tl.arange(0, THREADS)
         tl.store(out + start + step, tl.where(step < count, first + step, -1), step < C.width - start)
 
 
@@ -237,23 +349,39 @@ def _own_row(window: Window, batch: Batch, lengths: Lengths, C: tl.constexpr) ->
 
 
 @triton.jit
+def _new_memory(stand_in: tl.tensor) -> tl.tensor:
+    memory = shared.allocate(stand_in, WORDS)
+    _clear(memory, _BINS, _QUADS)
+    tl.debug_barrier()
+    return memory
+
+
+@triton.jit
 def filter_parts(
-    window: Window, batch: Batch, lengths: Lengths, candidates: tl.tensor, counts: tl.tensor, C: tl.constexpr
+    window: Window,
+    batch: Batch,
+    lengths: Lengths,
+    candidates: tl.tensor,
+    counts: tl.tensor,
+    stand_in: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
-    """Filter a part of a long row. Each of its programs takes the same bound from the same sample of the whole row."""
+    """List the candidates in a part of a long row. Each of its programs takes the same bound from the same sample."""
+    memory = _new_memory(stand_in)
     wait_for_previous(C.pdl)
     _, row, tokens = _own_row(window, batch, lengths, C)
     length, part, parts = tokens // C.group_size, tl.program_id(1), tl.num_programs(1)
-    if length > C.shared_from:
-        lane = tl.arange(0, C.chunk)
-        runs = (lane // _RUN).to(tl.int64) * length // C.chunk * _RUN
-        sample = _rank(tl.load(row + runs + lane % _RUN))
-        # The sample errs to both sides, so aim between the fewest candidates that do and the most that fit.
-        wanted = tl.maximum(tl.cdiv((2 * C.top_k + C.chunk) // 3 * C.chunk, length), 4)
-        bound = _threshold(sample, None, length, wanted, wanted // 8, C)[0]
-        size = tl.cdiv(length, parts * _PART_UNIT) * _PART_UNIT
-        first, end, own = part * size, tl.minimum((part + 1) * size, length), tl.program_id(0) * parts + part
-        tl.store(counts + own, _keep(row, first, end, bound, candidates + own * C.chunk, C))
+    if length > SHARED_FROM:
+        size, own = tl.cdiv(length, parts * 32) * 32, tl.program_id(0) * parts + part
+        sizes = _filter(memory, row, length, (part * size, tl.minimum((part + 1) * size, length)), _aim(length, C), C)
+        most = tl.max(sizes)
+        # The lists of all lanes become one. A count above the capacity tells of an overflow.
+        tl.store(counts + own, tl.maximum(tl.sum(sizes), tl.where(most > CAPACITY // 32, CAPACITY + 1, 0)))
+        starts = candidates + own * CAPACITY + (tl.cumsum(sizes, 0) - sizes)[None, :]
+        for start in range(0, tl.where(most > CAPACITY // 32, 0, most), THREADS // 32):
+            entry = start + tl.arange(0, THREADS // 32)[:, None]
+            position = shared.load(memory, 32 * entry + tl.arange(0, 32)[None, :])
+            tl.store(starts + entry, position, entry < sizes[None, :])
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -263,17 +391,19 @@ def choose_best(
     lengths: Lengths,
     candidates: tl.tensor,
     counts: tl.tensor,
+    stand_in: tl.tensor,
     parts: tl.tensor,
     out: Table,
     C: tl.constexpr,
 ) -> None:
     """With more than one of `parts`, `filter_parts` has run."""
+    memory = _new_memory(stand_in)
     wait_for_previous(C.pdl)
     index, row, tokens = _own_row(window, batch, lengths, C)
     keys, tail, chosen = tokens // C.group_size, tokens % C.group_size * C.with_tail, cells(out, index, 0)
     if keys <= C.unscored:
         _finish(chosen, 0, 0, keys * C.expansion + tail, C)
     else:
-        own = tl.program_id(0).to(tl.int64) * parts
-        listed = _choose(row, keys, candidates + own * C.chunk, counts + own, parts, chosen, C)
+        own = tl.program_id(0) * parts
+        listed = _choose(memory, row, keys, (candidates + own.to(tl.int64) * CAPACITY, counts + own, parts), chosen, C)
         _finish(chosen, listed * C.expansion, tokens - tail, tail, C)
