@@ -17,7 +17,8 @@ from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.gluon.work import Request
 from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.plan.setup import Dims
-from kernelcat.kernels.triton.attention.sm90.kernels import Mla, aligned
+from kernelcat.kernels.triton.attention.sm90.kernels import aligned
+from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla
 from kernelcat.kernels.triton.attention.sm90.slot_loader import key_rows, list_keys, query_starts
 from kernelcat.kernels.triton.common.tensors import Heads, count_of, heads, pack_count, stride_of, varying
 from kernelcat.kernels.triton.sparse import mla

@@ -14,7 +14,8 @@ from kernelcat.kernels.triton.attention.gluon.dialect import jit
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.paged.problem import scales_of
 from kernelcat.kernels.triton.attention.plan.setup import Dims
-from kernelcat.kernels.triton.attention.sm90.kernels import Mla, aligned
+from kernelcat.kernels.triton.attention.sm90.kernels import aligned
+from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla
 from kernelcat.kernels.triton.common.checks import fault_if, first_of
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import starts

@@ -13,7 +13,6 @@ from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
-from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.prefill import (
     Buffering,
     prefill_sm90,
@@ -22,10 +21,6 @@ from kernelcat.kernels.triton.attention.sm90.prefill import (
 )
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, ensure_context, launch
 from kernelcat.kernels.triton.runtime.replay import empty
-
-_MLA_TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
-# Up to so many tokens a request, the MLA kernel's speed outweighs the programs that shorter requests leave idle.
-_MLA_DRAFTS = 8
 
 
 def aligned(*tensors: Tensor) -> bool:
@@ -93,19 +88,3 @@ class _PersistentPrefill:
     def compile(self, problem: Any, out: Arguments) -> None:
         own = self._own_arguments(problem, False)
         compile_ahead(prefill_sm90, self._setup.device, problem, *out, 0, 0, *own, **self._options)
-
-
-@dataclass(frozen=True, eq=False)
-class Mla:
-    """Makes `Kernels` in which decodes and drafts go to `mla_decode_sm90`, if their values are a part of their keys."""
-
-    loader: Loader
-    suits: Callable[[Any], bool] | None
-    query_tails: Any = None  # the producer's function, for a problem whose head dim lies in two parts
-
-    def __call__(self, setup: Setup) -> Kernels:
-        if not setup.dims.shared_kv:
-            return PORTABLE(setup)
-        loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None)
-        split, tokens = TiledKernel(mla_decode_sm90, setup, _MLA_TILE, loader), max(64 // setup.shape.group, 1)
-        return Kernels(PORTABLE(setup).unsplit, [split], tokens, max(tokens, _MLA_DRAFTS), self.suits)

@@ -15,7 +15,8 @@ from kernelcat.kernels.triton.attention.plan.kernels import Arguments
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.slots import context, decode, extend
 from kernelcat.kernels.triton.attention.slots.problem import SlotProblem
-from kernelcat.kernels.triton.attention.sm90.kernels import Mla, Prefill, aligned
+from kernelcat.kernels.triton.attention.sm90.kernels import Prefill, aligned
+from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla
 from kernelcat.kernels.triton.attention.sm90.page_loader import PAGE_LOADER, Steps
 from kernelcat.kernels.triton.attention.sm90.pipeline import SWIZZLED
 from kernelcat.kernels.triton.attention.sm90.prefill import Buffering

@@ -16,12 +16,10 @@ from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.epilogue import Output
 from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.kernels import VARYING
-from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows_at
 from kernelcat.kernels.triton.attention.core.scheduler import (
     Segment,
     Served,
     WorkRange,
-    record_splits,
     segment_of,
     store_result,
     take_range,
@@ -37,16 +35,15 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
 )
 from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP, Request
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, PRODUCER_THREADS, SCAN, Pipeline, mma_layout
-from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, between, operand, packed, rescaled
+from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows
+from kernelcat.kernels.triton.attention.sm90.mla_producer import produce, rows_of
+from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline, mma_layout
+from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, operand, packed, rescaled
 from kernelcat.kernels.triton.common.checks import nan_if, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
 
-_HALF = tl.constexpr(256)
-_VALUES = tl.constexpr(mma_layout(256))
-_VALUE_ROWS = tl.constexpr(gl.SliceLayout(1, _VALUES.value))
 
 
 class Latents(NamedTuple):
@@ -73,64 +70,35 @@ class Relay(NamedTuple):
 
 
 @jit
-def _new_latents(STAGES: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr) -> Latents:
-    left, right = pipeline.new_tiles(STAGES, ROWS, _HALF, DTYPE), pipeline.new_tiles(STAGES, ROWS, _HALF, DTYPE)
-    tail = pipeline.new_tiles(STAGES, ROWS, 64, DTYPE)
+def _new_latents(STAGES: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr) -> Latents:
+    HALF: tl.constexpr = C.v_tile // 2
+    left, right = pipeline.new_tiles(STAGES, ROWS, HALF, DTYPE), pipeline.new_tiles(STAGES, ROWS, HALF, DTYPE)
     return Latents(
         left,
         right,
-        tail,
+        pipeline.new_tiles(STAGES, ROWS, C.tail_tile, DTYPE) if C.tail_tile > 0 else right,
         pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
         pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
     )
 
 
 @jit
-def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, live: tl.tensor) -> None:
+def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, live: tl.tensor, C: tl.constexpr) -> None:
     stage = pipeline.producer_acquire(ring.left_pipe, n)
     pipeline.copy_rows(ring.left.index(stage), starts, live)
     pipeline.signal_copies(ring.left_pipe.full.index(stage))
     pipeline.producer_acquire(ring.right_pipe, n)
-    pipeline.copy_rows(ring.right.index(stage), starts + _HALF, live)
-    pipeline.copy_rows(ring.tail.index(stage), tails, live)
+    pipeline.copy_rows(ring.right.index(stage), starts + C.v_tile // 2, live)
+    if C.tail_tile > 0:
+        pipeline.copy_rows(ring.tail.index(stage), tails, live)
     pipeline.signal_copies(ring.right_pipe.full.index(stage))
 
 
 @jit
-def _rows(work_range: WorkRange, segment: Segment, LAYOUT: tl.constexpr, C: tl.constexpr) -> QueryRows:
-    return query_rows_at(
-        segment.first_row, segment.tokens, work_range.kv_head, work_range.first_row, gl.arange(0, 64, LAYOUT), C
-    )
-
-
-@jit
-def _load(
-    p: tl.tuple,
-    work_range: WorkRange,
-    scratch: Scratch,
-    batch: Served,
-    queries: Latents,
-    keys: Latents,
-    C: tl.constexpr,
+def _produce(
+    p: tl.tuple, work_range: WorkRange, scratch: Scratch, batch: Served, rings: tl.tuple, C: tl.constexpr
 ) -> None:
-    n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while start < work_range.end:
-        segment = segment_of(p, batch, work_range, request, start, C)
-        if work_range.first_row < segment.tokens * C.group:
-            r, j = C.describe(p, request), segment.first_tile * C.block_n + gl.arange(0, C.block_n, COPY_ROWS)
-            ahead, rows = C.list_keys(p, r, j, C), _rows(work_range, segment, COPY_ROWS, C)
-            q_starts = C.query_starts(p, rows)
-            q_tails = q_starts + 2 * _HALF if C.query_tails is None else C.query_tails(p, rows)
-            _gather(queries, n_work, q_starts, q_tails, rows.live)
-            for _tile in range(segment.first_tile, segment.last_tile):
-                starts, tails, live = C.key_rows(p, r, j, ahead, work_range.kv_head, C)
-                j += C.block_n
-                ahead = C.list_keys(p, r, j, C)
-                _gather(keys, n, starts, tails, live)
-                n += 1
-            n_work += 1
-        record_splits(scratch, work_range, request, segment, batch, C)
-        request, start = request + 1, segment.stop
+    produce(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
 
 
 @jit
@@ -151,15 +119,16 @@ def _lead(
 ) -> State:
     """The segment `n_work`, whose first tile of keys is the program's `n`-th."""
     queries, keys, relay = rings
+    HALF: tl.constexpr = C.v_tile // 2
     SCORES: tl.constexpr = mma_layout(C.block_n)
     rows, column = (
-        _rows(work_range, segment, gl.SliceLayout(1, SCORES), C),
+        rows_of(work_range, segment, gl.SliceLayout(1, SCORES), C),
         gl.arange(0, C.block_n, gl.SliceLayout(0, SCORES)),
     )
     row_max = gl.full([64], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
-    row_sum, acc = gl.zeros_like(row_max), gl.zeros([64, _HALF], gl.float32, _VALUES)
-    scale, last = (row_sum + 1) * C.scales(p, rows, r.number, C)[0], r.prefix + r.tokens - 1
-    newest = gl.minimum(r.prefix + rows.token, last) if C.causal else rows.token * 0 + last
+    q_pos, row_sum = place_rows(p, r, rows, C)
+    acc = gl.zeros([64, HALF], gl.float32, mma_layout(HALF))
+    scale = (gl.zeros_like(row_max) + 1) * C.scales(p, rows, r.number, C)[0]
     pipeline.consumer_wait(queries.left_pipe, n_work)
     pipeline.consumer_wait(queries.right_pipe, n_work)
     for tile in range(segment.first_tile, segment.last_tile):
@@ -169,15 +138,15 @@ def _lead(
         dots = _start_dots(queries.left, keys.left, stage, gl.zeros([64, C.block_n], gl.float32, SCORES), False)
         pipeline.consumer_wait_fenced(keys.right_pipe, n)
         dots = _start_dots(queries.right, keys.right, stage, dots, True)
-        dots = _start_dots(queries.tail, keys.tail, stage, dots, True)
+        if C.tail_tile > 0:
+            dots = _start_dots(queries.tail, keys.tail, stage, dots, True)
         pipeline.producer_acquire(relay.pipe, n + n_work)
-        s, factor = score(warpgroup_mma_wait(0, [dots]), scale, p.scoring, rows, r.prefix + rows.token, column, None, C)
-        if C.fillers:
-            s = gl.where(present[None, :], s, NEG_INF)
-        elif (tile + 1) * C.block_n > r.prefix + 1:
-            s = gl.where(between(tile * C.block_n, None, newest, s), s, NEG_INF)
+        values = keys.left.index(stage), keys.right.index(stage)
+        s = defuse_drafts(p, r, tile, warpgroup_mma_wait(0, [dots]), values, C)
+        s, factor = score(s, scale, p.scoring, rows, q_pos, column, None, C)
+        s = gl.where(present[None, :], s, NEG_INF) if C.fillers else masked(p, r, rows, q_pos, tile, s, C)
         s, alpha, row_max, row_sum = online_softmax(row_max, row_sum, s, factor, keys.left.dtype, RESCALE_THRESHOLD)
-        weights = operand(packed(s, keys.left.dtype), keys.left.dtype, _HALF)
+        weights = operand(packed(s, keys.left.dtype), keys.left.dtype, HALF)
         acc = warpgroup_mma(weights, keys.left.index(stage), rescaled(acc, alpha), is_async=True)
         relay.weights.store(weights)
         relay.numbers.index(0).store(alpha)
@@ -193,7 +162,8 @@ def _lead(
     relay.numbers.index(0).store(row_max)
     relay.numbers.index(1).store(row_sum)
     pipeline.signal(relay.pipe.full.index(0))
-    return State(acc, gl.convert_layout(row_max, _VALUE_ROWS), gl.convert_layout(row_sum, _VALUE_ROWS))
+    ROWS: tl.constexpr = gl.SliceLayout(1, mma_layout(HALF))
+    return State(acc, gl.convert_layout(row_max, ROWS), gl.convert_layout(row_sum, ROWS))
 
 
 @jit
@@ -201,7 +171,8 @@ def _follow(
     p: tl.tuple, r: Request, segment: Segment, rings: tl.tuple, n: tl.tensor, n_work: tl.tensor, C: tl.constexpr
 ) -> State:
     _queries, keys, relay = rings
-    acc = gl.zeros([64, _HALF], gl.float32, _VALUES)
+    acc = gl.zeros([64, C.v_tile // 2], gl.float32, mma_layout(C.v_tile // 2))
+    ROWS: tl.constexpr = gl.SliceLayout(1, acc.type.layout)
     key = gl.arange(0, C.block_n, EACH_WARP)
     faults, entries = key * 0, C.key_entries(p, r, segment.first_tile * C.block_n + key, C)
     for tile in range(segment.first_tile, segment.last_tile):
@@ -214,13 +185,13 @@ def _follow(
         # The leader has fenced this tile of keys too, before it passed on the weights.
         stage = pipeline.consumer_wait(keys.right_pipe, n)
         pipeline.consumer_wait(relay.pipe, n + n_work)
-        acc = rescaled(acc, relay.numbers.index(0).load(_VALUE_ROWS))
+        acc = rescaled(acc, relay.numbers.index(0).load(ROWS))
         acc = warpgroup_mma(relay.weights, keys.right.index(stage), acc)
         pipeline.consumer_release(keys.right_pipe, n)
         pipeline.consumer_release(relay.pipe, n + n_work)
         n += 1
     pipeline.consumer_wait(relay.pipe, n + n_work)
-    state = State(acc, relay.numbers.index(0).load(_VALUE_ROWS), relay.numbers.index(1).load(_VALUE_ROWS))
+    state = State(acc, relay.numbers.index(0).load(ROWS), relay.numbers.index(1).load(ROWS))
     pipeline.consumer_release(relay.pipe, n + n_work)
     return state
 
@@ -244,9 +215,9 @@ def _multiply(
                 state = _lead(p, C.describe(p, request), work_range, segment, rings, n, n_work, C)
             else:
                 state = _follow(p, C.describe(p, request), segment, rings, n, n_work, C)
-            rows = _rows(work_range, segment, _VALUE_ROWS, C)
+            rows = rows_of(work_range, segment, gl.SliceLayout(1, state.acc.type.layout), C)
             values, lse = normalise(scale_values(state, C.scales(p, rows, request, C)[1]))
-            column = FIRST_COLUMN + gl.arange(0, _HALF, gl.SliceLayout(0, _VALUES))
+            column = FIRST_COLUMN + gl.arange(0, C.v_tile // 2, gl.SliceLayout(0, values.type.layout))
             store_result(output, scratch, work_range, segment, rows, column, values, lse, C)
             n, n_work = n + segment.last_tile - segment.first_tile, n_work + 1
         request, start = request + 1, segment.stop
@@ -273,7 +244,7 @@ def mla_decode_sm90(
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     work_range = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)
-    queries, keys = _new_latents(1, 64, DTYPE), _new_latents(2, C.block_n, DTYPE)
+    queries, keys = _new_latents(1, 64, DTYPE, C), _new_latents(C.prefetch + 1, C.block_n, DTYPE, C)
     numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     verdict = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     relay = Relay(
@@ -282,8 +253,8 @@ def mla_decode_sm90(
     gl.warp_specialize(
         [
             (_multiply, (p, output, scratch, work_range, served, (queries, keys, relay), 0, C)),
-            (_multiply, (p, output, scratch, work_range, served, (queries, keys, relay), _HALF, C)),
-            (_load, (p, work_range, scratch, served, queries, keys, C)),
+            (_multiply, (p, output, scratch, work_range, served, (queries, keys, relay), C.v_tile // 2, C)),
+            (_produce, (p, work_range, scratch, served, (queries, keys), C)),
         ],
         [4, 4],
         [200, 72],
