@@ -1,6 +1,7 @@
 """The libraries that we are timed against. Each is imported only when one of its tasks runs."""
 
-from benchmarks.peers import cudnn, fla, flashinfer, sglang
+from benchmarks.peers import cudnn, fla, flashinfer, sglang, sparse_layers
 from benchmarks.peers.base import Peer
 
 PEERS: dict[str, Peer] = {"SGLang": sglang, "FlashInfer": flashinfer, "cuDNN": cudnn, "FLA": fla}
+PEERS = sparse_layers.added_to(PEERS)

@@ -224,6 +224,7 @@ _LIMITS = (
         "at most 2^30 listed keys for a query, and 2^34 for all",
         lambda a: a.indices.shape[-1] * a.block_size * max(len(a.q), 16) <= 2**34,
     ),
+    Rule("bfloat16 queries for fp8 rows", lambda a: a.v_cache is not None or a.q.dtype == torch.bfloat16),
 )
 
 register_triton(
@@ -233,28 +234,27 @@ register_triton(
     {"kv": (*KERNEL_FLOATS, *FP8, torch.uint8)},
     description="The attention core, finding each listed key through the block table",
     features={feature.name for feature in _FEATURES},
-    can_use=(
-        *_LIMITS,
-        Rule("bfloat16 queries for fp8 rows", lambda a: a.v_cache is not None or a.q.dtype == torch.bfloat16),
-    ),
+    can_use=_LIMITS,
 )
 
 register_hopper(
     SPARSE_ATTENTION,
     "sparse.paged_sm90:sparse_attention",
     HALVES,
+    {"kv": (*HALVES, torch.uint8)},
     description="Warp-specialised Gluon: 64 heads share one read of each listed row",
     features={feature.name for feature in _FEATURES},
     can_use=(
         Rule(
-            "one KV head of dims 576/512 or 512/512, whose values have the strides of the keys",
+            "fp8 rows, or one KV head of dims 576/512 or 512/512, whose values have the strides of the keys",
             lambda a: (
-                a.v_cache is not None
-                and (*a.k_cache.shape[2:], a.v_cache.shape[3]) in ((1, 576, 512), (1, 512, 512))
-                and a.k_cache.stride() == a.v_cache.stride()
+                a.v_cache is None
+                or (
+                    (*a.k_cache.shape[2:], a.v_cache.shape[3]) in ((1, 576, 512), (1, 512, 512))
+                    and a.k_cache.stride() == a.v_cache.stride()
+                )
             ),
         ),
-        Rule("more than 16 heads, below which the portable kernel is faster", lambda a: a.q.shape[1] > 16),
         *_LIMITS,
     ),
 )

@@ -17,6 +17,7 @@ from kernelcat.kernels.triton.indexer.cache import cache_of, format_of
 from kernelcat.kernels.triton.indexer.scores import Window, score_tiles
 from kernelcat.kernels.triton.indexer.top_k import (
     CAPACITY,
+    MOST_FILTERED,
     MOST_PARTS,
     SHARED_FROM,
     THREADS,
@@ -129,7 +130,7 @@ class Chooser:
         # With 64 registers an SM holds two programs, so that one reads while the other counts.
         self.launch_options = {"num_warps": THREADS.value // 32, "maxnreg": 64, "launch_pdl": gpu.has_pdl}
         self.fixed = {"top_k": top_k, "width": out.shape[1], **options, "pdl": gpu.has_pdl}
-        self.filters = 2 * top_k <= CAPACITY.value
+        self.filters = top_k <= MOST_FILTERED.value
         shares = self.filters and width > SHARED_FROM.value
         self.parts = min(max(gpu.sm_count // max(rows, 1), 1), MOST_PARTS.value) if shares else 1
         lists = rows * self.parts if self.parts > 1 else 0

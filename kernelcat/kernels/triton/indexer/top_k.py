@@ -31,6 +31,8 @@ CAPACITY = tl.constexpr(16 * THREADS.value)
 """The most candidates of a row, and the scores that a program reads in one step."""
 SHARED_FROM = tl.constexpr(6 * CAPACITY.value)
 """Up to this length, a second launch costs more than sharing a row saves."""
+MOST_FILTERED = tl.constexpr(4 * THREADS.value)
+"""With a larger k, each histogram reads the whole row."""
 _QUADS, _SAMPLE = tl.constexpr(4 * THREADS.value), tl.constexpr(8 * THREADS.value)
 
 # The bits of infinity, and the key of the lowest score that can be chosen. The key of -inf is the next.
@@ -38,8 +40,8 @@ _INFINITY, _LAST = tl.constexpr(0x7F800000), tl.constexpr(0xFF000000)
 _DIGIT_BITS = tl.constexpr(11)
 
 # Shared memory. Each lane of a warp has a list of candidates, so that their counters never conflict. Entry `i` of lane
-# `l` is word `32 * i + l`, and a full list overflows into spare words. Later the bitmap and its running counts take
-# the lists' place, and at last the result does.
+# `l` is word `32 * i + l`, and a full list overflows into spare words. Its counter is the word after its last entry.
+# Later the bitmap and its running counts take the place of the lists, and the result that of the bins.
 _BINS = tl.constexpr(CAPACITY.value + 16 * 32)
 _COUNTERS = tl.constexpr(_BINS.value + _QUADS.value + 32)
 _FOUND = tl.constexpr(_COUNTERS.value + 32)
@@ -75,11 +77,6 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
 def _scores(row: tl.tensor, position: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """-inf from `end` on, which is first rounded up to a whole `C.unit` to keep the loads wide."""
     return tl.load(row + position, position < tl.cdiv(end, C.unit) * C.unit, float("-inf"))
-
-
-@triton.jit
-def _keys(row: tl.tensor, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return _key(tl.where(position < length, _scores(row, position, length, C), float("-inf")))
 
 
 @triton.jit
@@ -130,7 +127,9 @@ def _limit(
         shift = tl.maximum(shift - _DIGIT_BITS, 0)
         if keys is None:
             for start in range(0, row[1], CAPACITY):
-                _tally(memory, _keys(row[0], start + tl.arange(0, CAPACITY), row[1], C), first, shift)
+                position = start + tl.arange(0, CAPACITY)
+                scores = tl.where(position < row[1], _scores(row[0], position, row[1], C), float("-inf"))
+                _tally(memory, _key(scores), first, shift)
         else:
             _tally(memory, keys, first, shift)
         digit, more, count = _bin_of(memory, wanted - before)
@@ -201,20 +200,20 @@ def _collect(memory: tl.tensor, candidates: tl.tensor, counts: tl.tensor, parts:
     for start in range(0, tl.where(total <= CAPACITY, tl.max(sizes), 0), entry.shape[1]):
         shared.store(memory, places + start, upcoming, start + entry < sizes[:, None])
         upcoming = tl.load(lists + start + entry.shape[1], start + entry.shape[1] + entry < sizes[:, None])
+    shared.store(memory, _COUNTERS + tl.arange(0, 32), total, total >= 0)
     tl.debug_barrier()
     return (total + 31 - tl.arange(0, 32)) >> 5
 
 
 @triton.jit
-def _places(memory: tl.tensor, position: tl.tensor, marked: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """For each marked position, how many marked ones are lower. Also returns their number."""
-    thread, place, total = tl.arange(0, THREADS), position * 0, length * 0
+def _sort(memory: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Leave the positions that are not negative in the place of the bins, in ascending order. Returns their number."""
+    thread, total = tl.arange(0, THREADS), length * 0
     for start in range(0, length, 32 * _BITMAP):
-        inside = marked & ~outside(position - start, 32 * _BITMAP)
-        word, bit = (position >> 5) & (_BITMAP - 1), 1 << (position & 31)
         tl.debug_barrier()
         _clear(memory, 0, _BITMAP)
         tl.debug_barrier()
+        inside, word, bit = ~outside(position, 32 * _BITMAP), (position >> 5) & (_BITMAP - 1), 1 << (position & 31)
         shared.set_bits(memory, word, bit, inside)
         tl.debug_barrier()
         own, before = thread * 0, ()
@@ -228,31 +227,28 @@ def _places(memory: tl.tensor, position: tl.tensor, marked: tl.tensor, length: t
             shared.store_four(memory, _BITMAP + 8 * thread + i, counts)
         shared.store(memory, thread * 0 + _FOUND + 3, first + own, thread == THREADS - 1)
         tl.debug_barrier()
-        lower = shared.load(memory, _BITMAP + word) + _count_bits(shared.load(memory, word) & (bit - 1))
-        place, total = tl.where(inside, lower, place), shared.load(memory, _FOUND + 3)
-    return place, total
+        place = shared.load(memory, _BITMAP + word) + _count_bits(shared.load(memory, word) & (bit - 1))
+        shared.store(memory, _BINS + place, start + position, inside)
+        position, total = position - 32 * _BITMAP, shared.load(memory, _FOUND + 3)
+    tl.debug_barrier()
+    return total
 
 
 @triton.jit
-def _choose_among(
-    memory: tl.tensor, row: tl.tensor, length: tl.tensor, counts: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:
-    """Leave the best of up to `SIZE` candidates in order in shared memory, and return their number.
-
-    Every position of a short row is a candidate.
-    """
-    entry = tl.arange(0, SIZE // 32)[:, None]
-    position = 32 * entry + tl.arange(0, 32)[None, :]
-    position = tl.where(length > CAPACITY, shared.load(memory, position), position)
-    keys = _key(tl.load(row + position, (entry < counts[None, :]) & (position < length), float("-inf")))
+def _choose_among(memory: tl.tensor, row: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """`_sort` the best of up to `SIZE` candidates. Every position of a short row is one."""
+    position = tl.arange(0, SIZE)
+    if length > CAPACITY:
+        listed = position < shared.load(memory, _COUNTERS + position % 32)
+        position = tl.where(listed, shared.load(memory, position), length)
+    keys = _key(tl.load(row + position, position < length, float("-inf")))
     limit, room = _limit(memory, keys, None, C.top_k, 0, C)
     if room > 0:
-        keys += ((keys == limit) & (_places(memory, position, keys == limit, length)[0] >= room)).to(tl.uint32)
-    place, listed = _places(memory, position, keys <= limit, length)
-    tl.debug_barrier()
-    shared.store(memory, place, position, keys <= limit)
-    tl.debug_barrier()
-    return listed
+        # The positions of the ties become their keys, spread out so that the first digit usually decides.
+        ties = tl.where(keys == limit, 1 + position * (0x7FFFFFFF // length), -1)
+        keys = tl.where(keys < limit, 0, ties).to(tl.uint32, bitcast=True)
+        limit = _limit(memory, keys, None, C.top_k, 0, C)[0]
+    return _sort(memory, tl.where(keys <= limit, position, -1), length)
 
 
 @triton.jit
@@ -261,8 +257,9 @@ def _choose_from_row(memory: tl.tensor, row: tl.tensor, length: tl.tensor, out: 
     limit, room = _limit(memory, None, (row, length), tl.minimum(length, C.top_k), 0, C)
     room, listed = tl.where(room > 0, room, length), length * 0
     for start in range(0, length, _QUADS):
-        position = start + tl.arange(0, _QUADS)
-        keys = _keys(row, position, length, C)
+        # With wide loads, the stores would need another layout, and more of Triton's shared memory than is left.
+        position = tl.max_contiguous(start + tl.arange(0, _QUADS), 1)
+        keys = _key(tl.load(row + position, position < length, float("-inf")))
         # One sum counts the better keys in its low half, and those at the limit in its high half.
         flags = tl.where(keys == limit, 1 << 16, (keys < limit).to(tl.int32))
         before, total = tl.cumsum(flags, 0) - flags, tl.sum(flags)
@@ -286,7 +283,7 @@ def _choose(
     memory: tl.tensor, row: tl.tensor, length: tl.tensor, found: tl.tuple, out: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """Write the best of a row's scores to `out`, and return their number. `found` are the arguments of `_collect`."""
-    if 2 * C.top_k > CAPACITY:
+    if C.top_k > MOST_FILTERED:
         return _choose_from_row(memory, row, length, out, C)
     else:
         counts, ready, tries = (length + 31 - tl.arange(0, 32)) >> 5, length <= CAPACITY, length * 0
@@ -303,12 +300,12 @@ def _choose(
         if ready:
             USUAL: tl.constexpr = CAPACITY // 4 if 8 * C.top_k <= CAPACITY else CAPACITY // 2
             if tl.max(counts) <= USUAL // 32:
-                listed = _choose_among(memory, row, length, counts, USUAL, C)
+                listed = _choose_among(memory, row, length, USUAL, C)
             else:
-                listed = _choose_among(memory, row, length, counts, CAPACITY, C)
+                listed = _choose_among(memory, row, length, CAPACITY, C)
             for start in range(0, listed * C.expansion, _QUADS):
                 entry = start + tl.arange(0, _QUADS)
-                position = shared.load(memory, entry // C.expansion)
+                position = shared.load(memory, _BINS + tl.minimum(entry // C.expansion, listed))
                 tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < listed * C.expansion)
         else:
             listed = _choose_from_row(memory, row, length, out, C)

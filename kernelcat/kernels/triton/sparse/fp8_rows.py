@@ -47,7 +47,7 @@ def _load_as(
 
 
 @triton.jit
-def _power(word: tl.tensor, byte: tl.tensor) -> tl.tensor:
+def power(word: tl.tensor, byte: tl.tensor) -> tl.tensor:
     """The scale whose exponent is that byte of the word. The exponent 0 stands for 2^-127, which is subnormal."""
     bits = ((word >> (8 * byte).to(tl.uint64)).to(tl.int32) & 0xFF) << 23
     return tl.maximum(bits, 1 << 22).to(tl.float32, bitcast=True)
@@ -76,7 +76,7 @@ def load_584(
     row, word, present = row[:, None, None], word[:, None, None], present[:, None, None]
     group, column = tl.arange(0, _GROUPS)[None, :, None], tl.arange(0, _PLAIN)[None, None, :]
     codes = tl.load(row + (group * _PLAIN + column), present & (group < _GROUPS - 1), 0)
-    scaled = _scaled(codes, _power(word, group), HAS_E4M3)
+    scaled = _scaled(codes, power(word, group), HAS_E4M3)
     plain = _load_as(row + _QUANTISED, column, present, tl.uint16, IN_WORDS).to(tl.bfloat16, bitcast=True)
     return tl.reshape(untraced(tl.where(group < _GROUPS - 1, scaled, plain)), [row.shape[0], _WIDTH])
 
@@ -94,7 +94,7 @@ def load_interleaved(
     if BYTES == 656:
         scales = (word >> (group % 2 * 32).to(tl.uint64)).to(tl.int32).to(tl.float32, bitcast=True)
     else:
-        scales = _power(word, group % 8)
+        scales = power(word, group % 8)
     codes = tl.load(row[:, None, None] + (group * (_WIDTH // GROUPS) + column), present[:, None, None], 0)
     latent = tl.reshape(untraced(_scaled(codes, scales, HAS_E4M3)), [row.shape[0], _WIDTH])
     if BYTES == 656:

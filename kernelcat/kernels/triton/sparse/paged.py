@@ -27,6 +27,7 @@ from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, nan_if, report
 from kernelcat.kernels.triton.common.tensors import (
+    Heads,
     View,
     dense_rows,
     heads,
@@ -183,8 +184,13 @@ def _dims(q: Tensor, k_cache: Tensor, v_cache: Tensor | None) -> Dims:
     return Dims(query_heads, k_cache.shape[2], head_dim, v_cache.shape[3], *sizes, _shares_rows(k_cache, v_cache))
 
 
-def _constants(k: View, v: View, dims: Dims, block_size: int, causal: bool, has_fp8_rows: bool) -> SparseConstants:
-    cache = k.base
+def is_aligned(q: Heads, k: View) -> bool:
+    """For copies of 16 bytes from 16-bit queries, and from the cache."""
+    return not any(n % 16 for n in (q.base.data_ptr(), 2 * q.row_stride, 2 * q.head_stride, k.base.data_ptr(), *k[1:]))
+
+
+def _constants(p: SparseProblem, dims: Dims, block_size: int, causal: bool, has_fp8_rows: bool) -> SparseConstants:
+    k, v, cache = p.k, p.v, p.k.base
     addresses = cache.data_ptr() | k.page_bytes
     is_e4m3 = cache.dtype in (torch.float8_e4m3fn, torch.uint8) and not has_fp8_rows
     is_latent = dims.shared_kv and dims.v_dim == 512 and dims.head_dim in (512, 576)
@@ -195,6 +201,7 @@ def _constants(k: View, v: View, dims: Dims, block_size: int, causal: bool, has_
         hides_later_keys=causal,
         row_bytes=cache.shape[3] if has_fp8_rows else 0,
         aligned_words=has_fp8_rows and not addresses & 7,
+        aligned_rows=has_fp8_rows and is_aligned(p.q, View(cache, k.page_bytes, 0, 0)),
         native_e4m3=gpu_of(cache.device).has_e4m3,
         reads_pairs=is_e4m3 and is_latent and not (addresses | k.row_bytes | k.head_bytes) & 1,
     )
@@ -209,11 +216,7 @@ def _lists(indices: Tensor, counts: Tensor | None, block_size: int) -> Lists:
     return Lists(indices, *stride_codes(indices), pack_count(entries), dense(counts), slots, *stride_codes(slots))
 
 
-def launcher(
-    kernels: KernelsFor, prepare: Callable[[SparseProblem, Dims], tuple[SparseProblem, Dims]] | None = None
-) -> Callable[..., Tensor | tuple[Tensor, Tensor]]:
-    """`prepare` adds what those kernels need."""
-
+def launcher(kernels: KernelsFor) -> Callable[..., Tensor | tuple[Tensor, Tensor]]:
     @replayable
     def sparse_attention(
         q: Tensor,
@@ -250,10 +253,8 @@ def launcher(
         k, v = view(k_cache, False), view(k_cache if v_cache is None else v_cache, False)
         scales = Scales(scale, v_number, k=k_factor, v=v_factor)
         problem = SparseProblem(checks, heads(q), k, v, requests, _lists(indices, counts, int(block_size)), scales)
-        if prepare is not None:
-            problem, dims = prepare(problem, dims)
 
-        own = _constants(k, v, dims, int(block_size), bool(causal), v_cache is None)
+        own = _constants(problem, dims, int(block_size), bool(causal), v_cache is None)
         plan = plan_for(device, dims, _SPARSE, Variant(one_token=True, positive_scale=scale > 0), kernels, own)
         (base, row_stride, head_stride), *others = destination(out, sinks, lse)
         rows = Rows(base, row_stride, head_stride, offsets, pack_count(batch))

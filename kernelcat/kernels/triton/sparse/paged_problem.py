@@ -33,6 +33,7 @@ class SparseConstants(NamedTuple):
     hides_later_keys: bool
     row_bytes: int  # of FlashMLA's fp8 rows, or 0 for plain caches
     aligned_words: bool  # all pages of fp8 rows begin at multiples of 8 bytes
+    aligned_rows: bool  # they and the queries begin at multiples of 16 bytes
     native_e4m3: bool
     reads_pairs: bool  # e4m3 latents are read two elements at a time (see `pairs`)
 
@@ -63,8 +64,6 @@ class Lists(NamedTuple):
 
 
 class SparseProblem(NamedTuple):
-    """`zeros` stands for the queries' tails where the Hopper kernel serves latents that have none."""
-
     guard: Guard
     q: Heads
     k: View
@@ -73,7 +72,6 @@ class SparseProblem(NamedTuple):
     lists: Lists
     scales: Scales
     scoring: Scoring = Scoring()
-    zeros: tl.tensor = None
 
 
 class Token(NamedTuple):

@@ -1,27 +1,22 @@
-"""`sparse_attention` on the sm90 MLA kernel, for one KV head. The number that it keeps for a key is its position.
-
-That kernel always multiplies a tail of 64 features. Where the latents have none, each key lends it its first features,
-and the queries' tails are zeros.
-"""
+"""`sparse_attention` on the sm90 MLA kernel, for one KV head. The number that it keeps for a key is its position."""
 
 from __future__ import annotations
 
-import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, row_starts
 from kernelcat.kernels.triton.attention.gluon.dialect import jit
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.paged.problem import scales_of
-from kernelcat.kernels.triton.attention.plan.setup import Dims
-from kernelcat.kernels.triton.attention.sm90.kernels import aligned
+from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
+from kernelcat.kernels.triton.attention.plan.setup import Setup
+from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla
 from kernelcat.kernels.triton.common.checks import fault_if, first_of
-from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import starts
-from kernelcat.kernels.triton.runtime.launch import launch
-from kernelcat.kernels.triton.runtime.replay import empty
-from kernelcat.kernels.triton.sparse.paged import launcher
+from kernelcat.kernels.triton.sparse.fp8_rows_sm90 import decode_rows
+from kernelcat.kernels.triton.sparse.paged import is_aligned, launcher, portable_kernels
 from kernelcat.kernels.triton.sparse.paged_problem import (
     SparseProblem,
     Token,
@@ -33,17 +28,12 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     token_at,
 )
 
-_TAIL = tl.constexpr(64)
+_TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
 
 
 @jit
 def _query_starts(p: SparseProblem, rows: QueryRows) -> tl.tensor:
     return row_starts(p.q, rows.q_row, rows.head)
-
-
-@jit
-def _query_tails(p: SparseProblem, rows: QueryRows) -> tl.tensor:
-    return p.zeros + rows.head * 0
 
 
 @jit
@@ -74,28 +64,24 @@ def _key_rows(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     page, row = table_entries(p, t, position, C)
     latents = starts(p.k, page.to(tl.int32), row, kv_head)
-    return latents, latents + (C.main_tile if p.zeros is None else 0), (position >= 0) & ~is_stray(p, position, page)
-
-
-@triton.jit
-def _clear_tail(zeros: tl.tensor) -> None:
-    wait_for_previous(True)
-    tl.store(zeros + tl.arange(0, _TAIL), 0.0)
-
-
-def _with_a_tail(p: SparseProblem, dims: Dims) -> tuple[SparseProblem, Dims]:
-    if dims.head_dim > dims.v_dim:
-        return p, dims
-    zeros = empty(_TAIL.value, p.q.base.dtype, p.q.base.device)
-    launch(_clear_tail, (1,), zeros.device, zeros, num_warps=1, launch_pdl=True)
-    return p._replace(zeros=zeros), dims._replace(main_width=dims.head_dim)
+    return latents, latents + C.main_tile, (position >= 0) & ~is_stray(p, position, page)
 
 
 def _is_aligned(p: SparseProblem) -> bool:
-    strides = 2 * p.q.row_stride, 2 * p.q.head_stride, *p.k[1:]
-    return aligned(p.q.base, p.k.base) and not any(stride % 16 for stride in strides)
+    return is_aligned(p.q, p.k)
 
 
 _LOADER = Loader(token_at, _query_starts, scales_of, _key_entries, _key_faults, _list_keys, _key_rows, fillers=True)
+_PLAIN = Mla(_LOADER, _is_aligned)
 
-sparse_attention = launcher(Mla(_LOADER, _is_aligned, _query_tails), _with_a_tail)
+
+def _kernels(setup: Setup) -> Kernels:
+    if not setup.own.row_bytes:
+        return _PLAIN(setup)
+    if not setup.own.aligned_rows:
+        return portable_kernels(setup)
+    split = TiledKernel(mla_decode_sm90, setup, _TILE, _LOADER._replace(decoder=decode_rows))
+    return Kernels(PORTABLE(setup).unsplit, [split], 1, 1)
+
+
+sparse_attention = launcher(_kernels)

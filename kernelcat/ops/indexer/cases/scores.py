@@ -17,6 +17,8 @@ from kernelcat.ops.indexer.scores import key_capacity, requests
 from kernelcat.ops.indexer.write import write_index_keys
 from kernelcat.registry.op import Arguments
 
+_KEYS_AT_ONCE = 1 << 18
+
 
 def _values(make: Inputs, *shape: int, dtype: torch.dtype, std: float, whole: bool) -> Tensor:
     values = make.normal(*shape, dtype=torch.float32, std=std, dense=True)
@@ -31,13 +33,15 @@ def _paged_keys(
     order = make.permutation(sum(needed) + 1)
     tables = torch.full((len(counts), max(needed, default=0) + 1), -7777)
     cache = blank_cache(make, len(order), page, dim, kind, dtype)
-    for row, pages, count in zip(tables, order[1:].split(needed), counts, strict=True):
+    for row, pages in zip(tables, order[1:].split(needed), strict=True):
         row[: len(pages)] = pages
-        if not cache.is_meta:
-            slots = (pages[:, None] * page + torch.arange(page)).flatten()[:count].to(make.device)
-            keys = _values(make, count, dim, dtype=dtype if kind == "plain" else torch.float32, std=2, whole=whole)
+    if not cache.is_meta:
+        slots = (tables.to(make.device)[:, :, None] * page + torch.arange(page, device=make.device)).flatten(1)
+        used = torch.arange(slots.shape[1], device=make.device) < make.ints(counts, dense=True)[:, None]
+        for part in slots[used].split(_KEYS_AT_ONCE):
+            keys = _values(make, len(part), dim, dtype=dtype if kind == "plain" else torch.float32, std=2, whole=whole)
             keys[:, : dim // 4] *= 2  # MXFP4's groups then differ in their exponents
-            write_index_keys(keys, cache, slots, power_of_two_scales=whole and kind == "fp8")
+            write_index_keys(keys, cache, part, power_of_two_scales=whole and kind == "fp8")
     return cache, make.ints(tables)
 
 

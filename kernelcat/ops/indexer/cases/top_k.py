@@ -46,6 +46,7 @@ TOP_K = Cases(
     benchmarks={
         "decode_64_of_32k": {"rows": 64, "width": 32768, "top_k": 2048, "awkward": False},
         "decode_1_of_128k": {"rows": 1, "width": 131072, "top_k": 2048, "awkward": False},
+        "decode_64_of_8k_top_512": {"rows": 64, "width": 8192, "top_k": 512, "awkward": False},
         "prefill_2048_of_32k": {"rows": 2048, "width": 32768, "top_k": 2048, "awkward": False},
     },
     cost=_cost,

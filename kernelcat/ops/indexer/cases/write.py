@@ -101,6 +101,8 @@ POOL = Cases(
         "strided": {"gates": True, "norm": True, "rotary_dim": 24},
     },
     benchmarks={
+        "qwen4_mean_64": {"tokens": 64, "dim": 256, "page": 64, "group_size": 4},
+        "qwen4_mean_8192": {"tokens": 8192, "dim": 256, "page": 64, "group_size": 4},
         "qwen4_8192": {"tokens": 8192, "dim": 256, "page": 64, "group_size": 4, "norm": True, "rotary_dim": 64},
         "glm5_next_8192": {"tokens": 8192, "dim": 128, "page": 64, "group_size": 16, "gates": True},
     },

@@ -18,32 +18,37 @@ from kernelcat.registry.op import Arguments
 _E4M3 = torch.float8_e4m3fn
 # The new tokens and the length of each request: a chunk of a prompt, one without queries, a decode, and padding.
 _MIXED = ((3, 21), (0, 9), (1, 90), (1, 0))
+# Quantising in PyTorch is slow, so further pages of fp8 rows repeat these.
+_DRAWN_PAGES = 251
 
 
 def _lists(make: Inputs, batch: Sequence[tuple[int, int]], lists: int, entries: int, size: int, real: bool) -> Tensor:
-    """Host lists `[T, lists, entries]`. Unless they are `real`, they have fillers, repeats and later keys anywhere."""
-    found = []
+    """Lists `[T, lists, entries]`. Unless they are `real`, they have fillers, repeats and later keys anywhere."""
+    found, device = [], make.device
     for new, length in batch:
         blocks = max(-(-length // size), 1)
         drawn = torch.randint(blocks, (new, lists, entries if not real else 1), generator=make.generator)
         if real:
             # Evenly spread over the blocks that each query may see, from a random start.
-            own, entry = (length - new + torch.arange(new)[:, None, None]) // size + 1, torch.arange(entries)
-            spread = drawn + entry * (own // entries).clamp_min(1)
+            own = torch.arange(length - new, length, device=device)[:, None, None] // size + 1
+            entry = torch.arange(entries, device=device)
+            spread = drawn.to(device) + entry * (own // entries).clamp_min(1)
             drawn = torch.where(entry < own, spread % own.clamp_min(1), -1)
         else:
             drawn[torch.rand(drawn.shape, generator=make.generator) < 0.25] = -1
             drawn[..., 1:2] = blocks - 1
-        found.append(drawn.int())
-    return torch.cat([torch.zeros(0, lists, entries, dtype=torch.int32), *found])
+        found.append(drawn.int().to(device))
+    return torch.cat([torch.zeros(0, lists, entries, dtype=torch.int32, device=device), *found])
 
 
 def _fp8_rows(make: Inputs, pages: int, page: int, width: int, row_bytes: int, padding: int) -> Tensor:
     cache = empty_cache(make, pages, page, row_bytes, padding)
     if make.device.type != "meta":
-        sizes = 2 ** (3 * torch.rand(pages * page, width // 32, generator=make.generator) - 2).to(make.device)
-        rows = make.normal(pages * page, width, dtype=torch.float32, dense=True) * sizes.repeat_interleave(32, 1)
-        write_fp8_rows(rows, cache, torch.arange(pages * page, device=make.device))
+        count = min(pages, _DRAWN_PAGES) * page
+        sizes = 2 ** (3 * torch.rand(count, width // 32, generator=make.generator) - 2).to(make.device)
+        rows = make.normal(count, width, dtype=torch.float32, dense=True) * sizes.repeat_interleave(32, 1)
+        write_fp8_rows(rows, cache, torch.arange(count, device=make.device))
+        cache.copy_(cache[torch.arange(pages, device=make.device) % _DRAWN_PAGES])
         if row_bytes == 656:
             cache[..., 514:528:4] |= 0x20  # other writers' scales need not be powers of two
     return cache
@@ -91,7 +96,7 @@ def build(
         k_cache = make.normal(pages, page, kv_heads, head_dim, dtype=kv_dtype or dtype)
         v_cache = k_cache[..., :v_dim] if latent else make.normal(pages, page, kv_heads, v_dim, dtype=k_cache.dtype)
     lists = _lists(make, batch, kv_heads if per_head else 1, entries, options.get("block_size", 1), real)
-    lists = torch.cat([lists, torch.full((spare_rows, *lists.shape[1:]), 2**30)])
+    lists = torch.cat([lists, torch.full((spare_rows, *lists.shape[1:]), 2**30, device=lists.device)])
     call = {
         "q": make.normal(tokens, heads, head_dim, dtype=dtype),
         "k_cache": k_cache,
@@ -137,9 +142,10 @@ _FEW = {"batch": ((2, 40),), "entries": 70}
 _REAL = {"real": True, "spare_rows": 0, "page": 64}
 _V32 = {**_REAL, **_MLA, "entries": 2048}
 _V4 = {**_REAL, **_MLA, "dims": (512, 512), "heads": 64, "entries": 512, "causal": False}
-_M3 = {**_REAL, "heads": 64, "kv_heads": 4, "dims": (128, 128), "per_head": True, "entries": 16, "block_size": 128}
+_M3 = {**_REAL, "heads": 64, "kv_heads": 4, "dims": (128, 128), "per_head": True, "entries": 16}
+_M3 |= {"block_size": 128, "page": 128}
 _QWEN4 = {**_REAL, "heads": 16, "dims": (256, 256), "entries": 512, "block_size": 4}
-_DECODE, _PREFILL = {"batch": ((1, 16384),) * 64}, {"batch": ((4096, 32768),)}
+_DECODE, _PREFILL = {"batch": ((1, 8192),) * 64}, {"batch": ((4096, 32768),)}
 
 CASES = Cases(
     build,
@@ -173,9 +179,11 @@ CASES = Cases(
     benchmarks={
         "v32_decode_64": {**_V32, **_DECODE, "heads": 128},
         "v32_decode_64_rows_656": {**_V32, **_DECODE, "heads": 128, "row_bytes": 656},
+        "v32_decode_4_rows_656": {**_V32, "batch": ((1, 32768),) * 4, "heads": 128, "row_bytes": 656},
         "v32_tp8_decode_64": {**_V32, **_DECODE, "heads": 16},
         "v32_tp8_decode_64_rows_656": {**_V32, **_DECODE, "heads": 16, "row_bytes": 656},
         "v32_prefill_4096": {**_V32, **_PREFILL, "heads": 128},
+        "v32_prefill_512_rows_656": {**_V32, "batch": ((512, 32768),), "heads": 128, "row_bytes": 656},
         "v4_prefill_4096": {**_V4, **_PREFILL},
         "v4_decode_64_rows_584": {**_V4, **_DECODE, "row_bytes": 584},
         "v4_decode_64_rows_528": {**_V4, **_DECODE, "row_bytes": 528},

@@ -98,7 +98,10 @@ def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, li
 def _produce(
     p: tl.tuple, work_range: WorkRange, scratch: Scratch, batch: Served, rings: tl.tuple, C: tl.constexpr
 ) -> None:
-    produce(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
+    if C.decoder is None:
+        produce(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
+    else:
+        C.decoder(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
 
 
 @jit
@@ -257,6 +260,6 @@ def mla_decode_sm90(
             (_produce, (p, work_range, scratch, served, (queries, keys), C)),
         ],
         [4, 4],
-        [200, 72],
+        [200, 72] if C.decoder is None else [168, 136],
     )
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
