@@ -18,6 +18,7 @@ from kernelcat.kernels.triton.common.tensors import padded
 _DRAFTS = 8
 # What shared memory has left for the tiles of queries and keys, beside the weights and the barriers.
 _TILE_BYTES = 216 << 10
+TRY: dict = {}
 
 
 def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
@@ -26,9 +27,10 @@ def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
     if rows == 64 and dims.kv_bytes == 2:
         stages = min((_TILE_BYTES - query_bytes) // key_bytes, 4)
         return TiledKernel(mla_decode_sm90, setup, tile._replace(prefetch=stages - 1), loader)
-    own = Resources(1, 176, 56) if rows == 64 else Resources(2, 120, 72)
+    own = Resources(1, 176, 56, 2, 1) if rows == 64 else Resources(2, 136, 72, 4, 2)
     if rows == 32 and dims.q_bytes == 2:
         own = own._replace(query_stages=1)
+    own = own._replace(**TRY.get(rows, {}))
     stages = min((_TILE_BYTES - rows * 512 - own.query_stages * query_bytes) // key_bytes, 4)
     stages = max(stages, 3 if dims.kv_bytes == 1 else 2)
     return TiledKernel(mla_transposed_sm90, setup, tile._replace(prefetch=stages - 1), loader, own._replace(key_bytes=dims.kv_bytes))

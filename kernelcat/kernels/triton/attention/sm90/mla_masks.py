@@ -59,7 +59,7 @@ def _clear_not_finite(tile: tl.tensor, DTYPE: tl.constexpr) -> None:
     BITS: tl.constexpr = DTYPE.primitive_bitwidth
     PIECES: tl.constexpr = tile.shape[0] * tile.shape[1] * tile.dtype.primitive_bitwidth // BITS // _PIECE
     pieces = reinterpret(tile, gl.int8 if BITS == 8 else gl.int16, [PIECES, _PIECE], _UNSWIZZLED)
-    for i in range(PIECES):
+    for i in range(pinned(gl.to_tensor(PIECES))):  # or it would be unrolled
         codes = pieces.index(i).load(gl.BlockedLayout([4], [32], [4], [0]))
         pieces.index(i).store(gl.where(codes & (2 ** (BITS - 1) - 1) < _least_not_finite(DTYPE), codes, 0))
 

@@ -39,7 +39,7 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
 )
 from kernelcat.kernels.triton.attention.gluon.work import Request
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.mla_fp8 import in_order, match_queries, widen_keys, widen_values
+from kernelcat.kernels.triton.attention.sm90.mla_fp8 import halves, interleaved, match_queries, widen_keys, widen_values
 from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows
 from kernelcat.kernels.triton.attention.sm90.mla_producer import produce, rows_of
 from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline
@@ -50,7 +50,7 @@ from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
 
 # So many features are widened at a time: of the keys by the scorer, and of the values by the two other warpgroups.
-_KEY_STEP, _VALUE_STEP = tl.constexpr(128), tl.constexpr(256)
+_KEY_STEP, _VALUE_STEP = tl.constexpr(64), tl.constexpr(256)
 _VALUE_WARPS = tl.constexpr(8)
 _CHECKED_KEYS = tl.constexpr(1024)
 
@@ -61,6 +61,8 @@ class Resources(NamedTuple):
     query_stages: int
     value_registers: int
     producer_registers: int
+    key_steps: int
+    value_steps: int
     key_bytes: int = 2
 
 
@@ -173,12 +175,15 @@ def _widened_dots(keys: tl.tuple, queries: tl.tuple, DTYPE: tl.constexpr, C: tl.
     LAYOUT: tl.constexpr = _product_layout(4, C.block_m, 16)
     dots = gl.zeros([64, C.block_m], gl.float32, LAYOUT)
     for i in gl.static_range(len(queries)):
-        tile = keys[0].slice(i * _KEY_STEP // 2, _KEY_STEP // 2, 1) if i < C.main_tile // _KEY_STEP else keys[1]
-        pairs = tile.load(gl.DotOperandLayout(0, LAYOUT, 2))
-        if i > 0:
-            # A step's registers are in use until its product ends, and with 64 rows there are only enough for one.
-            dots = warpgroup_mma_wait(0 if C.block_m == 64 else 1, [dots])
-        dots = warpgroup_mma(widen_keys(pairs, DTYPE), queries[i].permute((1, 0)), dots, use_acc=i > 0, is_async=True)
+        if i == C.main_tile // _KEY_STEP:
+            steps = (keys[1].load(gl.DotOperandLayout(0, LAYOUT, 2)),)
+        elif i % 2 == 0:
+            # Shared memory can only be sliced every 128 bytes, which is two steps.
+            steps = halves(keys[0].slice(i * _KEY_STEP // 2, _KEY_STEP, 1).load(gl.DotOperandLayout(0, LAYOUT, 2)))
+        if i >= C.key_steps:
+            dots = warpgroup_mma_wait(C.key_steps - 1, [dots])
+        wide = widen_keys(steps[i % 2], DTYPE)
+        dots = warpgroup_mma(wide, queries[i].permute((1, 0)), dots, use_acc=i > 0, is_async=True)
     return warpgroup_mma_wait(0, [dots])
 
 
@@ -272,13 +277,19 @@ def _rescaled(accs: tl.tuple, alpha: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _add_values(accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, KEY_TYPE: tl.constexpr) -> tl.tuple:
+def _add_values(accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """For fp8, `accs` holds each step's even features and then its odd ones."""
     if KEY_TYPE.is_fp8():
-        sums = ()
+        sums, running = (), ()
         for i in gl.static_range(len(accs)):
-            part = latent.slice(i * _VALUE_STEP // 2, _VALUE_STEP // 2, 1).permute((1, 0))
-            values = widen_values(part.load(gl.DotOperandLayout(0, accs[i].type.layout, 2)), KEY_TYPE)
-            sums += (warpgroup_mma_wait(0, [warpgroup_mma(values, weights, accs[i], is_async=True)]),)
+            if i % 2 == 0:
+                part = latent.slice(i // 2 * _VALUE_STEP // 2, _VALUE_STEP // 2, 1).permute((1, 0))
+                pairs = part.load(gl.DotOperandLayout(0, accs[i].type.layout, 2))
+            if i >= C.value_steps:
+                sums += (warpgroup_mma_wait(C.value_steps - 1, [running[i - C.value_steps]]),)
+            running += (warpgroup_mma(widen_values(pairs, i % 2, KEY_TYPE), weights, accs[i], is_async=True),)
+        for i in gl.static_range(len(sums), len(accs)):
+            sums += (warpgroup_mma_wait(0, [running[i]]),)
         return sums
     else:
         return (warpgroup_mma_wait(0, [warpgroup_mma(latent.permute((1, 0)), weights, accs[0], is_async=True)]),)
@@ -287,10 +298,9 @@ def _add_values(accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, KEY_TYPE:
 @jit
 def _result(accs: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """As `[rows, features]`."""
-    if len(accs) == 2:
-        acc = gl.join(in_order(accs[0]), in_order(accs[1])).permute((2, 0, 1)).reshape([C.v_tile, C.block_m])
-    else:
-        acc = in_order(accs[0]) if KEY_TYPE.is_fp8() else accs[0]
+    acc = interleaved(accs[0], accs[1]) if KEY_TYPE.is_fp8() else accs[0]
+    if len(accs) == 4:
+        acc = gl.join(acc, interleaved(accs[2], accs[3])).permute((2, 0, 1)).reshape([C.v_tile, C.block_m])
     LAYOUT: tl.constexpr = _result_layout(C.block_m, C.v_tile, 16 // KEY_TYPE.primitive_bitwidth)
     return gl.convert_layout(acc.permute((1, 0)), LAYOUT, assert_trivial=True)
 
@@ -307,21 +317,21 @@ def _accumulate(
     C: tl.constexpr,
 ) -> None:
     _queries, keys, relay = rings
-    STEP: tl.constexpr = _VALUE_STEP if KEY_TYPE.is_fp8() else C.v_tile
+    STEP: tl.constexpr = _VALUE_STEP // 2 if KEY_TYPE.is_fp8() else C.v_tile
     n, n_work, request, start = 0, 0, work_range.request, work_range.start
     while start < work_range.end:
         segment = segment_of(p, batch, work_range, request, start, C)
         if work_range.first_row < segment.tokens * C.group:
             spoiled = _has_bad_keys(p, C.describe(p, request), segment, C)
-            accs = (gl.zeros([STEP, C.block_m], gl.float32, _product_layout(_VALUE_WARPS, C.block_m, 16)),)
-            if STEP < C.v_tile:
-                accs += accs
+            accs = ()
+            for _part in gl.static_range(C.v_tile // STEP):
+                accs += (gl.zeros([STEP, C.block_m], gl.float32, _product_layout(_VALUE_WARPS, C.block_m, 16)),)
             for _tile in range(segment.first_tile, segment.last_tile):
                 # The scorer has fenced this tile of keys too, before it passed on the weights.
                 latent = keys.main.index(pipeline.consumer_wait(keys.pipe, n))
                 stage = pipeline.consumer_wait(relay.pipe, n + n_work)
                 accs = _rescaled(accs, relay.factors.index(stage))
-                accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE)
+                accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
                 pipeline.consumer_release(keys.pipe, n)
                 pipeline.consumer_release(relay.pipe, n + n_work)
                 n += 1
