@@ -50,12 +50,12 @@ def register_hopper(
 
 
 def aligned_strides(*names: str) -> Rule:
-    """For asynchronous copies of 16 bytes from 16-bit tensors `[rows, heads, width]`."""
+    """For asynchronous copies of 16 bytes from tensors `[rows, heads, width]`."""
 
     def holds(tensor: Any) -> bool:
-        return tensor.stride(2) == 1 and tensor.stride(0) % 8 == tensor.stride(1) % 8 == 0
+        return tensor.stride(2) == 1 and not any(tensor.stride(axis) * tensor.itemsize % 16 for axis in (0, 1))
 
-    return Rule("dense rows at strides that are multiples of 8", lambda a: all(holds(getattr(a, n)) for n in names))
+    return Rule("dense rows at multiples of 16 bytes", lambda a: all(holds(getattr(a, n)) for n in names))
 
 
 def register_flashinfer(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from kernelcat.ops.common.dtypes import HALVES
+import torch
+
+from kernelcat.ops.common.dtypes import FP8, HALVES
 from kernelcat.ops.common.specs import register_hopper
 from kernelcat.ops.paged.attention import ATTENTION
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
 from kernelcat.ops.paged.triton import limits
-from kernelcat.ops.slots.hopper import prefill_dims
+from kernelcat.ops.slots.hopper import mla_dims, prefill_dims
+from kernelcat.registry.op import Arguments
 from kernelcat.registry.spec import Rule
 
 _SCORES = {"not_causal", "sinks", "logit_cap", "logn", "lse", "out_dtype"}
@@ -24,18 +27,24 @@ register_hopper(
     can_use=(prefill_dims("q", "v_cache"), *limits("v_cache")),
 )
 
+
+def _latent_dims(a: Arguments) -> tuple[int, int, int, int]:
+    (_, heads, width), v_dim = a.q.shape, a.v_cache.shape[3]
+    return heads, a.k_cache.shape[1 if a.kv_layout == "HND" else 2], width + v_dim * (a.qv is not None), v_dim
+
+
 register_hopper(
     PAGED_ATTENTION,
     "attention.sm90.launchers:paged_mla",
     HALVES,
+    {"q": (*HALVES, torch.float8_e4m3fn), "kv": (*HALVES, *FP8)},
     name="hopper_mla",
-    description="Warp-specialised Gluon for MLA decode and drafts: 64 heads share one read of the latent",
-    features={"sinks", "logit_cap", "kv_scales", "lse", "qv"},
+    priority=21,
+    description="Warp-specialised Gluon for MLA decode and drafts: up to 64 heads share one read of the latent",
+    features={"sinks", "logit_cap", "kv_scales", "q_scale", "lse", "qv", "tree_mask", "position_offsets"},
     can_use=(
-        Rule(
-            "head dims 576/512, or 64/512 with qv",
-            lambda a: (a.q.shape[2], a.v_cache.shape[3]) == (576 if a.qv is None else 64, 512),
-        ),
+        mla_dims(_latent_dims),
+        Rule("an e4m3 cache for e4m3 queries", lambda a: a.q.itemsize > 1 or a.k_cache.dtype == torch.float8_e4m3fn),
         Rule(
             "values with the strides of the keys, or qv",
             lambda a: a.qv is not None or a.k_cache.stride() == a.v_cache.stride(),

@@ -64,14 +64,14 @@ _KERNELS = Mla(_LOADER, None, query_tails)
 def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512) -> Tensor:
     if not aligned(q_nope, q_rope, kv):
         return mla.sparse_mla(q_nope, q_rope, kv, indices, sm_scale, d_v)
-    (tokens, query_heads, _), entries, rows = q_nope.shape, indices.shape[-1], heads(kv)
+    (tokens, query_heads, v_dim), entries, rows = q_nope.shape, indices.shape[-1], heads(kv)
     counts = varying(indices.stride(0)), pack_count(entries)
     checks = guard(mla.ALARM.on(kv.device), tokens)
     problem = Lists(
         checks, heads(q_nope), heads(q_rope), Keys(rows, rows, pack_count(len(kv)), indices), *counts, float(sm_scale)
     )
-    dims = Dims(query_heads, 1, 576, 512, 2, 2, shared_kv=True, main_width=512)
+    dims = Dims(query_heads, 1, kv.shape[2], v_dim, q_nope.itemsize, kv.itemsize, shared_kv=True, main_width=v_dim)
     plan = plan_for(kv.device, dims, mla.LISTED, Variant(one_token=True, positive_scale=bool(sm_scale > 0)), _KERNELS)
-    out = torch.empty(tokens, query_heads, 512, dtype=torch.bfloat16, device=kv.device)
+    out = torch.empty(tokens, query_heads, v_dim, dtype=torch.bfloat16, device=kv.device)
     plan.run(problem, destination(out), tokens, tokens, 1, tokens * entries)
     return out[None]

@@ -118,6 +118,7 @@ _TURNS = [
     for layout, page in zip(layouts * 2, (1, 5, 16, 128), strict=True)
 ]
 _GPT_OSS = {"heads": 64, "kv_heads": 8, "head_dim": 64, "uses": ("sinks",)}
+_TREE = "tree_mask", "position_offsets"
 _D1 = [(4096, 1)] * 64
 _PREFILLS = [(2048, 2048), (4096 + 512, 512)]
 
@@ -145,6 +146,9 @@ CASES = Cases(
             "return_lse": True,
         },
         "mla_qv": {"heads": 4, "kv_heads": 1, "v_dim": 512, "requests": ((70, 1), (9, 3)), "uses": ("qv",)},
+        "mla_tree": {**MLA, "heads": 1, "head_dim": 320, "v_dim": 256, "requests": ((70, 1), (150, 50)), "uses": _TREE},
+        "mla_e4m3": {**MLA, "heads": 4, "kv_dtype": E4M3, "requests": ((70, 1), (133, 9)), "uses": _TREE},
+        "mla_fp8_queries": {**MLA, "heads": 8, "dtype": E4M3, "q_scale": 0.8, "requests": ((70, 1), (9, 3))},
         **options.LONG_MASKS,
         "cache_indirection": {**SMALL, "beams": True, "whole": True},
         **pairs.cases(options.PAGED_PAIRED, 12, _TURNS),

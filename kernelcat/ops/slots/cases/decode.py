@@ -84,6 +84,7 @@ CASES = Cases(
             "logit_cap": 4.0,
             "xai_temperature_len": 64,
         },
+        "mla_512_e5m2": {**MLA, "head_dim": 512, "kv_dtype": torch.float8_e5m2, "lengths": (300, 5)},
         "mla_96_64": {**MLA, "head_dim": 96, "v_dim": 64},
         "everything": {
             "kv_dtype": torch.float8_e4m3fn,

@@ -45,7 +45,6 @@ from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
 
 
-
 class Latents(NamedTuple):
     """The left half is needed first and freed first, so it has a pipe of its own. The tail travels with the right."""
 

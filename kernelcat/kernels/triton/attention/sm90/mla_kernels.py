@@ -11,7 +11,7 @@ from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
-from kernelcat.kernels.triton.attention.sm90.mla_transposed import Resources, mla_transposed_sm90
+from kernelcat.kernels.triton.attention.sm90.mla_transposed import TransposedConstants, mla_transposed_sm90
 from kernelcat.kernels.triton.common.tensors import padded
 
 # Up to so many tokens a request, the MLA kernels' speed outweighs the programs that shorter requests leave idle.
@@ -27,13 +27,15 @@ def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
     if rows == 64 and dims.kv_bytes == 2:
         stages = min((_TILE_BYTES - query_bytes) // key_bytes, 4)
         return TiledKernel(mla_decode_sm90, setup, tile._replace(prefetch=stages - 1), loader)
-    own = Resources(1, 176, 56, 2, 1) if rows == 64 else Resources(2, 136, 72, 4, 2)
+    own = TransposedConstants(1, 176, 56, 2, 1) if rows == 64 else TransposedConstants(2, 136, 72, 4, 2)
     if rows == 32 and dims.q_bytes == 2:
         own = own._replace(query_stages=1)
     own = own._replace(**TRY.get(rows, {}))
     stages = min((_TILE_BYTES - rows * 512 - own.query_stages * query_bytes) // key_bytes, 4)
     stages = max(stages, 3 if dims.kv_bytes == 1 else 2)
-    return TiledKernel(mla_transposed_sm90, setup, tile._replace(prefetch=stages - 1), loader, own._replace(key_bytes=dims.kv_bytes))
+    return TiledKernel(
+        mla_transposed_sm90, setup, tile._replace(prefetch=stages - 1), loader, own._replace(key_bytes=dims.kv_bytes)
+    )
 
 
 def _heights(setup: Setup) -> list[int]:

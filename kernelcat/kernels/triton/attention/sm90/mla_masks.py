@@ -54,18 +54,23 @@ def _least_not_finite(dtype: tl.dtype) -> int:
 
 
 @jit
-def _clear_not_finite(tile: tl.tensor, DTYPE: tl.constexpr) -> None:
-    """Put 0 for NaN and infinity in a tile of shared memory, a few bytes at a time to spare the registers."""
+def _clear_not_finite(tile: tl.tensor, DTYPE: tl.constexpr, found: tl.tensor) -> None:
+    """Put 0 for NaN and infinity in a tile of shared memory, a few bytes at a time to spare the registers.
+
+    `found` is 1, but the compiler does not know that, and so does not unroll the loop.
+    """
     BITS: tl.constexpr = DTYPE.primitive_bitwidth
     PIECES: tl.constexpr = tile.shape[0] * tile.shape[1] * tile.dtype.primitive_bitwidth // BITS // _PIECE
     pieces = reinterpret(tile, gl.int8 if BITS == 8 else gl.int16, [PIECES, _PIECE], _UNSWIZZLED)
-    for i in range(pinned(gl.to_tensor(PIECES))):  # or it would be unrolled
+    for i in range(found * PIECES):
         codes = pieces.index(i).load(gl.BlockedLayout([4], [32], [4], [0]))
         pieces.index(i).store(gl.where(codes & (2 ** (BITS - 1) - 1) < _least_not_finite(DTYPE), codes, 0))
 
 
 @jit
-def defuse_drafts(p: tl.tuple, r: Request, tile: tl.tensor, dots: tl.tensor, values: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def defuse_drafts(
+    p: tl.tuple, r: Request, tile: tl.tensor, dots: tl.tensor, values: tl.tuple, C: tl.constexpr
+) -> tl.tensor:
     """A draft that is hidden may hold anything, and a weight of 0 does not cancel a NaN.
 
     Such a draft has no finite dot product. These become NaN, and in the tiles of `values` its NaN becomes 0.
@@ -73,9 +78,10 @@ def defuse_drafts(p: tl.tuple, r: Request, tile: tl.tensor, dots: tl.tensor, val
     if C.paged and (p.tree is not None or p.offsets is not None):
         if (tile + 1) * C.block_n > r.prefix:
             dots += dots * 0
-            if gl.max(gl.max((dots != dots).to(gl.int32), 1)) != 0:
+            found = gl.max(gl.max((dots != dots).to(gl.int32), 1))
+            if found != 0:
                 for i in gl.static_range(len(values)):
-                    _clear_not_finite(values[i], p.k.base.dtype.element_ty)
+                    _clear_not_finite(values[i], p.k.base.dtype.element_ty, found)
                 fence_async_shared()
                 sync_warps()
     return dots
@@ -89,7 +95,10 @@ def masked(
     last = r.prefix + r.tokens - 1
     if C.paged and (p.tree is not None or p.offsets is not None):
         if (tile + 1) * C.block_n > r.prefix:
-            first, column = pinned(tile * C.block_n - r.prefix), gl.arange(0, C.block_n, gl.SliceLayout(0, s.type.layout))
+            first, column = (
+                pinned(tile * C.block_n - r.prefix),
+                gl.arange(0, C.block_n, gl.SliceLayout(0, s.type.layout)),
+            )
             depth = first + column
             seen = (depth < r.tokens)[None, :]
             if C.causal:

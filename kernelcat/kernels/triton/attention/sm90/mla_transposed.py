@@ -55,7 +55,7 @@ _VALUE_WARPS = tl.constexpr(8)
 _CHECKED_KEYS = tl.constexpr(1024)
 
 
-class Resources(NamedTuple):
+class TransposedConstants(NamedTuple):
     """This kernel's own part of `C`. The scorer has the registers that the others leave."""
 
     query_stages: int
@@ -112,7 +112,14 @@ def _result_layout(rows: int, width: int, run: int) -> object:
 
 
 @jit
-def _new_ring(STAGES: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr) -> Ring:
+def _new_ring(
+    STAGES: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
+    BITS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    C: tl.constexpr,
+) -> Ring:
     main = pipeline.new_tiles(STAGES * PARTS, ROWS, C.main_tile // PARTS * BITS // 16, DTYPE)
     TAIL: tl.constexpr = C.tail_tile * BITS // 16
     tail = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, TAIL], _swizzled(TAIL, 16)) if TAIL > 0 else main
@@ -277,7 +284,9 @@ def _rescaled(accs: tl.tuple, alpha: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _add_values(accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def _add_values(
+    accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     """For fp8, `accs` holds each step's even features and then its odd ones."""
     if KEY_TYPE.is_fp8():
         sums, running = (), ()
