@@ -39,9 +39,14 @@ def allocate(interpreted: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def beyond(memory: tl.tensor, words: tl.tensor) -> tl.tensor:
+    return memory + (4 * words if HAS_ASSEMBLY else words)
+
+
+@triton.jit
 def load(memory: tl.tensor, index: tl.tensor) -> tl.tensor:
     if HAS_ASSEMBLY:
-        return _run("ld.shared.b32 $0, [$1];", "=r,r", (memory + 4 * index,))
+        return _run("ld.shared.b32 $0, [$1];", "=r,r", (beyond(memory, index),))
     else:
         return tl.load(memory + index)
 
@@ -52,7 +57,7 @@ def load_four(memory: tl.tensor, index: tl.tensor) -> tl.tuple:
     if HAS_ASSEMBLY:
         TEXT: tl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
         return tl.inline_asm_elementwise(
-            TEXT, "=r,=r,=r,=r,r", [memory + 4 * index], (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=False, pack=1
+            TEXT, "=r,=r,=r,=r,r", [beyond(memory, index)], (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=False, pack=1
         )
     else:
         return load(memory, index), load(memory, index + 1), load(memory, index + 2), load(memory, index + 3)
@@ -61,7 +66,7 @@ def load_four(memory: tl.tensor, index: tl.tensor) -> tl.tuple:
 @triton.jit
 def store(memory: tl.tensor, index: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
     if HAS_ASSEMBLY:
-        _run("@$3 st.shared.b32 [$1], $2;", "=r,r,r,b", (memory + 4 * index, value, live))
+        _run("@$3 st.shared.b32 [$1], $2;", "=r,r,r,b", (beyond(memory, index), value, live))
     else:
         tl.store(memory + index, value, live)
 
@@ -69,7 +74,7 @@ def store(memory: tl.tensor, index: tl.tensor, value: tl.tensor, live: tl.tensor
 @triton.jit
 def store_four(memory: tl.tensor, index: tl.tensor, values: tl.tuple) -> None:
     if HAS_ASSEMBLY:
-        operands = memory + 4 * index, values[0], values[1], values[2], values[3]
+        operands = beyond(memory, index), values[0], values[1], values[2], values[3]
         _run("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", "=r,r,r,r,r,r", operands)
     else:
         for word in tl.static_range(4):
@@ -80,7 +85,7 @@ def store_four(memory: tl.tensor, index: tl.tensor, values: tl.tuple) -> None:
 def add(memory: tl.tensor, index: tl.tensor, value: tl.tensor) -> tl.tensor:
     """Atomically. Returns what the word held before."""
     if HAS_ASSEMBLY:
-        return _run("atom.shared.add.s32 $0, [$1], $2;", "=r,r,r", (memory + 4 * index, value))
+        return _run("atom.shared.add.s32 $0, [$1], $2;", "=r,r,r", (beyond(memory, index), value))
     else:
         return tl.atomic_add(memory + index, value)
 
@@ -89,7 +94,7 @@ def add(memory: tl.tensor, index: tl.tensor, value: tl.tensor) -> tl.tensor:
 def increment(memory: tl.tensor, index: tl.tensor) -> None:
     """Unlike with `add`, a warp's threads that meet on one word do not take turns."""
     if HAS_ASSEMBLY:
-        _run("red.shared.add.u32 [$1], 1;", "=r,r", (memory + 4 * index,))
+        _run("red.shared.add.u32 [$1], 1;", "=r,r", (beyond(memory, index),))
     else:
         tl.atomic_add(memory + index, 1)
 
@@ -97,6 +102,6 @@ def increment(memory: tl.tensor, index: tl.tensor) -> None:
 @triton.jit
 def set_bits(memory: tl.tensor, index: tl.tensor, bits: tl.tensor, live: tl.tensor) -> None:
     if HAS_ASSEMBLY:
-        _run("@$3 red.shared.or.b32 [$1], $2;", "=r,r,r,b", (memory + 4 * index, bits, live))
+        _run("@$3 red.shared.or.b32 [$1], $2;", "=r,r,r,b", (beyond(memory, index), bits, live))
     else:
         tl.atomic_or(memory + index, bits, live)

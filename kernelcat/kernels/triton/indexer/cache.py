@@ -80,11 +80,14 @@ def _scale_words(starts: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def largest_byte(words: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.maximum(words & 255, (words >> 8) & 255), tl.maximum((words >> 16) & 255, (words >> 24) & 255))
+
+
+@triton.jit
 def _mxfp4(codes: tl.tensor, words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """fp16 lacks the range of the four exponents, so a key's largest one becomes its scale."""
-    largest = tl.maximum(
-        tl.maximum(words & 255, (words >> 8) & 255), tl.maximum((words >> 16) & 255, (words >> 24) & 255)
-    )
+    largest = largest_byte(words)
     # NVFP4's decoder takes a factor for each 16 elements. With 2^12 for the largest, 6 * 2^12 still fits.
     exponents = (words[:, None] >> (tl.arange(0, 8) // 2 * 8)[None, :]) & 255
     factors = (tl.maximum(exponents - largest[:, None] + (127 + 12), 0) << 23).to(tl.float32, bitcast=True)

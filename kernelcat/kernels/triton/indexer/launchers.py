@@ -99,9 +99,12 @@ class Scorer:
         self.kind = self.device, q.dtype, tree_mask is None
 
     def _options(self, decode: bool) -> dict[str, Any]:
-        fixed = constants(**self.fixed, **_tiles(self.gpu, *self.sizes, decode)._asdict())
-        # With three programs to an SM, one multiplies while the others sum and load.
+        tiles, form = _tiles(self.gpu, *self.sizes, decode), self.fixed
         _, dim, q_bytes, _ = self.sizes
+        decodes = form["aligned_scales"] and (form["mxfp4"] or self.gpu.has_e4m3) and (dim, q_bytes) == (128, 2)
+        reorders = decodes and tiles.tile_keys == 64 and form["page"] % 64 == 0
+        fixed = constants(**form, **tiles._asdict(), reorders=reorders)
+        # With three programs to an SM, one multiplies while the others sum and load.
         limit = {"maxnreg": 168} if self.gpu.has_wgmma and dim <= 128 and q_bytes < 4 else {}
         return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl, **limit}
 
@@ -190,7 +193,7 @@ def top_k_positions(scores: Tensor, top_k: int, *, lengths: Tensor | None = None
     chosen = empty((rows, top_k), torch.int32, device) if out is None else out
     own = Lengths(lengths, None if lengths is None else lengths.stride(0), pack_count(width), alarm)
     chooser = Chooser(chosen, rows, width, top_k, group_size=1, unscored=0, expansion=1, with_tail=0)
-    units = (4, 1) if (width | scores.stride(0)) % 4 == 0 else (1, 4)
+    units = (4, 1) if (width | scores.stride(0) | scores.data_ptr() // 4) % 4 == 0 else (1, 4)
     chooser.run(_window(scores, 0, rows), rows, None, own, *units)
     return chosen
 

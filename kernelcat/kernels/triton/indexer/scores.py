@@ -21,6 +21,7 @@ from kernelcat.kernels.triton.common.scans import cells
 from kernelcat.kernels.triton.common.tensors import Heads, Table, count_of, stride_of
 from kernelcat.kernels.triton.indexer.batch import SCAN, Batch, Span, look_up_row, span_of, tokens_seen
 from kernelcat.kernels.triton.indexer.cache import Cache, load_keys
+from kernelcat.kernels.triton.indexer.operands import in_key_order, load_operand
 
 # Loading new queries and refilling the pipeline takes about as long as this many tiles.
 _START_TILES = tl.constexpr(3)
@@ -64,7 +65,7 @@ def _queries(
         weight *= ((exponent - 14) << 23).to(tl.float32, bitcast=True)
     elif queries.dtype == tl.uint8:
         queries = widen(queries, tl.float16)
-    return tl.trans(queries), weight
+    return tl.trans(in_key_order(queries, C) if C.reorders else queries), weight
 
 
 @triton.jit
@@ -156,7 +157,10 @@ def score_tiles(
                         page = tl.load(cells(tables, base + passed, key.to(tl.uint32) // C.page), key < high, 0)
                         page_row, wanted = key.to(tl.uint32) % C.page, key < high
                     stray = wanted & outside(page, pages)
-                    tile_keys, scale = load_keys(cache, page, page_row, wanted & ~stray, queries.dtype, C)
+                    if C.reorders:
+                        tile_keys, scale = load_operand(cache, page, first_key % C.page, ~outside(page, pages), C)
+                    else:
+                        tile_keys, scale = load_keys(cache, page, page_row, wanted & ~stray, queries.dtype, C)
                     scores = _summed(tile_keys, queries, weight, C) * nan_if(stray, scale)[:, None]
                     live = key[:, None] < visible
                     if tree_mask is not None:

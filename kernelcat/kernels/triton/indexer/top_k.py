@@ -20,6 +20,7 @@ import triton.language as tl
 from kernelcat.kernels.triton.common import shared_memory as shared
 from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.scans import cells
 from kernelcat.kernels.triton.common.tensors import Table, count_of, stride_of
@@ -74,9 +75,32 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(row: tl.tensor, position: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """-inf from `end` on, which is first rounded up to a whole `C.unit` to keep the loads wide."""
-    return tl.load(row + position, position < tl.cdiv(end, C.unit) * C.unit, float("-inf"))
+def _quads(row: tl.tensor, first: tl.tensor, APART: tl.constexpr, end: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Four runs of four scores for each thread, from its `first`.
+
+    They are -inf from `end` on, which is first rounded up to a whole `C.unit` to keep the loads wide.
+    """
+    found, end = (), tl.cdiv(end, C.unit) * C.unit
+    for run in tl.static_range(4):
+        if C.unit == 4:
+            position = (first // 4 * 4 + run * APART)[:, None] + tl.arange(0, 4)[None, :]
+            even, odd = tl.split(tl.reshape(tl.load(row + position, position < end, NEG_INF), [THREADS, 2, 2]))
+            evens, odds = tl.split(even), tl.split(odd)
+            found += (evens[0], odds[0], evens[1], odds[1])
+        else:
+            for i in tl.static_range(run * APART, run * APART + 4):
+                found += (tl.load(row + first + i, first + i < end, NEG_INF),)
+    return found
+
+
+@triton.jit
+def _keys_in_order(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """16 consecutive keys for each thread."""
+    first = start + 16 * tl.arange(0, THREADS)
+    scores, keys = _quads(row, first, 4, length, C), ()
+    for i in tl.static_range(16):
+        keys += (_key(tl.where(i < length - first, scores[i], NEG_INF)),)
+    return keys
 
 
 @triton.jit
@@ -87,53 +111,71 @@ def _clear(memory: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> None:
 
 
 @triton.jit
-def _tally(memory: tl.tensor, keys: tl.tensor, first: tl.tensor, shift: tl.tensor) -> None:
+def _tally(memory: tl.tensor, keys: tl.tuple, first: tl.tensor, shift: tl.tensor) -> None:
     """Count the keys in bins of `1 << shift` from `first`. The others land in one more bin, which nobody reads."""
-    shared.increment(memory, _BINS + tl.minimum((keys - first) >> shift.to(tl.uint32), _QUADS).to(tl.int32))
+    for i in tl.static_range(len(keys)):
+        shared.increment(memory, _BINS + tl.minimum((keys[i] - first) >> shift.to(tl.uint32), _QUADS).to(tl.int32))
 
 
 @triton.jit
 def _bin_of(memory: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The bin of the `number`-th key, how many keys come before that bin, and how many it has. Clears the bins."""
+    """The bin of the `number`-th key, how many keys come before that bin, and how many it has. Clears the bins.
+
+    If they hold too few keys, the bin is -1.
+    """
     thread = tl.arange(0, THREADS)
     tl.debug_barrier()
     counts = shared.load_four(memory, _BINS + 4 * thread)
     _clear(memory, _BINS, _QUADS)
     own = counts[0] + counts[1] + counts[2] + counts[3]
     before = tl.cumsum(own, 0) - own
-    has_it, digit, count = (before < number) & (number <= before + own), 4 * thread, counts[0]
+    missed, digit, count = (thread == THREADS - 1) & (before + own < number), 4 * thread, counts[0]
+    has_it = missed | ((before < number) & (number <= before + own))
     for later in tl.static_range(1, 4):
         passed = before + count < number
         digit, before = digit + passed.to(tl.int32), tl.where(passed, before + count, before)
         count = tl.where(passed, counts[later], count)
     for word in tl.static_range(3):
-        shared.store(memory, thread * 0 + _FOUND + word, (digit, before, count)[word], has_it)
+        shared.store(memory, thread * 0 + _FOUND + word, (tl.where(missed, -1, digit), before, count)[word], has_it)
     tl.debug_barrier()
     return shared.load(memory, _FOUND), shared.load(memory, _FOUND + 1), shared.load(memory, _FOUND + 2)
 
 
 @triton.jit
 def _limit(
-    memory: tl.tensor, keys: tl.tensor, row: tl.tuple, wanted: tl.tensor, spare: tl.tensor, C: tl.constexpr
+    memory: tl.tensor,
+    keys: tl.tuple,
+    row: tl.tuple,
+    wanted: tl.tensor,
+    spare: tl.tensor,
+    GUESS: tl.constexpr,
+    C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A key that `wanted` to `wanted + spare` keys stay within, and if ties make them more, the room for its equals.
 
     Otherwise the room is 0. There are at least `wanted` of the `keys`, or if that is None, of the `row`'s, which is a
     start and a length. Those of -inf are never within the limit, so that fewer may be.
+
+    To `GUESS` is to try first the scores within a factor of 256 of the best, which usually saves a histogram.
     """
     before = tl.zeros((), tl.int32)
     first, shift, count = before.to(tl.uint32), before + 32, before + 0x7FFFFFFF
+    if GUESS:
+        best = keys[0]
+        for i in tl.static_range(1, len(keys)):
+            best = tl.minimum(best, keys[i])
+        first, shift = tl.min(best), before + 26
     while (before + count > wanted + spare) & (shift > 0):
         shift = tl.maximum(shift - _DIGIT_BITS, 0)
         if keys is None:
             for start in range(0, row[1], CAPACITY):
-                position = start + tl.arange(0, CAPACITY)
-                scores = tl.where(position < row[1], _scores(row[0], position, row[1], C), float("-inf"))
-                _tally(memory, _key(scores), first, shift)
+                _tally(memory, _keys_in_order(row[0], start, row[1], C), first, shift)
         else:
             _tally(memory, keys, first, shift)
         digit, more, count = _bin_of(memory, wanted - before)
         first, before = first + (digit << shift).to(tl.uint32), before + more
+        if digit < 0:
+            first, before, shift, count = first * 0, 0, 32, 0x7FFFFFFF
     limit = first + ((1 << shift) - 1).to(tl.uint32)
     tied = (before + count > wanted + spare) & (limit <= _LAST)
     return tl.minimum(limit, _LAST).to(tl.uint32), tl.where(tied, wanted - before, 0)
@@ -153,19 +195,7 @@ def _bound(memory: tl.tensor, row: tl.tensor, length: tl.tensor, aim: tl.tensor,
     starts = (run * spacing + run * (length % _SAMPLE) // _SAMPLE) * 4
     sample = _key(tl.load(row + starts[:, None] + tl.arange(0, 4)[None, :]))
     wanted = tl.minimum(tl.maximum(aim * _SAMPLE / length, 2.0), _SAMPLE).to(tl.int32)
-    return _score(_limit(memory, sample, None, wanted, wanted // 16, C)[0])
-
-
-@triton.jit
-def _quads(row: tl.tensor, start: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Each thread's 16 scores of a step: four neighbours in each quarter."""
-    found = ()
-    for quarter in tl.static_range(4):
-        position = start // 4 * 4 + quarter * _QUADS + 4 * tl.arange(0, THREADS)[:, None] + tl.arange(0, 4)[None, :]
-        even, odd = tl.split(tl.reshape(_scores(row, position, end, C), [THREADS, 2, 2]))
-        evens, odds = tl.split(even), tl.split(odd)
-        found += (evens[0], odds[0], evens[1], odds[1])
-    return found
+    return _score(_limit(memory, (sample,), None, wanted, wanted // 16, True, C)[0])
 
 
 @triton.jit
@@ -173,12 +203,13 @@ def _filter(
     memory: tl.tensor, row: tl.tensor, length: tl.tensor, span: tl.tuple, aim: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """List the candidates in a `span` of the row, with up to three positions past its length. Returns their counts."""
-    thread, upcoming = tl.arange(0, THREADS), _quads(row, span[0], span[1], C)
+    thread = tl.arange(0, THREADS)
+    upcoming = _quads(row, span[0] + 4 * thread, _QUADS, span[1], C)
     tl.debug_barrier()
     shared.store(memory, _COUNTERS + thread, thread, thread < 32)
     least = _bound(memory, row, length, aim, C)
     for start in range(span[0], span[1], CAPACITY):
-        scores, upcoming, count = upcoming, _quads(row, start + CAPACITY, span[1], C), thread * 0
+        scores, upcoming, count = upcoming, _quads(row, start + CAPACITY + 4 * thread, _QUADS, span[1], C), thread * 0
         for i in tl.static_range(16):
             count = tl.where(scores[i] < least, count, count + 32)
         place = tl.minimum(shared.add(memory, _COUNTERS + thread % 32, count), CAPACITY + thread % 32)
@@ -236,40 +267,68 @@ def _sort(memory: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _choose_among(memory: tl.tensor, row: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """`_sort` the best of up to `SIZE` candidates. Every position of a short row is one."""
-    position = tl.arange(0, SIZE)
-    if length > CAPACITY:
-        listed = position < shared.load(memory, _COUNTERS + position % 32)
-        position = tl.where(listed, shared.load(memory, position), length)
-    keys = _key(tl.load(row + position, position < length, float("-inf")))
-    limit, room = _limit(memory, keys, None, C.top_k, 0, C)
+    """`_sort` the best of up to `SIZE` candidates."""
+    entry = tl.arange(0, SIZE)
+    position = tl.where(entry < shared.load(memory, _COUNTERS + entry % 32), shared.load(memory, entry), length)
+    keys = _key(tl.load(row + position, position < length, NEG_INF))
+    limit, room = _limit(memory, (keys,), None, C.top_k, 0, True, C)
     if room > 0:
         # The positions of the ties become their keys, spread out so that the first digit usually decides.
         ties = tl.where(keys == limit, 1 + position * (0x7FFFFFFF // length), -1)
         keys = tl.where(keys < limit, 0, ties).to(tl.uint32, bitcast=True)
-        limit = _limit(memory, keys, None, C.top_k, 0, C)[0]
+        limit = _limit(memory, (keys,), None, C.top_k, 0, False, C)[0]
     return _sort(memory, tl.where(keys <= limit, position, -1), length)
 
 
 @triton.jit
+def _list(
+    memory: tl.tensor, keys: tl.tuple, start: tl.tensor, limit: tl.tensor, state: tl.tuple, out: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """Write the chosen among `_keys_in_order`. The `state` is the number listed so far, and the room left for ties."""
+    thread, listed, room = tl.arange(0, THREADS), state[0], state[1]
+    # One sum counts the better keys in its low half, and those at the limit in its high half.
+    own = thread * 0
+    for i in tl.static_range(16):
+        own += tl.where(keys[i] == limit, 1 << 16, (keys[i] < limit).to(tl.int32))
+    before = tl.cumsum(own, 0) - own
+    place, left = (before & 0xFFFF) + tl.minimum(before >> 16, room), room - (before >> 16)
+    for i in tl.static_range(16):
+        chosen = keys[i] < limit + (left > 0).to(tl.uint32)
+        shared.store(memory, place, start + 16 * thread + i, chosen)
+        place, left = place + chosen.to(tl.int32), left - (keys[i] == limit).to(tl.int32)
+    shared.store(memory, thread * 0 + _FOUND + 3, before + own, thread == THREADS - 1)
+    tl.debug_barrier()
+    total = shared.load(memory, _FOUND + 3)
+    ties = tl.minimum(total >> 16, room)
+    _write_out(memory, (total & 0xFFFF) + ties, out + listed * C.expansion, C)
+    tl.debug_barrier()
+    return listed + (total & 0xFFFF) + ties, room - ties
+
+
+@triton.jit
+def _write_out(positions: tl.tensor, count: tl.tensor, out: tl.tensor, C: tl.constexpr) -> None:
+    """From shared memory."""
+    for start in range(0, count * C.expansion, _QUADS):
+        entry = start + tl.arange(0, _QUADS)
+        position = shared.load(positions, tl.minimum(entry // C.expansion, count))
+        tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < count * C.expansion)
+
+
+@triton.jit
 def _choose_from_row(memory: tl.tensor, row: tl.tensor, length: tl.tensor, out: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Write the best of a whole row to `out`, and return their number."""
-    limit, room = _limit(memory, None, (row, length), tl.minimum(length, C.top_k), 0, C)
-    room, listed = tl.where(room > 0, room, length), length * 0
-    for start in range(0, length, _QUADS):
-        # With wide loads, the stores would need another layout, and more of Triton's shared memory than is left.
-        position = tl.max_contiguous(start + tl.arange(0, _QUADS), 1)
-        keys = _key(tl.load(row + position, position < length, float("-inf")))
-        # One sum counts the better keys in its low half, and those at the limit in its high half.
-        flags = tl.where(keys == limit, 1 << 16, (keys < limit).to(tl.int32))
-        before, total = tl.cumsum(flags, 0) - flags, tl.sum(flags)
-        place = listed + (before & 0xFFFF) + tl.minimum(before >> 16, room)
-        chosen = (keys < limit) | ((keys == limit) & (before >> 16 < room))
-        for member in range(C.expansion):
-            tl.store(out + (place * C.expansion + member), position * C.expansion + member, chosen)
-        ties = tl.minimum(total >> 16, room)
-        listed, room = listed + (total & 0xFFFF) + ties, room - ties
-    return listed
+    """Write the best of a whole row to `out`, and return their number. A short row stays in registers."""
+    keys, wanted = _keys_in_order(row, 0, length, C), tl.minimum(length, C.top_k)
+    if length <= CAPACITY:
+        limit, room = _limit(memory, keys, None, wanted, 0, True, C)
+    else:
+        limit, room = _limit(memory, None, (row, length), wanted, 0, False, C)
+        keys = _keys_in_order(row, 0, length, C)
+    state = length * 0, tl.where(room > 0, room, length)
+    for start in range(0, length, CAPACITY):
+        if start > 0:
+            keys = _keys_in_order(row, start, length, C)
+        state = _list(memory, keys, start, limit, state, out, C)
+    return state[0]
 
 
 @triton.jit
@@ -286,13 +345,13 @@ def _choose(
     if C.top_k > MOST_FILTERED:
         return _choose_from_row(memory, row, length, out, C)
     else:
-        counts, ready, tries = (length + 31 - tl.arange(0, 32)) >> 5, length <= CAPACITY, length * 0
+        counts, ready, tries = tl.zeros([32], tl.int32), length < 0, length * 0
         aim = _aim(length, C)
         trying = aim
         if (found[2] > 1) & (length > SHARED_FROM):
             counts = _collect(memory, found[0], found[1], found[2])
             ready, tries = _suffice(counts, C), tries + 1
-        while ~ready & (tries < 2):
+        while ~ready & (tries < 2) & (length > CAPACITY):
             if tries > 0:
                 trying = aim * aim / tl.maximum(tl.sum(counts), C.top_k // 4 + 1)
             counts = _filter(memory, row, length, (length * 0, length), trying, C)
@@ -303,10 +362,7 @@ def _choose(
                 listed = _choose_among(memory, row, length, USUAL, C)
             else:
                 listed = _choose_among(memory, row, length, CAPACITY, C)
-            for start in range(0, listed * C.expansion, _QUADS):
-                entry = start + tl.arange(0, _QUADS)
-                position = shared.load(memory, _BINS + tl.minimum(entry // C.expansion, listed))
-                tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < listed * C.expansion)
+            _write_out(shared.beyond(memory, _BINS), listed, out, C)
         else:
             listed = _choose_from_row(memory, row, length, out, C)
         return listed

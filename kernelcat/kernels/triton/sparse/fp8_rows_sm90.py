@@ -1,46 +1,23 @@
-"""The producer warpgroup of the sm90 MLA kernel for FlashMLA's fp8 rows, which it turns into tiles of bf16.
+"""Turning FlashMLA's fp8 rows into the bf16 tiles of the sm90 MLA kernel.
 
-Shared memory has no room for the codes, so they wait in registers, a tile ahead of their use. Each half of a tile is
-loaded as soon as the same half of the tile before is stored. Pages are read two tiles ahead, and the list three.
+Shared memory has no room for the codes, so they are copied into the first columns of the tile that they will become.
+Loading them into registers instead takes twice as long, since the tiles leave so little of L1 for loads in flight.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.combine import Scratch
-from kernelcat.kernels.triton.attention.core.scheduler import Served, WorkRange, record_splits, segment_of
-from kernelcat.kernels.triton.attention.gluon.dialect import (
-    arrive_after_copies,
-    copy_async,
-    gl,
-    jit,
-    mbarrier,
-    sync_warps,
-)
-from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.mla_producer import rows_of
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, PRODUCER_THREADS
-from kernelcat.kernels.triton.common.tensors import starts
+from kernelcat.kernels.triton.attention.gluon.dialect import commit_copies, gl, jit, sync_warps
+from kernelcat.kernels.triton.attention.sm90.pipeline import copy_rows
+from kernelcat.kernels.triton.common.tensors import View, starts
 from kernelcat.kernels.triton.sparse import fp8_rows
-from kernelcat.kernels.triton.sparse.paged_problem import (
-    SparseProblem,
-    Token,
-    is_stray,
-    list_entries,
-    listed_keys,
-    positions_of,
-    table_entries,
-    token_at,
-)
 
-# A step is 64 features, or 16 words of codes. Four threads share those of a row, and store them without conflicts.
-_STEP = tl.constexpr(64)
-_WORDS = tl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
-_KEYS = tl.constexpr(gl.SliceLayout(1, _WORDS.value))
-_PLAIN = tl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
+# A thread has one key, so it needs few scales, and a warp meets no conflicts in shared memory.
+_CODES = tl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [2, 2], [1, 0]))
+KEYS = tl.constexpr(gl.SliceLayout(1, _CODES.value))
+# The columns of a tile that lie together in shared memory. They hold twice as many codes.
+_BLOCK = tl.constexpr(64)
 
 # A word of e4m3 codes times a scale, as two words of bf16. The product is in fp32, and so is rounded only once.
 _DECODE = tl.constexpr("""{
@@ -57,134 +34,73 @@ _DECODE = tl.constexpr("""{
     cvt.rn.bf16x2.f32 $0, x1, x0;
     cvt.rn.bf16x2.f32 $1, x3, x2;
 }""")
-
-
-class Places(NamedTuple):
-    """Where a tile's rows and their scales lie."""
-
-    rows: tl.tensor
-    scales: tl.tensor
-    live: tl.tensor
-
-
-class Half(NamedTuple):
-    """The codes of half a tile, step by step, and the bytes of each row's scales for them."""
-
-    steps: tl.tuple
-    scales: tl.tensor
+_TRICK = tl.constexpr("""{
+    .reg .b32 a, b, s, big;
+    mov.b32 big, 0x7B807B80;
+    prmt.b32 s, $3, 0, 0x3232;
+    prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2;
+    shl.b32 a, a, 4; shl.b32 b, b, 4; and.b32 a, a, 0x87F087F0; and.b32 b, b, 0x87F087F0;
+    mul.bf16x2 a, a, big; mul.bf16x2 b, b, big; mul.bf16x2 $0, a, s; mul.bf16x2 $1, b, s;
+}""")
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
+_SECTORS = tl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [2, 2], [1, 0]))
 
 
 @jit
-def _look_up(p: SparseProblem, t: Token, entries: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    position = positions_of(t, entries, j, C)[0]
-    return position, table_entries(p, t, position, C)[0]
-
-
-@jit
-def _places(p: SparseProblem, looked_up: tl.tuple, C: tl.constexpr) -> Places:
-    position, page = looked_up
-    row = (position.to(gl.uint32) % C.rows_per_page).to(gl.int32)
-    first, live = starts(p.k, page.to(gl.int32), row * 0, row * 0), (position >= 0) & ~is_stray(p, position, page)
+def _places(cache: View, slot: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where the rows and their scales lie."""
+    page, row = slot.to(gl.uint32) // C.rows_per_page, (slot.to(gl.uint32) % C.rows_per_page).to(gl.int32)
+    first = starts(cache, page, row * 0, row * 0)
     if C.row_bytes == 584:
-        rows, scales = fp8_rows.places_584(first, row, C.rows_per_page)
+        return fp8_rows.places_584(first, row, C.rows_per_page)
     else:
-        rows = first + row * C.row_bytes
-        scales = rows + C.v_tile
-    return Places(rows, scales, live)
+        return first + row * C.row_bytes, first + row * C.row_bytes + C.v_tile
 
 
 @jit
-def _load(places: Places, SIDE: tl.constexpr, C: tl.constexpr) -> Half:
-    SCALES: tl.constexpr = gl.uint32 if C.row_bytes == 584 else gl.uint64
-    scales = gl.load(places.scales.to(gl.pointer_type(SCALES)) + SIDE, places.live, 0)
-    words = places.rows.to(gl.pointer_type(gl.int32))[:, None] + gl.arange(0, 16, gl.SliceLayout(0, _WORDS))[None, :]
-    steps = ()
-    for step in gl.static_range(4 * SIDE, min(4 * SIDE + 4, 7 if C.row_bytes == 584 else 8)):
-        sources = gl.max_contiguous(gl.multiple_of(words + 16 * step, [16, 16]), [1, 4])
-        steps += (gl.load(sources, places.live[:, None], 0),)
-    return Half(steps, scales)
+def load_scales(cache: View, slot: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The bytes of the scales for each half of a tile. Also has L2 fetch the rows, which are not copied until later."""
+    rows, scales = _places(cache, gl.maximum(slot, 0), C)
+    scales = scales.to(gl.pointer_type(gl.uint32 if C.row_bytes == 584 else gl.uint64))
+    found = gl.load(scales, slot >= 0, 0), gl.load(scales + 1, slot >= 0, 0)
+    if C.tune & 9:
+        STEP: tl.constexpr = 64 if C.tune & 8 else 128
+        first = gl.convert_layout(rows, gl.SliceLayout(1, _SECTORS), assert_trivial=True)[:, None]
+        LAST: tl.constexpr = (576 if C.row_bytes == 584 else C.row_bytes) - 1
+        for start in gl.static_range(0, LAST, 2 * STEP):
+            offset = gl.minimum(start + STEP * gl.arange(0, 2, gl.SliceLayout(0, _SECTORS)), LAST)[None, :]
+            gl.inline_asm_elementwise(_PREFETCH, "=r,l", [first + offset], gl.int32, is_pure=False, pack=1)
+    return found
 
 
 @jit
-def _store(half: Half, tile: tl.tensor, C: tl.constexpr) -> None:
-    scales, word = half.scales[:, None], gl.arange(0, 16, gl.SliceLayout(0, _WORDS))[None, :]
-    for step in gl.static_range(len(half.steps)):
-        if C.row_bytes == 656:
-            scale = (scales >> (step // 2 * 32)).to(gl.int32).to(gl.float32, bitcast=True)
-        else:
-            scale = fp8_rows.power(scales, word * 0 + step if C.row_bytes == 584 else word // 8 + 2 * step)
-        first, second = gl.inline_asm_elementwise(
-            _DECODE, "=r,=r,r,f", [half.steps[step], scale], (gl.int32, gl.int32), is_pure=True, pack=1
-        )
-        pairs = gl.join(first, second)
-        features = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(gl.bfloat16, bitcast=True)
-        tile.slice(step * _STEP, _STEP, dim=1).store(gl.reshape(features, [C.block_n, _STEP]))
+def copy_codes(cache: View, slot: tl.tensor, ring: tl.tuple, stage: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr) -> None:
+    """Start one group of copies for half a tile. The right half's has the features that the rows hold in bf16."""
+    rows, tile = _places(cache, slot, C)[0].to(gl.pointer_type(gl.bfloat16)), ring[SIDE].index(stage)
+    copy_rows(tile.slice(0, 2 * _BLOCK, dim=1), rows + SIDE * 2 * _BLOCK, slot >= 0)
+    if SIDE == 1 and C.row_bytes == 656:
+        copy_rows(ring.tail.index(stage), rows + (656 // 2 - _BLOCK), slot >= 0)
+    if SIDE == 1 and C.row_bytes == 584:
+        copy_rows(tile.slice(3 * _BLOCK, _BLOCK, dim=1), rows + (576 // 2 - _BLOCK), slot >= 0)
+    commit_copies()
 
 
 @jit
-def _copy_plain(tile: tl.tensor, first: tl.tensor, live: tl.tensor) -> None:
-    """Start copying the 64 features that the rows hold in bf16."""
-    ROWS: tl.constexpr = gl.SliceLayout(1, _PLAIN)
-    first = gl.convert_layout(first.to(gl.pointer_type(gl.bfloat16)), ROWS, assert_trivial=True)
-    sources = first[:, None] + gl.arange(0, _STEP, gl.SliceLayout(0, _PLAIN))[None, :]
-    live = gl.convert_layout(live, ROWS, assert_trivial=True)[:, None]
-    copy_async(tile, gl.max_contiguous(gl.multiple_of(sources, [16, 16]), [1, 8]), live, cache_modifier=".cg")
-
-
-@jit
-def _signal(barrier: tl.tensor) -> None:
+def decode(tile: tl.tensor, scales: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr) -> None:
+    """Rewrite half a tile, once this thread's copies have landed."""
     sync_warps()
-    mbarrier.arrive(barrier, count=PRODUCER_THREADS)
-
-
-@jit
-def decode_rows(
-    p: SparseProblem,
-    work_range: WorkRange,
-    scratch: Scratch,
-    batch: Served,
-    queries: tl.tuple,
-    keys: tl.tuple,
-    GATHER: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    """Takes the place of `mla_producer.produce`. Only the queries go through `GATHER`."""
-    n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while start < work_range.end:
-        segment = segment_of(p, batch, work_range, request, start, C)
-        if work_range.first_row < segment.tokens * C.group:
-            t, j = token_at(p, request), segment.first_tile * C.block_n + gl.arange(0, C.block_n, _KEYS)
-            head, end = request * 0, gl.minimum(listed_keys(p, request, request >= 0, C), segment.last_tile * C.block_n)
-            first, second = list_entries(p, t, head, j, end, C), list_entries(p, t, head, j + C.block_n, end, C)
-            entries = list_entries(p, t, head, j + 2 * C.block_n, end, C)
-            current, ahead = _look_up(p, t, first, j, C), _look_up(p, t, second, j + C.block_n, C)
-            places = _places(p, current, C)
-            left, right = _load(places, 0, C), _load(places, 1, C)
-            rows = rows_of(work_range, segment, COPY_ROWS, C)
-            q_starts = C.query_starts(p, rows)
-            GATHER(queries, n_work, q_starts, q_starts + C.main_tile, rows.live, C)
-            for _tile in range(segment.first_tile, segment.last_tile):
-                upcoming = _places(p, ahead, C)
-                ahead, j = _look_up(p, t, entries, j + 2 * C.block_n, C), j + C.block_n
-                entries = list_entries(p, t, head, j + 2 * C.block_n, end, C)
-
-                stage = pipeline.producer_acquire(keys.left_pipe, n)
-                _store(left, keys.left.index(stage), C)
-                _signal(keys.left_pipe.full.index(stage))
-                left = _load(upcoming, 0, C)
-
-                pipeline.producer_acquire(keys.right_pipe, n)
-                if C.row_bytes == 656:
-                    _copy_plain(keys.tail.index(stage), places.rows + (656 - 2 * _STEP), places.live)
-                elif C.row_bytes == 584:
-                    _copy_plain(keys.right.index(stage).slice(3 * _STEP, _STEP, dim=1), places.rows + 448, places.live)
-                if C.row_bytes != 528:
-                    # The barrier then waits for these copies too, beside its usual arrivals.
-                    arrive_after_copies(keys.right_pipe.full.index(stage), increment_count=True)
-                _store(right, keys.right.index(stage), C)
-                _signal(keys.right_pipe.full.index(stage))
-                right, places = _load(upcoming, 1, C), upcoming
-                n += 1
-            n_work += 1
-        record_splits(scratch, work_range, request, segment, batch, C)
-        request, start = request + 1, segment.stop
+    codes = tile.slice(0, _BLOCK, dim=1).load(_CODES), tile.slice(_BLOCK, _BLOCK, dim=1).load(_CODES)
+    sync_warps()
+    for block in gl.static_range(2):
+        # The mask drops the bit that tells the threads apart, so that the compiler sees constants.
+        feature = 2 * (block * _BLOCK + (gl.arange(0, _BLOCK, gl.SliceLayout(0, _CODES)) & ~15))[None, :]
+        if C.row_bytes == 656:
+            scale = (scales >> (32 * block)).to(gl.int32).to(gl.float32, bitcast=True)[:, None]
+        else:
+            scale = fp8_rows.power(scales[:, None], feature // (64 if C.row_bytes == 584 else 32))
+        pairs = gl.inline_asm_elementwise(_TRICK if C.tune & 2 else _DECODE, "=r,=r,r,r,r", [codes[block], scale], gl.int32, is_pure=True, pack=2)
+        features = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(gl.bfloat16, bitcast=True)
+        if C.row_bytes == 584 and SIDE + block == 2:
+            tile.slice(2 * _BLOCK, _BLOCK, dim=1).store(features.reshape([C.block_n, 2, _BLOCK]).permute((0, 2, 1)).split()[0])
+        else:
+            tile.slice(2 * block * _BLOCK, 2 * _BLOCK, dim=1).store(features.reshape([C.block_n, 2 * _BLOCK]))

@@ -104,7 +104,7 @@ def _slots(keys: tl.tuple, span: Span, j: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _starts(cache: View, slot: tl.tensor, kv_head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def slot_starts(cache: View, slot: tl.tensor, kv_head: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.gapless_pages:
         return starts(cache, None, slot, kv_head)
     else:
@@ -114,7 +114,7 @@ def _starts(cache: View, slot: tl.tensor, kv_head: tl.tensor, C: tl.constexpr) -
 @triton.jit
 def _find_latents(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
     slot, listed = _slots(keys, span, j)
-    return _starts(keys[0].k, slot, kv_head, C), listed, j * 0
+    return slot_starts(keys[0].k, slot, kv_head, C), listed, j * 0
 
 
 @triton.jit
@@ -127,11 +127,11 @@ def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: 
         k = fp8_rows.load_584(codes, exponents, listed, C.aligned_words, C.native_e4m3)
         k_tail, v = k, k
     elif C.row_bytes > 0:
-        codes = _starts(p.k, slot, kv_head, C)
+        codes = slot_starts(p.k, slot, kv_head, C)
         k, k_tail = fp8_rows.load_interleaved(codes, listed, C.row_bytes, C.aligned_words, C.native_e4m3)
         v = k
     else:
-        k, k_tail, v = load_pair(_starts(p.k, slot, kv_head, C), _starts(p.v, slot, kv_head, C), listed, C.shared_kv, C)
+        k, k_tail, v = load_pair(slot_starts(p.k, slot, kv_head, C), _starts(p.v, slot, kv_head, C), listed, C.shared_kv, C)
     return k, k_tail, v, inside & listed, j * 0
 
 
@@ -156,7 +156,7 @@ def body(
     return scale_values(State(state.acc, state.row_max, nan_if(fault != 0, state.row_sum)), v_scale)
 
 
-_SPARSE = Source(sizes, body, Writer(store), start_cost=0)
+_SPARSE = Source(sizes, body, Writer(store), start_cost=0, head_by_head=True)
 
 
 def portable_kernels(setup: Setup) -> Kernels:

@@ -15,7 +15,6 @@ from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla
 from kernelcat.kernels.triton.common.checks import fault_if, first_of
 from kernelcat.kernels.triton.common.tensors import starts
-from kernelcat.kernels.triton.sparse.fp8_rows_sm90 import decode_rows
 from kernelcat.kernels.triton.sparse.paged import is_aligned, launcher, portable_kernels
 from kernelcat.kernels.triton.sparse.paged_problem import (
     SparseProblem,
@@ -27,6 +26,7 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     table_entries,
     token_at,
 )
+from kernelcat.kernels.triton.sparse.paged_producer_sm90 import produce_lists
 
 _TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
 
@@ -67,21 +67,35 @@ def _key_rows(
     return latents, latents + C.main_tile, (position >= 0) & ~is_stray(p, position, page)
 
 
+@jit
+def _unchecked(p: SparseProblem, t: Token, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """For the consumers, where the producer checks the keys."""
+    return j * 0
+
+
+@jit
+def _no_faults(p: SparseProblem, zeros: tl.tensor) -> tl.tensor:
+    return zeros
+
+
 def _is_aligned(p: SparseProblem) -> bool:
     return is_aligned(p.q, p.k)
 
 
 _LOADER = Loader(token_at, _query_starts, scales_of, _key_entries, _key_faults, _list_keys, _key_rows, fillers=True)
-_PLAIN = Mla(_LOADER, _is_aligned)
+_OWN_LOADER = _LOADER._replace(key_entries=_unchecked, key_faults=_no_faults, producer=produce_lists)
+_FEW_HEADS = Mla(_LOADER, _is_aligned)
+import os
+TUNE = [int(os.environ.get("TUNE", 0))]
 
 
 def _kernels(setup: Setup) -> Kernels:
-    if not setup.own.row_bytes:
-        return _PLAIN(setup)
-    if not setup.own.aligned_rows:
+    if setup.own.row_bytes and not setup.own.aligned_rows:
         return portable_kernels(setup)
-    split = TiledKernel(mla_decode_sm90, setup, _TILE, _LOADER._replace(decoder=decode_rows))
-    return Kernels(PORTABLE(setup).unsplit, [split], 1, 1)
+    if not setup.own.row_bytes and (setup.dims.heads <= _TILE.block_m // 2 or not setup.dims.shared_kv):
+        return _FEW_HEADS(setup)
+    split = TiledKernel(mla_decode_sm90, setup, _TILE, _OWN_LOADER._replace(tune=TUNE[0]))
+    return Kernels(PORTABLE(setup).unsplit, [split], 1, 1, None if setup.own.row_bytes else _is_aligned)
 
 
 sparse_attention = launcher(_kernels)

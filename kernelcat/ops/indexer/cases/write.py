@@ -48,7 +48,10 @@ WRITE = Cases(
         "unquantised": {"kind": "plain", "dim": 72, "dtype": torch.float16},
         "no_tokens": {"tokens": 0},
     },
-    benchmarks={"decode_64": {"tokens": 64, "page": 64}, "prefill_8192": {"tokens": 8192, "page": 64}},
+    benchmarks={
+        name: {"tokens": tokens, "page": 64, "power_of_two_scales": True}
+        for name, tokens in (("decode_64", 64), ("prefill_8192", 8192))
+    },
     cost=lambda a: Cost(size_of(a.k, a.slots) + len(a.k) * a.k_cache.shape[2] * a.k_cache.itemsize),
     malformed=(
         Malformed("k", lambda a: a.k[:, :64], blames="k_cache"),

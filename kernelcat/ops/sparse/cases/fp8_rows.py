@@ -24,12 +24,16 @@ def build(
     page: int = 4,
     padding: int = 0,
     dtype: torch.dtype = torch.bfloat16,
+    odd_values: bool = True,
 ) -> dict[str, Any]:
     width, pages = FORMATS[row_bytes].width, tokens // page + 2
-    # Groups differ widely in size, and one is 0.
-    sizes = 10 ** (12 * torch.rand(tokens, width // 32, generator=make.generator) - 9)
-    sizes[:1, :4] = 0
-    kv = torch.randn(tokens, width, generator=make.generator) * sizes.repeat_interleave(32, 1)
+    if odd_values:
+        # Groups differ widely in size, and one is 0.
+        sizes = 10 ** (12 * torch.rand(tokens, width // 32, generator=make.generator) - 9)
+        sizes[:1, :4] = 0
+        kv = torch.randn(tokens, width, generator=make.generator) * sizes.repeat_interleave(32, 1)
+    else:
+        kv = make.normal(tokens, width, dtype=dtype)
     slots = make.permutation(pages * page)[:tokens]
     slots[2:3] = -1
     cache = empty_cache(make, pages, page, row_bytes, padding)
@@ -49,7 +53,7 @@ CASES = Cases(
         "no_tokens": {"row_bytes": 584, "padding": 3, "tokens": 0},
     },
     benchmarks={
-        f"rows_{row_bytes}_{tokens}": {"row_bytes": row_bytes, "tokens": tokens, "page": 64}
+        f"rows_{row_bytes}_{tokens}": {"row_bytes": row_bytes, "tokens": tokens, "page": 64, "odd_values": False}
         for row_bytes in FORMATS
         for tokens in (64, 8192)
     },

@@ -95,6 +95,7 @@ class Source:
     unordered: bool = False  # requests may lie anywhere among the rows
     start_cost: int = 1  # what starting a request costs, in tiles of keys; 0 only if every request has a tile
     min_split_tiles: int = 1  # idle SMs cost a short call more than combining many splits does
+    head_by_head: bool = False  # unsplit, all requests go through one KV head before the next, so L2 holds its keys
 
 
 class Launching(NamedTuple):

@@ -57,6 +57,9 @@ def attention_fwd(
     kv_head = tl.program_id(0) % C.kv_heads
     # Backwards, so that under a causal mask a request's longest tiles start first.
     unit = (tl.num_programs(0) - 1 - tl.program_id(0)) // C.kv_heads
+    if C.head_by_head:
+        units = tl.num_programs(0) // C.kv_heads
+        kv_head, unit = tl.program_id(0) // units, units - 1 - tl.program_id(0) % units
     if C.one_token:
         TILES: tl.constexpr = (C.group + C.block_m - 1) // C.block_m
         request, start = unit // TILES, unit // TILES * TILES

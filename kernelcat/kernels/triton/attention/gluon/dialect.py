@@ -15,6 +15,7 @@ from kernelcat.kernels.triton.compat.gluon import copy_async, reinterpret, sync_
 
 jit = gluon.jit
 arrive_after_copies = async_copy.mbarrier_arrive
+commit_copies, wait_for_copies = async_copy.commit_group, async_copy.wait_group
 
 __all__ = [
     "TensorDescriptor",

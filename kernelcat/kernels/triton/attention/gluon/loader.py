@@ -21,7 +21,8 @@ class Loader(NamedTuple):
     key_rows: DeviceFunction  # (p, r, j, numbers, kv_head, C) -> (pointers to the latents and the tails, the live rows)
     query_tails: DeviceFunction | None = None  # (p, rows) -> pointers, unless the tails follow the latents
     fillers: bool = False  # keys with a negative number are skipped
-    decoder: DeviceFunction | None = None  # the producer warpgroup's function, for keys that a copy cannot bring
+    producer: DeviceFunction | None = None  # in place of `mla_producer.produce`; it fills `Latents.marks` too
+    tune: int = 0
 
     # For the prefill kernels.
     paged: bool = False  # all of a request's keys are one run, with no new ones apart from the cached

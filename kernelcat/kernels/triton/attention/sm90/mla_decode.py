@@ -46,13 +46,17 @@ from kernelcat.kernels.triton.common.tensors import Heads
 
 
 class Latents(NamedTuple):
-    """The left half is needed first and freed first, so it has a pipe of its own. The tail travels with the right."""
+    """The left half is needed first and freed first, so it has a pipe of its own. The tail travels with the right.
+
+    A source's own producer sends `marks` with the left half: for each key 0, or what replaces its scores.
+    """
 
     left: tl.tensor
     right: tl.tensor
     tail: tl.tensor
     left_pipe: Pipeline
     right_pipe: Pipeline
+    marks: tl.tensor
 
 
 class Relay(NamedTuple):
@@ -78,6 +82,7 @@ def _new_latents(STAGES: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr, 
         pipeline.new_tiles(STAGES, ROWS, C.tail_tile, DTYPE) if C.tail_tile > 0 else right,
         pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
         pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
+        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 
@@ -97,10 +102,10 @@ def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, li
 def _produce(
     p: tl.tuple, work_range: WorkRange, scratch: Scratch, batch: Served, rings: tl.tuple, C: tl.constexpr
 ) -> None:
-    if C.decoder is None:
+    if C.producer is None:
         produce(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
     else:
-        C.decoder(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
+        C.producer(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
 
 
 @jit
@@ -134,7 +139,7 @@ def _lead(
     pipeline.consumer_wait(queries.left_pipe, n_work)
     pipeline.consumer_wait(queries.right_pipe, n_work)
     for tile in range(segment.first_tile, segment.last_tile):
-        if C.fillers:
+        if C.fillers and C.producer is None:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
         stage = pipeline.consumer_wait_fenced(keys.left_pipe, n)
         dots = _start_dots(queries.left, keys.left, stage, gl.zeros([64, C.block_n], gl.float32, SCORES), False)
@@ -146,7 +151,11 @@ def _lead(
         values = keys.left.index(stage), keys.right.index(stage)
         s = defuse_drafts(p, r, tile, warpgroup_mma_wait(0, [dots]), values, C)
         s, factor = score(s, scale, p.scoring, rows, q_pos, column, None, C)
-        s = gl.where(present[None, :], s, NEG_INF) if C.fillers else masked(p, r, rows, q_pos, tile, s, C)
+        if C.producer is not None:
+            marks = keys.marks.index(stage).load(column.type.layout)[None, :]
+            s = gl.where(marks == 0, s, marks)
+        else:
+            s = gl.where(present[None, :], s, NEG_INF) if C.fillers else masked(p, r, rows, q_pos, tile, s, C)
         s, alpha, row_max, row_sum = online_softmax(row_max, row_sum, s, factor, keys.left.dtype, RESCALE_THRESHOLD)
         weights = operand(packed(s, keys.left.dtype), keys.left.dtype, HALF)
         acc = warpgroup_mma(weights, keys.left.index(stage), rescaled(acc, alpha), is_async=True)
@@ -259,6 +268,6 @@ def mla_decode_sm90(
             (_produce, (p, work_range, scratch, served, (queries, keys), C)),
         ],
         [4, 4],
-        [200, 72] if C.decoder is None else [168, 136],
+        [200, 72] if C.producer is None or C.row_bytes == 0 else [176, 104] if C.tune & 4 else [200, 96],
     )
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
