@@ -207,7 +207,7 @@ def _multiply(
     C: tl.constexpr,
 ) -> None:
     n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while start < work_range.end:
+    while tl.condition(start < work_range.end, disable_licm=C.resident == 1 and C.one_loop):
         segment = segment_of(p, batch, work_range, request, start, C)
         if work_range.first_row < segment.tokens * C.group:
             if FIRST_COLUMN == 0:

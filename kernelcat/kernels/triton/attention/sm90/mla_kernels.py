@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelcat.kernels.triton.attention.core.config import Tile
@@ -23,10 +23,12 @@ TRY: dict = {}
 
 def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
     dims, tile = setup.dims, Tile(block_m=rows, block_n=64, num_warps=4, prefetch=1, resident=1)
+    if "start" in TRY:
+        setup = setup._replace(source=replace(setup.source, start_cost=TRY["start"]))
     query_bytes, key_bytes = rows * dims.head_dim * dims.q_bytes, tile.block_n * dims.head_dim * dims.kv_bytes
     if rows == 64 and dims.kv_bytes == 2:
         stages = min((_TILE_BYTES - query_bytes) // key_bytes, 4)
-        return TiledKernel(mla_decode_sm90, setup, tile._replace(prefetch=stages - 1), loader)
+        return TiledKernel(mla_decode_sm90, setup, tile._replace(prefetch=stages - 1, one_loop=TRY.get("nolicm", False)), loader)
     own = TransposedConstants(1, 176, 56, 2, 1) if rows == 64 else TransposedConstants(2, 136, 72, 4, 2)
     if rows == 32 and dims.q_bytes == 2:
         own = own._replace(query_stages=1)

@@ -19,6 +19,7 @@ from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.epilogue import Output
 from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.kernels import VARYING
+from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.scheduler import (
     Segment,
     Served,
@@ -33,6 +34,7 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     fence_async_shared,
     gl,
     jit,
+    mbarrier,
     reinterpret,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -43,7 +45,7 @@ from kernelcat.kernels.triton.attention.sm90.mla_fp8 import halves, interleaved,
 from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows
 from kernelcat.kernels.triton.attention.sm90.mla_producer import produce, rows_of
 from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline
-from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD
+from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, pinned
 from kernelcat.kernels.triton.common.checks import nan_if, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
@@ -52,6 +54,8 @@ from kernelcat.kernels.triton.common.tensors import Heads
 # So many features are widened at a time: of the keys by the scorer, and of the values by the two other warpgroups.
 _KEY_STEP, _VALUE_STEP = tl.constexpr(64), tl.constexpr(256)
 _VALUE_WARPS = tl.constexpr(8)
+# The pointers of more rows would not fit the registers beside the result.
+_STORED_ROWS = tl.constexpr(16)
 _CHECKED_KEYS = tl.constexpr(1024)
 
 
@@ -64,6 +68,9 @@ class TransposedConstants(NamedTuple):
     key_steps: int
     value_steps: int
     key_bytes: int = 2
+    order: int = 0
+    skip: str = ""
+    licm: bool = True
 
 
 class Ring(NamedTuple):
@@ -103,7 +110,7 @@ def _score_layout(rows: int, query_bits: int) -> object:
 
 @triton.constexpr_function
 def _result_layout(rows: int, width: int, run: int) -> object:
-    """Where the product leaves a result `[rows, width]` if a thread has `run` consecutive features, with those first."""
+    """Where the product leaves a result `[rows, width]` whose threads have `run` consecutive features."""
     along = [[0, 1 << i] for i in range(width.bit_length() - 1)]
     down = [[1 << i, 0] for i in range(rows.bit_length() - 1)]
     own, along = along[: run - 1], along[run - 1 :]
@@ -174,11 +181,11 @@ def _direct_dots(left: tl.tuple, right: tl.tuple, DTYPE: tl.constexpr) -> tl.ten
     for i in gl.static_range(len(left)):
         a, b = _typed(left[i], DTYPE), _typed(right[i], DTYPE).permute((1, 0))
         dots = warpgroup_mma(a, b, dots, use_acc=i > 0, is_async=True)
-    return warpgroup_mma_wait(0, [dots])
+    return dots
 
 
 @jit
-def _widened_dots(keys: tl.tuple, queries: tl.tuple, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def _widened_dots(keys: tl.tuple, queries: tl.tuple, DTYPE: tl.constexpr, relay, m, due, C: tl.constexpr) -> tl.tensor:
     LAYOUT: tl.constexpr = _product_layout(4, C.block_m, 16)
     dots = gl.zeros([64, C.block_m], gl.float32, LAYOUT)
     for i in gl.static_range(len(queries)):
@@ -189,9 +196,12 @@ def _widened_dots(keys: tl.tuple, queries: tl.tuple, DTYPE: tl.constexpr, C: tl.
             steps = halves(keys[0].slice(i * _KEY_STEP // 2, _KEY_STEP, 1).load(gl.DotOperandLayout(0, LAYOUT, 2)))
         if i >= C.key_steps:
             dots = warpgroup_mma_wait(C.key_steps - 1, [dots])
+        if C.order == 3 and i == len(queries) - 3:
+            if due:
+                pipeline.signal(relay.pipe.full.index(pipeline.stage_of(relay.pipe, m - 1)))
         wide = widen_keys(steps[i % 2], DTYPE)
         dots = warpgroup_mma(wide, queries[i].permute((1, 0)), dots, use_acc=i > 0, is_async=True)
-    return warpgroup_mma_wait(0, [dots])
+    return dots
 
 
 @jit
@@ -219,27 +229,49 @@ def _score(
     scale, value_scale = C.scales(p, rows, r.number, C)
     q = _tiles(queries, pipeline.consumer_wait(queries.pipe, n_work), C)
     scale *= match_queries(q, ones, QUERY_TYPE) if WIDENS else ones
-    for tile in range(segment.first_tile, segment.last_tile):
+    if C.order == 2:
+        dots = gl.zeros([64, 64], gl.float32, SCORES)
+        if segment.first_tile < segment.last_tile:
+            dots = warpgroup_mma_wait(0, [_direct_dots(q, _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n), C), KEY_TYPE)])
+    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=not C.licm):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
-        if WIDENS:
-            k = _tiles(keys, pipeline.consumer_wait(keys.pipe, n), C)
-            dots = gl.convert_layout(_widened_dots(k, q, KEY_TYPE, C).permute((1, 0)), SCORES)
+        if C.order == 2:
+            k = _tiles(keys, pipeline.stage_of(keys.pipe, n), C)
+            ahead = _direct_dots(q, _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n + (tile + 1 < segment.last_tile).to(gl.int32)), C), KEY_TYPE)
         else:
-            k = _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n), C)
-            if C.block_m == 64:
-                dots = _direct_dots(q, k, KEY_TYPE)
+            if WIDENS:
+                k = _tiles(keys, pipeline.consumer_wait(keys.pipe, n), C)
+                running = _widened_dots(k, q, KEY_TYPE, relay, n + n_work, tile > segment.first_tile, C)
             else:
-                dots = gl.convert_layout(_direct_dots(k, q, KEY_TYPE).permute((1, 0)), SCORES)
+                k = _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n), C)
+                if C.skip == "qk":
+                    running = _direct_dots(q[1:], k[1:], KEY_TYPE)
+                else:
+                    running = _direct_dots(q, k, KEY_TYPE) if C.block_m == 64 else _direct_dots(k, q, KEY_TYPE)
+            if C.order == 1:
+                if tile > segment.first_tile:
+                    pipeline.signal(relay.pipe.full.index(pipeline.stage_of(relay.pipe, n + n_work - 1)))
+            dots = warpgroup_mma_wait(0, [running])
+            if WIDENS or C.block_m < 64:
+                dots = gl.convert_layout(dots.permute((1, 0)), SCORES)
         s, factor = score(defuse_drafts(p, r, tile, dots, k[:1], C), scale, p.scoring, rows, q_pos, column, None, C)
         s = gl.where(present[None, :], s, NEG_INF) if C.fillers else masked(p, r, rows, q_pos, tile, s, C)
         s, alpha, row_max, row_sum = online_softmax(row_max, row_sum, s, factor, relay.weights.dtype, RESCALE_THRESHOLD)
         stage = pipeline.producer_acquire(relay.pipe, n + n_work)
         relay.weights.index(stage).store(s.to(relay.weights.dtype))
         relay.factors.index(stage).store(alpha)
-        fence_async_shared()
-        pipeline.signal(relay.pipe.full.index(stage))
+        if C.order != 1 or WIDENS:
+            fence_async_shared()
+        if C.order == 0 or C.order == 2:
+            pipeline.signal(relay.pipe.full.index(stage))
+        if C.order == 2:
+            dots = warpgroup_mma_wait(0, [ahead])
         n += 1
+    if C.order == 1 or C.order == 3:
+        if segment.first_tile < segment.last_tile:
+            fence_async_shared()
+            pipeline.signal(relay.pipe.full.index(pipeline.stage_of(relay.pipe, n + n_work - 1)))
     pipeline.consumer_release(queries.pipe, n_work)
     factors, lse = normalise(State(ones[:, None] * value_scale, row_max, row_sum))
     stage = pipeline.producer_acquire(relay.pipe, n + n_work)
@@ -253,7 +285,7 @@ def _score_all(
     p: tl.tuple, work_range: WorkRange, batch: Served, rings: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr
 ) -> None:
     n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while start < work_range.end:
+    while tl.condition(start < work_range.end, disable_licm=True):
         segment = segment_of(p, batch, work_range, request, start, C)
         if work_range.first_row < segment.tokens * C.group:
             _score(p, C.describe(p, request), work_range, segment, rings, n, n_work, KEY_TYPE, C)
@@ -305,13 +337,43 @@ def _add_values(
 
 
 @jit
-def _result(accs: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """As `[rows, features]`."""
+def _upper_and_lower(tile: tl.tensor) -> tl.tuple:
+    return tile.reshape([2, tile.shape[0] // 2, tile.shape[1]]).permute((1, 2, 0)).split()
+
+
+@jit
+def _result(accs: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """As `[rows, features]`, in parts of `_STORED_ROWS`. No number leaves its thread."""
     acc = interleaved(accs[0], accs[1]) if KEY_TYPE.is_fp8() else accs[0]
     if len(accs) == 4:
         acc = gl.join(acc, interleaved(accs[2], accs[3])).permute((2, 0, 1)).reshape([C.v_tile, C.block_m])
-    LAYOUT: tl.constexpr = _result_layout(C.block_m, C.v_tile, 16 // KEY_TYPE.primitive_bitwidth)
-    return gl.convert_layout(acc.permute((1, 0)), LAYOUT, assert_trivial=True)
+    parts = _upper_and_lower(acc.permute((1, 0))) if C.block_m > _STORED_ROWS else (acc.permute((1, 0)),)
+    if C.block_m > 2 * _STORED_ROWS:
+        parts = _upper_and_lower(parts[0]) + _upper_and_lower(parts[1])
+    LAYOUT: tl.constexpr = _result_layout(_STORED_ROWS, C.v_tile, 16 // KEY_TYPE.primitive_bitwidth)
+    return [gl.convert_layout(part, LAYOUT, assert_trivial=True) for part in parts]
+
+
+@jit
+def _store(
+    output: Output,
+    scratch: Scratch,
+    work_range: WorkRange,
+    segment: Segment,
+    FIRST: tl.constexpr,
+    sums: tl.tensor,
+    factors: tl.tensor,
+    lses: tl.tensor,
+    spoiled: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """The tile's rows from `FIRST` on, whose `factors` and `lses` lie in shared memory."""
+    ROWS: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    first, lane = pinned(work_range.first_row + FIRST), gl.arange(0, sums.shape[0], ROWS)
+    rows = query_rows_at(segment.first_row, segment.tokens, work_range.kv_head, first, lane, C)
+    column = gl.arange(0, C.v_tile, gl.SliceLayout(0, sums.type.layout))
+    values, lse = sums * nan_if(spoiled, factors.load(ROWS))[:, None], nan_if(spoiled, lses.load(ROWS))
+    store_result(output, scratch, work_range, segment, rows, column, values, lse, C)
 
 
 @jit
@@ -328,7 +390,7 @@ def _accumulate(
     _queries, keys, relay = rings
     STEP: tl.constexpr = _VALUE_STEP // 2 if KEY_TYPE.is_fp8() else C.v_tile
     n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while start < work_range.end:
+    while tl.condition(start < work_range.end, disable_licm=True):
         segment = segment_of(p, batch, work_range, request, start, C)
         if work_range.first_row < segment.tokens * C.group:
             spoiled = _has_bad_keys(p, C.describe(p, request), segment, C)
@@ -340,18 +402,17 @@ def _accumulate(
                 latent = keys.main.index(pipeline.consumer_wait(keys.pipe, n))
                 stage = pipeline.consumer_wait(relay.pipe, n + n_work)
                 accs = _rescaled(accs, relay.factors.index(stage))
-                accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
+                if C.skip != "pv":
+                    accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
                 pipeline.consumer_release(keys.pipe, n)
-                pipeline.consumer_release(relay.pipe, n + n_work)
+                mbarrier.arrive(relay.pipe.empty.index(stage))
                 n += 1
-            values, stage = _result(accs, KEY_TYPE, C), pipeline.consumer_wait(relay.pipe, n + n_work)
-            ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
-            values *= nan_if(spoiled, relay.factors.index(stage).load(ROWS))[:, None]
-            lse = nan_if(spoiled, relay.lses.index(stage).load(ROWS))
+            parts, stage = _result(accs, KEY_TYPE, C), pipeline.consumer_wait(relay.pipe, n + n_work)
+            for i in gl.static_range(len(parts)):
+                factors = relay.factors.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS)
+                lses = relay.lses.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS)
+                _store(output, scratch, work_range, segment, i * _STORED_ROWS, parts[i], factors, lses, spoiled, C)
             pipeline.consumer_release(relay.pipe, n + n_work)
-            column = gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout))
-            rows = rows_of(work_range, segment, ROWS, C)
-            store_result(output, scratch, work_range, segment, rows, column, values, lse, C)
             n_work += 1
         request, start = request + 1, segment.stop
 
