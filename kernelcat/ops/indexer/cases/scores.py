@@ -129,6 +129,7 @@ SCORES = Cases(
     tests={
         "mixed": {"spare_rows": 1, "out": True},
         "fp8_decode": {**_V32, "batch": ((1, 150), (1, 0), (1, 64))},
+        "fp8_keys": {**_V32, "batch": ((1, 70),), "dtype": torch.float16},
         "mxfp4": {**_GLM5, "page": 128, "kind": "mxfp4", "dtype": torch.bfloat16, "batch": ((5, 67),)},
         "groups": {**_GROUPS, "batch": ((1, 83), (4, 6)), "page": 84, "dim": 24, "dtype": torch.float32},
         "tree_mask": {**_TREE, "kind": "plain", "dtype": torch.float16},
