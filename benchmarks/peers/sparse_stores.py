@@ -42,7 +42,13 @@ def pool_index_keys(a: Arguments) -> Prepared:
     # The group's earlier tokens wait in a ring, which must not be block 0.
     first = int(a.slots[0]) // size * size
     ring, zeros = keys[first : first + size, None].repeat(2, 1, 1, 1), a.slots.new_zeros(tokens)
-    batch = zeros[None, :1] + 1, zeros, a.slots.new_tensor([0, tokens]), position, (position // size).where(completes, -1)
+    batch = (
+        zeros[None, :1] + 1,
+        zeros,
+        a.slots.new_tensor([0, tokens]),
+        position,
+        (position // size).where(completes, -1),
+    )
     given = keys[position, None], position[:, None, None].repeat(1, 1, 3), ring, *batch, size
     return Prepared(functools.partial(pool, *given), lambda found: {"return[0]": found[0][:, 0] * completes[:, None]})
 

@@ -57,7 +57,12 @@ def load_four(memory: tl.tensor, index: tl.tensor) -> tl.tuple:
     if HAS_ASSEMBLY:
         TEXT: tl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
         return tl.inline_asm_elementwise(
-            TEXT, "=r,=r,=r,=r,r", [beyond(memory, index)], (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=False, pack=1
+            TEXT,
+            "=r,=r,=r,=r,r",
+            [beyond(memory, index)],
+            (tl.int32, tl.int32, tl.int32, tl.int32),
+            is_pure=False,
+            pack=1,
         )
     else:
         return load(memory, index), load(memory, index + 1), load(memory, index + 2), load(memory, index + 3)

@@ -266,7 +266,9 @@ def _sort(memory: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _choose_among(memory: tl.tensor, row: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def _choose_among(
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
     """`_sort` the best of up to `SIZE` candidates."""
     entry = tl.arange(0, SIZE)
     position = tl.where(entry < shared.load(memory, _COUNTERS + entry % 32), shared.load(memory, entry), length)
@@ -282,7 +284,13 @@ def _choose_among(memory: tl.tensor, row: tl.tensor, length: tl.tensor, SIZE: tl
 
 @triton.jit
 def _list(
-    memory: tl.tensor, keys: tl.tuple, start: tl.tensor, limit: tl.tensor, state: tl.tuple, out: tl.tensor, C: tl.constexpr
+    memory: tl.tensor,
+    keys: tl.tuple,
+    start: tl.tensor,
+    limit: tl.tensor,
+    state: tl.tuple,
+    out: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tuple:
     """Write the chosen among `_keys_in_order`. The `state` is the number listed so far, and the room left for ties."""
     thread, listed, room = tl.arange(0, THREADS), state[0], state[1]
@@ -315,7 +323,9 @@ def _write_out(positions: tl.tensor, count: tl.tensor, out: tl.tensor, C: tl.con
 
 
 @triton.jit
-def _choose_from_row(memory: tl.tensor, row: tl.tensor, length: tl.tensor, out: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _choose_from_row(
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, out: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     """Write the best of a whole row to `out`, and return their number. A short row stays in registers."""
     keys, wanted = _keys_in_order(row, 0, length, C), tl.minimum(length, C.top_k)
     if length <= CAPACITY:

@@ -34,16 +34,9 @@ _DECODE = tl.constexpr("""{
     cvt.rn.bf16x2.f32 $0, x1, x0;
     cvt.rn.bf16x2.f32 $1, x3, x2;
 }""")
-_TRICK = tl.constexpr("""{
-    .reg .b32 a, b, s, big;
-    mov.b32 big, 0x7B807B80;
-    prmt.b32 s, $3, 0, 0x3232;
-    prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2;
-    shl.b32 a, a, 4; shl.b32 b, b, 4; and.b32 a, a, 0x87F087F0; and.b32 b, b, 0x87F087F0;
-    mul.bf16x2 a, a, big; mul.bf16x2 b, b, big; mul.bf16x2 $0, a, s; mul.bf16x2 $1, b, s;
-}""")
+# With a predicate, the assembler gives up the uniform registers that the consumers' products need.
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
-_SECTORS = tl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [2, 2], [1, 0]))
+_LINES = tl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [2, 2], [1, 0]))
 
 
 @jit
@@ -63,18 +56,20 @@ def load_scales(cache: View, slot: tl.tensor, C: tl.constexpr) -> tuple[tl.tenso
     rows, scales = _places(cache, gl.maximum(slot, 0), C)
     scales = scales.to(gl.pointer_type(gl.uint32 if C.row_bytes == 584 else gl.uint64))
     found = gl.load(scales, slot >= 0, 0), gl.load(scales + 1, slot >= 0, 0)
-    if C.tune & 9:
+    if not C.tune & 1:
         STEP: tl.constexpr = 64 if C.tune & 8 else 128
-        first = gl.convert_layout(rows, gl.SliceLayout(1, _SECTORS), assert_trivial=True)[:, None]
+        first = gl.convert_layout(rows, gl.SliceLayout(1, _LINES), assert_trivial=True)[:, None]
         LAST: tl.constexpr = (576 if C.row_bytes == 584 else C.row_bytes) - 1
         for start in gl.static_range(0, LAST, 2 * STEP):
-            offset = gl.minimum(start + STEP * gl.arange(0, 2, gl.SliceLayout(0, _SECTORS)), LAST)[None, :]
+            offset = gl.minimum(start + STEP * gl.arange(0, 2, gl.SliceLayout(0, _LINES)), LAST)[None, :]
             gl.inline_asm_elementwise(_PREFETCH, "=r,l", [first + offset], gl.int32, is_pure=False, pack=1)
     return found
 
 
 @jit
-def copy_codes(cache: View, slot: tl.tensor, ring: tl.tuple, stage: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr) -> None:
+def copy_codes(
+    cache: View, slot: tl.tensor, ring: tl.tuple, stage: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr
+) -> None:
     """Start one group of copies for half a tile. The right half's has the features that the rows hold in bf16."""
     rows, tile = _places(cache, slot, C)[0].to(gl.pointer_type(gl.bfloat16)), ring[SIDE].index(stage)
     copy_rows(tile.slice(0, 2 * _BLOCK, dim=1), rows + SIDE * 2 * _BLOCK, slot >= 0)
@@ -98,9 +93,11 @@ def decode(tile: tl.tensor, scales: tl.tensor, SIDE: tl.constexpr, C: tl.constex
             scale = (scales >> (32 * block)).to(gl.int32).to(gl.float32, bitcast=True)[:, None]
         else:
             scale = fp8_rows.power(scales[:, None], feature // (64 if C.row_bytes == 584 else 32))
-        pairs = gl.inline_asm_elementwise(_TRICK if C.tune & 2 else _DECODE, "=r,=r,r,r,r", [codes[block], scale], gl.int32, is_pure=True, pack=2)
+        pairs = gl.inline_asm_elementwise(_DECODE, "=r,=r,r,r,r", [codes[block], scale], gl.int32, is_pure=True, pack=2)
         features = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(gl.bfloat16, bitcast=True)
         if C.row_bytes == 584 and SIDE + block == 2:
-            tile.slice(2 * _BLOCK, _BLOCK, dim=1).store(features.reshape([C.block_n, 2, _BLOCK]).permute((0, 2, 1)).split()[0])
+            tile.slice(2 * _BLOCK, _BLOCK, dim=1).store(
+                features.reshape([C.block_n, 2, _BLOCK]).permute((0, 2, 1)).split()[0]
+            )
         else:
             tile.slice(2 * block * _BLOCK, 2 * _BLOCK, dim=1).store(features.reshape([C.block_n, 2 * _BLOCK]))

@@ -131,7 +131,9 @@ def _read(keys: tl.tuple, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: 
         k, k_tail = fp8_rows.load_interleaved(codes, listed, C.row_bytes, C.aligned_words, C.native_e4m3)
         v = k
     else:
-        k, k_tail, v = load_pair(slot_starts(p.k, slot, kv_head, C), slot_starts(p.v, slot, kv_head, C), listed, C.shared_kv, C)
+        k, k_tail, v = load_pair(
+            slot_starts(p.k, slot, kv_head, C), slot_starts(p.v, slot, kv_head, C), listed, C.shared_kv, C
+        )
     return k, k_tail, v, inside & listed, j * 0
 
 

@@ -171,6 +171,11 @@ def store(
     """The core's `store`, except that a row of padding has no sink in its LSE."""
     starts = row_starts(output.o, rows.q_row, rows.head)
     tl.store(starts[:, None] + column[None, :], values, rows.live[:, None] & (column < C.v_width)[None, :])
+    store_lse(output, rows, lse)
+
+
+@triton.jit
+def store_lse(output: Output, rows: QueryRows, lse: tl.tensor) -> None:
     if output.lse is not None:
         if output.sinks is not None:
             owned = rows.q_row < tl.load(output.o.offsets + count_of(output.o.batch_code))

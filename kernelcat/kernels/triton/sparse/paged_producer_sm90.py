@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch
-from kernelcat.kernels.triton.attention.core.scheduler import Segment, Served, WorkRange, record_splits, segment_of
+from kernelcat.kernels.triton.attention.core.scheduler import Served, WorkRange, record_splits, segment_of
 from kernelcat.kernels.triton.attention.gluon.dialect import (
     arrive_after_copies,
     gl,
@@ -96,7 +96,13 @@ def _send_queries(p: SparseProblem, work: tl.tuple, queries: tl.tuple, GATHER: t
 
 @jit
 def _send_segment(
-    p: SparseProblem, row: tl.tensor, work: tl.tuple, rings: tl.tuple, n: tl.tensor, GATHER: tl.constexpr, C: tl.constexpr
+    p: SparseProblem,
+    row: tl.tensor,
+    work: tl.tuple,
+    rings: tl.tuple,
+    n: tl.tensor,
+    GATHER: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     """The queries' one buffer is freed last, so after the program's first segment a tile of keys goes before them."""
     segment, queries, keys = work[1], rings[0], rings[1]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.config import Tile
+from kernelcat.kernels.triton.attention.core.config import Tile, Writer
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, row_starts
 from kernelcat.kernels.triton.attention.gluon.dialect import jit
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
@@ -27,6 +29,7 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     token_at,
 )
 from kernelcat.kernels.triton.sparse.paged_producer_sm90 import produce_lists
+from kernelcat.kernels.triton.sparse.store_sm90 import store
 
 _TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
 
@@ -86,6 +89,7 @@ _LOADER = Loader(token_at, _query_starts, scales_of, _key_entries, _key_faults, 
 _OWN_LOADER = _LOADER._replace(key_entries=_unchecked, key_faults=_no_faults, producer=produce_lists)
 _FEW_HEADS = Mla(_LOADER, _is_aligned)
 import os
+
 TUNE = [int(os.environ.get("TUNE", 0))]
 
 
@@ -94,7 +98,14 @@ def _kernels(setup: Setup) -> Kernels:
         return portable_kernels(setup)
     if not setup.own.row_bytes and (setup.dims.heads <= _TILE.block_m // 2 or not setup.dims.shared_kv):
         return _FEW_HEADS(setup)
-    split = TiledKernel(mla_decode_sm90, setup, _TILE, _OWN_LOADER._replace(tune=TUNE[0]))
+    loader = _OWN_LOADER._replace(loader_registers=96) if setup.own.row_bytes else _OWN_LOADER
+    writer = setup.source.writer if TUNE[0] & 2 else Writer(store)
+    split = TiledKernel(
+        mla_decode_sm90,
+        setup._replace(source=replace(setup.source, writer=writer)),
+        _TILE,
+        loader._replace(tune=TUNE[0]),
+    )
     return Kernels(PORTABLE(setup).unsplit, [split], 1, 1, None if setup.own.row_bytes else _is_aligned)
 
 

@@ -182,7 +182,7 @@ CASES = Cases(
         "v32_decode_4_rows_656": {**_V32, "batch": ((1, 32768),) * 4, "heads": 128, "row_bytes": 656},
         "v32_tp8_decode_64": {**_V32, **_DECODE, "heads": 16},
         "v32_tp8_decode_64_rows_656": {**_V32, **_DECODE, "heads": 16, "row_bytes": 656},
-        "v32_prefill_4096": {**_V32, **_PREFILL, "heads": 128},
+        "v32_prefill_2048": {**_V32, "batch": ((2048, 32768),), "heads": 128},
         "v32_prefill_512_rows_656": {**_V32, "batch": ((512, 32768),), "heads": 128, "row_bytes": 656},
         "v4_prefill_4096": {**_V4, **_PREFILL},
         "v4_decode_64_rows_584": {**_V4, **_DECODE, "row_bytes": 584},

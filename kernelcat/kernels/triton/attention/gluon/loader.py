@@ -22,6 +22,7 @@ class Loader(NamedTuple):
     query_tails: DeviceFunction | None = None  # (p, rows) -> pointers, unless the tails follow the latents
     fillers: bool = False  # keys with a negative number are skipped
     producer: DeviceFunction | None = None  # in place of `mla_producer.produce`; it fills `Latents.marks` too
+    loader_registers: int = 72
     tune: int = 0
 
     # For the prefill kernels.

@@ -268,6 +268,6 @@ def mla_decode_sm90(
             (_produce, (p, work_range, scratch, served, (queries, keys), C)),
         ],
         [4, 4],
-        [200, 72] if C.producer is None or C.row_bytes == 0 else [176, 104] if C.tune & 4 else [200, 96],
+        [200, C.loader_registers],
     )
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
