@@ -1,7 +1,7 @@
 """Turning FlashMLA's fp8 rows into the bf16 tiles of the sm90 MLA kernel.
 
 Shared memory has no room for the codes, so they are copied into the first columns of the tile that they will become.
-Loading them into registers instead takes twice as long, since the tiles leave so little of L1 for loads in flight.
+Keeping them in registers instead is slower, and makes the consumers spill.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ _DECODE = tl.constexpr("""{
 }""")
 # With a predicate, the assembler gives up the uniform registers that the consumers' products need.
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
+_LINE_BYTES = tl.constexpr(128)
 _LINES = tl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [2, 2], [1, 0]))
 
 
@@ -56,13 +57,11 @@ def load_scales(cache: View, slot: tl.tensor, C: tl.constexpr) -> tuple[tl.tenso
     rows, scales = _places(cache, gl.maximum(slot, 0), C)
     scales = scales.to(gl.pointer_type(gl.uint32 if C.row_bytes == 584 else gl.uint64))
     found = gl.load(scales, slot >= 0, 0), gl.load(scales + 1, slot >= 0, 0)
-    if not C.tune & 1:
-        STEP: tl.constexpr = 64 if C.tune & 8 else 128
-        first = gl.convert_layout(rows, gl.SliceLayout(1, _LINES), assert_trivial=True)[:, None]
-        LAST: tl.constexpr = (576 if C.row_bytes == 584 else C.row_bytes) - 1
-        for start in gl.static_range(0, LAST, 2 * STEP):
-            offset = gl.minimum(start + STEP * gl.arange(0, 2, gl.SliceLayout(0, _LINES)), LAST)[None, :]
-            gl.inline_asm_elementwise(_PREFETCH, "=r,l", [first + offset], gl.int32, is_pure=False, pack=1)
+    first = gl.convert_layout(rows, gl.SliceLayout(1, _LINES), assert_trivial=True)[:, None]
+    LAST: tl.constexpr = (576 if C.row_bytes == 584 else C.row_bytes) - 1
+    for start in gl.static_range(0, LAST, 2 * _LINE_BYTES):
+        offset = gl.minimum(start + _LINE_BYTES * gl.arange(0, 2, gl.SliceLayout(0, _LINES)), LAST)[None, :]
+        gl.inline_asm_elementwise(_PREFETCH, "=r,l", [first + offset], gl.int32, is_pure=False, pack=1)
     return found
 
 
@@ -87,7 +86,7 @@ def decode(tile: tl.tensor, scales: tl.tensor, SIDE: tl.constexpr, C: tl.constex
     codes = tile.slice(0, _BLOCK, dim=1).load(_CODES), tile.slice(_BLOCK, _BLOCK, dim=1).load(_CODES)
     sync_warps()
     for block in gl.static_range(2):
-        # The mask drops the bit that tells the threads apart, so that the compiler sees constants.
+        # The mask drops the bits that tell the threads apart, so that the compiler sees constants.
         feature = 2 * (block * _BLOCK + (gl.arange(0, _BLOCK, gl.SliceLayout(0, _CODES)) & ~15))[None, :]
         if C.row_bytes == 656:
             scale = (scales >> (32 * block)).to(gl.int32).to(gl.float32, bitcast=True)[:, None]

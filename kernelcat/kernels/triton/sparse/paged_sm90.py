@@ -1,4 +1,8 @@
-"""`sparse_attention` on the sm90 MLA kernel, for one KV head. The number that it keeps for a key is its position."""
+"""`sparse_attention` on the sm90 MLA kernels, for one KV head.
+
+Few heads on rows of 16 bits go through the kernels' own producer, whose number for a key is its position. All other
+calls take `mla_decode_sm90` with the producer of `paged_producer_sm90`.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,7 @@ from kernelcat.kernels.triton.sparse.paged_producer_sm90 import produce_lists
 from kernelcat.kernels.triton.sparse.store_sm90 import store
 
 _TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
+_DECODING_REGISTERS = 96
 
 
 @jit
@@ -88,9 +93,6 @@ def _is_aligned(p: SparseProblem) -> bool:
 _LOADER = Loader(token_at, _query_starts, scales_of, _key_entries, _key_faults, _list_keys, _key_rows, fillers=True)
 _OWN_LOADER = _LOADER._replace(key_entries=_unchecked, key_faults=_no_faults, producer=produce_lists)
 _FEW_HEADS = Mla(_LOADER, _is_aligned)
-import os
-
-TUNE = [int(os.environ.get("TUNE", 0))]
 
 
 def _kernels(setup: Setup) -> Kernels:
@@ -98,14 +100,9 @@ def _kernels(setup: Setup) -> Kernels:
         return portable_kernels(setup)
     if not setup.own.row_bytes and (setup.dims.heads <= _TILE.block_m // 2 or not setup.dims.shared_kv):
         return _FEW_HEADS(setup)
-    loader = _OWN_LOADER._replace(loader_registers=96) if setup.own.row_bytes else _OWN_LOADER
-    writer = setup.source.writer if TUNE[0] & 2 else Writer(store)
-    split = TiledKernel(
-        mla_decode_sm90,
-        setup._replace(source=replace(setup.source, writer=writer)),
-        _TILE,
-        loader._replace(tune=TUNE[0]),
-    )
+    loader = _OWN_LOADER._replace(loader_registers=_DECODING_REGISTERS) if setup.own.row_bytes else _OWN_LOADER
+    storing = setup._replace(source=replace(setup.source, writer=Writer(store)))
+    split = TiledKernel(mla_decode_sm90, storing, _TILE, loader)
     return Kernels(PORTABLE(setup).unsplit, [split], 1, 1, None if setup.own.row_bytes else _is_aligned)
 
 

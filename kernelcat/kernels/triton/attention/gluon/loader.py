@@ -22,8 +22,7 @@ class Loader(NamedTuple):
     query_tails: DeviceFunction | None = None  # (p, rows) -> pointers, unless the tails follow the latents
     fillers: bool = False  # keys with a negative number are skipped
     producer: DeviceFunction | None = None  # in place of `mla_producer.produce`; it fills `Latents.marks` too
-    loader_registers: int = 72
-    tune: int = 0
+    loader_registers: int = 72  # for each thread of the producer of `mla_decode_sm90`
 
     # For the prefill kernels.
     paged: bool = False  # all of a request's keys are one run, with no new ones apart from the cached
