@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.results import OURS, Measurement, Run
+from benchmarks.markdown import bullets, markdown_table, paragraphs
+from benchmarks.results import INVARIANT, NOT_BUILT, OURS, Measurement, Run
 
-PEER_NAMES = ("SGLang", "FlashInfer", "cuDNN", "FLA")
+# How a note starts if the peer's kernel was not on the machine, which is no fault of the peer's.
+_ABSENT = ("ModuleNotFoundError", f"RuntimeError: {NOT_BUILT}")
 _LEGEND = (
-    "Times are in µs, each peer in its fastest variant; H rows are host time. A ratio above 1 means that we are "
-    "faster. * timed eagerly, since it cannot be captured. ! its output differs from ours."
+    "Times are in µs, each peer in its fastest variant. A ratio above 1 means that we are faster. "
+    "* timed eagerly, since it cannot be captured. ! its output differs. † host time."
 )
 
 
@@ -22,14 +24,22 @@ class Row:
     case: str
     measurements: Sequence[Measurement]
 
+    @property
+    def peers(self) -> list[str]:
+        return peers_of(self.measurements)
+
     def fastest(self, *peers: str) -> Measurement | None:
         """A peer whose output differs still counts, so that a ratio never flatters us."""
         timed = [m for m in self.measurements if m.peer in peers and m.seconds]
         return min(timed, key=lambda m: m.seconds or 0, default=None)
 
+    def seconds(self, *peers: str) -> float | None:
+        return best.seconds if (best := self.fastest(*peers)) else None
+
     def speedup(self, *peers: str) -> float | None:
-        ours, theirs = self.fastest(OURS), self.fastest(*peers)
-        return theirs.seconds / ours.seconds if ours and theirs and ours.seconds and theirs.seconds else None
+        """Against the fastest of these peers, or by default of all."""
+        ours, theirs = self.seconds(OURS), self.seconds(*peers or self.peers)
+        return theirs / ours if ours and theirs else None
 
     def share(self, run: Run) -> str:
         """Of the limit that binds: memory bandwidth or matmul rate."""
@@ -40,6 +50,11 @@ class Row:
         return f"{least / ours.seconds:.0%} {name}"
 
 
+def peers_of(measurements: Iterable[Measurement]) -> list[str]:
+    """In the order in which they first ran."""
+    return list(dict.fromkeys(m.peer for m in measurements if m.peer not in (OURS, INVARIANT)))
+
+
 def rows_of(run: Run) -> list[Row]:
     """By op; an op's cases keep the order in which they ran."""
     grouped: dict[tuple[str, str], list[Measurement]] = {}
@@ -48,26 +63,34 @@ def rows_of(run: Run) -> list[Row]:
     return sorted((Row(*key, measurements) for key, measurements in grouped.items()), key=lambda row: row.op)
 
 
-def _time(row: Row, peer: str) -> str:
+def time_cell(row: Row, peer: str) -> str:
     best = row.fastest(peer)
     if best is None or best.seconds is None:
-        return "fails" if any(m.peer == peer for m in row.measurements) else ""
+        reasons = [m.note for m in row.measurements if m.peer == peer]
+        if not reasons:
+            return ""
+        return "absent" if all(reason.startswith(_ABSENT) for reason in reasons) else "fails"
     micros = best.seconds * 1e6
-    marks = "*" * (best.timer == "eager") + "!" * bool(best.note)
+    marks = {"eager": "*", "host": "†"}.get(best.timer, "") + "!" * bool(best.note)
     return f"{micros:.{0 if micros >= 100 else 1}f}{marks}" + (f" ({best.variant})" if best.variant else "")
 
 
-def _cells(run: Run, rows: Sequence[Row]) -> list[list[str]]:
+def ratio_cell(ratio: float | None) -> str:
+    return f"{ratio:.2f}" if ratio else ""
+
+
+def columns(run: Run, rows: Sequence[Row]) -> list[list[str]]:
     """The header and a line for each row, without the columns that are empty throughout."""
-    lines = [["case", "ours", *PEER_NAMES, "vs SGLang", "vs best", "of limit"]]
+    others = [INVARIANT, *peers_of(run.measurements)]
+    lines = [["case", "ours", *others, "vs SGLang", "vs best", "of limit"]]
     for row in rows:
-        ratios = [f"{ratio:.2f}" if ratio else "" for ratio in (row.speedup("SGLang"), row.speedup(*PEER_NAMES))]
-        lines.append([row.case, *(_time(row, peer) for peer in (OURS, *PEER_NAMES)), *ratios, row.share(run)])
+        ratios = map(ratio_cell, (row.speedup("SGLang"), row.speedup()))
+        lines.append([row.case, *(time_cell(row, peer) for peer in (OURS, *others)), *ratios, row.share(run)])
     used = [column for column in zip(*lines, strict=True) if any(column[1:])]
     return [list(line) for line in zip(*used, strict=True)]
 
 
-def _notes(rows: Sequence[Row]) -> list[str]:
+def notes(rows: Sequence[Row]) -> list[str]:
     """Each failure or difference once, with the cases that it concerns."""
     cases: dict[tuple[str, str, str], list[str]] = {}
     for row in rows:
@@ -77,35 +100,36 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     return [f"{op} ({', '.join(names)}), {who}: {note}" for (op, who, note), names in cases.items()]
 
 
-def _title(run: Run) -> str:
+def title(run: Run) -> str:
     packages = ", ".join(f"{name} {version}" for name, version in run.packages.items())
     limits = f"{run.bytes_per_second / 1e12:.2f} TB/s and {run.flops_per_second / 1e12:.0f} TFLOP/s"
-    return f"{run.card}, measured limits {limits}; {packages}."
+    return f"{run.card}, measured limits {limits}; {packages}" + ("." if run.seed is None else f"; seed {run.seed}.")
 
 
 def as_text(run: Run) -> str:
     rows = rows_of(run)
     if not rows:
-        return _title(run)
-    cells = _cells(run, rows)
+        return title(run)
+    cells = columns(run, rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     header, *body = (
         "  ".join(["", line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in cells
     )
-    lines, op = [_title(run), "", header], None
+    lines, op = [title(run), "", header], None
     for row, line in zip(rows, body, strict=True):
         lines += [line] if row.op == op else [row.op, line]
         op = row.op
-    return "\n".join([*lines, "", _LEGEND, *_notes(rows)])
+    return "\n".join([*lines, "", _LEGEND, *notes(rows)])
 
 
 def as_markdown(run: Run) -> str:
     rows = rows_of(run)
     if not rows:
-        return _title(run)
-    header, *body = _cells(run, rows)
-    table = [["op", *header], ["---", "---", *["---:"] * (len(header) - 1)]]
-    table += ([f"`{row.op}`", *line] for row, line in zip(rows, body, strict=True))
-    lines = [f"| {' | '.join(line)} |".replace("*", r"\*") for line in table]
-    notes = [f"- {note}" for note in _notes(rows)]
-    return "\n".join([_title(run), "", *lines, "", _LEGEND.replace("*", r"\*"), "", *notes]).rstrip()
+        return title(run)
+    header, *body = columns(run, rows)
+    lines = [[f"`{row.op}`", *line] for row, line in zip(rows, body, strict=True)]
+    return paragraphs(title(run), markdown_table(["op", *header], lines), legend(), bullets(notes(rows)))
+
+
+def legend() -> str:
+    return _LEGEND.replace("*", r"\*")
