@@ -34,7 +34,6 @@ from kernelcat.kernels.triton.sparse.common import (
     operand,
     tiles_for,
 )
-from kernelcat.kernels.triton.sparse.few_heads import few_heads_kernels, has_few_heads
 from kernelcat.kernels.triton.sparse.pairs import attend_pairs
 
 ALARM = Alarm("attention.triton_sparse_mla_fwd", slots="indices")
@@ -118,9 +117,8 @@ def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_s
     operands = operand(q_nope, gpu), operand(q_rope, gpu), operand(kv, gpu)
     problem = Listed(guard(ALARM.on(device), tokens), *operands, varying(len(kv)), lists, pack_count(entries), scale)
     dims = Dims(heads, 1, v_dim + rotary, v_dim, 2, kv.itemsize, shared_kv=True, main_width=v_dim)
-    kernels = few_heads_kernels if has_few_heads(gpu, dims) else Portable(latent_tile)
     variant = Variant(one_token=True, positive_scale=scale > 0)
-    plan = plan_for(device, dims, LISTED, variant, kernels, ListedConstants(_reads_in_pairs(kv, v_dim)))
+    plan = plan_for(device, dims, LISTED, variant, Portable(latent_tile), ListedConstants(_reads_in_pairs(kv, v_dim)))
     out = torch.empty(tokens, heads, v_dim, dtype=torch.bfloat16, device=device)
     plan.run(problem, destination(out), tokens, tokens, 1, tokens * entries)
     return out[None]

@@ -13,7 +13,7 @@ from kernelcat.kernels.triton.attention.core.unit_kernels import clear_counter
 from kernelcat.kernels.triton.attention.core.units import SMALL_BATCH
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.cost import Workload
-from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels, TiledKernel
+from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.attention.plan.units import CLEARING, Room, Units, blank_arguments, dividing
 from kernelcat.kernels.triton.attention.sm90.prefill import Buffering, prefill_sm90

@@ -1,9 +1,9 @@
-"""MLA decode on Hopper: 64 heads against one read of the latent cache, whose first 512 columns are also the values.
+"""MLA decode on Hopper: 64 heads against one read of a 16-bit latent cache, whose first columns are also the values.
 
 A result of 64 by 512 is more than one warpgroup's registers hold. So the leader forms the scores and the left half,
 and passes its weights through shared memory to a follower, which forms the right half. A third warpgroup gathers.
 The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores,
-queries in registers, and prefetching into L2 are no faster.
+queries in registers, and prefetching into L2 are no faster. Fewer heads and fp8 caches go to `mla_transposed`.
 """
 
 from __future__ import annotations
@@ -207,7 +207,7 @@ def _multiply(
     C: tl.constexpr,
 ) -> None:
     n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while tl.condition(start < work_range.end, disable_licm=C.resident == 1 and C.one_loop):
+    while tl.condition(start < work_range.end, disable_licm=True):  # hoisted pointers would spill
         segment = segment_of(p, batch, work_range, request, start, C)
         if work_range.first_row < segment.tokens * C.group:
             if FIRST_COLUMN == 0:

@@ -9,35 +9,43 @@ from typing import Any
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
-from kernelcat.kernels.triton.attention.plan.setup import Setup
+from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.mla_transposed import TransposedConstants, mla_transposed_sm90
 from kernelcat.kernels.triton.common.tensors import padded
 
 # Up to so many tokens a request, the MLA kernels' speed outweighs the programs that shorter requests leave idle.
 _DRAFTS = 8
-# What shared memory has left for the tiles of queries and keys, beside the weights and the barriers.
+# What shared memory has for tiles, beside the barriers and the compiler's own buffers.
 _TILE_BYTES = 216 << 10
-TRY: dict = {}
+
+
+def _transposed_constants(rows: int, dims: Dims) -> TransposedConstants:
+    """With 64 rows, the result and one widened step take 176 registers, and the others share what is left."""
+    if rows == 64:
+        return TransposedConstants(dims.kv_bytes, 1, 176, 56 if dims.q_bytes == 1 else 48, key_steps=2, value_steps=1)
+    return TransposedConstants(
+        dims.kv_bytes, 2 if rows * dims.q_bytes <= 32 else 1, 136, 72, key_steps=4, value_steps=2
+    )
+
+
+def _tile(rows: int, dims: Dims, query_stages: int, other_bytes: int) -> Tile:
+    """With as many stages of keys as fit, up to four."""
+    room = _TILE_BYTES - other_bytes - query_stages * rows * dims.head_dim * dims.q_bytes
+    stages = min(room // (64 * dims.head_dim * dims.kv_bytes), 4)
+    return Tile(block_m=rows, block_n=64, num_warps=4, prefetch=stages - 1, resident=1)
 
 
 def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
-    dims, tile = setup.dims, Tile(block_m=rows, block_n=64, num_warps=4, prefetch=1, resident=1)
-    if "start" in TRY:
-        setup = setup._replace(source=replace(setup.source, start_cost=TRY["start"]))
-    query_bytes, key_bytes = rows * dims.head_dim * dims.q_bytes, tile.block_n * dims.head_dim * dims.kv_bytes
+    dims, source = setup.dims, setup.source
+    if rows == 64:
+        # Storing so many rows of results takes as long as two tiles of 16-bit keys, or three of fp8.
+        setup = setup._replace(source=replace(source, start_cost=source.start_cost * (4 - dims.kv_bytes)))
     if rows == 64 and dims.kv_bytes == 2:
-        stages = min((_TILE_BYTES - query_bytes) // key_bytes, 4)
-        return TiledKernel(mla_decode_sm90, setup, tile._replace(prefetch=stages - 1, one_loop=TRY.get("nolicm", False)), loader)
-    own = TransposedConstants(1, 176, 56, 2, 1) if rows == 64 else TransposedConstants(2, 136, 72, 4, 2)
-    if rows == 32 and dims.q_bytes == 2:
-        own = own._replace(query_stages=1)
-    own = own._replace(**TRY.get(rows, {}))
-    stages = min((_TILE_BYTES - rows * 512 - own.query_stages * query_bytes) // key_bytes, 4)
-    stages = max(stages, 3 if dims.kv_bytes == 1 else 2)
-    return TiledKernel(
-        mla_transposed_sm90, setup, tile._replace(prefetch=stages - 1), loader, own._replace(key_bytes=dims.kv_bytes)
-    )
+        return TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader)
+    # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
+    own = _transposed_constants(rows, dims)
+    return TiledKernel(mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own)
 
 
 def _heights(setup: Setup) -> list[int]:

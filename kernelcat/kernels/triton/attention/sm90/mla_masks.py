@@ -13,6 +13,7 @@ from kernelcat.kernels.triton.common.checks import fault_if, nan_if, outside, re
 from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.tensors import count_of
 
+_PREFETCH = tl.constexpr("prefetch.global.L1 [$1]; mov.b32 $0, 0;")
 _PIECE = tl.constexpr(512)
 _UNSWIZZLED = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -21,6 +22,9 @@ _UNSWIZZLED = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 def place_rows(p: tl.tuple, r: Request, rows: QueryRows, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The rows' positions, and their first sums of weights: 0, or NaN if one of the request's offsets is bad."""
     zeros = gl.zeros_like(rows.token).to(gl.float32)
+    if C.paged and p.tree is not None:
+        words = p.tree + gl.where(rows.live, rows.q_row, r.first_row) * count_of(p.tree_words_code)
+        gl.inline_asm_elementwise(_PREFETCH, "=r,l", [words], gl.int32, is_pure=False, pack=1)
     if C.paged and p.offsets is not None:
         offset, faults = gl.load(p.offsets + rows.q_row, rows.live, 0), gl.zeros([32], gl.int32, EACH_WARP)
         for start in range(0, r.tokens, 32):
@@ -44,7 +48,9 @@ def _ancestors(p: tl.tuple, rows: QueryRows, first: tl.tensor, column: tl.tensor
         words += (word.to(gl.uint32).to(gl.int64),)
     low = ((words[1] << 32 | words[0]) >> (first & 31)).to(gl.int32)
     high = ((words[2] << 32 | words[1]) >> (first & 31)).to(gl.int32)
-    return gl.where((column < 32)[None, :], low[:, None], high[:, None]) >> (column & 31)[None, :] & 1 != 0
+    # As in `between`, bits 1 and 2 of a column are the thread's, and the others are constants.
+    own = gl.where((column < 32)[None, :], low[:, None], high[:, None]) >> (column & 6)[None, :]
+    return own & (1 << (column & 25))[None, :] != 0
 
 
 @triton.constexpr_function

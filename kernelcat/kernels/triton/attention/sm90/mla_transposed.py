@@ -6,6 +6,10 @@ The weights stay in 16 bits (see `core.mainloop`), so only the scores of e4m3 qu
 
 Tiles pass through three stages, which run side by side. A producer warpgroup gathers them. A scorer turns them into
 weights, which it leaves in shared memory. Two more warpgroups hold the result, as `[features, rows]`.
+
+Shared memory leaves little L1 cache, so a spilled register costs a trip to L2, and 80 of them cost each request 4 us.
+That is why nothing is hoisted out of the loops over requests. Starting the next scores before the softmax, and a
+second buffer for 64 rows of queries, are no faster.
 """
 
 from __future__ import annotations
@@ -62,15 +66,13 @@ _CHECKED_KEYS = tl.constexpr(1024)
 class TransposedConstants(NamedTuple):
     """This kernel's own part of `C`. The scorer has the registers that the others leave."""
 
+    key_bytes: int
     query_stages: int
     value_registers: int
     producer_registers: int
+    # A widened step holds its 16 registers until its product ends. So many steps may be running.
     key_steps: int
     value_steps: int
-    key_bytes: int = 2
-    order: int = 0
-    skip: str = ""
-    licm: bool = True
 
 
 class Ring(NamedTuple):
@@ -175,7 +177,7 @@ def _typed(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @jit
 def _direct_dots(left: tl.tuple, right: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    """Of two lists of tiles that are multiplied as they lie in shared memory."""
+    """Start the product of two lists of tiles, which are multiplied as they lie in shared memory."""
     WIDTH: tl.constexpr = right[0].shape[0]
     dots = gl.zeros([64, WIDTH], gl.float32, _product_layout(4, WIDTH, DTYPE.primitive_bitwidth))
     for i in gl.static_range(len(left)):
@@ -185,7 +187,8 @@ def _direct_dots(left: tl.tuple, right: tl.tuple, DTYPE: tl.constexpr) -> tl.ten
 
 
 @jit
-def _widened_dots(keys: tl.tuple, queries: tl.tuple, DTYPE: tl.constexpr, relay, m, due, C: tl.constexpr) -> tl.tensor:
+def _widened_dots(keys: tl.tuple, queries: tl.tuple, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Start the product of fp8 keys, widened a step at a time, and queries that have a tile for each step."""
     LAYOUT: tl.constexpr = _product_layout(4, C.block_m, 16)
     dots = gl.zeros([64, C.block_m], gl.float32, LAYOUT)
     for i in gl.static_range(len(queries)):
@@ -196,12 +199,14 @@ def _widened_dots(keys: tl.tuple, queries: tl.tuple, DTYPE: tl.constexpr, relay,
             steps = halves(keys[0].slice(i * _KEY_STEP // 2, _KEY_STEP, 1).load(gl.DotOperandLayout(0, LAYOUT, 2)))
         if i >= C.key_steps:
             dots = warpgroup_mma_wait(C.key_steps - 1, [dots])
-        if C.order == 3 and i == len(queries) - 3:
-            if due:
-                pipeline.signal(relay.pipe.full.index(pipeline.stage_of(relay.pipe, m - 1)))
         wide = widen_keys(steps[i % 2], DTYPE)
         dots = warpgroup_mma(wide, queries[i].permute((1, 0)), dots, use_acc=i > 0, is_async=True)
     return dots
+
+
+@jit
+def _pass_on(relay: Relay, n: tl.tensor) -> None:
+    pipeline.signal(relay.pipe.full.index(pipeline.stage_of(relay.pipe, n)))
 
 
 @jit
@@ -229,55 +234,41 @@ def _score(
     scale, value_scale = C.scales(p, rows, r.number, C)
     q = _tiles(queries, pipeline.consumer_wait(queries.pipe, n_work), C)
     scale *= match_queries(q, ones, QUERY_TYPE) if WIDENS else ones
-    if C.order == 2:
-        dots = gl.zeros([64, 64], gl.float32, SCORES)
-        if segment.first_tile < segment.last_tile:
-            dots = warpgroup_mma_wait(0, [_direct_dots(q, _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n), C), KEY_TYPE)])
-    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=not C.licm):
+    # With 64 rows of fp16, both products are long. The weights are then held back until the next tile's scores are
+    # under way, so that the values are multiplied during the softmax, when the matrix units would be idle.
+    STAGGERED: tl.constexpr = WIDENS and C.block_m == 64
+    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=STAGGERED):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
-        if C.order == 2:
-            k = _tiles(keys, pipeline.stage_of(keys.pipe, n), C)
-            ahead = _direct_dots(q, _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n + (tile + 1 < segment.last_tile).to(gl.int32)), C), KEY_TYPE)
+        if WIDENS:
+            k = _tiles(keys, pipeline.consumer_wait(keys.pipe, n), C)
+            running = _widened_dots(k, q, KEY_TYPE, C)
         else:
-            if WIDENS:
-                k = _tiles(keys, pipeline.consumer_wait(keys.pipe, n), C)
-                running = _widened_dots(k, q, KEY_TYPE, relay, n + n_work, tile > segment.first_tile, C)
-            else:
-                k = _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n), C)
-                if C.skip == "qk":
-                    running = _direct_dots(q[1:], k[1:], KEY_TYPE)
-                else:
-                    running = _direct_dots(q, k, KEY_TYPE) if C.block_m == 64 else _direct_dots(k, q, KEY_TYPE)
-            if C.order == 1:
-                if tile > segment.first_tile:
-                    pipeline.signal(relay.pipe.full.index(pipeline.stage_of(relay.pipe, n + n_work - 1)))
-            dots = warpgroup_mma_wait(0, [running])
-            if WIDENS or C.block_m < 64:
-                dots = gl.convert_layout(dots.permute((1, 0)), SCORES)
+            k = _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n), C)
+            running = _direct_dots(q, k, KEY_TYPE) if C.block_m == 64 else _direct_dots(k, q, KEY_TYPE)
+        if STAGGERED and tile > segment.first_tile:
+            _pass_on(relay, n + n_work - 1)
+        dots = warpgroup_mma_wait(0, [running])
+        if WIDENS or C.block_m < 64:
+            dots = gl.convert_layout(dots.permute((1, 0)), SCORES)
         s, factor = score(defuse_drafts(p, r, tile, dots, k[:1], C), scale, p.scoring, rows, q_pos, column, None, C)
         s = gl.where(present[None, :], s, NEG_INF) if C.fillers else masked(p, r, rows, q_pos, tile, s, C)
         s, alpha, row_max, row_sum = online_softmax(row_max, row_sum, s, factor, relay.weights.dtype, RESCALE_THRESHOLD)
         stage = pipeline.producer_acquire(relay.pipe, n + n_work)
         relay.weights.index(stage).store(s.to(relay.weights.dtype))
         relay.factors.index(stage).store(alpha)
-        if C.order != 1 or WIDENS:
-            fence_async_shared()
-        if C.order == 0 or C.order == 2:
-            pipeline.signal(relay.pipe.full.index(stage))
-        if C.order == 2:
-            dots = warpgroup_mma_wait(0, [ahead])
+        fence_async_shared()
+        if not STAGGERED:
+            _pass_on(relay, n + n_work)
         n += 1
-    if C.order == 1 or C.order == 3:
-        if segment.first_tile < segment.last_tile:
-            fence_async_shared()
-            pipeline.signal(relay.pipe.full.index(pipeline.stage_of(relay.pipe, n + n_work - 1)))
+    if STAGGERED and segment.first_tile < segment.last_tile:
+        _pass_on(relay, n + n_work - 1)
     pipeline.consumer_release(queries.pipe, n_work)
     factors, lse = normalise(State(ones[:, None] * value_scale, row_max, row_sum))
     stage = pipeline.producer_acquire(relay.pipe, n + n_work)
     relay.factors.index(stage).store(gl.sum(factors, 1))
     relay.lses.index(stage).store(lse)
-    pipeline.signal(relay.pipe.full.index(stage))
+    _pass_on(relay, n + n_work)
 
 
 @jit
@@ -402,10 +393,9 @@ def _accumulate(
                 latent = keys.main.index(pipeline.consumer_wait(keys.pipe, n))
                 stage = pipeline.consumer_wait(relay.pipe, n + n_work)
                 accs = _rescaled(accs, relay.factors.index(stage))
-                if C.skip != "pv":
-                    accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
+                accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
                 pipeline.consumer_release(keys.pipe, n)
-                mbarrier.arrive(relay.pipe.empty.index(stage))
+                mbarrier.arrive(relay.pipe.empty.index(stage))  # the warps have just met
                 n += 1
             parts, stage = _result(accs, KEY_TYPE, C), pipeline.consumer_wait(relay.pipe, n + n_work)
             for i in gl.static_range(len(parts)):
