@@ -130,7 +130,9 @@ def _lead(
     scale = (gl.zeros_like(row_max) + 1) * C.scales(p, rows, r.number, C)[0]
     pipeline.consumer_wait(queries.left_pipe, n_work)
     pipeline.consumer_wait(queries.right_pipe, n_work)
-    for tile in range(segment.first_tile, segment.last_tile):
+    # What a tree's mask needs would be hoisted too, and spill.
+    DRAFTS: tl.constexpr = C.paged and (p.tree is not None or p.offsets is not None)
+    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=DRAFTS or C.recompute_invariants):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
         stage = pipeline.consumer_wait_fenced(keys.left_pipe, n)
