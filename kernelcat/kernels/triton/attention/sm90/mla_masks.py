@@ -41,7 +41,8 @@ def place_rows(p: tl.tuple, r: Request, rows: QueryRows, C: tl.constexpr) -> tup
 @jit
 def _ancestors(p: tl.tuple, rows: QueryRows, first: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The tree's bits for the 64 tokens from `first`. It hides none that its words do not cover."""
-    count, words = count_of(p.tree_words_code), ()
+    count = count_of(p.tree_words_code)
+    words: tl.tuple = ()
     for i in gl.static_range(3):
         index = (first >> 5) + i
         word = gl.load(p.tree + rows.q_row * count + index, rows.live & ~outside(index, count), -1)

@@ -139,7 +139,7 @@ def _new_ring(
 def _tiles(ring: Ring, stage: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """Those of a stage, in the order of their features."""
     PARTS: tl.constexpr = ring.main.shape[0] // ring.pipe.full.shape[0]
-    tiles = ()
+    tiles: tl.tuple = ()
     for i in gl.static_range(PARTS):
         tiles += (ring.main.index(stage * PARTS + i),)
     if C.tail_tile > 0:
@@ -312,7 +312,8 @@ def _add_values(
 ) -> tl.tuple:
     """For fp8, `accs` holds each step's even features and then its odd ones."""
     if KEY_TYPE.is_fp8():
-        sums, running = (), ()
+        sums: tl.tuple = ()
+        running: tl.tuple = ()
         for i in gl.static_range(len(accs)):
             if i % 2 == 0:
                 part = latent.slice(i // 2 * _VALUE_STEP // 2, _VALUE_STEP // 2, 1).permute((1, 0))
@@ -338,7 +339,7 @@ def _result(accs: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple
     acc = interleaved(accs[0], accs[1]) if KEY_TYPE.is_fp8() else accs[0]
     if len(accs) == 4:
         acc = gl.join(acc, interleaved(accs[2], accs[3])).permute((2, 0, 1)).reshape([C.v_tile, C.block_m])
-    parts = _upper_and_lower(acc.permute((1, 0))) if C.block_m > _STORED_ROWS else (acc.permute((1, 0)),)
+    parts: tl.tuple = _upper_and_lower(acc.permute((1, 0))) if C.block_m > _STORED_ROWS else (acc.permute((1, 0)),)
     if C.block_m > 2 * _STORED_ROWS:
         parts = _upper_and_lower(parts[0]) + _upper_and_lower(parts[1])
     LAYOUT: tl.constexpr = _result_layout(_STORED_ROWS, C.v_tile, 16 // KEY_TYPE.primitive_bitwidth)
@@ -385,7 +386,7 @@ def _accumulate(
         segment = segment_of(p, batch, work_range, request, start, C)
         if work_range.first_row < segment.tokens * C.group:
             spoiled = _has_bad_keys(p, C.describe(p, request), segment, C)
-            accs = ()
+            accs: tl.tuple = ()
             for _part in gl.static_range(C.v_tile // STEP):
                 accs += (gl.zeros([STEP, C.block_m], gl.float32, _product_layout(_VALUE_WARPS, C.block_m, 16)),)
             for _tile in range(segment.first_tile, segment.last_tile):
