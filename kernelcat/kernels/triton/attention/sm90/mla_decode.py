@@ -1,9 +1,9 @@
-"""MLA decode on Hopper: 64 heads against one read of the latent cache, whose first 512 columns are also the values.
+"""MLA decode on Hopper: 64 heads against one read of a 16-bit latent cache, whose first columns are also the values.
 
 A result of 64 by 512 is more than one warpgroup's registers hold. So the leader forms the scores and the left half,
 and passes its weights through shared memory to a follower, which forms the right half. A third warpgroup gathers.
 The queries and two tiles of keys fill shared memory. Tiles of 32 keys in four stages, a leader that only scores,
-queries in registers, and prefetching into L2 are no faster.
+queries in registers, and prefetching into L2 are no faster. Fewer heads and fp8 caches go to `mla_transposed`.
 """
 
 from __future__ import annotations
@@ -82,7 +82,9 @@ def _new_latents(STAGES: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr, 
         pipeline.new_tiles(STAGES, ROWS, C.tail_tile, DTYPE) if C.tail_tile > 0 else right,
         pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
         pipeline.new_pipeline(STAGES, PRODUCER_THREADS, 1),
-        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        right
+        if C.producer is None
+        else gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 
@@ -138,7 +140,9 @@ def _lead(
     scale = (gl.zeros_like(row_max) + 1) * C.scales(p, rows, r.number, C)[0]
     pipeline.consumer_wait(queries.left_pipe, n_work)
     pipeline.consumer_wait(queries.right_pipe, n_work)
-    for tile in range(segment.first_tile, segment.last_tile):
+    # What a tree's mask needs would be hoisted too, and spill.
+    DRAFTS: tl.constexpr = C.paged and (p.tree is not None or p.offsets is not None)
+    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=DRAFTS or C.recompute_invariants):
         if C.fillers and C.producer is None:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
         stage = pipeline.consumer_wait_fenced(keys.left_pipe, n)
@@ -219,7 +223,7 @@ def _multiply(
     C: tl.constexpr,
 ) -> None:
     n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while tl.condition(start < work_range.end, disable_licm=C.resident == 1 and C.one_loop):
+    while tl.condition(start < work_range.end, disable_licm=True):  # hoisted pointers would spill
         segment = segment_of(p, batch, work_range, request, start, C)
         if work_range.first_row < segment.tokens * C.group:
             if FIRST_COLUMN == 0:
