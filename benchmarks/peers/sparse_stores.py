@@ -70,10 +70,10 @@ def compress_kv(a: Arguments) -> Prepared:
     cache = torch.empty(tokens // _PAGE + 1, _PAGE, 584, dtype=torch.uint8, device=device)
     inputs: list[Tensor | int] = [x for tensor in (a.kv, a.gates, a.position_bias) for x in (tensor, tensor.stride(0))]
     batch, angles = (request.int(), position, slots, tables, block, width), torch.ones(longest, _ROPE, device=device)
-    norm, target = (torch.ones(dim, device=device), 1e-6), (cache, SimpleNamespace(slot_mapping=row), {})
+    norm, target = (torch.ones(dim, device=device), 1e-6), (cache, SimpleNamespace(slot_mapping=row))
 
     def run() -> None:
         save[(tokens,)](*inputs, position, states, *states.stride()[:2], slots, block, width, width, width, size)
-        compress(states, tokens, *batch, angles, *target, dim, _ROPE, size, a.overlap, False, *norm, 64, 576, 8)
+        compress(states, tokens, *batch, angles, *target, {}, dim, _ROPE, size, a.overlap, False, *norm, 64, 576, 8)
 
     return Prepared(run, lambda _: {})

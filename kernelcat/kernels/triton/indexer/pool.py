@@ -52,12 +52,14 @@ def _pooled(
             for i in tl.static_range(C.step):
                 sums += _rows(token_keys, place, start + i, column, live)
         else:
-            logits, before = (), largest
+            logits: tl.tuple = ()
+            before = largest
             for i in tl.static_range(C.step):
                 own = _rows(gates, place, start + i, column, live)
                 if gate_bias is not None:
                     own += tl.load(cells(gate_bias, start + i, column), column < C.dim, 0.0).to(tl.float32)
-                logits, largest = logits + (own,), tl.maximum(largest, own)  # noqa: RUF005
+                logits += (own,)
+                largest = tl.maximum(largest, own)
             kept = tl.exp(before - pivot(largest))
             sums, weights = sums * kept, weights * kept
             for i in tl.static_range(C.step):

@@ -80,7 +80,8 @@ def _quads(row: tl.tensor, first: tl.tensor, APART: tl.constexpr, end: tl.tensor
 
     They are -inf from `end` on, which is first rounded up to a whole `C.unit` to keep the loads wide.
     """
-    found, end = (), tl.cdiv(end, C.unit) * C.unit
+    found: tl.tuple = ()
+    end = tl.cdiv(end, C.unit) * C.unit
     for run in tl.static_range(4):
         if C.unit == 4:
             position = (first // 4 * 4 + run * APART)[:, None] + tl.arange(0, 4)[None, :]
@@ -97,7 +98,8 @@ def _quads(row: tl.tensor, first: tl.tensor, APART: tl.constexpr, end: tl.tensor
 def _keys_in_order(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """16 consecutive keys for each thread."""
     first = start + 16 * tl.arange(0, THREADS)
-    scores, keys = _quads(row, first, 4, length, C), ()
+    scores = _quads(row, first, 4, length, C)
+    keys: tl.tuple = ()
     for i in tl.static_range(16):
         keys += (_key(tl.where(i < length - first, scores[i], NEG_INF)),)
     return keys
@@ -247,7 +249,8 @@ def _sort(memory: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tenso
         inside, word, bit = ~outside(position, 32 * _BITMAP), (position >> 5) & (_BITMAP - 1), 1 << (position & 31)
         shared.set_bits(memory, word, bit, inside)
         tl.debug_barrier()
-        own, before = thread * 0, ()
+        own = thread * 0
+        before: tl.tuple = ()
         words = shared.load_four(memory, 8 * thread) + shared.load_four(memory, 8 * thread + 4)
         for i in tl.static_range(8):
             before += (own,)
