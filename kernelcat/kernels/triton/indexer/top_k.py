@@ -1,14 +1,13 @@
 """An exact top-k, with a program for each row.
 
-Scores are compared by their *ranks*, which are integers in the same order. A program holds `C.chunk` ranks in
-registers, bisects for the threshold that the wanted number reach, and lists those in order of position.
+Scores are compared by their *keys*, which are unsigned integers that are lower for better scores. Histograms of their
+digits find the limit that the wanted number of keys stay within. A bitmap then puts the chosen positions in order.
 
-A longer row is filtered first. The maxima of its columns, when it is folded into chunks, are `C.chunk` of its scores,
-so their k-th highest is a lower bound of the row's. Little more than k scores reach that bound, and only they are
-bisected. If they do not fit, as among many ties, each round of the bisection reads the whole row instead.
+A long row is read only once. A sample of it gives a bound that somewhat more than k scores reach, and only those
+*candidates* go on. If too few or too many reach the bound, it is corrected once. If that fails too, as among many ties,
+each histogram reads the whole row.
 
-Where rows are few and long, several programs share the filtering of each, in a launch before. They guess the bound from
-a sample, and if too few or too many scores reach it, the row's own program filters it after all.
+Where rows are few and very long, several programs share the search for each one's candidates, in a launch before.
 """
 
 from __future__ import annotations
@@ -18,196 +17,375 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.common import shared_memory as shared
+from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.scans import cells
 from kernelcat.kernels.triton.common.tensors import Table, count_of, stride_of
 from kernelcat.kernels.triton.indexer.batch import Batch, look_up_row
 from kernelcat.kernels.triton.indexer.scores import Window
 
-_INFINITY = tl.constexpr(0x7F800000)
-# The ranks of NaN, and of the lowest score that can be chosen.
-_HIGHEST, _LOWEST = tl.constexpr(0x7F800001), tl.constexpr(-0x7F7FFFFF)
-_ROUNDS_BY_VALUE = tl.constexpr(4)
-_PART_BITS = tl.constexpr(4)
-MOST_PARTS = tl.constexpr(1 << _PART_BITS.value)
-# A sample reads whole sectors of memory, and a part whole lines.
-_RUN, _PART_UNIT = tl.constexpr(8), tl.constexpr(32)
+THREADS, MOST_PARTS = tl.constexpr(512), tl.constexpr(16)
+CAPACITY = tl.constexpr(16 * THREADS.value)
+"""The most candidates of a row, and the scores that a program reads in one step."""
+SHARED_FROM = tl.constexpr(6 * CAPACITY.value)
+"""Up to this length, a second launch costs more than sharing a row saves."""
+MOST_FILTERED = tl.constexpr(4 * THREADS.value)
+"""With a larger k, each histogram reads the whole row."""
+_QUADS, _SAMPLE = tl.constexpr(4 * THREADS.value), tl.constexpr(8 * THREADS.value)
+
+# The bits of infinity, and the key of the lowest score that can be chosen. The key of -inf is the next.
+_INFINITY, _LAST = tl.constexpr(0x7F800000), tl.constexpr(0xFF000000)
+_DIGIT_BITS = tl.constexpr(11)
+
+# Shared memory. Each lane of a warp has a list of candidates, so that their counters never conflict. Entry `i` of lane
+# `l` is word `32 * i + l`, and a full list overflows into spare words. Its counter is the word after its last entry.
+# Later the bitmap and its running counts take the place of the lists, and the result that of the bins.
+_BINS = tl.constexpr(CAPACITY.value + 16 * 32)
+_COUNTERS = tl.constexpr(_BINS.value + _QUADS.value + 32)
+_FOUND = tl.constexpr(_COUNTERS.value + 32)
+WORDS = tl.constexpr(_FOUND.value + 4)
+_BITMAP = tl.constexpr(CAPACITY.value // 2)
 
 
 @triton.jit
-def _rank(score: tl.tensor) -> tl.tensor:
+def _key(score: tl.tensor) -> tl.tensor:
+    """NaN has the key 0, and the two zeros have the same."""
     bits = score.to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
-    return tl.where(size > _INFINITY, _HIGHEST, tl.where(bits < 0, -size, size))
+    size = tl.minimum(bits & 0x7FFFFFFF, _INFINITY + 1)
+    return (_INFINITY + 1 + tl.where(score < 0, size, -size)).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _score(rank: tl.tensor) -> tl.tensor:
-    """The inverse of `_rank`, with infinity for NaN."""
-    size = tl.minimum(tl.abs(rank), _INFINITY).to(tl.float32, bitcast=True)
-    return tl.where(rank < 0, -size, size)
+def _score(key: tl.tensor) -> tl.tensor:
+    """The inverse of `_key`, with infinity for NaN."""
+    signed = _INFINITY + 1 - key.to(tl.int32, bitcast=True)
+    size = tl.minimum(tl.abs(signed), _INFINITY).to(tl.float32, bitcast=True)
+    return tl.where(signed < 0, -size, size)
 
 
 @triton.jit
-def _chunk(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The scores from `start`, a multiple of `_PART_UNIT`, and -inf past the row's length."""
-    position = start // _PART_UNIT * _PART_UNIT + tl.arange(0, C.chunk)
-    # A mask that ends on a whole unit keeps the loads wide.
-    scores = tl.load(row + position, position < tl.cdiv(length, C.unit) * C.unit, 0.0)
-    return tl.where(position < length, scores, float("-inf"))
-
-
-@triton.jit
-def _threshold(
-    ranks: tl.tensor, row: tl.tensor, length: tl.tensor, wanted: tl.tensor, spare: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A rank that `wanted` to `wanted + spare` scores reach, or more if they tie, and the room for its equals.
-
-    The scores are `ranks`, or if that is None, those of `row`.
-    """
-    if ranks is None:
-        low, high = length * 0 + _LOWEST, length * 0 + _HIGHEST
+def _count_bits(word: tl.tensor) -> tl.tensor:
+    if HAS_ASSEMBLY:
+        return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [word], tl.int32, is_pure=True, pack=1)
     else:
-        low, high = tl.min(tl.where(ranks < _LOWEST, _HIGHEST, ranks)), tl.max(ranks)
-    # At most `reach` scores have a rank of `low` or more, and `above` have one over `high`.
-    reach, above, rounds = length, length * 0, length * 0
-    while (reach > wanted + spare) & (low < high):
-        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
-        if rounds < _ROUNDS_BY_VALUE:
-            # Half of all ranks belong to numbers near 0, so the first rounds do better to halve the range of values.
-            by_value = _rank(0.5 * _score(low) + 0.5 * _score(high))
-            middle = tl.where((low < by_value) & (by_value <= high), by_value, middle)
-        if ranks is None:
-            hits = tl.zeros([C.chunk], tl.int32)
-            for start in range(0, length, C.chunk):
-                hits += (_rank(_chunk(row, start, length, C)) >= middle).to(tl.int32)
-        else:
-            hits = (ranks >= middle).to(tl.int32)
-        found = tl.sum(hits)
-        if found >= wanted:
-            low, reach = middle, found
-        else:
-            high, above = middle - 1, found
-        rounds += 1
-    return low, wanted - above
+        return tl.sum((tl.expand_dims(word, -1) >> tl.arange(0, 32)) & 1, -1)
 
 
 @triton.jit
-def _running_count(flags: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """How many of a chunk's flags are set up to each one, itself included, and in all.
+def _quads(row: tl.tensor, first: tl.tensor, APART: tl.constexpr, end: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Four runs of four scores for each thread, from its `first`.
 
-    A thread holds four neighbours in each quarter of a chunk, and `tl.cumsum` would scan across the threads once for
-    each quarter. Here the neighbours share a word and the quarters share a long word, so that one scan does.
+    They are -inf from `end` on, which is first rounded up to a whole `C.unit` to keep the loads wide.
     """
-    byte, field = 8 * tl.arange(0, 4)[None, None, :], (16 * tl.arange(0, 4)[:, None]).to(tl.int64)
-    # Times 0x01010101, each byte becomes the sum of itself and the lower ones.
-    neighbours = tl.sum(tl.reshape(flags.to(tl.int32), [4, flags.shape[0] // 16, 4]) << byte, 2) * 0x01010101
-    own = tl.sum((neighbours >> 24).to(tl.int64) << field, 0)
-    quarters = tl.sum(own)
-    quarters_so_far = quarters + (quarters << 16) + (quarters << 32) + (quarters << 48)
-    earlier = ((tl.cumsum(own, 0) - own + (quarters_so_far << 16))[None, :] >> field).to(tl.int32) & 0xFFFF
-    counts = earlier[:, :, None] + ((neighbours[:, :, None] >> byte) & 0xFF)
-    return tl.reshape(counts, flags.shape), (quarters_so_far >> 48).to(tl.int32)
+    found: tl.tuple = ()
+    end = tl.cdiv(end, C.unit) * C.unit
+    for run in tl.static_range(4):
+        if C.unit == 4:
+            position = (first // 4 * 4 + run * APART)[:, None] + tl.arange(0, 4)[None, :]
+            even, odd = tl.split(tl.reshape(tl.load(row + position, position < end, NEG_INF), [THREADS, 2, 2]))
+            evens, odds = tl.split(even), tl.split(odd)
+            found += (evens[0], odds[0], evens[1], odds[1])
+        else:
+            for i in tl.static_range(run * APART, run * APART + 4):
+                found += (tl.load(row + first + i, first + i < end, NEG_INF),)
+    return found
+
+
+@triton.jit
+def _keys_in_order(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """16 consecutive keys for each thread."""
+    first = start + 16 * tl.arange(0, THREADS)
+    scores = _quads(row, first, 4, length, C)
+    keys: tl.tuple = ()
+    for i in tl.static_range(16):
+        keys += (_key(tl.where(i < length - first, scores[i], NEG_INF)),)
+    return keys
+
+
+@triton.jit
+def _clear(memory: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> None:
+    thread = tl.arange(0, THREADS)
+    for start in tl.static_range(FIRST, FIRST + COUNT, _QUADS):
+        shared.store_four(memory, start + 4 * thread, (thread * 0, thread * 0, thread * 0, thread * 0))
+
+
+@triton.jit
+def _tally(memory: tl.tensor, keys: tl.tuple, first: tl.tensor, shift: tl.tensor) -> None:
+    """Count the keys in bins of `1 << shift` from `first`. The others land in one more bin, which nobody reads."""
+    for i in tl.static_range(len(keys)):
+        shared.increment(memory, _BINS + tl.minimum((keys[i] - first) >> shift.to(tl.uint32), _QUADS).to(tl.int32))
+
+
+@triton.jit
+def _bin_of(memory: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bin of the `number`-th key, how many keys come before that bin, and how many it has. Clears the bins.
+
+    If they hold too few keys, the bin is -1.
+    """
+    thread = tl.arange(0, THREADS)
+    tl.debug_barrier()
+    counts = shared.load_four(memory, _BINS + 4 * thread)
+    _clear(memory, _BINS, _QUADS)
+    own = counts[0] + counts[1] + counts[2] + counts[3]
+    before = tl.cumsum(own, 0) - own
+    missed, digit, count = (thread == THREADS - 1) & (before + own < number), 4 * thread, counts[0]
+    has_it = missed | ((before < number) & (number <= before + own))
+    for later in tl.static_range(1, 4):
+        passed = before + count < number
+        digit, before = digit + passed.to(tl.int32), tl.where(passed, before + count, before)
+        count = tl.where(passed, counts[later], count)
+    for word in tl.static_range(3):
+        shared.store(memory, thread * 0 + _FOUND + word, (tl.where(missed, -1, digit), before, count)[word], has_it)
+    tl.debug_barrier()
+    return shared.load(memory, _FOUND), shared.load(memory, _FOUND + 1), shared.load(memory, _FOUND + 2)
+
+
+@triton.jit
+def _limit(
+    memory: tl.tensor,
+    keys: tl.tuple,
+    row: tl.tuple,
+    wanted: tl.tensor,
+    spare: tl.tensor,
+    GUESS: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A key that `wanted` to `wanted + spare` keys stay within, and if ties make them more, the room for its equals.
+
+    Otherwise the room is 0. There are at least `wanted` of the `keys`, or if that is None, of the `row`'s, which is a
+    start and a length. Those of -inf are never within the limit, so that fewer may be.
+
+    To `GUESS` is to try first the scores within a factor of 256 of the best, which usually saves a histogram.
+    """
+    before = tl.zeros((), tl.int32)
+    first, shift, count = before.to(tl.uint32), before + 32, before + 0x7FFFFFFF
+    if GUESS:
+        best = keys[0]
+        for i in tl.static_range(1, len(keys)):
+            best = tl.minimum(best, keys[i])
+        first, shift = tl.min(best), before + 26
+    while (before + count > wanted + spare) & (shift > 0):
+        shift = tl.maximum(shift - _DIGIT_BITS, 0)
+        if keys is None:
+            for start in range(0, row[1], CAPACITY):
+                _tally(memory, _keys_in_order(row[0], start, row[1], C), first, shift)
+        else:
+            _tally(memory, keys, first, shift)
+        digit, more, count = _bin_of(memory, wanted - before)
+        first, before = first + (digit << shift).to(tl.uint32), before + more
+        if digit < 0:
+            first, before, shift, count = first * 0, 0, 32, 0x7FFFFFFF
+    limit = first + ((1 << shift) - 1).to(tl.uint32)
+    tied = (before + count > wanted + spare) & (limit <= _LAST)
+    return tl.minimum(limit, _LAST).to(tl.uint32), tl.where(tied, wanted - before, 0)
+
+
+@triton.jit
+def _aim(length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """How many candidates to try for. That is five standard deviations of the sample above k, if they fit."""
+    stands_for = length.to(tl.float32) / _SAMPLE
+    return tl.minimum(C.top_k + 5 * tl.sqrt(C.top_k * stands_for) + 3 * stands_for, (CAPACITY + C.top_k) // 2)
+
+
+@triton.jit
+def _bound(memory: tl.tensor, row: tl.tensor, length: tl.tensor, aim: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A score that about `aim` of the row's reach, judging by evenly spaced runs of four."""
+    run, spacing = tl.arange(0, _SAMPLE // 4), length // _SAMPLE
+    starts = (run * spacing + run * (length % _SAMPLE) // _SAMPLE) * 4
+    sample = _key(tl.load(row + starts[:, None] + tl.arange(0, 4)[None, :]))
+    wanted = tl.minimum(tl.maximum(aim * _SAMPLE / length, 2.0), _SAMPLE).to(tl.int32)
+    return _score(_limit(memory, (sample,), None, wanted, wanted // 16, True, C)[0])
+
+
+@triton.jit
+def _filter(
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, span: tl.tuple, aim: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """List the candidates in a `span` of the row, with up to three positions past its length. Returns their counts."""
+    thread = tl.arange(0, THREADS)
+    upcoming = _quads(row, span[0] + 4 * thread, _QUADS, span[1], C)
+    tl.debug_barrier()
+    shared.store(memory, _COUNTERS + thread, thread, thread < 32)
+    least = _bound(memory, row, length, aim, C)
+    for start in range(span[0], span[1], CAPACITY):
+        scores, upcoming, count = upcoming, _quads(row, start + CAPACITY + 4 * thread, _QUADS, span[1], C), thread * 0
+        for i in tl.static_range(16):
+            count = tl.where(scores[i] < least, count, count + 32)
+        place = tl.minimum(shared.add(memory, _COUNTERS + thread % 32, count), CAPACITY + thread % 32)
+        for i in tl.static_range(16):
+            kept = ~(scores[i] < least)  # NaN is kept
+            shared.store(memory, place, start + 4 * thread + (i // 4 * _QUADS + i % 4), kept)
+            place = tl.where(kept, place + 32, place)
+    tl.debug_barrier()
+    return shared.load(memory, _COUNTERS + tl.arange(0, 32)) >> 5
+
+
+@triton.jit
+def _collect(memory: tl.tensor, candidates: tl.tensor, counts: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Deal the parts' candidates out to the lanes' lists, and return their counts."""
+    part, entry = tl.arange(0, MOST_PARTS), tl.arange(0, CAPACITY // MOST_PARTS // 2)[None, :]
+    sizes, lists = tl.load(counts + part, part < parts, 0), (candidates + part * CAPACITY)[:, None] + entry
+    upcoming = tl.load(lists, (part < parts)[:, None])
+    places, total = (tl.cumsum(sizes, 0) - sizes)[:, None] + entry, tl.sum(sizes)
+    for start in range(0, tl.where(total <= CAPACITY, tl.max(sizes), 0), entry.shape[1]):
+        shared.store(memory, places + start, upcoming, start + entry < sizes[:, None])
+        upcoming = tl.load(lists + start + entry.shape[1], start + entry.shape[1] + entry < sizes[:, None])
+    shared.store(memory, _COUNTERS + tl.arange(0, 32), total, total >= 0)
+    tl.debug_barrier()
+    return (total + 31 - tl.arange(0, 32)) >> 5
+
+
+@triton.jit
+def _sort(memory: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Leave the positions that are not negative in the place of the bins, in ascending order. Returns their number."""
+    thread, total = tl.arange(0, THREADS), length * 0
+    for start in range(0, length, 32 * _BITMAP):
+        tl.debug_barrier()
+        _clear(memory, 0, _BITMAP)
+        tl.debug_barrier()
+        inside, word, bit = ~outside(position, 32 * _BITMAP), (position >> 5) & (_BITMAP - 1), 1 << (position & 31)
+        shared.set_bits(memory, word, bit, inside)
+        tl.debug_barrier()
+        own = thread * 0
+        before: tl.tuple = ()
+        words = shared.load_four(memory, 8 * thread) + shared.load_four(memory, 8 * thread + 4)
+        for i in tl.static_range(8):
+            before += (own,)
+            own += _count_bits(words[i])
+        first = total + tl.cumsum(own, 0) - own
+        for i in tl.static_range(0, 8, 4):
+            counts = first + before[i], first + before[i + 1], first + before[i + 2], first + before[i + 3]
+            shared.store_four(memory, _BITMAP + 8 * thread + i, counts)
+        shared.store(memory, thread * 0 + _FOUND + 3, first + own, thread == THREADS - 1)
+        tl.debug_barrier()
+        place = shared.load(memory, _BITMAP + word) + _count_bits(shared.load(memory, word) & (bit - 1))
+        shared.store(memory, _BINS + place, start + position, inside)
+        position, total = position - 32 * _BITMAP, shared.load(memory, _FOUND + 3)
+    tl.debug_barrier()
+    return total
+
+
+@triton.jit
+def _choose_among(
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """`_sort` the best of up to `SIZE` candidates."""
+    entry = tl.arange(0, SIZE)
+    position = tl.where(entry < shared.load(memory, _COUNTERS + entry % 32), shared.load(memory, entry), length)
+    keys = _key(tl.load(row + position, position < length, NEG_INF))
+    limit, room = _limit(memory, (keys,), None, C.top_k, 0, True, C)
+    if room > 0:
+        # The positions of the ties become their keys, spread out so that the first digit usually decides.
+        ties = tl.where(keys == limit, 1 + position * (0x7FFFFFFF // length), -1)
+        keys = tl.where(keys < limit, 0, ties).to(tl.uint32, bitcast=True)
+        limit = _limit(memory, (keys,), None, C.top_k, 0, False, C)[0]
+    return _sort(memory, tl.where(keys <= limit, position, -1), length)
 
 
 @triton.jit
 def _list(
-    out: tl.tensor, ranks: tl.tensor, position: tl.tensor, threshold: tl.tuple, listed: tl.tensor, C: tl.constexpr
+    memory: tl.tensor,
+    keys: tl.tuple,
+    start: tl.tensor,
+    limit: tl.tensor,
+    state: tl.tuple,
+    out: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tuple:
-    """Write a chunk's chosen ones after the `listed` entries. Returns the next chunk's `threshold` and `listed`."""
-    low, room = threshold
-    ties, all_ties = _running_count(ranks == low)
-    chosen = (ranks > low) | ((ranks == low) & (ties <= room))
-    counts, added = _running_count(chosen)
-    for member in range(C.expansion):
-        tl.store(out + ((listed - 1 + counts) * C.expansion + member), position * C.expansion + member, chosen)
-    return (low, room - all_ties), listed + added
+    """Write the chosen among `_keys_in_order`. The `state` is the number listed so far, and the room left for ties."""
+    thread, listed, room = tl.arange(0, THREADS), state[0], state[1]
+    # One sum counts the better keys in its low half, and those at the limit in its high half.
+    own = thread * 0
+    for i in tl.static_range(16):
+        own += tl.where(keys[i] == limit, 1 << 16, (keys[i] < limit).to(tl.int32))
+    before = tl.cumsum(own, 0) - own
+    place, left = (before & 0xFFFF) + tl.minimum(before >> 16, room), room - (before >> 16)
+    for i in tl.static_range(16):
+        chosen = keys[i] < limit + (left > 0).to(tl.uint32)
+        shared.store(memory, place, start + 16 * thread + i, chosen)
+        place, left = place + chosen.to(tl.int32), left - (keys[i] == limit).to(tl.int32)
+    shared.store(memory, thread * 0 + _FOUND + 3, before + own, thread == THREADS - 1)
+    tl.debug_barrier()
+    total = shared.load(memory, _FOUND + 3)
+    ties = tl.minimum(total >> 16, room)
+    _write_out(memory, (total & 0xFFFF) + ties, out + listed * C.expansion, C)
+    tl.debug_barrier()
+    return listed + (total & 0xFFFF) + ties, room - ties
 
 
 @triton.jit
-def _keep(
-    row: tl.tensor, first: tl.tensor, end: tl.tensor, bound: tl.tensor, candidates: tl.tensor, C: tl.constexpr
+def _write_out(positions: tl.tensor, count: tl.tensor, out: tl.tensor, C: tl.constexpr) -> None:
+    """From shared memory."""
+    for start in range(0, count * C.expansion, _QUADS):
+        entry = start + tl.arange(0, _QUADS)
+        position = shared.load(positions, tl.minimum(entry // C.expansion, count))
+        tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < count * C.expansion)
+
+
+@triton.jit
+def _choose_from_row(
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, out: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Count the positions in a range whose ranks reach `bound`, and list the first `C.chunk` in `candidates`."""
-    least, count = _score(bound), end * 0
-    upcoming = _chunk(row, first, end, C)
-    for start in range(first, end, C.chunk):
-        kept = ~(upcoming < least)  # NaN is kept
-        upcoming = _chunk(row, start + C.chunk, end, C)
-        counts, added = _running_count(kept)
-        place = count - 1 + counts
-        tl.store(candidates + place, start + tl.arange(0, C.chunk), kept & (place < C.chunk))
-        count += added
-    return count
+    """Write the best of a whole row to `out`, and return their number. A short row stays in registers."""
+    keys, wanted = _keys_in_order(row, 0, length, C), tl.minimum(length, C.top_k)
+    if length <= CAPACITY:
+        limit, room = _limit(memory, keys, None, wanted, 0, True, C)
+    else:
+        limit, room = _limit(memory, None, (row, length), wanted, 0, False, C)
+        keys = _keys_in_order(row, 0, length, C)
+    state = length * 0, tl.where(room > 0, room, length)
+    for start in range(0, length, CAPACITY):
+        if start > 0:
+            keys = _keys_in_order(row, start, length, C)
+        state = _list(memory, keys, start, limit, state, out, C)
+    return state[0]
 
 
 @triton.jit
-def _filter(row: tl.tensor, length: tl.tensor, candidates: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """`_keep` over the whole row, with a bound that its best `C.top_k` are sure to reach."""
-    maxima = tl.full([C.chunk], float("-inf"), tl.float32)
-    for start in range(0, length, 2 * C.chunk):
-        pair = tl.maximum(_chunk(row, start, length, C), _chunk(row, start + C.chunk, length, C), tl.PropagateNan.ALL)
-        maxima = tl.maximum(maxima, pair, tl.PropagateNan.ALL)
-    ranks = _rank(maxima)
-    bound = _threshold(ranks, None, length, C.top_k, C.top_k // 4, C)[0]
-    # With fewer than k columns above -inf, the maxima bound nothing.
-    bound = tl.where(tl.sum((ranks >= bound).to(tl.int32)) < C.top_k, _LOWEST, bound)
-    count = _keep(row, length * 0, length, bound, candidates, C)
-    tl.debug_barrier()  # other threads read the candidates
-    return count
-
-
-@triton.jit
-def _places_in_parts(counts: tl.tensor, parts: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where the parts' candidates lie, when they are numbered straight through, and their number."""
-    part, lane = tl.arange(0, MOST_PARTS), tl.arange(0, C.chunk)
-    sizes = tl.load(counts + part, part < parts, 0)
-    ends = tl.cumsum(sizes, 0)
-    # By bisection, the first part whose candidates end after the lane.
-    owner = lane * 0
-    for bit in tl.static_range(_PART_BITS - 1, -1, -1):
-        owner += tl.where(tl.gather(ends, owner + ((1 << bit) - 1), 0) <= lane, 1 << bit, 0)
-    return lane + tl.gather(part * C.chunk - (ends - sizes), owner, 0), tl.sum(sizes)
+def _suffice(counts: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether the lists hold all their candidates, and those include k positions within the row."""
+    return (tl.max(counts) <= CAPACITY // 32) & (tl.sum(counts) >= C.top_k + 3)
 
 
 @triton.jit
 def _choose(
-    row: tl.tensor,
-    length: tl.tensor,
-    candidates: tl.tensor,
-    counts: tl.tensor,
-    parts: tl.tensor,
-    out: tl.tensor,
-    C: tl.constexpr,
+    memory: tl.tensor, row: tl.tensor, length: tl.tensor, found: tl.tuple, out: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """List the best of a row's scores in `out`, and return their number."""
-    lane, count, listed = tl.arange(0, C.chunk), length, length * 0
-    place = lane
-    if C.filters:
-        if (parts > 1) & (length > C.shared_from):
-            place, count = _places_in_parts(counts, parts, C)
-        if (length > C.chunk) & ((count < C.top_k) | (count > C.chunk)):
-            place, count = lane, _filter(row, length, candidates, C)
-    if count <= C.chunk:
-        if length > C.chunk:
-            position = tl.load(candidates + place, lane < count, 0)
-            ranks = _rank(tl.load(row + position, lane < count, float("-inf")))
-        else:
-            position, ranks = lane, _rank(_chunk(row, length * 0, length, C))
-        listed = _list(out, ranks, position, _threshold(ranks, None, count, C.top_k, 0, C), listed, C)[1]
+    """Write the best of a row's scores to `out`, and return their number. `found` are the arguments of `_collect`."""
+    if C.top_k > MOST_FILTERED:
+        return _choose_from_row(memory, row, length, out, C)
     else:
-        threshold = _threshold(None, row, length, C.top_k, 0, C)
-        for start in range(0, length, C.chunk):
-            threshold, listed = _list(out, _rank(_chunk(row, start, length, C)), start + lane, threshold, listed, C)
-    return listed
+        counts, ready, tries = tl.zeros([32], tl.int32), length < 0, length * 0
+        aim = _aim(length, C)
+        trying = aim
+        if (found[2] > 1) & (length > SHARED_FROM):
+            counts = _collect(memory, found[0], found[1], found[2])
+            ready, tries = _suffice(counts, C), tries + 1
+        while ~ready & (tries < 2) & (length > CAPACITY):
+            if tries > 0:
+                trying = aim * aim / tl.maximum(tl.sum(counts), C.top_k // 4 + 1)
+            counts = _filter(memory, row, length, (length * 0, length), trying, C)
+            ready, tries = _suffice(counts, C), tries + 1
+        if ready:
+            USUAL: tl.constexpr = CAPACITY // 4 if 8 * C.top_k <= CAPACITY else CAPACITY // 2
+            if tl.max(counts) <= USUAL // 32:
+                listed = _choose_among(memory, row, length, USUAL, C)
+            else:
+                listed = _choose_among(memory, row, length, CAPACITY, C)
+            _write_out(shared.beyond(memory, _BINS), listed, out, C)
+        else:
+            listed = _choose_from_row(memory, row, length, out, C)
+        return listed
 
 
 @triton.jit
 def _finish(out: tl.tensor, start: tl.tensor, first: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
     """From entry `start` of the row on, write the `count` numbers from `first`, and then -1."""
-    for done in range(0, C.width - start, C.fill):
-        step = done + tl.arange(0, C.fill)
+    for done in range(0, C.width - start, THREADS):
+        step = done + tl.arange(0, THREADS)
         tl.store(out + start + step, tl.where(step < count, first + step, -1), step < C.width - start)
 
 
@@ -237,23 +415,39 @@ def _own_row(window: Window, batch: Batch, lengths: Lengths, C: tl.constexpr) ->
 
 
 @triton.jit
+def _new_memory(stand_in: tl.tensor) -> tl.tensor:
+    memory = shared.allocate(stand_in, WORDS)
+    _clear(memory, _BINS, _QUADS)
+    tl.debug_barrier()
+    return memory
+
+
+@triton.jit
 def filter_parts(
-    window: Window, batch: Batch, lengths: Lengths, candidates: tl.tensor, counts: tl.tensor, C: tl.constexpr
+    window: Window,
+    batch: Batch,
+    lengths: Lengths,
+    candidates: tl.tensor,
+    counts: tl.tensor,
+    stand_in: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
-    """Filter a part of a long row. Each of its programs takes the same bound from the same sample of the whole row."""
+    """List the candidates in a part of a long row. Each of its programs takes the same bound from the same sample."""
+    memory = _new_memory(stand_in)
     wait_for_previous(C.pdl)
     _, row, tokens = _own_row(window, batch, lengths, C)
     length, part, parts = tokens // C.group_size, tl.program_id(1), tl.num_programs(1)
-    if length > C.shared_from:
-        lane = tl.arange(0, C.chunk)
-        runs = (lane // _RUN).to(tl.int64) * length // C.chunk * _RUN
-        sample = _rank(tl.load(row + runs + lane % _RUN))
-        # The sample errs to both sides, so aim between the fewest candidates that do and the most that fit.
-        wanted = tl.maximum(tl.cdiv((2 * C.top_k + C.chunk) // 3 * C.chunk, length), 4)
-        bound = _threshold(sample, None, length, wanted, wanted // 8, C)[0]
-        size = tl.cdiv(length, parts * _PART_UNIT) * _PART_UNIT
-        first, end, own = part * size, tl.minimum((part + 1) * size, length), tl.program_id(0) * parts + part
-        tl.store(counts + own, _keep(row, first, end, bound, candidates + own * C.chunk, C))
+    if length > SHARED_FROM:
+        size, own = tl.cdiv(length, parts * 32) * 32, tl.program_id(0) * parts + part
+        sizes = _filter(memory, row, length, (part * size, tl.minimum((part + 1) * size, length)), _aim(length, C), C)
+        most = tl.max(sizes)
+        # The lists of all lanes become one. A count above the capacity tells of an overflow.
+        tl.store(counts + own, tl.maximum(tl.sum(sizes), tl.where(most > CAPACITY // 32, CAPACITY + 1, 0)))
+        starts = candidates + own * CAPACITY + (tl.cumsum(sizes, 0) - sizes)[None, :]
+        for start in range(0, tl.where(most > CAPACITY // 32, 0, most), THREADS // 32):
+            entry = start + tl.arange(0, THREADS // 32)[:, None]
+            position = shared.load(memory, 32 * entry + tl.arange(0, 32)[None, :])
+            tl.store(starts + entry, position, entry < sizes[None, :])
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -263,17 +457,19 @@ def choose_best(
     lengths: Lengths,
     candidates: tl.tensor,
     counts: tl.tensor,
+    stand_in: tl.tensor,
     parts: tl.tensor,
     out: Table,
     C: tl.constexpr,
 ) -> None:
     """With more than one of `parts`, `filter_parts` has run."""
+    memory = _new_memory(stand_in)
     wait_for_previous(C.pdl)
     index, row, tokens = _own_row(window, batch, lengths, C)
     keys, tail, chosen = tokens // C.group_size, tokens % C.group_size * C.with_tail, cells(out, index, 0)
     if keys <= C.unscored:
         _finish(chosen, 0, 0, keys * C.expansion + tail, C)
     else:
-        own = tl.program_id(0).to(tl.int64) * parts
-        listed = _choose(row, keys, candidates + own * C.chunk, counts + own, parts, chosen, C)
+        own = tl.program_id(0) * parts
+        listed = _choose(memory, row, keys, (candidates + own.to(tl.int64) * CAPACITY, counts + own, parts), chosen, C)
         _finish(chosen, listed * C.expansion, tokens - tail, tail, C)
