@@ -132,7 +132,7 @@ def _lead(
     pipeline.consumer_wait(queries.right_pipe, n_work)
     # What a tree's mask needs would be hoisted too, and spill.
     DRAFTS: tl.constexpr = C.paged and (p.tree is not None or p.offsets is not None)
-    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=DRAFTS or C.recompute_invariants):
+    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=DRAFTS):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
         stage = pipeline.consumer_wait_fenced(keys.left_pipe, n)

@@ -21,12 +21,12 @@ _TILE_BYTES = 216 << 10
 
 
 def _transposed_constants(rows: int, dims: Dims) -> TransposedConstants:
-    """With 64 rows, the result and one widened step take 176 registers, and the others share what is left."""
+    """A result of 64 rows and one widened step take 176 registers. A second step fits if the scorer widens nothing."""
     if rows == 64:
-        return TransposedConstants(dims.kv_bytes, 1, 176, 56 if dims.q_bytes == 1 else 48, key_steps=2, value_steps=1)
-    return TransposedConstants(
-        dims.kv_bytes, 2 if rows * dims.q_bytes <= 32 else 1, 136, 72, key_steps=4, value_steps=2
-    )
+        value_registers, value_steps = (192, 2) if dims.q_bytes == 1 else (176, 1)
+        return TransposedConstants(dims.kv_bytes, 1, value_registers, 48, key_steps=2, value_steps=value_steps)
+    query_stages = 2 if rows * dims.q_bytes <= 32 else 1
+    return TransposedConstants(dims.kv_bytes, query_stages, 136, 72, key_steps=4, value_steps=2)
 
 
 def _tile(rows: int, dims: Dims, query_stages: int, other_bytes: int) -> Tile:
