@@ -20,11 +20,16 @@ _DRAFTS = 8
 _TILE_BYTES = 216 << 10
 
 
-def _transposed_constants(rows: int, dims: Dims) -> TransposedConstants:
-    """A result of 64 rows and one widened step take 176 registers. A second step fits if the scorer widens nothing."""
+def _transposed_constants(rows: int, setup: Setup) -> TransposedConstants:
+    """A result of 64 rows and one widened step take 176 registers.
+
+    A second step is up to 6% faster. It fits if the scorer has no keys to widen and no drafts to mask.
+    """
+    dims = setup.dims
+    if rows == 64 and dims.q_bytes == 1 and setup.variant.one_token:
+        return TransposedConstants(dims.kv_bytes, 1, 192, 48, key_steps=2, value_steps=2)
     if rows == 64:
-        value_registers, value_steps = (192, 2) if dims.q_bytes == 1 else (176, 1)
-        return TransposedConstants(dims.kv_bytes, 1, value_registers, 48, key_steps=2, value_steps=value_steps)
+        return TransposedConstants(dims.kv_bytes, 1, 176, 56 if dims.q_bytes == 1 else 48, key_steps=2, value_steps=1)
     query_stages = 2 if rows * dims.q_bytes <= 32 else 1
     return TransposedConstants(dims.kv_bytes, query_stages, 136, 72, key_steps=4, value_steps=2)
 
@@ -44,7 +49,7 @@ def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
     if rows == 64 and dims.kv_bytes == 2:
         return TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader)
     # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
-    own = _transposed_constants(rows, dims)
+    own = _transposed_constants(rows, setup)
     return TiledKernel(mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own)
 
 
