@@ -15,6 +15,7 @@ from kernelcat.kernels.triton.compat.gluon import ARRIVAL_SYNCS_WARPS, copy_asyn
 
 jit = gluon.jit
 arrive_after_copies = async_copy.mbarrier_arrive
+commit_copies, wait_for_copies = async_copy.commit_group, async_copy.wait_group
 
 __all__ = [
     "ARRIVAL_SYNCS_WARPS",

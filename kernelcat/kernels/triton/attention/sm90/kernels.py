@@ -13,17 +13,13 @@ from kernelcat.kernels.triton.attention.core.unit_kernels import clear_counter
 from kernelcat.kernels.triton.attention.core.units import SMALL_BATCH
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.cost import Workload
-from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels, TiledKernel
+from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.plan.units import CLEARING, Room, Units, blank_arguments, dividing
 from kernelcat.kernels.triton.attention.sm90.buffering import Buffering, prefill_tile
-from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.prefill import prefill_sm90
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, ensure_context, launch
 
-_MLA_TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
-# Up to so many tokens a request, the MLA kernel's speed outweighs the programs that shorter requests leave idle.
-_MLA_DRAFTS = 8
 # One request's units are dealt out in advance, which saves a launch, unless there are more rounds of them than this.
 _DEALT_ROUNDS = 5
 
@@ -84,21 +80,3 @@ class _PersistentPrefill:
         compile_ahead(prefill_sm90, device, problem, *out, *blank, 0, *self._descs(problem), **self._options)
         compile_ahead(clear_counter, device, blank[2], 0, **CLEARING)
         self._units.compile(problem, out)
-
-
-@dataclass(frozen=True, eq=False)
-class Mla:
-    """Makes `Kernels` in which decodes and drafts go to `mla_decode_sm90`, if their values are a part of their keys."""
-
-    loader: Loader
-    suits: Callable[[Any], bool] | None
-    query_tails: Any = None  # the producer's function, for a problem whose head dim lies in two parts
-
-    def __call__(self, setup: Setup) -> Kernels:
-        if not setup.dims.shared_kv:
-            return PORTABLE(setup)
-        loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None)
-        split, tokens = TiledKernel(mla_decode_sm90, setup, _MLA_TILE, loader), max(64 // setup.shape.group, 1)
-        return Kernels(
-            PORTABLE(setup).unsplit, [split], tokens, max(tokens, _MLA_DRAFTS), self.suits, prefers_split=True
-        )

@@ -1,0 +1,75 @@
+"""The sm90 MLA kernels as a plan takes them, with their tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kernelcat.kernels.triton.attention.core.config import Tile
+from kernelcat.kernels.triton.attention.gluon.loader import Loader
+from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
+from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
+from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
+from kernelcat.kernels.triton.attention.sm90.mla_transposed import TransposedConstants, mla_transposed_sm90
+from kernelcat.kernels.triton.common.tensors import padded
+
+# Up to so many tokens a request, the MLA kernels' speed outweighs the programs that shorter requests leave idle.
+_DRAFTS = 8
+# What shared memory has for tiles, beside the barriers and the compiler's own buffers.
+_TILE_BYTES = 216 << 10
+
+
+def _transposed_constants(rows: int, setup: Setup) -> TransposedConstants:
+    """A result of 64 rows and one widened step take 176 registers.
+
+    A second step is up to 6% faster. It fits if the scorer has no keys to widen and no drafts to mask.
+    """
+    dims = setup.dims
+    if rows == 64 and dims.q_bytes == 1 and setup.variant.one_token:
+        return TransposedConstants(dims.kv_bytes, 1, 192, 48, key_steps=2, value_steps=2)
+    if rows == 64:
+        return TransposedConstants(dims.kv_bytes, 1, 176, 56 if dims.q_bytes == 1 else 48, key_steps=2, value_steps=1)
+    query_stages = 2 if rows * dims.q_bytes <= 32 else 1
+    return TransposedConstants(dims.kv_bytes, query_stages, 136, 72, key_steps=4, value_steps=2)
+
+
+def _tile(rows: int, dims: Dims, query_stages: int, other_bytes: int) -> Tile:
+    """With as many stages of keys as fit, up to four."""
+    room = _TILE_BYTES - other_bytes - query_stages * rows * dims.head_dim * dims.q_bytes
+    stages = min(room // (64 * dims.head_dim * dims.kv_bytes), 4)
+    return Tile(block_m=rows, block_n=64, num_warps=4, prefetch=stages - 1, resident=1)
+
+
+def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
+    dims, source = setup.dims, setup.source
+    if rows == 64:
+        # Storing so many rows of results takes as long as two tiles of 16-bit keys, or three of fp8.
+        setup = setup._replace(source=replace(source, start_cost=source.start_cost * (4 - dims.kv_bytes)))
+    if rows == 64 and dims.kv_bytes == 2:
+        return TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader)
+    # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
+    own = _transposed_constants(rows, setup)
+    return TiledKernel(mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own)
+
+
+def _heights(setup: Setup) -> list[int]:
+    """The rows of the tile for decodes, and unless there are only those, of the one for drafts."""
+    least = min(padded(setup.shape.group), 64)
+    return [least] if setup.variant.one_token or least == 64 else [least, 64]
+
+
+@dataclass(frozen=True, eq=False)
+class Mla:
+    """Makes `Kernels` in which decodes and drafts go to the MLA kernels, if their values are a part of their keys."""
+
+    loader: Loader
+    suits: Callable[[Any], bool] | None
+    query_tails: Any = None  # the producer's function, for a problem whose head dim lies in two parts
+
+    def __call__(self, setup: Setup) -> Kernels:
+        if not setup.dims.shared_kv:
+            return PORTABLE(setup)
+        loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None)
+        split, tokens = [_kernel(setup, loader, rows) for rows in _heights(setup)], max(64 // setup.shape.group, 1)
+        return Kernels(PORTABLE(setup).unsplit, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)
