@@ -2,5 +2,6 @@
 
 from benchmarks.peers import cudnn, fla, flashinfer, sglang
 from benchmarks.peers.base import Peer
+from benchmarks.peers.recurrent import vllm
 
-PEERS: dict[str, Peer] = {"SGLang": sglang, "FlashInfer": flashinfer, "cuDNN": cudnn, "FLA": fla}
+PEERS: dict[str, Peer] = {"SGLang": sglang, "FlashInfer": flashinfer, "cuDNN": cudnn, "FLA": fla, "vLLM": vllm}

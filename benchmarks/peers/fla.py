@@ -1,4 +1,4 @@
-"""flash-linear-attention's chunked gated delta rule. It takes one state for each sequence instead of a pool."""
+"""flash-linear-attention. It takes one state for each sequence instead of a pool."""
 
 from __future__ import annotations
 
@@ -6,16 +6,21 @@ import functools
 from typing import Any
 
 from benchmarks.peers.base import Prepared, arguments_of
+from benchmarks.peers.recurrent import fla as recurrent
+from benchmarks.peers.recurrent.steps import OPS, has_peers
 
 USES_TRITON = True
 
 
 def variants(op: str, case: str) -> tuple[str, ...]:
-    """One case only, since it autotunes every kernel for each new shape."""
-    return ("",) if (op, case) == ("attention.chunk_gated_delta_rule", "L1") else ()
+    """Of the op with checkpoints one case only, since it autotunes every kernel for each new shape."""
+    return ("",) if has_peers(op, case) or (op, case) == ("attention.chunk_gated_delta_rule", "L1") else ()
 
 
 def prepare(op: str, variant: str, call: dict[str, Any]) -> Prepared:
+    if op in OPS:
+        return recurrent.prepare(op, call)
+
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     a = arguments_of(op, call)

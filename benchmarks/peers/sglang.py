@@ -11,6 +11,8 @@ import torch
 
 from benchmarks.peers import sglang_loader
 from benchmarks.peers.base import DECODE, EXTEND, Prepared, arguments_of, offsets, prefix_lists, require
+from benchmarks.peers.recurrent import sglang as recurrent
+from benchmarks.peers.recurrent.steps import OPS, has_peers
 from kernelcat.ops.common.catalog import CATALOG
 
 USES_TRITON = True
@@ -27,6 +29,8 @@ _KERNEL_BEHIND = {
 
 def variants(op: str, case: str) -> tuple[str, ...]:
     """For decode, `max_kv_splits`: its default, and a setting for long contexts."""
+    if op in OPS and not has_peers(op, case):
+        return ()
     if op == "attention.flash_decode_with_topk_idx" and not sglang_loader.has_cpp_sources():
         return ("no C++",)  # its slower top-k in Triton
     return ("8", "64") if op == DECODE else ("",)
@@ -66,6 +70,8 @@ def _extend_as_served(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def prepare(op: str, variant: str, call: dict[str, Any]) -> Prepared:
+    if op in OPS:
+        return recurrent.prepare(op, call)
     require(sglang_loader.has(op))
     if op == DECODE:
         return _decode(call, int(variant))

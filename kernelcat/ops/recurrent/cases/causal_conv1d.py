@@ -54,6 +54,7 @@ CASES = Cases(
         "qwen3_next_decode": {**_QWEN3_NEXT, "new": (1,) * 64},
         "qwen3_next_verify": {**_QWEN3_NEXT, "new": (4,) * 64, "drafts": True},
         "qwen3_next_prefill": {**_QWEN3_NEXT, "new": (8192,), "fresh": (0,)},
+        "qwen3_next_prefill_tenfold": {**_QWEN3_NEXT, "new": (81920,), "fresh": (0,)},
         "nemotron_mixed": {**_NEMOTRON, "new": (1,) * 63 + (1985,)},
     },
     cost=cost,

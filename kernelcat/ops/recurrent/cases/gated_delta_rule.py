@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelcat.ops.common.cases import Cases, Cost, Inputs, Malformed, size_of
-from kernelcat.ops.recurrent.cases.batch import BATCH_MALFORMED, BATCH_TESTS, TREE, make_batch, state_bytes
+from kernelcat.ops.recurrent.cases.batch import BATCH_MALFORMED, BATCH_TESTS, make_batch, state_bytes
 from kernelcat.registry.op import Arguments
 
 
@@ -61,10 +61,11 @@ _MODELS: dict[str, dict[str, Any]] = {
 }
 _STEPS: dict[str, dict[str, Any]] = {
     **{f"decode_{batch}": {"new": (1,) * batch} for batch in (1, 64, 256)},
-    **{f"prefill_{batch}x{n}": {"new": (n,) * batch} for batch, n in ((1, 4096), (1, 40960), (4, 4096), (16, 512))},
+    **{f"prefill_{batch}x{n}": {"new": (n,) * batch} for batch, n in ((1, 4096), (4, 4096), (16, 512))},
+    "prefill_tenfold": {"new": (40960,)},
     "mixed": {"new": (1,) * 64 + (4096,)},
     "chain_32x4": {"new": (4,) * 32, "drafts": True},
-    "tree_32x6": {"new": (6,) * 32, "drafts": True, "parents": TREE},
+    "tree_32x6": {"new": (6,) * 32, "drafts": True, "parents": (-1, 0, 0, 1, 1, 2)},
 }
 _MIXED: dict[str, Any] = {"new": (70, 1, 20, 18), "saves": (3, 0, 20, 0), "fresh": (2,), "padding": (3,)}
 _ODD_DIMS: dict[str, Any] = {"head_dim": 24, "v_dim": 20, "dtype": torch.float16}

@@ -46,6 +46,7 @@ CASES = Cases(
     benchmarks={
         "qwen3_next_decode": {"shape": (64, 32, 128)},
         "qwen3_next_prefill": {"shape": (8192, 32, 128)},
+        "qwen3_next_prefill_tenfold": {"shape": (81920, 32, 128)},
         "kimi_prefill": {"shape": (8192, 32, 128), "activation": "sigmoid"},
         "nemotron_prefill": {"shape": (8192, 8, 1024), "gate_first": True},
     },

@@ -70,6 +70,7 @@ CASES = Cases(
         "nemotron_super_decode_bf16_state": {**_SUPER, "new": (1,) * 64, "state_dtype": torch.bfloat16},
         "nemotron_super_verify": {**_SUPER, "new": (4,) * 16, "drafts": True},
         "nemotron_super_prefill": {**_SUPER, "new": (8192,), "fresh": (0,)},
+        "nemotron_super_prefill_tenfold": {**_SUPER, "new": (81920,), "fresh": (0,)},
         "nemotron_super_mixed": {**_SUPER, "new": (1,) * 62 + (1000, 986)},
         "nemotron_nano_prefill": {**_NANO, "new": (8192,)},
         "nemotron_h_56b_prefill": {**_SUPER, "heads": 256, "state_dim": 256, "new": (2048,)},
