@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import os
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -29,11 +28,10 @@ _SKIPPED_INITIALISERS = (
 
 
 def _root() -> Path:
-    named = os.environ.get("BENCHMARKS_VLLM")
-    for folder in [named] if named else sys.path:
+    for folder in sys.path:
         if Path(folder, _KERNELS).is_dir():
             return Path(folder)
-    raise ModuleNotFoundError("no unpacked vLLM wheel was found; see benchmarks/README.md")
+    raise ModuleNotFoundError("no unpacked vLLM wheel is on the import path; see benchmarks/README.md")
 
 
 def _platform() -> SimpleNamespace:

@@ -36,6 +36,19 @@ def _grows(factors: tl.tensor, stride: tl.constexpr, chunks: tl.tensor) -> tl.te
 
 
 @triton.jit
+def plus_transposed(total: tl.tensor, values: tl.tensor, WGMMA: tl.constexpr) -> tl.tensor:
+    """`total + valuesᵀ`, which with `WGMMA` is a product with the identity.
+
+    Only a product's operands are loaded ahead into shared memory. Other tiles wait in registers, which then spill.
+    """
+    if WGMMA:
+        row = tl.arange(0, CHUNK)
+        return tl.dot(tl.trans(values), tl.where(row[:, None] == row[None, :], 1.0, 0.0).to(values.dtype), total)
+    else:
+        return total + tl.trans(values).to(tl.float32)
+
+
+@triton.jit
 def advance_chunk(
     state: tl.tensor,
     tiles: tl.tuple,
@@ -44,6 +57,7 @@ def advance_chunk(
     in_values: tl.tensor,
     C: tl.constexpr,
     PRECISE: tl.constexpr,
+    WGMMA: tl.constexpr,
 ) -> tl.tensor:
     """Store one chunk's `outputs`, and return the state after it.
 
@@ -53,8 +67,8 @@ def advance_chunk(
     dtype: tl.constexpr = keys.dtype
     row = tl.arange(0, CHUNK)
     rounded = state.to(dtype)
-    recalled = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
-    residual = tl.trans(values).to(tl.float32) - recalled
+    residual = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
+    residual = plus_transposed(residual, values, WGMMA)
     updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
     residual = residual.to(dtype)
     updates = tl.dot(residual, tl.trans(solved), updates)
@@ -98,7 +112,9 @@ def _advance(
         tl.store(checkpoint, state.to(o.dtype.element_ty), in_state & kept)
         outputs = o + ((batch * tokens + token) * C.HV + head) * C.V
         outputs += row[:, None] * (C.HV * C.V) + value[None, :]
-        state = advance_chunk(state, (queries, keys, values, solved, mixing), factor, outputs, in_values, C, PRECISE)
+        tiles = queries, keys, values, solved, mixing
+        # Beside a checkpoint, shared memory has no room for the values.
+        state = advance_chunk(state, tiles, factor, outputs, in_values, C, PRECISE, WGMMA=False)
     return state
 
 

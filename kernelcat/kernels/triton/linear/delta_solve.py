@@ -20,7 +20,7 @@ from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import LOG2_E, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, span
 
-# Rows of a chunk's factors: on K Sᵀ, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
+# Rows of a chunk's factors: on K Sᵀ with its sign, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
 KEY_FACTOR, QUERY_FACTOR, DIAGONAL, KEY_NORM, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(5))
 FACTORS = tl.constexpr(5 * CHUNK.value)
 # The state has a single factor. The place after it holds 1 if the chunk has a positive gate.
@@ -90,7 +90,7 @@ def solve_chunk(
     running = tl.cumsum(tl.where(gate < LOWEST_GATE, LOWEST_GATE, gate) * LOG2_E, 0)
     total = tl.sum(tl.where(row == CHUNK - 1, running, 0.0))
     factors += entry * FACTORS + row
-    tl.store(factors + KEY_FACTOR, tl.exp2(running) * key_norm)
+    tl.store(factors + KEY_FACTOR, -tl.exp2(running) * key_norm)
     tl.store(factors + QUERY_FACTOR, tl.exp2(running) * query_norm)
     remaining = tl.exp2(total - running)
     if C.SCALES_KEYS:

@@ -160,6 +160,12 @@ def _low_bits(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _exponent(bits: tl.tensor) -> tl.tensor:
+    """Of a number as a float. For a single bit, that is its place."""
+    return (bits.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
+
+
+@triton.jit
 def _tree_word(batch: Batch, row: tl.tensor, word: tl.tensor, present: tl.tensor) -> tl.tensor:
     start = batch.tree_mask + row * stride_of(batch.tree_row_stride)
     return tl.load(start + stride_of(batch.tree_word_stride) * word, present, other=-1)
@@ -240,9 +246,7 @@ def next_seen(batch: Batch, request: Request, token: tl.tensor, start: tl.tensor
     while searching:
         word = earlier // 32
         bits = _tree_word(batch, request.first + token, word, word < count_of(batch.tree_words)) & (-1 << earlier % 32)
-        # The place of the lowest bit that is set is the exponent of that bit as a float.
-        lowest = ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
-        earlier = 32 * word + tl.where(bits == 0, 32, lowest)
+        earlier = 32 * word + tl.where(bits == 0, 32, _exponent(bits & -bits))
         searching = (bits == 0) & (earlier < token)
     return tl.minimum(earlier, token)
 
@@ -257,6 +261,22 @@ def branches(batch: Batch, request: Request, token: tl.tensor) -> tl.tensor:
         inherited = _tree_word(batch, request.first + token - 1, word, token > 0) | ~_low_bits(token - 1 - 32 * word)
         differing |= (own ^ inherited) & _low_bits(token - 32 * word)
     return differing != 0
+
+
+@triton.jit
+def parent_slot(batch: Batch, request: Request, token: tl.tensor) -> tl.tensor:
+    """The draft slot that holds the state from which `token` continues. Negative if none does."""
+    words = count_of(batch.tree_words)
+    parent = tl.where(token > 32 * words, token - 1, -1)
+    for word in range(words):
+        bits = (_tree_word(batch, request.first + token, word, True) & _low_bits(token - 32 * word)).to(tl.uint32)
+        # Without the bit below it, the highest one cannot be rounded up to the next exponent.
+        parent = tl.maximum(parent, tl.where(bits == 0, -1, 32 * word + _exponent(bits & ~(bits >> 1))))
+    found = parent >= 0
+    for word in range(words):
+        own = _tree_word(batch, request.first + token, word, found)
+        found &= (own ^ _tree_word(batch, request.first + parent, word, found)) & _low_bits(parent - 32 * word) == 0
+    return entry(batch.draft_slots, batch.draft_slots_stride, request.first + parent, found)
 
 
 @triton.jit

@@ -37,7 +37,10 @@ _ALARM = batch_alarm("attention.causal_conv1d")
 _SEGMENT = tl.constexpr(32)
 # Rows that are loaded before the first of them is used, to keep enough bytes in flight.
 _ROWS = tl.constexpr(8)
-_WARPS = 2
+_WARPS = 1
+OPT = {}
+_BYTES = 16
+X = dict(PACKED=True, AHEAD=4, SEGMENT=32, ROWS=8)
 
 
 @triton.jit
@@ -74,11 +77,12 @@ def _store_window(states: tl.tuple, slot: tl.tensor, window: tl.tuple, channel: 
 
 
 @triton.jit
-def _slid(window: tl.tuple, value: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _slid(window: tl.tuple, value: tl.tensor) -> tl.tuple:
+    """The window without its oldest element, and with `value` as its newest."""
     moved: tl.tuple = ()
-    for column in tl.static_range(1, C.WIDTH - 1):
-        moved += (window[column],)
-    return moved + (value.to(tl.float32),)  # noqa: RUF005
+    for place in tl.static_range(1, len(window)):
+        moved += (window[place],)
+    return moved + (value.to(window[0].dtype),)  # noqa: RUF005
 
 
 @triton.jit
@@ -86,8 +90,14 @@ def _load_taps(weight: tl.tuple, bias: tl.tuple, channel: tl.tensor, C: tl.const
     """The weights, oldest first, and then the bias."""
     taps: tl.tuple = ()
     inside, wide = channel < C.CHANNELS, channel.to(tl.int64)
-    for tap in tl.static_range(C.WIDTH):
-        taps += (tl.load(weight[0] + wide * weight[1] + tl.cast(tap, tl.int64) * weight[2], inside).to(tl.float32),)
+    if C.PACKED:
+        # One at a time, these loads would take longer than all the rest of a decode.
+        words = tl.load(weight[0].to(tl.pointer_type(tl.int64)) + channel, inside)
+        for tap in tl.static_range(C.WIDTH):
+            taps += ((words >> 16 * tap).to(tl.int16).to(weight[0].dtype.element_ty, bitcast=True).to(tl.float32),)
+    else:
+        for tap in tl.static_range(C.WIDTH):
+            taps += (tl.load(weight[0] + wide * weight[1] + tl.cast(tap, tl.int64) * weight[2], inside).to(tl.float32),)
     if bias is None:
         taps += (tl.zeros(channel.shape, tl.float32),)
     else:
@@ -119,22 +129,24 @@ def _token_by_token(
 ) -> None:
     """All of a decode or of a request's drafts, any of which may keep its state."""
     inside = channel < C.CHANNELS
-    upcoming = tl.load(_row(x, request.first, channel), inside)
+    upcoming: tl.tuple = ()
+    for ahead in tl.static_range(C.AHEAD):
+        upcoming += (tl.load(_row(x, request.first + ahead, channel), inside & (ahead < request.count)),)
     initial = _window_at(x, states, request, 0, channel, C)
     # The request's own slot may be written from here on.
     tl.debug_barrier()
     window = initial
     for token in range(request.count):
-        value, slot = upcoming, slot_after(batch, request, token)
-        upcoming = tl.load(_row(x, request.first + token + 1, channel), inside & (token + 1 < request.count))
+        value, slot, later = upcoming[0], slot_after(batch, request, token), token + C.AHEAD
+        upcoming = _slid(upcoming, tl.load(_row(x, request.first + later, channel), inside & (later < request.count)))
         if batch.tree_mask is not None:
             if branches(batch, request, token):
                 window, earlier = initial, next_seen(batch, request, token, token * 0)
                 while earlier < token:
-                    window = _slid(window, tl.load(_row(x, request.first + earlier, channel), inside), C)
+                    window = _slid(window, tl.load(_row(x, request.first + earlier, channel), inside))
                     earlier = next_seen(batch, request, token, earlier + 1)
         tl.store(_row(out, request.first + token, channel), _output(taps, window, value, C), inside)
-        window = _slid(window, value, C)
+        window = _slid(window, value)
         _store_window(states, slot, window, channel, C)
         if batch.save_at is not None:
             _store_window(states, tl.where(token + 1 == request.save_at, request.save_slot, -1), window, channel, C)
@@ -153,7 +165,7 @@ def _segment(
     C: tl.constexpr,
 ) -> None:
     """A prompt's segment from the new token `begin` on."""
-    inside, count = channel < C.CHANNELS, tl.minimum(request.count - begin, _SEGMENT)
+    inside, count = channel < C.CHANNELS, tl.minimum(request.count - begin, C.SEGMENT)
     window = _window_at(x, states, request, begin, channel, C)
     if begin == 0:
         final = _window_at(x, states, request, request.count, channel, C)
@@ -164,15 +176,15 @@ def _segment(
         _store_window(states, request.final_slot, final, channel, C)
         if batch.save_at is not None:
             _store_window(states, request.save_slot, saved, channel, C)
-    for start in range(0, count, _ROWS):
+    for start in range(0, count, C.ROWS):
         values: tl.tuple = ()
         first = request.first + begin + start
-        for row in tl.static_range(_ROWS):
+        for row in tl.static_range(C.ROWS):
             values += (tl.load(_row(x, first + row, channel), inside & (start + row < count)),)
-        for row in tl.static_range(_ROWS):
+        for row in tl.static_range(C.ROWS):
             result = _output(taps, window, values[row], C)
             tl.store(_row(out, first + row, channel), result, inside & (start + row < count))
-            window = _slid(window, values[row], C)
+            window = _slid(window, values[row])
 
 
 @triton.jit
@@ -196,10 +208,10 @@ def _causal_conv1d(
     while number < total:
         index, segment = place, tl.zeros((), tl.int32)
         if number >= 0:
-            index, segment, total = find_segment(batch, number, _SEGMENT, _SEGMENT, 1)
+            index, segment, total = find_segment(batch, number, C.SEGMENT, C.SEGMENT, 1)
         request = read_request(batch, index)
         if request.live & ~request.stepwise & (request.count > 1):
-            _segment(batch, request, segment * _SEGMENT, x, states, out, taps, channel, C)
+            _segment(batch, request, segment * C.SEGMENT, x, states, out, taps, channel, C)
         elif number < 0:
             if request.live:
                 _token_by_token(batch, request, x, states, out, taps, channel, C)
@@ -231,12 +243,12 @@ def causal_conv1d(
     batch = batch_of(_ALARM, tokens, states, *indices)
     if out is None:
         out = empty((tokens, channels), x.dtype, x.device)
-    block, pdl = _WARPS * 32 * 16 // x.itemsize, gpu_of(x.device).has_pdl
-    blocks, lanes = cdiv(channels, block), tokens // _SEGMENT.value if max_seqlen_q > _SEGMENT.value else 0
+    block, pdl = _WARPS * 32 * _BYTES // x.itemsize, gpu_of(x.device).has_pdl
+    blocks, lanes = cdiv(channels, block), tokens // X["SEGMENT"] if max_seqlen_q > X["SEGMENT"] else 0
     sizes = constants(
-        CHANNELS=channels, WIDTH=weight.shape[1], BLOCK=block, BLOCKS=blocks, SILU=activation == "silu", PDL=pdl
+        CHANNELS=channels, WIDTH=weight.shape[1], BLOCK=block, BLOCKS=blocks, SILU=activation == "silu", PDL=pdl, **X
     )
     operands = (x, x.stride(0)), strided(weight), strided(bias), strided(states), (out, out.stride(0))
     grid = ((len(state_slots) + 1 + lanes) * blocks,)
-    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl)
+    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl, **OPT)
     return out

@@ -13,8 +13,8 @@ from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
 
-# Elements per program: with four warps, two 16-byte loads a thread from each 16-bit input.
-_TILE = 2048
+# Elements per program: with four warps, one 16-byte load a thread from each 16-bit input.
+_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -17,8 +17,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.common.checks import outside
 from kernelcat.kernels.triton.linear.addressing import LOG2_E
+from kernelcat.kernels.triton.linear.delta_scan import plus_transposed
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
 from kernelcat.kernels.triton.linear.delta_solve import LOWEST_GATE, invert_unit_triangle
 
@@ -35,18 +35,37 @@ def _laid_out_like(product: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _unit_rows(x: tl.tensor) -> tl.tuple:
-    """The normalised rows in fp16, and their factors."""
-    x = x.to(tl.float32)
+def _unit_rows(x: tl.tensor, product: tl.tensor) -> tl.tuple:
+    """The normalised rows, and their factors."""
+    x = _laid_out_like(product, x).to(tl.float32)
     factors = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
-    return (x * factors).to(tl.float16), factors
+    return x * factors, factors
 
 
 @triton.jit
-def _decay(gates: tl.tensor, first: tl.tensor, count: tl.tensor, product: tl.tensor) -> tl.tensor:
-    """For each row, the decay over `count` tokens from `first`, from base-2 gates."""
-    chosen = tl.where(outside(tl.arange(0, CHUNK)[None, :] - first, count), 0.0, 1.0)
-    return tl.exp2(tl.dot(_laid_out_like(product, chosen).to(tl.float16), gates))
+def _ones_at(condition: tl.tensor) -> tl.tensor:
+    """A product with these ones and zeros chooses two elements at a time, where `tl.where` chooses one."""
+    return tl.where(condition, 1.0, 0.0).to(tl.float16)
+
+
+@triton.jit
+def _decay(gates: tl.tensor, chosen: tl.tensor, product: tl.tensor) -> tl.tensor:
+    """For each row, the decay over its `chosen` tokens, from base-2 gates."""
+    return tl.exp2(tl.dot(_laid_out_like(product, chosen), gates))
+
+
+@triton.jit
+def _up_to_border(SIZE: tl.constexpr) -> tl.tensor:
+    """For each token, those between it and the border of two halves of `SIZE`. A later half's token includes itself.
+
+    The pattern within a block of 8 is the same for all the elements that a thread holds, and so is computed once.
+    """
+    BLOCK: tl.constexpr = SIZE if SIZE > 8 else 8
+    index = tl.arange(0, CHUNK)
+    row, column = index[:, None], index[None, :]
+    inner_row, inner_column = row & BLOCK - 1, column & BLOCK - 1
+    pattern = ((inner_row ^ inner_column) < SIZE) & ((inner_column <= inner_row) == ((row & SIZE) != 0))
+    return _ones_at((row & -BLOCK) == (column & -BLOCK)) * _ones_at(pattern)
 
 
 @triton.jit
@@ -54,17 +73,13 @@ def _overlaps(queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, overlaps: t
     """A(Q) below the diagonal of `overlaps`, and A(K)ᵀ above it."""
     index = tl.arange(0, CHUNK)
     row, column = index[:, None], index[None, :]
-    for level in range(_LEVELS):
-        # A token in a later half decays from that half's start, and one in an earlier half until that half's end.
-        size = 1 << level
-        start, later = row & -size, (row & size) != 0
-        first, end = tl.where(later, start, row + 1), tl.where(later, row + 1, start + size)
-        decay = _decay(gates, first, end - first, overlaps).to(tl.float16)
-        # Only the later halves' queries count, which leaves the other rows free for keys. Products in fp16 choose
-        # two elements at a time.
-        share = tl.where(later, 1.0, 0.0).to(tl.float16)
-        products = tl.dot((queries * share + keys * (1 - share)) * decay, tl.trans(keys * decay))
-        overlaps = tl.where(outside(column - (start ^ size), size), overlaps, products)
+    for level in tl.static_range(_LEVELS):
+        decay = _decay(gates, _up_to_border(1 << level), overlaps).to(tl.float16)
+        # Only the later halves' queries count, which leaves the other rows free for keys.
+        later = _ones_at((row & 1 << level) != 0)
+        products = tl.dot((queries * later + keys * (1 - later)) * decay, tl.trans(keys * decay))
+        # This also fills pairs that are further apart, which a later level overwrites.
+        overlaps = tl.where((row & 1 << level) == (column & 1 << level), overlaps, products)
     return overlaps
 
 
@@ -79,28 +94,29 @@ def solve_chunk(
     factors: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Store K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`. `factors` gets exp(G[-1])."""
+    """Store -K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`. `factors` gets exp(G[-1])."""
     BK: tl.constexpr = C.BK
     index, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
     row, column = index[:, None], index[None, :]
-    gates = tl.where(gates < LOWEST_GATE, LOWEST_GATE, gates) * LOG2_E
+    gates = tl.maximum(gates, tl.where(live, LOWEST_GATE, 0.0), tl.PropagateNan.ALL) * LOG2_E
     tl.store(factors + tl.arange(0, BK), tl.exp2(tl.sum(gates, 0)))
     gates = gates.to(tl.float16)
 
     # Under a strong decay, A(Q)'s diagonal is all there is to an output. It may nearly cancel, so nothing is rounded.
     overlaps = tl.dot(queries, tl.trans(keys))
-    keys, key_norm = _unit_rows(keys)
-    queries, query_norm = _unit_rows(queries)
-    from_start = _decay(gates, 0, row + 1, overlaps)
-    keys, queries = _laid_out_like(from_start, keys), _laid_out_like(from_start, queries)
-    tl.store(solutions + channel, keys * from_start, live)
+    from_start = _decay(gates, _ones_at(column <= row), overlaps)
+    keys, key_norm = _unit_rows(keys, from_start)
+    tl.store(solutions + channel, keys * (from_start * -1.0), live)
+    keys = keys.to(tl.float16)
+    queries, query_norm = _unit_rows(queries, from_start)
     tl.store(solutions + BK + channel, queries * from_start, live)
+    queries = queries.to(tl.float16)
 
     overlaps = _overlaps(queries, keys, gates, overlaps * (key_norm * query_norm))
     scores = tl.where(row >= column, overlaps, 0.0).to(tl.float16)
     inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1).to(tl.float16)
     tl.store(solutions + 3 * BK + column, tl.dot(scores, tl.trans(inverse)) * beta[None, :], live)
-    remaining = (keys * _decay(gates, row + 1, CHUNK - 1 - row, overlaps)).to(tl.float16)
+    remaining = keys * _decay(gates, _ones_at(column > row), overlaps).to(tl.float16)
     tl.store(solutions + 2 * BK + channel, tl.dot(inverse, remaining) * beta[:, None], live)
 
 
@@ -114,17 +130,18 @@ def advance_chunk(
     outputs: tl.tensor,
     in_values: tl.tensor,
     scale: tl.tensor,
+    WGMMA: tl.constexpr,
 ) -> tl.tensor:
     """Store the chunk's `outputs`, and return the state after it. The formulas are transposed, as in `delta_scan`."""
     BK: tl.constexpr = state.shape[1]
     channel = tl.arange(0, BK)[None, :]
-    keys, queries = tl.load(solutions + channel, live, 0.0), tl.load(solutions + BK + channel, live, 0.0)
+    negated_keys, queries = tl.load(solutions + channel, live, 0.0), tl.load(solutions + BK + channel, live, 0.0)
     solved_keys = tl.load(solutions + 2 * BK + channel, live, 0.0)
     mixing = tl.load(solutions + 3 * BK + tl.arange(0, CHUNK)[None, :], live, 0.0)
     decay = tl.load(factors + tl.arange(0, BK))
 
     rounded = state.to(values.dtype)
-    residual = (tl.trans(values).to(tl.float32) - tl.dot(rounded, tl.trans(keys))).to(values.dtype)
+    residual = plus_transposed(tl.dot(rounded, tl.trans(negated_keys)), values, WGMMA).to(values.dtype)
     out = tl.dot(residual, tl.trans(mixing), tl.dot(rounded, tl.trans(queries)))
     tl.store(outputs, tl.trans((out * scale).to(values.dtype)), in_values)
     return tl.dot(residual, solved_keys, state * decay[None, :])

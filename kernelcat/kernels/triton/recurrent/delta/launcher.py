@@ -27,10 +27,11 @@ _CHUNK: int = CHUNK.value
 # Up to here, the steps of a request hide behind the traffic of its state, or cost about what a chunk would.
 _LONGEST_STEPPED = 16
 _ANY_LENGTH = 2**31 - 1
-# Elements of the state in a warp of the step kernel. A tree also keeps the state that it started from.
-_WARP_ELEMENTS, _TREE_WARP_ELEMENTS = 2048, 1024
+# The bytes of a state that a warp of the step kernel takes. With more, its registers would leave room for too few warps.
+_WARP_BYTES = 4096
 # A program of the scan that finds no request still takes a whole SM for a moment, so there are few spare ones.
 _SCAN_WAVES = 8
+STEP = {}
 
 
 class _Call(NamedTuple):
@@ -68,6 +69,7 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
         COLUMNS=3 * width + _CHUNK if channel_gates else 2 * _CHUNK,
         FACTORS=width if channel_gates else FACTORS.value,
         NORMALISE=True,
+        PDL=gpu_of(q.device).has_pdl,
         SCALES_KEYS=q.dtype == torch.float16,
     )
 
@@ -75,7 +77,7 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
 def _step(call: _Call, requests: int, work: ChunkList | None) -> bool:
     """Serve all that is not in `work`. Within one warp, sums over the key channels need no shared memory."""
     (_, heads, value_dim), width, device = call.out.shape, call.dims.BK.value, call.out.device
-    elements = _WARP_ELEMENTS if call.batch.tree_mask is None else _TREE_WARP_ELEMENTS
+    elements = _WARP_BYTES // (call.states.itemsize if call.batch.tree_mask is None else 4)
     rows = min(max(elements // width, 1), next_power_of_2(value_dim))
     return launch(
         step_requests,
@@ -91,6 +93,8 @@ def _step(call: _Call, requests: int, work: ChunkList | None) -> bool:
         call.dims,
         BV=rows,
         num_warps=min(max(width // elements, 1), 8),
+        **STEP,
+        launch_pdl=gpu_of(device).has_pdl,
     )
 
 
@@ -111,6 +115,7 @@ def _chunk_launches(call: _Call, work: ChunkList, rows: int, prompts: int) -> li
     ]
     tensors = call.batch, work, call.inputs, strided(call.states), strided(call.out), solutions, factors
     for options in scan_tilings(gpu, prompts * heads, width, value_dim, columns if by_channel else columns + 2 * width):
+        options["WGMMA"] = gpu.has_wgmma and options["BV"] >= 64
         team = heads * cdiv(value_dim, options["BV"])
         teams = min(len(work.requests), max(prompts, cdiv(_SCAN_WAVES * gpu.sm_count, team)))
         launches.append(_Launch(scan_listed, teams * team, (*tensors, pack_count(teams), call.scale, dims), options))

@@ -52,15 +52,22 @@ def solve_listed(
         return
     head, row = program % C.HV, tl.arange(0, CHUNK)
     live = row[:, None] < count
-    queries, keys = _queries_and_keys(inputs, first, head, live, C)
+    # q and k are loaded last, because a load that came after them would start only when they have arrived.
     weights = load_weights(inputs, head, C)
-    beta = tl.where(row < count, beta_of(load_b(inputs, first + row, head, row < count), C), 0.0)
     if C.CHANNEL_GATES:
-        gates = tl.where(live, gate_of(load_a(inputs, first + row[:, None], head, live, C), weights, C), 0.0)
+        # Triton repeats a load that has fewer elements than threads for each layout, with all that follows from it.
+        # Loading b twice over spares each thread computing the beta of its 16 columns.
+        b = load_b(inputs, first + row[:, None] + tl.zeros((1, 2), tl.int32), head, live)
+        a = load_a(inputs, first + row[:, None], head, live, C)
+        queries, keys = _queries_and_keys(inputs, first, head, live, C)
+        beta = tl.sum(tl.where(live, beta_of(b, C), 0.0), 1) * 0.5
+        gates = gate_of(a, weights, C)
         rows = _rows_at(solutions, first, head, C)
         channel_gates.solve_chunk(queries, keys, gates, beta, rows, live, factors + program * C.FACTORS, C)
     else:
-        gates = tl.where(row < count, gate_of(load_a(inputs, first + row, head, row < count, C), weights, C), 0.0)
+        b, a = load_b(inputs, first + row, head, row < count), load_a(inputs, first + row, head, row < count, C)
+        queries, keys = _queries_and_keys(inputs, first, head, live, C)
+        beta, gates = tl.where(row < count, beta_of(b, C), 0.0), tl.where(row < count, gate_of(a, weights, C), 0.0)
         solution = delta_solve.solve_chunk(
             queries, keys, gates, beta, scale, factors, program, C, False, C.MAX_BETA > 1
         )
@@ -78,6 +85,7 @@ def _advance(
     places: tl.tuple,
     C: tl.constexpr,
     STAGES: tl.constexpr,
+    WGMMA: tl.constexpr,
 ) -> tl.tensor:
     """The state after `count` rows from `begin`, whose chunks are numbered from `chunk`."""
     begin, count, chunk, head, value = places
@@ -90,13 +98,13 @@ def _advance(
         rows, outputs = _rows_at(solutions, first, head, C), tile(head_at(out, first, head), row, value)
         factor = factors + ((chunk + step).to(tl.int64) * C.HV + head) * C.FACTORS
         if C.CHANNEL_GATES:
-            state = channel_gates.advance_chunk(state, values, rows, live, factor, outputs, in_values, scale)
+            state = channel_gates.advance_chunk(state, values, rows, live, factor, outputs, in_values, scale, WGMMA)
         else:
             queries, keys = _queries_and_keys(inputs, first, head, live, C)
             solved, mixing = tl.load(rows + row[None, :], live, 0.0), tl.load(rows + CHUNK + row[None, :], live, 0.0)
             tiles = queries, keys, values, solved, mixing
             # With a beta above 1, the updates of similar keys alternate in sign and mostly cancel.
-            state = delta_scan.advance_chunk(state, tiles, factor, outputs, in_values, C, C.MAX_BETA > 1)
+            state = delta_scan.advance_chunk(state, tiles, factor, outputs, in_values, C, C.MAX_BETA > 1, WGMMA)
     return state
 
 
@@ -114,6 +122,7 @@ def scan_listed(
     C: tl.constexpr,
     BV: tl.constexpr,
     STAGES: tl.constexpr,
+    WGMMA: tl.constexpr,
 ) -> None:
     """Each of the `teams` has a program for `BV` rows of each head's state. They take turns at the listed requests."""
     PARTS: tl.constexpr = (C.V + BV - 1) // BV
@@ -132,6 +141,6 @@ def scan_listed(
                 done = part * request.save_at
                 count = tl.where(part == 0, request.save_at, request.count) - done
                 places = request.first + done, count, chunk + tl.cdiv(done, CHUNK), head, value
-                state = _advance(state, inputs, out, solutions, factors, scale, places, C, STAGES)
+                state = _advance(state, inputs, out, solutions, factors, scale, places, C, STAGES, WGMMA)
                 slot = tl.where(part == 0, request.save_slot, request.final_slot)
                 tl.store(state_tile(states, slot, head, value, C), state, in_state & (slot >= 0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import count_of
 from kernelcat.kernels.triton.linear.addressing import line
 from kernelcat.kernels.triton.linear.delta_step import advance_token
@@ -14,6 +15,7 @@ from kernelcat.kernels.triton.recurrent.batch import (
     branches,
     fill_rows,
     next_seen,
+    parent_slot,
     read_request,
     slot_after,
 )
@@ -62,6 +64,7 @@ def step_requests(
     BV: tl.constexpr,
 ) -> None:
     """Serves every row but those of the requests that are left to chunks: the `listed` ones beyond `longest` rows."""
+    wait_for_previous(C.PDL)
     PARTS: tl.constexpr = (C.V + BV - 1) // BV
     program = tl.program_id(0)
     place, head = program // (PARTS * C.HV), (program // PARTS % C.HV).to(tl.int64)
@@ -70,24 +73,28 @@ def step_requests(
     in_state = has_value[:, None] & ((channel < C.K) | (C.K == C.BK))[None, :]
     outputs = line(head_at(out, 0, head), 0, value)
 
-    request = read_request(batch, place)
+    weights, request = load_weights(inputs, head, C), read_request(batch, place)
     if not request.live:
         fill_rows(request, outputs, out[1], has_value)
     elif not is_listed(listed, place, (request.count > count_of(longest)) & ~request.stepwise):
         own = state_tile(states, request.slot, head, value, C)
         initial = tl.load(own, in_state & request.has_state, 0.0).to(tl.float32)
         # Each token is loaded ahead of its turn, and so the first together with the state.
-        state, weights = initial, load_weights(inputs, head, C)
-        loaded = _load_token(inputs, request, 0, head, value, C)
+        state, loaded = initial, _load_token(inputs, request, 0, head, value, C)
         for token in range(request.count):
             if batch.tree_mask is not None:
-                # Its parent's state may not have been kept, or only rounded, so the token repeats its ancestors.
                 if branches(batch, request, token):
-                    state, earlier = initial, next_seen(batch, request, token, token * 0)
-                    while earlier < token:
-                        ancestor = _load_token(inputs, request, earlier, head, value, C)
-                        state = _advance(state, ancestor, weights, scale, C)[0]
-                        earlier = next_seen(batch, request, token, earlier + 1)
+                    parent = parent_slot(batch, request, token)
+                    if (parent >= 0) & states[0].dtype.element_ty.is_fp32():
+                        tl.debug_barrier()
+                        state = tl.load(state_tile(states, parent, head, value, C), in_state, 0.0).to(tl.float32)
+                    else:
+                        # Its parent's state was not kept, or only rounded, so the token repeats its ancestors.
+                        state, earlier = initial, next_seen(batch, request, token, token * 0)
+                        while earlier < token:
+                            ancestor = _load_token(inputs, request, earlier, head, value, C)
+                            state = _advance(state, ancestor, weights, scale, C)[0]
+                            earlier = next_seen(batch, request, token, earlier + 1)
             slot, following = slot_after(batch, request, token), _load_token(inputs, request, token + 1, head, value, C)
             state, result = _advance(state, loaded, weights, scale, C)
             loaded = following

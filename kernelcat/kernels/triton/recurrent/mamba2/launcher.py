@@ -19,8 +19,8 @@ from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constan
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
 
 _ALARM = batch_alarm("attention.mamba2")
-# The bytes of a state that a program of `mamba2_steps` takes. With fewer, too few loads would be in flight.
-_STEP_BYTES = 16384
+# The bytes of a state that a program of `mamba2_steps` takes. It is a single warp, which waits for no other.
+_STEP_BYTES = 4096
 # Hopper's matrix instructions take 64 rows, so smaller states and chunks would be no faster.
 _MATRIX_SIDE = 64
 # The columns of a state that the scan holds at a time: 64 registers a thread. Products in fp32 have room for half.
@@ -28,7 +28,7 @@ _SLICE = 128
 # The scan's programs that an SM holds at a time, and how many times that number are launched at most.
 _RESIDENT, _WAVES = 2, 4
 # Summaries cost almost half as much as the scan, and a segment reads all those before it.
-_FEWEST_SEGMENTS, _MOST_SEGMENTS, _SHORTEST_SEGMENT = 3, 16, 128
+_FEWEST_SEGMENTS, _MOST_SEGMENTS, _SHORTEST_SEGMENT = 2, 16, 128
 _UNCUT = 2**31 - 1
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -56,7 +56,7 @@ def _step_options(dims: _Dims, itemsize: int, is_tree: bool, gpu: Gpu) -> dict[s
     tile = _STEP_BYTES // (4 if is_tree else itemsize)
     columns = next_power_of_2(dims.state_dim)
     rows = min(tile // columns, next_power_of_2(dims.head_dim))
-    return {"C": dims.tiled(rows, columns, PDL=gpu.has_pdl), "num_stages": 1, "launch_pdl": gpu.has_pdl}
+    return {"C": dims.tiled(rows, columns, PDL=gpu.has_pdl), "num_stages": 1, "num_warps": 1, "launch_pdl": gpu.has_pdl}
 
 
 def _scan_constants(dims: _Dims, dtype: torch.dtype) -> Any:
@@ -80,7 +80,7 @@ def _segment_size(tokens: int, longest: int, parts: int, gpu: Gpu) -> int:
     if segments < _FEWEST_SEGMENTS:
         return _UNCUT
     size = max(cdiv(tokens, segments * _MATRIX_SIDE) * _MATRIX_SIDE, _SHORTEST_SEGMENT)
-    return size if longest > (_FEWEST_SEGMENTS - 1) * size else _UNCUT
+    return size if longest > 1.5 * size else _UNCUT
 
 
 def _in_bytes(tensor: Tensor) -> tuple[Tensor, int, int]:
