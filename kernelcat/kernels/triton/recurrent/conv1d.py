@@ -37,10 +37,10 @@ _ALARM = batch_alarm("attention.causal_conv1d")
 _SEGMENT = tl.constexpr(32)
 # Rows that are loaded before the first of them is used, to keep enough bytes in flight.
 _ROWS = tl.constexpr(8)
-_WARPS = 1
-OPT = {}
-_BYTES = 16
-X = dict(PACKED=True, AHEAD=4, SEGMENT=32, ROWS=8)
+# The same for drafts, whose rows are taken one by one.
+_AHEAD = tl.constexpr(4)
+# The bytes of a row that a program takes. It is a single warp, which waits for no other.
+_BLOCK_BYTES = 512
 
 
 @triton.jit
@@ -130,14 +130,14 @@ def _token_by_token(
     """All of a decode or of a request's drafts, any of which may keep its state."""
     inside = channel < C.CHANNELS
     upcoming: tl.tuple = ()
-    for ahead in tl.static_range(C.AHEAD):
+    for ahead in tl.static_range(_AHEAD):
         upcoming += (tl.load(_row(x, request.first + ahead, channel), inside & (ahead < request.count)),)
     initial = _window_at(x, states, request, 0, channel, C)
     # The request's own slot may be written from here on.
     tl.debug_barrier()
     window = initial
     for token in range(request.count):
-        value, slot, later = upcoming[0], slot_after(batch, request, token), token + C.AHEAD
+        value, slot, later = upcoming[0], slot_after(batch, request, token), token + _AHEAD
         upcoming = _slid(upcoming, tl.load(_row(x, request.first + later, channel), inside & (later < request.count)))
         if batch.tree_mask is not None:
             if branches(batch, request, token):
@@ -165,7 +165,7 @@ def _segment(
     C: tl.constexpr,
 ) -> None:
     """A prompt's segment from the new token `begin` on."""
-    inside, count = channel < C.CHANNELS, tl.minimum(request.count - begin, C.SEGMENT)
+    inside, count = channel < C.CHANNELS, tl.minimum(request.count - begin, _SEGMENT)
     window = _window_at(x, states, request, begin, channel, C)
     if begin == 0:
         final = _window_at(x, states, request, request.count, channel, C)
@@ -176,12 +176,12 @@ def _segment(
         _store_window(states, request.final_slot, final, channel, C)
         if batch.save_at is not None:
             _store_window(states, request.save_slot, saved, channel, C)
-    for start in range(0, count, C.ROWS):
+    for start in range(0, count, _ROWS):
         values: tl.tuple = ()
         first = request.first + begin + start
-        for row in tl.static_range(C.ROWS):
+        for row in tl.static_range(_ROWS):
             values += (tl.load(_row(x, first + row, channel), inside & (start + row < count)),)
-        for row in tl.static_range(C.ROWS):
+        for row in tl.static_range(_ROWS):
             result = _output(taps, window, values[row], C)
             tl.store(_row(out, first + row, channel), result, inside & (start + row < count))
             window = _slid(window, values[row])
@@ -208,16 +208,21 @@ def _causal_conv1d(
     while number < total:
         index, segment = place, tl.zeros((), tl.int32)
         if number >= 0:
-            index, segment, total = find_segment(batch, number, C.SEGMENT, C.SEGMENT, 1)
+            index, segment, total = find_segment(batch, number, _SEGMENT, _SEGMENT, 1)
         request = read_request(batch, index)
         if request.live & ~request.stepwise & (request.count > 1):
-            _segment(batch, request, segment * C.SEGMENT, x, states, out, taps, channel, C)
+            _segment(batch, request, segment * _SEGMENT, x, states, out, taps, channel, C)
         elif number < 0:
             if request.live:
                 _token_by_token(batch, request, x, states, out, taps, channel, C)
             else:
                 fill_rows(request, out[0] + channel, out[1], channel < C.CHANNELS)
         number += tl.maximum(count_of(lanes), 1)
+
+
+def _is_packed(weight: Tensor) -> bool:
+    """Whether each channel's weights are one 64-bit word, as in most models."""
+    return weight.shape[1] == 4 and weight.itemsize == 2 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
 
 
 @replayable
@@ -243,12 +248,11 @@ def causal_conv1d(
     batch = batch_of(_ALARM, tokens, states, *indices)
     if out is None:
         out = empty((tokens, channels), x.dtype, x.device)
-    block, pdl = _WARPS * 32 * _BYTES // x.itemsize, gpu_of(x.device).has_pdl
-    blocks, lanes = cdiv(channels, block), tokens // X["SEGMENT"] if max_seqlen_q > X["SEGMENT"] else 0
-    sizes = constants(
-        CHANNELS=channels, WIDTH=weight.shape[1], BLOCK=block, BLOCKS=blocks, SILU=activation == "silu", PDL=pdl, **X
-    )
+    block, pdl = _BLOCK_BYTES // x.itemsize, gpu_of(x.device).has_pdl
+    blocks, lanes = cdiv(channels, block), tokens // _SEGMENT.value if max_seqlen_q > _SEGMENT.value else 0
+    width, silu, packed = weight.shape[1], activation == "silu", _is_packed(weight)
+    sizes = constants(CHANNELS=channels, WIDTH=width, BLOCK=block, BLOCKS=blocks, SILU=silu, PACKED=packed, PDL=pdl)
     operands = (x, x.stride(0)), strided(weight), strided(bias), strided(states), (out, out.stride(0))
     grid = ((len(state_slots) + 1 + lanes) * blocks,)
-    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl, **OPT)
+    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=1, launch_pdl=pdl)
     return out

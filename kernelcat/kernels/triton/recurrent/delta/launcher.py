@@ -27,11 +27,10 @@ _CHUNK: int = CHUNK.value
 # Up to here, the steps of a request hide behind the traffic of its state, or cost about what a chunk would.
 _LONGEST_STEPPED = 16
 _ANY_LENGTH = 2**31 - 1
-# The bytes of a state that a warp of the step kernel takes. With more, its registers would leave room for too few warps.
+# The bytes of a state that a warp of the step kernel takes. With more, too few warps would fit on an SM.
 _WARP_BYTES = 4096
 # A program of the scan that finds no request still takes a whole SM for a moment, so there are few spare ones.
 _SCAN_WAVES = 8
-STEP = {}
 
 
 class _Call(NamedTuple):
@@ -77,6 +76,7 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
 def _step(call: _Call, requests: int, work: ChunkList | None) -> bool:
     """Serve all that is not in `work`. Within one warp, sums over the key channels need no shared memory."""
     (_, heads, value_dim), width, device = call.out.shape, call.dims.BK.value, call.out.device
+    # A tree keeps a second state in fp32 registers.
     elements = _WARP_BYTES // (call.states.itemsize if call.batch.tree_mask is None else 4)
     rows = min(max(elements // width, 1), next_power_of_2(value_dim))
     return launch(
@@ -93,7 +93,6 @@ def _step(call: _Call, requests: int, work: ChunkList | None) -> bool:
         call.dims,
         BV=rows,
         num_warps=min(max(width // elements, 1), 8),
-        **STEP,
         launch_pdl=gpu_of(device).has_pdl,
     )
 
