@@ -271,7 +271,7 @@ def parent_slot(batch: Batch, request: Request, token: tl.tensor) -> tl.tensor:
     for word in range(words):
         bits = (_tree_word(batch, request.first + token, word, True) & _low_bits(token - 32 * word)).to(tl.uint32)
         # Without the bit below it, the highest one cannot be rounded up to the next exponent.
-        parent = tl.maximum(parent, tl.where(bits == 0, -1, 32 * word + _exponent(bits & ~(bits >> 1))))
+        parent = tl.maximum(parent, tl.where(bits == 0, -1, 32 * word + _exponent(bits ^ (bits & bits >> 1))))
     found = parent >= 0
     for word in range(words):
         own = _tree_word(batch, request.first + token, word, found)

@@ -35,11 +35,21 @@ def _laid_out_like(product: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _unit_rows(x: tl.tensor, product: tl.tensor) -> tl.tuple:
-    """The normalised rows, and their factors."""
-    x = _laid_out_like(product, x).to(tl.float32)
-    factors = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
-    return x * factors, factors
+def _normalised(x: tl.tensor, decay: tl.tensor, FINE: tl.constexpr) -> tl.tuple:
+    """The unit rows times `decay`, the rows as `_decayed` takes them, and the factors that normalise them."""
+    x = _laid_out_like(decay, x)
+    wide = x.to(tl.float32)
+    norms = tl.rsqrt(tl.sum(wide * wide, 1) + 1e-6)[:, None]
+    return wide * norms * decay, x if FINE else (wide * norms).to(tl.float16), norms
+
+
+@triton.jit
+def _decayed(x: tl.tensor, norms: tl.tensor, decay: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+    """The unit rows times `decay`, in fp16. If `FINE`, `x` is still the fp16 input, and the result is rounded once.
+
+    Otherwise `x` is already normalised. A product in fp16 is quicker, and its roundings do not show in bf16.
+    """
+    return (x * norms * decay).to(tl.float16) if FINE else x * decay.to(tl.float16)
 
 
 @triton.jit
@@ -69,15 +79,19 @@ def _up_to_border(SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _overlaps(queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, overlaps: tl.tensor) -> tl.tensor:
+def _overlaps(
+    queries: tl.tensor, keys: tl.tensor, norms: tl.tuple, gates: tl.tensor, overlaps: tl.tensor, FINE: tl.constexpr
+) -> tl.tensor:
     """A(Q) below the diagonal of `overlaps`, and A(K)ᵀ above it."""
     index = tl.arange(0, CHUNK)
     row, column = index[:, None], index[None, :]
     for level in tl.static_range(_LEVELS):
-        decay = _decay(gates, _up_to_border(1 << level), overlaps).to(tl.float16)
+        decay = _decay(gates, _up_to_border(1 << level), overlaps)
         # Only the later halves' queries count, which leaves the other rows free for keys.
-        later = _ones_at((row & 1 << level) != 0)
-        products = tl.dot((queries * later + keys * (1 - later)) * decay, tl.trans(keys * decay))
+        later = (row & 1 << level) != 0
+        mixed = queries * _ones_at(later) + keys * (1 - _ones_at(later))
+        left = _decayed(mixed, tl.where(later, norms[0], norms[1]), decay, FINE)
+        products = tl.dot(left, tl.trans(_decayed(keys, norms[1], decay, FINE)))
         # This also fills pairs that are further apart, which a later level overwrites.
         overlaps = tl.where((row & 1 << level) == (column & 1 << level), overlaps, products)
     return overlaps
@@ -96,6 +110,7 @@ def solve_chunk(
 ) -> None:
     """Store -K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`. `factors` gets exp(G[-1])."""
     BK: tl.constexpr = C.BK
+    FINE: tl.constexpr = keys.dtype.is_fp16()
     index, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
     row, column = index[:, None], index[None, :]
     gates = tl.maximum(gates, tl.where(live, LOWEST_GATE, 0.0), tl.PropagateNan.ALL) * LOG2_E
@@ -105,18 +120,16 @@ def solve_chunk(
     # Under a strong decay, A(Q)'s diagonal is all there is to an output. It may nearly cancel, so nothing is rounded.
     overlaps = tl.dot(queries, tl.trans(keys))
     from_start = _decay(gates, _ones_at(column <= row), overlaps)
-    keys, key_norm = _unit_rows(keys, from_start)
-    tl.store(solutions + channel, keys * (from_start * -1.0), live)
-    keys = keys.to(tl.float16)
-    queries, query_norm = _unit_rows(queries, from_start)
-    tl.store(solutions + BK + channel, queries * from_start, live)
-    queries = queries.to(tl.float16)
+    decayed, keys, key_norm = _normalised(keys, from_start, FINE)
+    tl.store(solutions + channel, decayed * -1.0, live)
+    decayed, queries, query_norm = _normalised(queries, from_start, FINE)
+    tl.store(solutions + BK + channel, decayed, live)
 
-    overlaps = _overlaps(queries, keys, gates, overlaps * (key_norm * query_norm))
+    overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps * (key_norm * query_norm), FINE)
     scores = tl.where(row >= column, overlaps, 0.0).to(tl.float16)
     inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1).to(tl.float16)
     tl.store(solutions + 3 * BK + column, tl.dot(scores, tl.trans(inverse)) * beta[None, :], live)
-    remaining = keys * _decay(gates, _ones_at(column > row), overlaps).to(tl.float16)
+    remaining = _decayed(keys, key_norm, _decay(gates, _ones_at(column > row), overlaps), FINE)
     tl.store(solutions + 2 * BK + channel, tl.dot(inverse, remaining) * beta[:, None], live)
 
 
