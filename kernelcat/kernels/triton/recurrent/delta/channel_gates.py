@@ -118,14 +118,17 @@ def solve_chunk(
     gates = gates.to(tl.float16)
 
     # Under a strong decay, A(Q)'s diagonal is all there is to an output. It may nearly cancel, so nothing is rounded.
+    # The rest of this product is dropped at once: short of registers, ptxas would wait for every matrix instruction.
     overlaps = tl.dot(queries, tl.trans(keys))
+    diagonal = tl.sum(tl.where(row == column, overlaps, 0.0), 1, keep_dims=True)
     from_start = _decay(gates, _ones_at(column <= row), overlaps)
     decayed, keys, key_norm = _normalised(keys, from_start, FINE)
     tl.store(solutions + channel, decayed * -1.0, live)
     decayed, queries, query_norm = _normalised(queries, from_start, FINE)
     tl.store(solutions + BK + channel, decayed, live)
 
-    overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps * (key_norm * query_norm), FINE)
+    overlaps = _laid_out_like(overlaps, tl.broadcast_to(diagonal * (key_norm * query_norm), CHUNK, CHUNK))
+    overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps, FINE)
     scores = tl.where(row >= column, overlaps, 0.0).to(tl.float16)
     inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1).to(tl.float16)
     tl.store(solutions + 3 * BK + column, tl.dot(scores, tl.trans(inverse)) * beta[None, :], live)
