@@ -73,14 +73,15 @@ def step_requests(
     in_state = has_value[:, None] & ((channel < C.K) | (C.K == C.BK))[None, :]
     outputs = line(head_at(out, 0, head), 0, value)
 
-    weights, request = load_weights(inputs, head, C), read_request(batch, place)
+    request = read_request(batch, place)
     if not request.live:
         fill_rows(request, outputs, out[1], has_value)
     elif not is_listed(listed, place, (request.count > count_of(longest)) & ~request.stepwise):
         own = state_tile(states, request.slot, head, value, C)
         initial = tl.load(own, in_state & request.has_state, 0.0).to(tl.float32)
         # Each token is loaded ahead of its turn, and so the first together with the state.
-        state, loaded = initial, _load_token(inputs, request, 0, head, value, C)
+        state, weights = initial, load_weights(inputs, head, C)
+        loaded = _load_token(inputs, request, 0, head, value, C)
         for token in range(request.count):
             if batch.tree_mask is not None:
                 if branches(batch, request, token):
