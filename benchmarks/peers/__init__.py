@@ -2,6 +2,7 @@
 
 from benchmarks.peers import cudnn, fla, flashinfer, sglang, sparse_layers
 from benchmarks.peers.base import Peer
+from benchmarks.peers.recurrent import vllm
 
-PEERS: dict[str, Peer] = {"SGLang": sglang, "FlashInfer": flashinfer, "cuDNN": cudnn, "FLA": fla}
+PEERS: dict[str, Peer] = {"SGLang": sglang, "FlashInfer": flashinfer, "cuDNN": cudnn, "FLA": fla, "vLLM": vllm}
 PEERS = sparse_layers.added_to(PEERS)

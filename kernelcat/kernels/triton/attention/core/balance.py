@@ -135,9 +135,7 @@ def load_of(demand: Demand, length: tl.tensor, longest: tl.tensor, C: tl.constex
 
 @triton.jit
 def added(a: Load, b: Load) -> Load:
-    return Load(
-        *[a[i] + b[i] for i in (0, 1, 2, 3)], tl.maximum(a.unit_time, b.unit_time), tl.maximum(a.splits, b.splits)
-    )
+    return Load(a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], tl.maximum(a[4], b[4]), tl.maximum(a[5], b[5]))
 
 
 @triton.jit

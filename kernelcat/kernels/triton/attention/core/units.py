@@ -215,7 +215,8 @@ def small_table(problem: tl.tuple, schedule: Schedule, scan: tl.tensor, C: tl.co
             ahead = _pick(key, scan == request) >= key
             heavy += tl.where(ahead, _pick(own.heavy_end, scan == request), 0)
             light += tl.where(ahead, _pick(own.light_end, scan == request), 0)
-        table = Entry(heavy, light, own.block_end, *own[3:7], tl.cumsum(rows, 0) - rows)
+        slots = tl.cumsum(rows, 0) - rows
+        table = Entry(heavy, light, own.block_end, own.request, own.first_row, own.tokens, own.splits_code, slots)
         if (schedule.capacity > 0) & (tl.program_id(0) == 0):
             # `combine_units` reads only the total of blocks, which must run in the stored order.
             stored = Entry(heavy, light, tl.cumsum(own.block_end, 0), *table[3:])

@@ -230,8 +230,8 @@ def _lined_up(tensor: Tensor) -> Tensor:
 def _run(call: _Call, a: AttentionOptions, split: bool, kernels: KernelsFor) -> Result:
     if not split and kernels is not PORTABLE:
         # Rows out of line would go to the portable kernel, which has other bits. A cache stays where it is.
-        own = ("q",) if call.page else ("q", "k", "v")
-        call = call._replace(**{name: _lined_up(getattr(call, name)) for name in own})
+        k, v = (call.k, call.v) if call.page else (_lined_up(call.k), _lined_up(call.v))
+        call = call._replace(q=_lined_up(call.q), k=k, v=v)
     p, batch, rows, keys = _problem(call, a), call.batch, call.rows, call.keys
     dims = _dims(call, p)
     out, lse, destination = _results(call, a, dims.v_dim)
