@@ -37,7 +37,10 @@ _ALARM = batch_alarm("attention.causal_conv1d")
 _SEGMENT = tl.constexpr(32)
 # Rows that are loaded before the first of them is used, to keep enough bytes in flight.
 _ROWS = tl.constexpr(8)
-_WARPS = 2
+# The same for drafts, whose rows are taken one by one.
+_AHEAD = tl.constexpr(4)
+# The bytes of a row that a program takes. It is a single warp, which waits for no other.
+_BLOCK_BYTES = 512
 
 
 @triton.jit
@@ -74,11 +77,12 @@ def _store_window(states: tl.tuple, slot: tl.tensor, window: tl.tuple, channel: 
 
 
 @triton.jit
-def _slid(window: tl.tuple, value: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _slid(window: tl.tuple, value: tl.tensor) -> tl.tuple:
+    """The window without its oldest element, and with `value` as its newest."""
     moved: tl.tuple = ()
-    for column in tl.static_range(1, C.WIDTH - 1):
-        moved += (window[column],)
-    return moved + (value.to(tl.float32),)  # noqa: RUF005
+    for place in tl.static_range(1, len(window)):
+        moved += (window[place],)
+    return moved + (value.to(window[0].dtype),)  # noqa: RUF005
 
 
 @triton.jit
@@ -86,8 +90,14 @@ def _load_taps(weight: tl.tuple, bias: tl.tuple, channel: tl.tensor, C: tl.const
     """The weights, oldest first, and then the bias."""
     taps: tl.tuple = ()
     inside, wide = channel < C.CHANNELS, channel.to(tl.int64)
-    for tap in tl.static_range(C.WIDTH):
-        taps += (tl.load(weight[0] + wide * weight[1] + tl.cast(tap, tl.int64) * weight[2], inside).to(tl.float32),)
+    if C.PACKED:
+        # One at a time, these loads would take longer than all the rest of a decode.
+        words = tl.load(weight[0].to(tl.pointer_type(tl.int64)) + channel, inside)
+        for tap in tl.static_range(C.WIDTH):
+            taps += ((words >> 16 * tap).to(tl.int16).to(weight[0].dtype.element_ty, bitcast=True).to(tl.float32),)
+    else:
+        for tap in tl.static_range(C.WIDTH):
+            taps += (tl.load(weight[0] + wide * weight[1] + tl.cast(tap, tl.int64) * weight[2], inside).to(tl.float32),)
     if bias is None:
         taps += (tl.zeros(channel.shape, tl.float32),)
     else:
@@ -119,22 +129,24 @@ def _token_by_token(
 ) -> None:
     """All of a decode or of a request's drafts, any of which may keep its state."""
     inside = channel < C.CHANNELS
-    upcoming = tl.load(_row(x, request.first, channel), inside)
+    upcoming: tl.tuple = ()
+    for ahead in tl.static_range(_AHEAD):
+        upcoming += (tl.load(_row(x, request.first + ahead, channel), inside & (ahead < request.count)),)
     initial = _window_at(x, states, request, 0, channel, C)
     # The request's own slot may be written from here on.
     tl.debug_barrier()
     window = initial
     for token in range(request.count):
-        value, slot = upcoming, slot_after(batch, request, token)
-        upcoming = tl.load(_row(x, request.first + token + 1, channel), inside & (token + 1 < request.count))
+        value, slot, later = upcoming[0], slot_after(batch, request, token), token + _AHEAD
+        upcoming = _slid(upcoming, tl.load(_row(x, request.first + later, channel), inside & (later < request.count)))
         if batch.tree_mask is not None:
             if branches(batch, request, token):
                 window, earlier = initial, next_seen(batch, request, token, token * 0)
                 while earlier < token:
-                    window = _slid(window, tl.load(_row(x, request.first + earlier, channel), inside), C)
+                    window = _slid(window, tl.load(_row(x, request.first + earlier, channel), inside))
                     earlier = next_seen(batch, request, token, earlier + 1)
         tl.store(_row(out, request.first + token, channel), _output(taps, window, value, C), inside)
-        window = _slid(window, value, C)
+        window = _slid(window, value)
         _store_window(states, slot, window, channel, C)
         if batch.save_at is not None:
             _store_window(states, tl.where(token + 1 == request.save_at, request.save_slot, -1), window, channel, C)
@@ -172,7 +184,7 @@ def _segment(
         for row in tl.static_range(_ROWS):
             result = _output(taps, window, values[row], C)
             tl.store(_row(out, first + row, channel), result, inside & (start + row < count))
-            window = _slid(window, values[row], C)
+            window = _slid(window, values[row])
 
 
 @triton.jit
@@ -208,6 +220,11 @@ def _causal_conv1d(
         number += tl.maximum(count_of(lanes), 1)
 
 
+def _is_packed(weight: Tensor) -> bool:
+    """Whether each channel's weights are one 64-bit word, as in most models."""
+    return weight.shape[1] == 4 and weight.itemsize == 2 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
+
+
 @replayable
 def causal_conv1d(
     x: Tensor,
@@ -231,12 +248,11 @@ def causal_conv1d(
     batch = batch_of(_ALARM, tokens, states, *indices)
     if out is None:
         out = empty((tokens, channels), x.dtype, x.device)
-    block, pdl = _WARPS * 32 * 16 // x.itemsize, gpu_of(x.device).has_pdl
+    block, pdl = _BLOCK_BYTES // x.itemsize, gpu_of(x.device).has_pdl
     blocks, lanes = cdiv(channels, block), tokens // _SEGMENT.value if max_seqlen_q > _SEGMENT.value else 0
-    sizes = constants(
-        CHANNELS=channels, WIDTH=weight.shape[1], BLOCK=block, BLOCKS=blocks, SILU=activation == "silu", PDL=pdl
-    )
+    width, silu, packed = weight.shape[1], activation == "silu", _is_packed(weight)
+    sizes = constants(CHANNELS=channels, WIDTH=width, BLOCK=block, BLOCKS=blocks, SILU=silu, PACKED=packed, PDL=pdl)
     operands = (x, x.stride(0)), strided(weight), strided(bias), strided(states), (out, out.stride(0))
     grid = ((len(state_slots) + 1 + lanes) * blocks,)
-    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl)
+    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=1, launch_pdl=pdl)
     return out

@@ -51,7 +51,8 @@ def _choose_length(schedule: Schedule, work: tl.tensor, longest: tl.tensor, C: t
     for base in range(0, schedule.batch, _WINDOW):
         demand = _demands(schedule, base + tl.arange(0, _WINDOW)[:, None], C)
         total = balance.added(total, balance.load_of(demand, lengths[None, :], longest, C))
-    total = Load(*[tl.sum(total[i], 0) for i in (0, 1, 2, 3)], tl.max(total.unit_time, 0), tl.max(total.splits, 0))
+    work, large, large_work, rows = [tl.sum(total[i], 0) for i in (0, 1, 2, 3)]
+    total = Load(work, large, large_work, rows, tl.max(total.unit_time, 0), tl.max(total.splits, 0))
     return balance.best_length(total, lengths, schedule.programs, schedule.capacity, C)
 
 
@@ -69,7 +70,10 @@ def _write_table(schedule: Schedule, length: tl.tensor, C: tl.constexpr) -> None
             heavy + tl.sum(tl.where(ahead, own.heavy_end[:, None], 0), 0),
             light + tl.sum(tl.where(ahead, own.light_end[:, None], 0), 0),
             blocks + tl.sum(tl.where(ahead, own.block_end[:, None], 0), 0),
-            *own[3:7],
+            own.request,
+            own.first_row,
+            own.tokens,
+            own.splits_code,
             slots + tl.cumsum(rows, 0) - rows,
         )
         rank = base + tl.sum(ahead.to(tl.int32), 0)
