@@ -18,6 +18,8 @@ from kernelcat.layers.step_inputs import Ints, bounded, integers, on_device
 _MOST_TREE_WORDS = 32
 _INT32_MAX = 2**31 - 1
 _PROGRAMS_PER_SM, _REGISTERS_PER_SM = 16, 65536
+# Requests of more than 16 rows may go by tiles of queries, with room for three rounds of tiles of up to 192 rows.
+_DECODE_ROWS, _TILED_ROWS_PER_SM = 16, 3 * 192
 
 
 class PagedBatch:
@@ -200,6 +202,7 @@ class PagedBatch:
         """The most scratch that the Triton kernels of `paged_attention` take in any step, beside their results.
 
         `max_seqlen_q` narrows that to steps with so many new tokens a request: 1 for decoding. Layers take turns at it.
+        It does not hold in the batch-invariant mode, where any step may take about 100 MiB.
         """
         group = bounded("heads", heads, bounded("kv_heads", kv_heads, 1)) // kv_heads
         rows = group * bounded("max_seqlen_q", max_seqlen_q, 1, default=self._max_tokens)
@@ -208,8 +211,10 @@ class PagedBatch:
             return 0
         # Each resident program leaves at most two partial results, in fp32 with their LSEs, and a record of 16 bytes.
         # The results that one SM works on at a time fit in its registers.
-        per_sm = 8 * min(_PROGRAMS_PER_SM * rows, _REGISTERS_PER_SM // width) * (width + 1) + 32 * _PROGRAMS_PER_SM
-        return torch.cuda.get_device_properties(self._device).multi_processor_count * per_sm
+        per_sm = 8 * min(_PROGRAMS_PER_SM * rows, _REGISTERS_PER_SM // width) * (width + 1)
+        if rows > _DECODE_ROWS:  # for wider values, the kernels' own limit is below the first bound
+            per_sm = max(per_sm, 4 * _TILED_ROWS_PER_SM * (min(width, 128) + 8))
+        return torch.cuda.get_device_properties(self._device).multi_processor_count * (per_sm + 32 * _PROGRAMS_PER_SM)
 
     def _slots(self, name: str, given: Any, rows: Ints, *columns: int) -> Tensor:
         """Each request's values in a row, by default its pool row; -1 for padding. They stay on the host if they can.

@@ -28,8 +28,8 @@ SCHEDULES = {
 }
 
 
-def faults(op, requests, **parameters):
-    kernel = get_kernel(f"attention.{op}", "triton")
+def faults(op, requests, name=None, **parameters):
+    kernel = get_kernel(f"attention.{op}", "triton", name=name)
     if op == "decode_attention_fwd":
         parameters["lengths"] = [cached + new for cached, new in requests]
     else:
@@ -60,8 +60,10 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("op", ["extend_attention_fwd", "paged_attention"])
 def test_short_and_long_requests_of_a_batch_go_to_their_own_kernels(op, monkeypatch, launches):
+    """Hopper's kernel takes them all in one launch."""
     monkeypatch.setattr(cost, "_LONG_CALL", 0)
-    assert faults(op, [(200, 1), (10, 40), (0, 0), (70, 8), (0, 9), (0, 33)], head_dim=32, heads=2, kv_heads=1) == []
+    requests = [(200, 1), (10, 40), (0, 0), (70, 8), (0, 9), (0, 33)]
+    assert faults(op, requests, "portable", head_dim=32, heads=2, kv_heads=1) == []
     assert launches == [("attention_split_kv", 1), ("attention_fwd", 9)]
 
 
@@ -161,13 +163,13 @@ def test_requests_too_long_for_the_l2_cache(op, heads):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_dim", [128, 96])
+@pytest.mark.parametrize("name", [None, "portable"], ids=["selected", "portable"])
 @pytest.mark.parametrize("decodes", [[(9000, 1)] * 100, [(900, 1)] * 2], ids=["decodes_last", "prompt_last"])
-def test_a_mixed_batch_keeps_its_place_in_the_stream(head_dim, decodes, monkeypatch):
-    """It has two kernels. Both must see what came before, and what follows must see them both."""
+def test_a_mixed_batch_keeps_its_place_in_the_stream(name, decodes, monkeypatch):
+    """It has several kernels. Each must see what came before, and what follows must see them all."""
     monkeypatch.setattr(cost, "_LONG_CALL", 0)
-    kernel = get_kernel("attention.paged_attention", "triton")
-    call = case("paged_attention", requests=[*decodes, (700, 700)], head_dim=head_dim, uses=())
+    kernel = get_kernel("attention.paged_attention", "triton", name=name)
+    call = case("paged_attention", requests=[*decodes, (700, 700)], head_dim=128, uses=())
     queries, wanted = [call["q"].clone(), -call["q"]], []
     for q in queries:
         wanted.append(kernel(**call | {"q": q}))

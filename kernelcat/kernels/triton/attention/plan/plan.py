@@ -35,7 +35,7 @@ class Plan:
     def __init__(self, setup: Setup, kernels: KernelsFor) -> None:
         self._setup, self._kernels, self._combine = setup, kernels(setup), Combine(setup)
         self._portable = self if self._kernels.suits is None else Plan(setup, PORTABLE)
-        self._has_run = False
+        self._compiled_for: set[bool] = set()  # values of `may_split`
 
     def _plan_that_suits(self, problem: Any) -> Plan:
         """Selection sees strides but no addresses, which change from call to call."""
@@ -58,20 +58,25 @@ class Plan:
             first = plan._run_split(problem, out, batch, all_keys, split_tokens)
         if split_tokens < longest:
             first |= plan._kernels.unsplit.run(problem, out, load, split_tokens + 1)
-        # Plans can share a compiled kernel, so a plan's first call need not be its kernel's.
-        if first or not plan._has_run:
-            plan.compile_all(problem, out)
-            plan._has_run = True
+        plan._compile_once(problem, out, first, may_split=True)
 
     def run_unsplit(self, problem: Any, out: Arguments, batch: int, tokens: int) -> None:
         """Never split a request's keys, so that its bits do not depend on the rest of the batch."""
         if batch and tokens:
-            self._plan_that_suits(problem)._kernels.unsplit.run(problem, out, Workload(batch, tokens, tokens, 0, 0), 1)
+            plan = self._plan_that_suits(problem)
+            first = plan._kernels.unsplit.run(problem, out, Workload(batch, tokens, tokens, 0, 0), 1)
+            plan._compile_once(problem, out, first, may_split=False)
 
-    def compile_all(self, problem: Any, out: Arguments) -> None:
+    def _compile_once(self, problem: Any, out: Arguments, first: bool, may_split: bool) -> None:
+        """Plans can share a compiled kernel, so a plan's first call need not be its kernel's `first`."""
+        if first or may_split not in self._compiled_for:
+            self.compile_all(problem, out, may_split)
+            self._compiled_for.add(may_split)
+
+    def compile_all(self, problem: Any, out: Arguments, may_split: bool) -> None:
         """Other lengths need the other kernels. Compiling them now keeps that stall out of a running server."""
         variant = self._setup.variant
-        for kernel in () if variant.invariant else self._kernels.split:
+        for kernel in self._kernels.split if may_split and not variant.invariant else ():
             self._compile_split(kernel, problem, out)
         if variant.invariant or not variant.one_token or self._kernels.unsplit_from < math.inf:
             self._kernels.unsplit.compile(problem, out)
