@@ -12,6 +12,7 @@ from kernelcat.kernels.triton.attention.plan import combine, cost, kernels, plan
 from kernelcat.kernels.triton.attention.slots.problem import SLOTS
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.ops.common.cases import cases_of
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.slots.cases.parts import MLA
 from kernelcat.verification.verify import verify
 from tests.support import DEVICE, case
@@ -28,14 +29,16 @@ SCHEDULES = {
 }
 
 
-def faults(op, requests, name=None, **parameters):
+def faults(op, requests, name=None, once=False, **parameters):
+    """`once` is for tests that count launches. On a GPU `verify` would make further calls, and a handle may replay."""
     kernel = get_kernel(f"attention.{op}", "triton", name=name)
     if op == "decode_attention_fwd":
         parameters["lengths"] = [cached + new for cached, new in requests]
     else:
         parameters["requests"] = requests if op == "extend_attention_fwd" else [(c + n, n) for c, n in requests]
     cases = dataclasses.replace(cases_of(kernel.op), tests={"batch": parameters})
-    return verify(kernel.select(**cases.make("batch", DEVICE)[0]), cases, "batch", DEVICE)
+    spec = kernel.select(**cases.make("batch", DEVICE)[0])
+    return verify(spec, cases, "batch", DEVICE, (lambda _, call: CATALOG.launcher(spec)(**call)) if once else None)
 
 
 def plan_on_h100(dims, variant, monkeypatch):
@@ -63,7 +66,7 @@ def test_short_and_long_requests_of_a_batch_go_to_their_own_kernels(op, monkeypa
     """Hopper's kernel takes them all in one launch."""
     monkeypatch.setattr(cost, "_LONG_CALL", 0)
     requests = [(200, 1), (10, 40), (0, 0), (70, 8), (0, 9), (0, 33)]
-    assert faults(op, requests, "portable", head_dim=32, heads=2, kv_heads=1) == []
+    assert faults(op, requests, "portable", once=True, head_dim=32, heads=2, kv_heads=1) == []
     assert launches == [("attention_split_kv", 1), ("attention_fwd", 9)]
 
 
@@ -83,7 +86,8 @@ def test_either_shape_of_the_merge_takes_any_number_of_parts(shape, parts, lengt
     monkeypatch.setattr(combine.Combine, "run", run)
     monkeypatch.setattr(plan.Plan, "_count_splits", lambda *_: parts)
     requests = [(length, 2), (0, 0), (70, 1)]
-    assert faults("extend_attention_fwd", requests, head_dim=128, heads=5, kv_heads=1, lse=True, sinks=True) == []
+    sizes = {"head_dim": 128, "heads": 5, "kv_heads": 1}
+    assert faults("extend_attention_fwd", requests, once=True, **sizes, lse=True, sinks=True) == []
     assert merged == [parts]
 
 
