@@ -44,6 +44,8 @@ def prefill_tile(setup: Setup) -> Tile:
     # Narrow heads are bound by the softmax, and a third consumer gains 10%. It leaves no room for `tma_warps`.
     whole = isinstance(setup.own, PagedConstants) and (setup.own.page or block_n) % block_n == 0
     three = whole and dims.head_dim <= 96 and dims.kv_bytes == 2 and not variant.causal
+    # An engine gives a causal step key bounds if any request needs them. The others must keep their bits.
+    three = three and not (variant.invariant and variant.bounded)
     return Tile(block_m=192 if three else 128, block_n=block_n, num_warps=4, prefetch=prefetch, resident=1)
 
 
