@@ -74,6 +74,11 @@ def current() -> Settings:
         return _decoded(*token())
 
 
+def is_batch_invariant() -> bool:
+    """`current().batch_invariant`, at almost no cost while the mode is off."""
+    return _invariant.get() or (bool(_read(_INVARIANT)) and current().batch_invariant)
+
+
 @functools.lru_cache(maxsize=64)
 def _decoded(
     preferred: KernelBackend | None,

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import StaticCache
 from transformers import masking_utils as hf
 
-from kernelcat import get_kernel
+from kernelcat import batch_invariant, get_kernel
 from kernelcat.layers.huggingface.forward import attention_forward
 from kernelcat.layers.huggingface.masks import make_mask
 from kernelcat.layers.huggingface.patterns import Pattern, recognise
@@ -163,3 +163,17 @@ def test_an_additive_mask_leaves_no_nan_in_rows_that_see_nothing(dtype, monkeypa
     exact = (q.float() @ k.float().mT / 4 + additive).softmax(-1) @ v.float()
     assert out.isfinite().all()
     torch.testing.assert_close(out[live].float(), exact.transpose(1, 2)[live], atol=0.03, rtol=0)
+
+
+def test_a_neighbours_padding_changes_no_bits_in_the_batch_invariant_mode():
+    """A hole takes a custom mask, which the Hopper kernel declines."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(2, 1, n, 64, generator=generator).to(DEVICE, torch.bfloat16) for n in (3, 150, 150))
+    padding, outputs = torch.ones(2, 150, dtype=torch.bool, device=DEVICE), []
+    for has_hole in (False, True):
+        padding[1, 70] = not has_hole
+        mask = make_mask(2, 3, 150, q_offset=147, attention_mask=padding, device=DEVICE)
+        assert ("custom_mask" in mask.calls[0]) == has_hole
+        with batch_invariant():
+            outputs.append(attention_forward(torch.nn.Module(), q, k, v, mask)[0])
+    assert torch.equal(outputs[0][0], outputs[1][0]) and not torch.equal(outputs[0][1], outputs[1][1])

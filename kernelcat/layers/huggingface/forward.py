@@ -14,8 +14,10 @@ from kernelcat.layers.huggingface.ranges import Keywords
 from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
 from kernelcat.layers.huggingface.selections import attend_sparsely, sparse_call, tokens_of_blocks
 from kernelcat.layers.huggingface.visibility import layer_calls
+from kernelcat.registry.settings import is_batch_invariant
 
-_attention = get_kernel("attention.attention")
+_fastest = get_kernel("attention.attention")
+_for_any_mask = get_kernel("attention.attention", "triton", name="unsplit")
 _merge_state = get_kernel("attention.merge_state_triton")
 
 
@@ -65,6 +67,12 @@ def attention_forward(
         out = part if out is None else out.add_(part)  # A call leaves the queries of the others 0.
     assert out is not None
     return out, None
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """One row's padding can give the whole batch a `custom_mask`, which must not change the other rows' kernel."""
+    invariant = not torch.compiler.is_compiling() and is_batch_invariant()
+    return (_for_any_mask if invariant else _fastest)(q, k, v, **options)
 
 
 def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, calls: list[Keywords], scoring: Keywords) -> Any:
