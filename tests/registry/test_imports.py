@@ -71,7 +71,11 @@ MAY_IMPORT = {
     ),
     "kernels/triton/indexer": triton_rule("runtime", "common", "cache", "sparse"),
     "kernels/cuda": ["kernelcat.attention_options", "kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
-    "layers": ["kernelcat.alarms", "kernelcat.guards", "kernelcat.get_kernel", "torch", "transformers"],
+    "layers": [
+        *(f"kernelcat.{name}" for name in ("alarms", "guards", "get_kernel", "registry.settings.is_batch_invariant")),
+        "torch",
+        "transformers",
+    ],
     "flash_attn": ["kernelcat.guards.indices", "kernelcat.get_kernel", "torch"],
     "engines": [*(f"kernelcat.{name}" for name in kernelcat.__all__), "torch", "numpy", "packaging", "vllm", "sglang"],
     "inventory/cli": [
