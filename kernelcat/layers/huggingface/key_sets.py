@@ -20,8 +20,11 @@ from kernelcat.layers.huggingface.formulas import (
 )
 from kernelcat.layers.huggingface.patterns import is_same_sequence
 
-FAR = 2**40
-"""Further than any key is from a query."""
+FAR = 2**30 + 2**29
+"""Further than any key is from a query, and than the widest window that the kernels count.
+
+An index plus this must fit in 32 bits, in which Inductor computes with the values of `torch.arange` of any dtype.
+"""
 
 # Each comparison as bounds `sign * (left - right) <= limit`.
 _BOUNDS = {"<=": [(1, 0)], "<": [(1, -1)], ">=": [(-1, 0)], ">": [(-1, -1)], "==": [(1, 0), (-1, 0)]}
