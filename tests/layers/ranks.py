@@ -4,6 +4,7 @@ Each rank writes each scenario's traceback, or null, to `FOLDER/<rank>.json`.
 """
 
 import datetime
+import faulthandler
 import json
 import sys
 import traceback
@@ -26,11 +27,19 @@ def scenarios_of_part(size, part):
     return {name: scenario for name, scenario in found.items() if name.rpartition("-")[2] in kinds}
 
 
+def gather_through_the_host(x, size, group):
+    """The all-gather of a compiled graph. gloo's own reads a CUDA tensor as host memory (pytorch/pytorch#152645)."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(x.cpu(), size, group)).to(x.device)
+
+
 def run_rank(rank, size, part, folder):
+    faulthandler.enable()
     if DEVICE == "cuda":
         from tests.compile_time import save_compile_time
 
         save_compile_time()
+        torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", gather_through_the_host)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=180)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
