@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 from collections.abc import Sequence
 
+import kernelcat
 from benchmarks.serving.driver import TRANSFORMERS, Comparison, Setup
 from benchmarks.serving.judgement import judge
 from benchmarks.serving.launcher import Job, Launcher, Outcome
@@ -45,6 +46,7 @@ def chat(engine: str, setups: Sequence[Setup], launcher: Launcher, tiny: bool, s
 
 def _report(engine: str, outcomes: dict[str, Outcome], tiny: bool) -> Report:
     card = next((outcome.card for outcome in outcomes.values() if outcome.card), "no card")
-    packages = {name: importlib.metadata.version(name) for name in (engine, "kernelcat", "torch", "triton")}
+    packages = {name: importlib.metadata.version(name) for name in (engine, "torch", "triton")}
+    packages["kernelcat"] = kernelcat.__version__  # A checkout that is not installed has no metadata.
     errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error}
     return Report(engine, card, packages, tiny, errors)
