@@ -86,10 +86,9 @@ def number_chunks(bounds: Tensor, tokens: int, room: int) -> Tensor:
 
 
 @triton.jit(do_not_specialize_on_alignment=["total"])
-def _clear_surplus(checkpoints: tl.tensor, total: tl.tensor, SIZE: tl.constexpr) -> None:
-    chunk = tl.program_id(0).to(tl.int64)
-    if chunk >= tl.load(total):
-        state = checkpoints + (chunk * tl.num_programs(1) + tl.program_id(1)) * SIZE
+def _clear_surplus(checkpoints: tl.tensor, total: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> None:
+    if tl.program_id(0) // HEADS >= tl.load(total):
+        state = checkpoints + tl.program_id(0).to(tl.int64) * SIZE
         for start in range(0, SIZE, 1024):
             place = start + tl.arange(0, 1024)
             tl.store(state + place, 0.0, place < SIZE)
@@ -101,9 +100,9 @@ def clear_surplus(checkpoints: Tensor, firsts: Tensor, returned: bool) -> None:
     Otherwise the kernel is only compiled, for a later capture. `firsts` is the result of `number_chunks`.
     """
     _, room, heads, value_dim, key_dim = checkpoints.shape
-    arguments = checkpoints.device, checkpoints, firsts[-2:], value_dim * key_dim
+    arguments = checkpoints.device, checkpoints, firsts[-2:], heads, value_dim * key_dim
     if returned:
-        launch(_clear_surplus, (room, heads), *arguments)
+        launch(_clear_surplus, (room * heads,), *arguments)
     else:
         compile_ahead(_clear_surplus, *arguments)
 

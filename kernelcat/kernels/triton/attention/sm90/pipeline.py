@@ -29,7 +29,6 @@ from kernelcat.kernels.triton.runtime.launch import Constants
 # A warp copies 128 consecutive bytes from each of four rows.
 COPY = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 COPY_ROWS = tl.constexpr(gl.SliceLayout(1, COPY.value))
-SWIZZLED = tl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 PRODUCER_THREADS = tl.constexpr(128)
 # For the block of 256 requests that `scheduler.take_range` looks at.
 SCAN = tl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
