@@ -62,8 +62,8 @@ def attention_forward(
         merged = _attend_in_parts(q, k, v, calls, scoring)
         return _finish(merged[0] if sinks is None else merged, q, sinks), None
     for call in calls:
-        inputs = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)) if "cu_seqlens_q" in call else (q, k, v)
-        part = _finish(_attention(*inputs, **call, **scoring), q, sinks)
+        queries, keys, values = (x.flatten(0, 1) if "cu_seqlens_q" in call else x for x in (q, k, v))
+        part = _finish(_attention(queries, keys, values, **call, **scoring), q, sinks)
         out = part if out is None else out.add_(part)  # A call leaves the queries of the others 0.
     assert out is not None
     return out, None
