@@ -17,6 +17,13 @@ jit = gluon.jit
 arrive_after_copies = async_copy.mbarrier_arrive
 commit_copies, wait_for_copies = async_copy.commit_group, async_copy.wait_group
 
+
+@jit
+def spread(COUNT: gl.constexpr) -> gl.tensor:
+    """The numbers below `COUNT`, dealt out to the caller's threads. Every warp has all of 32, and reduces them alone."""
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
 __all__ = [
     "ARRIVAL_SYNCS_WARPS",
     "TensorDescriptor",

@@ -10,14 +10,12 @@ import triton.language as tl
 from kernelcat.kernels.triton.attention.core.config import FARTHEST
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, Span
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, spread
 from kernelcat.kernels.triton.common.checks import fault_if, outside
 from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.tensors import count_of
 
 _FAR = tl.constexpr(FARTHEST)
-_SCAN = tl.constexpr(512)
-_SPREAD = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @jit
@@ -30,9 +28,9 @@ def _offsets(p: tl.tuple, r: tl.tuple, token: tl.tensor, live: tl.tensor) -> tl.
 @jit
 def offset_fault(p: tl.tuple, r: tl.tuple) -> tl.tensor:
     """That of any of the request's offsets, since each places a key as well as a query."""
-    lane = gl.arange(0, _SCAN, _SPREAD)
+    lane = spread(128 * gl.num_warps())
     faults = lane * 0
-    for start in range(0, r.tokens, _SCAN):
+    for start in range(0, r.tokens, lane.shape[0]):
         offset = gl.load(p.offsets + r.first_row + start + lane, start + lane < r.tokens, 0)
         faults = gl.maximum(faults, fault_if(outside(offset, r.tokens), "position_offsets"))
     return gl.max(faults)
@@ -49,12 +47,12 @@ def placed_hull(p: tl.tuple, r: tl.tuple, first: tl.tensor, last: tl.tensor, C: 
     lo, _hi, clear_lo, clear_hi = key_range(first * 0, r.tokens - 1, span, mask, C.causal)
     hi, clear_hi = end, gl.minimum(clear_hi, r.prefix)
     if (r.tokens > C.block_n) & (r.prefix >= 0):
-        own = first + gl.arange(0, 256, _SPREAD)
+        own = first + spread(256)
         offset = _offsets(p, r, own, own <= last)
         seen = Hull(*key_range(gl.min(gl.where(own <= last, offset, _FAR)), gl.max(offset), span, mask, C.causal))
-        lane = gl.arange(0, _SCAN, _SPREAD)
+        lane = spread(128 * gl.num_warps())
         los, his, clear_los, clear_his = lane * 0 + end, lane * 0, lane * 0, lane * 0 + end
-        for start in range(0, r.tokens, _SCAN):
+        for start in range(0, r.tokens, lane.shape[0]):
             live, j = start + lane < r.tokens, r.prefix + start + lane
             position = r.prefix + _offsets(p, r, start + lane, live)
             wanted = live & (position >= seen.lo) & (position < seen.hi)

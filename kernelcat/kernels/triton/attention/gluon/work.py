@@ -8,11 +8,9 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.layout import Span
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, hull_of, key_range, load_bounds
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, spread
 from kernelcat.kernels.triton.attention.gluon.drafts import placed_hull
 
-# Every thread holds all the numbers, so picking one costs nothing.
-_EVERY_THREAD = tl.constexpr(gl.BlockedLayout([16], [32], [4], [0]))
 # Every warp holds the same 32 numbers, so reducing them needs no barrier.
 EACH_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 PARKED = tl.constexpr(-2)
@@ -83,7 +81,7 @@ def tiles_from(work: Work, first: tl.tensor, last: tl.tensor, slot: tl.tensor, C
 def _hull(key_bounds: tl.tensor, r: Request, first: tl.tensor, last: tl.tensor, C: tl.constexpr) -> Hull:
     """Of the bounds of a tile's tokens, `first` to `last`."""
     for i in gl.static_range(((C.block_m + C.group - 2) // C.group + 32) // 32):
-        token = first + 32 * i + gl.arange(0, 32, EACH_WARP)
+        token = first + 32 * i + spread(32)
         more = hull_of(load_bounds(key_bounds, r.first_row.to(gl.int64) + token, token <= last), token <= last)
         if i == 0:
             hull = more
@@ -96,9 +94,9 @@ def _hull(key_bounds: tl.tensor, r: Request, first: tl.tensor, last: tl.tensor, 
 @jit
 def _gaps(key_bounds: tl.tensor, r: Request, first: tl.tensor, last: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """`HAS_GAPS`, unless the range of each of the tokens `first` to `last` touches that of the next."""
-    apart = gl.zeros([32], gl.int32, EACH_WARP)
+    apart = spread(32) * 0
     for i in gl.static_range(((C.block_m + C.group - 2) // C.group + 32) // 32):
-        token = first + 32 * i + gl.arange(0, 32, EACH_WARP)
+        token = first + 32 * i + spread(32)
         start, end = load_bounds(key_bounds, r.first_row.to(gl.int64) + token, token < last)
         next_start, next_end = load_bounds(key_bounds, r.first_row.to(gl.int64) + token + 1, token < last)
         touch = (start < end) & (next_start < next_end) & (next_start <= end) & (start <= next_end)
@@ -173,16 +171,17 @@ def tile_at(work: Work, step: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @jit
-def new_work_smem() -> tl.tensor:
-    return gl.allocate_shared_memory(gl.int32, [16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def new_work_smem(COUNT: tl.constexpr) -> tl.tensor:
+    return gl.allocate_shared_memory(gl.int32, [COUNT, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @jit
 def store_work(work_smem: tl.tensor, work: Work) -> None:
     """Leave the work in shared memory."""
-    numbers = gl.zeros([16], gl.int32, _EVERY_THREAD)
+    field = gl.arange(0, 16, gl.BlockedLayout([16], [32], [gl.num_warps()], [0]))
+    numbers = gl.zeros_like(field)
     for i in gl.static_range(len(work)):
-        numbers = gl.where(gl.arange(0, 16, _EVERY_THREAD) == i, work[i], numbers)
+        numbers = gl.where(field == i, work[i], numbers)
     work_smem.store(numbers)
 
 
@@ -193,6 +192,6 @@ def _element(numbers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def load_work(work_smem: tl.tensor, WARPS: tl.constexpr = 4) -> Work:
-    numbers = work_smem.load(gl.BlockedLayout([16], [32], [WARPS], [0]))
+def load_work(work_smem: tl.tensor) -> Work:
+    numbers = work_smem.load(gl.BlockedLayout([16], [32], [gl.num_warps()], [0]))
     return Work(*[_element(numbers, i) for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)])

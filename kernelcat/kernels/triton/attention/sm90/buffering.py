@@ -25,15 +25,36 @@ class Buffering(NamedTuple):
     spare_values: int  # stages of values beyond those of the keys
     key_step: int  # tiles begin at multiples of this, which keeps each box and run within a page
     box: int = 0  # the rows of a page that TMA moves at once, or 0 if pages are gathered
-    tma_warps: bool = False  # they hand the boxes to TMA, and the producer does not
     run: int = 1  # the consecutive rows of a page that one thread gathers
     relayed: bool = False  # the cache is e4m3, and its tiles pass through the `relay`
     fp8_stages: int = 0  # of tiles that wait there to be widened
     placed: bool = False  # the call has position offsets
     tree: bool = False  # and a tree mask
+    lead: int = 2
+    order: int = 0
+    spec: int = 0
+    late: bool = True
+    fence: bool = True
+    regs: int = 216
+    trace: int = 0
+    warm: bool = True
+    qpf: bool = True
+    trigger: bool = False
+    shuffles: bool = False
 
 
-def prefill_tile(setup: Setup) -> Tile:
+KNOBS = {}
+
+
+def prefill_tile(setup):
+    return _prefill_tile(setup)._replace(**{k: v for k, v in KNOBS.items() if k in Tile._fields})
+
+
+def for_pages(setup, tile):
+    return _for_pages(setup, tile)._replace(**{k: v for k, v in KNOBS.items() if k in Buffering._fields})
+
+
+def _prefill_tile(setup: Setup) -> Tile:
     dims, variant = setup.dims, setup.variant
     # The relay has the place of a third consumer.
     if variant.narrow and dims.head_dim <= 128 and dims.kv_bytes == 2:
@@ -55,21 +76,19 @@ def for_slots(setup: Setup, tile: Tile) -> Buffering:
     width = min(main, _WIDEST_VALUES)
     # Values are freed late in a step and needed early in one. At this width there is room for a further tile.
     spare = int(dims.head_dim == 128 and tile.block_m == 128 and dims.kv_bytes == 2)
-    return Buffering(width, tail, width, main // width, spare, tile.block_n if setup.variant.invariant else 1)
+    return Buffering(width, tail, width, main // width, spare, tile.block_n if setup.variant.invariant else 1, order=2 * (tile.block_m == 192 and tile.block_n == 128), lead=8 if setup.variant.narrow and tile.block_n == 32 else 2)
 
 
-def for_pages(setup: Setup, tile: Tile) -> Buffering:
+def _for_pages(setup: Setup, tile: Tile) -> Buffering:
     dims, page, plain = setup.dims, setup.own.page, for_slots(setup, tile)
     box, run = math.gcd(page or tile.block_n, tile.block_n), math.gcd(page or 1, tile.block_n // 16)
-    tma_warps, relayed = _SMALLEST_BOX <= box < tile.block_n and tile.block_m == 128, dims.kv_bytes == 1
-    box = box if tma_warps or box == tile.block_n else 0
+    box, relayed = box if box >= _SMALLEST_BOX else 0, dims.kv_bytes == 1
     _mask, _bias, placed, tree, *_ = setup.own.extras
     return plain._replace(
         # With four warpgroups the kernel starts with 128 registers, and ptxas refuses an instruction that needs more.
-        v_step=min(plain.v_main, 128) if relayed or tma_warps else plain.v_main,
+        v_step=min(plain.v_main, 128) if relayed else plain.v_main,
         key_step=max(plain.key_step, box if page else 1, run),
         box=box,
-        tma_warps=tma_warps,
         run=run,
         relayed=relayed,
         # Beside 16-bit queries of dim 256, shared memory holds only one.

@@ -9,27 +9,29 @@ from kernelcat.kernels.triton.attention.core.fixed_splits import fold, rounded
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span, in_fp16, query_rows_at
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import score
-from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
+from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax
 from kernelcat.kernels.triton.attention.core.units import store_rows
 from kernelcat.kernels.triton.attention.gluon.dialect import (
+    commit_copies,
     fence_async_shared,
     gl,
     jit,
-    mbarrier,
     reinterpret,
     sync_warps,
+    wait_for_copies,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_drafts, meets_tree
-from kernelcat.kernels.triton.attention.gluon.work import PARKED, SPOILED, Work, keys_of, load_work, tile_at
+from kernelcat.kernels.triton.attention.gluon.work import PARKED, SPOILED, Work, keys_of, tile_at
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.hidden_keys import move_nans
 from kernelcat.kernels.triton.attention.sm90.parking import park, parked
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
+from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, copied_rows, mma_layout, swizzled
 from kernelcat.kernels.triton.attention.sm90.registers import (
     RESCALE_THRESHOLD,
     anchored,
+    any_too_large,
     between,
     in_runs,
     operand,
@@ -37,8 +39,10 @@ from kernelcat.kernels.triton.attention.sm90.registers import (
     pinned,
     rescaled,
     side_by_side,
+    stamp,
     thread_sums,
 )
+from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, peek, take
 from kernelcat.kernels.triton.common.checks import nan_if
 from kernelcat.kernels.triton.common.lse import NEG_INF
 
@@ -84,15 +88,7 @@ def _all_rescaled(acc: tl.tuple, alpha: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _release_keys(rings: tl.tuple, n: tl.tensor, last: tl.tensor) -> None:
-    """With the last keys go the queries, so that the next ones arrive while this result is finished."""
-    pipeline.consumer_release(rings[1].pipe, n)
-    if last:
-        mbarrier.arrive(rings[0].pipe.empty.index(0))
-
-
-@jit
-def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _needs_mask(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
     first, end = keys_of(work, tile, C)
     if C.placed:
         clear_lo, clear_hi = work.clear_lo, work.clear_hi
@@ -101,7 +97,13 @@ def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.ten
         mask = Mask(work.prefix, p.window, p.rule, hull=hull)
         _lo, _hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
     at_edge = (first < clear_lo) | (first + C.block_n > clear_hi)
-    if at_edge | meets_tree(p, work, first, C.block_n) if C.tree else at_edge:
+    return at_edge | meets_tree(p, work, first, C.block_n) if C.tree else at_edge
+
+
+@jit
+def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    first, end = keys_of(work, tile, C)
+    if _needs_mask(p, work, rows, tile, C):
         # Only the tiles at the edges need each row's bounds, so they take no registers in between.
         bounds = load_bounds(p.bounds, rows.q_row, rows.live) if C.bounded else None
         oldest, newest = reach(rows, Mask(work.prefix, p.window, p.rule, bounds=bounds), C.causal)
@@ -115,123 +117,156 @@ def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.ten
 
 
 @jit
-def _softmax_step(
-    p: tl.tuple,
-    fixed: tl.tuple,
-    tile: tl.tensor,
-    dots: tl.tensor,
-    row_max: tl.tensor,
-    sums: tl.tensor,
-    DTYPE: tl.constexpr,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`online_softmax` for weights in `DTYPE`, with `thread_sums` in place of the rows' sums."""
+def _scores(p: tl.tuple, fixed: tl.tuple, tile: tl.tensor, dots: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """As `score` returns them, and masked."""
     work, rows, scale = fixed
     column = gl.arange(0, C.block_n, gl.SliceLayout(0, dots.type.layout))
     s, factor = score(dots, scale, p.scoring, rows, work.prefix + rows.token, column, None, C)
-    s = _masked(p, work, rows, tile, s, C)
+    return _masked(p, work, rows, tile, s, C), factor
+
+
+@jit
+def _softmax_step(
+    s: tl.tensor, factor: tl.tensor, row_max: tl.tensor, sums: tl.tensor, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`online_softmax` for weights in `DTYPE`, with `thread_sums` in place of the rows' sums."""
     weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
     earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
     return weights, alpha, row_max, earlier + thread_sums(weights)
 
 
 @jit
-def _is_gathered(work: Work, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether this tile or the one before it may be. TMA loads all but a slot list's keys and those at both ends."""
-    return (tile <= (1 if C.paged else work.cached_tiles)) | (tile == work.tiles - 1)
+def _await_tile(ring: Ring, n: tl.tensor, work: Work, tile: tl.tensor, COPIED: tl.constexpr) -> tl.tensor:
+    """The stage of the program's `n`-th tile, which wgmma may then read. `COPIED` is one of `pipeline.Copied`."""
+    if COPIED == "some":
+        return pipeline.consumer_wait_fenced(ring.pipe, n, (tile < work.cached_tiles) | (tile == work.tiles - 1))
+    elif COPIED == "all":
+        return pipeline.consumer_wait_fenced(ring.pipe, n)
+    else:
+        return pipeline.consumer_wait(ring.pipe, n)
 
 
 @jit
-def _overlapped(
+def _has_rows(work: Work, WARPGROUP: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return work.start + 64 * WARPGROUP < work.tokens * C.group
+
+
+@jit
+def _fetch_queries(p: tl.tuple, queries: Ring, work: Work, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
+    """Start copying this warpgroup's rows. The work that ends the queue has no tokens."""
+    if _has_rows(work, WARPGROUP, C):
+        place = pinned(gl.arange(0, 64, copied_rows(queries.main.dtype)))
+        rows = query_rows_at(work.first_row, work.tokens, work.kv_head, work.start + 64 * WARPGROUP, place, C)
+        pipeline.gather_queries(queries, WARPGROUP, C.query_starts(p, rows), rows.live, C)
+        commit_copies()
+
+
+@jit
+def _all_but_last_values(
     p: tl.tuple,
     rings: tl.tuple,
     q: Query,
     fixed: tl.tuple,
     state: State,
     n: tl.tensor,
-    closes: tl.tensor,
     WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
+    COPIED: tl.constexpr,
     C: tl.constexpr,
-) -> State:
-    """Each tile's softmax runs beside the product of the last one's weights and values."""
-    _q_ring, k_ring, v_ring = rings
+) -> tuple[State, tl.tensor]:
+    """The main loop. It leaves the last tile's weights to be multiplied by their values.
+
+    If `C.overlapped`, each tile's softmax runs beside the product of the last one's weights and values. Otherwise only
+    one tile of scores or weights is held at a time, which leaves registers for a third consumer.
+    """
+    k_ring, v_ring = rings
     DTYPE: tl.constexpr = v_ring.main.dtype
     acc, row_max, sums = state
     work = fixed[0]
     move_nans(p, rings, work, 0, n, WARPGROUP, C)
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.consumer_wait_fenced(k_ring.pipe, n), WARPGROUP, C)])
-    _release_keys(rings, n, closes & (work.tiles == 1))
-    s, alpha, row_max, sums = _softmax_step(p, fixed, 0, dots, row_max, sums, DTYPE, C)
+    k_stage = _await_tile(k_ring, n, work, 0, COPIED)
+    stamp(C, WARPGROUP, n, 0)
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, k_stage, WARPGROUP, C)])
+    stamp(C, WARPGROUP, n, 2)
+    pipeline.consumer_release(k_ring.pipe, n)
+    s, alpha, row_max, sums = _softmax_step(*_scores(p, fixed, 0, dots, C), row_max, sums, DTYPE)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
         move_nans(p, rings, work, tile, n + 1, WARPGROUP, C)
-        if C.relayed:
-            k_stage = pipeline.consumer_wait(k_ring.pipe, n + 1)
-        elif HAS_TMA:
-            k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1, _is_gathered(work, tile, C))
-        else:
+        if C.order == 2:
+            later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, tile - 1, COPIED), C)
+            acc, sums = _await_values(later, sums)
+            pipeline.consumer_release(v_ring.pipe, n)
+        elif COPIED == "all":
             # These values were gathered before these keys, so one fence serves both and delays nothing.
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
-            k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1)
+        k_stage = _await_tile(k_ring, n + 1, work, tile, COPIED)
+        stamp(C, WARPGROUP, n + 1, 0)
         pending = _start_dots(q, k_ring, k_stage, WARPGROUP, C)
-        if C.relayed:
-            v_stage = pipeline.consumer_wait(v_ring.pipe, n)
-        elif HAS_TMA:
-            v_stage = pipeline.consumer_wait_fenced(v_ring.pipe, n, _is_gathered(work, tile, C))
-        later = _start_values(weights, acc, v_ring, v_stage, C)
-        dots = warpgroup_mma_wait(len(later), [pending])
-        _release_keys(rings, n + 1, closes & (tile == work.tiles - 1))
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
-        sums = anchored(sums)
-        # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
-        pipeline.consumer_wait(v_ring.pipe, n)
-        acc, s = _await_values(later, s)
-        pipeline.consumer_release(v_ring.pipe, n)
-        weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
+        if C.order < 2:
+            if COPIED != "all":
+                v_stage = _await_tile(v_ring, n, work, tile - 1, COPIED)
+            later = _start_values(weights, acc, v_ring, v_stage, C)
+        stamp(C, WARPGROUP, n + 1, 1)
+        dots = warpgroup_mma_wait(len(acc) if C.order < 2 else 0, [pending])
+        stamp(C, WARPGROUP, n + 1, 2)
+        pipeline.consumer_release(k_ring.pipe, n + 1)
+        if C.order == 1:
+            acc, dots = _await_values(later, dots)
+            pipeline.consumer_release(v_ring.pipe, n)
+        s, factor = _scores(p, fixed, tile, dots, C)
+        if C.spec == 3:
+            s = gl.exp2(gl.fma(s, factor[:, None], -row_max[:, None]))
+            sums = anchored(sums + thread_sums(s))
+            pipeline.consumer_wait(v_ring.pipe, n)
+            acc, s = _await_values(later, s)
+            pipeline.consumer_release(v_ring.pipe, n)
+            weights = packed(s, DTYPE)
+        elif C.spec:
+            guess = gl.fma(s, factor[:, None], -row_max[:, None])
+            if C.spec != 2:
+                guess = gl.exp2(guess)
+            part = thread_sums(guess)
+            fresh, more = packed(guess, DTYPE), sums + part
+            careful = any_too_large(part, 32000.0 if DTYPE.is_fp16() else 250.0 if C.spec != 2 else 1e30)
+            if C.order == 0 and C.fence:
+                pipeline.consumer_wait(v_ring.pipe, n)
+            if C.order == 0:
+                stamp(C, WARPGROUP, n + 1, 3)
+                acc, more = _await_values(later, more)
+                stamp(C, WARPGROUP, n + 1, 4)
+                pipeline.consumer_release(v_ring.pipe, n)
+            weights = fresh + (pinned(n) >> 31) if C.order == 0 else fresh
+            if careful:
+                s, alpha, row_max, more = _softmax_step(s, factor, row_max, sums, DTYPE)
+                acc = _all_rescaled(acc, alpha)
+                weights = packed(s, DTYPE)
+            sums = more
+        else:
+            s, alpha, row_max, sums = _softmax_step(s, factor, row_max, sums, DTYPE)
+            if C.order == 0:
+                sums = anchored(sums)
+                # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
+                pipeline.consumer_wait(v_ring.pipe, n)
+                stamp(C, WARPGROUP, n + 1, 3)
+                acc, s = _await_values(later, s)
+                stamp(C, WARPGROUP, n + 1, 4)
+                pipeline.consumer_release(v_ring.pipe, n)
+            if C.late:
+                acc = _all_rescaled(acc, alpha)
+                weights = packed(s, DTYPE)
+            else:
+                weights = packed(s, DTYPE)
+                acc = _all_rescaled(acc, alpha)
         n += 1
-    later = _start_values(weights, acc, v_ring, pipeline.consumer_wait_fenced(v_ring.pipe, n), C)
-    acc, sums = _await_values(later, sums)
-    pipeline.consumer_release(v_ring.pipe, n)
-    return State(acc, row_max, sums)
+    return State(acc, row_max, sums), weights
 
 
 @jit
-def _in_sequence(
-    p: tl.tuple,
-    rings: tl.tuple,
-    q: Query,
-    fixed: tl.tuple,
-    state: State,
-    n: tl.tensor,
-    WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
-    C: tl.constexpr,
-) -> State:
-    """Holds only one tile of scores or weights at a time. That leaves registers for a third consumer."""
-    _q_ring, k_ring, v_ring = rings
-    DTYPE: tl.constexpr = v_ring.main.dtype
-    acc, row_max, sums = state
-    work = fixed[0]
-    for tile in range(work.tiles):
-        move_nans(p, rings, work, tile, n + tile, WARPGROUP, C)
-        pipeline.consumer_wait(k_ring.pipe, n + tile)
-        stage = pipeline.consumer_wait_fenced(v_ring.pipe, n + tile, _is_gathered(work, tile, C) if HAS_TMA else None)
-        dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.stage_of(k_ring.pipe, n + tile), WARPGROUP, C)])
-        _release_keys(rings, n + tile, tile == work.tiles - 1)
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
-        weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
-        acc, sums = _await_values(_start_values(weights, acc, v_ring, stage, C), sums)
-        pipeline.consumer_release(v_ring.pipe, n + tile)
-    return State(acc, row_max, sums)
-
-
-@jit
-def _moved_to_fp16(q_ring: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Query:
+def _moved_to_fp16(queries: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Query:
     """bf16 queries meet widened keys in fp16, as in `layout.for_keys`. They are converted where they lie."""
-    q = q_ring.main.index(WARPGROUP).load(mma_layout(C.main_tile))
+    q = queries.main.index(WARPGROUP).load(mma_layout(C.main_tile))
     moved = in_fp16(Query(q, q, 1.0))
-    tile = reinterpret(q_ring.main, gl.float16, q_ring.main.shape, swizzled(C.main_tile, 16))
+    tile = reinterpret(queries.main, gl.float16, queries.main.shape, swizzled(C.main_tile, 16))
     tile.index(WARPGROUP).store(moved.main)
     fence_async_shared()
     sync_warps()
@@ -241,16 +276,18 @@ def _moved_to_fp16(q_ring: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Qu
 @jit
 def _attend(
     p: tl.tuple,
-    rings: tl.tuple,
+    shared: tl.tuple,
     work: Work,
-    n: tl.tensor,
-    closes: tl.tensor,
+    counts: tl.tuple,
+    part: tl.tensor,
     WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
+    COPIED: tl.constexpr,
     C: tl.constexpr,
-) -> State:
-    """One pass over the work's keys. The one that `closes` the work frees the queries."""
-    q_ring, k_ring, _v_ring = rings
+) -> tuple[State, tl.tensor]:
+    """One pass over the work's keys, and the values' scale. The last pass also fetches the next work's queries."""
+    queries, rings, queue = shared
+    k_ring, v_ring = rings
+    n, n_work = counts[0] + part * work.tiles, counts[1]
     SCORES: tl.constexpr = mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth)
     ROWS: tl.constexpr = gl.SliceLayout(1, SCORES)
     rows = query_rows_at(
@@ -259,34 +296,43 @@ def _attend(
     if C.placed:
         rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
-    if q_ring.main.dtype == k_ring.main.dtype:
-        q = Query(q_ring.main, q_ring.tail, gl.full([64], 1.0, gl.float32, ROWS))
+    wait_for_copies(0)
+    if queries.main.dtype == k_ring.main.dtype:
+        fence_async_shared()
+        sync_warps()
+        q = Query(queries.main, queries.tail, gl.full([64], 1.0, gl.float32, ROWS))
     else:
-        q = _moved_to_fp16(q_ring, WARPGROUP, C)
+        sync_warps()
+        q = _moved_to_fp16(queries, WARPGROUP, C)
+    stamp(C, WARPGROUP, n, 6)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
     main = gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step))
     acc = (main, gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail))) if C.v_tail > 0 else (main,)
     sums = nan_if(work.flags & SPOILED != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
-    if C.block_m == 128 or C.block_n < 128:
-        acc, row_max, sums = _overlapped(p, rings, q, fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
-    else:
-        acc, row_max, sums = _in_sequence(p, rings, q, fixed, state, n, WARPGROUP, HAS_TMA, C)
+    state, weights = _all_but_last_values(p, rings, q, fixed, state, n, WARPGROUP, COPIED, C)
+    acc, row_max, sums = state
+    n += work.tiles - 1
+    later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, work.tiles - 1, COPIED), C)
+    stamp(C, WARPGROUP, n, 7)
+    if part == C.passes - 1:
+        _fetch_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
+    stamp(C, WARPGROUP, n, 8)
+    acc, sums = _await_values(later, sums)
+    pipeline.consumer_release(v_ring.pipe, n)
     values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
     VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
     row_sum = gl.convert_layout(gl.sum(sums, 1), VALUE_ROWS, assert_trivial=True)
-    result = State(values, gl.convert_layout(row_max, VALUE_ROWS, assert_trivial=True), row_sum)
-    return scale_values(result, v_scale) if C.paged else result
+    return State(values, gl.convert_layout(row_max, VALUE_ROWS, assert_trivial=True), row_sum), v_scale
 
 
 @jit
 def _let_pass(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
     for step in range(work.tiles * C.passes):
         move_nans(p, rings, work, tile_at(work, step, C)[0], n + step, WARPGROUP, C)
-        pipeline.consumer_wait(rings[1].pipe, n + step)
-        _release_keys(rings, n + step, step == work.tiles * C.passes - 1)
-        pipeline.consumer_wait(rings[2].pipe, n + step)
-        pipeline.consumer_release(rings[2].pipe, n + step)
+        for ring in gl.static_range(2):
+            pipeline.consumer_wait(rings[ring].pipe, n + step)
+            pipeline.consumer_release(rings[ring].pipe, n + step)
 
 
 @jit
@@ -297,11 +343,14 @@ def _finish(
     resumes: tl.tensor,
     part: tl.tensor,
     state: State,
+    v_scale: tl.tensor,
     WARPGROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """`scratch` points at the partial results, and at this program's rows for the one that it has parked."""
-    values, lse = normalise(state)
+    # The factors of each row are gathered first, so that the sums are multiplied only once.
+    factor, lse = normalise(State(v_scale if C.paged else 1.0, state.row_max, state.row_sum))
+    values = state.acc * factor
     start, row = work.start + 64 * WARPGROUP, 64 * WARPGROUP + gl.arange(0, 64, lse.type.layout)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
     first_column = part * C.v_main
@@ -317,11 +366,15 @@ def _finish(
         column = first_column + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
         store_rows(scratch[0], work.slot + row, rows.live, column, values, lse, C)
     else:
-        result, total = with_sinks(output, rows, values, lse, C)
+        if C.invariant:
+            result, total = with_sinks(output, rows, values, lse, C)
+        else:
+            factor, total = with_sinks(output, rows, factor, lse, C)
+            result = state.acc * factor
         # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
         # Where the rings leave none, shuffles do it.
         narrow = result.to(output.o.base.dtype.element_ty)
-        wide = in_runs(narrow) if C.relayed or C.passes > 1 else gl.convert_layout(narrow, COPY)
+        wide = in_runs(narrow) if C.relayed or C.passes > 1 or C.shuffles else gl.convert_layout(narrow, COPY)
         WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
         places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
         columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
@@ -333,24 +386,25 @@ def consumer(
     p: tl.tuple,
     output: Output,
     scratch: tl.tuple,
-    rings: tl.tuple,
-    work_smem: tl.tensor,
+    shared: tl.tuple,
     WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
+    COPIED: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` those of queries."""
+    """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` the works."""
+    queries, rings, queue = shared
     n, n_work, resumes = 0, 0, False
-    pipeline.consumer_wait(rings[0].pipe, n_work)
-    work = load_work(work_smem)
+    work = take(queue, n_work)
+    _fetch_queries(p, queries, work, WARPGROUP, C)
     while work.tiles > 0:
-        if WARPGROUP > 0 and work.start + 64 * WARPGROUP >= work.tokens * C.group:
+        stamp(C, WARPGROUP, n, 5)
+        if WARPGROUP > 0 and ~_has_rows(work, WARPGROUP, C):
             _let_pass(p, rings, work, n, WARPGROUP, C)
+            _fetch_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
         else:
             for part in range(C.passes):
-                closes = part == C.passes - 1
-                state = _attend(p, rings, work, n + part * work.tiles, closes, WARPGROUP, HAS_TMA, C)
-                _finish(output, scratch, work, resumes, part, state, WARPGROUP, C)
+                state, v_scale = _attend(p, shared, work, (n, n_work), part, WARPGROUP, COPIED, C)
+                _finish(output, scratch, work, resumes, part, state, v_scale, WARPGROUP, C)
         n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
-        pipeline.consumer_wait(rings[0].pipe, n_work)
-        work = load_work(work_smem)
+        stamp(C, WARPGROUP, n - 1, 9)
+        work = take(queue, n_work)

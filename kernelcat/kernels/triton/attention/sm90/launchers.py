@@ -74,7 +74,7 @@ def _page_descs(setup: Setup, tile: Tile, p: PagedProblem) -> Arguments:
     if k is None or v is None or not box or p.paging.ring is not None or p.paging.beams is not None:
         return None, None, None, None, None
 
-    widest = shape.main_tile if box == tile.block_n else 128 // setup.dims.kv_bytes
+    widest = 128 // setup.dims.kv_bytes
 
     def described(view: View, extent: list[int], pitch: int, *widths: int) -> list[Any]:
         return [_described(view.base, extent, pitch, box, min(width, widest)) for width in widths]

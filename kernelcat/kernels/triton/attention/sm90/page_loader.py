@@ -1,7 +1,6 @@
 """Both kernels' keys, from a `PagedProblem`.
 
-In prefill whole tiles go to TMA, in boxes of `C.box` rows within one page. Boxes smaller than a tile are left to
-`tma_warps`. Without descriptors, and at the ends of a request's keys, rows are gathered.
+In prefill, keys that TMA can describe are left to `tma_warps`. The others are gathered here, row by row.
 """
 
 from __future__ import annotations
@@ -80,16 +79,6 @@ def key_faults(p: PagedProblem, entries: tl.tuple) -> tl.tensor:
 
 
 @jit
-def goes_to_tma(r: Request, first: tl.tensor, opens: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether TMA loads the tile. It would also read keys that are not the request's, whose NaN a weight of 0 keeps.
-
-    The tile that `opens` the program is sooner gathered than handed to `tma_warps`.
-    """
-    whole = (first >= r.oldest) & (first + C.block_n <= r.end)
-    return whole & ~opens if C.tma_warps else whole
-
-
-@jit
 def tma_coordinates(
     tma_descs: tl.tuple, page: tl.tensor, row: tl.tensor, kv_head: tl.tensor, VALUES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -122,9 +111,8 @@ def _for_each_key(pages: tl.tensor, lane: tl.tensor) -> tl.tensor:
 def look_up(
     p: PagedProblem, tma_descs: tl.tuple, r: Request, work: Work, tile: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """The page of each run, or with descriptors that of the first key, which is used if it holds the tile."""
-    first, _end = keys_of(work, tile, C)
-    return places(p, r, first, C)[0] if len(tma_descs) > 0 else _pages_of_runs(p, r, first, C)
+    """The page of each run."""
+    return _pages_of_runs(p, r, keys_of(work, tile, C)[0], C)
 
 
 @jit
@@ -138,25 +126,15 @@ def fetch(
     tile: tl.tensor,
     pages: tl.tensor,
     column: tl.tensor,
-    opens: tl.tensor,
     VALUES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Start loading a tile's keys, or its values from `column` on, with one arrival unless `tma_warps` make that."""
-    TMA_WARPS: tl.constexpr = len(tma_descs) > 0 and C.tma_warps
-    first, _end = keys_of(work, tile, C)
-    if len(tma_descs) > 0 and goes_to_tma(r, first, opens, C):
-        if not TMA_WARPS:
-            row, head = tma_coordinates(tma_descs, pages, places(p, r, first, C)[1], work.kv_head, VALUES)
-            pipeline.tma_load_tile(ring, stage, tma_descs, row, head + column, VALUES, C)
-    else:
-        lane = gl.arange(0, C.block_n, copied_rows(ring.main.dtype, C.run))
-        _pages, rows, live, _entries = places(p, r, first + lane, C)
-        safe = within_cache(p, _pages_of_runs(p, r, first, C) if len(tma_descs) > 0 else pages)
-        sources = starts(p.v if VALUES else p.k, _for_each_key(safe, lane), rows, work.kv_head)
-        pipeline.gather(ring, stage, sources + column, live, VALUES, C)
-        if not TMA_WARPS:
-            mbarrier.arrive(ring.pipe.full.index(stage))
+    """Start loading a tile's keys, or its values from `column` on, with one arrival."""
+    lane = gl.arange(0, C.block_n, copied_rows(ring.main.dtype, C.run))
+    _pages, rows, live, _entries = places(p, r, keys_of(work, tile, C)[0] + lane, C)
+    sources = starts(p.v if VALUES else p.k, _for_each_key(within_cache(p, pages), lane), rows, work.kv_head)
+    pipeline.gather(ring, stage, sources + column, live, VALUES, C)
+    mbarrier.arrive(ring.pipe.full.index(stage))
 
 
 @jit

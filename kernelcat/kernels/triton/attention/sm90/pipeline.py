@@ -23,7 +23,6 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     sync_warps,
     tma_load,
 )
-from kernelcat.kernels.triton.attention.gluon.work import Work, load_work
 from kernelcat.kernels.triton.runtime.launch import Constants
 
 # A warp copies 128 consecutive bytes from each of four rows.
@@ -159,13 +158,6 @@ def signal_copies(barrier: tl.tensor) -> None:
     arrive_after_copies(barrier, increment_count=False)
 
 
-class WorkQueue(NamedTuple):
-    """A second copy of the work for `tma_warps` and the `relay`, which must start ahead of the consumers."""
-
-    work_smem: tl.tensor
-    pipe: Pipeline
-
-
 class Ring(NamedTuple):
     """Tiles as a main part and a tail. Without a tail, `tail` repeats `main`.
 
@@ -202,10 +194,10 @@ def gather(
 
 
 @jit
-def expect_tile(ring: Ring, stage: tl.tensor, VALUES: tl.constexpr, C: tl.constexpr) -> None:
+def expect_tile(ring: Ring, barrier: tl.tensor, VALUES: tl.constexpr, C: tl.constexpr) -> None:
     """One arrival, and the barrier then also waits for TMA to bring a whole tile."""
     WIDTH: tl.constexpr = ring.main.shape[2] + (C.v_tail if VALUES else C.tail_tile)
-    mbarrier.expect(ring.pipe.full.index(stage), C.block_n * WIDTH * ring.main.dtype.primitive_bitwidth // 8)
+    mbarrier.expect(barrier, C.block_n * WIDTH * ring.main.dtype.primitive_bitwidth // 8)
 
 
 @jit
@@ -220,7 +212,7 @@ def tma_load_tile(
 ) -> None:
     """Have TMA load a tile, with one arrival. The `tma_descs` are those of the keys and the values, each with tails."""
     full = ring.pipe.full.index(stage)
-    expect_tile(ring, stage, VALUES, C)
+    expect_tile(ring, full, VALUES, C)
     tma_load(tma_descs[2 if VALUES else 0], [row, column], full, ring.main.index(stage))
     if (C.v_tail if VALUES else C.tail_tile) > 0:
         tma_load(tma_descs[3 if VALUES else 1], [row, column + tail_start(VALUES, C)], full, ring.tail.index(stage))
@@ -235,11 +227,3 @@ def piece(tiles: tl.tensor, stage: tl.tensor, PANEL: tl.constexpr, number: tl.te
     PIECES: tl.constexpr = tiles.shape[1] // ROWS
     pieces = reinterpret(tiles, tiles.dtype, [tiles.shape[0] * PANELS * PIECES, ROWS, WIDTH], swizzled(WIDTH, BITS))
     return pieces.index((stage * PANELS + PANEL) * PIECES + number)
-
-
-@jit
-def next_work(work_queue: WorkQueue, n_work: tl.tensor, WARPS: tl.constexpr) -> Work:
-    consumer_wait(work_queue.pipe, n_work)
-    work = load_work(work_queue.work_smem, WARPS)
-    consumer_release(work_queue.pipe, n_work)
-    return work

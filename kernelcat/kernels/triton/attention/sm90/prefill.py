@@ -16,13 +16,14 @@ from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.kernels import UNITS_VARYING
 from kernelcat.kernels.triton.attention.core.units import Schedule, spare_rows
 from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit
-from kernelcat.kernels.triton.attention.gluon.work import new_work_smem
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.consumer import consumer
-from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline, Ring, WorkQueue
+from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline, Ring
 from kernelcat.kernels.triton.attention.sm90.producer import producer
 from kernelcat.kernels.triton.attention.sm90.relay import relay
 from kernelcat.kernels.triton.attention.sm90.tma_warps import issue_tma
+from kernelcat.kernels.triton.attention.sm90.work_queue import new_work_queue
+from kernelcat.kernels.triton.attention.sm90.registers import stamp
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
 
@@ -47,31 +48,31 @@ def _new_key_rings(
     TAIL: tl.constexpr,
     STORED: tl.constexpr,
     WIDENED: tl.constexpr,
+    LOADERS: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple[Ring, Ring]:
     """Of keys or of values: the ring that is loaded, and the one that the consumers read. The relay stands between."""
     CONSUMERS: tl.constexpr = C.block_m // 64
     if WIDENED:
-        pipe = pipeline.new_pipeline(C.fp8_stages, PRODUCER_THREADS + 1, 1)
+        pipe = pipeline.new_pipeline(C.fp8_stages, LOADERS, 1)
         loaded = _new_ring(C.fp8_stages, C.block_n, MAIN, TAIL, STORED, pipe)
         return loaded, _new_ring(STAGES, C.block_n, MAIN, TAIL, gl.float16, pipeline.new_pipeline(STAGES, 1, CONSUMERS))
     else:
-        pipe = pipeline.new_pipeline(STAGES, PRODUCER_THREADS + 1, CONSUMERS)
+        pipe = pipeline.new_pipeline(STAGES, LOADERS, CONSUMERS)
         loaded = _new_ring(STAGES, C.block_n, MAIN, TAIL, STORED, pipe)
         passed_on = Pipeline(pipeline.new_barriers(STAGES, 1), pipe.empty) if C.relayed else pipe
         return loaded, Ring(loaded.main, loaded.tail, passed_on)
 
 
 @jit
-def _new_rings(p: tl.tuple, C: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """The producer's rings of queries, keys and values, and the consumers'."""
+def _new_rings(p: tl.tuple, LOADERS: tl.constexpr, C: tl.constexpr) -> tuple[Ring, tl.tuple, tl.tuple]:
+    """The queries, the rings of keys and values that are loaded, and those that the consumers read."""
     QUERIES: tl.constexpr = p.q.base.dtype.element_ty
     STORED: tl.constexpr = p.k.base.dtype.element_ty if C.paged else QUERIES
-    pipe = pipeline.new_pipeline(1, PRODUCER_THREADS + 1, C.block_m // 64)
-    q = _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, pipe)
-    k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, C)
-    v = _new_key_rings(C.prefetch + 1 + C.spare_values, C.v_main, C.v_tail, STORED, STORED.is_fp8(), C)
-    return (q, k[0], v[0]), (q, k[1], v[1])
+    queries = _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, ())
+    k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, LOADERS, C)
+    v = _new_key_rings(C.prefetch + 1 + C.spare_values, C.v_main, C.v_tail, STORED, STORED.is_fp8(), LOADERS, C)
+    return queries, (k[0], v[0]), (k[1], v[1])
 
 
 @jit(do_not_specialize=[*UNITS_VARYING, "queued"], do_not_specialize_on_alignment=["lse"])
@@ -97,76 +98,93 @@ def prefill_sm90(
 ) -> None:
     """Takes the place of the core's `attention_fwd`. The descriptors describe keys and values to TMA, or are None."""
     p = p  # see `core.kernels`
-    rings, ready = _new_rings(p, C)
-    work_smem = new_work_smem()
+    stamp(C, 6, 0, 0)
+    stamp(C, 6, 1, 0, 1)
+    TMA_WARPS: tl.constexpr = k_desc is not None and C.paged
+    CONSUMERS: tl.constexpr = C.block_m // 64
+    COPIED: tl.constexpr = "none" if TMA_WARPS or C.relayed else "all" if k_desc is None else "some"
+    queries, rings, ready = _new_rings(p, 1 if TMA_WARPS else PRODUCER_THREADS + 1, C)
+    queue = new_work_queue(CONSUMERS + 2 * TMA_WARPS + C.relayed)
+    landed = pipeline.new_barriers(2, 1)
     output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     schedule = Schedule(buffer, capacity, batch, min_q_len, programs)
     scratch = (buffer, spare_rows(schedule, gl.program_id(0) * C.block_m, C) if C.invariant else buffer)
     k_tails, v_tails = k_desc if k_tail_desc is None else k_tail_desc, v_desc if v_tail_desc is None else v_tail_desc
     tma_descs = () if k_desc is None else (k_desc, k_tails, v_desc, v_tails, steps)
-    HAS_TMA: tl.constexpr = k_desc is not None
-    TMA_WARPS: tl.constexpr = HAS_TMA and C.tma_warps
-    READERS: tl.constexpr = (2 if TMA_WARPS else 0) + (1 if C.relayed else 0)
-    work_queue = WorkQueue(new_work_smem(), pipeline.new_pipeline(1, 1, READERS)) if READERS > 0 else ()
+    shared = queries, ready, queue
     fence_async_shared()
     wait_for_previous(C.pdl)
     # Triton cannot build such a list in steps. The first partition has 4 warps, and as many registers as the second.
-    if C.relayed and TMA_WARPS:
+    if TMA_WARPS and C.relayed:
         gl.warp_specialize(
             [
-                (consumer, (p, output, scratch, ready, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, scratch, ready, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
-                (relay, (rings, ready, work_queue, 2, C)),
-                (issue_tma, (p, tma_descs, rings[1], work_queue, False, C)),
-                (issue_tma, (p, tma_descs, rings[2], work_queue, True, C)),
+                (consumer, (p, output, scratch, shared, 0, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 1, COPIED, C)),
+                (relay, (rings, ready, queue, C)),
+                (producer, (p, (), (), queue, schedule, queued, C)),
+                (issue_tma, (p, tma_descs, rings[0], queue, landed.index(0), False, C)),
+                (issue_tma, (p, tma_descs, rings[1], queue, landed.index(1), True, C)),
             ],
-            [4, 4, 2, 1, 1],
-            [208, 56, 40, 40, 40],
+            [4, 4, 1, 1, 1],
+            [208, 40, 56, 56, 56],
         )
-    elif C.relayed:
+    elif TMA_WARPS and CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (consumer, (p, output, scratch, ready, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, scratch, ready, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
-                (relay, (rings, ready, work_queue, 4, C)),
+                (consumer, (p, output, scratch, shared, 0, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 1, COPIED, C)),
+                (producer, (p, (), (), queue, schedule, queued, C)),
+                (issue_tma, (p, tma_descs, rings[0], queue, landed.index(0), False, C)),
+                (issue_tma, (p, tma_descs, rings[1], queue, landed.index(1), True, C)),
             ],
-            [4, 4, 4],
-            [208, 56, 40],
-        )
-    elif C.block_m == 128 and not TMA_WARPS:
-        gl.warp_specialize(
-            [
-                (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
-            ],
-            [4, 4],
-            [208, 88],
+            [4, 1, 1, 1],
+            [C.regs, 504 - 2 * C.regs, 504 - 2 * C.regs, 504 - 2 * C.regs],
         )
     elif TMA_WARPS:
         gl.warp_specialize(
             [
-                (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
-                (issue_tma, (p, tma_descs, rings[1], work_queue, False, C)),
-                (issue_tma, (p, tma_descs, rings[2], work_queue, True, C)),
+                (consumer, (p, output, scratch, shared, 0, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 1, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 2, COPIED, C)),
+                (producer, (p, (), (), queue, schedule, queued, C)),
+                (issue_tma, (p, tma_descs, rings[0], queue, landed.index(0), False, C)),
+                (issue_tma, (p, tma_descs, rings[1], queue, landed.index(1), True, C)),
             ],
-            [4, 4, 1, 1],
-            # Consumers of narrow heads can spare some registers, without which the producer spills.
-            [192, 88, 40, 40] if C.main_tile <= 64 else [208, 56, 40, 40],
+            [4, 4, 1, 1, 1],
+            [152, 152, 56, 56, 56],
+        )
+    elif C.relayed:
+        gl.warp_specialize(
+            [
+                (consumer, (p, output, scratch, shared, 0, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 1, COPIED, C)),
+                (producer, (p, tma_descs, rings, queue, schedule, queued, C)),
+                (relay, (rings, ready, queue, C)),
+            ],
+            [4, 4, 4],
+            [208, 56, 40],
+        )
+    elif CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (consumer, (p, output, scratch, shared, 0, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 1, COPIED, C)),
+                (producer, (p, tma_descs, rings, queue, schedule, queued, C)),
+            ],
+            [4, 4],
+            [208, 88],
         )
     else:
         gl.warp_specialize(
             [
-                (consumer, (p, output, scratch, rings, work_smem, 0, HAS_TMA, C)),
-                (consumer, (p, output, scratch, rings, work_smem, 1, HAS_TMA, C)),
-                (consumer, (p, output, scratch, rings, work_smem, 2, HAS_TMA, C)),
-                (producer, (p, tma_descs, rings, work_smem, work_queue, schedule, queued, C)),
+                (consumer, (p, output, scratch, shared, 0, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 1, COPIED, C)),
+                (consumer, (p, output, scratch, shared, 2, COPIED, C)),
+                (producer, (p, tma_descs, rings, queue, schedule, queued, C)),
             ],
             [4, 4, 4],
             [144, 144, 80] if C.narrow else [152, 152, 56],
         )
+    stamp(C, 6, 0, 2)
+    stamp(C, 6, 1, 2, 1)
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)

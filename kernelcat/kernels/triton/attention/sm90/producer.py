@@ -1,41 +1,40 @@
-"""The producer warpgroup of the prefill kernels. It takes the work, and loads its queries, keys and values."""
+"""The producer of the prefill kernel. It takes units, posts them as works, and checks their slots or pages.
+
+Beside `tma_warps` it is a single warp, and chooses the next work while they load this one. Otherwise it is a warpgroup,
+and loads the keys and values too.
+"""
 
 from __future__ import annotations
 
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelcat.kernels.triton.attention.core import units
 from kernelcat.kernels.triton.attention.core.balance import lanes_of
 from kernelcat.kernels.triton.attention.core.fixed_splits import chunk_start
 from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.units import Schedule
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, spread
 from kernelcat.kernels.triton.attention.gluon.drafts import offset_fault
 from kernelcat.kernels.triton.attention.gluon.work import (
-    EACH_WARP,
     PARKED,
     SPOILED,
     Request,
     Work,
-    store_work,
     tile_at,
     tiles_from,
     within_bounds,
     work_at,
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, WorkQueue, copied_rows
-from kernelcat.kernels.triton.attention.sm90.registers import pinned
+from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
+from kernelcat.kernels.triton.attention.sm90.registers import stamp
+from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, post
 from kernelcat.kernels.triton.common.checks import report
 
 # Each half of Hopper's L2 keeps a copy of what its SMs read.
 _L2_BYTES = tl.constexpr(24 << 20)
-
-
-@jit
-def _signal_queries(q_ring: Ring) -> None:
-    pipeline.signal_copies(q_ring.pipe.full.index(0))
-    pipeline.signal(q_ring.pipe.full.index(0))
+_PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
 
 
 @jit
@@ -52,99 +51,66 @@ def _load_work(
     p: tl.tuple,
     tma_descs: tl.tuple,
     rings: tl.tuple,
-    work_smem: tl.tensor,
     r: Request,
     work: Work,
-    counts: tl.tuple,
+    n: tl.tensor,
     tickets: tl.tuple,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Load one unit of work. `counts` are those of the tiles of keys and of queries so far.
+    """Load a work's keys and values, after `n` earlier tiles. Returns a ticket from the `tickets`, and the keys' fault.
 
-    Returns a ticket from the `tickets`, and the keys' fault. The ticket is
-    drawn a little before the end, when there is time to wait for it.
+    The ticket is drawn a little before the end, when there is time to wait for it.
     """
-    q_ring, k_ring, v_ring = rings
-    n, n_work = counts
-    r = within_bounds(r, work, C)
     ahead, ticket = C.look_up(p, tma_descs, r, work, 0, C), 0
-    lane = gl.arange(0, C.block_n, EACH_WARP)
+    lane = spread(C.block_n)
     faults, entries = lane * 0, C.key_entries(p, r, lane + r.prefix + r.tokens, C)
     for step in range(work.tiles * C.passes):
         tile, column = tile_at(work, step, C)
         found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile_at(work, step + 1, C)[0], C)
-        _load_tile(p, tma_descs, k_ring, n * C.passes + step, (r, work, tile, found, 0, n + step == 0), False, C)
-        if step == 0:
-            pipeline.producer_acquire(q_ring.pipe, n_work)
-            store_work(work_smem, work)
-            # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
-            first = work.start if C.block_n < 64 else pinned(work.start)
-            for warpgroup in gl.static_range(C.block_m // 64):
-                place = gl.arange(0, 64, copied_rows(q_ring.main.dtype))
-                rows = query_rows_at(r.first_row, r.tokens, work.kv_head, first + 64 * warpgroup, place, C)
-                pipeline.gather_queries(q_ring, warpgroup, C.query_starts(p, rows), rows.live, C)
-            _signal_queries(q_ring)
-        _load_tile(p, tma_descs, v_ring, n * C.passes + step, (r, work, tile, found, column, n + step == 0), True, C)
+        _load_tile(p, tma_descs, rings[0], n * C.passes + step, (r, work, tile, found, 0), False, C)
+        _load_tile(p, tma_descs, rings[1], n * C.passes + step, (r, work, tile, found, column), True, C)
         due, j = C.keys_to_check(p, r, work, tile, lane, C)
         if due:
             faults, entries = gl.maximum(faults, C.key_faults(p, entries)), C.key_entries(p, r, j, C)
-        if len(tickets) > 0:
-            if (tickets[1] != 0) & (step == gl.maximum(work.tiles * C.passes - 2, 0)):
-                ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
+        if (tickets[1] != 0) & (step == gl.maximum(work.tiles * C.passes - 2, 0)):
+            ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
     fault = n * 0
     if C.keys_to_check(p, r, work, n * 0, lane, C)[0]:
         fault = gl.max(gl.maximum(faults, C.key_faults(p, entries)))
-    if C.placed:
-        fault = gl.maximum(fault, offset_fault(p, r))
     return ticket, fault
 
 
 @jit
-def _notify(q_ring: Ring, work_smem: tl.tensor, work: Work, n_work: tl.tensor) -> None:
-    """Post a work that has no queries to load."""
-    pipeline.producer_acquire(q_ring.pipe, n_work)
-    store_work(work_smem, work)
-    _signal_queries(q_ring)
+def _check_pages(p: tl.tuple, r: Request, work: Work, C: tl.constexpr) -> tl.tensor:
+    """The fault of the pages that `tma_warps` read for the work. One key stands for each box."""
+    lane = spread(128) * C.box
+    faults, end = lane * 0, work.new_lo + work.tiles * C.block_n
+    if p.paging.tables is not None:
+        for first in range(work.new_lo, gl.minimum(end, r.end), 128 * C.box):
+            j = gl.maximum(gl.minimum(first + lane, end - 1), r.oldest)
+            faults = gl.maximum(faults, C.key_faults(p, C.key_entries(p, r, j, C)))
+    return gl.max(faults)
 
 
 @jit
-def _enqueue(work_queue: WorkQueue, work: Work, n_work: tl.tensor) -> None:
-    if len(work_queue) > 0:
-        pipeline.producer_acquire(work_queue.pipe, n_work)
-        store_work(work_queue.work_smem, work)
-        pipeline.signal(work_queue.pipe.full.index(0))
+def _prefetch_queries(p: tl.tuple, work: Work, C: tl.constexpr) -> None:
+    """Bring them into L2, since the consumers load them only just before they need them."""
+    LINE: tl.constexpr = 1024 // p.q.base.dtype.element_ty.primitive_bitwidth
+    lane = spread(32 * gl.num_warps())
+    for start in range(0, C.block_m, lane.shape[0]):
+        rows = query_rows_at(work.first_row, work.tokens, work.kv_head, work.start + start, lane, C)
+        starts, live = C.query_starts(p, rows), (rows.live & (start + lane < C.block_m)).to(gl.int32)
+        for column in gl.static_range(0, C.main_width + C.tail_width, LINE):
+            gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts + column, live], gl.int32, is_pure=False, pack=1)
 
 
 @jit
-def _spoil(
-    p: tl.tuple,
-    rings: tl.tuple,
-    work_smem: tl.tensor,
-    work_queue: WorkQueue,
-    work: Work,
-    fault: tl.tensor,
-    counts: tl.tuple,
-    HAS_TMA: tl.constexpr,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """After a fault, have the work's rows written again as NaN, from one tile that may hold anything.
-
-    Takes and returns the `counts` of `_load_work`. A branch of the consumers' own would cost them 3%.
-    """
-    n, n_work = counts
-    if fault != 0:
-        report(p.guard.alarm, fault)
-        spoiled = Work(n_work * 0 + 1, *work[1:15], n_work * 0 + SPOILED)
-        _enqueue(work_queue, spoiled, n_work)
-        _notify(rings[0], work_smem, spoiled, n_work)
-        for step in gl.static_range(C.passes):
-            for ring in gl.static_range(1, 3):
-                full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n * C.passes + step))
-                pipeline.signal_copies(full)
-                if not (HAS_TMA and C.tma_warps):
-                    pipeline.signal(full)
-        n, n_work = n + 1, n_work + 1
-    return n, n_work
+def _skip_tile(rings: tl.tuple, n: tl.tensor, C: tl.constexpr) -> None:
+    for step in gl.static_range(C.passes):
+        for ring in gl.static_range(2):
+            full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n * C.passes + step))
+            pipeline.signal_copies(full)
+            pipeline.signal(full)
 
 
 @jit
@@ -167,22 +133,42 @@ def _lane_at(
 
 @jit
 def _serve(
-    p: tl.tuple,
-    tma_descs: tl.tuple,
-    shared: tl.tuple,
-    r: Request,
-    work: Work,
-    counts: tl.tuple,
-    tickets: tl.tuple,
-    C: tl.constexpr,
+    p: tl.tuple, shared: tl.tuple, r: Request, work: Work, counts: tl.tuple, tickets: tl.tuple, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the `counts` of `_load_work` after this work, and its ticket."""
-    rings, work_smem, work_queue = shared
-    _enqueue(work_queue, work, counts[1])
-    ticket, fault = _load_work(p, tma_descs, rings, work_smem, r, work, counts, tickets, C)
-    n, n_work = _spoil(
-        p, rings, work_smem, work_queue, work, fault, (counts[0] + work.tiles, counts[1] + 1), len(tma_descs) > 0, C
-    )
+    """`counts` are those of the tiles of keys and of the works so far. Returns them after this work, and a ticket.
+
+    `tickets` are the counter, and whether to draw from it.
+    """
+    tma_descs, rings, queue = shared
+    n, n_work = counts
+    r = within_bounds(r, work, C)
+    stamp(C, 3, n_work, 2)
+    post(queue, work, n_work)
+    stamp(C, 3, n_work, 3)
+    if C.qpf:
+        if n_work > 0:
+            _prefetch_queries(p, work, C)
+    if len(rings) > 0:
+        ticket, fault = _load_work(p, tma_descs, rings, r, work, n, tickets, C)
+    else:
+        ticket, fault = n * 0, _check_pages(p, r, work, C)
+    if C.placed:
+        fault = gl.maximum(fault, offset_fault(p, r))
+    n, n_work = n + work.tiles, n_work + 1
+    if fault != 0:
+        # The rows are written again as NaN, from one tile that may hold anything. A branch in the consumers costs 3%.
+        report(p.guard.alarm, fault)
+        post(queue, Work(n_work * 0 + 1, *work[1:15], n_work * 0 + SPOILED), n_work)
+        if len(rings) > 0:
+            _skip_tile(rings, n, C)
+        n, n_work = n + 1, n_work + 1
+    if len(rings) == 0:
+        stamp(C, 3, n_work - 1, 4)
+        if tickets[1] != 0:
+            # Drawn any sooner, a ticket would bind work to an SM that may be the last to be free.
+            pipeline.consumer_wait(queue.ending, n_work - 1)
+            stamp(C, 3, n_work - 1, 5)
+            ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
     return n, n_work, ticket
 
 
@@ -191,19 +177,24 @@ def producer(
     p: tl.tuple,
     tma_descs: tl.tuple,
     rings: tl.tuple,
-    work_smem: tl.tensor,
-    work_queue: WorkQueue,
+    queue: WorkQueue,
     schedule: Schedule,
     queued: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """If `queued`, tickets come from the counter. Otherwise they are dealt to the programs back and forth."""
+    """If `queued`, tickets come from the counter. Otherwise they are dealt to the programs back and forth.
+
+    It is given no `rings` if `tma_warps` fill them.
+    """
     n, n_work, ticket = 0, 0, gl.program_id(0)
-    shared, counter = (rings, work_smem, work_queue), units.record_at(schedule, 0, C)
-    table = units.small_table(p, schedule, gl.arange(0, 32, EACH_WARP), C)
+    stamp(C, 6, 0, 1)
+    shared, counter = (tma_descs, rings, queue), units.record_at(schedule, 0, C)
+    table = units.small_table(p, schedule, spread(32), C)
     while ticket >= 0:
-        unit = units.find_unit(schedule, table, ticket, gl.arange(0, 32, EACH_WARP), C)
+        stamp(C, 3, n_work, 0)
+        unit = units.find_unit(schedule, table, ticket, spread(32), C)
         if unit.found:
+            stamp(C, 3, n_work, 1)
             r, lanes, drawn = C.describe(p, unit.entry.request), lanes_of(unit.entry.tokens, C), ticket * 0
             tile, kv_head = _lane_at(unit.lane, lanes, r, unit.closes, C)
             whole = work_at(p, r, tile * C.block_m, kv_head, C)
@@ -215,15 +206,16 @@ def producer(
                     first, last = gl.maximum(chunk_start(chunk, C) - origin, 0), chunk_start(chunk + 1, C) - origin
                     work = tiles_from(whole, first, last, gl.where(chunk < end - 1, PARKED, slot), C)
                     tickets = counter, gl.where(chunk < end - 1, 0, queued)
-                    n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), tickets, C)
+                    n, n_work, drawn = _serve(p, shared, r, work, (n, n_work), tickets, C)
             else:
                 work = tiles_from(whole, *units.even_share(whole.tiles, unit), slot, C)
-                n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), (counter, queued), C)
+                n, n_work, drawn = _serve(p, shared, r, work, (n, n_work), (counter, queued), C)
             if queued != 0:
                 ticket = gl.num_programs(0) + drawn
             else:
                 ticket += 2 * (gl.num_programs(0) - ticket % gl.num_programs(0)) - 1
         else:
             ticket = -1
-    _enqueue(work_queue, Work(n_work * 0), n_work)
-    _notify(rings[0], work_smem, Work(n_work * 0), n_work)
+    post(queue, Work(n_work * 0), n_work)
+    if C.trigger:
+        gdc_launch_dependents()

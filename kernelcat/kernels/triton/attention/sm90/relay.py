@@ -11,7 +11,8 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit, mbarrier
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, WorkQueue, next_work
+from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
+from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, take
 
 # A warp widens so many elements at a time, which is 16 registers for each thread.
 _AT_ONCE = tl.constexpr(2048)
@@ -25,14 +26,14 @@ def _widening_layout(width: int, warps: int) -> object:
 
 
 @jit
-def _pass_on(loaded: Ring, ready: Ring, n: tl.tensor, WARPS: tl.constexpr, C: tl.constexpr) -> None:
+def _pass_on(loaded: Ring, ready: Ring, n: tl.tensor, C: tl.constexpr) -> None:
     WIDENS: tl.constexpr = loaded.main.dtype != ready.main.dtype
     source = loaded.main.index(pipeline.consumer_wait(loaded.pipe, n))
     if WIDENS:
         target = ready.main.index(pipeline.producer_acquire(ready.pipe, n))
-        ROWS: tl.constexpr = min(WARPS * _AT_ONCE // C.main_tile, C.block_n)
+        ROWS: tl.constexpr = min(gl.num_warps() * _AT_ONCE // C.main_tile, C.block_n)
         for first in gl.static_range(0, C.block_n, ROWS):
-            stored = source.slice(first, ROWS).load(_widening_layout(C.main_tile, WARPS))
+            stored = source.slice(first, ROWS).load(_widening_layout(C.main_tile, gl.num_warps()))
             target.slice(first, ROWS).store(stored.to(gl.float16))
     fence_async_shared()
     pipeline.signal(ready.pipe.full.index(pipeline.stage_of(ready.pipe, n)))
@@ -41,12 +42,12 @@ def _pass_on(loaded: Ring, ready: Ring, n: tl.tensor, WARPS: tl.constexpr, C: tl
 
 
 @jit
-def relay(loaded: tl.tuple, ready: tl.tuple, work_queue: WorkQueue, WARPS: tl.constexpr, C: tl.constexpr) -> None:
+def relay(loaded: tl.tuple, ready: tl.tuple, queue: WorkQueue, C: tl.constexpr) -> None:
     n, n_work = 0, 0
-    work = next_work(work_queue, n_work, WARPS)
+    work = take(queue, n_work)
     while work.tiles > 0:
         for tile in range(n, n + work.tiles):
-            _pass_on(loaded[1], ready[1], tile, WARPS, C)
-            _pass_on(loaded[2], ready[2], tile, WARPS, C)
+            _pass_on(loaded[0], ready[0], tile, C)
+            _pass_on(loaded[1], ready[1], tile, C)
         n, n_work = n + work.tiles, n_work + 1
-        work = next_work(work_queue, n_work, WARPS)
+        work = take(queue, n_work)

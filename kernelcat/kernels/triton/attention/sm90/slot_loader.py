@@ -80,7 +80,6 @@ def fetch(
     tile: tl.tensor,
     slots: tl.tensor,
     column: tl.tensor,
-    opens: tl.tensor,
     VALUES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
