@@ -177,3 +177,19 @@ def test_a_neighbours_padding_changes_no_bits_in_the_batch_invariant_mode():
         with batch_invariant():
             outputs.append(attention_forward(torch.nn.Module(), q, k, v, mask)[0])
     assert torch.equal(outputs[0][0], outputs[1][0]) and not torch.equal(outputs[0][1], outputs[1][1])
+
+
+def test_a_compiled_layer_follows_the_batch_invariant_mode():
+    """In that mode one kernel must serve every mask, since a neighbour's padding can change the mask's form."""
+    specs, module, (q, k, v) = [], torch.nn.Module(), torch.randn(3, 1, 1, 8, 64, device=DEVICE).bfloat16()
+
+    def backend(graph, _):
+        specs.extend(node.kwargs["spec"] for node in graph.graph.nodes if "spec" in node.kwargs)
+        return graph
+
+    attend = torch.compile(attention_forward, backend=backend, fullgraph=True)
+    attend(module, q, k, v)
+    with batch_invariant():
+        attend(module, q, k, v)
+    attend(module, q, k, v)
+    assert specs == [None, "unsplit"]

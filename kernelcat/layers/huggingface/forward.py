@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.compiler import live_settings
 from kernelcat.layers.huggingface.batching import write_and_attend
 from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords
 from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
 from kernelcat.layers.huggingface.selections import attend_sparsely, sparse_call, tokens_of_blocks
 from kernelcat.layers.huggingface.visibility import layer_calls
-from kernelcat.registry.settings import is_batch_invariant
 
 _fastest = get_kernel("attention.attention")
 _for_any_mask = get_kernel("attention.attention", "triton", name="unsplit")
@@ -71,8 +71,7 @@ def attention_forward(
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """One row's padding can give the whole batch a `custom_mask`, which must not change the other rows' kernel."""
-    invariant = not torch.compiler.is_compiling() and is_batch_invariant()
-    return (_for_any_mask if invariant else _fastest)(q, k, v, **options)
+    return (_for_any_mask if live_settings.batch_invariant else _fastest)(q, k, v, **options)
 
 
 def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, calls: list[Keywords], scoring: Keywords) -> Any:
