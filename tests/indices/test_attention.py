@@ -175,13 +175,25 @@ def test_a_forked_child_can_ask_although_it_has_no_pinned_memory():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize(("starts", "lengths"), [([4, 10, 0, 3], [4, 2, 2, 3]), ([0, 4, 0, 2], [4, 0, 0, 4])])
-def test_sequences_that_overlap_are_reported_although_they_are_not_neighbours(starts, lengths):
-    call = case("context_attention_fwd", lengths=[12])
-    run = get_kernel("attention.context_attention_fwd", "triton").bind(**call)
-    run(**call | {"b_start_loc": ints(starts), "b_seq_len": ints(lengths)})
+@pytest.mark.parametrize("spec", list_kernels("context_attention_fwd", "triton"), ids=lambda spec: spec.name)
+@pytest.mark.parametrize("empty", [0, 300])  # so many more requests take the scheduler's own kernel
+@pytest.mark.parametrize(
+    ("starts", "lengths", "spoiled"),
+    [([4, 10, 0, 3], [4, 2, 2, 3], range(2, 10)), ([0, 4, 0, 2, 6], [4, 0, 0, 4, 6], range(6))],
+)
+def test_sequences_that_overlap_are_nan_although_they_are_not_neighbours(spec, empty, starts, lengths, spoiled):
+    call = case("context_attention_fwd", lengths=[12], head_dim=64)
+    if reason := refusal(spec, call):
+        pytest.skip(reason)
+    kernel = get_kernel(spec.op, "triton", name=spec.name).bind(**call)
+    sound = [0 if start in spoiled else length for start, length in zip(starts, lengths, strict=True)]
+    call["b_start_loc"], want = ints(starts + [12] * empty), torch.full_like(call["o"], torch.nan)
+    kernel(**call | {"o": want, "b_seq_len": ints(sound + [0] * empty)})
+    kernel(**call | {"b_seq_len": ints(lengths + [0] * empty)})
     with pytest.raises(BadIndexError, match="b_seq_len"):
         check_indices(wait=True)
+    assert want[spoiled].isnan().all() and want.isfinite().any()
+    torch.testing.assert_close(call["o"][:12], want[:12], equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["portable", "unsplit"])

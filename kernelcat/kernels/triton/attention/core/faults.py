@@ -98,6 +98,36 @@ def stray(index: tl.tensor, size_code: tl.tensor, ROLE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def count_rivals(problem: tl.tuple, batch: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """With how many requests each could share a row: with all if they are out of order, and otherwise with none."""
+    if C.unordered:
+        disorder = scan * 0
+        for base in range(0, batch, scan.shape[0]):
+            own, after = C.sizes(problem, base + scan, batch, C), C.sizes(problem, base + scan + 1, batch, C)
+            behind = own.lost | (own.first_row + own.tokens > after.first_row)
+            disorder |= (behind & (base + scan + 1 < batch)).to(tl.int32)
+        return batch * tl.max(disorder)
+    else:
+        return batch * 0
+
+
+@triton.jit
+def checked_sizes(problem: tl.tuple, request: tl.tensor, batch: tl.tensor, rivals: tl.tensor, C: tl.constexpr) -> Sizes:
+    """`C.sizes`, where a request that shares a row with any of the first `rivals` requests is lost too."""
+    own = C.sizes(problem, request, batch, C)
+    if C.unordered:
+        shares = request < 0
+        for rival in range(rivals):
+            other = C.sizes(problem, rival, batch, C)
+            end = tl.minimum(own.first_row + own.tokens, other.first_row + other.tokens)
+            shares |= (tl.maximum(own.first_row, other.first_row) < end) & (request != rival) & ~other.lost
+        fault = first_of(own.fault, fault_if(shares, "q_lengths"))
+        return Sizes(own.first_row, own.tokens, own.key_tiles, fault, own.lost | shares)
+    else:
+        return own
+
+
+@triton.jit
 def _spoil_row(output: Output, row: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> None:
     HEADS: tl.constexpr = C.kv_heads * C.group
     if C.fill_row is not None:
@@ -114,7 +144,7 @@ def _spoil_row(output: Output, row: tl.tensor, scan: tl.tensor, C: tl.constexpr)
 
 @triton.jit
 def _survey(
-    problem: tl.tuple, batch: tl.tensor, row: tl.tensor, scan: tl.tensor, C: tl.constexpr
+    problem: tl.tuple, batch: tl.tensor, rivals: tl.tensor, row: tl.tensor, scan: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The batch's fault, whether a request is lost, and two vectors to sum: of the rows claimed, and of `row`'s owners.
 
@@ -123,29 +153,13 @@ def _survey(
     # A fault has 31 bits. The one above them says that its request is lost.
     worst, claims, owners = (scan * 0).to(tl.uint32), (scan * 0).to(tl.int64), scan * 0
     for base in range(0, batch, scan.shape[0]):
-        sizes = C.sizes(problem, base + scan, batch, C)
+        sizes = checked_sizes(problem, base + scan, batch, rivals, C)
         worst = tl.maximum(worst, sizes.fault.to(tl.uint32) | (sizes.lost.to(tl.uint32) << 31))
         claims += tl.where(sizes.lost, 0, sizes.tokens).to(tl.int64)
         owns = ~sizes.lost & (sizes.first_row <= row) & (row - sizes.first_row < sizes.tokens)
         owners += tl.where(owns, tl.where(sizes.fault != 0, 2, 1), 0)
     code = tl.max(worst)
     return (code & _LARGEST).to(tl.int32), code >> 31 != 0, claims, owners
-
-
-@triton.jit
-def _any_overlap(problem: tl.tuple, batch: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether any two requests share a row. Only if they are not all in order is each compared with each."""
-    disorder, overlap = scan * 0, scan * 0
-    for base in range(0, batch, scan.shape[0]):
-        own, after = C.sizes(problem, base + scan, batch, C), C.sizes(problem, base + scan + 1, batch, C)
-        disorder |= ((own.first_row + own.tokens > after.first_row) & (base + scan + 1 < batch)).to(tl.int32)
-    for base in range(0, batch * tl.max(disorder), scan.shape[0]):
-        own = C.sizes(problem, base + scan, batch, C)
-        for request in range(batch):
-            other = C.sizes(problem, request, batch, C)
-            end = tl.minimum(own.first_row + own.tokens, other.first_row + other.tokens)
-            overlap |= ((tl.maximum(own.first_row, other.first_row) < end) & (base + scan != request)).to(tl.int32)
-    return tl.max(overlap) != 0
 
 
 @triton.jit
@@ -160,12 +174,11 @@ def finish_rows(
     rows = count_of(problem.guard.rows_code)
     first = rows if C.clear is None else C.first_padding(problem, batch)
     if audits | (tl.program_id(0) < rows - first):
-        overlap = fault_if(_any_overlap(problem, batch, scan, C), "q_lengths") if C.unordered else 0
+        rivals = count_rivals(problem, batch, scan, C)
         # A sound batch takes one pass, and a faulty one a pass for each row. As one loop, they compile `sizes` once.
         row, passes, lost = rows * 0, rows * 0 + 1, rows < 0
         while row < passes:
-            fault, lost, claims, owners = _survey(problem, batch, row, scan, C)
-            fault = first_of(fault, overlap)
+            fault, lost, claims, owners = _survey(problem, batch, rivals, row, scan, C)
             if audits & (fault != 0):
                 report(problem.guard.alarm, tl.where(row == 0, fault, 0))
                 passes, claimed, owner = rows, tl.sum(claims), tl.sum(owners)

@@ -17,15 +17,20 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch, SplitRecord, store_partial, store_record
 from kernelcat.kernels.triton.attention.core.epilogue import Output, write
+from kernelcat.kernels.triton.attention.core.faults import checked_sizes
 from kernelcat.kernels.triton.attention.core.layout import QueryRows
 
 
 class Served(NamedTuple):
-    """Of the batch's `size` requests, a launch serves those with `min_q_len` to `max_q_len` tokens (None for any)."""
+    """Of the batch's `size` requests, a launch serves those with `min_q_len` to `max_q_len` tokens (None for any).
+
+    `rivals` is from `count_rivals`. Only a source whose requests may lie anywhere needs it.
+    """
 
     size: tl.tensor
     min_q_len: tl.tensor
     max_q_len: tl.tensor
+    rivals: tl.tensor = None
 
 
 class WorkRange(NamedTuple):
@@ -61,7 +66,7 @@ def served_sizes(
     batch: Served, problem: tl.tuple, request: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`C.sizes`, with no tokens for the requests that the launch does not serve, faulty ones included."""
-    first_row, tokens, key_tiles, fault, _lost = C.sizes(problem, request, batch.size, C)
+    first_row, tokens, key_tiles, fault, _lost = checked_sizes(problem, request, batch.size, batch.rivals, C)
     tokens = tl.where(fault == 0, tokens, 0)
     if not C.one_token:
         tokens = tl.where(tokens >= batch.min_q_len, tokens, 0)

@@ -8,6 +8,7 @@ import triton.language as tl
 from kernelcat.kernels.triton.attention.core import balance, units
 from kernelcat.kernels.triton.attention.core.balance import Demand, Load
 from kernelcat.kernels.triton.attention.core.epilogue import Output, write
+from kernelcat.kernels.triton.attention.core.faults import count_rivals
 from kernelcat.kernels.triton.attention.core.fixed_splits import fold
 from kernelcat.kernels.triton.attention.core.layout import query_rows
 from kernelcat.kernels.triton.attention.core.scheduler import Served
@@ -31,9 +32,11 @@ def _demands(schedule: Schedule, request: tl.tensor, C: tl.constexpr) -> Demand:
 def _note_demands(problem: tl.tuple, schedule: Schedule, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the work without splits, the longest lane, and whether any request is lost."""
     work, longest, lost = tl.zeros([256], tl.float32), tl.zeros([256], tl.int32), tl.zeros([256], tl.int32)
+    rivals = count_rivals(problem, schedule.batch, tl.arange(0, 256), C)
+    served = Served(schedule.batch, schedule.min_q_len, None, rivals)
     for base in range(0, schedule.batch, 256):
         request = base + tl.arange(0, 256)
-        demand = balance.demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), request, C)
+        demand = balance.demand_of(problem, served, request, C)
         store_fields(record_at(schedule, 1 + schedule.batch + request, C), demand, request < schedule.batch)
         work, longest = work + balance.whole_work(demand, C), tl.maximum(longest, demand.longest)
         lost |= C.sizes(problem, request, schedule.batch, C).lost.to(tl.int32)

@@ -29,6 +29,7 @@ from kernelcat.kernels.triton.attention.core.balance import (
     splits_of,
     whole_work,
 )
+from kernelcat.kernels.triton.attention.core.faults import count_rivals
 from kernelcat.kernels.triton.attention.core.fixed_splits import chunks_of
 from kernelcat.kernels.triton.attention.core.scheduler import Served
 from kernelcat.kernels.triton.common.lse import NEG_INF
@@ -200,7 +201,8 @@ def small_table(problem: tl.tuple, schedule: Schedule, scan: tl.tensor, C: tl.co
     """The entries of a small batch, one in each thread of a warp, in the batch's order. `scan` counts to 32."""
     table = Entry(scan, scan, scan, scan, scan, scan, scan, scan)
     if schedule.programs > 0:
-        demand = demand_of(problem, Served(schedule.batch, schedule.min_q_len, None), scan, C)
+        served = Served(schedule.batch, schedule.min_q_len, None, count_rivals(problem, schedule.batch, scan, C))
+        demand = demand_of(problem, served, scan, C)
         work = tl.sum(whole_work(demand, C))
         length = work * 0 + NEVER
         # ptxas knows that an integer's reduction is the same in every thread, but not a float's. After a branch on a

@@ -121,24 +121,19 @@ def _any_row_moved(p: SlotProblem, batch: tl.tensor) -> tl.tensor:
     for base in range(0, batch, 32):
         live = base + lane < batch
         moved |= (live & (tl.load(p.q_rows + base + lane, live, 0) != base + lane)).to(tl.int32)
-    return tl.max(moved) != 0
+    return tl.max(moved)
 
 
 @triton.jit
 def _query_fault(p: SlotProblem, request: tl.tensor, batch: tl.tensor) -> tl.tensor:
-    if p.q_rows is not None or p.q_lengths is not None:
+    if p.q_lengths is not None:
+        return _own_rows(p, request, batch)[2]  # the core compares the requests of such a source with each other
+    elif p.q_rows is not None:
         first, end, fault = _own_rows(p, request, batch)
-        if p.q_rows is None:
-            before, after = _own_rows(p, request - 1, batch), _own_rows(p, request + 1, batch)
-            moved = (before[1] > first) | ((end > after[0]) & (request + 1 < batch))
-        else:
-            moved = _any_row_moved(p, batch)
-        # Requests are nearly always in order. One that is not is compared with all the others.
-        moved = moved & (first < end)
-        for other in range(batch * (tl.max(moved.to(tl.int32)) if len(moved.shape) > 0 else moved.to(tl.int32))):
+        for other in range(batch * _any_row_moved(p, batch)):
             other_first, other_end, _fault = _own_rows(p, other, batch)
-            overlap = moved & (other != request) & (tl.maximum(first, other_first) < tl.minimum(end, other_end))
-            fault = first_of(fault, fault_if(overlap, "q_offsets" if p.q_lengths is None else "q_lengths"))
+            overlap = (other != request) & (tl.maximum(first, other_first) < tl.minimum(end, other_end))
+            fault = first_of(fault, fault_if(overlap, "q_offsets"))
         return fault
     elif p.q_offsets is None:
         return request * 0
