@@ -36,6 +36,9 @@ class Buffering(NamedTuple):
     late: bool = True
     fence: bool = True
     regs: int = 216
+    rregs: int = 208
+    qwarp: bool = True
+    early: bool = False
     trace: int = 0
     warm: bool = True
     qpf: bool = True
@@ -48,6 +51,10 @@ KNOBS = {}
 
 def prefill_tile(setup):
     return _prefill_tile(setup)._replace(**{k: v for k, v in KNOBS.items() if k in Tile._fields})
+
+
+def for_slots(setup, tile):
+    return _for_slots(setup, tile)._replace(**{k: v for k, v in KNOBS.items() if k in Buffering._fields})
 
 
 def for_pages(setup, tile):
@@ -70,7 +77,7 @@ def _prefill_tile(setup: Setup) -> Tile:
     return Tile(block_m=192 if three else 128, block_n=block_n, num_warps=4, prefetch=prefetch, resident=1)
 
 
-def for_slots(setup: Setup, tile: Tile) -> Buffering:
+def _for_slots(setup: Setup, tile: Tile) -> Buffering:
     dims, shape = setup.dims, setup.shape
     main, tail = (shape.main_tile, shape.tail_tile) if dims.v_dim == dims.head_dim else (shape.v_tile, 0)
     width = min(main, _WIDEST_VALUES)

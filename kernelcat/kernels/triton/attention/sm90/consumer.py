@@ -12,10 +12,10 @@ from kernelcat.kernels.triton.attention.core.scores import score
 from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax
 from kernelcat.kernels.triton.attention.core.units import store_rows
 from kernelcat.kernels.triton.attention.gluon.dialect import (
-    commit_copies,
     fence_async_shared,
     gl,
     jit,
+    mbarrier,
     reinterpret,
     sync_warps,
     wait_for_copies,
@@ -27,7 +27,8 @@ from kernelcat.kernels.triton.attention.gluon.work import PARKED, SPOILED, Work,
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.hidden_keys import move_nans
 from kernelcat.kernels.triton.attention.sm90.parking import park, parked
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, copied_rows, mma_layout, swizzled
+from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
+from kernelcat.kernels.triton.attention.sm90.queries import copy_queries, has_rows
 from kernelcat.kernels.triton.attention.sm90.registers import (
     RESCALE_THRESHOLD,
     anchored,
@@ -44,7 +45,9 @@ from kernelcat.kernels.triton.attention.sm90.registers import (
 )
 from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, peek, take
 from kernelcat.kernels.triton.common.checks import nan_if
-from kernelcat.kernels.triton.common.lse import NEG_INF
+from kernelcat.kernels.triton.common.lse import NEG_INF, pivot
+
+_LARGEST_SUM = tl.constexpr(32000.0)
 
 
 @jit
@@ -147,18 +150,19 @@ def _await_tile(ring: Ring, n: tl.tensor, work: Work, tile: tl.tensor, COPIED: t
 
 
 @jit
-def _has_rows(work: Work, WARPGROUP: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return work.start + 64 * WARPGROUP < work.tokens * C.group
+def _release_keys(rings: tl.tuple, n: tl.tensor, last: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
+    """With the last keys go the queries."""
+    pipeline.consumer_release(rings[0].pipe, n)
+    if C.qwarp:
+        if last:
+            mbarrier.arrive(rings[2].pipe.empty.index(WARPGROUP))
 
 
 @jit
-def _fetch_queries(p: tl.tuple, queries: Ring, work: Work, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
-    """Start copying this warpgroup's rows. The work that ends the queue has no tokens."""
-    if _has_rows(work, WARPGROUP, C):
-        place = pinned(gl.arange(0, 64, copied_rows(queries.main.dtype)))
-        rows = query_rows_at(work.first_row, work.tokens, work.kv_head, work.start + 64 * WARPGROUP, place, C)
-        pipeline.gather_queries(queries, WARPGROUP, C.query_starts(p, rows), rows.live, C)
-        commit_copies()
+def _settle():
+    wait_for_copies(0)
+    fence_async_shared()
+    sync_warps()
 
 
 @jit
@@ -169,6 +173,7 @@ def _all_but_last_values(
     fixed: tl.tuple,
     state: State,
     n: tl.tensor,
+    closes: tl.tensor,
     WARPGROUP: tl.constexpr,
     COPIED: tl.constexpr,
     C: tl.constexpr,
@@ -178,7 +183,7 @@ def _all_but_last_values(
     If `C.overlapped`, each tile's softmax runs beside the product of the last one's weights and values. Otherwise only
     one tile of scores or weights is held at a time, which leaves registers for a third consumer.
     """
-    k_ring, v_ring = rings
+    k_ring, v_ring, _queries = rings
     DTYPE: tl.constexpr = v_ring.main.dtype
     acc, row_max, sums = state
     work = fixed[0]
@@ -187,7 +192,7 @@ def _all_but_last_values(
     stamp(C, WARPGROUP, n, 0)
     dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, k_stage, WARPGROUP, C)])
     stamp(C, WARPGROUP, n, 2)
-    pipeline.consumer_release(k_ring.pipe, n)
+    _release_keys(rings, n, closes & (work.tiles == 1), WARPGROUP, C)
     s, alpha, row_max, sums = _softmax_step(*_scores(p, fixed, 0, dots, C), row_max, sums, DTYPE)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
@@ -209,38 +214,33 @@ def _all_but_last_values(
         stamp(C, WARPGROUP, n + 1, 1)
         dots = warpgroup_mma_wait(len(acc) if C.order < 2 else 0, [pending])
         stamp(C, WARPGROUP, n + 1, 2)
-        pipeline.consumer_release(k_ring.pipe, n + 1)
+        _release_keys(rings, n + 1, closes & (tile == work.tiles - 1), WARPGROUP, C)
         if C.order == 1:
             acc, dots = _await_values(later, dots)
             pipeline.consumer_release(v_ring.pipe, n)
         s, factor = _scores(p, fixed, tile, dots, C)
-        if C.spec == 3:
-            s = gl.exp2(gl.fma(s, factor[:, None], -row_max[:, None]))
-            sums = anchored(sums + thread_sums(s))
-            pipeline.consumer_wait(v_ring.pipe, n)
-            acc, s = _await_values(later, s)
-            pipeline.consumer_release(v_ring.pipe, n)
-            weights = packed(s, DTYPE)
-        elif C.spec:
-            guess = gl.fma(s, factor[:, None], -row_max[:, None])
-            if C.spec != 2:
-                guess = gl.exp2(guess)
-            part = thread_sums(guess)
-            fresh, more = packed(guess, DTYPE), sums + part
-            careful = any_too_large(part, 32000.0 if DTYPE.is_fp16() else 250.0 if C.spec != 2 else 1e30)
-            if C.order == 0 and C.fence:
-                pipeline.consumer_wait(v_ring.pipe, n)
+        if C.spec:
+            guess = gl.exp2(gl.fma(s, factor[:, None], -row_max[:, None]))
+            fresh, part = packed(guess, DTYPE), thread_sums(guess)
+            careful = any_too_large(part, _LARGEST_SUM)
             if C.order == 0:
+                pipeline.consumer_wait(v_ring.pipe, n)
                 stamp(C, WARPGROUP, n + 1, 3)
-                acc, more = _await_values(later, more)
+                acc, part = _await_values(later, part)
                 stamp(C, WARPGROUP, n + 1, 4)
                 pipeline.consumer_release(v_ring.pipe, n)
             weights = fresh + (pinned(n) >> 31) if C.order == 0 else fresh
             if careful:
-                s, alpha, row_max, more = _softmax_step(s, factor, row_max, sums, DTYPE)
+                stale = gl.max(gl.where(part < _LARGEST_SUM, 0, 1), 1) != 0
+                own = online_softmax(gl.full([64], NEG_INF, gl.float32, row_max.type.layout), row_max, s, factor, DTYPE, RESCALE_THRESHOLD)[2]
+                higher = gl.where(gl.convert_layout(stale, row_max.type.layout, assert_trivial=True), gl.maximum(row_max, own), row_max)
+                shift = pivot(higher)
+                alpha, row_max = gl.exp2(row_max - shift), higher
                 acc = _all_rescaled(acc, alpha)
-                weights = packed(s, DTYPE)
-            sums = more
+                guess = gl.exp2(gl.fma(s, factor[:, None], -shift[:, None]))
+                weights, part = packed(guess, DTYPE), thread_sums(guess)
+                sums *= gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+            sums += part
         else:
             s, alpha, row_max, sums = _softmax_step(s, factor, row_max, sums, DTYPE)
             if C.order == 0:
@@ -276,6 +276,7 @@ def _moved_to_fp16(queries: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Q
 @jit
 def _attend(
     p: tl.tuple,
+    output: Output,
     shared: tl.tuple,
     work: Work,
     counts: tl.tuple,
@@ -286,7 +287,7 @@ def _attend(
 ) -> tuple[State, tl.tensor]:
     """One pass over the work's keys, and the values' scale. The last pass also fetches the next work's queries."""
     queries, rings, queue = shared
-    k_ring, v_ring = rings
+    k_ring, v_ring, _queries = rings
     n, n_work = counts[0] + part * work.tiles, counts[1]
     SCORES: tl.constexpr = mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth)
     ROWS: tl.constexpr = gl.SliceLayout(1, SCORES)
@@ -296,13 +297,11 @@ def _attend(
     if C.placed:
         rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
-    wait_for_copies(0)
+    if not C.qwarp and not C.early:
+        _settle()
     if queries.main.dtype == k_ring.main.dtype:
-        fence_async_shared()
-        sync_warps()
         q = Query(queries.main, queries.tail, gl.full([64], 1.0, gl.float32, ROWS))
     else:
-        sync_warps()
         q = _moved_to_fp16(queries, WARPGROUP, C)
     stamp(C, WARPGROUP, n, 6)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
@@ -310,20 +309,26 @@ def _attend(
     acc = (main, gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail))) if C.v_tail > 0 else (main,)
     sums = nan_if(work.flags & SPOILED != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
-    state, weights = _all_but_last_values(p, rings, q, fixed, state, n, WARPGROUP, COPIED, C)
+    state, weights = _all_but_last_values(p, rings, q, fixed, state, n, part == C.passes - 1, WARPGROUP, COPIED, C)
     acc, row_max, sums = state
     n += work.tiles - 1
     later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, work.tiles - 1, COPIED), C)
     stamp(C, WARPGROUP, n, 7)
-    if part == C.passes - 1:
-        _fetch_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
+    if not C.qwarp and part == C.passes - 1:
+        copy_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
     stamp(C, WARPGROUP, n, 8)
-    acc, sums = _await_values(later, sums)
+    # Each row's factors are gathered while the last product runs, so that its sums are multiplied only once.
+    factor, lse = normalise(State(v_scale if C.paged else 1.0, row_max, gl.convert_layout(gl.sum(sums, 1), ROWS, assert_trivial=True)))
+    if not C.invariant and output.sinks is not None:
+        own = query_rows_at(work.first_row, work.tokens, work.kv_head, work.start + 64 * WARPGROUP, gl.arange(0, 64, ROWS), C)
+        sunk, total = with_sinks(output, own, factor, lse, C)
+        factor, lse = gl.where(work.slot < 0, sunk, factor), gl.where(work.slot < 0, total, lse)
+    acc, factor = _await_values(later, gl.sum(factor, 1))
     pipeline.consumer_release(v_ring.pipe, n)
     values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
     VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
-    row_sum = gl.convert_layout(gl.sum(sums, 1), VALUE_ROWS, assert_trivial=True)
-    return State(values, gl.convert_layout(row_max, VALUE_ROWS, assert_trivial=True), row_sum), v_scale
+    factor = gl.convert_layout(factor, VALUE_ROWS, assert_trivial=True)
+    return values * factor[:, None], gl.convert_layout(lse, VALUE_ROWS, assert_trivial=True)
 
 
 @jit
@@ -342,15 +347,12 @@ def _finish(
     work: Work,
     resumes: tl.tensor,
     part: tl.tensor,
-    state: State,
-    v_scale: tl.tensor,
+    values: tl.tensor,
+    lse: tl.tensor,
     WARPGROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """`scratch` points at the partial results, and at this program's rows for the one that it has parked."""
-    # The factors of each row are gathered first, so that the sums are multiplied only once.
-    factor, lse = normalise(State(v_scale if C.paged else 1.0, state.row_max, state.row_sum))
-    values = state.acc * factor
     start, row = work.start + 64 * WARPGROUP, 64 * WARPGROUP + gl.arange(0, 64, lse.type.layout)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
     first_column = part * C.v_main
@@ -364,13 +366,11 @@ def _finish(
         park(scratch[1], part, work.tokens * C.group - start, values, lse, WARPGROUP, C)
     elif work.slot >= 0:
         column = first_column + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
+        if C.early:
+            _settle()
         store_rows(scratch[0], work.slot + row, rows.live, column, values, lse, C)
     else:
-        if C.invariant:
-            result, total = with_sinks(output, rows, values, lse, C)
-        else:
-            factor, total = with_sinks(output, rows, factor, lse, C)
-            result = state.acc * factor
+        result, total = with_sinks(output, rows, values, lse, C) if C.invariant else (values, lse)
         # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
         # Where the rings leave none, shuffles do it.
         narrow = result.to(output.o.base.dtype.element_ty)
@@ -378,6 +378,8 @@ def _finish(
         WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
         places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
         columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
+        if C.early:
+            _settle()
         store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
 
 
@@ -395,16 +397,27 @@ def consumer(
     queries, rings, queue = shared
     n, n_work, resumes = 0, 0, False
     work = take(queue, n_work)
-    _fetch_queries(p, queries, work, WARPGROUP, C)
+    copy_queries(p, queries, work, WARPGROUP, C)
+    if C.qwarp or C.early:
+        _settle()
     while work.tiles > 0:
+        if C.qwarp:
+            pipeline.consumer_wait(queries.pipe, n_work * (C.block_m // 64) + WARPGROUP)
+            if COPIED == "some" or COPIED == "queries":
+                fence_async_shared()
         stamp(C, WARPGROUP, n, 5)
-        if WARPGROUP > 0 and ~_has_rows(work, WARPGROUP, C):
+        if WARPGROUP > 0 and ~has_rows(work, WARPGROUP, C):
             _let_pass(p, rings, work, n, WARPGROUP, C)
-            _fetch_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
+            if C.qwarp:
+                pipeline.signal(queries.pipe.empty.index(WARPGROUP))
+            else:
+                copy_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
+                if C.early:
+                    _settle()
         else:
             for part in range(C.passes):
-                state, v_scale = _attend(p, shared, work, (n, n_work), part, WARPGROUP, COPIED, C)
-                _finish(output, scratch, work, resumes, part, state, v_scale, WARPGROUP, C)
+                values, lse = _attend(p, output, shared, work, (n, n_work), part, WARPGROUP, COPIED, C)
+                _finish(output, scratch, work, resumes, part, values, lse, WARPGROUP, C)
         n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
         stamp(C, WARPGROUP, n - 1, 9)
         work = take(queue, n_work)

@@ -20,6 +20,7 @@ from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.consumer import consumer
 from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline, Ring
 from kernelcat.kernels.triton.attention.sm90.producer import producer
+from kernelcat.kernels.triton.attention.sm90.queries import query_warp
 from kernelcat.kernels.triton.attention.sm90.relay import relay
 from kernelcat.kernels.triton.attention.sm90.tma_warps import issue_tma
 from kernelcat.kernels.triton.attention.sm90.work_queue import new_work_queue
@@ -69,10 +70,15 @@ def _new_rings(p: tl.tuple, LOADERS: tl.constexpr, C: tl.constexpr) -> tuple[Rin
     """The queries, the rings of keys and values that are loaded, and those that the consumers read."""
     QUERIES: tl.constexpr = p.q.base.dtype.element_ty
     STORED: tl.constexpr = p.k.base.dtype.element_ty if C.paged else QUERIES
-    queries = _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, ())
+    queries = _new_ring(C.block_m // 64, 64, C.main_tile, C.tail_tile, QUERIES, pipeline.new_pipeline(C.block_m // 64, max(LOADERS - 1, 1), 1) if C.qwarp else ())
     k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, LOADERS, C)
     v = _new_key_rings(C.prefetch + 1 + C.spare_values, C.v_main, C.v_tail, STORED, STORED.is_fp8(), LOADERS, C)
     return queries, (k[0], v[0]), (k[1], v[1])
+
+
+@jit
+def _idle(p, queries, queue, C):
+    pass
 
 
 @jit(do_not_specialize=[*UNITS_VARYING, "queued"], do_not_specialize_on_alignment=["lse"])
@@ -102,16 +108,16 @@ def prefill_sm90(
     stamp(C, 6, 1, 0, 1)
     TMA_WARPS: tl.constexpr = k_desc is not None and C.paged
     CONSUMERS: tl.constexpr = C.block_m // 64
-    COPIED: tl.constexpr = "none" if TMA_WARPS or C.relayed else "all" if k_desc is None else "some"
+    COPIED: tl.constexpr = "none" if TMA_WARPS else "queries" if C.relayed else "all" if k_desc is None else "some"
     queries, rings, ready = _new_rings(p, 1 if TMA_WARPS else PRODUCER_THREADS + 1, C)
-    queue = new_work_queue(CONSUMERS + 2 * TMA_WARPS + C.relayed)
+    queue = new_work_queue(CONSUMERS + (2 + C.qwarp) * TMA_WARPS + C.relayed)
     landed = pipeline.new_barriers(2, 1)
     output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     schedule = Schedule(buffer, capacity, batch, min_q_len, programs)
     scratch = (buffer, spare_rows(schedule, gl.program_id(0) * C.block_m, C) if C.invariant else buffer)
     k_tails, v_tails = k_desc if k_tail_desc is None else k_tail_desc, v_desc if v_tail_desc is None else v_tail_desc
     tma_descs = () if k_desc is None else (k_desc, k_tails, v_desc, v_tails, steps)
-    shared = queries, ready, queue
+    shared = queries, (ready[0], ready[1], queries), queue
     fence_async_shared()
     wait_for_previous(C.pdl)
     # Triton cannot build such a list in steps. The first partition has 4 warps, and as many registers as the second.
@@ -124,9 +130,10 @@ def prefill_sm90(
                 (producer, (p, (), (), queue, schedule, queued, C)),
                 (issue_tma, (p, tma_descs, rings[0], queue, landed.index(0), False, C)),
                 (issue_tma, (p, tma_descs, rings[1], queue, landed.index(1), True, C)),
+                (query_warp if C.qwarp else _idle, (p, queries, queue, C)),
             ],
-            [4, 4, 1, 1, 1],
-            [208, 40, 56, 56, 56],
+            [4, 4, 1, 1, 1, 1],
+            [C.rregs, 40, 472 - 2 * C.rregs, 472 - 2 * C.rregs, 472 - 2 * C.rregs, 472 - 2 * C.rregs],
         )
     elif TMA_WARPS and CONSUMERS == 2:
         gl.warp_specialize(
@@ -136,9 +143,10 @@ def prefill_sm90(
                 (producer, (p, (), (), queue, schedule, queued, C)),
                 (issue_tma, (p, tma_descs, rings[0], queue, landed.index(0), False, C)),
                 (issue_tma, (p, tma_descs, rings[1], queue, landed.index(1), True, C)),
+                (query_warp if C.qwarp else _idle, (p, queries, queue, C)),
             ],
-            [4, 1, 1, 1],
-            [C.regs, 504 - 2 * C.regs, 504 - 2 * C.regs, 504 - 2 * C.regs],
+            [4, 1, 1, 1, 1],
+            [C.regs, 504 - 2 * C.regs, 504 - 2 * C.regs, 504 - 2 * C.regs, 504 - 2 * C.regs],
         )
     elif TMA_WARPS:
         gl.warp_specialize(
@@ -149,16 +157,17 @@ def prefill_sm90(
                 (producer, (p, (), (), queue, schedule, queued, C)),
                 (issue_tma, (p, tma_descs, rings[0], queue, landed.index(0), False, C)),
                 (issue_tma, (p, tma_descs, rings[1], queue, landed.index(1), True, C)),
+                (query_warp if C.qwarp else _idle, (p, queries, queue, C)),
             ],
-            [4, 4, 1, 1, 1],
-            [152, 152, 56, 56, 56],
+            [4, 4, 1, 1, 1, 1],
+            [160, 160, 32, 32, 32, 32] if C.regs == 160 else [152, 152, 56, 56, 56, 56],
         )
     elif C.relayed:
         gl.warp_specialize(
             [
                 (consumer, (p, output, scratch, shared, 0, COPIED, C)),
                 (consumer, (p, output, scratch, shared, 1, COPIED, C)),
-                (producer, (p, tma_descs, rings, queue, schedule, queued, C)),
+                (producer, (p, tma_descs, (rings[0], rings[1], queries), queue, schedule, queued, C)),
                 (relay, (rings, ready, queue, C)),
             ],
             [4, 4, 4],
@@ -169,7 +178,7 @@ def prefill_sm90(
             [
                 (consumer, (p, output, scratch, shared, 0, COPIED, C)),
                 (consumer, (p, output, scratch, shared, 1, COPIED, C)),
-                (producer, (p, tma_descs, rings, queue, schedule, queued, C)),
+                (producer, (p, tma_descs, (rings[0], rings[1], queries), queue, schedule, queued, C)),
             ],
             [4, 4],
             [208, 88],
@@ -180,7 +189,7 @@ def prefill_sm90(
                 (consumer, (p, output, scratch, shared, 0, COPIED, C)),
                 (consumer, (p, output, scratch, shared, 1, COPIED, C)),
                 (consumer, (p, output, scratch, shared, 2, COPIED, C)),
-                (producer, (p, tma_descs, rings, queue, schedule, queued, C)),
+                (producer, (p, tma_descs, (rings[0], rings[1], queries), queue, schedule, queued, C)),
             ],
             [4, 4, 4],
             [144, 144, 80] if C.narrow else [152, 152, 56],

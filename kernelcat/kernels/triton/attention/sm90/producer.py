@@ -12,7 +12,6 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from kernelcat.kernels.triton.attention.core import units
 from kernelcat.kernels.triton.attention.core.balance import lanes_of
 from kernelcat.kernels.triton.attention.core.fixed_splits import chunk_start
-from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.units import Schedule
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, spread
 from kernelcat.kernels.triton.attention.gluon.drafts import offset_fault
@@ -28,13 +27,13 @@ from kernelcat.kernels.triton.attention.gluon.work import (
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
+from kernelcat.kernels.triton.attention.sm90.queries import gather_queries, prefetch_queries
 from kernelcat.kernels.triton.attention.sm90.registers import stamp
 from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, post
 from kernelcat.kernels.triton.common.checks import report
 
 # Each half of Hopper's L2 keeps a copy of what its SMs read.
 _L2_BYTES = tl.constexpr(24 << 20)
-_PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
 
 
 @jit
@@ -53,7 +52,7 @@ def _load_work(
     rings: tl.tuple,
     r: Request,
     work: Work,
-    n: tl.tensor,
+    counts: tl.tuple,
     tickets: tl.tuple,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -61,6 +60,7 @@ def _load_work(
 
     The ticket is drawn a little before the end, when there is time to wait for it.
     """
+    n, n_work = counts
     ahead, ticket = C.look_up(p, tma_descs, r, work, 0, C), 0
     lane = spread(C.block_n)
     faults, entries = lane * 0, C.key_entries(p, r, lane + r.prefix + r.tokens, C)
@@ -68,6 +68,9 @@ def _load_work(
         tile, column = tile_at(work, step, C)
         found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile_at(work, step + 1, C)[0], C)
         _load_tile(p, tma_descs, rings[0], n * C.passes + step, (r, work, tile, found, 0), False, C)
+        if C.qwarp:
+            if step == 0:
+                gather_queries(p, rings[2], work, n_work, C)
         _load_tile(p, tma_descs, rings[1], n * C.passes + step, (r, work, tile, found, column), True, C)
         due, j = C.keys_to_check(p, r, work, tile, lane, C)
         if due:
@@ -90,18 +93,6 @@ def _check_pages(p: tl.tuple, r: Request, work: Work, C: tl.constexpr) -> tl.ten
             j = gl.maximum(gl.minimum(first + lane, end - 1), r.oldest)
             faults = gl.maximum(faults, C.key_faults(p, C.key_entries(p, r, j, C)))
     return gl.max(faults)
-
-
-@jit
-def _prefetch_queries(p: tl.tuple, work: Work, C: tl.constexpr) -> None:
-    """Bring them into L2, since the consumers load them only just before they need them."""
-    LINE: tl.constexpr = 1024 // p.q.base.dtype.element_ty.primitive_bitwidth
-    lane = spread(32 * gl.num_warps())
-    for start in range(0, C.block_m, lane.shape[0]):
-        rows = query_rows_at(work.first_row, work.tokens, work.kv_head, work.start + start, lane, C)
-        starts, live = C.query_starts(p, rows), (rows.live & (start + lane < C.block_m)).to(gl.int32)
-        for column in gl.static_range(0, C.main_width + C.tail_width, LINE):
-            gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts + column, live], gl.int32, is_pure=False, pack=1)
 
 
 @jit
@@ -145,11 +136,11 @@ def _serve(
     stamp(C, 3, n_work, 2)
     post(queue, work, n_work)
     stamp(C, 3, n_work, 3)
-    if C.qpf:
+    if C.qpf and not C.qwarp:
         if n_work > 0:
-            _prefetch_queries(p, work, C)
+            prefetch_queries(p, work, C)
     if len(rings) > 0:
-        ticket, fault = _load_work(p, tma_descs, rings, r, work, n, tickets, C)
+        ticket, fault = _load_work(p, tma_descs, rings, r, work, counts, tickets, C)
     else:
         ticket, fault = n * 0, _check_pages(p, r, work, C)
     if C.placed:
@@ -160,6 +151,8 @@ def _serve(
         report(p.guard.alarm, fault)
         post(queue, Work(n_work * 0 + 1, *work[1:15], n_work * 0 + SPOILED), n_work)
         if len(rings) > 0:
+            if C.qwarp:
+                gather_queries(p, rings[2], work, n_work, C)
             _skip_tile(rings, n, C)
         n, n_work = n + 1, n_work + 1
     if len(rings) == 0:

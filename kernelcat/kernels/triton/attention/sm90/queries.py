@@ -1,0 +1,113 @@
+"""Loading the prefill kernel's queries. Each consumer has one buffer, which is a stage of their ring.
+
+It frees the buffer after a work's last product with keys, so the next queries arrive while it finishes the result.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.core.layout import query_rows_at
+from kernelcat.kernels.triton.attention.gluon.dialect import (
+    commit_copies,
+    fence_async_shared,
+    gl,
+    jit,
+    spread,
+    wait_for_copies,
+)
+from kernelcat.kernels.triton.attention.gluon.work import Work
+from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
+from kernelcat.kernels.triton.attention.sm90.registers import pinned, stamp
+from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, take
+
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
+
+
+@triton.constexpr_function
+def _rows_layout(bits: int, width: int, warps: int) -> object:
+    across = min(width * bits // 128, 8)
+    return gl.SliceLayout(1, gl.BlockedLayout([1, 128 // bits], [32 // across, across], [warps, 1], [1, 0]))
+
+
+@jit
+def has_rows(work: Work, consumer: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return work.start + 64 * consumer < work.tokens * C.group
+
+
+@jit
+def _starts(p: tl.tuple, work: Work, row: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The rows past the request's end repeat its last one, and so need no mask."""
+    row = gl.minimum(work.start + row, work.tokens * C.group - 1)
+    return C.query_starts(p, query_rows_at(work.first_row, work.tokens, work.kv_head, work.start * 0, row, C))
+
+
+@jit
+def _own_starts(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = _rows_layout(ring.main.dtype.primitive_bitwidth, C.main_tile, gl.num_warps())
+    if gl.num_warps() == 1:
+        starts = _starts(p, work, 64 * consumer + spread(64), C)
+        return gl.convert_layout(starts.to(gl.int64), ROWS).to(starts.dtype)
+    else:
+        return _starts(p, work, pinned(64 * consumer + gl.arange(0, 64, ROWS)), C)
+
+
+@jit
+def copy_queries(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.constexpr) -> None:
+    if has_rows(work, consumer, C):
+        starts = _own_starts(p, ring, work, consumer, C)
+        pipeline.gather_queries(ring, consumer, starts, gl.full([64], True, gl.int1, starts.type.layout), C)
+        commit_copies()
+
+
+@jit
+def prefetch_queries(p: tl.tuple, work: Work, C: tl.constexpr) -> None:
+    """Bring them into L2, since their buffer is free only a little before they are needed."""
+    LINE: tl.constexpr = 1024 // p.q.base.dtype.element_ty.primitive_bitwidth
+    lane = spread(32 * gl.num_warps())
+    for first in range(0, C.block_m, lane.shape[0]):
+        starts = _starts(p, work, gl.minimum(first + lane, C.block_m - 1), C)
+        for column in gl.static_range(0, C.main_width + C.tail_width, LINE):
+            gl.inline_asm_elementwise(_PREFETCH, "=r,l", [starts + column], gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def gather_queries(p: tl.tuple, ring: Ring, work: Work, n_work: tl.tensor, C: tl.constexpr) -> None:
+    """For the producer warpgroup."""
+    if n_work > 0:
+        for consumer in range(C.block_m // 64):
+            pipeline.producer_acquire(ring.pipe, n_work * (C.block_m // 64) + consumer)
+            copy_queries(p, ring, work, consumer, C)
+            pipeline.signal_copies(ring.pipe.full.index(consumer))
+    else:
+        for consumer in range(C.block_m // 64):
+            pipeline.signal_copies(ring.pipe.full.index(consumer))
+
+
+@jit
+def query_warp(p: tl.tuple, ring: Ring, queue: WorkQueue, C: tl.constexpr) -> None:
+    """Beside `tma_warps`, a single warp copies the queries, and fences them for wgmma."""
+    CONSUMERS: tl.constexpr = C.block_m // 64
+    for first in gl.static_range(CONSUMERS):
+        pipeline.signal(ring.pipe.full.index(first))
+    n_work, work = 1, take(queue, gl.to_tensor(0))
+    if work.tiles > 0:
+        work = take(queue, n_work)
+    while work.tiles > 0:
+        if C.qpf:
+            prefetch_queries(p, work, C)
+        for consumer in range(CONSUMERS):
+            starts = _own_starts(p, ring, work, consumer, C)
+            pipeline.producer_acquire(ring.pipe, n_work * CONSUMERS + consumer)
+            stamp(C, 7, n_work * CONSUMERS + consumer, 0)
+            if has_rows(work, consumer, C):
+                pipeline.gather_queries(ring, consumer, starts, gl.full([64], True, gl.int1, starts.type.layout), C)
+                commit_copies()
+                wait_for_copies(0)
+                fence_async_shared()
+            pipeline.signal(ring.pipe.full.index(consumer))
+            stamp(C, 7, n_work * CONSUMERS + consumer, 1)
+        n_work += 1
+        work = take(queue, n_work)
