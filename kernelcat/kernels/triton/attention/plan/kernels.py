@@ -117,6 +117,7 @@ class Kernels(NamedTuple):
     choose_split: Callable[[int], TiledKernel] | None = None  # by the batch's keys, in place of the plan's rule
     unsplit_from: float = math.inf  # the number of tokens from which even decodes are not split
     prefers_split: bool = False  # the split kernel is the faster one for longer requests too, unless they are uneven
+    own_split: Any = None
 
 
 KernelsFor = Callable[[Setup], Kernels]

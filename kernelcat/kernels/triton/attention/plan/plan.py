@@ -54,7 +54,9 @@ class Plan:
         load = Workload(batch, tokens, longest, keys, min(reach, keys + longest))
         all_keys = keys if self._setup.variant.one_token else keys + tokens
         split_tokens = plan._split_tokens(load)
-        if split_tokens:
+        if split_tokens and plan._kernels.own_split:
+            first = plan._kernels.own_split.run(problem, out, load, all_keys, split_tokens)
+        elif split_tokens:
             first = plan._run_split(problem, out, batch, all_keys, split_tokens)
         if split_tokens < longest:
             first |= plan._kernels.unsplit.run(problem, out, load, split_tokens + 1)

@@ -17,6 +17,7 @@ from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments,
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.plan.units import CLEARING, Room, Units, blank_arguments, dividing
 from kernelcat.kernels.triton.attention.sm90.buffering import Buffering, prefill_tile
+from kernelcat.kernels.triton.attention.sm90.decode_kernels import MOST_ROWS, Decode
 from kernelcat.kernels.triton.attention.sm90.prefill import prefill_sm90
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, ensure_context, launch
 
@@ -40,6 +41,9 @@ class Prefill:
 
     def __call__(self, setup: Setup) -> Kernels:
         kernels = PORTABLE(setup)._replace(unsplit=_PersistentPrefill(setup, self), suits=self.suits)
+        if self.loader.paged and Decode.serves(setup):
+            tokens = MOST_ROWS // setup.shape.group
+            return kernels._replace(split=(), own_split=Decode(setup), decode_tokens=0, short_tokens=tokens)
         if setup.variant.one_token:
             return kernels
         # Decodes among longer requests stay in the one launch, where they use the memory while others compute.
