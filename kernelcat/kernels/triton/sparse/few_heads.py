@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.core.kernels import attention_split_kv
-from kernelcat.kernels.triton.attention.plan.kernels import Kernels, Portable, PortableUnsplit, TiledKernel
+from kernelcat.kernels.triton.attention.plan.kernels import Kernels, Portable, PortableQueryTiled, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.kernels.triton.sparse.common import latent_tile
@@ -29,8 +29,8 @@ def few_heads_kernels(setup: Setup) -> Kernels:
         setup.gpu.sm_count,
     )
     return usual._replace(
-        unsplit=PortableUnsplit(setup, _LEAN),
+        query_tiled=PortableQueryTiled(setup, _LEAN),
         split=[*usual.split, single],
         choose_split=lambda keys: single if keys <= _SINGLE.block_n * sm_count else usual.split[0],
-        unsplit_from=_ROUNDS * _LEAN.resident * sm_count,
+        query_tiled_from=_ROUNDS * _LEAN.resident * sm_count,
     )

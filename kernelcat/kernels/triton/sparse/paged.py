@@ -168,7 +168,7 @@ def portable_kernels(setup: Setup) -> Kernels:
     if setup.shape.shared_kv and dims.v_dim > 256:
         return few_heads_kernels(setup) if has_few_heads(setup.gpu, dims) else Portable(latent_tile)(setup)
     # Without splits, neighbouring tokens of a prompt run at the same time, and find each other's keys in L2.
-    return PORTABLE(setup)._replace(unsplit_from=_LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads)
+    return PORTABLE(setup)._replace(query_tiled_from=_LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads)
 
 
 def _shares_rows(k_cache: Tensor, v_cache: Tensor) -> bool:

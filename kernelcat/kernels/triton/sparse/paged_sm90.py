@@ -103,7 +103,7 @@ def _kernels(setup: Setup) -> Kernels:
     loader = _OWN_LOADER._replace(loader_registers=_DECODING_REGISTERS) if setup.own.row_bytes else _OWN_LOADER
     storing = setup._replace(source=replace(setup.source, writer=Writer(store)))
     split = TiledKernel(mla_decode_sm90, storing, _TILE, loader)
-    return Kernels(PORTABLE(setup).unsplit, [split], 1, 1, None if setup.own.row_bytes else _is_aligned)
+    return Kernels(PORTABLE(setup).query_tiled, [split], 1, 1, None if setup.own.row_bytes else _is_aligned)
 
 
 sparse_attention = launcher(_kernels)

@@ -60,7 +60,7 @@ class TiledKernel:
         self.programs = gpu.sm_count * min(resident_programs(compiled, gpu), self.tile.resident)
 
 
-class Unsplit(Protocol):
+class QueryTiled(Protocol):
     """A kernel that goes by tiles of queries."""
 
     def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
@@ -69,7 +69,7 @@ class Unsplit(Protocol):
     def compile(self, problem: Any, out: Arguments) -> None: ...
 
 
-class PortableUnsplit:
+class PortableQueryTiled:
     """`attention_fwd`, with one program for each unit."""
 
     def __init__(self, setup: Setup, tile: Tile) -> None:
@@ -109,13 +109,13 @@ class PortableUnsplit:
 class Kernels(NamedTuple):
     """A card's kernels for one `Setup`."""
 
-    unsplit: Unsplit
+    query_tiled: QueryTiled
     split: Sequence[TiledKernel]  # with the arguments of `attention_split_kv`, in order of their rows
     decode_tokens: int  # the most tokens with which a request among longer ones gets a launch of the split kernel
     short_tokens: int  # the most with which it is still bound by reading keys, and so always split
     suits: Callable[[Any], bool] | None = None  # if false for a problem's addresses, the portable kernels serve it
     choose_split: Callable[[int], TiledKernel] | None = None  # by the batch's keys, in place of the plan's rule
-    unsplit_from: float = math.inf  # the number of tokens from which even decodes are not split
+    query_tiled_from: float = math.inf  # the number of tokens from which even decodes are not split
     prefers_split: bool = False  # the split kernel is the faster one for longer requests too, unless they are uneven
     own_split: Any = None
 
@@ -148,7 +148,7 @@ class Portable:
             key_tiles[0] = key_tiles[0]._replace(registers=self.one_warp_registers, resident=8)
         split = [TiledKernel(attention_split_kv, setup, tile) for tile in key_tiles]
         decode_tokens, short_tokens = (max(key_tiles[i].block_m // group, 1) for i in (0, -1))
-        return Kernels(PortableUnsplit(setup, query_tile), split, decode_tokens, short_tokens)
+        return Kernels(PortableQueryTiled(setup, query_tile), split, decode_tokens, short_tokens)
 
 
 PORTABLE = Portable()

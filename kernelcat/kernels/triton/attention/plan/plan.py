@@ -59,14 +59,14 @@ class Plan:
         elif split_tokens:
             first = plan._run_split(problem, out, batch, all_keys, split_tokens)
         if split_tokens < longest:
-            first |= plan._kernels.unsplit.run(problem, out, load, split_tokens + 1)
+            first |= plan._kernels.query_tiled.run(problem, out, load, split_tokens + 1)
         plan._compile_once(problem, out, first, may_split=True)
 
     def run_unsplit(self, problem: Any, out: Arguments, batch: int, tokens: int) -> None:
         """Never split a request's keys, so that its bits do not depend on the rest of the batch."""
         if batch and tokens:
             plan = self._plan_that_suits(problem)
-            first = plan._kernels.unsplit.run(problem, out, Workload(batch, tokens, tokens, 0, 0), 1)
+            first = plan._kernels.query_tiled.run(problem, out, Workload(batch, tokens, tokens, 0, 0), 1)
             plan._compile_once(problem, out, first, may_split=False)
 
     def _compile_once(self, problem: Any, out: Arguments, first: bool, may_split: bool) -> None:
@@ -80,8 +80,8 @@ class Plan:
         variant = self._setup.variant
         for kernel in self._kernels.split if may_split and not variant.invariant else ():
             self._compile_split(kernel, problem, out)
-        if variant.invariant or not variant.one_token or self._kernels.unsplit_from < math.inf:
-            self._kernels.unsplit.compile(problem, out)
+        if variant.invariant or not variant.one_token or self._kernels.query_tiled_from < math.inf:
+            self._kernels.query_tiled.compile(problem, out)
 
     def _split_tokens(self, load: Workload) -> int:
         """The most tokens of the requests that go to the split kernel. The others go by tiles of queries.
@@ -92,7 +92,7 @@ class Plan:
         if setup.variant.invariant:
             return 0
         if setup.variant.one_token or load.longest <= kernels.short_tokens:
-            return load.longest if load.tokens < kernels.unsplit_from else 0
+            return load.longest if load.tokens < kernels.query_tiled_from else 0
         if kernels.prefers_split and load.batch * load.longest <= 2 * load.tokens:
             return load.longest
         return kernels.decode_tokens * load.is_mixed(kernels.decode_tokens, setup.dims.heads, setup.gpu.sm_count)

@@ -40,7 +40,7 @@ class Prefill:
     tma_descs: Callable[[Setup, Tile, Any], Arguments]  # for a problem: the kernel's last five arguments
 
     def __call__(self, setup: Setup) -> Kernels:
-        kernels = PORTABLE(setup)._replace(unsplit=_PersistentPrefill(setup, self), suits=self.suits)
+        kernels = PORTABLE(setup)._replace(query_tiled=_PersistentPrefill(setup, self), suits=self.suits)
         if self.loader.paged and Decode.serves(setup):
             tokens = MOST_ROWS // setup.shape.group
             return kernels._replace(split=(), own_split=Decode(setup), decode_tokens=0, short_tokens=tokens)

@@ -72,4 +72,4 @@ class Mla:
             return PORTABLE(setup)
         loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None)
         split, tokens = [_kernel(setup, loader, rows) for rows in _heights(setup)], max(64 // setup.shape.group, 1)
-        return Kernels(PORTABLE(setup).unsplit, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)
+        return Kernels(PORTABLE(setup).query_tiled, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)
