@@ -69,6 +69,15 @@ class QueryTiled(Protocol):
     def compile(self, problem: Any, out: Arguments) -> None: ...
 
 
+class OwnSplit(Protocol):
+    """A kernel for short requests that counts its splits and combines them by itself."""
+
+    def run(self, problem: Any, out: Arguments, load: Workload, keys: int, max_q_len: int) -> bool:
+        """Serve the requests of up to `max_q_len` tokens, which have at most so many `keys` with their new ones."""
+
+    def compile(self, problem: Any, out: Arguments) -> None: ...
+
+
 class PortableQueryTiled:
     """`attention_fwd`, with one program for each unit."""
 
@@ -117,7 +126,7 @@ class Kernels(NamedTuple):
     choose_split: Callable[[int], TiledKernel] | None = None  # by the batch's keys, in place of the plan's rule
     query_tiled_from: float = math.inf  # the number of tokens from which even decodes are not split
     prefers_split: bool = False  # the split kernel is the faster one for longer requests too, unless they are uneven
-    own_split: Any = None
+    own_split: OwnSplit | None = None  # in place of `split`
 
 
 KernelsFor = Callable[[Setup], Kernels]

@@ -80,6 +80,8 @@ class Plan:
         variant = self._setup.variant
         for kernel in self._kernels.split if may_split and not variant.invariant else ():
             self._compile_split(kernel, problem, out)
+        if self._kernels.own_split and may_split and not variant.invariant:
+            self._kernels.own_split.compile(problem, out)
         if variant.invariant or not variant.one_token or self._kernels.query_tiled_from < math.inf:
             self._kernels.query_tiled.compile(problem, out)
 

@@ -19,8 +19,7 @@ from kernelcat.kernels.triton.common.tensors import Heads
 #I
 
 MOST_SPLITS = 128
-WARPS = 4
-_WARPS, _MOST_SPLITS = tl.constexpr(WARPS), tl.constexpr(MOST_SPLITS)
+_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 
 
 @triton.constexpr_function
@@ -28,7 +27,7 @@ def _layout(splits: int, width: int) -> object:
     """Of `[rows, splits, width]`. A warp has whole rows, so merging them needs no barrier."""
     across = width // 4
     down = min(32 // across, max(splits // 8, 1))
-    return gl.BlockedLayout([1, min(splits, 8), 4], [32 // (across * down), down, across], [WARPS, 1, 1], [2, 1, 0])
+    return gl.BlockedLayout([1, min(splits, 8), 4], [32 // (across * down), down, across], [4, 1, 1], [2, 1, 0])
 
 
 @jit
@@ -60,17 +59,20 @@ def _combine(output: Output, scratch: Scratch, record: SplitRecord, SPLITS: tl.c
     HEADS: tl.constexpr = C.kv_heads * C.group
     WIDTH: tl.constexpr = min(1024 // max(SPLITS, 8), C.v_tile)
     LAYOUT: tl.constexpr = _layout(SPLITS, WIDTH)
-    ROWS: tl.constexpr = _WARPS * 1024 // (SPLITS * WIDTH)
+    ROWS: tl.constexpr = 4096 // (SPLITS * WIDTH)
     PARTS: tl.constexpr = gl.SliceLayout(2, LAYOUT)
     RESULT: tl.constexpr = gl.SliceLayout(1, LAYOUT)
     index = gl.arange(0, SPLITS, gl.SliceLayout(0, PARTS))[None, :]
     slots = 2 * index + (index == 0).to(gl.int32)
+    ACROSS: tl.constexpr = C.v_tile // WIDTH
+    count, programs = record.tokens * HEADS, (record.count - 1) * gl.num_programs(0)
+    # A block takes every `step`-th row. Spare programs get rows too, since a few neighbours may all be on one SM.
+    step = gl.maximum(gl.cdiv(count, ROWS), gl.minimum(count, programs // ACROSS))
     block = (gl.program_id(1) - record.first_split) * gl.num_programs(0) + gl.program_id(0)
-    while tl.condition(block < gl.cdiv(record.tokens * HEADS, ROWS) * (C.v_tile // WIDTH), disable_licm=True):
-        first = block // (C.v_tile // WIDTH) * ROWS
-        column = block % (C.v_tile // WIDTH) * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, RESULT))
-        row = first + gl.arange(0, ROWS, gl.SliceLayout(1, PARTS))[:, None]
-        live = (index < record.count) & (row < record.tokens * HEADS)
+    while tl.condition(block < step * ACROSS, disable_licm=True):
+        column = block % ACROSS * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, RESULT))
+        row = block // ACROSS + step * gl.arange(0, ROWS, gl.SliceLayout(1, PARTS))[:, None]
+        live = (index < record.count) & (row < count)
         outputs, lses = _places(scratch, row, 2 * record.first_split, C)
         outputs = outputs[:, :, None] + column[None, :][:, None, :]
         parts = gl.load(outputs + (slots * C.v_tile)[:, :, None], live[:, :, None], 0.0)
@@ -78,13 +80,13 @@ def _combine(output: Output, scratch: Scratch, record: SplitRecord, SPLITS: tl.c
         largest = pivot(gl.max(lses, 1))
         weights = gl.exp(lses - largest[:, None])
         total, sums = gl.sum(weights, 1), gl.sum(parts * weights[:, :, None], 1)
-        own = first + gl.arange(0, ROWS, gl.SliceLayout(1, RESULT))
+        own = block // ACROSS + step * gl.arange(0, ROWS, gl.SliceLayout(1, RESULT))
         token, head = own // HEADS, own % HEADS
-        rows = QueryRows(None, None, None, token, record.first_row.to(gl.int64) + token, head, token < record.tokens)
+        rows = QueryRows(None, None, None, token, record.first_row.to(gl.int64) + token, head, own < count)
         lse = gl.convert_layout(largest + gl.log(total), own.type.layout, assert_trivial=True)
         factor = gl.convert_layout(reciprocal(total), own.type.layout, assert_trivial=True)
         write(output, rows, column, sums * factor[:, None], lse, C)
-        block += (record.count - 1) * gl.num_programs(0)
+        block += programs
 
 
 @jit(do_not_specialize=["lse_row_stride", "lse_head_stride", "splits", "rows"], do_not_specialize_on_alignment=["lse"])
@@ -102,13 +104,9 @@ def combine_decodes_sm90(
     """The grid's second axis is the splits after the first."""
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     #T 12
-    if C.early:
-        record = load_record(scratch, gl.program_id(1) + 1, C)
-        gl.inline_asm_elementwise("// $0 $1 $2", "=r,r,r", [record.count, record.tokens], gl.int32, is_pure=False, pack=1)
     wait_for_previous(C.pdl, triggers_next=True)
     #T 13
-    if not C.early:
-        record = load_record(scratch, gl.program_id(1) + 1, C)
+    record = load_record(scratch, gl.program_id(1) + 1, C)
     if record.count > 32:
         _combine(output, scratch, record, _MOST_SPLITS, C)
     elif record.count > 8:

@@ -1,8 +1,6 @@
-"""The producer of `decode_sm90`, which finds its program's segments and gathers their queries, keys and values."""
+"""The producer of `decode_sm90`, which gathers the queries, keys and values of its program's segments."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,87 +8,36 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch, SplitRecord, store_record
 from kernelcat.kernels.triton.attention.core.epilogue import Output
-from kernelcat.kernels.triton.attention.core.faults import Sizes, finish_rows
+from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.layout import query_rows_at
-from kernelcat.kernels.triton.attention.core.scheduler import (
-    Segment,
-    Served,
-    WorkRange,
-    record_splits,
-    segment_of,
-    served_sizes,
+from kernelcat.kernels.triton.attention.core.scheduler import Served
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier
+from kernelcat.kernels.triton.attention.gluon.work import Work, store_work
+from kernelcat.kernels.triton.attention.paged.problem import (
+    PagedProblem,
+    PagedRequest,
+    key_places,
+    needed_keys,
+    page_faults,
+    query_starts,
+    within_cache,
 )
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
-from kernelcat.kernels.triton.attention.gluon.drafts import offset_fault
-from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP, Work, store_work
-from kernelcat.kernels.triton.attention.paged.body import sizes
-from kernelcat.kernels.triton.attention.paged.problem import PagedProblem, query_starts, within_cache
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.page_loader import describe, key_faults, places
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, SCAN, Pipeline
-from kernelcat.kernels.triton.common.checks import report
+from kernelcat.kernels.triton.attention.sm90.decode_rings import Ring, Rings
+from kernelcat.kernels.triton.attention.sm90.decode_schedule import picked, take_share, window_at
+from kernelcat.kernels.triton.common.checks import fault_if, outside
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
-from kernelcat.kernels.triton.common.tensors import starts
+from kernelcat.kernels.triton.common.tensors import View, starts
 #I
 
-_ENDLESS = tl.constexpr(2**31 - 1)
+_ONE_EACH = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
-class Ring(NamedTuple):
-    """The tiles have 16-bit elements, each of which holds two features of fp8."""
-
-    tiles: tl.tensor
-    pipe: Pipeline
-
-
-class Rings(NamedTuple):
-    """A segment takes one stage of `q`, `work` and `faults`. Its fault is known once it has been `checked`."""
-
-    q: Ring
-    k: Ring
-    v: Ring
-    work: tl.tensor
-    faults: tl.tensor
-    checked: Pipeline
-
-
-@triton.jit
-def sizes_with_a_tile(p: PagedProblem, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
-    """A request without keys gets one tile, all hidden, which gives it the empty result."""
-    first_row, tokens, key_tiles, fault, lost = sizes(p, request, batch, C)
-    return Sizes(first_row, tokens, tl.maximum(key_tiles, 1), fault, lost)
-
-
-@jit
-def _tiles_of(p: PagedProblem, batch: Served, request: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    _first_row, tokens, key_tiles = served_sizes(batch, p, request, C)
-    return gl.where(tokens > 0, key_tiles, 0)
-
-
-@jit
-def _add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a + b
-
-
-@jit
-def _equal_range(
-    p: PagedProblem, batch: Served, split: tl.tensor, splits: tl.tensor, scan: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """The split's first request, where that starts, the tiles of each split, and the tiles of all."""
-    tiles, sums, blocks = scan * 0, scan * 0, gl.cdiv(batch.size, scan.shape[0])
-    # Backwards, so that the first block of requests is at hand afterwards.
-    for block in range(blocks):
-        tiles = _tiles_of(p, batch, (blocks - 1 - block) * scan.shape[0] + scan, C)
-        sums += tiles
-    total, ends = gl.sum(sums), gl.associative_scan(tiles, 0, _add)
-    each = ((total + splits - 1).to(gl.uint32) // splits.to(gl.uint32)).to(gl.int32)
-    passed, base = ends <= split * each, scan.shape[0]
-    request, start = gl.sum(passed.to(gl.int32)), gl.max(gl.where(passed, ends, 0))
-    while (request == base) & (base < batch.size):
-        ends = start + gl.associative_scan(_tiles_of(p, batch, base + scan, C), 0, _add)
-        passed, base = ends <= split * each, base + scan.shape[0]
-        request, start = request + gl.sum(passed.to(gl.int32)), gl.max(gl.where(passed, ends, start))
-    return request, start, each, total
+@triton.constexpr_function
+def _copied_rows(width: int) -> object:
+    """For a tile of so many 16-bit elements a row. A thread copies 16 bytes, and up to eight share a row."""
+    across = min(width // 8, 8)
+    return gl.SliceLayout(1, gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0]))
 
 
 @jit
@@ -101,106 +48,93 @@ def _gather(ring: Ring, stage: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDT
 
 
 @jit
-def _load_segment(
-    p: PagedProblem,
-    rings: Rings,
-    own: WorkRange,
-    request: tl.tensor,
-    segment: Segment,
-    n: tl.tensor,
-    n_work: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    """The program's segment `n_work`, whose first tile of keys is its `n`-th."""
-    WIDTH: tl.constexpr = C.main_width + C.tail_width
-    r, tiles = describe(p, request), segment.last_tile - segment.first_tile
-    first = r.oldest + segment.first_tile * C.block_n
-    key = first + gl.arange(0, C.block_n, COPY_ROWS)
-    entries = places(p, r, key, C)[3]
+def _gather_keys(ring: Ring, n: tl.tensor, view: View, where: tl.tuple, count: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """The first `count` rows of a tile. One thread works out a row's address, for all those that copy it."""
+    ROWS: tl.constexpr = _copied_rows(ring.tiles.shape[2])
+    rows = gl.convert_layout(starts(view, *where), ROWS)
+    _gather(ring, pipeline.producer_acquire(ring.pipe, n), rows, gl.arange(0, rows.shape[0], ROWS) < count, WIDTH)
 
-    place = pipeline.producer_acquire(rings.q.pipe, n_work)
-    lane = gl.arange(0, rings.q.tiles.shape[1], COPY_ROWS)
-    rows = query_rows_at(r.first_row, r.tokens, own.kv_head, own.first_row, lane, C)
-    _gather(rings.q, place, query_starts(p, rows), rows.live, WIDTH)
-    slot = gl.where(segment.opens & (segment.stop <= own.end), -1, 2 * own.split + segment.opens.to(gl.int32))
-    work = Work(tiles, request, r.first_row, r.tokens, own.first_row, own.kv_head, r.prefix, 0, 0, first, slot)
+
+@jit
+def _post(rings: Rings, place: tl.tensor, work: Work) -> None:
     store_work(rings.work.index(place), work)
     pipeline.signal(rings.q.pipe.full.index(place))
+
+
+@jit
+def _load_segment(
+    p: PagedProblem, rings: Rings, r: PagedRequest, work: Work, n: tl.tensor, n_work: tl.tensor, C: tl.constexpr
+) -> None:
+    """The program's segment `n_work`, whose first tile of keys is its `n`-th. Pages are looked up a tile ahead."""
+    WIDTH: tl.constexpr = C.main_width + C.tail_width
+    lane = gl.arange(0, C.block_n, _ONE_EACH)
+    first, end = work.new_lo, gl.minimum(work.new_lo + work.tiles * C.block_n, r.length)
+    ahead = key_places(p, r, first + lane, first + lane < end, C)
+    if p.offsets is not None:
+        offsets = gl.load(p.offsets + r.first_row + lane, lane < r.tokens, 0)  # a tile has as many keys as rows
+
+    place = pipeline.producer_acquire(rings.q.pipe, n_work)
+    row = gl.arange(0, C.team_rows, _copied_rows(rings.q.tiles.shape[2]))
+    rows = query_rows_at(r.first_row, r.tokens, work.kv_head, work.start, row, C)
+    _gather(rings.q, place, query_starts(p, rows), rows.live, WIDTH)
+    _post(rings, place, work)
     #T 3
 
-    faults = key * 0
-    for tile in range(tiles):
-        pages, faults = within_cache(p, entries[0]), gl.maximum(faults, key_faults(p, entries))
-        _pages, row, live, _entries = places(p, r, key, C)
-        key += C.block_n
-        entries = places(p, r, key, C)[3]
-        stage = pipeline.producer_acquire(rings.k.pipe, n + tile)
-        _gather(rings.k, stage, starts(p.k, pages, row, own.kv_head), live, WIDTH)
-        pipeline.producer_acquire(rings.v.pipe, n + tile)
-        _gather(rings.v, stage, starts(p.v, pages, row, own.kv_head), live, C.v_width)
+    faults = lane * 0 if p.offsets is None else fault_if(outside(offsets, r.tokens), "position_offsets")
+    for tile in range(work.tiles):
+        pages, slots, beam_faults = ahead
+        after = first + C.block_n
+        ahead = key_places(p, r, after + lane, after + lane < end, C)
+        where = within_cache(p, pages), slots, work.kv_head
+        _gather_keys(rings.k, n + tile, p.k, where, end - first, WIDTH)
+        _gather_keys(rings.v, n + tile, p.v, where, end - first, C.v_width)
+        faults = gl.maximum(faults, gl.where(first + lane < end, page_faults(p, pages, beam_faults), 0))
+        first = after
     #T 4
-
-    fault = gl.max(faults)
-    if p.offsets is not None:
-        fault = gl.maximum(fault, offset_fault(p, r))
-    rings.faults.index(place).store(gl.zeros([4], gl.int32, EACH_WARP) + fault)
+    rings.faults.index(place).store(faults)
     pipeline.signal(rings.checked.full.index(place))
-    if fault != 0:
-        report(p.guard.alarm, fault)
 
 
 @jit
 def produce(
     p: PagedProblem, output: Output, scratch: Scratch, batch: Served, whole: tl.tensor, rings: Rings, C: tl.constexpr
 ) -> None:
-    """A split takes so many `whole` requests, or if that is 0, an equal range of the tiles (see `core.scheduler`).
-
-    The loads run on across the ends of segments, so a start costs too little to give requests splits of their own.
-    """
-    splits, lanes = scratch.splits, C.kv_heads * gl.cdiv(scratch.rows, C.block_m)
-    split, lane = gl.program_id(0) // lanes, gl.program_id(0) % lanes
+    """Each split has one program for every KV head and tile of rows. As neighbours, they read a page together."""
+    split, lane = gl.program_id(0) // C.lanes, gl.program_id(0) % C.lanes
+    kv_head, first_row = lane % C.kv_heads, lane // C.kv_heads * C.block_m
     #T 0
-    wait_for_previous(C.pdl, triggers_next=C.trigger == 1)
+    wait_for_previous(C.pdl)
     #T 1
-    request, start, each, total, limit = split * whole, split * 0, split * 0, split * 0, batch.size
-    if whole > 0:
-        limit = gl.minimum(request + whole, limit)
-    elif batch.size <= 32:
-        request, start, each, total = _equal_range(p, batch, split, splits, gl.arange(0, 32, EACH_WARP), C)
-    else:
-        request, start, each, total = _equal_range(p, batch, split, splits, gl.arange(0, 256, SCAN), C)
-    begin, end = split * each, gl.where(whole > 0, _ENDLESS, gl.minimum((split + 1) * each, total))
-    first_row = lane // C.kv_heads * C.block_m
-    own = WorkRange(split, lane % C.kv_heads, first_row, request, start, begin, end, each * splits, splits)
+    share, window = take_share(p, batch, split, scratch.splits, whole, C)
     #T 2
-
-    # There is a record for each request or for each split, whichever are fewer. Those that no segment fills are cleared.
-    keeps_records = (lane == 0) & (splits > 1) & (whole == 0)
-    if keeps_records & ((batch.size > splits) | C.lean):
-        store_record(scratch, split, SplitRecord(0, 0, 0, 0), C)
-    start = gl.where(begin < end, start, end)
-    n, n_work = 0, 0
-    while tl.condition((start < end) & (request < limit), disable_licm=True):
-        segment = segment_of(p, batch, own, request, start, C)
-        if C.lean and keeps_records & (start < begin):
-            opened, last = start // each, (segment.stop - 1) // each
-            record = SplitRecord(opened, last - opened + 1, segment.first_row, segment.tokens)
-            store_record(scratch, split, record, C)
-        if first_row < segment.tokens * C.group:
-            _load_segment(p, rings, own, request, segment, n, n_work, C)
-            n, n_work = n + segment.last_tile - segment.first_tile, n_work + 1
-        if not C.lean and keeps_records:
-            record_splits(scratch, own, request, segment, batch, C)
-        request, start = request + 1, segment.stop
-    if C.trigger == 2:
-        gdc_launch_dependents()
+    mbarrier.wait(rings.ready, 0)
+    n, n_work, request, start = 0, 0, share.request, share.start
+    record = SplitRecord(0, 0, 0, 0)
+    while tl.condition((start < share.end) & (request < share.limit), disable_licm=True):
+        if request == window.base + 32:
+            window = window_at(p, batch, request, C)
+        stop, start = start + picked(window, window.units, request), start + C.start_units
+        first, last = gl.maximum(start, share.begin), gl.minimum(stop, share.end)
+        if first < last:
+            r = PagedRequest(request, *[picked(window, window.requests[field], request) for field in (1, 2, 3, 4)])
+            first_key = needed_keys(p, r, request >= 0)[1] + (first - start) * C.block_n
+            slot = gl.where(last - first == stop - start, -1, 2 * split + (first == start).to(gl.int32))
+            prefix = r.length - r.tokens
+            work = Work(last - first, request, r.first_row, r.tokens, first_row, kv_head, prefix, 0, 0, first_key, slot)
+            _load_segment(p, rings, r, work, n, n_work, C)
+            n, n_work = n + work.tiles, n_work + 1
+            if (lane == 0) & (start < first):
+                opened = start // share.each
+                record = SplitRecord(opened, (stop - 1) // share.each - opened + 1, r.first_row, r.tokens)
+        request, start = request + 1, stop
 
     place = pipeline.producer_acquire(rings.q.pipe, n_work)
-    store_work(rings.work.index(place), Work(0))
     pipeline.signal_copies(rings.q.pipe.full.index(place))
-    pipeline.signal(rings.q.pipe.full.index(place))
-    if not C.lean:
-        if keeps_records & (batch.size <= splits) & (split < batch.size) & (_tiles_of(p, batch, split, C) == 0):
-            store_record(scratch, split, SplitRecord(0, 0, 0, 0), C)
-    finish_rows(p, output, batch.size, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 128, EACH_WARP), C)
+    _post(rings, place, Work(0))
+    if C.pdl:
+        # The last loads are on their way, which leaves the next kernel just the time that it needs to start.
+        gdc_launch_dependents()
+    if (lane == 0) & (split > 0) & (whole == 0):
+        store_record(scratch, split, record, C)
+    finish_rows(p, output, batch.size, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 128, _ONE_EACH), C)
     #T 5

@@ -16,8 +16,8 @@ from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.plan.units import CLEARING, Room, Units, blank_arguments, dividing
+from kernelcat.kernels.triton.attention.sm90 import decode_kernels
 from kernelcat.kernels.triton.attention.sm90.buffering import Buffering, prefill_tile
-from kernelcat.kernels.triton.attention.sm90.decode_kernels import MOST_ROWS, Decode
 from kernelcat.kernels.triton.attention.sm90.prefill import prefill_sm90
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, ensure_context, launch
 
@@ -32,7 +32,10 @@ def aligned(*tensors: Tensor) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Prefill:
-    """Makes `Kernels` whose tiles of queries go to `prefill_sm90`. Decodes are bound by memory, and stay portable."""
+    """Makes `Kernels` whose tiles of queries go to `prefill_sm90`.
+
+    A batch of only decodes and drafts goes to `decode_sm90` if that serves it, and otherwise stays portable.
+    """
 
     loader: Loader
     suits: Callable[[Any], bool]
@@ -41,9 +44,9 @@ class Prefill:
 
     def __call__(self, setup: Setup) -> Kernels:
         kernels = PORTABLE(setup)._replace(query_tiled=_PersistentPrefill(setup, self), suits=self.suits)
-        if self.loader.paged and Decode.serves(setup):
-            tokens = MOST_ROWS // setup.shape.group
-            return kernels._replace(split=(), own_split=Decode(setup), decode_tokens=0, short_tokens=tokens)
+        if self.loader.paged and decode_kernels.serves(setup):
+            decode = decode_kernels.Decode(setup)
+            return kernels._replace(split=(), own_split=decode, decode_tokens=0, short_tokens=decode.most_tokens)
         if setup.variant.one_token:
             return kernels
         # Decodes among longer requests stay in the one launch, where they use the memory while others compute.
