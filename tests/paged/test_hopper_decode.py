@@ -20,7 +20,19 @@ BATCHES = {
     "too_short_to_split": [30, 0, 100, 7] * 40,
 }
 DECODES = {"heads": 8, "kv_heads": 2, "head_dim": 128, "spare_rows": 1}
-DRAFTS = {"heads": 2, "kv_heads": 1, "head_dim": 128, "kv_dtype": E4M3, "window_left": 500, "uses": TREE}
+# Their tokens, and their parameters. The first are multiplied by teams of warps, and the second with wgmma.
+TREES = {
+    "fp8": (16, {"heads": 2, "kv_heads": 1, "head_dim": 128, "kv_dtype": E4M3, "window_left": 500, "uses": TREE}),
+    "two_words": (50, {"heads": 1, "kv_heads": 1, "head_dim": 64, "chunk_size": 2000, "uses": TREE}),
+}
+KINDS = {
+    "16_rows": (4, DECODES),
+    "64_rows": (16, DECODES),
+    "21_wide_rows": (3, {"heads": 7, "kv_heads": 1, "head_dim": 256, "uses": ("sinks",), "return_lse": True}),
+    "two_tiles_of_rows": (1, {"heads": 72, "kv_heads": 1, "head_dim": 88, "dtype": torch.float16, "page": 5}),
+    "fp8_queries": (1, {"heads": 16, "kv_heads": 1, "dtype": E4M3, "uses": ("request_scales", "q_scale")}),
+    "ring_and_beams": (3, {"head_dim": 32, "window_left": 1500, "cyclic": True, "beams": True, "logit_cap": 1.5}),
+}
 kernel = pinned(spec_of("paged_attention", "hopper"))
 
 
@@ -43,19 +55,16 @@ def test_decodes_match_the_reference(batch):
     checked(BATCHES[batch], 1, DECODES)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "parameters"),
-    [
-        (4, DECODES),
-        (16, DECODES),
-        (3, {"heads": 7, "kv_heads": 1, "head_dim": 256, "uses": ("sinks",), "return_lse": True}),
-        (1, {"heads": 72, "kv_heads": 1, "head_dim": 88, "dtype": torch.float16, "page": 5}),
-        (1, {"heads": 16, "kv_heads": 1, "head_dim": 64, "dtype": E4M3}),
-    ],
-    ids=["16_rows", "64_rows", "21_wide_rows", "two_tiles_of_rows", "fp8_queries"],
-)
-def test_each_height_of_tile_matches_the_reference(tokens, parameters):
-    checked(UNEVEN, tokens, parameters)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_tile_matches_the_reference(kind):
+    checked(UNEVEN, *KINDS[kind])
+
+
+def test_a_padded_batch_without_a_cache_matches_the_reference():
+    scores = {"causal": False, "window_right": 1, "logn_length": 16, "return_lse": True}
+    shapes = {"requests": [(900, 5), (3, 7), (0, 2), (200, 0), (70, 1)], "head_dim": 192, "v_dim": 128}
+    call, fresh = (case("attention", form="padded", layout="HND", **shapes, **scores) for _ in range(2))
+    assert faults_of("attention", call, pinned(spec_of("attention", "hopper"))(**call), fresh) == []
 
 
 @pytest.mark.parametrize("column", [0, 150, 312])
@@ -70,11 +79,12 @@ def test_a_bad_page_in_any_split_spoils_only_its_own_request(column):
 
 
 @pytest.mark.parametrize("side", ["k_cache", "v_cache"])
-def test_a_nan_in_a_draft_reaches_just_the_queries_that_see_it(side):
-    tokens, draft = 32, 3
-    call, clean = checked(UNEVEN, tokens, DRAFTS)
+@pytest.mark.parametrize("tree", TREES)
+def test_a_nan_in_a_draft_reaches_just_the_queries_that_see_it(tree, side):
+    (tokens, parameters), draft = TREES[tree], 3
+    call, clean = checked(UNEVEN, tokens, parameters)
     place = UNEVEN[0] - tokens + draft
-    call[side].view(torch.uint8)[call["block_tables"][0, place // 16], place % 16, :, 100] = 0x7F
+    call[side].view(torch.uint8)[call["block_tables"][0, place // 16], place % 16, :, 100:102] = 0xFF
     out, depths = kernel(**call), call["position_offsets"][:tokens]
     sees = torch.zeros(len(out), dtype=torch.bool, device=DEVICE)
     sees[:tokens] = (call["tree_mask"][:tokens, 0] >> draft & 1 != 0) & (depths >= depths[draft])
@@ -84,10 +94,10 @@ def test_a_nan_in_a_draft_reaches_just_the_queries_that_see_it(side):
 
 
 def test_a_bad_offset_spoils_only_its_own_request():
-    call, clean = checked(UNEVEN, 32, DRAFTS)
-    call["position_offsets"][3] = 32
+    call, clean = checked(UNEVEN, *TREES["fp8"])
+    call["position_offsets"][3] = 16
     out = kernel(**call)
     with pytest.raises(BadIndexError, match="position_offsets"):
         check_indices(wait=True)
-    assert out[:32].isnan().all()
-    assert torch.equal(out[32:], clean[32:])
+    assert out[:16].isnan().all()
+    assert torch.equal(out[16:], clean[16:])

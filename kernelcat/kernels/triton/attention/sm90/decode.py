@@ -56,8 +56,8 @@ def decode_sm90(
 ) -> None:
     """For requests of at most `rows` rows, which must fit one tile unless they have one token.
 
-    Their keys are dealt to so many `splits`, and `combine_decodes_sm90` must follow. But if `whole` is not 0, each split
-    serves so many requests whole.
+    Their keys are dealt to so many `splits`, and `combine_decodes_sm90` must follow. But if `whole` is not 0, each
+    split serves so many requests whole.
     """
     p, served = p, Served(batch, 1, rows // C.group)  # see `core.kernels`
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)

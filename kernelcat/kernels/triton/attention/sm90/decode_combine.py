@@ -16,7 +16,7 @@ from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.common.lse import NEG_INF, pivot, reciprocal
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
-#I
+# I
 
 MOST_SPLITS = 128
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
@@ -47,7 +47,7 @@ def leave_partial(
     lse: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """A split has two slots: the even one for the request that runs on into it, and the odd for one that opens in it."""
+    """A split has two slots: the even one for the request that runs on into it, the odd for one that opens in it."""
     outputs, lses = _places(scratch, rows.token * (C.kv_heads * C.group) + rows.head, slot, C)
     gl.store(outputs[:, None] + column[None, :], values, rows.live[:, None])
     gl.store(lses, lse, rows.live)
@@ -103,9 +103,9 @@ def combine_decodes_sm90(
 ) -> None:
     """The grid's second axis is the splits after the first."""
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    #T 12
+    # T 12
     wait_for_previous(C.pdl, triggers_next=True)
-    #T 13
+    # T 13
     record = load_record(scratch, gl.program_id(1) + 1, C)
     if record.count > 32:
         _combine(output, scratch, record, _MOST_SPLITS, C)
@@ -115,4 +115,4 @@ def combine_decodes_sm90(
         _combine(output, scratch, record, 8, C)
     elif record.count == 2:
         _combine(output, scratch, record, 2, C)
-    #T 14
+    # T 14

@@ -24,7 +24,7 @@ from kernelcat.kernels.triton.common.checks import nan_if, outside, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import count_of
-#I
+# I
 
 _PIECE = tl.constexpr(512)
 
@@ -44,7 +44,7 @@ def _ancestors(p: PagedProblem, rows: QueryRows) -> tl.tuple:
 
 @jit
 def _moved_nans(dots: tl.tensor, values: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """A hidden draft may hold anything, and a weight of 0 does not cancel a NaN. So it moves from a value to its dots."""
+    """A hidden draft may hold anything, and a weight of 0 does not cancel a NaN. So it moves from a value to a dot."""
     marks = products.nan_marks(values, KEY_TYPE, C)
     found = gl.max((gl.sum(marks, 1) != 0).to(gl.int32))
     if found != 0:
@@ -99,12 +99,12 @@ def _attend(p: PagedProblem, rings: Rings, work: Work, n: tl.tensor, place: tl.t
     newest = gl.minimum(bounds[1], work.prefix + work.tokens - 1) - ahead
 
     sums, row_max, row_sum = products.empty_sums(KEY_TYPE, C), gl.full_like(gain, NEG_INF), gl.zeros_like(gain)
-    #T 7
+    # T 7
     for tile in range(work.tiles):
         first = work.new_lo + tile * C.block_n
         has_new = first + C.block_n > work.prefix
         keys = _await_tile(rings.k, n + tile, C)
-        #T 8
+        # T 8
         dots = products.dots_of(q, keys, KEY_TYPE, C)
         pipeline.consumer_release(rings.k.pipe, n + tile)
         if DRAFTS and has_new:
@@ -118,7 +118,7 @@ def _attend(p: PagedProblem, rings: Rings, work: Work, n: tl.tensor, place: tl.t
         sums = [rescaled(part, alpha) for part in sums]
         sums = products.add_values(sums, s, _await_tile(rings.v, n + tile, C), KEY_TYPE, C)
         pipeline.consumer_release(rings.v.pipe, n + tile)
-    #T 9
+    # T 9
     return products.merged(sums, row_max, row_sum, C), v_scale
 
 
@@ -137,14 +137,17 @@ def consume(p: PagedProblem, output: Output, scratch: Scratch, rings: Rings, C: 
     place = pipeline.consumer_wait(rings.q.pipe, n_work)
     work = load_work(rings.work.index(place))
     while tl.condition(work.tiles > 0, disable_licm=True):
-        #T 6
+        # T 6
         state, v_scale = _attend(p, rings, work, n, place, C)
         fault = _fault(rings, n_work, C)
         scales = gl.full_like(state.row_sum, 1.0)[:, None] * v_scale
         factors, lse = normalise(State(scales, state.row_max, nan_if(fault != 0, state.row_sum)))
         values = state.acc * factors
-        #T 10
-        row, column = gl.arange(0, C.block_m, lse.type.layout), gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout))
+        # T 10
+        row, column = (
+            gl.arange(0, C.block_m, lse.type.layout),
+            gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout)),
+        )
         rows = query_rows_at(work.first_row, work.tokens, work.kv_head, work.start, row, C)
         if work.slot < 0:
             write(output, rows, column, values, lse, C)
@@ -152,7 +155,7 @@ def consume(p: PagedProblem, output: Output, scratch: Scratch, rings: Rings, C: 
             leave_partial(scratch, work.slot, rows, column, values, lse, C)
         if fault != 0:
             report(p.guard.alarm, fault)
-        #T 11
+        # T 11
         pipeline.consumer_release(rings.q.pipe, n_work)
         n, n_work = n + work.tiles, n_work + 1
         place = pipeline.consumer_wait(rings.q.pipe, n_work)

@@ -23,7 +23,6 @@ X = dict(ring=128, start=1, warm=1, tall=0, whole=4, combine=1, cap=4, tile=32)
 _TILE_BYTES, _RING_BYTES = 32 << 10, 128 << 10
 # What the large buffers may take of shared memory. The rest is for the small ones, and for the next kernel's start.
 _BUFFER_BYTES = 212 << 10
-_PRODUCER_REGISTERS = 72
 # Reading so many tiles in one program takes less time than a launch that combines them.
 _WHOLE_TILES = 4
 # Programs of `combine_decodes_sm90`: the numbers of a result that each takes, and the most for each of `decode_sm90`.
@@ -53,10 +52,12 @@ def _choice(setup: Setup, rows: int) -> tuple[Tile, dict[str, Any]]:
     ring_bytes = min(X["ring"] << 10, _BUFFER_BYTES - query_stages * query_bytes - merging_bytes)
     stages = min(ring_bytes // (block_n * row_bytes), 6)
     # The fewer registers this kernel takes, the more programs of the next can start beside it.
-    consumer = 232 if key_tile > 128 or block_n // teams > 32 else 184
-    tile = Tile(rows, block_n, 4, stages - 1, resident=1, registers=(consumer + _PRODUCER_REGISTERS) // 2)
+    consumer, producer = (240, 80) if key_tile > 128 or block_n // teams > 32 else (184, 72)
+    tile = Tile(rows, block_n, 4, stages - 1, resident=1, registers=(consumer + producer) // 2)
     lanes = shape.kv_heads * cdiv(shape.group, rows)
-    own = DecodeConstants(lanes, teams, team_rows, key_tile, query_stages, X["start"] * (rows >= 32), consumer, X["warm"])
+    own = DecodeConstants(
+        lanes, teams, team_rows, key_tile, query_stages, X["start"] * (rows >= 32), consumer, X["warm"]
+    )
     return tile, setup.launch_options(tile, own)
 
 
@@ -81,7 +82,9 @@ class Decode:
             whole, splits = 0, min(splits, MOST_SPLITS, keys // tile.block_n + 2 * batch)
             words = scratch_size(splits, rows, shape.kv_heads, shape.v_tile)
         buffer = empty(words, torch.float32, device)
-        first = launch(decode_sm90, (splits * lanes,), device, problem, *out, batch, buffer, splits, rows, whole, **options)
+        first = launch(
+            decode_sm90, (splits * lanes,), device, problem, *out, batch, buffer, splits, rows, whole, **options
+        )
         if not whole and X["combine"]:
             programs = min(cdiv(rows * shape.kv_heads * shape.v_tile, _COMBINED_NUMBERS), X["cap"] * lanes)
             launch(combine_decodes_sm90, (programs, splits - 1), device, *out, buffer, splits, rows, **self._combining)

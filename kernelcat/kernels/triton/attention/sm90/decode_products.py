@@ -96,7 +96,9 @@ def take_queries(tile: tl.tensor, QUERY_TYPE: tl.constexpr, KEY_TYPE: tl.constex
     else:
         q = _typed(tile, QUERY_TYPE).load(gl.SliceLayout(0, _operand(0, KEY_TYPE, C)))
         q = q.to(gl.float16) if QUERY_TYPE.is_fp8() else q
-        query = for_keys(Query(q, q, gl.full([C.team_rows], 1.0, gl.float32, gl.SliceLayout(1, q.type.layout))), KEY_TYPE)
+        query = for_keys(
+            Query(q, q, gl.full([C.team_rows], 1.0, gl.float32, gl.SliceLayout(1, q.type.layout))), KEY_TYPE
+        )
         gain = query.gain[:, None][None, :, :].broadcast_to([C.teams, C.team_rows, 1]).reshape([64])
         return query.main[None, :, :].broadcast_to([C.teams, C.team_rows, C.key_tile]), _as(gain, STACKED_ROWS)
 
@@ -126,7 +128,9 @@ def empty_sums(KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def add_values(sums: tl.tuple, weights: tl.tensor, tile: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def add_values(
+    sums: tl.tuple, weights: tl.tensor, tile: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     if C.teams == 1:
         left = _as(weights.to(tile.dtype), gl.DotOperandLayout(0, mma_layout(C.v_tile), 2))
         return (_as(warpgroup_mma(left, tile, _as(sums[0], mma_layout(C.v_tile))), STACKED),)

@@ -1,7 +1,7 @@
 """Which tiles of keys fall to a program of `decode_sm90`.
 
-As in `core.scheduler`, the requests' tiles are laid end to end, and that line is cut into equal ranges. The loads run on
-across the ends of requests, so a start costs too little to give each request splits of its own.
+As in `core.scheduler`, the requests' tiles are laid end to end, and that line is cut into equal ranges. The loads run
+on across the ends of requests, so a start costs too little to give each request splits of its own.
 
 No key can be loaded before this is done, and a warp takes about 2 ns for an instruction. So each warp holds a *window*
 of 32 requests, one in each thread, and all but the first step of a large batch is done without barriers.
