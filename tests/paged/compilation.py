@@ -6,6 +6,7 @@ import sys
 import torch
 
 from kernelcat.kernels.triton.attention.paged import launchers
+from kernelcat.kernels.triton.attention.sm90 import launchers as hopper
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 from tests.absent_card import H100, compiling_for, kernels_after_each
 from tests.support import case
@@ -33,6 +34,16 @@ def lengths_compile_nothing():
         assert_one_call_compiles_all(
             "attention", batches, form="padded", layout="HND", **small | {"head_dim": 72}, **tables
         )
+
+
+def lengths_compile_nothing_on_hopper():
+    for most in (1, 4, 16, 200):
+        batches = [[(length + most, most)] * batch for batch, length in COUNTS]
+        batches += [[(900, tokens)] for tokens in (2, 8, 9, 64) if most > 1]
+        calls = (case("paged_attention", device="cpu", requests=requests, heads=4, kv_heads=1) for requests in batches)
+        counts = kernels_after_each(hopper.paged_attention, calls)
+        assert counts[0] > 0
+        assert set(counts) == {counts[0]}, (most, counts)
 
 
 def odd_widths_are_loaded_16_bytes_at_a_time():

@@ -1,10 +1,10 @@
-"""The Hopper kernel for decodes and drafts, on batches that take each of its ways of dividing and combining the work."""
+"""The Hopper kernel for decodes and drafts, on batches that take each way of dividing and combining the work."""
 
 import pytest
 import torch
 
 from kernelcat import BadIndexError, check_indices
-from tests.support import DEVICE, case, faults_of, pinned, spec_of
+from tests.support import DEVICE, capture, case, faults_of, pinned, spec_of
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="Gluon kernels need a GPU")
 
@@ -65,6 +65,18 @@ def test_a_padded_batch_without_a_cache_matches_the_reference():
     shapes = {"requests": [(900, 5), (3, 7), (0, 2), (200, 0), (70, 1)], "head_dim": 192, "v_dim": 128}
     call, fresh = (case("attention", form="padded", layout="HND", **shapes, **scores) for _ in range(2))
     assert faults_of("attention", call, pinned(spec_of("attention", "hopper"))(**call), fresh) == []
+
+
+def test_one_graph_serves_any_lengths():
+    call = call_of(UNEVEN, 4, DECODES | {"whole": True})
+    out = torch.empty_like(call["q"])
+    graph, _ = capture(lambda: kernel(**call, out=out))
+    for lengths in (UNEVEN, [4, 0, 4, 4, 4, 4, 4], [0] * 7, [64, 0, 70, 1300, 5, 2, 399]):
+        call["seq_lens"].copy_(torch.tensor(lengths))
+        out.fill_(torch.nan)
+        graph.replay()
+        assert faults_of("paged_attention", call, out, call) == []
+        assert torch.equal(out, kernel(**call))
 
 
 @pytest.mark.parametrize("column", [0, 150, 312])

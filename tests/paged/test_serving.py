@@ -44,8 +44,9 @@ def faults(name, case_name, schedule="portable", **changes):
     [
         ("odd_widths_are_loaded_16_bytes_at_a_time", "unpacked_operands_are_no_wider_than_their_products"),
         ("lengths_compile_nothing", "unpacked_operands_compile_for_sm100", "fp8_queries_meet_fp8_instructions"),
+        ("lengths_compile_nothing_on_hopper",),
     ],
-    ids=["before_sm89", "from_sm89"],
+    ids=["before_sm89", "from_sm89", "hopper"],
 )
 def test_compiled_for_an_absent_card(checks):
     """Triton 3.6 chooses its instructions for e5m2 once in a process, so older cards need a process of their own."""

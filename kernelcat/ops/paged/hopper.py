@@ -19,7 +19,7 @@ _SCORES = {"not_causal", "sinks", "logit_cap", "logn", "lse", "out_dtype"}
 _SCALES = {"kv_scales", "q_scale", "grouped_q_scale", "request_scales"}
 _MASKS = {"window", "window_right", "key_bounds", "chunk", "tree_mask", "position_offsets"}
 _ROLES = dict.fromkeys(("q", "kv"), (*HALVES, torch.float8_e4m3fn))
-_DESCRIPTION = "Warp-specialised Gluon for long queries; short ones split their keys as in the portable kernel"
+_DESCRIPTION = "Warp-specialised Gluon, with one kernel for long queries and one for decodes and drafts"
 _UNSPLIT_DESCRIPTION = "Warp-specialised Gluon, with the same bits whether or not a request's keys are split"
 
 

@@ -3,7 +3,8 @@
 Such a call lasts as long as reading its keys, plus the instructions before the first load and after the last. So one
 program stays on each SM, which leaves few partial results, and its producer's loads run on across requests.
 
-A second program on each SM and a second warpgroup of consumers are no faster.
+These are no faster: a second program on each SM, a second warpgroup of consumers, a larger ring of tiles, and
+prefetching the block tables into L2.
 """
 
 from __future__ import annotations
@@ -20,7 +21,6 @@ from kernelcat.kernels.triton.attention.paged.problem import PagedProblem
 from kernelcat.kernels.triton.attention.sm90.decode_consumer import consume
 from kernelcat.kernels.triton.attention.sm90.decode_producer import produce
 from kernelcat.kernels.triton.attention.sm90.decode_rings import new_rings
-from kernelcat.kernels.triton.attention.sm90.decode_schedule import prefetch_indices
 from kernelcat.kernels.triton.common.tensors import Heads
 
 _VARYING = ["lse_row_stride", "lse_head_stride", "batch", "splits", "rows", "whole"]
@@ -36,7 +36,6 @@ class DecodeConstants(NamedTuple):
     query_stages: int
     start_units: int  # what starting a request costs, in tiles of keys
     consumer_registers: int
-    warm: int
 
 
 @jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["lse"])
@@ -61,8 +60,6 @@ def decode_sm90(
     """
     p, served = p, Served(batch, 1, rows // C.group)  # see `core.kernels`
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    if C.warm:
-        prefetch_indices(p, batch, C)
     rings = new_rings(p, C)
     gl.warp_specialize(
         [(produce, (p, output, scratch, served, whole, rings, C)), (consume, (p, output, scratch, rings, C))],

@@ -1,7 +1,7 @@
 """The kernel that finishes the requests which `decode_sm90` has split.
 
 Each split has a record of the request that runs on into it from the one before, and has programs of its own here. So a
-request gets programs in proportion to its partial results, and however uneven the batch is, each warp loads only once.
+request gets programs in proportion to its partial results, and the longest one of a batch does not hold up the rest.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.common.lse import NEG_INF, pivot, reciprocal
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
-# I
 
 MOST_SPLITS = 128
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
@@ -55,16 +54,16 @@ def leave_partial(
 
 @jit
 def _combine(output: Output, scratch: Scratch, record: SplitRecord, SPLITS: tl.constexpr, C: tl.constexpr) -> None:
-    """For a request in up to so many `SPLITS`. The more there are, the fewer columns a warp takes."""
+    """For a request in up to so many `SPLITS`. A thread loads 32 numbers at once, so more splits mean fewer columns."""
     HEADS: tl.constexpr = C.kv_heads * C.group
     WIDTH: tl.constexpr = min(1024 // max(SPLITS, 8), C.v_tile)
     LAYOUT: tl.constexpr = _layout(SPLITS, WIDTH)
     ROWS: tl.constexpr = 4096 // (SPLITS * WIDTH)
     PARTS: tl.constexpr = gl.SliceLayout(2, LAYOUT)
     RESULT: tl.constexpr = gl.SliceLayout(1, LAYOUT)
+    ACROSS: tl.constexpr = C.v_tile // WIDTH
     index = gl.arange(0, SPLITS, gl.SliceLayout(0, PARTS))[None, :]
     slots = 2 * index + (index == 0).to(gl.int32)
-    ACROSS: tl.constexpr = C.v_tile // WIDTH
     count, programs = record.tokens * HEADS, (record.count - 1) * gl.num_programs(0)
     # A block takes every `step`-th row. Spare programs get rows too, since a few neighbours may all be on one SM.
     step = gl.maximum(gl.cdiv(count, ROWS), gl.minimum(count, programs // ACROSS))
@@ -103,9 +102,7 @@ def combine_decodes_sm90(
 ) -> None:
     """The grid's second axis is the splits after the first."""
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    # T 12
     wait_for_previous(C.pdl, triggers_next=True)
-    # T 13
     record = load_record(scratch, gl.program_id(1) + 1, C)
     if record.count > 32:
         _combine(output, scratch, record, _MOST_SPLITS, C)
@@ -115,4 +112,3 @@ def combine_decodes_sm90(
         _combine(output, scratch, record, 8, C)
     elif record.count == 2:
         _combine(output, scratch, record, 2, C)
-    # T 14

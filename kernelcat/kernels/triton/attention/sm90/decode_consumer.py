@@ -24,7 +24,6 @@ from kernelcat.kernels.triton.common.checks import nan_if, outside, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import count_of
-# I
 
 _PIECE = tl.constexpr(512)
 
@@ -99,12 +98,10 @@ def _attend(p: PagedProblem, rings: Rings, work: Work, n: tl.tensor, place: tl.t
     newest = gl.minimum(bounds[1], work.prefix + work.tokens - 1) - ahead
 
     sums, row_max, row_sum = products.empty_sums(KEY_TYPE, C), gl.full_like(gain, NEG_INF), gl.zeros_like(gain)
-    # T 7
     for tile in range(work.tiles):
         first = work.new_lo + tile * C.block_n
         has_new = first + C.block_n > work.prefix
         keys = _await_tile(rings.k, n + tile, C)
-        # T 8
         dots = products.dots_of(q, keys, KEY_TYPE, C)
         pipeline.consumer_release(rings.k.pipe, n + tile)
         if DRAFTS and has_new:
@@ -118,7 +115,6 @@ def _attend(p: PagedProblem, rings: Rings, work: Work, n: tl.tensor, place: tl.t
         sums = [rescaled(part, alpha) for part in sums]
         sums = products.add_values(sums, s, _await_tile(rings.v, n + tile, C), KEY_TYPE, C)
         pipeline.consumer_release(rings.v.pipe, n + tile)
-    # T 9
     return products.merged(sums, row_max, row_sum, C), v_scale
 
 
@@ -137,13 +133,11 @@ def consume(p: PagedProblem, output: Output, scratch: Scratch, rings: Rings, C: 
     place = pipeline.consumer_wait(rings.q.pipe, n_work)
     work = load_work(rings.work.index(place))
     while tl.condition(work.tiles > 0, disable_licm=True):
-        # T 6
         state, v_scale = _attend(p, rings, work, n, place, C)
         fault = _fault(rings, n_work, C)
         scales = gl.full_like(state.row_sum, 1.0)[:, None] * v_scale
         factors, lse = normalise(State(scales, state.row_max, nan_if(fault != 0, state.row_sum)))
         values = state.acc * factors
-        # T 10
         row, column = (
             gl.arange(0, C.block_m, lse.type.layout),
             gl.arange(0, C.v_tile, gl.SliceLayout(0, values.type.layout)),
@@ -155,7 +149,6 @@ def consume(p: PagedProblem, output: Output, scratch: Scratch, rings: Rings, C: 
             leave_partial(scratch, work.slot, rows, column, values, lse, C)
         if fault != 0:
             report(p.guard.alarm, fault)
-        # T 11
         pipeline.consumer_release(rings.q.pipe, n_work)
         n, n_work = n + work.tiles, n_work + 1
         place = pipeline.consumer_wait(rings.q.pipe, n_work)

@@ -28,7 +28,6 @@ from kernelcat.kernels.triton.attention.sm90.decode_schedule import picked, take
 from kernelcat.kernels.triton.common.checks import fault_if, outside
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import View, starts
-# I
 
 _ONE_EACH = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -78,7 +77,6 @@ def _load_segment(
     rows = query_rows_at(r.first_row, r.tokens, work.kv_head, work.start, row, C)
     _gather(rings.q, place, query_starts(p, rows), rows.live, WIDTH)
     _post(rings, place, work)
-    # T 3
 
     faults = lane * 0 if p.offsets is None else fault_if(outside(offsets, r.tokens), "position_offsets")
     for tile in range(work.tiles):
@@ -90,7 +88,6 @@ def _load_segment(
         _gather_keys(rings.v, n + tile, p.v, where, end - first, C.v_width)
         faults = gl.maximum(faults, gl.where(first + lane < end, page_faults(p, pages, beam_faults), 0))
         first = after
-    # T 4
     rings.faults.index(place).store(faults)
     pipeline.signal(rings.checked.full.index(place))
 
@@ -102,11 +99,8 @@ def produce(
     """Each split has one program for every KV head and tile of rows. As neighbours, they read a page together."""
     split, lane = gl.program_id(0) // C.lanes, gl.program_id(0) % C.lanes
     kv_head, first_row = lane % C.kv_heads, lane // C.kv_heads * C.block_m
-    # T 0
     wait_for_previous(C.pdl)
-    # T 1
     share, window = take_share(p, batch, split, scratch.splits, whole, C)
-    # T 2
     mbarrier.wait(rings.ready, 0)
     n, n_work, request, start = 0, 0, share.request, share.start
     record = SplitRecord(0, 0, 0, 0)
@@ -137,4 +131,3 @@ def produce(
     if (lane == 0) & (split > 0) & (whole == 0):
         store_record(scratch, split, record, C)
     finish_rows(p, output, batch.size, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 128, _ONE_EACH), C)
-    # T 5

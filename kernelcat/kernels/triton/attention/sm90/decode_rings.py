@@ -72,7 +72,7 @@ def _initialise(barriers: tl.tensor, ARRIVALS: tl.constexpr) -> None:
 
 @jit
 def make_ready(rings: Rings) -> None:
-    """This takes half a microsecond, so the consumer does it while the producer looks for its work."""
+    """Each barrier takes several instructions, so the consumer does this while the producer looks for its work."""
     for i in gl.static_range(3):
         # The queries come with their work, for which the producer arrives once more.
         _initialise(rings[i].pipe.full, PRODUCER_THREADS + (i == 0))

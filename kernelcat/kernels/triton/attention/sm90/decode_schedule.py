@@ -17,13 +17,9 @@ from kernelcat.kernels.triton.attention.core.scheduler import Served, served_siz
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP
 from kernelcat.kernels.triton.attention.paged.problem import PagedProblem, PagedRequest, request_at
-from kernelcat.kernels.triton.common.tensors import count_of, stride_of
 
 _LANES_BY_WARPS = tl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1]))
 _ENDLESS = tl.constexpr(2**31 - 1)
-_PREFETCH_IF = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
-# The entries of an index that one prefetch brings, and how many such prefetches a program makes for the block tables.
-_ENTRIES, _TABLE_PREFETCHES = tl.constexpr(16), tl.constexpr(32)
 
 
 class Window(NamedTuple):
@@ -46,28 +42,6 @@ class Share(NamedTuple):
     begin: tl.tensor
     end: tl.tensor
     each: tl.tensor
-
-
-@jit
-def _prefetch(pointers: tl.tensor, wanted: tl.tensor) -> None:
-    gl.inline_asm_elementwise(_PREFETCH_IF, "=r,l,r", [pointers, wanted.to(gl.int32)], gl.int32, is_pure=False, pack=1)
-
-
-@jit
-def prefetch_indices(p: PagedProblem, batch: tl.tensor, C: tl.constexpr) -> None:
-    """Bring the lengths and the starts of the block tables into L2, from which the last layer's keys have pushed them.
-
-    This reads no value, so it need not wait for the previous kernel.
-    """
-    if p.paging.tables is not None:
-        thread = gl.arange(0, 128, EACH_WARP)
-        _prefetch(p.keys.lengths + thread * _ENTRIES, thread * _ENTRIES < batch)
-        _prefetch(p.queries.offsets + thread * _ENTRIES, thread * _ENTRIES <= batch)
-        place = (gl.program_id(0) * _TABLE_PREFETCHES + thread).to(gl.uint32)
-        request, column = place % batch.to(gl.uint32), place // batch.to(gl.uint32) * _ENTRIES
-        stride = stride_of(p.paging.table_stride_code)
-        wanted = (thread < _TABLE_PREFETCHES) & (column < stride) & (column < count_of(p.keys.size_code) // C.page)
-        _prefetch(p.paging.tables + request * stride + column, wanted)
 
 
 @jit
