@@ -69,8 +69,7 @@ def test_a_padded_batch_without_a_cache_matches_the_reference():
 
 def test_one_graph_serves_any_lengths():
     call = call_of(UNEVEN, 4, DECODES | {"whole": True})
-    out = torch.empty_like(call["q"])
-    graph, _ = capture(lambda: kernel(**call, out=out))
+    graph, out = capture(kernel, **call)
     for lengths in (UNEVEN, [4, 0, 4, 4, 4, 4, 4], [0] * 7, [64, 0, 70, 1300, 5, 2, 399]):
         call["seq_lens"].copy_(torch.tensor(lengths))
         out.fill_(torch.nan)

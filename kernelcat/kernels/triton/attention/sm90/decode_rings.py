@@ -71,11 +71,17 @@ def _initialise(barriers: tl.tensor, ARRIVALS: tl.constexpr) -> None:
 
 
 @jit
+def _initialise_pipeline(pipe: Pipeline, PRODUCERS: tl.constexpr) -> None:
+    _initialise(pipe.full, PRODUCERS)
+    _initialise(pipe.empty, 1)
+
+
+@jit
 def make_ready(rings: Rings) -> None:
     """Each barrier takes several instructions, so the consumer does this while the producer looks for its work."""
-    for i in gl.static_range(3):
-        # The queries come with their work, for which the producer arrives once more.
-        _initialise(rings[i].pipe.full, PRODUCER_THREADS + (i == 0))
-        _initialise(rings[i].pipe.empty, 1)
+    # The queries come with their work, for which the producer arrives once more.
+    _initialise_pipeline(rings.q.pipe, PRODUCER_THREADS + 1)
+    _initialise_pipeline(rings.k.pipe, PRODUCER_THREADS)
+    _initialise_pipeline(rings.v.pipe, PRODUCER_THREADS)
     _initialise(rings.checked.full, 1)
     pipeline.signal(rings.ready)
