@@ -33,7 +33,7 @@ class DecodeConstants(NamedTuple):
     teams: int  # of warps (see `decode_products`)
     team_rows: int
     key_tile: int  # the head dim, padded
-    query_stages: int
+    work_stages: int  # how many segments may be under way
     start_units: int  # what starting a request costs, in tiles of keys
     consumer_registers: int
 

@@ -46,15 +46,15 @@ def _choice(setup: Setup, rows: int) -> tuple[Tile, dict[str, Any]]:
     teams, key_tile = 64 // team_rows, padded(dims.head_dim)
     row_bytes, query_bytes = (key_tile + shape.v_tile) * dims.kv_bytes, team_rows * key_tile * dims.q_bytes
     block_n = min(max(padded(_TILE_BYTES // row_bytes), 16 * teams, rows), max(64 * teams, 128))
-    query_stages = 4 if query_bytes <= 4096 else 2
+    work_stages = 4 if query_bytes <= 4096 else 2
     merging_bytes = teams * rows * shape.v_tile * 4 if teams > 1 else 0
-    stages = min(_RING_BYTES, _BUFFER_BYTES - query_stages * query_bytes - merging_bytes) // (block_n * row_bytes)
+    stages = min(_RING_BYTES, _BUFFER_BYTES - work_stages * query_bytes - merging_bytes) // (block_n * row_bytes)
     # The fewer registers this kernel takes, the more programs of the next can start beside it.
     consumer, producer = (240, 80) if key_tile > 128 or block_n // teams > 32 else (184, 72)
     tile = Tile(rows, block_n, 4, min(stages, 6) - 1, resident=1, registers=(consumer + producer) // 2)
     # Storing a tall result takes as long as a tile of keys.
     lanes, start_units = shape.kv_heads * cdiv(shape.group, rows), int(rows >= 32)
-    own = DecodeConstants(lanes, teams, team_rows, key_tile, query_stages, start_units, consumer)
+    own = DecodeConstants(lanes, teams, team_rows, key_tile, work_stages, start_units, consumer)
     return tile, setup.launch_options(tile, own)
 
 

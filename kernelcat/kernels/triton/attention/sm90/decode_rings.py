@@ -51,14 +51,14 @@ def _new_ring(STAGES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTY
 @jit
 def new_rings(p: PagedProblem, C: tl.constexpr) -> Rings:
     KEY_TYPE: tl.constexpr = p.k.base.dtype.element_ty
-    q = _new_ring(C.query_stages, C.team_rows, C.key_tile, p.q.base.dtype.element_ty)
+    q = _new_ring(C.work_stages, C.team_rows, C.key_tile, p.q.base.dtype.element_ty)
     return Rings(
         q,
         _new_ring(C.prefetch + 1, C.block_n, C.key_tile, KEY_TYPE),
         _new_ring(C.prefetch + 1, C.block_n, C.v_tile, KEY_TYPE),
-        gl.allocate_shared_memory(gl.int32, [C.query_stages, 16], FLAT),
-        gl.allocate_shared_memory(gl.int32, [C.query_stages, C.block_n], FLAT),
-        Pipeline(_blank_barriers(C.query_stages), q.pipe.empty),
+        gl.allocate_shared_memory(gl.int32, [C.work_stages, 16], FLAT),
+        gl.allocate_shared_memory(gl.int32, [C.work_stages, C.block_n], FLAT),
+        Pipeline(_blank_barriers(C.work_stages), q.pipe.empty),
         pipeline.new_barriers(1, 1).index(0),
     )
 
