@@ -20,7 +20,7 @@ commit_copies, wait_for_copies = async_copy.commit_group, async_copy.wait_group
 
 @jit
 def spread(COUNT: gl.constexpr) -> gl.tensor:
-    """The numbers below `COUNT`, dealt out to the caller's threads. Every warp has all of 32, and reduces them alone."""
+    """The numbers below `COUNT`, one to a thread in turn. Of only 32, each warp has all, and reduces them alone."""
     return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
@@ -32,6 +32,7 @@ __all__ = [
     "gl",
     "mbarrier",
     "reinterpret",
+    "spread",
     "sync_warps",
     "tma_load",
     "warpgroup_mma",

@@ -1,4 +1,8 @@
-"""The consumer warpgroups of the prefill kernels, which multiply and run the softmax."""
+"""The consumer warpgroups of the prefill kernel, which multiply and run the softmax.
+
+A warp is held up in issuing a product of weights and values until that is nearly done. So little of its own softmax
+runs beside its products, and what counts is how soon it can issue the next ones.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from kernelcat.kernels.triton.attention.core.fixed_splits import fold, rounded
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span, in_fp16, query_rows_at
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import score
-from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax
+from kernelcat.kernels.triton.attention.core.softmax import State, normalise
 from kernelcat.kernels.triton.attention.core.units import store_rows
 from kernelcat.kernels.triton.attention.gluon.dialect import (
     fence_async_shared,
@@ -18,36 +22,31 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     mbarrier,
     reinterpret,
     sync_warps,
-    wait_for_copies,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_drafts, meets_tree
 from kernelcat.kernels.triton.attention.gluon.work import PARKED, SPOILED, Work, keys_of, tile_at
 from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.hidden_keys import move_nans
 from kernelcat.kernels.triton.attention.sm90.parking import park, parked
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
-from kernelcat.kernels.triton.attention.sm90.queries import copy_queries, has_rows
+from kernelcat.kernels.triton.attention.sm90.queries import await_copies, has_rows, own_starts, start_copying
 from kernelcat.kernels.triton.attention.sm90.registers import (
-    RESCALE_THRESHOLD,
     anchored,
-    any_too_large,
     between,
     in_runs,
     operand,
     packed,
     pinned,
-    rescaled,
     side_by_side,
-    stamp,
     thread_sums,
 )
-from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, peek, take
+from kernelcat.kernels.triton.attention.sm90.weights import all_rescaled, softmax_step, speculative_step
+from kernelcat.kernels.triton.attention.sm90.work_queue import take
 from kernelcat.kernels.triton.common.checks import nan_if
-from kernelcat.kernels.triton.common.lse import NEG_INF, pivot
-
-_LARGEST_SUM = tl.constexpr(32000.0)
+from kernelcat.kernels.triton.common.lse import NEG_INF
 
 
 @jit
@@ -75,23 +74,7 @@ def _start_values(weights: tl.tensor, acc: tl.tuple, v_ring: Ring, stage: tl.ten
 
 
 @jit
-def _await_values(later: tl.tuple, s: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
-    """`s` passes through, so that nothing which uses it comes before the wait."""
-    if len(later) > 1:
-        main, tail, s = warpgroup_mma_wait(0, [later[0], later[1], s])
-        return (main, tail), s
-    else:
-        main, s = warpgroup_mma_wait(0, [later[0], s])
-        return (main,), s
-
-
-@jit
-def _all_rescaled(acc: tl.tuple, alpha: tl.tensor) -> tl.tuple:
-    return (rescaled(acc[0], alpha), rescaled(acc[1], alpha)) if len(acc) > 1 else (rescaled(acc[0], alpha),)
-
-
-@jit
-def _needs_mask(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.tensor, C: tl.constexpr) -> tl.tensor:
     first, end = keys_of(work, tile, C)
     if C.placed:
         clear_lo, clear_hi = work.clear_lo, work.clear_hi
@@ -100,13 +83,7 @@ def _needs_mask(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, C: tl
         mask = Mask(work.prefix, p.window, p.rule, hull=hull)
         _lo, _hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, Span(0, 0, 0, end), mask, C.causal)
     at_edge = (first < clear_lo) | (first + C.block_n > clear_hi)
-    return at_edge | meets_tree(p, work, first, C.block_n) if C.tree else at_edge
-
-
-@jit
-def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    first, end = keys_of(work, tile, C)
-    if _needs_mask(p, work, rows, tile, C):
+    if at_edge | meets_tree(p, work, first, C.block_n) if C.tree else at_edge:
         # Only the tiles at the edges need each row's bounds, so they take no registers in between.
         bounds = load_bounds(p.bounds, rows.q_row, rows.live) if C.bounded else None
         oldest, newest = reach(rows, Mask(work.prefix, p.window, p.rule, bounds=bounds), C.causal)
@@ -129,134 +106,94 @@ def _scores(p: tl.tuple, fixed: tl.tuple, tile: tl.tensor, dots: tl.tensor, C: t
 
 
 @jit
-def _softmax_step(
-    s: tl.tensor, factor: tl.tensor, row_max: tl.tensor, sums: tl.tensor, DTYPE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`online_softmax` for weights in `DTYPE`, with `thread_sums` in place of the rows' sums."""
-    weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
-    earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
-    return weights, alpha, row_max, earlier + thread_sums(weights)
-
-
-@jit
-def _await_tile(ring: Ring, n: tl.tensor, work: Work, tile: tl.tensor, COPIED: tl.constexpr) -> tl.tensor:
-    """The stage of the program's `n`-th tile, which wgmma may then read. `COPIED` is one of `pipeline.Copied`."""
-    if COPIED == "some":
+def _await_tile(ring: Ring, n: tl.tensor, work: Work, tile: tl.tensor, GATHERED: tl.constexpr) -> tl.tensor:
+    """The stage of the program's `n`-th tile, which wgmma may then read."""
+    if GATHERED == "some":  # TMA loads all but a slot list's keys and the last ones
         return pipeline.consumer_wait_fenced(ring.pipe, n, (tile < work.cached_tiles) | (tile == work.tiles - 1))
-    elif COPIED == "all":
+    elif GATHERED == "all":
         return pipeline.consumer_wait_fenced(ring.pipe, n)
     else:
         return pipeline.consumer_wait(ring.pipe, n)
 
 
 @jit
-def _release_keys(rings: tl.tuple, n: tl.tensor, last: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
+def _release_keys(buffers: Buffers, n: tl.tensor, last: tl.tensor, WARPGROUP: tl.constexpr) -> None:
     """With the last keys go the queries."""
-    pipeline.consumer_release(rings[0].pipe, n)
-    if C.qwarp:
-        if last:
-            mbarrier.arrive(rings[2].pipe.empty.index(WARPGROUP))
+    pipeline.consumer_release(buffers.ready[0].pipe, n)
+    if last:
+        mbarrier.arrive(buffers.queries.pipe.empty.index(WARPGROUP))
 
 
 @jit
-def _settle():
-    wait_for_copies(0)
-    fence_async_shared()
-    sync_warps()
+def _end_values(later: tl.tuple, v_ring: Ring, n: tl.tensor, passing: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
+    """Await the sums and free their values. Nothing which uses `passing` comes before that."""
+    if len(later) > 1:
+        main, tail, passing = warpgroup_mma_wait(0, [later[0], later[1], passing])
+        acc = main, tail
+    else:
+        main, passing = warpgroup_mma_wait(0, [later[0], passing])
+        acc = (main,)
+    pipeline.consumer_release(v_ring.pipe, n)
+    return acc, passing
 
 
 @jit
-def _all_but_last_values(
+def _main_loop(
     p: tl.tuple,
-    rings: tl.tuple,
+    buffers: Buffers,
     q: Query,
     fixed: tl.tuple,
     state: State,
     n: tl.tensor,
     closes: tl.tensor,
     WARPGROUP: tl.constexpr,
-    COPIED: tl.constexpr,
+    GATHERED: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple[State, tl.tensor]:
-    """The main loop. It leaves the last tile's weights to be multiplied by their values.
+    """Returns the last tile's weights too, which are yet to be multiplied by their values.
 
-    If `C.overlapped`, each tile's softmax runs beside the product of the last one's weights and values. Otherwise only
-    one tile of scores or weights is held at a time, which leaves registers for a third consumer.
+    A step multiplies the last tile's weights and this tile's keys. With `C.values_first` it does one after the other,
+    which leaves registers for a third consumer. A speculative softmax needs those of the weights, so it awaits both.
     """
-    k_ring, v_ring, _queries = rings
+    k_ring, v_ring = buffers.ready
     DTYPE: tl.constexpr = v_ring.main.dtype
     acc, row_max, sums = state
     work = fixed[0]
-    move_nans(p, rings, work, 0, n, WARPGROUP, C)
-    k_stage = _await_tile(k_ring, n, work, 0, COPIED)
-    stamp(C, WARPGROUP, n, 0)
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, k_stage, WARPGROUP, C)])
-    stamp(C, WARPGROUP, n, 2)
-    _release_keys(rings, n, closes & (work.tiles == 1), WARPGROUP, C)
-    s, alpha, row_max, sums = _softmax_step(*_scores(p, fixed, 0, dots, C), row_max, sums, DTYPE)
+    move_nans(p, buffers.ready, work, 0, n, WARPGROUP, C)
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, _await_tile(k_ring, n, work, 0, GATHERED), WARPGROUP, C)])
+    _release_keys(buffers, n, closes & (work.tiles == 1), WARPGROUP)
+    s, alpha, row_max, sums = softmax_step(*_scores(p, fixed, 0, dots, C), row_max, sums, DTYPE)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
-        move_nans(p, rings, work, tile, n + 1, WARPGROUP, C)
-        if C.order == 2:
-            later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, tile - 1, COPIED), C)
-            acc, sums = _await_values(later, sums)
-            pipeline.consumer_release(v_ring.pipe, n)
-        elif COPIED == "all":
+        move_nans(p, buffers.ready, work, tile, n + 1, WARPGROUP, C)
+        if C.values_first:
+            later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, tile - 1, GATHERED), C)
+            acc, sums = _end_values(later, v_ring, n, sums)
+        elif GATHERED == "all":
             # These values were gathered before these keys, so one fence serves both and delays nothing.
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
-        k_stage = _await_tile(k_ring, n + 1, work, tile, COPIED)
-        stamp(C, WARPGROUP, n + 1, 0)
-        pending = _start_dots(q, k_ring, k_stage, WARPGROUP, C)
-        if C.order < 2:
-            if COPIED != "all":
-                v_stage = _await_tile(v_ring, n, work, tile - 1, COPIED)
+        pending = _start_dots(q, k_ring, _await_tile(k_ring, n + 1, work, tile, GATHERED), WARPGROUP, C)
+        if not C.values_first:
+            if GATHERED != "all":
+                v_stage = _await_tile(v_ring, n, work, tile - 1, GATHERED)
             later = _start_values(weights, acc, v_ring, v_stage, C)
-        stamp(C, WARPGROUP, n + 1, 1)
-        dots = warpgroup_mma_wait(len(acc) if C.order < 2 else 0, [pending])
-        stamp(C, WARPGROUP, n + 1, 2)
-        _release_keys(rings, n + 1, closes & (tile == work.tiles - 1), WARPGROUP, C)
-        if C.order == 1:
-            acc, dots = _await_values(later, dots)
-            pipeline.consumer_release(v_ring.pipe, n)
-        s, factor = _scores(p, fixed, tile, dots, C)
-        if C.spec:
-            guess = gl.exp2(gl.fma(s, factor[:, None], -row_max[:, None]))
-            fresh, part = packed(guess, DTYPE), thread_sums(guess)
-            careful = any_too_large(part, _LARGEST_SUM)
-            if C.order == 0:
-                pipeline.consumer_wait(v_ring.pipe, n)
-                stamp(C, WARPGROUP, n + 1, 3)
-                acc, part = _await_values(later, part)
-                stamp(C, WARPGROUP, n + 1, 4)
-                pipeline.consumer_release(v_ring.pipe, n)
-            weights = fresh + (pinned(n) >> 31) if C.order == 0 else fresh
-            if careful:
-                stale = gl.max(gl.where(part < _LARGEST_SUM, 0, 1), 1) != 0
-                own = online_softmax(gl.full([64], NEG_INF, gl.float32, row_max.type.layout), row_max, s, factor, DTYPE, RESCALE_THRESHOLD)[2]
-                higher = gl.where(gl.convert_layout(stale, row_max.type.layout, assert_trivial=True), gl.maximum(row_max, own), row_max)
-                shift = pivot(higher)
-                alpha, row_max = gl.exp2(row_max - shift), higher
-                acc = _all_rescaled(acc, alpha)
-                guess = gl.exp2(gl.fma(s, factor[:, None], -shift[:, None]))
-                weights, part = packed(guess, DTYPE), thread_sums(guess)
-                sums *= gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
-            sums += part
+        dots = warpgroup_mma_wait(0 if C.values_first else len(acc), [pending])
+        _release_keys(buffers, n + 1, closes & (tile == work.tiles - 1), WARPGROUP)
+        if C.speculative:
+            if not C.values_first:
+                acc, dots = _end_values(later, v_ring, n, dots)
+            s, factor = _scores(p, fixed, tile, dots, C)
+            weights, acc, row_max, sums = speculative_step(s, factor, acc, row_max, sums, DTYPE)
         else:
-            s, alpha, row_max, sums = _softmax_step(s, factor, row_max, sums, DTYPE)
-            if C.order == 0:
+            s, alpha, row_max, sums = softmax_step(*_scores(p, fixed, tile, dots, C), row_max, sums, DTYPE)
+            if not C.values_first:
                 sums = anchored(sums)
-                # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
+                # Long since filled. This ends a basic block, or ptxas would move the next wait above the exponentials.
                 pipeline.consumer_wait(v_ring.pipe, n)
-                stamp(C, WARPGROUP, n + 1, 3)
-                acc, s = _await_values(later, s)
-                stamp(C, WARPGROUP, n + 1, 4)
-                pipeline.consumer_release(v_ring.pipe, n)
-            if C.late:
-                acc = _all_rescaled(acc, alpha)
-                weights = packed(s, DTYPE)
-            else:
-                weights = packed(s, DTYPE)
-                acc = _all_rescaled(acc, alpha)
+                acc, s = _end_values(later, v_ring, n, s)
+            # In the other order, ptxas 13 rounds the weights before that wait, and must then copy them into place.
+            acc = all_rescaled(acc, alpha)
+            weights = packed(s, DTYPE)
         n += 1
     return State(acc, row_max, sums), weights
 
@@ -277,18 +214,19 @@ def _moved_to_fp16(queries: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Q
 def _attend(
     p: tl.tuple,
     output: Output,
-    shared: tl.tuple,
+    buffers: Buffers,
     work: Work,
-    counts: tl.tuple,
-    part: tl.tensor,
+    n: tl.tensor,
+    closes: tl.tensor,
     WARPGROUP: tl.constexpr,
-    COPIED: tl.constexpr,
+    GATHERED: tl.constexpr,
     C: tl.constexpr,
-) -> tuple[State, tl.tensor]:
-    """One pass over the work's keys, and the values' scale. The last pass also fetches the next work's queries."""
-    queries, rings, queue = shared
-    k_ring, v_ring, _queries = rings
-    n, n_work = counts[0] + part * work.tiles, counts[1]
+) -> tuple[tl.tensor, tl.tensor]:
+    """One pass over the work's keys gives a result and its LSE. The one that `closes` the work frees the queries.
+
+    A whole result has met its sinks, except in the batch-invariant mode, where it is yet to be folded.
+    """
+    queries, k_ring, v_ring = buffers.queries, buffers.ready[0], buffers.ready[1]
     SCORES: tl.constexpr = mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth)
     ROWS: tl.constexpr = gl.SliceLayout(1, SCORES)
     rows = query_rows_at(
@@ -297,34 +235,25 @@ def _attend(
     if C.placed:
         rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
-    if not C.qwarp and not C.early:
-        _settle()
     if queries.main.dtype == k_ring.main.dtype:
         q = Query(queries.main, queries.tail, gl.full([64], 1.0, gl.float32, ROWS))
     else:
         q = _moved_to_fp16(queries, WARPGROUP, C)
-    stamp(C, WARPGROUP, n, 6)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
     main = gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step))
     acc = (main, gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail))) if C.v_tail > 0 else (main,)
     sums = nan_if(work.flags & SPOILED != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
-    state, weights = _all_but_last_values(p, rings, q, fixed, state, n, part == C.passes - 1, WARPGROUP, COPIED, C)
-    acc, row_max, sums = state
+    state, weights = _main_loop(p, buffers, q, fixed, state, n, closes, WARPGROUP, GATHERED, C)
     n += work.tiles - 1
-    later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, work.tiles - 1, COPIED), C)
-    stamp(C, WARPGROUP, n, 7)
-    if not C.qwarp and part == C.passes - 1:
-        copy_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
-    stamp(C, WARPGROUP, n, 8)
+    later = _start_values(weights, state.acc, v_ring, _await_tile(v_ring, n, work, work.tiles - 1, GATHERED), C)
     # Each row's factors are gathered while the last product runs, so that its sums are multiplied only once.
-    factor, lse = normalise(State(v_scale if C.paged else 1.0, row_max, gl.convert_layout(gl.sum(sums, 1), ROWS, assert_trivial=True)))
+    row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), ROWS, assert_trivial=True)
+    factor, lse = normalise(State(v_scale if C.paged else 1.0, state.row_max, row_sum))
     if not C.invariant and output.sinks is not None:
-        own = query_rows_at(work.first_row, work.tokens, work.kv_head, work.start + 64 * WARPGROUP, gl.arange(0, 64, ROWS), C)
-        sunk, total = with_sinks(output, own, factor, lse, C)
-        factor, lse = gl.where(work.slot < 0, sunk, factor), gl.where(work.slot < 0, total, lse)
-    acc, factor = _await_values(later, gl.sum(factor, 1))
-    pipeline.consumer_release(v_ring.pipe, n)
+        with_sink, total = with_sinks(output, rows, factor, lse, C)
+        factor, lse = gl.where(work.slot < 0, with_sink, factor), gl.where(work.slot < 0, total, lse)
+    acc, factor = _end_values(later, v_ring, n, gl.sum(factor, 1))
     values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
     VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
     factor = gl.convert_layout(factor, VALUE_ROWS, assert_trivial=True)
@@ -344,15 +273,20 @@ def _let_pass(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, WARPGROUP:
 def _finish(
     output: Output,
     scratch: tl.tuple,
+    results: tl.tuple,
     work: Work,
-    resumes: tl.tensor,
+    history: tl.tuple,
     part: tl.tensor,
     values: tl.tensor,
     lse: tl.tensor,
     WARPGROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`scratch` points at the partial results, and at this program's rows for the one that it has parked."""
+    """`scratch` points at the partial results, and at this program's rows for the one that it has parked.
+
+    The `history` is whether the work resumes that one, and how many results this consumer has left in `results`.
+    """
+    resumes, n_stored = history
     start, row = work.start + 64 * WARPGROUP, 64 * WARPGROUP + gl.arange(0, 64, lse.type.layout)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
     first_column = part * C.v_main
@@ -366,21 +300,24 @@ def _finish(
         park(scratch[1], part, work.tokens * C.group - start, values, lse, WARPGROUP, C)
     elif work.slot >= 0:
         column = first_column + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
-        if C.early:
-            _settle()
         store_rows(scratch[0], work.slot + row, rows.live, column, values, lse, C)
     else:
         result, total = with_sinks(output, rows, values, lse, C) if C.invariant else (values, lse)
-        # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
-        # Where the rings leave none, shuffles do it.
         narrow = result.to(output.o.base.dtype.element_ty)
-        wide = in_runs(narrow) if C.relayed or C.passes > 1 or C.shuffles else gl.convert_layout(narrow, COPY)
-        WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
-        places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
-        columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
-        if C.early:
-            _settle()
-        store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
+        if len(results) > 0:
+            pipeline.producer_acquire(results.pipe, n_stored * (C.block_m // 64) + WARPGROUP)
+            results.tiles.index(WARPGROUP).store(narrow)
+            if output.lse is not None:
+                results.lses.index(WARPGROUP).store(total)
+            pipeline.signal(results.pipe.full.index(WARPGROUP))
+        else:
+            # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
+            # Where the rings leave none, shuffles do it.
+            wide = in_runs(narrow) if C.relayed or C.passes > 1 else gl.convert_layout(narrow, COPY)
+            WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
+            places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
+            columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
+            store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
 
 
 @jit
@@ -388,36 +325,32 @@ def consumer(
     p: tl.tuple,
     output: Output,
     scratch: tl.tuple,
-    shared: tl.tuple,
+    buffers: Buffers,
     WARPGROUP: tl.constexpr,
-    COPIED: tl.constexpr,
+    TMA_WARPS: tl.constexpr,
+    GATHERED: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` the works."""
-    queries, rings, queue = shared
-    n, n_work, resumes = 0, 0, False
-    work = take(queue, n_work)
-    copy_queries(p, queries, work, WARPGROUP, C)
-    if C.qwarp or C.early:
-        _settle()
+    queries = buffers.queries
+    n, n_work, n_stored, resumes = 0, 0, 0, False
+    work = take(buffers.queue, n_work)
+    if has_rows(work, WARPGROUP, C):
+        start_copying(queries, WARPGROUP, own_starts(p, queries, work, WARPGROUP, C), C)
+    await_copies()
+    sync_warps()
     while work.tiles > 0:
-        if C.qwarp:
-            pipeline.consumer_wait(queries.pipe, n_work * (C.block_m // 64) + WARPGROUP)
-            if COPIED == "some" or COPIED == "queries":
-                fence_async_shared()
-        stamp(C, WARPGROUP, n, 5)
+        pipeline.consumer_wait(queries.pipe, n_work * (C.block_m // 64) + WARPGROUP)
+        if not TMA_WARPS and GATHERED != "all":
+            fence_async_shared()
         if WARPGROUP > 0 and ~has_rows(work, WARPGROUP, C):
-            _let_pass(p, rings, work, n, WARPGROUP, C)
-            if C.qwarp:
-                pipeline.signal(queries.pipe.empty.index(WARPGROUP))
-            else:
-                copy_queries(p, queries, peek(queue, n_work + 1), WARPGROUP, C)
-                if C.early:
-                    _settle()
+            pipeline.signal(queries.pipe.empty.index(WARPGROUP))
+            _let_pass(p, buffers.ready, work, n, WARPGROUP, C)
         else:
             for part in range(C.passes):
-                values, lse = _attend(p, output, shared, work, (n, n_work), part, WARPGROUP, COPIED, C)
-                _finish(output, scratch, work, resumes, part, values, lse, WARPGROUP, C)
+                first, closes = n + part * work.tiles, part == C.passes - 1
+                values, lse = _attend(p, output, buffers, work, first, closes, WARPGROUP, GATHERED, C)
+                _finish(output, scratch, buffers.results, work, (resumes, n_stored), part, values, lse, WARPGROUP, C)
+            n_stored += (work.slot == -1).to(gl.int32)
         n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
-        stamp(C, WARPGROUP, n - 1, 9)
-        work = take(queue, n_work)
+        work = take(buffers.queue, n_work)

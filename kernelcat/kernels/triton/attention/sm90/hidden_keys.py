@@ -56,7 +56,7 @@ def move_nans(
         first, _end = keys_of(work, tile, C)
         if _may_hide(p, work, first, C.block_n, C):
             if WARPGROUP == 0:
-                k_ring, v_ring, _queries = rings
+                k_ring, v_ring = rings
                 k_stage, v_stage = pipeline.consumer_wait(k_ring.pipe, n), pipeline.consumer_wait(v_ring.pipe, n)
                 for number in range(C.block_n // _ROWS):
                     if _may_hide(p, work, first + number * _ROWS, _ROWS, C):

@@ -177,13 +177,6 @@ def tail_start(values: bool, C: Constants) -> int:
 
 
 @jit
-def gather_queries(ring: Ring, place: tl.tensor, starts: tl.tensor, live: tl.tensor, C: tl.constexpr) -> None:
-    copy_rows(ring.main.index(place), starts, live)
-    if C.tail_tile > 0:
-        copy_rows(ring.tail.index(place), starts + tail_start(False, C), live, C.tail_tile - C.tail_width)
-
-
-@jit
 def gather(
     ring: Ring, stage: tl.tensor, starts: tl.tensor, live: tl.tensor, VALUES: tl.constexpr, C: tl.constexpr
 ) -> None:
@@ -194,10 +187,10 @@ def gather(
 
 
 @jit
-def expect_tile(ring: Ring, barrier: tl.tensor, VALUES: tl.constexpr, C: tl.constexpr) -> None:
-    """One arrival, and the barrier then also waits for TMA to bring a whole tile."""
+def expect_rows(ring: Ring, barrier: tl.tensor, ROWS: tl.constexpr, VALUES: tl.constexpr, C: tl.constexpr) -> None:
+    """One arrival, and the barrier then also waits for TMA to bring so many rows of a tile."""
     WIDTH: tl.constexpr = ring.main.shape[2] + (C.v_tail if VALUES else C.tail_tile)
-    mbarrier.expect(barrier, C.block_n * WIDTH * ring.main.dtype.primitive_bitwidth // 8)
+    mbarrier.expect(barrier, ROWS * WIDTH * ring.main.dtype.primitive_bitwidth // 8)
 
 
 @jit
@@ -212,7 +205,7 @@ def tma_load_tile(
 ) -> None:
     """Have TMA load a tile, with one arrival. The `tma_descs` are those of the keys and the values, each with tails."""
     full = ring.pipe.full.index(stage)
-    expect_tile(ring, full, VALUES, C)
+    expect_rows(ring, full, C.block_n, VALUES, C)
     tma_load(tma_descs[2 if VALUES else 0], [row, column], full, ring.main.index(stage))
     if (C.v_tail if VALUES else C.tail_tile) > 0:
         tma_load(tma_descs[3 if VALUES else 1], [row, column + tail_start(VALUES, C)], full, ring.tail.index(stage))

@@ -7,7 +7,6 @@ and loads the keys and values too.
 from __future__ import annotations
 
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelcat.kernels.triton.attention.core import units
 from kernelcat.kernels.triton.attention.core.balance import lanes_of
@@ -26,14 +25,16 @@ from kernelcat.kernels.triton.attention.gluon.work import (
     work_at,
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
-from kernelcat.kernels.triton.attention.sm90.queries import gather_queries, prefetch_queries
-from kernelcat.kernels.triton.attention.sm90.registers import stamp
-from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, post
+from kernelcat.kernels.triton.attention.sm90.queries import gather_queries
+from kernelcat.kernels.triton.attention.sm90.work_queue import post
 from kernelcat.kernels.triton.common.checks import report
 
 # Each half of Hopper's L2 keeps a copy of what its SMs read.
 _L2_BYTES = tl.constexpr(24 << 20)
+# Choosing splits and combining them takes as long as 4 tiles of keys, so a lane of so few more cannot gain.
+_FEW_TILES = tl.constexpr(6)
 
 
 @jit
@@ -49,14 +50,14 @@ def _load_tile(
 def _load_work(
     p: tl.tuple,
     tma_descs: tl.tuple,
-    rings: tl.tuple,
+    buffers: Buffers,
     r: Request,
     work: Work,
     counts: tl.tuple,
     tickets: tl.tuple,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Load a work's keys and values, after `n` earlier tiles. Returns a ticket from the `tickets`, and the keys' fault.
+    """Load a work's queries, keys and values. Returns a ticket from the `tickets`, and the keys' fault.
 
     The ticket is drawn a little before the end, when there is time to wait for it.
     """
@@ -67,11 +68,10 @@ def _load_work(
     for step in range(work.tiles * C.passes):
         tile, column = tile_at(work, step, C)
         found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile_at(work, step + 1, C)[0], C)
-        _load_tile(p, tma_descs, rings[0], n * C.passes + step, (r, work, tile, found, 0), False, C)
-        if C.qwarp:
-            if step == 0:
-                gather_queries(p, rings[2], work, n_work, C)
-        _load_tile(p, tma_descs, rings[1], n * C.passes + step, (r, work, tile, found, column), True, C)
+        _load_tile(p, tma_descs, buffers.loaded[0], n * C.passes + step, (r, work, tile, found, 0), False, C)
+        if step == 0:
+            gather_queries(p, buffers.queries, work, n_work, C)
+        _load_tile(p, tma_descs, buffers.loaded[1], n * C.passes + step, (r, work, tile, found, column), True, C)
         due, j = C.keys_to_check(p, r, work, tile, lane, C)
         if due:
             faults, entries = gl.maximum(faults, C.key_faults(p, entries)), C.key_entries(p, r, j, C)
@@ -130,17 +130,14 @@ def _serve(
 
     `tickets` are the counter, and whether to draw from it.
     """
-    tma_descs, rings, queue = shared
+    LOADS: tl.constexpr = gl.num_warps() > 1
+    tma_descs, buffers = shared
+    queue = buffers.queue
     n, n_work = counts
     r = within_bounds(r, work, C)
-    stamp(C, 3, n_work, 2)
     post(queue, work, n_work)
-    stamp(C, 3, n_work, 3)
-    if C.qpf and not C.qwarp:
-        if n_work > 0:
-            prefetch_queries(p, work, C)
-    if len(rings) > 0:
-        ticket, fault = _load_work(p, tma_descs, rings, r, work, counts, tickets, C)
+    if LOADS:
+        ticket, fault = _load_work(p, tma_descs, buffers, r, work, counts, tickets, C)
     else:
         ticket, fault = n * 0, _check_pages(p, r, work, C)
     if C.placed:
@@ -150,44 +147,35 @@ def _serve(
         # The rows are written again as NaN, from one tile that may hold anything. A branch in the consumers costs 3%.
         report(p.guard.alarm, fault)
         post(queue, Work(n_work * 0 + 1, *work[1:15], n_work * 0 + SPOILED), n_work)
-        if len(rings) > 0:
-            if C.qwarp:
-                gather_queries(p, rings[2], work, n_work, C)
-            _skip_tile(rings, n, C)
+        if LOADS:
+            gather_queries(p, buffers.queries, work, n_work, C)
+            _skip_tile(buffers.loaded, n, C)
         n, n_work = n + 1, n_work + 1
-    if len(rings) == 0:
-        stamp(C, 3, n_work - 1, 4)
-        if tickets[1] != 0:
-            # Drawn any sooner, a ticket would bind work to an SM that may be the last to be free.
-            pipeline.consumer_wait(queue.ending, n_work - 1)
-            stamp(C, 3, n_work - 1, 5)
-            ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
+    if not LOADS and tickets[1] != 0:
+        # Drawn any sooner, a ticket would bind work to an SM that may be the last to be free.
+        pipeline.consumer_wait(queue.ending, n_work - 1)
+        ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
     return n, n_work, ticket
 
 
 @jit
-def producer(
-    p: tl.tuple,
-    tma_descs: tl.tuple,
-    rings: tl.tuple,
-    queue: WorkQueue,
-    schedule: Schedule,
-    queued: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    """If `queued`, tickets come from the counter. Otherwise they are dealt to the programs back and forth.
+def _unless_short(p: tl.tuple, schedule: Schedule, C: tl.constexpr) -> Schedule:
+    """A batch of short requests is scheduled as if for one program, which splits none of them."""
+    most = gl.max(C.sizes(p, spread(32), schedule.batch, C).key_tiles)
+    return Schedule(*schedule[:4], gl.where(most > _FEW_TILES, schedule.programs, gl.minimum(schedule.programs, 1)))
 
-    It is given no `rings` if `tma_warps` fill them.
-    """
+
+@jit
+def producer(
+    p: tl.tuple, tma_descs: tl.tuple, buffers: Buffers, schedule: Schedule, queued: tl.tensor, C: tl.constexpr
+) -> None:
+    """If `queued`, tickets come from the counter. Otherwise they are dealt to the programs back and forth."""
     n, n_work, ticket = 0, 0, gl.program_id(0)
-    stamp(C, 6, 0, 1)
-    shared, counter = (tma_descs, rings, queue), units.record_at(schedule, 0, C)
-    table = units.small_table(p, schedule, spread(32), C)
+    shared, counter = (tma_descs, buffers), units.record_at(schedule, 0, C)
+    table = units.small_table(p, _unless_short(p, schedule, C), spread(32), C)
     while ticket >= 0:
-        stamp(C, 3, n_work, 0)
         unit = units.find_unit(schedule, table, ticket, spread(32), C)
         if unit.found:
-            stamp(C, 3, n_work, 1)
             r, lanes, drawn = C.describe(p, unit.entry.request), lanes_of(unit.entry.tokens, C), ticket * 0
             tile, kv_head = _lane_at(unit.lane, lanes, r, unit.closes, C)
             whole = work_at(p, r, tile * C.block_m, kv_head, C)
@@ -209,6 +197,4 @@ def producer(
                 ticket += 2 * (gl.num_programs(0) - ticket % gl.num_programs(0)) - 1
         else:
             ticket = -1
-    post(queue, Work(n_work * 0), n_work)
-    if C.trigger:
-        gdc_launch_dependents()
+    post(buffers.queue, Work(n_work * 0), n_work)

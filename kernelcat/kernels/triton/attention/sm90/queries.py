@@ -1,6 +1,7 @@
 """Loading the prefill kernel's queries. Each consumer has one buffer, which is a stage of their ring.
 
 It frees the buffer after a work's last product with keys, so the next queries arrive while it finishes the result.
+Its first queries it copies itself, which is quicker than waiting for another warp.
 """
 
 from __future__ import annotations
@@ -19,9 +20,8 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
 )
 from kernelcat.kernels.triton.attention.gluon.work import Work
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
-from kernelcat.kernels.triton.attention.sm90.registers import pinned, stamp
-from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, take
+from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, copy_rows, tail_start
+from kernelcat.kernels.triton.attention.sm90.registers import pinned
 
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
@@ -45,69 +45,48 @@ def _starts(p: tl.tuple, work: Work, row: tl.tensor, C: tl.constexpr) -> tl.tens
 
 
 @jit
-def _own_starts(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def own_starts(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Of one consumer's rows, in the layout in which the caller copies them."""
     ROWS: tl.constexpr = _rows_layout(ring.main.dtype.primitive_bitwidth, C.main_tile, gl.num_warps())
     if gl.num_warps() == 1:
+        # Each thread works out 2 addresses instead of 16.
         starts = _starts(p, work, 64 * consumer + spread(64), C)
         return gl.convert_layout(starts.to(gl.int64), ROWS).to(starts.dtype)
     else:
+        # Computed ahead, the addresses would crowd out the registers that gather a long tile of keys.
         return _starts(p, work, pinned(64 * consumer + gl.arange(0, 64, ROWS)), C)
 
 
 @jit
-def copy_queries(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.constexpr) -> None:
-    if has_rows(work, consumer, C):
-        starts = _own_starts(p, ring, work, consumer, C)
-        pipeline.gather_queries(ring, consumer, starts, gl.full([64], True, gl.int1, starts.type.layout), C)
-        commit_copies()
+def start_copying(ring: Ring, consumer: tl.tensor, starts: tl.tensor, C: tl.constexpr) -> None:
+    every = gl.full([64], True, gl.int1, starts.type.layout)
+    copy_rows(ring.main.index(consumer), starts, every)
+    if C.tail_tile > 0:
+        copy_rows(ring.tail.index(consumer), starts + tail_start(False, C), every, C.tail_tile - C.tail_width)
 
 
 @jit
-def prefetch_queries(p: tl.tuple, work: Work, C: tl.constexpr) -> None:
+def await_copies() -> None:
+    """After this and a barrier, wgmma may read them."""
+    commit_copies()
+    wait_for_copies(0)
+    fence_async_shared()
+
+
+@jit
+def prefetch_queries(p: tl.tuple, work: Work, consumer: tl.tensor, C: tl.constexpr) -> None:
     """Bring them into L2, since their buffer is free only a little before they are needed."""
     LINE: tl.constexpr = 1024 // p.q.base.dtype.element_ty.primitive_bitwidth
-    lane = spread(32 * gl.num_warps())
-    for first in range(0, C.block_m, lane.shape[0]):
-        starts = _starts(p, work, gl.minimum(first + lane, C.block_m - 1), C)
-        for column in gl.static_range(0, C.main_width + C.tail_width, LINE):
-            gl.inline_asm_elementwise(_PREFETCH, "=r,l", [starts + column], gl.int32, is_pure=False, pack=1)
+    starts = _starts(p, work, 64 * consumer + spread(64), C)
+    for column in gl.static_range(0, C.main_width + C.tail_width, LINE):
+        gl.inline_asm_elementwise(_PREFETCH, "=r,l", [starts + column], gl.int32, is_pure=False, pack=1)
 
 
 @jit
 def gather_queries(p: tl.tuple, ring: Ring, work: Work, n_work: tl.tensor, C: tl.constexpr) -> None:
-    """For the producer warpgroup."""
-    if n_work > 0:
-        for consumer in range(C.block_m // 64):
-            pipeline.producer_acquire(ring.pipe, n_work * (C.block_m // 64) + consumer)
-            copy_queries(p, ring, work, consumer, C)
-            pipeline.signal_copies(ring.pipe.full.index(consumer))
-    else:
-        for consumer in range(C.block_m // 64):
-            pipeline.signal_copies(ring.pipe.full.index(consumer))
-
-
-@jit
-def query_warp(p: tl.tuple, ring: Ring, queue: WorkQueue, C: tl.constexpr) -> None:
-    """Beside `tma_warps`, a single warp copies the queries, and fences them for wgmma."""
-    CONSUMERS: tl.constexpr = C.block_m // 64
-    for first in gl.static_range(CONSUMERS):
-        pipeline.signal(ring.pipe.full.index(first))
-    n_work, work = 1, take(queue, gl.to_tensor(0))
-    if work.tiles > 0:
-        work = take(queue, n_work)
-    while work.tiles > 0:
-        if C.qpf:
-            prefetch_queries(p, work, C)
-        for consumer in range(CONSUMERS):
-            starts = _own_starts(p, ring, work, consumer, C)
-            pipeline.producer_acquire(ring.pipe, n_work * CONSUMERS + consumer)
-            stamp(C, 7, n_work * CONSUMERS + consumer, 0)
-            if has_rows(work, consumer, C):
-                pipeline.gather_queries(ring, consumer, starts, gl.full([64], True, gl.int1, starts.type.layout), C)
-                commit_copies()
-                wait_for_copies(0)
-                fence_async_shared()
-            pipeline.signal(ring.pipe.full.index(consumer))
-            stamp(C, 7, n_work * CONSUMERS + consumer, 1)
-        n_work += 1
-        work = take(queue, n_work)
+    """For a producer that is a warpgroup."""
+    for consumer in range(C.block_m // 64):
+        pipeline.producer_acquire(ring.pipe, n_work * (C.block_m // 64) + consumer)
+        if (n_work > 0) & has_rows(work, consumer, C):
+            start_copying(ring, consumer, own_starts(p, ring, work, consumer, C), C)
+        pipeline.signal_copies(ring.pipe.full.index(consumer))

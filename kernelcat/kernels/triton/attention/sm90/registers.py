@@ -45,7 +45,7 @@ def rescaled(acc: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     factors = gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
     COUNT: tl.constexpr = acc.shape[1] // 2
     return gl.inline_asm_elementwise(
-        _rescale_text(COUNT), _rescale_operands(COUNT), [acc, factors], gl.float32, is_pure=False, pack=COUNT
+        _rescale_text(COUNT), _rescale_operands(COUNT), [acc, factors], gl.float32, is_pure=True, pack=COUNT
     )
 
 
@@ -54,7 +54,7 @@ def packed(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounded, two to a register. Carried round a loop as 16-bit values, they would be unpacked and packed again."""
     even, odd = gl.split(gl.reshape(weights, [64, weights.shape[1] // 2, 2]))
     TEXT: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [even, odd], gl.int32, is_pure=False, pack=1)
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
 
 
 @jit
@@ -139,15 +139,3 @@ def between(first: tl.tensor, oldest: tl.tensor, newest: tl.tensor, s: tl.tensor
     if oldest is not None:
         seen &= fixed >= oldest[:, None] - shift
     return seen
-
-
-@triton.constexpr_function
-def _stamp_text(address, role, event, clock):
-    return ("{ .reg .pred p; .reg .b32 a, b; .reg .b64 c; mov.u32 a, %ctaid.x; setp.eq.u32 p, a, 5; mov.u32 a, %tid.x; and.b32 a, a, " + ("127" if role < 3 else "31") + "; setp.eq.and.u32 p, a, 0, p;"
-        f"setp.lt.and.u32 p, $1, 512, p; mad.wide.u32 c, $1, 64, {address + role * 32768 + event * 4}; mov.u32 b, %{'globaltimer_lo' if clock else 'clock'}; @p st.global.u32 [c], b; mov.b32 $0, 0; }}")
-
-
-@jit
-def stamp(C, ROLE: tl.constexpr, n, EVENT: tl.constexpr, CLOCK: tl.constexpr = 0):
-    if C.trace:
-        gl.inline_asm_elementwise(_stamp_text(C.trace, ROLE, EVENT, CLOCK), "=r,r", [gl.to_tensor(n)], gl.int32, is_pure=False, pack=1)

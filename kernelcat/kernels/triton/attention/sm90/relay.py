@@ -11,8 +11,9 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared, gl, jit, mbarrier
 from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
-from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, take
+from kernelcat.kernels.triton.attention.sm90.work_queue import take
 
 # A warp widens so many elements at a time, which is 16 registers for each thread.
 _AT_ONCE = tl.constexpr(2048)
@@ -42,12 +43,12 @@ def _pass_on(loaded: Ring, ready: Ring, n: tl.tensor, C: tl.constexpr) -> None:
 
 
 @jit
-def relay(loaded: tl.tuple, ready: tl.tuple, queue: WorkQueue, C: tl.constexpr) -> None:
+def relay(buffers: Buffers, C: tl.constexpr) -> None:
     n, n_work = 0, 0
-    work = take(queue, n_work)
+    work = take(buffers.queue, n_work)
     while work.tiles > 0:
         for tile in range(n, n + work.tiles):
-            _pass_on(loaded[0], ready[0], tile, C)
-            _pass_on(loaded[1], ready[1], tile, C)
+            _pass_on(buffers.loaded[0], buffers.ready[0], tile, C)
+            _pass_on(buffers.loaded[1], buffers.ready[1], tile, C)
         n, n_work = n + work.tiles, n_work + 1
-        work = take(queue, n_work)
+        work = take(buffers.queue, n_work)

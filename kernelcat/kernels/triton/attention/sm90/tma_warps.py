@@ -1,7 +1,8 @@
-"""Two single warps that hand a paged problem's tiles to TMA, one the keys and one the values.
+"""Single warps that hand a paged problem's tiles to TMA, `C.tma_warps` of them the keys and as many the values.
 
-A tile goes in boxes of `C.box` rows, each within one page, so with pages of 16 it takes 32 instructions. A warpgroup
-would meet at a barrier for each, and be slower than gathering the rows, which in turn is 15% slower than TMA.
+A tile goes in boxes of `C.box` rows, each within one page, so with pages of 16 its keys take up to 16 instructions.
+A warp needs about 150 cycles for each, which at 16 is longer than the tile's products. A warpgroup would meet at a
+barrier for each, and be slower than gathering the rows, which in turn is 15% slower than TMA.
 
 A box at either end of a request may bring rows that are not the request's, and those may hold NaN. The mask hides such
 keys. But a weight of 0 does not cancel a NaN, so such values are cleared before the consumers get the tile.
@@ -15,10 +16,11 @@ from kernelcat.kernels.triton.attention.gluon.dialect import fence_async_shared,
 from kernelcat.kernels.triton.attention.gluon.work import Request, keys_of, tile_at, within_bounds
 from kernelcat.kernels.triton.attention.paged.problem import PagedProblem
 from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.page_loader import describe, places, tma_coordinates
 from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, piece, tail_start
-from kernelcat.kernels.triton.attention.sm90.registers import pinned, stamp
-from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue, take
+from kernelcat.kernels.triton.attention.sm90.registers import pinned
+from kernelcat.kernels.triton.attention.sm90.work_queue import take
 
 _CLEARED_ROWS = tl.constexpr(16)
 
@@ -35,12 +37,19 @@ def _load_box(
 
 @jit
 def _load_boxes(
-    ring: Ring, stage: tl.tensor, tma_descs: tl.tuple, where: tl.tuple, VALUES: tl.constexpr, C: tl.constexpr
+    ring: Ring,
+    stage: tl.tensor,
+    tma_descs: tl.tuple,
+    where: tl.tuple,
+    VALUES: tl.constexpr,
+    SHARE: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     """`where` has each box's row, their column, and the barrier that gets one arrival and waits for them."""
     rows, column, barrier = where
-    pipeline.expect_tile(ring, barrier, VALUES, C)
-    for box in gl.static_range(C.block_n // C.box):
+    BOXES: tl.constexpr = C.block_n // C.box // C.tma_warps
+    pipeline.expect_rows(ring, barrier, BOXES * C.box, VALUES, C)
+    for box in gl.static_range(SHARE * BOXES, (SHARE + 1) * BOXES):
         row = gl.sum(gl.where(spread(32) == box, rows, 0))
         _load_box(ring.main, stage, box, tma_descs[2 if VALUES else 0], (row, column, barrier), C)
         if (C.v_tail if VALUES else C.tail_tile) > 0:
@@ -61,9 +70,12 @@ def _clear_rows(tiles: tl.tensor, stage: tl.tensor, number: tl.tensor, lo: tl.te
 
 
 @jit
-def _clear_strangers(ring: Ring, stage: tl.tensor, r: Request, first: tl.tensor, C: tl.constexpr) -> None:
+def _clear_others(
+    ring: Ring, stage: tl.tensor, r: Request, first: tl.tensor, SHARE: tl.constexpr, C: tl.constexpr
+) -> None:
     """Clear the values that are not the request's, in the boxes that have some of both."""
-    lo, hi = gl.maximum(r.oldest - first, 0), gl.minimum(r.end - first, C.block_n)
+    ROWS: tl.constexpr = C.block_n // C.tma_warps
+    lo, hi = gl.maximum(r.oldest - first, SHARE * ROWS), gl.minimum(r.end - first, (SHARE + 1) * ROWS)
     PIECES: tl.constexpr = C.box // _CLEARED_ROWS
     for number in range(lo // C.box * PIECES, gl.cdiv(hi, C.box) * PIECES):
         start = number * _CLEARED_ROWS
@@ -76,32 +88,19 @@ def _clear_strangers(ring: Ring, stage: tl.tensor, r: Request, first: tl.tensor,
 
 @jit
 def issue_tma(
-    p: PagedProblem,
-    tma_descs: tl.tuple,
-    ring: Ring,
-    queue: WorkQueue,
-    landed: tl.tensor,
-    VALUES: tl.constexpr,
-    C: tl.constexpr,
+    p: PagedProblem, tma_descs: tl.tuple, buffers: Buffers, VALUES: tl.constexpr, SHARE: tl.constexpr, C: tl.constexpr
 ) -> None:
-    """Arrives once at each tile's barrier. `landed` is a barrier of this warp's own."""
+    """Loads its `SHARE` of each tile, and arrives once at the tile's barrier."""
+    ring, queue, landed = buffers.loaded[1 if VALUES else 0], buffers.queue, buffers.landed.index(SHARE)
     # Each lane looks up one box's page. With all of them in every lane, a prefill takes up to 4% longer.
     starts = C.box * (spread(32) % (C.block_n // C.box))
     n, n_work, phase = 0, 0, 0
-    if C.warm:
-        # A box of zeros, while there is no work yet, has TMA fetch the descriptor.
-        source = tma_descs[2 if VALUES else 0]
-        mbarrier.expect(landed, C.box * source.block_shape[1] * ring.main.dtype.primitive_bitwidth // 8)
-        tma_load(source, [n - C.box, n], landed, piece(ring.main, n, 0, n, C.box))
-        mbarrier.wait(landed, phase)
-        phase ^= 1
     work = take(queue, n_work)
     while work.tiles > 0:
         r, steps = within_bounds(describe(p, work.request), work, C), work.tiles * C.passes
         for step in range(steps):
-            if not VALUES:
-                if step == gl.maximum(steps - C.lead, 0):
-                    mbarrier.arrive(queue.ending.full.index(pipeline.stage_of(queue.ending, n_work)))
+            if not VALUES and SHARE == 0 and step == gl.maximum(steps - C.lead, 0):
+                mbarrier.arrive(queue.ending.full.index(pipeline.stage_of(queue.ending, n_work)))
             tile, shift = tile_at(work, step, C)
             first, _end = keys_of(work, tile, C)
             touched = Request(*r[:4], r.oldest - (C.box - 1), r.origin, gl.where(r.oldest < r.end, r.end, 0))
@@ -112,15 +111,13 @@ def issue_tma(
             rows, column = pinned(gl.where(live & (first < r.end), rows, -C.box)), column + shift if VALUES else column
             stage = pipeline.producer_acquire(ring.pipe, n + step)
             full = ring.pipe.full.index(stage)
-            stamp(C, 4 + VALUES, n + step, 0)
             if VALUES and (first < r.oldest) | (first + C.block_n > r.end):
-                _load_boxes(ring, stage, tma_descs, (rows, column, landed), VALUES, C)
+                _load_boxes(ring, stage, tma_descs, (rows, column, landed), VALUES, SHARE, C)
                 mbarrier.wait(landed, phase)
-                _clear_strangers(ring, stage, r, first, C)
+                _clear_others(ring, stage, r, first, SHARE, C)
                 pipeline.signal(full)
                 phase ^= 1
             else:
-                _load_boxes(ring, stage, tma_descs, (rows, column, full), VALUES, C)
-            stamp(C, 4 + VALUES, n + step, 1)
+                _load_boxes(ring, stage, tma_descs, (rows, column, full), VALUES, SHARE, C)
         n, n_work = n + steps, n_work + 1
         work = take(queue, n_work)

@@ -7,25 +7,17 @@ from typing import NamedTuple
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import jit
-from kernelcat.kernels.triton.attention.gluon.work import Work, load_work, new_work_smem, store_work
+from kernelcat.kernels.triton.attention.gluon.work import Work, load_work, store_work
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.pipeline import Pipeline
 
-_DEPTH = tl.constexpr(2)
-
 
 class WorkQueue(NamedTuple):
-    """A ring of works, each of which every reader takes. A work's `ending` opens when few of its keys remain to load."""
+    """A ring of works, which every reader takes in turn. A work's `ending` opens when its keys are nearly loaded."""
 
     works: tl.tensor
     pipe: Pipeline
     ending: Pipeline
-
-
-@jit
-def new_work_queue(READERS: tl.constexpr) -> WorkQueue:
-    pipe = pipeline.new_pipeline(_DEPTH, 1, READERS)
-    return WorkQueue(new_work_smem(_DEPTH), pipe, Pipeline(pipeline.new_barriers(_DEPTH, 1), pipe.empty))
 
 
 @jit
@@ -36,12 +28,7 @@ def post(queue: WorkQueue, work: Work, n_work: tl.tensor) -> None:
 
 
 @jit
-def peek(queue: WorkQueue, n_work: tl.tensor) -> Work:
-    return load_work(queue.works.index(pipeline.consumer_wait(queue.pipe, n_work)))
-
-
-@jit
 def take(queue: WorkQueue, n_work: tl.tensor) -> Work:
-    work = peek(queue, n_work)
+    work = load_work(queue.works.index(pipeline.consumer_wait(queue.pipe, n_work)))
     pipeline.consumer_release(queue.pipe, n_work)
     return work
