@@ -70,7 +70,8 @@ def _load_segment(
     first, end = work.new_lo, gl.minimum(work.new_lo + work.tiles * C.block_n, r.length)
     ahead = key_places(p, r, first + lane, first + lane < end, C)
     if p.offsets is not None:
-        offsets = gl.load(p.offsets + r.first_row + lane, lane < r.tokens, 0)  # a tile has as many keys as rows
+        # These are all the request's offsets, since a tile has no fewer keys than rows.
+        offsets = gl.load(p.offsets + r.first_row + lane, lane < r.tokens, 0)
 
     place = pipeline.producer_acquire(rings.q.pipe, n_work)
     row = gl.arange(0, C.team_rows, _copied_rows(rings.q.tiles.shape[2]))
@@ -96,7 +97,10 @@ def _load_segment(
 def produce(
     p: PagedProblem, output: Output, scratch: Scratch, batch: Served, whole: tl.tensor, rings: Rings, C: tl.constexpr
 ) -> None:
-    """Each split has one program for every KV head and tile of rows. As neighbours, they read a page together."""
+    """Each split has one program for every KV head and tile of rows. As neighbours, they read a page together.
+
+    The split's `record` is of the request that runs on into it, if there is one (see `decode_combine`).
+    """
     split, lane = gl.program_id(0) // C.lanes, gl.program_id(0) % C.lanes
     kv_head, first_row = lane % C.kv_heads, lane // C.kv_heads * C.block_m
     wait_for_previous(C.pdl)
