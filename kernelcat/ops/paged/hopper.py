@@ -55,16 +55,8 @@ def _latent_dims(a: Arguments) -> tuple[int, int, int, int]:
     return heads, a.k_cache.shape[1 if a.kv_layout == "HND" else 2], width + v_dim * (a.qv is not None), v_dim
 
 
-register_hopper(
-    PAGED_ATTENTION,
-    "attention.sm90.launchers:paged_mla",
-    HALVES,
-    {"q": (*HALVES, torch.float8_e4m3fn), "kv": (*HALVES, *FP8)},
-    name="hopper_mla",
-    priority=21,
-    description="Warp-specialised Gluon for MLA decode and drafts: up to 64 heads share one read of the latent",
-    features={"sinks", "logit_cap", "kv_scales", "q_scale", "lse", "qv", "tree_mask", "position_offsets"},
-    can_use=(
+def _register_mla(target: str, **fields: Any) -> None:
+    rules = (
         mla_dims(_latent_dims),
         Rule("an e4m3 cache for e4m3 queries", lambda a: a.q.itemsize > 1 or a.k_cache.dtype == torch.float8_e4m3fn),
         Rule(
@@ -72,7 +64,24 @@ register_hopper(
             lambda a: a.qv is not None or a.k_cache.stride() == a.v_cache.stride(),
         ),
         *limits("v_cache"),
-    ),
+    )
+    features = {"sinks", "logit_cap", "kv_scales", "q_scale", "lse", "qv", "tree_mask", "position_offsets"}
+    roles = {"q": (*HALVES, torch.float8_e4m3fn), "kv": (*HALVES, *FP8)}
+    register_hopper(PAGED_ATTENTION, target, HALVES, roles, features=features, can_use=rules, **fields)
+
+
+_register_mla(
+    "attention.sm90.launchers:paged_mla",
+    name="hopper_mla",
+    priority=21,
+    description="Warp-specialised Gluon for MLA decode and drafts: up to 64 heads share one read of the latent",
+)
+_register_mla(
+    "attention.sm90.launchers:paged_mla_unsplit",
+    name="hopper_mla_unsplit",
+    priority=8,
+    batch_invariant=True,
+    description="Warp-specialised Gluon for MLA, which cuts a request's keys only at fixed positions",
 )
 
 _register_prefill(

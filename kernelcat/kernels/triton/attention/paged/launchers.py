@@ -232,6 +232,7 @@ def _run(call: _Call, a: AttentionOptions, split: bool, kernels: KernelsFor) -> 
         # Rows out of line would go to the portable kernel, which has other bits. A cache stays where it is.
         k, v = (call.k, call.v) if call.page else (_lined_up(call.k), _lined_up(call.v))
         call = call._replace(q=_lined_up(call.q), k=k, v=v)
+        a = a if a.qv is None else a._replace(qv=_lined_up(a.qv))
     p, batch, rows, keys = _problem(call, a), call.batch, call.rows, call.keys
     dims = _dims(call, p)
     out, lse, destination = _results(call, a, dims.v_dim)

@@ -29,6 +29,9 @@ class TiledKernel:
     The tile rules can only estimate shared memory: masks, a `score_mod` and the compiler's version all add to it.
     """
 
+    combine: Any = None
+    """Stands in for the plan's `Combine`, if the kernel's partial results have a format of their own."""
+
     def __init__(self, kernel: Any, setup: Setup, tile: Tile, *records: Any) -> None:
         self.kernel, self._setup, self._records = kernel, setup, records
         self._use(tile)

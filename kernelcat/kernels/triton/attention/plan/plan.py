@@ -140,12 +140,12 @@ class Plan:
 
         first, buffer, splits = kernel.fitted(attempt)
         if splits > 1:
-            self._combine.run(out, buffer, splits, rows, batch)
+            (kernel.combine or self._combine).run(out, buffer, splits, rows, batch)
         return first
 
     def _compile_split(self, kernel: TiledKernel, problem: Any, out: Arguments) -> None:
         buffer = torch.empty(0, dtype=torch.float32, device=self._setup.device)
-        self._combine.compile(out, buffer)
+        (kernel.combine or self._combine).compile(out, buffer)
         kernel.load(problem, *out, 0, 0, buffer, 0, 0)
 
 

@@ -35,8 +35,10 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
 )
 from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP, Request
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows
-from kernelcat.kernels.triton.attention.sm90.mla_producer import produce, rows_of
+from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows, row_factors, weigh
+from kernelcat.kernels.triton.attention.sm90.mla_producer import produce
+from kernelcat.kernels.triton.attention.sm90.mla_results import Result, fold_head, put_result
+from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, run_job, first_position, has_rows, pieces_of, rows_at, rows_for, task_at, tiles_of
 from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline, mma_layout
 from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, operand, packed, rescaled
 from kernelcat.kernels.triton.common.checks import nan_if, report
@@ -101,13 +103,11 @@ def _gather(ring: Latents, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, li
 
 
 @jit
-def _produce(
-    p: tl.tuple, work_range: WorkRange, scratch: Scratch, batch: Served, rings: tl.tuple, C: tl.constexpr
-) -> None:
+def _produce(p: tl.tuple, job: Job, rings: tl.tuple, C: tl.constexpr) -> None:
     if C.producer is None:
-        produce(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
+        produce(p, job, rings, _gather, C)
     else:
-        C.producer(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
+        C.producer(p, job.share, job.scratch, job.batch, rings[0], rings[1], _gather, C)
 
 
 @jit
@@ -116,24 +116,15 @@ def _start_dots(q: tl.tensor, k: tl.tensor, stage: tl.tensor, dots: tl.tensor, A
 
 
 @jit
-def _lead(
-    p: tl.tuple,
-    r: Request,
-    work_range: WorkRange,
-    segment: Segment,
-    rings: tl.tuple,
-    n: tl.tensor,
-    n_work: tl.tensor,
-    C: tl.constexpr,
-) -> State:
-    """The segment `n_work`, whose first tile of keys is the program's `n`-th."""
+def _lead(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: tl.tuple, C: tl.constexpr) -> State:
+    """The program has `counts` of tiles of keys, of tasks and of results behind it."""
     queries, keys, relay = rings
+    n, n_work, n_results = counts
     HALF: tl.constexpr = C.v_tile // 2
     SCORES: tl.constexpr = mma_layout(C.block_n)
-    rows, column = (
-        rows_of(work_range, segment, gl.SliceLayout(1, SCORES), C),
-        gl.arange(0, C.block_n, gl.SliceLayout(0, SCORES)),
-    )
+    first_tile, last_tile = tiles_of(task, piece, C)
+    r, rows = C.describe(p, task.request), rows_at(task, 0, C.block_m, SCORES, C)
+    column = gl.arange(0, C.block_n, gl.SliceLayout(0, SCORES))
     row_max = gl.full([64], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
     q_pos, row_sum = place_rows(p, r, rows, C)
     acc = gl.zeros([64, HALF], gl.float32, mma_layout(HALF))
@@ -142,7 +133,7 @@ def _lead(
     pipeline.consumer_wait(queries.right_pipe, n_work)
     # What a tree's mask needs would be hoisted too, and spill.
     DRAFTS: tl.constexpr = C.paged and (p.tree is not None or p.offsets is not None)
-    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=DRAFTS or C.recompute_invariants):
+    for tile in tl.range(first_tile, last_tile, disable_licm=DRAFTS or C.invariant or C.recompute_invariants):
         if C.fillers and C.producer is None:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
         stage = pipeline.consumer_wait_fenced(keys.left_pipe, n)
@@ -151,7 +142,7 @@ def _lead(
         dots = _start_dots(queries.right, keys.right, stage, dots, True)
         if C.tail_tile > 0:
             dots = _start_dots(queries.tail, keys.tail, stage, dots, True)
-        pipeline.producer_acquire(relay.pipe, n + n_work)
+        pipeline.producer_acquire(relay.pipe, n + n_results)
         values = keys.left.index(stage), keys.right.index(stage)
         s = defuse_drafts(p, r, tile, warpgroup_mma_wait(0, [dots]), values, C)
         s, factor = score(s, scale, p.scoring, rows, q_pos, column, None, C)
@@ -160,7 +151,7 @@ def _lead(
             s = gl.where(marks == 0, s, marks)
         else:
             s = gl.where(present[None, :], s, NEG_INF) if C.fillers else masked(p, r, rows, q_pos, tile, s, C)
-        s, alpha, row_max, row_sum = online_softmax(row_max, row_sum, s, factor, keys.left.dtype, RESCALE_THRESHOLD)
+        s, alpha, row_max, row_sum = weigh(row_max, row_sum, s, factor, keys.left.dtype, C)
         weights = operand(packed(s, keys.left.dtype), keys.left.dtype, HALF)
         acc = warpgroup_mma(weights, keys.left.index(stage), rescaled(acc, alpha), is_async=True)
         relay.weights.store(weights)
@@ -170,10 +161,11 @@ def _lead(
         acc = warpgroup_mma_wait(0, [acc])
         pipeline.consumer_release(keys.left_pipe, n)
         n += 1
-    pipeline.consumer_release(queries.left_pipe, n_work)
-    pipeline.consumer_release(queries.right_pipe, n_work)
-    pipeline.producer_acquire(relay.pipe, n + n_work)
-    row_sum += gl.where(segment.first_tile < segment.last_tile, relay.verdict.load(row_sum.type.layout), 0.0)
+    if piece + 1 == pieces_of(task, C)[1]:
+        pipeline.consumer_release(queries.left_pipe, n_work)
+        pipeline.consumer_release(queries.right_pipe, n_work)
+    pipeline.producer_acquire(relay.pipe, n + n_results)
+    row_sum += gl.where(first_tile < last_tile, relay.verdict.load(row_sum.type.layout), 0.0)
     relay.numbers.index(0).store(row_max)
     relay.numbers.index(1).store(row_sum)
     pipeline.signal(relay.pipe.full.index(0))
@@ -182,60 +174,76 @@ def _lead(
 
 
 @jit
-def _follow(
-    p: tl.tuple, r: Request, segment: Segment, rings: tl.tuple, n: tl.tensor, n_work: tl.tensor, C: tl.constexpr
-) -> State:
+def _follow(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: tl.tuple, C: tl.constexpr) -> State:
     _queries, keys, relay = rings
+    n, _n_work, n_results = counts
+    first_tile, last_tile = tiles_of(task, piece, C)
+    r = C.describe(p, task.request)
     acc = gl.zeros([64, C.v_tile // 2], gl.float32, mma_layout(C.v_tile // 2))
     ROWS: tl.constexpr = gl.SliceLayout(1, acc.type.layout)
     key = gl.arange(0, C.block_n, EACH_WARP)
-    faults, entries = key * 0, C.key_entries(p, r, segment.first_tile * C.block_n + key, C)
-    for tile in range(segment.first_tile, segment.last_tile):
+    faults, entries = key * 0, C.key_entries(p, r, first_tile * C.block_n + key, C)
+    for tile in range(first_tile, last_tile):
         faults = gl.maximum(faults, C.key_faults(p, entries))
         entries = C.key_entries(p, r, (tile + 1) * C.block_n + key, C)
-        if tile == segment.last_tile - 1:
+        if tile == last_tile - 1:
             fault = gl.max(faults)
             report(p.guard.alarm, fault)
             relay.verdict.store(nan_if(fault != 0, gl.zeros([64], gl.float32, EACH_WARP)))
         # The leader has fenced this tile of keys too, before it passed on the weights.
         stage = pipeline.consumer_wait(keys.right_pipe, n)
-        pipeline.consumer_wait(relay.pipe, n + n_work)
+        pipeline.consumer_wait(relay.pipe, n + n_results)
         acc = rescaled(acc, relay.numbers.index(0).load(ROWS))
         acc = warpgroup_mma(relay.weights, keys.right.index(stage), acc)
         pipeline.consumer_release(keys.right_pipe, n)
-        pipeline.consumer_release(relay.pipe, n + n_work)
+        pipeline.consumer_release(relay.pipe, n + n_results)
         n += 1
-    pipeline.consumer_wait(relay.pipe, n + n_work)
+    pipeline.consumer_wait(relay.pipe, n + n_results)
     state = State(acc, relay.numbers.index(0).load(ROWS), relay.numbers.index(1).load(ROWS))
-    pipeline.consumer_release(relay.pipe, n + n_work)
+    pipeline.consumer_release(relay.pipe, n + n_results)
     return state
 
 
 @jit
-def _multiply(
-    p: tl.tuple,
-    output: Output,
-    scratch: Scratch,
-    work_range: WorkRange,
-    batch: Served,
-    rings: tl.tuple,
-    FIRST_COLUMN: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while tl.condition(start < work_range.end, disable_licm=True):  # hoisted pointers would spill
-        segment = segment_of(p, batch, work_range, request, start, C)
-        if work_range.first_row < segment.tokens * C.group:
-            if FIRST_COLUMN == 0:
-                state = _lead(p, C.describe(p, request), work_range, segment, rings, n, n_work, C)
-            else:
-                state = _follow(p, C.describe(p, request), segment, rings, n, n_work, C)
-            rows = rows_of(work_range, segment, gl.SliceLayout(1, state.acc.type.layout), C)
-            values, lse = normalise(scale_values(state, C.scales(p, rows, request, C)[1]))
-            column = FIRST_COLUMN + gl.arange(0, C.v_tile // 2, gl.SliceLayout(0, values.type.layout))
-            store_result(output, scratch, work_range, segment, rows, column, values, lse, C)
-            n, n_work = n + segment.last_tile - segment.first_tile, n_work + 1
-        request, start = request + 1, segment.stop
+def _multiply(p: tl.tuple, job: Job, rings: tl.tuple, HALF: tl.constexpr, C: tl.constexpr) -> None:
+    n, n_work, n_results, at = 0, 0, 0, first_position(job, C)
+    while tl.condition(at.start < job.share.end, disable_licm=True):  # hoisted pointers would spill
+        task, at = task_at(p, job, at, C)
+        if has_rows(task, C):
+            first_piece, last_piece = pieces_of(task, C)
+            for piece in tl.range(first_piece, last_piece, disable_licm=True):
+                if HALF == 0:
+                    state = _lead(p, task, piece, rings, (n, n_work, n_results), C)
+                else:
+                    state = _follow(p, task, piece, rings, (n, n_work, n_results), C)
+                value_scale = C.scales(p, rows_for(task, 0, state.acc, C), task.request, C)[1]
+                factor, lse = row_factors(state.row_max, state.row_sum)
+                result = Result(state.acc, factor, value_scale, lse, 0)
+                put_result(job, task, piece, result, HALF * C.v_tile // 2, rings[1].left.dtype, C)
+                fold_head(job, task, piece, HALF, 1, C)
+                first_tile, last_tile = tiles_of(task, piece, C)
+                n, n_results = n + last_tile - first_tile, n_results + 1
+            n_work += 1
+
+
+@jit
+def _work(p: tl.tuple, job: Job, C: tl.constexpr) -> None:
+    DTYPE: tl.constexpr = p.q.base.dtype.element_ty
+    queries, keys = _new_latents(1, 64, DTYPE, C), _new_latents(C.prefetch + 1, C.block_n, DTYPE, C)
+    numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    verdict = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    relay = Relay(
+        pipeline.new_tiles(1, 64, C.block_n, DTYPE).index(0), numbers, verdict, pipeline.new_pipeline(1, 1, 1)
+    )
+    gl.warp_specialize(
+        [
+            (_multiply, (p, job, (queries, keys, relay), 0, C)),
+            (_multiply, (p, job, (queries, keys, relay), 1, C)),
+            (_produce, (p, job, (queries, keys), C)),
+        ],
+        [4, 4],
+        [200, C.loader_registers],
+    )
 
 
 @jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -254,24 +262,5 @@ def mla_decode_sm90(
     C: tl.constexpr,
 ) -> None:
     """Takes the place of the core's `attention_split_kv`, with the same splits and the same scratch."""
-    wait_for_previous(C.pdl)
-    p, served = p, Served(batch, min_q_len, rows // C.group)  # see `core.kernels`
-    DTYPE: tl.constexpr = p.q.base.dtype.element_ty
-    scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    work_range = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)
-    queries, keys = _new_latents(1, 64, DTYPE, C), _new_latents(C.prefetch + 1, C.block_n, DTYPE, C)
-    numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    verdict = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    relay = Relay(
-        pipeline.new_tiles(1, 64, C.block_n, DTYPE).index(0), numbers, verdict, pipeline.new_pipeline(1, 1, 1)
-    )
-    gl.warp_specialize(
-        [
-            (_multiply, (p, output, scratch, work_range, served, (queries, keys, relay), 0, C)),
-            (_multiply, (p, output, scratch, work_range, served, (queries, keys, relay), C.v_tile // 2, C)),
-            (_produce, (p, work_range, scratch, served, (queries, keys), C)),
-        ],
-        [4, 4],
-        [200, C.loader_registers],
-    )
-    finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
+    p, output = p, Output(o, sinks, lse, lse_row_stride, lse_head_stride)  # see `core.kernels`
+    run_job(_work, p, output, batch, min_q_len, buffer, splits, rows, C)

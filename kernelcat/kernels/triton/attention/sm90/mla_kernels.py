@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.mla_transposed import TransposedConstants, mla_transposed_sm90
 from kernelcat.kernels.triton.common.tensors import padded
+from kernelcat.kernels.triton.attention.sm90.mla_launches import InvariantMla, MlaCombine
 
 # Up to so many tokens a request, the MLA kernels' speed outweighs the programs that shorter requests leave idle.
 _DRAFTS = 8
@@ -45,16 +47,21 @@ def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
     dims, source = setup.dims, setup.source
     if rows == 64:
         # Storing so many rows of results takes as long as two tiles of 16-bit keys, or three of fp8.
-        setup = setup._replace(source=replace(source, start_cost=source.start_cost * (4 - dims.kv_bytes)))
+        setup = setup._replace(source=replace(source, start_cost=source.start_cost * int(os.environ.get("SC", 4 - dims.kv_bytes))))
     if rows == 64 and dims.kv_bytes == 2:
-        return TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader)
-    # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
-    own = _transposed_constants(rows, setup)
-    return TiledKernel(mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own)
+        kernel = TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader)
+    else:
+        # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
+        own = _transposed_constants(rows, setup)
+        kernel = TiledKernel(mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own)
+    kernel.combine = MlaCombine(setup) if loader.compact else None
+    return kernel
 
 
 def _heights(setup: Setup) -> list[int]:
     """The rows of the tile for decodes, and unless there are only those, of the one for drafts."""
+    if "ROWS" in os.environ:
+        return [int(os.environ["ROWS"])]
     least = min(padded(setup.shape.group), 64)
     return [least] if setup.variant.one_token or least == 64 else [least, 64]
 
@@ -66,10 +73,13 @@ class Mla:
     loader: Loader
     suits: Callable[[Any], bool] | None
     query_tails: Any = None  # the producer's function, for a problem whose head dim lies in two parts
+    compact: bool = False  # partial results are kept in 16 bits (see `mla_partials`)
 
     def __call__(self, setup: Setup) -> Kernels:
         if not setup.dims.shared_kv:
             return PORTABLE(setup)
-        loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None)
+        loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None, compact=self.compact and os.environ.get("COMPACT") != "0")
         split, tokens = [_kernel(setup, loader, rows) for rows in _heights(setup)], max(64 // setup.shape.group, 1)
+        if setup.variant.invariant:
+            return Kernels(InvariantMla(setup, split), [], 0, 0, self.suits)
         return Kernels(PORTABLE(setup).unsplit, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)

@@ -8,7 +8,12 @@ from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows_at
 from kernelcat.kernels.triton.attention.core.scheduler import Segment, Served, WorkRange, record_splits, segment_of
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS
+from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS
+from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, first_position, has_rows, rows_at, task_at
+from kernelcat.kernels.triton.attention.sm90.registers import pinned
+from kernelcat.kernels.triton.attention.gluon.work import Request
+import os
+_KEYS_FIRST = tl.constexpr(os.environ.get("KF", "0") == "1")
 
 
 @jit
@@ -18,32 +23,39 @@ def rows_of(work_range: WorkRange, segment: Segment, LAYOUT: tl.constexpr, C: tl
 
 
 @jit
-def produce(
-    p: tl.tuple,
-    work_range: WorkRange,
-    scratch: Scratch,
-    batch: Served,
-    queries: tl.tuple,
-    keys: tl.tuple,
-    GATHER: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
+def _send_keys(
+    p: tl.tuple, r: Request, task: Task, keys: tl.tuple, state: tl.tuple, GATHER: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """The `state` is the tile's number in the program, the positions of its keys, and their entries in the list."""
+    n, tile, listed = state
+    j = tile * C.block_n + gl.arange(0, C.block_n, COPY_ROWS)
+    starts, tails, live = C.key_rows(p, r, j, listed, task.kv_head, C)
+    ahead = C.list_keys(p, r, j + C.block_n, C)
+    GATHER(keys, n, starts, tails, live, C)
+    return n + 1, tile + 1, ahead
+
+
+@jit
+def produce(p: tl.tuple, job: Job, rings: tl.tuple, GATHER: tl.constexpr, C: tl.constexpr) -> None:
     """`GATHER(ring, n, starts, tails, live, C)` fills a ring's `n`-th tile from pointers to the rows' two parts."""
-    n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while start < work_range.end:
-        segment = segment_of(p, batch, work_range, request, start, C)
-        if work_range.first_row < segment.tokens * C.group:
-            r, j = C.describe(p, request), segment.first_tile * C.block_n + gl.arange(0, C.block_n, COPY_ROWS)
-            ahead, rows = C.list_keys(p, r, j, C), rows_of(work_range, segment, COPY_ROWS, C)
+    queries, keys = rings[0], rings[1]
+    n, n_work, at = 0, 0, first_position(job, C)
+    while tl.condition(at.start < job.share.end, disable_licm=True):
+        task, at = task_at(p, job, at, C)
+        if not C.invariant:
+            record_splits(job.scratch, job.share, task.request, task.segment, job.batch, C)
+        if has_rows(task, C):
+            r, first_tile = C.describe(p, task.request), task.segment.first_tile
+            j = first_tile * C.block_n + gl.arange(0, C.block_n, COPY_ROWS)
+            state = n, first_tile, C.list_keys(p, r, j, C)
+            # The queries' buffer is freed last, so after the first task a tile of keys goes before them.
+            if _KEYS_FIRST:
+              if (n_work > 0) & (first_tile < task.segment.last_tile):
+                state, first_tile = _send_keys(p, r, task, keys, state, GATHER, C), first_tile + 1
+            rows = rows_at(task, pinned(n * 0), C.block_m, COPY, C)
             q_starts = C.query_starts(p, rows)
             q_tails = q_starts + C.main_tile if C.query_tails is None else C.query_tails(p, rows)
             GATHER(queries, n_work, q_starts, q_tails, rows.live, C)
-            for _tile in range(segment.first_tile, segment.last_tile):
-                starts, tails, live = C.key_rows(p, r, j, ahead, work_range.kv_head, C)
-                j += C.block_n
-                ahead = C.list_keys(p, r, j, C)
-                GATHER(keys, n, starts, tails, live, C)
-                n += 1
-            n_work += 1
-        record_splits(scratch, work_range, request, segment, batch, C)
-        request, start = request + 1, segment.stop
+            for _tile in range(first_tile, task.segment.last_tile):
+                state = _send_keys(p, r, task, keys, state, GATHER, C)
+            n, n_work = state[0], n_work + 1

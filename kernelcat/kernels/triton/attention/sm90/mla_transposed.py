@@ -23,7 +23,7 @@ from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.epilogue import Output
 from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.kernels import VARYING
-from kernelcat.kernels.triton.attention.core.layout import query_rows_at
+from kernelcat.kernels.triton.attention.core.layout import QueryRows
 from kernelcat.kernels.triton.attention.core.scheduler import (
     Segment,
     Served,
@@ -46,8 +46,10 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
 from kernelcat.kernels.triton.attention.gluon.work import Request
 from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.mla_fp8 import halves, interleaved, match_queries, widen_keys, widen_values
-from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows
-from kernelcat.kernels.triton.attention.sm90.mla_producer import produce, rows_of
+from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows, row_factors, weigh
+from kernelcat.kernels.triton.attention.sm90.mla_producer import produce
+from kernelcat.kernels.triton.attention.sm90.mla_results import Result, fold_head, put_result
+from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, run_job, first_position, has_rows, pieces_of, rows_at, rows_for, task_at, tiles_of
 from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline
 from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, pinned
 from kernelcat.kernels.triton.common.checks import nan_if, report
@@ -161,10 +163,8 @@ def _gather(ring: Ring, n: tl.tensor, starts: tl.tensor, tails: tl.tensor, live:
 
 
 @jit
-def _produce(
-    p: tl.tuple, work_range: WorkRange, scratch: Scratch, batch: Served, rings: tl.tuple, C: tl.constexpr
-) -> None:
-    produce(p, work_range, scratch, batch, rings[0], rings[1], _gather, C)
+def _produce(p: tl.tuple, job: Job, rings: tl.tuple, C: tl.constexpr) -> None:
+    produce(p, job, rings, _gather, C)
 
 
 @jit
@@ -213,31 +213,27 @@ def _pass_on(relay: Relay, n: tl.tensor) -> None:
 def _score(
     p: tl.tuple,
     r: Request,
-    work_range: WorkRange,
-    segment: Segment,
+    rows: QueryRows,
+    q: tl.tuple,
+    scale: tl.tensor,
+    tiles: tl.tuple,
     rings: tl.tuple,
     n: tl.tensor,
-    n_work: tl.tensor,
+    n_results: tl.tensor,
     KEY_TYPE: tl.constexpr,
     C: tl.constexpr,
-) -> None:
-    """The segment `n_work`, whose first tile of keys is the program's `n`-th."""
-    queries, keys, relay = rings
-    QUERY_TYPE: tl.constexpr = p.q.base.dtype.element_ty
-    WIDENS: tl.constexpr = QUERY_TYPE != KEY_TYPE
-    SCORES: tl.constexpr = _score_layout(C.block_m, QUERY_TYPE.primitive_bitwidth)
-    rows = rows_of(work_range, segment, gl.SliceLayout(1, SCORES), C)
-    column = gl.arange(0, C.block_n, gl.SliceLayout(0, SCORES))
-    ones = gl.full([C.block_m], 1.0, gl.float32, gl.SliceLayout(1, SCORES))
-    row_max = ones * NEG_INF
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pass on the weights of a range of `tiles`, whose first is the program's `n`-th. Returns the row max and sum."""
+    _queries, keys, relay = rings
+    first_tile, last_tile = tiles
+    WIDENS: tl.constexpr = p.q.base.dtype.element_ty != KEY_TYPE
+    SCORES: tl.constexpr = scale.type.layout.parent
+    column, row_max = gl.arange(0, C.block_n, gl.SliceLayout(0, SCORES)), gl.zeros_like(scale) + NEG_INF
     q_pos, row_sum = place_rows(p, r, rows, C)
-    scale, value_scale = C.scales(p, rows, r.number, C)
-    q = _tiles(queries, pipeline.consumer_wait(queries.pipe, n_work), C)
-    scale *= match_queries(q, ones, QUERY_TYPE) if WIDENS else ones
     # With 64 rows of fp16, both products are long. The weights are then held back until the next tile's scores are
     # under way, so that the values are multiplied during the softmax, when the matrix units would be idle.
     STAGGERED: tl.constexpr = WIDENS and C.block_m == 64
-    for tile in tl.range(segment.first_tile, segment.last_tile, disable_licm=STAGGERED):
+    for tile in tl.range(first_tile, last_tile, disable_licm=STAGGERED):
         if C.fillers:
             present = C.list_keys(p, r, tile * C.block_n + column, C) >= 0
         if WIDENS:
@@ -246,46 +242,58 @@ def _score(
         else:
             k = _tiles(keys, pipeline.consumer_wait_fenced(keys.pipe, n), C)
             running = _direct_dots(q, k, KEY_TYPE) if C.block_m == 64 else _direct_dots(k, q, KEY_TYPE)
-        if STAGGERED and tile > segment.first_tile:
-            _pass_on(relay, n + n_work - 1)
+        if STAGGERED and tile > first_tile:
+            _pass_on(relay, n + n_results - 1)
         dots = warpgroup_mma_wait(0, [running])
         if WIDENS or C.block_m < 64:
             dots = gl.convert_layout(dots.permute((1, 0)), SCORES)
         s, factor = score(defuse_drafts(p, r, tile, dots, k[:1], C), scale, p.scoring, rows, q_pos, column, None, C)
         s = gl.where(present[None, :], s, NEG_INF) if C.fillers else masked(p, r, rows, q_pos, tile, s, C)
-        s, alpha, row_max, row_sum = online_softmax(row_max, row_sum, s, factor, relay.weights.dtype, RESCALE_THRESHOLD)
-        stage = pipeline.producer_acquire(relay.pipe, n + n_work)
+        s, alpha, row_max, row_sum = weigh(row_max, row_sum, s, factor, relay.weights.dtype, C)
+        stage = pipeline.producer_acquire(relay.pipe, n + n_results)
         relay.weights.index(stage).store(s.to(relay.weights.dtype))
         relay.factors.index(stage).store(alpha)
         fence_async_shared()
         if not STAGGERED:
-            _pass_on(relay, n + n_work)
+            _pass_on(relay, n + n_results)
         n += 1
-    if STAGGERED and segment.first_tile < segment.last_tile:
-        _pass_on(relay, n + n_work - 1)
-    pipeline.consumer_release(queries.pipe, n_work)
-    factors, lse = normalise(State(ones[:, None] * value_scale, row_max, row_sum))
-    stage = pipeline.producer_acquire(relay.pipe, n + n_work)
-    relay.factors.index(stage).store(gl.sum(factors, 1))
-    relay.lses.index(stage).store(lse)
-    _pass_on(relay, n + n_work)
+    if STAGGERED and first_tile < last_tile:
+        _pass_on(relay, n + n_results - 1)
+    return row_max, row_sum
 
 
 @jit
-def _score_all(
-    p: tl.tuple, work_range: WorkRange, batch: Served, rings: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr
-) -> None:
-    n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while tl.condition(start < work_range.end, disable_licm=True):
-        segment = segment_of(p, batch, work_range, request, start, C)
-        if work_range.first_row < segment.tokens * C.group:
-            _score(p, C.describe(p, request), work_range, segment, rings, n, n_work, KEY_TYPE, C)
-            n, n_work = n + segment.last_tile - segment.first_tile, n_work + 1
-        request, start = request + 1, segment.stop
+def _score_all(p: tl.tuple, job: Job, rings: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> None:
+    queries, _keys, relay = rings
+    QUERY_TYPE: tl.constexpr = p.q.base.dtype.element_ty
+    SCORES: tl.constexpr = _score_layout(C.block_m, QUERY_TYPE.primitive_bitwidth)
+    n, n_work, n_results, at = 0, 0, 0, first_position(job, C)
+    while tl.condition(at.start < job.share.end, disable_licm=True):
+        task, at = task_at(p, job, at, C)
+        if has_rows(task, C):
+            r, rows = C.describe(p, task.request), rows_at(task, 0, C.block_m, SCORES, C)
+            ones = gl.full([C.block_m], 1.0, gl.float32, gl.SliceLayout(1, SCORES))
+            scale = C.scales(p, rows, task.request, C)[0]
+            q = _tiles(queries, pipeline.consumer_wait(queries.pipe, n_work), C)
+            scale *= match_queries(q, ones, QUERY_TYPE) if QUERY_TYPE != KEY_TYPE else ones
+            first_piece, last_piece = pieces_of(task, C)
+            for piece in tl.range(first_piece, last_piece, disable_licm=True):
+                tiles = tiles_of(task, piece, C)
+                row_max, row_sum = _score(p, r, rows, q, scale, tiles, rings, n, n_results, KEY_TYPE, C)
+                if piece + 1 == last_piece:
+                    pipeline.consumer_release(queries.pipe, n_work)
+                n += tiles[1] - tiles[0]
+                factors, lse = row_factors(row_max, row_sum)
+                stage = pipeline.producer_acquire(relay.pipe, n + n_results)
+                relay.factors.index(stage).store(factors)
+                relay.lses.index(stage).store(lse)
+                _pass_on(relay, n + n_results)
+                n_results += 1
+            n_work += 1
 
 
 @jit
-def _has_bad_keys(p: tl.tuple, r: Request, segment: Segment, C: tl.constexpr) -> tl.tensor:
+def _has_bad_keys(p: tl.tuple, r: Request, segment: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """Check and report all of a segment's slots or pages, while its first tile is on its way."""
     key = gl.arange(0, _CHECKED_KEYS, gl.BlockedLayout([1], [32], [_VALUE_WARPS], [0]))
     faults, end = key * 0, segment.last_tile * C.block_n
@@ -347,65 +355,66 @@ def _result(accs: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple
 
 
 @jit
-def _store(
-    output: Output,
-    scratch: Scratch,
-    work_range: WorkRange,
-    segment: Segment,
-    FIRST: tl.constexpr,
-    sums: tl.tensor,
-    factors: tl.tensor,
-    lses: tl.tensor,
-    spoiled: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    """The tile's rows from `FIRST` on, whose `factors` and `lses` lie in shared memory."""
-    ROWS: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
-    first, lane = pinned(work_range.first_row + FIRST), gl.arange(0, sums.shape[0], ROWS)
-    rows = query_rows_at(segment.first_row, segment.tokens, work_range.kv_head, first, lane, C)
-    column = gl.arange(0, C.v_tile, gl.SliceLayout(0, sums.type.layout))
-    values, lse = sums * nan_if(spoiled, factors.load(ROWS))[:, None], nan_if(spoiled, lses.load(ROWS))
-    store_result(output, scratch, work_range, segment, rows, column, values, lse, C)
+def _accumulate(p: tl.tuple, job: Job, rings: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> None:
+    _queries, keys, relay = rings
+    STEP: tl.constexpr = _VALUE_STEP // 2 if KEY_TYPE.is_fp8() else C.v_tile
+    n, n_results, at = 0, 0, first_position(job, C)
+    while tl.condition(at.start < job.share.end, disable_licm=True):
+        task, at = task_at(p, job, at, C)
+        if has_rows(task, C):
+            spoiled = _has_bad_keys(p, C.describe(p, task.request), task.segment, C)
+            first_piece, last_piece = pieces_of(task, C)
+            for piece in tl.range(first_piece, last_piece, disable_licm=True):
+                accs: tl.tuple = ()
+                for _part in gl.static_range(C.v_tile // STEP):
+                    accs += (gl.zeros([STEP, C.block_m], gl.float32, _product_layout(_VALUE_WARPS, C.block_m, 16)),)
+                first_tile, last_tile = tiles_of(task, piece, C)
+                for _tile in range(first_tile, last_tile):
+                    # The scorer has fenced this tile of keys too, before it passed on the weights.
+                    latent = keys.main.index(pipeline.consumer_wait(keys.pipe, n))
+                    stage = pipeline.consumer_wait(relay.pipe, n + n_results)
+                    accs = _rescaled(accs, relay.factors.index(stage))
+                    accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
+                    pipeline.consumer_release(keys.pipe, n)
+                    mbarrier.arrive(relay.pipe.empty.index(stage))  # the warps have just met
+                    n += 1
+                parts, stage = _result(accs, KEY_TYPE, C), pipeline.consumer_wait(relay.pipe, n + n_results)
+                ROWS: tl.constexpr = gl.SliceLayout(1, parts[0].type.layout)
+                value_scale = C.scales(p, rows_for(task, 0, parts[0], C), task.request, C)[1]
+                for i in gl.static_range(len(parts)):
+                    factor = relay.factors.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS).load(ROWS)
+                    lse = relay.lses.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS).load(ROWS)
+                    first = pinned(n * 0 + i * _STORED_ROWS)
+                    result = Result(parts[i], nan_if(spoiled, factor), value_scale, nan_if(spoiled, lse), first)
+                    put_result(job, task, piece, result, 0, KEY_TYPE, C)
+                pipeline.consumer_release(relay.pipe, n + n_results)
+                fold_head(job, task, piece, 0, 2, C)
+                n_results += 1
 
 
 @jit
-def _accumulate(
-    p: tl.tuple,
-    output: Output,
-    scratch: Scratch,
-    work_range: WorkRange,
-    batch: Served,
-    rings: tl.tuple,
-    KEY_TYPE: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    _queries, keys, relay = rings
-    STEP: tl.constexpr = _VALUE_STEP // 2 if KEY_TYPE.is_fp8() else C.v_tile
-    n, n_work, request, start = 0, 0, work_range.request, work_range.start
-    while tl.condition(start < work_range.end, disable_licm=True):
-        segment = segment_of(p, batch, work_range, request, start, C)
-        if work_range.first_row < segment.tokens * C.group:
-            spoiled = _has_bad_keys(p, C.describe(p, request), segment, C)
-            accs: tl.tuple = ()
-            for _part in gl.static_range(C.v_tile // STEP):
-                accs += (gl.zeros([STEP, C.block_m], gl.float32, _product_layout(_VALUE_WARPS, C.block_m, 16)),)
-            for _tile in range(segment.first_tile, segment.last_tile):
-                # The scorer has fenced this tile of keys too, before it passed on the weights.
-                latent = keys.main.index(pipeline.consumer_wait(keys.pipe, n))
-                stage = pipeline.consumer_wait(relay.pipe, n + n_work)
-                accs = _rescaled(accs, relay.factors.index(stage))
-                accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
-                pipeline.consumer_release(keys.pipe, n)
-                mbarrier.arrive(relay.pipe.empty.index(stage))  # the warps have just met
-                n += 1
-            parts, stage = _result(accs, KEY_TYPE, C), pipeline.consumer_wait(relay.pipe, n + n_work)
-            for i in gl.static_range(len(parts)):
-                factors = relay.factors.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS)
-                lses = relay.lses.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS)
-                _store(output, scratch, work_range, segment, i * _STORED_ROWS, parts[i], factors, lses, spoiled, C)
-            pipeline.consumer_release(relay.pipe, n + n_work)
-            n_work += 1
-        request, start = request + 1, segment.stop
+def _work(p: tl.tuple, job: Job, C: tl.constexpr) -> None:
+    QUERY_TYPE: tl.constexpr = p.q.base.dtype.element_ty
+    KEY_TYPE: tl.constexpr = QUERY_TYPE if C.key_bytes == 2 else (p.k if C.paged else p.cached.k).base.dtype.element_ty
+    DTYPE: tl.constexpr = gl.float16 if KEY_TYPE.is_fp8() else KEY_TYPE
+    QUERY_PARTS: tl.constexpr = 1 if QUERY_TYPE == KEY_TYPE else C.main_tile // _KEY_STEP
+    queries = _new_ring(C.query_stages, C.block_m, QUERY_PARTS, QUERY_TYPE.primitive_bitwidth, DTYPE, C)
+    keys = _new_ring(C.prefetch + 1, C.block_n, 1, KEY_TYPE.primitive_bitwidth, DTYPE, C)
+    relay = Relay(
+        pipeline.new_tiles(2, C.block_m, C.block_n, DTYPE),
+        gl.allocate_shared_memory(gl.float32, [2, C.block_m], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [2, C.block_m], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        pipeline.new_pipeline(2, 1, 1),
+    )
+    gl.warp_specialize(
+        [
+            (_score_all, (p, job, (queries, keys, relay), KEY_TYPE, C)),
+            (_accumulate, (p, job, (queries, keys, relay), KEY_TYPE, C)),
+            (_produce, (p, job, (queries, keys), C)),
+        ],
+        [_VALUE_WARPS, 4],
+        [C.value_registers, C.producer_registers],
+    )
 
 
 @jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["lse"])
@@ -424,29 +433,5 @@ def mla_transposed_sm90(
     C: tl.constexpr,
 ) -> None:
     """Takes the place of the core's `attention_split_kv`, with the same splits and the same scratch."""
-    wait_for_previous(C.pdl)
-    p, served = p, Served(batch, min_q_len, rows // C.group)  # see `core.kernels`
-    scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
-    work_range = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)
-    QUERY_TYPE: tl.constexpr = p.q.base.dtype.element_ty
-    KEY_TYPE: tl.constexpr = QUERY_TYPE if C.key_bytes == 2 else (p.k if C.paged else p.cached.k).base.dtype.element_ty
-    DTYPE: tl.constexpr = gl.float16 if KEY_TYPE.is_fp8() else KEY_TYPE
-    QUERY_PARTS: tl.constexpr = 1 if QUERY_TYPE == KEY_TYPE else C.main_tile // _KEY_STEP
-    queries = _new_ring(C.query_stages, C.block_m, QUERY_PARTS, QUERY_TYPE.primitive_bitwidth, DTYPE, C)
-    keys = _new_ring(C.prefetch + 1, C.block_n, 1, KEY_TYPE.primitive_bitwidth, DTYPE, C)
-    relay = Relay(
-        pipeline.new_tiles(2, C.block_m, C.block_n, DTYPE),
-        gl.allocate_shared_memory(gl.float32, [2, C.block_m], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        gl.allocate_shared_memory(gl.float32, [2, C.block_m], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        pipeline.new_pipeline(2, 1, 1),
-    )
-    gl.warp_specialize(
-        [
-            (_score_all, (p, work_range, served, (queries, keys, relay), KEY_TYPE, C)),
-            (_accumulate, (p, output, scratch, work_range, served, (queries, keys, relay), KEY_TYPE, C)),
-            (_produce, (p, work_range, scratch, served, (queries, keys), C)),
-        ],
-        [_VALUE_WARPS, 4],
-        [C.value_registers, C.producer_registers],
-    )
-    finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
+    p, output = p, Output(o, sinks, lse, lse_row_stride, lse_head_stride)  # see `core.kernels`
+    run_job(_work, p, output, batch, min_q_len, buffer, splits, rows, C)

@@ -1,0 +1,85 @@
+"""The MLA kernels' launches that a plan does not make itself: their merge, and the batch-invariant mode."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.core.config import Tile
+from kernelcat.kernels.triton.attention.plan.combine import result_constants
+from kernelcat.kernels.triton.attention.plan.cost import Workload
+from kernelcat.kernels.triton.attention.plan.kernels import Arguments, TiledKernel
+from kernelcat.kernels.triton.attention.plan.setup import Setup
+from kernelcat.kernels.triton.attention.sm90.mla_combine import Merging, mla_combine_sm90
+from kernelcat.kernels.triton.attention.sm90.mla_pieces import OWN_PLACES, PieceScratch, most_pieces, scratch_words
+from kernelcat.kernels.triton.common.tensors import pack_count
+from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constants, launch
+from kernelcat.kernels.triton.runtime.replay import empty
+
+# The programs of `mla_combine_sm90` for each SM.
+MERGERS = [4]
+# For the results of all requests' pieces.
+_SHARED_BYTES = 72 << 20
+# So many programs at most take one pass side by side.
+_WIDEST_PASS = 12
+
+
+class MlaCombine:
+    """Launches `mla_combine_sm90`."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, half = setup, setup.shape.v_tile // 2
+        rows = 1024 // half
+        shapes = [(4 * rows, 1, half, 8, 2), (rows, 1, half, 8, 8)]
+        # Dealing out a row's partial results changes the order of their sum.
+        shapes += [(4, 1, 64, 2, 20)] if setup.variant.invariant else [(1, rows, half, 8, 8), (1, 16, 64, 8, 10)]
+        self._options = {"C": result_constants(setup, Merging(tuple(tl.constexpr(constants(**dict(zip("halves ways width run depth".split(), s)))) for s in shapes))), "num_warps": 4, "launch_pdl": True}
+
+    def run(self, out: Arguments, buffer: Any, splits: int, rows: int, batch: int) -> None:
+        setup = self._setup
+        records = batch if setup.variant.invariant else min(batch, splits)
+        programs = min(max(int(MERGERS[0] * setup.gpu.sm_count) // records, 2), rows * setup.shape.kv_heads * setup.shape.v_tile // 64)
+        launch(mla_combine_sm90, (records, programs), setup.device, *out, buffer, splits, rows, **self._options)
+
+    def compile(self, out: Arguments, buffer: Any) -> None:
+        compile_ahead(mla_combine_sm90, self._setup.device, *out, buffer, 0, 0, **self._options)
+
+
+class InvariantMla:
+    """Serves requests of any length by `mla_pieces`. All the `kernels`, in order of their rows, give the same bits."""
+
+    def __init__(self, setup: Setup, kernels: Sequence[TiledKernel]) -> None:
+        self._setup, self._kernels, self._combine = setup, kernels, MlaCombine(setup)
+
+    def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
+        setup, shape = self._setup, self._setup.shape
+        rows = load.longest * shape.group
+        kernel = next((k for k in self._kernels if k.tile.block_m >= rows), self._kernels[-1])
+
+        def attempt(tile: Tile, options: dict[str, Any]) -> bool:
+            # A pass is as wide as the mean request, so that few of its programs are idle.
+            tiles = cdiv(max(load.tokens // load.batch, 1) * shape.group, tile.block_m)
+            tiles = tiles if tiles * shape.kv_heads <= _WIDEST_PASS else 1
+            splits = max(setup.gpu.sm_count // (tiles * shape.kv_heads), 1)
+            programs = splits * tiles * shape.kv_heads
+            needed = 2 * load.tokens * setup.dims.heads * most_pieces(load.most_tiles(tile))
+            capacity = min(needed, _SHARED_BYTES // shape.v_tile)
+            places = capacity + programs * tile.block_m * OWN_PLACES.value
+            buffer = empty(scratch_words(places, shape.v_tile, load.batch), torch.float32, setup.device)
+            scratch = PieceScratch(buffer, pack_count(capacity), pack_count(places))
+            args = problem, *out, load.batch, min_q_len, scratch, splits, tiles * tile.block_m
+            first = launch(kernel.kernel, (programs,), setup.device, *args, **options)
+            self._combine.run(out, scratch, splits, rows, load.batch)
+            return first
+
+        return kernel.fitted(attempt)
+
+    def compile(self, problem: Any, out: Arguments) -> None:
+        scratch = PieceScratch(torch.empty(0, dtype=torch.float32, device=self._setup.device), pack_count(0), pack_count(0))
+        self._combine.compile(out, scratch)
+        for kernel in self._kernels:
+            kernel.load(problem, *out, 0, 0, scratch, 0, 0)

@@ -1,0 +1,266 @@
+"""Dividing MLA's work in the batch-invariant mode, where keys are cut only at fixed positions.
+
+The keys between two cuts are a *piece*. Each piece is attended from an empty state, and a row's pieces are folded in
+order, so it does not matter which program has which piece, or who folds them.
+
+Neighbouring programs take neighbouring tiles of rows, and share their keys in L2. A request with more rows than they
+hold takes several *passes*. All passes are laid end to end, and that line is cut into equal ranges. A piece falls to
+the range in which it begins.
+
+Where the scratch has room, every piece's result goes there, for `combine_pieces`. Otherwise each pass's first pieces
+are its *head*, which one program attends and folds. Heads are made just so long that the other pieces fit.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import triton.language as tl
+
+from kernelcat.kernels.triton.attention.core.scheduler import Served, served_sizes
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.sm90.mla_partials import Partials, partials_at, words_of
+from kernelcat.kernels.triton.common.tensors import count_of
+
+import os
+# The first pieces have 4 tiles of keys, and later ones grow: 9 tiles at the position 16,000, and 23 at 128,000. A small
+# batch waits for its longest piece, and a large one pays for the result of each.
+_FIRST, _GROWTH = (tl.constexpr(int(n)) for n in os.environ.get("PIECES", "4,16").split(","))
+# What starting a pass costs, in tiles of keys.
+_START = tl.constexpr(2)
+# For each row of its tile, a program has two places for a piece of a head, and four for the running result.
+OWN_PLACES = tl.constexpr(6)
+
+
+class PieceScratch(NamedTuple):
+    """The requests share the first `capacity` of the `places`, and the programs own the others. Then come `Record`s."""
+
+    base: tl.tensor
+    capacity_code: tl.tensor
+    places_code: tl.tensor
+
+
+class Record(NamedTuple):
+    """From `place` on, a request has the running result of its head if it `has_head`, and then `count` pieces."""
+
+    place: tl.tensor
+    count: tl.tensor
+    first_row: tl.tensor
+    tokens: tl.tensor
+    has_head: tl.tensor
+
+
+class Cursor(NamedTuple):
+    """Pass `number` of a request, which begins at `start` on the line. The request's results lie from `place` on."""
+
+    request: tl.tensor
+    start: tl.tensor
+    number: tl.tensor
+    place: tl.tensor
+
+
+class PieceRange(NamedTuple):
+    """A program's share: `begin .. end` on the line, counted from the start of the pass that it meets `first`.
+
+    Passes have `rows` rows, of which its tile has those from `first_row`. Heads have `head` pieces. If there are no more
+    pieces than ranges, the line is measured `by_piece`, so that no range gets two.
+    """
+
+    kv_head: tl.tensor
+    first_row: tl.tensor
+    first: Cursor
+    begin: tl.tensor
+    end: tl.tensor
+    rows: tl.tensor
+    head: tl.tensor
+    by_piece: tl.tensor
+
+
+class Pieces(NamedTuple):
+    """What one pass has within one range. Its result is `whole` if its head holds all its pieces."""
+
+    first_row: tl.tensor
+    tokens: tl.tensor
+    first_tile: tl.tensor
+    last_tile: tl.tensor
+    first_piece: tl.tensor
+    last_piece: tl.tensor
+    whole: tl.tensor
+    place: tl.tensor
+
+
+class _Demand(NamedTuple):
+    """A request's sizes. Each of its `passes` is `length` long on the line."""
+
+    first_row: tl.tensor
+    tokens: tl.tensor
+    tiles: tl.tensor
+    pieces: tl.tensor
+    passes: tl.tensor
+    length: tl.tensor
+    places: tl.tensor
+
+
+def most_pieces(tiles: int) -> int:
+    """A bound for the host."""
+    return min(tiles // _FIRST.value, math.isqrt(_GROWTH.value * tiles)) + 1
+
+
+def scratch_words(places: int, v_tile: int, batch: int) -> int:
+    return words_of(places, v_tile) + len(Record._fields) * batch
+
+
+@jit
+def partials_of(scratch: PieceScratch, C: tl.constexpr) -> Partials:
+    return partials_at(scratch.base, count_of(scratch.places_code), C)
+
+
+@jit
+def _record_at(scratch: PieceScratch, request: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return (partials_of(scratch, C).numbers + count_of(scratch.places_code)).to(gl.pointer_type(gl.int32)) + 5 * request
+
+
+@jit
+def load_record(scratch: PieceScratch, request: tl.tensor, C: tl.constexpr) -> Record:
+    at = _record_at(scratch, request, C)
+    return Record(gl.load(at), gl.load(at + 1), gl.load(at + 2), gl.load(at + 3), gl.load(at + 4))
+
+
+@jit
+def piece_start(piece: tl.tensor) -> tl.tensor:
+    """Its first tile of keys."""
+    return _FIRST * piece + ((piece * piece).to(gl.uint32) // _GROWTH).to(gl.int32)
+
+
+@jit
+def _pieces_before(tile: tl.tensor) -> tl.tensor:
+    """How many begin before the tile, but at least one."""
+    VERTEX: tl.constexpr = _FIRST * _GROWTH / 2
+    # The root is not exact, so this is the number or one less.
+    count = (tl.sqrt(gl.maximum(tile, 1).to(gl.float32) * _GROWTH + VERTEX * VERTEX) - (VERTEX - 0.5)).to(gl.int32)
+    return count + (piece_start(count) < gl.maximum(tile, 1)).to(gl.int32)
+
+
+@jit
+def _demand(p: tl.tuple, batch: Served, request: tl.tensor, rule: tl.tuple, C: tl.constexpr) -> _Demand:
+    """For one request or a vector of them. The `rule` is the last three fields of a `PieceRange`."""
+    rows, head, by_piece = rule
+    first_row, tokens, tiles = served_sizes(batch, p, request, C)
+    pieces = _pieces_before(tiles)
+    passes = gl.where(tokens > 0, (tokens * C.group - 1) // rows + 1, 0)
+    length = gl.where(by_piece, pieces, tiles + _START)
+    if C.causal:
+        length -= gl.where(pieces <= head, gl.minimum(tokens // (2 * C.block_n), tiles), 0)
+    results = gl.where(pieces > head, pieces - head + gl.where(head > 0, 2, 0), 0)
+    places = tokens.to(gl.int64) * results * (2 * C.kv_heads * C.group)
+    return _Demand(first_row, tokens, tiles, pieces, passes, length, places)
+
+
+@jit
+def _choose_head(
+    p: tl.tuple, batch: Served, capacity: tl.tensor, rows: tl.tensor, scan: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The pieces of a head, the length of the line, and the number of all pieces."""
+    head, zero = rows * 0 - 1, rows.to(gl.int64) * 0
+    needed, line, pieces = zero + capacity + 1, zero, zero
+    while needed > capacity:
+        head += 1 + head // 4
+        places, lengths, counts = scan * zero, scan * zero, scan * zero
+        for base in range(0, batch.size, scan.shape[0]):
+            d = _demand(p, batch, base + scan, (rows, head, head < 0), C)
+            places += d.places
+            lengths += d.passes.to(gl.int64) * d.length
+            counts += d.passes.to(gl.int64) * d.pieces
+        needed, line, pieces = gl.reduce((places, lengths, counts), 0, _add_three)
+    return head, line, pieces
+
+
+@jit
+def _add_three(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor) -> tl.tuple:
+    return a + d, b + e, c + f
+
+
+@jit
+def take_pieces(
+    p: tl.tuple,
+    batch: Served,
+    scratch: PieceScratch,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    scan: tl.tensor,
+    C: tl.constexpr,
+) -> PieceRange:
+    """This program's range. Each of the `splits` has one program for every KV head and tile of a pass's `rows`."""
+    lanes = C.kv_heads * (rows // C.block_m)
+    split, lane = gl.program_id(0) // lanes, gl.program_id(0) % lanes
+    head, line, pieces = _choose_head(p, batch, count_of(scratch.capacity_code), rows, scan, C)
+    by_piece = (head == 0) & (pieces <= splits)
+    begin, end = gl.minimum(split, pieces), gl.minimum(split + 1, pieces)
+    if ~by_piece:
+        begin, end = split * line // splits, (split + 1) * line // splits
+    rule, request, origin, place = (rows, head, by_piece), split * 0, line * 0, split * 0
+    if batch.size > 1:
+        before, requests, origins, places = origin, scan * 0, scan * origin, scan * 0
+        for base in range(0, batch.size, scan.shape[0]):
+            d = _demand(p, batch, base + scan, rule, C)
+            work = d.passes.to(gl.int64) * d.length
+            passed = before + tl.cumsum(work, 0) <= begin
+            requests += passed.to(gl.int32)
+            origins += gl.where(passed, work, 0)
+            places += gl.where(passed, d.places.to(gl.int32), 0)
+            if base + scan.shape[0] < batch.size:
+                before += gl.sum(work)
+        request, origin, place = gl.reduce((requests, origins, places), 0, _add_three)
+    length = _demand(p, batch, request, rule, C).length
+    number = (begin - origin) // length
+    origin += number * length
+    first = Cursor(request, split * 0, number.to(gl.int32), place)
+    begin, end = (begin - origin).to(gl.int32), gl.where(begin < end, end - origin, 0).to(gl.int32)
+    return PieceRange(lane % C.kv_heads, lane // C.kv_heads * C.block_m, first, begin, end, rows, head, by_piece)
+
+
+@jit
+def _cut(share: PieceRange, d: _Demand, position: tl.tensor) -> tl.tensor:
+    """How many of a pass's pieces fall to the ranges before this `position` within it."""
+    count = gl.maximum(gl.where(share.by_piece, position, _pieces_before(position - _START)), share.head)
+    return gl.where(position > 0, gl.where(position < d.length, gl.minimum(count, d.pieces), d.pieces), 0)
+
+
+@jit
+def pieces_at(
+    p: tl.tuple, batch: Served, share: PieceRange, at: Cursor, C: tl.constexpr
+) -> tuple[Pieces, tl.tensor, Cursor]:
+    """What the range has of the pass, the request's row at which the program's tile begins, and the next pass."""
+    d = _demand(p, batch, at.request, (share.rows, share.head, share.by_piece), C)
+    # Early and late rows take turns, since the late ones see more keys.
+    tile_row = gl.where(at.number % 2 == 0, at.number // 2, d.passes - 1 - at.number // 2) * share.rows + share.first_row
+    first, last = _cut(share, d, share.begin - at.start), _cut(share, d, share.end - at.start)
+    whole, tiles = d.pieces <= share.head, d.tiles
+    if C.causal and p.offsets is None:
+        later_tokens = gl.maximum(d.tokens - 1 - (tile_row + C.block_m - 1) // C.group, 0)
+        tiles = gl.where(whole, gl.maximum(tiles - later_tokens // C.block_n, 0), tiles)
+        last = gl.minimum(last, _pieces_before(tiles))
+    tokens = gl.where(first < last, d.tokens, 0)
+    pieces = Pieces(
+        d.first_row, tokens, piece_start(first), gl.minimum(piece_start(last), tiles), first, last, whole, at.place
+    )
+    stop, ends = at.start + gl.where(d.passes > 0, d.length, 0), at.number + 1 >= d.passes
+    place = at.place + gl.where(ends, d.places.to(gl.int32), 0)
+    return pieces, tile_row, Cursor(at.request + ends.to(gl.int32), stop, gl.where(ends, 0, at.number + 1), place)
+
+
+@jit
+def store_records(
+    p: tl.tuple, batch: Served, scratch: PieceScratch, share: PieceRange, scan: tl.tensor, C: tl.constexpr
+) -> None:
+    """Tell `combine_pieces` where each request's results are."""
+    before = share.head * 0
+    for base in range(0, batch.size, scan.shape[0]):
+        d = _demand(p, batch, base + scan, (share.rows, share.head, share.by_piece), C)
+        places, count = d.places.to(gl.int32), gl.maximum(d.pieces - share.head, 0)
+        first = before + tl.cumsum(places, 0) - places
+        record = Record(first, count, d.first_row, gl.where(count > 0, d.tokens, 0), scan * 0 + gl.minimum(share.head, 1))
+        for i in gl.static_range(5):
+            gl.store(_record_at(scratch, base + scan, C) + i, record[i], base + scan < batch.size)
+        before += gl.sum(places)
