@@ -115,7 +115,9 @@ def _merge(output: Output, partials: Partials, request: _Request, C: tl.constexp
         best, least = gl.where(trips < least, i, best), gl.minimum(trips, least)
     for i in gl.static_range(len(C.shapes)):
         if best == i:
-            for block in tl.range(gl.program_id(1), _count_blocks(request, C.shapes[i], C), gl.num_programs(1), disable_licm=True):
+            for block in tl.range(
+                gl.program_id(1), _count_blocks(request, C.shapes[i], C), gl.num_programs(1), disable_licm=True
+            ):
                 _merge_block(output, partials, request, block, C.shapes[i], C)
 
 

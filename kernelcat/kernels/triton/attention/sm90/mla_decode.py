@@ -12,20 +12,10 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.epilogue import Output
-from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.kernels import VARYING
-from kernelcat.kernels.triton.attention.core.scheduler import (
-    Segment,
-    Served,
-    WorkRange,
-    segment_of,
-    store_result,
-    take_range,
-)
 from kernelcat.kernels.triton.attention.core.scores import score
-from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
+from kernelcat.kernels.triton.attention.core.softmax import State
 from kernelcat.kernels.triton.attention.gluon.dialect import (
     fence_async_shared,
     gl,
@@ -33,17 +23,28 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP, Request
+from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows, row_factors, weigh
+from kernelcat.kernels.triton.attention.sm90.mla_masks import defuse_drafts, masked, place_rows
 from kernelcat.kernels.triton.attention.sm90.mla_producer import produce
 from kernelcat.kernels.triton.attention.sm90.mla_results import Result, fold_head, put_result
-from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, run_job, first_position, has_rows, pieces_of, rows_at, rows_for, task_at, tiles_of
-from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, SCAN, Pipeline, mma_layout
-from kernelcat.kernels.triton.attention.sm90.registers import RESCALE_THRESHOLD, operand, packed, rescaled
+from kernelcat.kernels.triton.attention.sm90.mla_softmax import row_factors, weigh
+from kernelcat.kernels.triton.attention.sm90.mla_work import (
+    Job,
+    Task,
+    first_position,
+    has_rows,
+    pieces_of,
+    rows_at,
+    rows_for,
+    run_job,
+    task_at,
+    tiles_of,
+)
+from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, Pipeline, mma_layout
+from kernelcat.kernels.triton.attention.sm90.registers import operand, packed, rescaled
 from kernelcat.kernels.triton.common.checks import nan_if, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
-from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
 
 
@@ -227,7 +228,7 @@ def _multiply(p: tl.tuple, job: Job, rings: tl.tuple, HALF: tl.constexpr, C: tl.
 
 
 @jit
-def _work(p: tl.tuple, job: Job, C: tl.constexpr) -> None:
+def _new_rings(p: tl.tuple, C: tl.constexpr) -> tl.tuple:
     DTYPE: tl.constexpr = p.q.base.dtype.element_ty
     queries, keys = _new_latents(1, 64, DTYPE, C), _new_latents(C.prefetch + 1, C.block_n, DTYPE, C)
     numbers = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -235,11 +236,16 @@ def _work(p: tl.tuple, job: Job, C: tl.constexpr) -> None:
     relay = Relay(
         pipeline.new_tiles(1, 64, C.block_n, DTYPE).index(0), numbers, verdict, pipeline.new_pipeline(1, 1, 1)
     )
+    return queries, keys, relay
+
+
+@jit
+def _work(p: tl.tuple, job: Job, rings: tl.tuple, C: tl.constexpr) -> None:
     gl.warp_specialize(
         [
-            (_multiply, (p, job, (queries, keys, relay), 0, C)),
-            (_multiply, (p, job, (queries, keys, relay), 1, C)),
-            (_produce, (p, job, (queries, keys), C)),
+            (_multiply, (p, job, rings, 0, C)),
+            (_multiply, (p, job, rings, 1, C)),
+            (_produce, (p, job, rings, C)),
         ],
         [4, 4],
         [200, C.loader_registers],
@@ -263,4 +269,4 @@ def mla_decode_sm90(
 ) -> None:
     """Takes the place of the core's `attention_split_kv`, with the same splits and the same scratch."""
     p, output = p, Output(o, sinks, lse, lse_row_stride, lse_head_stride)  # see `core.kernels`
-    run_job(_work, p, output, batch, min_q_len, buffer, splits, rows, C)
+    run_job(_work, _new_rings(p, C), p, output, batch, min_q_len, buffer, splits, rows, C)

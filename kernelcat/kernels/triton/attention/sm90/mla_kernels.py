@@ -12,9 +12,9 @@ from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
+from kernelcat.kernels.triton.attention.sm90.mla_launches import InvariantMla, MlaCombine
 from kernelcat.kernels.triton.attention.sm90.mla_transposed import TransposedConstants, mla_transposed_sm90
 from kernelcat.kernels.triton.common.tensors import padded
-from kernelcat.kernels.triton.attention.sm90.mla_launches import InvariantMla, MlaCombine
 
 # Up to so many tokens a request, the MLA kernels' speed outweighs the programs that shorter requests leave idle.
 _DRAFTS = 8
@@ -47,13 +47,17 @@ def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
     dims, source = setup.dims, setup.source
     if rows == 64:
         # Storing so many rows of results takes as long as two tiles of 16-bit keys, or three of fp8.
-        setup = setup._replace(source=replace(source, start_cost=source.start_cost * int(os.environ.get("SC", 4 - dims.kv_bytes))))
+        setup = setup._replace(
+            source=replace(source, start_cost=source.start_cost * int(os.environ.get("SC", 4 - dims.kv_bytes)))
+        )
     if rows == 64 and dims.kv_bytes == 2:
         kernel = TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader)
     else:
         # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
         own = _transposed_constants(rows, setup)
-        kernel = TiledKernel(mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own)
+        kernel = TiledKernel(
+            mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own
+        )
     kernel.combine = MlaCombine(setup) if loader.compact else None
     return kernel
 
@@ -78,7 +82,10 @@ class Mla:
     def __call__(self, setup: Setup) -> Kernels:
         if not setup.dims.shared_kv:
             return PORTABLE(setup)
-        loader = self.loader._replace(query_tails=self.query_tails if setup.dims.main_width else None, compact=self.compact and os.environ.get("COMPACT") != "0")
+        loader = self.loader._replace(
+            query_tails=self.query_tails if setup.dims.main_width else None,
+            compact=self.compact and os.environ.get("COMPACT") != "0",
+        )
         split, tokens = [_kernel(setup, loader, rows) for rows in _heights(setup)], max(64 // setup.shape.group, 1)
         if setup.variant.invariant:
             return Kernels(InvariantMla(setup, split), [], 0, 0, self.suits)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,12 +36,26 @@ class MlaCombine:
         shapes = [(4 * rows, 1, half, 8, 2), (rows, 1, half, 8, 8)]
         # Dealing out a row's partial results changes the order of their sum.
         shapes += [(4, 1, 64, 2, 20)] if setup.variant.invariant else [(1, rows, half, 8, 8), (1, 16, 64, 8, 10)]
-        self._options = {"C": result_constants(setup, Merging(tuple(tl.constexpr(constants(**dict(zip("halves ways width run depth".split(), s)))) for s in shapes))), "num_warps": 4, "launch_pdl": True}
+        self._options = {
+            "C": result_constants(
+                setup,
+                Merging(
+                    tuple(
+                        tl.constexpr(constants(**dict(zip("halves ways width run depth".split(), s)))) for s in shapes
+                    )
+                ),
+            ),
+            "num_warps": 4,
+            "launch_pdl": True,
+        }
 
     def run(self, out: Arguments, buffer: Any, splits: int, rows: int, batch: int) -> None:
         setup = self._setup
         records = batch if setup.variant.invariant else min(batch, splits)
-        programs = min(max(int(MERGERS[0] * setup.gpu.sm_count) // records, 2), rows * setup.shape.kv_heads * setup.shape.v_tile // 64)
+        programs = min(
+            max(int(MERGERS[0] * setup.gpu.sm_count) // records, 2),
+            rows * setup.shape.kv_heads * setup.shape.v_tile // 64,
+        )
         launch(mla_combine_sm90, (records, programs), setup.device, *out, buffer, splits, rows, **self._options)
 
     def compile(self, out: Arguments, buffer: Any) -> None:
@@ -79,7 +92,9 @@ class InvariantMla:
         return kernel.fitted(attempt)
 
     def compile(self, problem: Any, out: Arguments) -> None:
-        scratch = PieceScratch(torch.empty(0, dtype=torch.float32, device=self._setup.device), pack_count(0), pack_count(0))
+        scratch = PieceScratch(
+            torch.empty(0, dtype=torch.float32, device=self._setup.device), pack_count(0), pack_count(0)
+        )
         self._combine.compile(out, scratch)
         for kernel in self._kernels:
             kernel.load(problem, *out, 0, 0, scratch, 0, 0)

@@ -78,7 +78,9 @@ def load_partial(partials: Partials, place: tl.tensor, live: tl.tensor, column: 
 
 @jit
 def _sums_at(partials: Partials, place: tl.tensor, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return (partials.base.to(gl.pointer_type(gl.float32)) + place.to(gl.int64) * (C.v_tile // 4))[:, None] + column[None, :]
+    return (partials.base.to(gl.pointer_type(gl.float32)) + place.to(gl.int64) * (C.v_tile // 4))[:, None] + column[
+        None, :
+    ]
 
 
 @jit

@@ -14,6 +14,7 @@ are its *head*, which one program attends and folds. Heads are made just so long
 from __future__ import annotations
 
 import math
+import os
 from typing import NamedTuple
 
 import triton.language as tl
@@ -23,7 +24,6 @@ from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.sm90.mla_partials import Partials, partials_at, words_of
 from kernelcat.kernels.triton.common.tensors import count_of
 
-import os
 # The first pieces have 4 tiles of keys, and later ones grow: 9 tiles at the position 16,000, and 23 at 128,000. A small
 # batch waits for its longest piece, and a large one pays for the result of each.
 _FIRST, _GROWTH = (tl.constexpr(int(n)) for n in os.environ.get("PIECES", "4,16").split(","))
@@ -234,7 +234,9 @@ def pieces_at(
     """What the range has of the pass, the request's row at which the program's tile begins, and the next pass."""
     d = _demand(p, batch, at.request, (share.rows, share.head, share.by_piece), C)
     # Early and late rows take turns, since the late ones see more keys.
-    tile_row = gl.where(at.number % 2 == 0, at.number // 2, d.passes - 1 - at.number // 2) * share.rows + share.first_row
+    tile_row = (
+        gl.where(at.number % 2 == 0, at.number // 2, d.passes - 1 - at.number // 2) * share.rows + share.first_row
+    )
     first, last = _cut(share, d, share.begin - at.start), _cut(share, d, share.end - at.start)
     whole, tiles = d.pieces <= share.head, d.tiles
     if C.causal and p.offsets is None:
@@ -260,7 +262,9 @@ def store_records(
         d = _demand(p, batch, base + scan, (share.rows, share.head, share.by_piece), C)
         places, count = d.places.to(gl.int32), gl.maximum(d.pieces - share.head, 0)
         first = before + tl.cumsum(places, 0) - places
-        record = Record(first, count, d.first_row, gl.where(count > 0, d.tokens, 0), scan * 0 + gl.minimum(share.head, 1))
+        record = Record(
+            first, count, d.first_row, gl.where(count > 0, d.tokens, 0), scan * 0 + gl.minimum(share.head, 1)
+        )
         for i in gl.static_range(5):
             gl.store(_record_at(scratch, base + scan, C) + i, record[i], base + scan < batch.size)
         before += gl.sum(places)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import os
+
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows_at
-from kernelcat.kernels.triton.attention.core.scheduler import Segment, Served, WorkRange, record_splits, segment_of
+from kernelcat.kernels.triton.attention.core.scheduler import Segment, WorkRange, record_splits
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
-from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS
-from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, first_position, has_rows, rows_at, task_at
-from kernelcat.kernels.triton.attention.sm90.registers import pinned
 from kernelcat.kernels.triton.attention.gluon.work import Request
-import os
+from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, first_position, has_rows, rows_at, task_at
+from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS
+from kernelcat.kernels.triton.attention.sm90.registers import pinned
+
 _KEYS_FIRST = tl.constexpr(os.environ.get("KF", "0") == "1")
 
 
@@ -36,6 +37,17 @@ def _send_keys(
 
 
 @jit
+def _send_queries(
+    p: tl.tuple, task: Task, queries: tl.tuple, n_work: tl.tensor, GATHER: tl.constexpr, C: tl.constexpr
+) -> None:
+    rows = rows_at(task, pinned(n_work * 0), C.block_m, COPY, C)
+    starts = C.query_starts(p, rows)
+    GATHER(
+        queries, n_work, starts, starts + C.main_tile if C.query_tails is None else C.query_tails(p, rows), rows.live, C
+    )
+
+
+@jit
 def produce(p: tl.tuple, job: Job, rings: tl.tuple, GATHER: tl.constexpr, C: tl.constexpr) -> None:
     """`GATHER(ring, n, starts, tails, live, C)` fills a ring's `n`-th tile from pointers to the rows' two parts."""
     queries, keys = rings[0], rings[1]
@@ -50,12 +62,14 @@ def produce(p: tl.tuple, job: Job, rings: tl.tuple, GATHER: tl.constexpr, C: tl.
             state = n, first_tile, C.list_keys(p, r, j, C)
             # The queries' buffer is freed last, so after the first task a tile of keys goes before them.
             if _KEYS_FIRST:
-              if (n_work > 0) & (first_tile < task.segment.last_tile):
-                state, first_tile = _send_keys(p, r, task, keys, state, GATHER, C), first_tile + 1
-            rows = rows_at(task, pinned(n * 0), C.block_m, COPY, C)
-            q_starts = C.query_starts(p, rows)
-            q_tails = q_starts + C.main_tile if C.query_tails is None else C.query_tails(p, rows)
-            GATHER(queries, n_work, q_starts, q_tails, rows.live, C)
-            for _tile in range(first_tile, task.segment.last_tile):
-                state = _send_keys(p, r, task, keys, state, GATHER, C)
+                turn = gl.minimum(first_tile + gl.minimum(n_work, 1), task.segment.last_tile)
+                for step in range(first_tile, task.segment.last_tile + 1):
+                    if step == turn:
+                        _send_queries(p, task, queries, n_work, GATHER, C)
+                    else:
+                        state = _send_keys(p, r, task, keys, state, GATHER, C)
+            else:
+                _send_queries(p, task, queries, n_work, GATHER, C)
+                for _tile in range(first_tile, task.segment.last_tile):
+                    state = _send_keys(p, r, task, keys, state, GATHER, C)
             n, n_work = state[0], n_work + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 import triton
@@ -9,7 +10,6 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.epilogue import store, with_sinks, write
-from kernelcat.kernels.triton.attention.core.layout import QueryRows
 from kernelcat.kernels.triton.attention.core.scheduler import store_result
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, sync_warps
 from kernelcat.kernels.triton.attention.sm90 import mla_partials
@@ -19,7 +19,6 @@ from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, rows_at,
 from kernelcat.kernels.triton.attention.sm90.registers import in_runs, pinned
 from kernelcat.kernels.triton.common.tensors import count_of
 
-import os
 _MODE = tl.constexpr(int(os.environ.get("MODE", "1")))
 _FOLDED_ROWS = tl.constexpr(16)
 
@@ -100,7 +99,10 @@ def _in_fp16(result: Result, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tuple[t
         return (sums * gain[:, None]).to(gl.float16), (unit * scale,)
     else:
         is_left = (_columns(sums, 0) < C.v_tile // 2)[None, :]
-        left, right = _powers_for(gl.where(is_left, gl.abs(sums), 0.0)), _powers_for(gl.where(is_left, 0.0, gl.abs(sums)))
+        left, right = (
+            _powers_for(gl.where(is_left, gl.abs(sums), 0.0)),
+            _powers_for(gl.where(is_left, 0.0, gl.abs(sums))),
+        )
         gain = gl.where(is_left, left[0][:, None], right[0][:, None])
         return (sums * gain).to(gl.float16), (left[1] * scale, right[1] * scale)
 
@@ -169,7 +171,11 @@ def put_result(
     segment, share = task.segment, job.share
     if C.invariant:
         earlier, in_head = piece - share.head + gl.where(share.head > 0, 2, 0), piece < share.head
-        place = gl.where(in_head, _own_place(job, C), segment.place + earlier * segment.tokens * (2 * C.kv_heads * C.group) + _tile_places(task, C))
+        place = gl.where(
+            in_head,
+            _own_place(job, C),
+            segment.place + earlier * segment.tokens * (2 * C.kv_heads * C.group) + _tile_places(task, C),
+        )
         _store_partial(partials_of(job.scratch, C), place, task, result, FIRST_COLUMN, KEY_TYPE, C)
     elif not C.compact:
         values = result.sums * (result.factor * result.value_scale)[:, None]
@@ -193,7 +199,10 @@ def fold_head(
             ROWS: tl.constexpr = min(_FOLDED_ROWS * HALVES, C.block_m)
             LAYOUT: tl.constexpr = merging_layout(4 * HALVES, HALF)
             segment, partials, own = task.segment, partials_of(job.scratch, C), pinned(_own_place(job, C))
-            column, sums = gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT)), gl.where(segment.whole, own + 2 * C.block_m, segment.place + 2 * _tile_places(task, C))
+            column, sums = (
+                gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT)),
+                gl.where(segment.whole, own + 2 * C.block_m, segment.place + 2 * _tile_places(task, C)),
+            )
             sync_warps()
             for step in tl.range(0, C.block_m // ROWS * HALVES, loop_unroll_factor=1, disable_licm=True):
                 half, rows = FIRST_HALF + step % HALVES, rows_at(task, step // HALVES * ROWS, ROWS, LAYOUT, C)

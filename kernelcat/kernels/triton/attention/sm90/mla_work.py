@@ -5,6 +5,7 @@ The work comes from the core's scheduler, or in the batch-invariant mode from `m
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 import triton.language as tl
@@ -18,6 +19,8 @@ from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.sm90.mla_pieces import piece_start, pieces_at, store_records, take_pieces
 from kernelcat.kernels.triton.attention.sm90.pipeline import SCAN
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
+
+_TRIG = tl.constexpr(os.environ.get("TRIG") == "1")
 
 
 class Job(NamedTuple):
@@ -46,6 +49,7 @@ class Position(NamedTuple):
 @jit
 def run_job(
     WORK: tl.constexpr,
+    rings: tl.tuple,
     p: tl.tuple,
     output: Output,
     batch: tl.tensor,
@@ -55,17 +59,17 @@ def run_job(
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Call `WORK(p, job, C)`. In the batch-invariant mode, `buffer` is a `PieceScratch`, and `rows` those of a pass."""
-    wait_for_previous(C.pdl)
+    """Call `WORK(p, job, rings, C)`. In the batch-invariant mode, `buffer` is a `PieceScratch`, and `rows` those of a pass."""
+    wait_for_previous(C.pdl, triggers_next=_TRIG)
     if C.invariant:
         served = Served(batch, min_q_len, None)
         share = take_pieces(p, served, buffer, splits, rows, gl.arange(0, 256, SCAN), C)
-        WORK(p, Job(output, buffer, served, share), C)
+        WORK(p, Job(output, buffer, served, share), rings, C)
         if gl.program_id(0) == gl.maximum(gl.num_programs(0) - 2, 0):
             store_records(p, served, buffer, share, gl.arange(0, 256, SCAN), C)
     else:
         served, scratch = Served(batch, min_q_len, rows // C.group), Scratch(buffer, splits, rows)
-        WORK(p, Job(output, scratch, served, take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)), C)
+        WORK(p, Job(output, scratch, served, take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)), rings, C)
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
 
 
