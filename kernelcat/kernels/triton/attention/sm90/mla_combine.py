@@ -24,21 +24,20 @@ from kernelcat.kernels.triton.runtime.launch import Constants
 
 
 class Merging(NamedTuple):
-    """These kernels' own part of `C`. A shape of block is `(halves, ways, width, run, depth)`.
-
-    It has `width` columns of so many `halves` of rows, or of one whose partial results are dealt out so many `ways`.
-    A thread has a `run` of the columns, and loads `depth` partial results at a time.
-    """
+    """This kernel's own part of `C`."""
 
     shapes: tuple[Constants, ...]
 
 
-class _Request(NamedTuple):
-    """Its `count` partial results lie `stride` places apart from `place` on, but the first `skip` places further.
+class _Rows(NamedTuple):
+    """The rows `first .. last` of a request that has `tokens` queries from `first_row`.
 
-    If `head` is not negative, a running result from that place on comes before them.
+    Its `count` partial results lie `stride` places apart from `place` on, but the first `skip` places further. If `head`
+    is not negative, a running result from that place on comes before them.
     """
 
+    first: tl.tensor
+    last: tl.tensor
     first_row: tl.tensor
     tokens: tl.tensor
     count: tl.tensor
@@ -49,76 +48,70 @@ class _Request(NamedTuple):
 
 
 @jit
-def _gathered(running: Running) -> Running:
-    """The rows of `running` as one."""
-    weights = tl.exp(running.largest - pivot(gl.max(running.largest, 0)))
-    values = gl.sum(running.sums * weights[:, None], 0, keep_dims=True)
-    ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
-    zero = gl.zeros([1], gl.float32, ROWS)
-    return Running(values, zero + gl.max(running.largest, 0), zero + gl.sum(running.total * weights, 0))
+def _gathered(running: Running, WAYS: tl.constexpr) -> Running:
+    """Each so many neighbouring rows as one."""
+    ROWS: tl.constexpr = running.sums.shape[0] // WAYS
+    sums = running.sums.reshape([ROWS, WAYS, running.sums.shape[1]])
+    NUMBERS: tl.constexpr = gl.SliceLayout(2, sums.type.layout)
+    each = gl.convert_layout(running.largest.reshape([ROWS, WAYS]), NUMBERS)
+    largest = gl.max(each, 1)
+    weights = tl.exp(each - pivot(largest)[:, None])
+    total = gl.sum(gl.convert_layout(running.total.reshape([ROWS, WAYS]), NUMBERS) * weights, 1)
+    sums = gl.sum(sums * weights[:, :, None], 1)
+    LAYOUT: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    return Running(sums, gl.convert_layout(largest, LAYOUT), gl.convert_layout(total, LAYOUT))
 
 
 @jit
 def _merge_block(
-    output: Output, partials: Partials, request: _Request, block: tl.tensor, SHAPE: tl.constexpr, C: tl.constexpr
+    output: Output, partials: Partials, rows: _Rows, block: tl.tensor, SHAPE: tl.constexpr, C: tl.constexpr
 ) -> None:
-    HALVES: tl.constexpr = SHAPE.halves
     WAYS: tl.constexpr = SHAPE.ways
-    WIDTH: tl.constexpr = SHAPE.width
-    DEPTH: tl.constexpr = SHAPE.depth
-    HEADS: tl.constexpr = C.kv_heads * C.group
-    ACROSS: tl.constexpr = C.v_tile // 2 // WIDTH
-    LAYOUT: tl.constexpr = merging_layout(4, WIDTH, SHAPE.run)
-    # Blocks of the left and the right halves take turns.
-    side, first = block // ACROSS % 2, block // (2 * ACROSS) * HALVES
-    column = block % ACROSS * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-    lane = gl.arange(0, HALVES * WAYS, gl.SliceLayout(1, LAYOUT))
-    row, way = first + lane % HALVES, lane // HALVES
-    half, live = 2 * row + side, row < request.tokens * HEADS
+    ACROSS: tl.constexpr = C.v_tile // SHAPE.width
+    LAYOUT: tl.constexpr = merging_layout(4, SHAPE.width, SHAPE.run)
+    first, part = rows.first + block // ACROSS * SHAPE.rows, block % ACROSS
+    column = part % (ACROSS // 2) * SHAPE.width + gl.arange(0, SHAPE.width, gl.SliceLayout(0, LAYOUT))
+    lane = gl.arange(0, SHAPE.rows * WAYS, gl.SliceLayout(1, LAYOUT))
+    row, way = first + lane // WAYS, lane % WAYS
+    half, live = 2 * row + part // (ACROSS // 2), row < rows.last
     if C.invariant:
-        running = mla_partials.load_running(partials, request.head + 2 * half, live & (request.head >= 0), column, C)
+        running = mla_partials.load_running(partials, rows.head + 2 * half, live & (rows.head >= 0), column, C)
     else:
-        running = mla_partials.nothing_folded(HALVES * WAYS, WIDTH, LAYOUT)
-    for start in range(0, request.count, WAYS * DEPTH):
+        running = mla_partials.nothing_folded(SHAPE.rows * WAYS, SHAPE.width, LAYOUT)
+    for start in range(0, rows.count, WAYS * SHAPE.depth):
         loaded: tl.tuple = ()
-        for i in gl.static_range(DEPTH):
+        for i in gl.static_range(SHAPE.depth):
             index = start + i * WAYS + way
-            place = request.place + index * request.stride + gl.where(index == 0, request.skip, 0) + half
-            loaded += (mla_partials.load_partial(partials, place, live & (index < request.count), column, C),)
-        for i in gl.static_range(0, DEPTH, 2):
-            if start + i * WAYS < request.count:
+            place = rows.place + index * rows.stride + half + (gl.where(index == 0, rows.skip, 0) if i == 0 else 0)
+            loaded += (mla_partials.load_partial(partials, place, live & (index < rows.count), column, C),)
+        for i in gl.static_range(0, SHAPE.depth, 2):
+            if start + i * WAYS < rows.count:
                 running = mla_partials.fold(mla_partials.fold(running, loaded[i]), loaded[i + 1])
-    if WAYS > 1:
-        running = _gathered(running)
-    values, lse = mla_partials.finished(running)
-    row = first + gl.arange(0, HALVES, gl.SliceLayout(1, LAYOUT))
-    kv_head = 0 if C.kv_heads == 1 else row // (request.tokens * C.group)
-    token = row // C.group - kv_head * request.tokens
-    q_row, head = request.first_row.to(gl.int64) + token, kv_head * C.group + row % C.group
-    rows = QueryRows(None, None, None, token, q_row, head, row < request.tokens * HEADS)
-    write(output, rows, side * (C.v_tile // 2) + column, values, lse, C)
+    values, lse = mla_partials.finished(_gathered(running, WAYS) if WAYS > 1 else running)
+    row = first + gl.arange(0, SHAPE.rows, gl.SliceLayout(1, values.type.layout))
+    kv_head = 0 if C.kv_heads == 1 else row // (rows.tokens * C.group)
+    token, head = row // C.group - kv_head * rows.tokens, kv_head * C.group + row % C.group
+    own = QueryRows(None, None, None, token, rows.first_row.to(gl.int64) + token, head, row < rows.last)
+    write(output, own, part * SHAPE.width + gl.arange(0, SHAPE.width, gl.SliceLayout(0, values.type.layout)), values, lse, C)
 
 
 @jit
-def _count_blocks(request: _Request, SHAPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(request.tokens * (C.kv_heads * C.group), SHAPE.halves) * (C.v_tile // SHAPE.width)
+def _count_blocks(rows: _Rows, SHAPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(rows.last - rows.first, SHAPE.rows) * (C.v_tile // SHAPE.width)
 
 
 @jit
-def _merge(output: Output, partials: Partials, request: _Request, C: tl.constexpr) -> None:
-    """The request's blocks are dealt round the grid's second axis."""
-    share = 1 / gl.num_programs(1).to(gl.float32)
-    best, least = 0, 1e30
-    for i in gl.static_range(len(C.shapes)):
-        rounds = tl.ceil((_count_blocks(request, C.shapes[i], C) - 0.5) * share)
-        trips = rounds * (tl.cdiv(request.count, C.shapes[i].ways * C.shapes[i].depth) + 0.5) * (1 + 0.02 * i)
-        best, least = gl.where(trips < least, i, best), gl.minimum(trips, least)
+def _merge(output: Output, partials: Partials, rows: _Rows, C: tl.constexpr) -> None:
+    """The blocks are dealt round the grid's second axis."""
+    best = 0
+    for i in gl.static_range(1, len(C.shapes)):
+        best += (rows.count > C.shapes[i - 1].ways * C.shapes[i - 1].depth).to(gl.int32)
     for i in gl.static_range(len(C.shapes)):
         if best == i:
             for block in tl.range(
-                gl.program_id(1), _count_blocks(request, C.shapes[i], C), gl.num_programs(1), disable_licm=True
+                gl.program_id(1), _count_blocks(rows, C.shapes[i], C), gl.num_programs(1), disable_licm=True
             ):
-                _merge_block(output, partials, request, block, C.shapes[i], C)
+                _merge_block(output, partials, rows, block, C.shapes[i], C)
 
 
 @jit(do_not_specialize=["lse_row_stride", "lse_head_stride", "splits", "rows"], do_not_specialize_on_alignment=["lse"])
@@ -133,16 +126,21 @@ def mla_combine_sm90(
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """The grid's first axis is the records. `buffer` is as for the attention kernel."""
+    """The grid's first axis is the records, or in the batch-invariant mode the tokens, and `splits` then the requests."""
     wait_for_previous(C.pdl, triggers_next=True)
+    HEADS: tl.constexpr = C.kv_heads * C.group
+    output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     if C.invariant:
-        own, partials = mla_pieces.load_record(buffer, gl.program_id(0), C), mla_pieces.partials_of(buffer, C)
-        stride = own.tokens * (2 * C.kv_heads * C.group)
+        own = mla_pieces.find_record(buffer, splits, gl.program_id(0), C)
+        token, stride = gl.minimum(gl.program_id(0) - own.tokens_before, own.tokens), 2 * HEADS * own.tokens
         place, head = own.place + 2 * own.has_head * stride, gl.where(own.has_head != 0, own.place, -1)
-        request = _Request(own.first_row, own.tokens, own.count, place, stride, 0, head)
+        first, last = token * HEADS, gl.minimum(token + 1, own.tokens) * HEADS
+        found = _Rows(first, last, own.first_row, own.tokens, own.count, place, stride, 0, head)
+        _merge(output, mla_pieces.partials_of(buffer, C), found, C)
     else:
         scratch = Scratch(buffer, splits, rows)
-        own, partials = load_record(scratch, gl.program_id(0), C), split_partials(scratch, C)
+        own = load_record(scratch, gl.program_id(0), C)
         place, skip = split_place(scratch, own.first_split, 0, C), split_place(scratch, 0, 1, C)
-        request = _Request(own.first_row, gl.where(own.count > 1, own.tokens, 0), own.count, place, 2 * skip, skip, -1)
-    _merge(Output(o, sinks, lse, lse_row_stride, lse_head_stride), partials, request, C)
+        last = gl.where(own.count > 1, own.tokens * HEADS, 0)
+        found = _Rows(0, last, own.first_row, own.tokens, own.count, place, 2 * skip, skip, -1)
+        _merge(output, split_partials(scratch, C), found, C)

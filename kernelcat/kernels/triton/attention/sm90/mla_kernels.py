@@ -13,6 +13,7 @@ from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, T
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.mla_launches import InvariantMla, MlaCombine
+from kernelcat.kernels.triton.attention.sm90.mla_pieces import Cuts
 from kernelcat.kernels.triton.attention.sm90.mla_transposed import TransposedConstants, mla_transposed_sm90
 from kernelcat.kernels.triton.common.tensors import padded
 
@@ -43,6 +44,12 @@ def _tile(rows: int, dims: Dims, query_stages: int, other_bytes: int) -> Tile:
     return Tile(block_m=rows, block_n=64, num_warps=4, prefetch=stages - 1, resident=1)
 
 
+def _cuts(setup: Setup) -> Cuts:
+    if "CUTS" in os.environ:
+        return Cuts(*map(int, os.environ["CUTS"].split(",")))
+    return Cuts(3, 32) if setup.shape.group <= 32 else Cuts(4, 16)
+
+
 def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
     dims, source = setup.dims, setup.source
     if rows == 64:
@@ -50,13 +57,14 @@ def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
         setup = setup._replace(
             source=replace(source, start_cost=source.start_cost * int(os.environ.get("SC", 4 - dims.kv_bytes)))
         )
+    cuts = _cuts(setup) if setup.variant.invariant else None
     if rows == 64 and dims.kv_bytes == 2:
-        kernel = TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader)
+        kernel = TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader, cuts)
     else:
         # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
         own = _transposed_constants(rows, setup)
         kernel = TiledKernel(
-            mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own
+            mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own, cuts
         )
     kernel.combine = MlaCombine(setup) if loader.compact else None
     return kernel
@@ -84,9 +92,9 @@ class Mla:
             return PORTABLE(setup)
         loader = self.loader._replace(
             query_tails=self.query_tails if setup.dims.main_width else None,
-            compact=self.compact and os.environ.get("COMPACT") != "0",
+            trial=int(os.environ.get("T", 0)), compact=self.compact and os.environ.get("COMPACT") != "0",
         )
         split, tokens = [_kernel(setup, loader, rows) for rows in _heights(setup)], max(64 // setup.shape.group, 1)
         if setup.variant.invariant:
-            return Kernels(InvariantMla(setup, split), [], 0, 0, self.suits)
+            return Kernels(InvariantMla(setup, split, _cuts(setup), lambda longest, keys: next((k for k in split if k.tile.block_m >= longest * setup.shape.group), split[-1])), [], 0, 0, self.suits)
         return Kernels(PORTABLE(setup).unsplit, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)

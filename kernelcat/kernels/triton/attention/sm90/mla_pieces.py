@@ -7,14 +7,13 @@ Neighbouring programs take neighbouring tiles of rows, and share their keys in L
 hold takes several *passes*. All passes are laid end to end, and that line is cut into equal ranges. A piece falls to
 the range in which it begins.
 
-Where the scratch has room, every piece's result goes there, for `combine_pieces`. Otherwise each pass's first pieces
+Where the scratch has room, every piece's result goes there, for `mla_combine_sm90`. Otherwise each pass's first pieces
 are its *head*, which one program attends and folds. Heads are made just so long that the other pieces fit.
 """
 
 from __future__ import annotations
 
 import math
-import os
 from typing import NamedTuple
 
 import triton.language as tl
@@ -24,13 +23,22 @@ from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.sm90.mla_partials import Partials, partials_at, words_of
 from kernelcat.kernels.triton.common.tensors import count_of
 
-# The first pieces have 4 tiles of keys, and later ones grow: 9 tiles at the position 16,000, and 23 at 128,000. A small
-# batch waits for its longest piece, and a large one pays for the result of each.
-_FIRST, _GROWTH = (tl.constexpr(int(n)) for n in os.environ.get("PIECES", "4,16").split(","))
 # What starting a pass costs, in tiles of keys.
 _START = tl.constexpr(2)
 # For each row of its tile, a program has two places for a piece of a head, and four for the running result.
 OWN_PLACES = tl.constexpr(6)
+# Every warp holds the same 64 numbers, so adding them needs no barrier.
+_EACH_WARP = tl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
+
+
+class Cuts(NamedTuple):
+    """Part of `C`. The first pieces have `first_tiles`, and each `growth / 2` pieces later they have one more."""
+
+    first_tiles: int
+    growth: int
+
+    def most_pieces(self, tiles: int) -> int:
+        return min(tiles // self.first_tiles, math.isqrt(self.growth * tiles)) + 1
 
 
 class PieceScratch(NamedTuple):
@@ -42,13 +50,20 @@ class PieceScratch(NamedTuple):
 
 
 class Record(NamedTuple):
-    """From `place` on, a request has the running result of its head if it `has_head`, and then `count` pieces."""
+    """From `place` on, a request has the running result of its head if it `has_head`, and then `count` pieces.
 
+    A request that is already finished has no `tokens` here. Those of the earlier records add up to `tokens_before`.
+    """
+
+    tokens_before: tl.tensor
     place: tl.tensor
     count: tl.tensor
     first_row: tl.tensor
     tokens: tl.tensor
     has_head: tl.tensor
+
+
+_FIELDS = tl.constexpr(len(Record._fields))
 
 
 class Cursor(NamedTuple):
@@ -102,13 +117,8 @@ class _Demand(NamedTuple):
     places: tl.tensor
 
 
-def most_pieces(tiles: int) -> int:
-    """A bound for the host."""
-    return min(tiles // _FIRST.value, math.isqrt(_GROWTH.value * tiles)) + 1
-
-
 def scratch_words(places: int, v_tile: int, batch: int) -> int:
-    return words_of(places, v_tile) + len(Record._fields) * batch
+    return words_of(places, v_tile) + _FIELDS.value * batch
 
 
 @jit
@@ -118,28 +128,35 @@ def partials_of(scratch: PieceScratch, C: tl.constexpr) -> Partials:
 
 @jit
 def _record_at(scratch: PieceScratch, request: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return (partials_of(scratch, C).numbers + count_of(scratch.places_code)).to(gl.pointer_type(gl.int32)) + 5 * request
+    return (partials_of(scratch, C).numbers + count_of(scratch.places_code)).to(gl.pointer_type(gl.int32)) + _FIELDS * request
 
 
 @jit
-def load_record(scratch: PieceScratch, request: tl.tensor, C: tl.constexpr) -> Record:
-    at = _record_at(scratch, request, C)
-    return Record(gl.load(at), gl.load(at + 1), gl.load(at + 2), gl.load(at + 3), gl.load(at + 4))
+def find_record(scratch: PieceScratch, batch: tl.tensor, token: tl.tensor, C: tl.constexpr) -> Record:
+    """The last one with at most `token` tokens before it. Each step of the search leaves a 64th of the records."""
+    lane, first, count = gl.arange(0, 64, _EACH_WARP), batch * 0, batch
+    while count > 1:
+        step = tl.cdiv(count, 64)
+        before = gl.load(_record_at(scratch, first + lane * step, C), lane * step < count, token + 1)
+        passed = (gl.sum((before <= token).to(gl.int32)) - 1) * step
+        first, count = first + passed, gl.minimum(count - passed, step)
+    at = _record_at(scratch, first, C)
+    return Record(gl.load(at), gl.load(at + 1), gl.load(at + 2), gl.load(at + 3), gl.load(at + 4), gl.load(at + 5))
 
 
 @jit
-def piece_start(piece: tl.tensor) -> tl.tensor:
+def piece_start(piece: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Its first tile of keys."""
-    return _FIRST * piece + ((piece * piece).to(gl.uint32) // _GROWTH).to(gl.int32)
+    return C.first_tiles * piece + ((piece * piece).to(gl.uint32) // C.growth).to(gl.int32)
 
 
 @jit
-def _pieces_before(tile: tl.tensor) -> tl.tensor:
+def _pieces_before(tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """How many begin before the tile, but at least one."""
-    VERTEX: tl.constexpr = _FIRST * _GROWTH / 2
+    VERTEX: tl.constexpr = C.first_tiles * C.growth / 2
     # The root is not exact, so this is the number or one less.
-    count = (tl.sqrt(gl.maximum(tile, 1).to(gl.float32) * _GROWTH + VERTEX * VERTEX) - (VERTEX - 0.5)).to(gl.int32)
-    return count + (piece_start(count) < gl.maximum(tile, 1)).to(gl.int32)
+    count = (tl.sqrt(gl.maximum(tile, 1).to(gl.float32) * C.growth + VERTEX * VERTEX) - (VERTEX - 0.5)).to(gl.int32)
+    return count + (piece_start(count, C) < gl.maximum(tile, 1)).to(gl.int32)
 
 
 @jit
@@ -147,7 +164,7 @@ def _demand(p: tl.tuple, batch: Served, request: tl.tensor, rule: tl.tuple, C: t
     """For one request or a vector of them. The `rule` is the last three fields of a `PieceRange`."""
     rows, head, by_piece = rule
     first_row, tokens, tiles = served_sizes(batch, p, request, C)
-    pieces = _pieces_before(tiles)
+    pieces = _pieces_before(tiles, C)
     passes = gl.where(tokens > 0, (tokens * C.group - 1) // rows + 1, 0)
     length = gl.where(by_piece, pieces, tiles + _START)
     if C.causal:
@@ -221,9 +238,9 @@ def take_pieces(
 
 
 @jit
-def _cut(share: PieceRange, d: _Demand, position: tl.tensor) -> tl.tensor:
+def _cut(share: PieceRange, d: _Demand, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """How many of a pass's pieces fall to the ranges before this `position` within it."""
-    count = gl.maximum(gl.where(share.by_piece, position, _pieces_before(position - _START)), share.head)
+    count = gl.maximum(gl.where(share.by_piece, position, _pieces_before(position - _START, C)), share.head)
     return gl.where(position > 0, gl.where(position < d.length, gl.minimum(count, d.pieces), d.pieces), 0)
 
 
@@ -237,15 +254,15 @@ def pieces_at(
     tile_row = (
         gl.where(at.number % 2 == 0, at.number // 2, d.passes - 1 - at.number // 2) * share.rows + share.first_row
     )
-    first, last = _cut(share, d, share.begin - at.start), _cut(share, d, share.end - at.start)
+    first, last = _cut(share, d, share.begin - at.start, C), _cut(share, d, share.end - at.start, C)
     whole, tiles = d.pieces <= share.head, d.tiles
     if C.causal and p.offsets is None:
         later_tokens = gl.maximum(d.tokens - 1 - (tile_row + C.block_m - 1) // C.group, 0)
         tiles = gl.where(whole, gl.maximum(tiles - later_tokens // C.block_n, 0), tiles)
-        last = gl.minimum(last, _pieces_before(tiles))
+        last = gl.minimum(last, _pieces_before(tiles, C))
     tokens = gl.where(first < last, d.tokens, 0)
     pieces = Pieces(
-        d.first_row, tokens, piece_start(first), gl.minimum(piece_start(last), tiles), first, last, whole, at.place
+        d.first_row, tokens, piece_start(first, C), gl.minimum(piece_start(last, C), tiles), first, last, whole, at.place
     )
     stop, ends = at.start + gl.where(d.passes > 0, d.length, 0), at.number + 1 >= d.passes
     place = at.place + gl.where(ends, d.places.to(gl.int32), 0)
@@ -256,15 +273,14 @@ def pieces_at(
 def store_records(
     p: tl.tuple, batch: Served, scratch: PieceScratch, share: PieceRange, scan: tl.tensor, C: tl.constexpr
 ) -> None:
-    """Tell `combine_pieces` where each request's results are."""
-    before = share.head * 0
+    """Tell `mla_combine_sm90` where each request's results are."""
+    places_before, tokens_before = share.head * 0, share.head * 0
     for base in range(0, batch.size, scan.shape[0]):
         d = _demand(p, batch, base + scan, (share.rows, share.head, share.by_piece), C)
-        places, count = d.places.to(gl.int32), gl.maximum(d.pieces - share.head, 0)
-        first = before + tl.cumsum(places, 0) - places
-        record = Record(
-            first, count, d.first_row, gl.where(count > 0, d.tokens, 0), scan * 0 + gl.minimum(share.head, 1)
-        )
-        for i in gl.static_range(5):
+        places, tokens = d.places.to(gl.int32), gl.where(d.pieces > share.head, d.tokens, 0)
+        before, first = tokens_before + tl.cumsum(tokens, 0) - tokens, places_before + tl.cumsum(places, 0) - places
+        record = Record(before, first, d.pieces - share.head, d.first_row, tokens, scan * 0 + gl.minimum(share.head, 1))
+        for i in gl.static_range(_FIELDS):
             gl.store(_record_at(scratch, base + scan, C) + i, record[i], base + scan < batch.size)
-        before += gl.sum(places)
+        if base + scan.shape[0] < batch.size:
+            places_before, tokens_before = places_before + gl.sum(places), tokens_before + gl.sum(tokens)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 
 import triton.language as tl
 
@@ -14,7 +13,6 @@ from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, first_po
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS
 from kernelcat.kernels.triton.attention.sm90.registers import pinned
 
-_KEYS_FIRST = tl.constexpr(os.environ.get("KF", "0") == "1")
 
 
 @jit
@@ -61,7 +59,7 @@ def produce(p: tl.tuple, job: Job, rings: tl.tuple, GATHER: tl.constexpr, C: tl.
             j = first_tile * C.block_n + gl.arange(0, C.block_n, COPY_ROWS)
             state = n, first_tile, C.list_keys(p, r, j, C)
             # The queries' buffer is freed last, so after the first task a tile of keys goes before them.
-            if _KEYS_FIRST:
+            if C.trial & 1:
                 turn = gl.minimum(first_tile + gl.minimum(n_work, 1), task.segment.last_tile)
                 for step in range(first_tile, task.segment.last_tile + 1):
                     if step == turn:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 import triton
@@ -19,7 +18,6 @@ from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, rows_at,
 from kernelcat.kernels.triton.attention.sm90.registers import in_runs, pinned
 from kernelcat.kernels.triton.common.tensors import count_of
 
-_MODE = tl.constexpr(int(os.environ.get("MODE", "1")))
 _FOLDED_ROWS = tl.constexpr(16)
 
 
@@ -41,24 +39,17 @@ def _traded(width: int, steps: int) -> object:
     return gl.DistributedLinearLayout(registers, lanes, [[0, 32], [0, 64], [0, 128]], [], [16, width])
 
 
-@triton.constexpr_function
-def _across(width: int) -> object:
-    return gl.BlockedLayout([1, 8], [1, 32], [8, 1], [1, 0])
-
-
 @jit
 def _for_storing(x: tl.tensor, KEY_TYPE: tl.constexpr) -> tl.tensor:
     """16-bit numbers, with 16 consecutive bytes in each thread."""
-    if _MODE == 0:
-        return x
-    elif x.shape[0] == 64:
+    if x.shape[0] == 64:
         return in_runs(x)
-    elif KEY_TYPE.is_fp8() and _MODE == 1:
+    elif KEY_TYPE.is_fp8():
         halfway = gl.convert_layout(x, _traded(x.shape[1], 1))
         halfway = gl.inline_asm_elementwise("", "=r,0", [halfway], x.dtype, is_pure=True, pack=2)
         return gl.convert_layout(halfway, _traded(x.shape[1], 2))
     else:
-        return gl.convert_layout(x, _across(x.shape[1]))
+        return gl.convert_layout(x, gl.BlockedLayout([1, 8], [1, 32], [8, 1], [1, 0]))
 
 
 @jit
@@ -192,7 +183,7 @@ def put_result(
 def fold_head(
     job: Job, task: Task, piece: tl.tensor, FIRST_HALF: tl.constexpr, HALVES: tl.constexpr, C: tl.constexpr
 ) -> None:
-    """If the piece is in a head, fold the halves that these warps have just stored, as `combine_pieces` would."""
+    """If the piece is in a head, fold the halves that these warps have just stored, as `mla_combine_sm90` would."""
     if C.invariant:
         if piece < job.share.head:
             HALF: tl.constexpr = C.v_tile // 2

@@ -73,19 +73,21 @@ def _rescaled(accs: tl.tuple, alpha: tl.tensor) -> tl.tuple:
 
 @jit
 def _add_values(
-    accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr
+    accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, early: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     """For fp8, `accs` holds each step's even features and then its odd ones."""
     if KEY_TYPE.is_fp8():
         sums: tl.tuple = ()
         running: tl.tuple = ()
         for i in gl.static_range(len(accs)):
-            if i % 2 == 0:
+            if i == 0 and C.trial & 2:
+                pairs = early[0]
+            elif i % 2 == 0:
                 part = latent.slice(i // 2 * _VALUE_STEP // 2, _VALUE_STEP // 2, 1).permute((1, 0))
                 pairs = part.load(gl.DotOperandLayout(0, accs[i].type.layout, 2))
             if i >= C.value_steps:
                 sums += (warpgroup_mma_wait(C.value_steps - 1, [running[i - C.value_steps]]),)
-            running += (warpgroup_mma(widen_values(pairs, i % 2, KEY_TYPE), weights, accs[i], is_async=True),)
+            running += (warpgroup_mma(early[1] if i == 0 and C.trial & 2 else widen_values(pairs, i % 2, KEY_TYPE), weights, accs[i], is_async=True),)
         for i in gl.static_range(len(sums), len(accs)):
             sums += (warpgroup_mma_wait(0, [running[i]]),)
         return sums
@@ -129,9 +131,13 @@ def accumulate_tasks(p: tl.tuple, job: Job, rings: tl.tuple, KEY_TYPE: tl.conste
                 for _tile in range(first_tile, last_tile):
                     # The scorer has fenced this tile of keys too, before it passed on the weights.
                     latent = keys.main.index(pipeline.consumer_wait(keys.pipe, n))
+                    early: tl.tuple = ()
+                    if C.trial & 2:
+                        pairs = latent.slice(0, _VALUE_STEP // 2, 1).permute((1, 0)).load(gl.DotOperandLayout(0, accs[0].type.layout, 2))
+                        early = pairs, widen_values(pairs, 0, KEY_TYPE)
                     stage = pipeline.consumer_wait(relay.pipe, n + n_results)
                     accs = _rescaled(accs, relay.factors.index(stage))
-                    accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
+                    accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), early, KEY_TYPE, C)
                     pipeline.consumer_release(keys.pipe, n)
                     mbarrier.arrive(relay.pipe.empty.index(stage))  # the warps have just met
                     n += 1

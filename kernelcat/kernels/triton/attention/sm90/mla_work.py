@@ -5,7 +5,6 @@ The work comes from the core's scheduler, or in the batch-invariant mode from `m
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 import triton.language as tl
@@ -20,7 +19,6 @@ from kernelcat.kernels.triton.attention.sm90.mla_pieces import piece_start, piec
 from kernelcat.kernels.triton.attention.sm90.pipeline import SCAN
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 
-_TRIG = tl.constexpr(os.environ.get("TRIG") == "1")
 
 
 class Job(NamedTuple):
@@ -60,7 +58,7 @@ def run_job(
     C: tl.constexpr,
 ) -> None:
     """Call `WORK(p, job, rings, C)`. In the batch-invariant mode, `buffer` is a `PieceScratch`, and `rows` those of a pass."""
-    wait_for_previous(C.pdl, triggers_next=_TRIG)
+    wait_for_previous(C.pdl)
     if C.invariant:
         served = Served(batch, min_q_len, None)
         share = take_pieces(p, served, buffer, splits, rows, gl.arange(0, 256, SCAN), C)
@@ -110,7 +108,7 @@ def pieces_of(task: Task, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 @jit
 def tiles_of(task: Task, piece: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if C.invariant:
-        return piece_start(piece), gl.minimum(piece_start(piece + 1), task.segment.last_tile)
+        return piece_start(piece, C), gl.minimum(piece_start(piece + 1, C), task.segment.last_tile)
     else:
         return task.segment.first_tile, task.segment.last_tile
 
