@@ -23,8 +23,7 @@ class Loader(NamedTuple):
     fillers: bool = False  # keys with a negative number are skipped
     producer: DeviceFunction | None = None  # in place of `mla_producer.produce`; it fills `Latents.marks` too
     loader_registers: int = 72  # for each thread of the producer of `mla_decode_sm90`
-    compact: bool = False  # partial results are those of `mla_partials`; `mla_kernels.Mla` sets it
-    trial: int = 0
+    compact: bool = False  # results are stored in runs of 16 bytes, and partial ones as `mla_partials` has them
 
     # For the prefill kernels.
     paged: bool = False  # all of a request's keys are one run, with no new ones apart from the cached

@@ -92,7 +92,14 @@ def _merge_block(
     kv_head = 0 if C.kv_heads == 1 else row // (rows.tokens * C.group)
     token, head = row // C.group - kv_head * rows.tokens, kv_head * C.group + row % C.group
     own = QueryRows(None, None, None, token, rows.first_row.to(gl.int64) + token, head, row < rows.last)
-    write(output, own, part * SHAPE.width + gl.arange(0, SHAPE.width, gl.SliceLayout(0, values.type.layout)), values, lse, C)
+    write(
+        output,
+        own,
+        part * SHAPE.width + gl.arange(0, SHAPE.width, gl.SliceLayout(0, values.type.layout)),
+        values,
+        lse,
+        C,
+    )
 
 
 @jit

@@ -92,9 +92,23 @@ class Mla:
             return PORTABLE(setup)
         loader = self.loader._replace(
             query_tails=self.query_tails if setup.dims.main_width else None,
-            trial=int(os.environ.get("T", 0)), compact=self.compact and os.environ.get("COMPACT") != "0",
+            trial=int(os.environ.get("T", 0)),
+            compact=self.compact and os.environ.get("COMPACT") != "0",
         )
         split, tokens = [_kernel(setup, loader, rows) for rows in _heights(setup)], max(64 // setup.shape.group, 1)
         if setup.variant.invariant:
-            return Kernels(InvariantMla(setup, split, _cuts(setup), lambda longest, keys: next((k for k in split if k.tile.block_m >= longest * setup.shape.group), split[-1])), [], 0, 0, self.suits)
+            return Kernels(
+                InvariantMla(
+                    setup,
+                    split,
+                    _cuts(setup),
+                    lambda longest, keys: next(
+                        (k for k in split if k.tile.block_m >= longest * setup.shape.group), split[-1]
+                    ),
+                ),
+                [],
+                0,
+                0,
+                self.suits,
+            )
         return Kernels(PORTABLE(setup).unsplit, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)

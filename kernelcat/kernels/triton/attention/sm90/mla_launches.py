@@ -49,7 +49,10 @@ class MlaCombine:
 
     def launch(self, out: Arguments, buffer: Any, splits: int, rows: int, records: int) -> None:
         setup = self._setup
-        blocks = max(cdiv(rows * setup.shape.kv_heads, s.value.rows.value) * setup.shape.v_tile // s.value.width.value for s in self._options["C"].shapes.value)
+        blocks = max(
+            cdiv(rows * setup.shape.kv_heads, s.value.rows.value) * setup.shape.v_tile // s.value.width.value
+            for s in self._options["C"].shapes.value
+        )
         programs = cdiv(blocks, cdiv(blocks * records, int(MERGERS[0] * setup.gpu.sm_count)))
         launch(mla_combine_sm90, (records, programs), setup.device, *out, buffer, splits, rows, **self._options)
 
@@ -60,7 +63,9 @@ class MlaCombine:
 class InvariantMla:
     """Serves requests of any length by `mla_pieces`. All the `kernels`, in order of their rows, give the same bits."""
 
-    def __init__(self, setup: Setup, kernels: Sequence[TiledKernel], cuts: Cuts, choose: Callable[[int, int], TiledKernel]) -> None:
+    def __init__(
+        self, setup: Setup, kernels: Sequence[TiledKernel], cuts: Cuts, choose: Callable[[int, int], TiledKernel]
+    ) -> None:
         self._cuts, self._choose = cuts, choose
         self._setup, self._kernels, self._combine = setup, kernels, MlaCombine(setup)
 
@@ -82,7 +87,9 @@ class InvariantMla:
             args = problem, *out, load.batch, min_q_len, scratch, splits, tiles * tile.block_m
             first = launch(kernel.kernel, (programs,), setup.device, *args, **options)
             # Each token that is merged has taken at least two places for each head.
-            self._combine.launch(out, scratch, load.batch, shape.group, min(load.tokens, capacity // (2 * setup.dims.heads)))
+            self._combine.launch(
+                out, scratch, load.batch, shape.group, min(load.tokens, capacity // (2 * setup.dims.heads))
+            )
             return first
 
         return kernel.fitted(attempt)

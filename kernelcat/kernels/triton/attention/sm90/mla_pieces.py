@@ -128,7 +128,9 @@ def partials_of(scratch: PieceScratch, C: tl.constexpr) -> Partials:
 
 @jit
 def _record_at(scratch: PieceScratch, request: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return (partials_of(scratch, C).numbers + count_of(scratch.places_code)).to(gl.pointer_type(gl.int32)) + _FIELDS * request
+    return (partials_of(scratch, C).numbers + count_of(scratch.places_code)).to(
+        gl.pointer_type(gl.int32)
+    ) + _FIELDS * request
 
 
 @jit
@@ -262,7 +264,14 @@ def pieces_at(
         last = gl.minimum(last, _pieces_before(tiles, C))
     tokens = gl.where(first < last, d.tokens, 0)
     pieces = Pieces(
-        d.first_row, tokens, piece_start(first, C), gl.minimum(piece_start(last, C), tiles), first, last, whole, at.place
+        d.first_row,
+        tokens,
+        piece_start(first, C),
+        gl.minimum(piece_start(last, C), tiles),
+        first,
+        last,
+        whole,
+        at.place,
     )
     stop, ends = at.start + gl.where(d.passes > 0, d.length, 0), at.number + 1 >= d.passes
     place = at.place + gl.where(ends, d.places.to(gl.int32), 0)

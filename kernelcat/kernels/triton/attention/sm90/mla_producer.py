@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows_at
@@ -12,7 +11,6 @@ from kernelcat.kernels.triton.attention.gluon.work import Request
 from kernelcat.kernels.triton.attention.sm90.mla_work import Job, Task, first_position, has_rows, rows_at, task_at
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS
 from kernelcat.kernels.triton.attention.sm90.registers import pinned
-
 
 
 @jit

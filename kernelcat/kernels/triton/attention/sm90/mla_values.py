@@ -73,21 +73,19 @@ def _rescaled(accs: tl.tuple, alpha: tl.tensor) -> tl.tuple:
 
 @jit
 def _add_values(
-    accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, early: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr
+    accs: tl.tuple, latent: tl.tensor, weights: tl.tensor, KEY_TYPE: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     """For fp8, `accs` holds each step's even features and then its odd ones."""
     if KEY_TYPE.is_fp8():
         sums: tl.tuple = ()
         running: tl.tuple = ()
         for i in gl.static_range(len(accs)):
-            if i == 0 and C.trial & 2:
-                pairs = early[0]
-            elif i % 2 == 0:
+            if i % 2 == 0:
                 part = latent.slice(i // 2 * _VALUE_STEP // 2, _VALUE_STEP // 2, 1).permute((1, 0))
                 pairs = part.load(gl.DotOperandLayout(0, accs[i].type.layout, 2))
             if i >= C.value_steps:
                 sums += (warpgroup_mma_wait(C.value_steps - 1, [running[i - C.value_steps]]),)
-            running += (warpgroup_mma(early[1] if i == 0 and C.trial & 2 else widen_values(pairs, i % 2, KEY_TYPE), weights, accs[i], is_async=True),)
+            running += (warpgroup_mma(widen_values(pairs, i % 2, KEY_TYPE), weights, accs[i], is_async=True),)
         for i in gl.static_range(len(sums), len(accs)):
             sums += (warpgroup_mma_wait(0, [running[i]]),)
         return sums
@@ -114,6 +112,31 @@ def _result(accs: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple
 
 
 @jit
+def _put_parts(
+    p: tl.tuple,
+    job: Job,
+    task: Task,
+    piece: tl.tensor,
+    parts: tl.tuple,
+    relay: Relay,
+    n: tl.tensor,
+    spoiled: tl.tensor,
+    KEY_TYPE: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """The `relay`'s `n`-th message has the rows' factors and LSEs."""
+    ROWS: tl.constexpr = gl.SliceLayout(1, parts[0].type.layout)
+    value_scale = C.scales(p, rows_for(task, 0, parts[0], C), task.request, C)[1]
+    stage = pipeline.consumer_wait(relay.pipe, n)
+    for i in gl.static_range(len(parts)):
+        factor = nan_if(spoiled, relay.factors.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS).load(ROWS))
+        lse = nan_if(spoiled, relay.lses.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS).load(ROWS))
+        result = Result(parts[i], factor, value_scale, lse, pinned(n * 0 + i * _STORED_ROWS))
+        put_result(job, task, piece, result, 0, KEY_TYPE, C)
+    pipeline.consumer_release(relay.pipe, n)
+
+
+@jit
 def accumulate_tasks(p: tl.tuple, job: Job, rings: tl.tuple, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> None:
     _queries, keys, relay = rings
     STEP: tl.constexpr = _VALUE_STEP // 2 if KEY_TYPE.is_fp8() else C.v_tile
@@ -131,25 +154,12 @@ def accumulate_tasks(p: tl.tuple, job: Job, rings: tl.tuple, KEY_TYPE: tl.conste
                 for _tile in range(first_tile, last_tile):
                     # The scorer has fenced this tile of keys too, before it passed on the weights.
                     latent = keys.main.index(pipeline.consumer_wait(keys.pipe, n))
-                    early: tl.tuple = ()
-                    if C.trial & 2:
-                        pairs = latent.slice(0, _VALUE_STEP // 2, 1).permute((1, 0)).load(gl.DotOperandLayout(0, accs[0].type.layout, 2))
-                        early = pairs, widen_values(pairs, 0, KEY_TYPE)
                     stage = pipeline.consumer_wait(relay.pipe, n + n_results)
                     accs = _rescaled(accs, relay.factors.index(stage))
-                    accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), early, KEY_TYPE, C)
+                    accs = _add_values(accs, latent, relay.weights.index(stage).permute((1, 0)), KEY_TYPE, C)
                     pipeline.consumer_release(keys.pipe, n)
                     mbarrier.arrive(relay.pipe.empty.index(stage))  # the warps have just met
                     n += 1
-                parts, stage = _result(accs, KEY_TYPE, C), pipeline.consumer_wait(relay.pipe, n + n_results)
-                ROWS: tl.constexpr = gl.SliceLayout(1, parts[0].type.layout)
-                value_scale = C.scales(p, rows_for(task, 0, parts[0], C), task.request, C)[1]
-                for i in gl.static_range(len(parts)):
-                    factor = relay.factors.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS).load(ROWS)
-                    lse = relay.lses.index(stage).slice(i * _STORED_ROWS, _STORED_ROWS).load(ROWS)
-                    first = pinned(n * 0 + i * _STORED_ROWS)
-                    result = Result(parts[i], nan_if(spoiled, factor), value_scale, nan_if(spoiled, lse), first)
-                    put_result(job, task, piece, result, 0, KEY_TYPE, C)
-                pipeline.consumer_release(relay.pipe, n + n_results)
+                _put_parts(p, job, task, piece, _result(accs, KEY_TYPE, C), relay, n + n_results, spoiled, KEY_TYPE, C)
                 fold_head(job, task, piece, 0, 2, C)
                 n_results += 1

@@ -20,7 +20,6 @@ from kernelcat.kernels.triton.attention.sm90.pipeline import SCAN
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 
 
-
 class Job(NamedTuple):
     """A program's `share` is a `WorkRange` or a `PieceRange`, and its `scratch` a `Scratch` or a `PieceScratch`."""
 
