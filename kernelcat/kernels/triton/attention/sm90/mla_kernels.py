@@ -111,4 +111,4 @@ class Mla:
                 0,
                 self.suits,
             )
-        return Kernels(PORTABLE(setup).unsplit, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)
+        return Kernels(PORTABLE(setup).query_tiled, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)
