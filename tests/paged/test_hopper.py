@@ -37,6 +37,18 @@ def test_long_requests_match_the_reference_and_a_bad_page_spoils_only_its_own(pa
     assert torch.equal(out[150:], clean[150:])
 
 
+@pytest.mark.parametrize("path", ["tails", "fp8_products"])
+def test_scores_far_above_the_earlier_ones_match_the_reference(path):
+    """Weighed by the maxima so far, these keys would pass the range of fp16, and then that of fp32."""
+    call, fresh = call_of(PATHS[path]), call_of(PATHS[path])
+    for each in (call, fresh):
+        keys = each["k_cache"].float()
+        for place, gain in ((200, 4), (700, 12), (1100, 64), (1390, 96)):
+            keys[each["block_tables"][0, place // 16], place % 16] *= gain
+        each["k_cache"].copy_(keys.clamp(-448, 448))
+    assert faults_of("paged_attention", call, kernel(**call), fresh) == []
+
+
 def test_a_nan_in_a_draft_reaches_just_the_queries_that_see_it():
     call, draft = call_of(DRAFTS), 20
     clean, place = kernel(**call), 1400 - 150 + draft

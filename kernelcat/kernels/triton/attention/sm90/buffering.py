@@ -70,15 +70,18 @@ def for_pages(setup: Setup, tile: Tile) -> Buffering:
     box, relayed = box if box >= _SMALLEST_BOX else 0, dims.kv_bytes == 1
     _mask, _bias, placed, tree, *_ = setup.own.extras
     # A fourth warpgroup has the warps that store results and those that share the boxes, unless it is the relay or a
-    # third consumer. Only the consumers of narrow windows leave registers for a fifth.
-    further = box > 0 and not relayed and not plain.values_first
-    shares = 2 if further and tile.block_m == 128 and box < tile.block_n else 1
+    # third consumer. Only the consumers of narrow windows leave registers for a fifth, and those of dim 256 need all.
+    further = box > 0 and not relayed and not plain.values_first and tile.block_n != 64
+    shares = 2 if further and tile.block_m == 128 else 1
+    box = min(box, tile.block_n // shares)
     # A third consumer has the registers to speculate only on the narrowest heads, and with a simple mask.
     simple = box > 0 and dims.head_dim <= 64 and not (setup.variant.bounded or placed or tree)
     return plain._replace(
         # With four warpgroups the kernel starts with 128 registers, and ptxas refuses an instruction that needs more.
         v_step=min(plain.v_main, 128) if relayed or shares > 1 else plain.v_main,
         speculative=plain.speculative or (plain.values_first and simple),
+        # Triton 3.9 copies the weights for each of two instructions, and at dim 256 those do not fit beside scores.
+        values_first=plain.values_first or (relayed and tile.block_n == 64),
         tma_warps=shares,
         # Beside wider heads, shared memory has no room for the results.
         io_warps=tile.block_m // 64 if further and dims.head_dim <= 128 else 1,

@@ -51,8 +51,8 @@ from kernelcat.kernels.triton.common.lse import NEG_INF
 
 @jit
 def _start_dots(q: Query, k_ring: Ring, stage: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    # The descriptors of queries 512 wide would otherwise be computed before the loop, and spill.
-    own = pinned(stage * 0 + WARPGROUP) if C.passes > 1 else WARPGROUP
+    # The descriptors of wide queries would otherwise be computed before the loop, and spill.
+    own = pinned(stage * 0 + WARPGROUP) if C.main_tile + C.tail_tile > 128 else WARPGROUP
     blank = gl.zeros([64, C.block_n], gl.float32, mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth))
     dots = warpgroup_mma(
         q.main.index(own), k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True
@@ -153,7 +153,7 @@ def _main_loop(
     """Returns the last tile's weights too, which are yet to be multiplied by their values.
 
     A step multiplies the last tile's weights and this tile's keys. With `C.values_first` it does one after the other,
-    which leaves registers for a third consumer. A speculative softmax needs those of the weights, so it awaits both.
+    and holds either scores or weights. A speculative softmax needs the weights' registers, so it awaits both.
     """
     k_ring, v_ring = buffers.ready
     DTYPE: tl.constexpr = v_ring.main.dtype

@@ -26,10 +26,12 @@ def partitions(has_tma_warps: bool, C: Constants) -> tuple[tuple[int, int, int],
         roles = [_PRODUCER, *range(_IO, _IO + C.io_warps.value)]
         roles += [first + share for first in (_KEYS, _VALUES) for share in range(C.tma_warps.value)]
         if relayed or len(roles) > 4:
-            each, rest = (208 if consumers == 2 else 128), 56
+            each, rest = (208 if consumers == 2 else 120), 56
         else:
             each, rest = (216, 72) if consumers == 2 else (160, 32) if C.speculative.value else (152, 56)
-        others = relay + [(role, 1, rest if place < 4 else 40) for place, role in enumerate(roles)]
+        # Triton fills up the last warpgroup with idle warps, and places a pair of them ahead of the single ones.
+        leading = len(roles) if consumers == 3 else 2 if len(roles) % 4 in (1, 2) else 4
+        others = relay + [(role, 1, rest if place < leading else 40) for place, role in enumerate(roles)]
     return (*((_CONSUMER + i, 4, each) for i in range(consumers)), *others)
 
 

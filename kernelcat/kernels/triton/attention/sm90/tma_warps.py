@@ -1,6 +1,6 @@
 """Single warps that hand a paged problem's tiles to TMA, `C.tma_warps` of them the keys and as many the values.
 
-A tile goes in boxes of `C.box` rows, each within one page, so with pages of 16 its keys take up to 16 instructions.
+A tile goes in boxes of `C.box` rows, each within one page, so with pages of 16 its keys take 16 instructions.
 A warp needs about 150 cycles for each, which at 16 is longer than the tile's products. A warpgroup would meet at a
 barrier for each, and be slower than gathering the rows, which in turn is 15% slower than TMA.
 
