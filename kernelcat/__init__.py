@@ -10,7 +10,9 @@ from kernelcat.registry.errors import (
     NoKernelError,
     NonFiniteWarning,
     PluginWarning,
+    StruckWarning,
     TuningWarning,
+    UncheckedWarning,
 )
 from kernelcat.registry.op import Feature, Op
 from kernelcat.registry.results import NewTensor
@@ -18,7 +20,7 @@ from kernelcat.registry.settings import batch_invariant, use_backend, use_tuning
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
 from kernelcat.serving.shadow import shadow
 from kernelcat.serving.trace import trace
-from kernelcat.serving.warm_up import warm_up
+from kernelcat.warming import warm_up
 
 __version__ = "0.1.0"
 
@@ -42,7 +44,9 @@ __all__ = [
     "PluginWarning",
     "Rounded",
     "Rule",
+    "StruckWarning",
     "TuningWarning",
+    "UncheckedWarning",
     "batch_invariant",
     "check_indices",
     "get_kernel",

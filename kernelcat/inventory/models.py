@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +17,13 @@ from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry import settings
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import NoKernelError
+from kernelcat.registry.op import Op
 from kernelcat.registry.results import NewTensor, parts_of, with_parts
 from kernelcat.registry.selector import Decision
 from kernelcat.registry.spec import KernelBackend
+from kernelcat.serving.compare_call import keywords
+from kernelcat.serving.model_calls import Keywords
+from kernelcat.serving.values import INT8_STD
 
 _REQUESTS, _PREFIX, _PROMPT = 32, 4096, 2048
 _RUNNING = list(range(_REQUESTS)), [_PREFIX] * _REQUESTS
@@ -61,32 +67,55 @@ class LayerReport:
             self.slow.setdefault(op, [f"{other.label} {why[0]}" for other, why in decision.reasons.items() if why])
 
 
-class _Recorder:
-    """A wrapper of calls that runs none on "meta". It decides each for `device`, and returns empty results."""
+@contextlib.contextmanager
+def intercepting(take: Callable[[Op, Keywords], Any]) -> Iterator[None]:
+    """Within the block, `take(op, call)` stands in for the handles that this thread calls, except those of `take`."""
+    idle = {threading.get_ident()}
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self.decisions: list[Decision] = []
+    def wrapper(runner: Callable[..., Any], decision: Decision) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if (thread := threading.get_ident()) not in idle:
+                return runner(*args, **kwargs)
+            idle.remove(thread)
+            try:
+                return take(decision.op, keywords(decision.op, decision.op.bind(args, kwargs)))
+            finally:
+                idle.add(thread)
 
-    def __call__(self, runner: Callable[..., Any], decision: Decision) -> Callable[..., Any]:
-        op = decision.op
+        return run
 
-        def record(*args: Any, **kwargs: Any) -> Any:
-            self.decisions.append(CATALOG.decide(op, args, kwargs, pin=decision.situation.pin, device=self._device))
-            declared = op.returns(op.bind(args, kwargs)) if op.returns else None
-            return with_parts(declared, [_empty(part) for part in parts_of(declared)])
+    with settings.wrapping(wrapper), torch.no_grad():
+        yield
 
-        return record if decision.situation.device.kind == "meta" else runner
+
+def empty_result(op: Op, call: Keywords) -> Any:
+    """What the call would return, on "meta"."""
+    declared = op.returns(op.bind((), call)) if op.returns else None
+    return with_parts(declared, [_empty(part) for part in parts_of(declared)])
 
 
 def _empty(part: Any) -> Any:
     return torch.empty(tuple(part.shape), dtype=part.dtype, device="meta") if isinstance(part, NewTensor) else part
 
 
-def _new_cache(layer: Mixer, pages: int, page_size: int, dtype: torch.dtype | None) -> Any:
+def calls_of(layer: Mixer, step: PagedStep, cache: Any, dtype: torch.dtype) -> list[tuple[Op, Keywords]]:
+    """The calls that a layer on "meta" makes in a step."""
+    calls = []
+
+    def note(op: Op, call: Keywords) -> Any:
+        calls.append((op, call))
+        return empty_result(op, call)
+
+    with intercepting(note):
+        layer(torch.empty(len(step.slots), layer.hidden_size, dtype=dtype, device="meta"), step, cache, reduce=False)
+    return calls
+
+
+def new_cache(layer: Mixer, pages: int, page_size: int, dtype: torch.dtype | None, **form: Any) -> Any:
+    """An int8 cache gets the scales that it needs."""
     scales = ("k_scale", "v_scale") if isinstance(layer, Attention) else ("k_scale",)
-    form: dict[str, Any] = dict.fromkeys(scales, 1.0) if dtype == torch.int8 else {}
-    return layer.new_cache(pages, page_size, dtype, **form)
+    defaults = dict.fromkeys(scales, 1 / INT8_STD) if dtype == torch.int8 else {}
+    return layer.new_cache(pages, page_size, dtype, **defaults | form)
 
 
 def report_layers(
@@ -100,23 +129,21 @@ def report_layers(
         try:
             if (layer := build_layer(site, {"device": "meta", "dtype": dtype})) is not None:
                 report.mixer = type(layer).__name__
-                running.append((layer, _new_cache(layer, _REQUESTS * pages_each, page_size, kv_dtype), report))
+                running.append((layer, new_cache(layer, _REQUESTS * pages_each, page_size, kv_dtype), report))
         except _REFUSALS as error:
             report.refused[str(error)] = list(STEPS)
 
     table = torch.empty(_REQUESTS, pages_each * page_size, dtype=torch.int32, device="meta")
     batch = PagedBatch(table, page_size, _REQUESTS, _PROMPT)
-    with settings.wrapping(_Recorder(device)) as recorder, torch.no_grad():
-        for name, make_step in STEPS.items():
+    for name, make_step in STEPS.items():
+        with intercepting(empty_result):
             step = make_step(batch)
-            for layer, cache, report in running:
-                recorder.decisions.clear()
-                try:
-                    layer(torch.empty(len(step.slots), layer.hidden_size, dtype=dtype, device="meta"), step, cache)
-                    for decision in recorder.decisions:
-                        report.note(name, decision)
-                except (*_REFUSALS, HandoverError) as error:
-                    report.refused.setdefault(str(error), []).append(name)
+        for layer, cache, report in running:
+            try:
+                for op, call in calls_of(layer, step, cache, dtype):
+                    report.note(name, CATALOG.decide(op, (), call, device=device))
+            except (*_REFUSALS, HandoverError) as error:
+                report.refused.setdefault(str(error), []).append(name)
     return _grouped(reports)
 
 

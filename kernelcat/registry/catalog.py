@@ -57,10 +57,20 @@ class Catalog:
                         raise ValueError(f"{op.name} already has a different spec named {spec.label}")
                     return other
             self._specs[op.name] += (spec,)
-            for handle in self._handles.values():
-                if handle.op is op:
-                    handle._forget()
+            self._forget_choices(op.name)
         return spec
+
+    def strike(self, spec: KernelSpec, reason: str) -> None:
+        """Give `spec` no further call in this process, not even through a pin. `reason` goes on from "it"."""
+        with self._lock:
+            self.selector.struck.setdefault(spec, reason)
+            self._forget_choices(spec.op)
+
+    def _forget_choices(self, op: str) -> None:
+        """The recorded launches of the op's handles go with their choices."""
+        for handle in self._handles.values():
+            if handle.op.name == op:
+                handle._forget()
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[list[KernelSpec]]:
@@ -74,6 +84,8 @@ class Catalog:
                 for name in self._ops.keys() - before.keys():
                     del self._ops[name], self._specs[name]
                 self._specs.update(before)
+                for spec in [spec for spec in self.selector.struck if spec not in before.get(spec.op, ())]:
+                    del self.selector.struck[spec]
                 for key, handle in list(self._handles.items()):
                     handle._forget()
                     if key[0] not in before or key[2] not in (None, *(spec.name for spec in before[key[0]])):

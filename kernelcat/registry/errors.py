@@ -28,6 +28,14 @@ class MismatchWarning(RuntimeWarning):
     """In the shadow mode, a kernel's result differed from the reference's."""
 
 
+class StruckWarning(RuntimeWarning):
+    """A warm-up found that a kernel is wrong, or does not compile or load, and another serves in its place."""
+
+
+class UncheckedWarning(RuntimeWarning):
+    """A warm-up could not compare a kernel with the reference. The kernel still serves."""
+
+
 class TuningWarning(UserWarning):
     """The tuning file, or a part of it, does not apply here and is not obeyed."""
 

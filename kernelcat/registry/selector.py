@@ -105,7 +105,8 @@ def machine_reasons(spec: KernelSpec, situation: Situation) -> list[str]:
         reasons += filter(None, [triton_cards.refusal(10 * sm[0] + sm[1])])
     if situation.capturing and not spec.graph_safe:
         reasons.append("cannot be captured in a CUDA graph")
-    if situation.settings.batch_invariant and not spec.batch_invariant:
+    # Results on "meta" have no bits that could vary.
+    if situation.settings.batch_invariant and not spec.batch_invariant and situation.device.kind != "meta":
         reasons.append("is not batch-invariant")
     return reasons
 
@@ -126,13 +127,18 @@ def call_reasons(spec: KernelSpec, call: Call) -> list[str]:
 
 
 class Selector:
-    """Decides calls among the `ops` and `specs` of a catalog, which goes on adding to them."""
+    """Decides calls among the `ops` and `specs` of a catalog, which goes on adding to them.
+
+    Attributes:
+        struck: the specs that have failed in this process, each with how. `Catalog.strike` adds to it.
+    """
 
     def __init__(
         self, host: Host, ops: Mapping[str, Op], specs: Mapping[str, Sequence[KernelSpec]], plugins: Plugins
     ) -> None:
         self.host = host
         self._ops, self._specs, self._plugins = ops, specs, plugins
+        self.struck: dict[KernelSpec, str] = {}
         self._import_failures: dict[str, str] = {}
         self._vetted: weakref.WeakSet[Tuning] = weakref.WeakSet()
         self._warned: set[tuple[str, ...]] = set()
@@ -168,6 +174,8 @@ class Selector:
             if pin not in (None, spec.backend) or name not in (None, spec.name):
                 continue
             reasons = verdicts[spec] = machine_reasons(spec, situation) + call_reasons(spec, call)
+            if self.struck and spec in self.struck:
+                reasons.append(f"was struck in this process, because it {self.struck[spec]}")
             if reasons or winner:
                 continue
             if device is None and (failure := self._load(spec, args, kwargs)):

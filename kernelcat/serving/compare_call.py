@@ -72,9 +72,14 @@ def _observed(op: Op, cases: Cases, call: dict[str, Any], returned: Any) -> dict
     return {name: value for name, value in results.items() if defined.get(name, ...) is not None}
 
 
-def faults_of(op: Op, spec: KernelSpec, call: dict[str, Any], returned: Any, twin: dict[str, Any]) -> list[str]:
-    """How a finished call differs from the reference, which runs on `twin`, a private copy from before the call."""
-    cases = cases_of(op) or _NO_CASES
+def faults_of(
+    op: Op, spec: KernelSpec, call: dict[str, Any], returned: Any, twin: dict[str, Any], cases: Cases | None = None
+) -> list[str]:
+    """How a finished call differs from the reference, which runs on `twin`, a private copy from before the call.
+
+    `cases` judges the results in place of the op's own.
+    """
+    cases = cases or cases_of(op) or _NO_CASES
     with torch.no_grad():
         want = _observed(op, cases, twin, run_reference(op, twin))
         return differences(op, cases, call, _observed(op, cases, call, returned), want, lse_slack(spec, call), _LEEWAY)

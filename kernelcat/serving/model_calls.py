@@ -13,7 +13,9 @@ from torch import Tensor
 
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.paged.pools import POOLS
-from kernelcat.ops.paged.quantised import BLOCK, NVFP4
+from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4
+from kernelcat.serving.batches import KEYS_PER_SM, MOST_ELEMENTS, Batch, batches_for
+from kernelcat.serving.values import INT8_STD, Values, laid_out_like
 
 Keywords = dict[str, Any]
 
@@ -25,12 +27,25 @@ MADE_HERE = frozenset(
     attn_logits attn_lse num_kv_splits max_kv_splits b_start_loc b_seq_len max_input_len
     pool_rows prefix_lens requests count offsets parents draft_step draft_steps sources destinations""".split()  # noqa: SIM905
 )
+JUDGED_REQUESTS = 2
+"""Of a padded batch, only the first requests have values."""
+
 _NO_VALUES = dict.fromkeys(("v_cache", "v_block_scales"))
-_REQUESTS, _SPLITS = 2, 8
+_SPLITS = 8
+# The slots of a cache. Longer requests come back to the same pages.
+_SLOTS = 512
+# For the ops that have the same kernels for every batch.
+_ONE_BATCH = Batch([(37, 19), (1, 70)])
+# The range of each option's values, where that is not around 0.
+_RANGES = {"alibi_slopes": (0.002, 0.1), "sinks": (0.0, 4.0)} | dict.fromkeys(
+    ("q_scale", "k_scale", "v_scale", "out_scale", "q_norm", "k_norm", "v_norm"), (0.5, 1.5)
+)
 
 
 @dataclass(frozen=True)
 class LayerShape:
+    """The arguments of `warm_up`. Of the tensors among the `options`, only the layout counts."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -45,196 +60,339 @@ class LayerShape:
     caches: Sequence[Tensor | None] = ()
     packed: bool = False
 
+    def number(self, name: str, default: Any) -> Any:
+        """An option, unless it is absent or no number. The op's own check refuses a bad one."""
+        return value if isinstance(value := self.options.get(name), (int, float)) else default
+
+    def batches(self, op: str, sm_count: int) -> list[Batch]:
+        if op in _ONE_SET_OF_KERNELS:
+            return [_ONE_BATCH]
+        window = self.number("window_left", self.number("sliding_window_size", -1))
+        reaches = [int(reach) for reach in (window, self.number("chunk_size", 0) - 1) if reach >= 0]
+        batches = batches_for(self.heads, self.kv_heads, self.head_dim, sm_count, min(reaches, default=0))
+        if self.number("cache_capacity", 0) and reaches:  # a cyclic cache has room for only so many new tokens
+            most = self.options["cache_capacity"] - self.number("sink_tokens", 0) - min(reaches)
+            return [batch.with_at_most(max(int(most), 1)) for batch in batches]
+        return batches
+
+
+def _moderate(std: float) -> float:
+    """Within what fp8 holds well."""
+    return min(max(std, 1 / 16), 32.0)
+
 
 class CallBuilder:
-    """Requests that each have `new` tokens after as many cached ones. Each method yields the calls of one op."""
+    """Each public method yields the calls of one op on the `batch`, given the names of the op's parameters.
 
-    def __init__(self, model: LayerShape, new: int, device: torch.device) -> None:
-        self.model, self.new, self.device = model, new, device
-        self.tokens, self.length = _REQUESTS * new, 2 * new
+    Whatever the model's scales are, keys and values stand for numbers of about 1, and the scores are about 1 too. The
+    tolerances are made for such inputs.
+    """
 
-    def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.zeros(shape, dtype=dtype or self.model.dtype, device=self.device)
+    def __init__(self, model: LayerShape, batch: Batch, make: Values, sm_count: int) -> None:
+        self.model, self.batch, self.make, self.device = model, batch, make, make.device
+        # Keys that are not in a cache take memory even where no request owns them.
+        self._most_keys = KEYS_PER_SM * sm_count // model.kv_heads
 
-    def _steps(self, count: int, step: int = 1, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.arange(count, dtype=dtype or self.model.index_dtype, device=self.device) * step
+    def _ints(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        return self.make.ints(values, dtype or self.model.index_dtype)
 
-    def _lengths(self, length: int) -> Tensor:
-        return self._steps(_REQUESTS, 0) + length
+    def _offsets(self, lengths: Sequence[int]) -> Tensor:
+        return self.make.offsets(lengths, self.model.index_dtype)
 
-    def _fresh(self, *rows: int, heads_first: bool = False) -> tuple[Tensor, ...]:
-        """Queries, keys, values and an output."""
-        m, (*batch, tokens) = self.model, rows
-        sizes = (m.heads, m.head_dim), (m.kv_heads, m.head_dim), (m.kv_heads, m.v_dim), (m.heads, m.v_dim)
-        return tuple(self._zeros(*batch, *((h, tokens) if heads_first else (tokens, h)), d) for h, d in sizes)
+    def _stored(self, scale: str) -> tuple[float, float]:
+        """The spread of a cache's numbers, and of the values that they stand for."""
+        factor = abs(self.model.number(scale, 1.0)) or 1.0
+        std = INT8_STD if self.model.kv_dtype == torch.int8 else _moderate(1 / factor)
+        return std, std * factor
 
-    def _pools(self, rows: tuple[int, ...], dtype: torch.dtype, packing: int = 1) -> tuple[Tensor, ...]:
+    def _rows(self, rows: Sequence[int], heads: int, dim: int, std: float = 1.0, used: int | None = None) -> Tensor:
+        """`[*rows, heads, dim]`, with values in the first `used` of its first axis."""
+        dtype = self.model.dtype
+        if used is None or used >= rows[0]:
+            return self.make.stored(*rows, heads, dim, dtype=dtype, std=std)
+        tensor = torch.empty(*rows, heads, dim, dtype=dtype, device=self.device)
+        tensor[:used] = self.make.stored(used, *rows[1:], heads, dim, dtype=dtype, std=std)
+        return tensor
+
+    def _queries(self, *rows: int, keys: float = 1.0, used: int | None = None) -> Tensor:
+        """For keys of the spread `keys`."""
         m = self.model
-        keys = self._zeros(*rows, m.head_dim // packing, dtype=dtype)
-        values = keys[..., : m.v_dim // packing] if m.shared_kv else self._zeros(*rows, m.v_dim // packing, dtype=dtype)
-        return keys, values
+        scale = abs(m.number("sm_scale", 0) * m.head_dim**0.5) or 1.0
+        std = _moderate(1 / (scale * keys * (abs(m.number("q_scale", 1.0)) or 1.0)))
+        return self._rows(rows, m.heads, m.head_dim, std, used)
 
-    def _slot_cache(self, length: int) -> Keywords:
+    def _keys_and_values(self, *rows: int, keys: float = 1.0, used: int | None = None) -> tuple[Tensor, Tensor]:
         m = self.model
-        k, v = self._pools((_REQUESTS * length, m.kv_heads), m.kv_dtype)
-        lists = {"kv_indptr": self._steps(_REQUESTS + 1, length), "kv_indices": self._steps(len(k), 1, m.slot_dtype)}
+        return self._rows(rows, m.kv_heads, m.head_dim, keys, used), self._rows(rows, m.kv_heads, m.v_dim, 1.0, used)
+
+    def _output(self, rows: int) -> Tensor:
+        return self.make.poison(rows, self.model.heads, self.model.v_dim, dtype=self.model.dtype)
+
+    def _pools(self, rows: tuple[int, ...], packing: int = 1) -> tuple[Tensor, ...]:
+        m = self.model
+
+        def pool(width: int, scale: str) -> Tensor:
+            if packing == BLOCK:
+                return self.make.uniform((*rows, width // BLOCK), 0.2, 0.5, BLOCK_SCALE)
+            return self.make.stored(*rows, width // packing, dtype=m.kv_dtype, std=self._stored(scale)[0])
+
+        keys = pool(m.head_dim, "k_scale")
+        return keys, keys[..., : m.v_dim // packing] if m.shared_kv else pool(m.v_dim, "v_scale")
+
+    def _slot_cache(self, lengths: Sequence[int]) -> Keywords:
+        m = self.model
+        k, v = self._pools((_SLOTS, m.kv_heads))
+        slots = self.make.integers([len(lengths) * self.batch.capacity], 0, _SLOTS, m.slot_dtype)
+        lists = {"kv_indptr": self._offsets(lengths), "kv_indices": slots}
         return {"k_buffer": k, "v_buffer": v, **lists, "sm_scale": m.head_dim**-0.5, "k_scale": 1.0, "v_scale": 1.0}
 
-    def _paged_cache(self) -> Keywords:
+    def _paged_cache(self, slots: int = _SLOTS) -> Keywords:
         m = self.model
-        pages = _REQUESTS * -(-self.length // m.page_size)
-        rows = (
-            (pages, m.kv_heads, m.page_size)
-            if m.options.get("kv_layout") == "HND"
-            else (pages, m.page_size, m.kv_heads)
-        )
-        pools = self._pools(rows, m.kv_dtype, 2 if m.kv_dtype == NVFP4 else 1)
-        pools += self._pools(rows, torch.float8_e4m3fn, BLOCK) if m.kv_dtype == NVFP4 else ()
+        pages = max(-(-slots // m.page_size), 4)
+        heads_first = m.options.get("kv_layout") == "HND"
+        rows = (pages, m.kv_heads, m.page_size) if heads_first else (pages, m.page_size, m.kv_heads)
+        pools = self._pools(rows, 2) + self._pools(rows, BLOCK) if m.kv_dtype == NVFP4 else self._pools(rows)
         return dict(zip(POOLS, pools, strict=False))
 
-    def _twin(self, cache: Tensor | None) -> Tensor | None:
-        """The cache itself, or for a batch on another device its layout without the memory."""
-        if cache is None or cache.device == self.device:
-            return cache
-        return torch.empty_strided(cache.shape, cache.stride(), dtype=cache.dtype, device="meta")
+    def _table_width(self) -> int:
+        return -(-self.batch.capacity // self.model.page_size)
 
-    def _step_buffers(self, kind: Keywords) -> Keywords:
-        requests, count = _REQUESTS * kind.get("branches", 1), kind.get("count", 1)
-        shapes = {"block_tables": (requests, 1), "cu_seqlens_q": (requests + 1,), "seq_lens": (requests,)}
-        shapes |= dict.fromkeys(("positions", "slots", "requests"), (requests * count,))
-        if "parents" in kind:
-            shapes |= {"position_offsets": (requests * count,), "tree_mask": (requests * count, count // 32)}
-        return {name: self._zeros(*shape, dtype=torch.int32) for name, shape in shapes.items()}
+    def _places(self, rows: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """On the host, each query's number among its request's new tokens, and the tokens that were cached there."""
+        if len(rows) == 2:
+            return torch.arange(rows[1]).expand(rows), torch.full(rows, self.batch.requests[0][1])
+        pairs = [(token, cached) for new, cached in self.batch.requests for token in range(new)]
+        token, cached = torch.tensor((pairs + [(0, 0)] * rows[0])[: rows[0]]).unbind(1)
+        return token, cached
 
-    def _resized(self, name: str, value: Any, rows: tuple[int, ...]) -> Any:
+    def _indices(self, name: str, like: Tensor, rows: tuple[int, ...]) -> Tensor | None:
+        """An option that holds indices or bits, or None for any other."""
+        batch, (token, cached) = self.batch, self._places(rows)
+        match name:
+            case "position_offsets":
+                return self._ints((token + 1) // 2, like.dtype).contiguous()
+            case "key_bounds":
+                return self._ints(torch.stack([(cached + token) // 3, cached + token // 8 * 8 + 8], -1), like.dtype)
+            case "tree_mask":
+                return self.make.integers((*rows, *like.shape[-1:]), -(2**30), 2**30, torch.int32).to(like.dtype)
+            case "positions":
+                return self.make.integers((*like.shape[:-1], *rows), 0, self._angles(), like.dtype)
+            case "mrope_axis_map":
+                return laid_out_like(like, self.make.integers(like.shape, 0, 3, like.dtype))
+            case "cache_indirection":
+                slots = self._table_width() * self.model.page_size
+                return self.make.integers((batch.size, slots), 0, batch.size, like.dtype)
+            case "window_kv_offsets":
+                return self._ints([0] * batch.size, like.dtype)
+            case "q_ranges" | "kv_ranges":
+                return self._ints([(0, n) for n in (batch.new if name == "q_ranges" else batch.lengths)], like.dtype)
+        return None
+
+    def _angles(self) -> int:
+        """The rows of a RoPE table. Triton may compile for whether that number is 1 or a multiple of 16."""
+        table = self.model.options.get("cos_sin")
+        rows = len(table) if isinstance(table, Tensor) and table.dim() else _SLOTS
+        return max(min(rows, _SLOTS + rows % 16), 1)
+
+    def _drawn(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if name == "custom_mask":
+            return self.make.integers(shape, 0, 4, torch.uint8).clamp_(max=1).to(dtype)
+        if name in _RANGES:
+            return self.make.uniform(shape, *_RANGES[name], dtype)
+        return self.make.stored(*shape, dtype=dtype if dtype.is_floating_point else torch.uint8).to(dtype)
+
+    def _by_request(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A table with a part for each request. A large batch repeats one."""
+        size = self.batch.size
+        if size * math.prod(shape) <= MOST_ELEMENTS:
+            return self._drawn(name, (size, *shape), dtype)
+        return self._drawn(name, (1, *shape), dtype).expand(size, *shape)
+
+    def _option(self, name: str, like: Any, rows: tuple[int, ...]) -> Any:
         """An option for this batch, whose queries are counted by the axes `rows`."""
-        if name == "aux_tensors" and value:
-            return [self._resized("out", tensor, rows) for tensor in value]
-        if not isinstance(value, Tensor):
-            return value
-        shapes = {
-            "position_offsets": rows,
-            "tree_mask": (*rows, *value.shape[-1:]),
-            "key_bounds": (*rows, 2),
-            "positions": (*value.shape[:-1], *rows),
-            "cache_indirection": (_REQUESTS, self.length),
-            "window_kv_offsets": (_REQUESTS,),
-            **dict.fromkeys(("q_ranges", "kv_ranges"), (_REQUESTS, 2)),
-            **dict.fromkeys(("out", "out_block_scales", "qv", "k", "v"), (*rows, *value.shape[-2:])),
-        }
-        if name == "out_block_scales" and value.dim() == 2:  # swizzled
-            shapes[name] = (-(-math.prod(rows) // 128) * 128, value.shape[1])
-        if name in ("q_scale", "k_scale", "v_scale", "alibi_slopes") and value.dim() == 2:
-            return value[:1].to(self.device).expand(_REQUESTS, -1)
-        if name in ("custom_mask", "relative_bias") and value.dim() == 4:
-            shapes[name] = (min(len(value), _REQUESTS), value.shape[1], self.new, self.length)
-        return self._zeros(*shapes[name], dtype=value.dtype) if name in shapes else value.to(self.device)
+        if name == "aux_tensors" and like:
+            return [self._option("out", tensor, rows) for tensor in like]
+        if not isinstance(like, Tensor):
+            return like
+        if not like.is_floating_point() and (indices := self._indices(name, like, rows)) is not None:
+            return indices
+        if name in ("cos_sin", "shift_cos_sin") and like.dim() == 2:
+            count = self._angles() if name == "cos_sin" else max(self.batch.lengths)
+            return laid_out_like(like, self.make.cos_sin(count, like.shape[1], like.dtype))
+        if name == "out_block_scales" and like.dim() == 2:  # swizzled
+            return self._drawn(name, (-(-math.prod(rows) // 128) * 128, like.shape[1]), like.dtype)
+        if name in ("out", "out_block_scales", "qv", "k", "v"):
+            return self._drawn(name, (*rows, *like.shape[-2:]), like.dtype)
+        if name in ("q_scale", "k_scale", "v_scale", "alibi_slopes") and like.dim() == 2:
+            return self._drawn(name, (1, like.shape[1]), like.dtype).expand(self.batch.size, -1)
+        if name in ("custom_mask", "relative_bias") and like.dim() == 4:
+            shape = like.shape[1], self.batch.longest, max(self.batch.lengths)
+            shared = len(like) == 1
+            return self._drawn(name, (1, *shape), like.dtype) if shared else self._by_request(name, shape, like.dtype)
+        return laid_out_like(like, self._drawn(name, like.shape, like.dtype))
 
     def _options(self, names: Set[str], *rows: int) -> Keywords:
         given = {name if name in names else ALIASES.get(name, name): v for name, v in self.model.options.items()}
-        return {name: self._resized(name, v, rows or (self.tokens,)) for name, v in given.items() if name in names}
+        return {name: self._option(name, v, rows or (self.batch.rows,)) for name, v in given.items() if name in names}
 
     def decode_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
-        q, _, _, o = self._fresh(_REQUESTS)
+        """Here even an empty request has a query, and scratch."""
+        m, batch = self.model, self.batch
+        if batch.longest > 1:
+            return
+        size = min(batch.size, max(MOST_ELEMENTS // (m.heads * m.v_dim), len(batch.requests)))
         yield {
-            "q": q,
-            "o": o,
-            **self._slot_cache(self.length),
-            "attn_logits": self._zeros(_REQUESTS, self.model.heads, _SPLITS, self.model.v_dim, dtype=torch.float32),
-            "attn_lse": self._zeros(_REQUESTS, self.model.heads, _SPLITS, dtype=torch.float32),
-            "num_kv_splits": self._lengths(_SPLITS).int(),
+            "q": self._queries(size, keys=self._stored("k_scale")[1]),
+            "o": self._output(size),
+            **self._slot_cache(batch.lengths[:size]),
+            "attn_logits": torch.empty(size, m.heads, _SPLITS, m.v_dim, dtype=torch.float32, device=self.device),
+            "attn_lse": self.make.poison(size, m.heads, _SPLITS, dtype=torch.float32),
+            "num_kv_splits": self._ints([_SPLITS] * size, torch.int32),
             "max_kv_splits": _SPLITS,
-            "has_mla": self.model.shared_kv,
-            **self._options(names, _REQUESTS),
+            "has_mla": m.shared_kv,
+            **self._options(names, size),
         }
 
     def extend_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
-        call: Keywords = dict(
-            zip(("q_extend", "k_extend", "v_extend", "o_extend"), self._fresh(self.tokens), strict=True)
-        )
-        call |= {"qo_indptr": self._steps(_REQUESTS + 1, self.new), "max_len_extend": self.new, "is_causal": True}
-        call |= {"custom_mask": None, "mask_indptr": None, **self._slot_cache(self.new), **self._options(names)}
+        batch, keys = self.batch, self._stored("k_scale")[1]
+        k, v = self._keys_and_values(batch.rows, keys=keys)
+        call: Keywords = {"q_extend": self._queries(batch.rows, keys=keys), "k_extend": k, "v_extend": v}
+        call |= {"o_extend": self._output(batch.rows), "qo_indptr": self._offsets(batch.new)}
+        call |= {"max_len_extend": batch.longest, "is_causal": True, "custom_mask": None, "mask_indptr": None}
+        call |= self._slot_cache(batch.cached) | self._options(names)
         if call.get("lse_extend") is not None:
-            lse = self._zeros(self.tokens, self.model.heads, dtype=torch.float32)
+            lse = self.make.poison(batch.rows, self.model.heads, dtype=torch.float32)
             call["lse_extend"] = None if call["lse_extend"] is False else lse
         if (mask := call["custom_mask"]) is not None:
-            call["custom_mask"] = self._zeros(self.tokens * self.length, dtype=mask.dtype)
-            dtype = None if call["mask_indptr"] is None else call["mask_indptr"].dtype
-            call["mask_indptr"] = self._steps(_REQUESTS + 1, self.new * self.length, dtype)
+            sizes = [new * length for new, length in zip(batch.new, batch.lengths, strict=True)]
+            call["custom_mask"] = self._drawn("custom_mask", [sum(sizes)], mask.dtype)
+            dtype = self.model.index_dtype if call["mask_indptr"] is None else call["mask_indptr"].dtype
+            call["mask_indptr"] = self.make.offsets(sizes, dtype)
         yield call
 
     def context_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
-        call: Keywords = dict(zip("qkvo", self._fresh(self.tokens), strict=True))
-        call |= {"b_start_loc": self._steps(_REQUESTS, self.new), "b_seq_len": self._lengths(self.new)}
-        yield call | {"max_input_len": self.new} | self._options(names - {"k", "v"})
+        """Nothing is cached here, so a turn becomes a prompt whose keys can be split."""
+        m, batch = self.model, self.batch
+        lengths = batch.new
+        if batch.padding and 2 < batch.longest < batch.cached[0]:
+            lengths = [min(batch.lengths[0], max(MOST_ELEMENTS // (m.heads * m.head_dim), batch.longest))]
+        rows = sum(lengths) + batch.spare_rows
+        call: Keywords = dict(zip("kv", self._keys_and_values(rows), strict=True))
+        call |= {"q": self._queries(rows), "o": self._output(rows), "b_start_loc": self._offsets(lengths)[:-1]}
+        yield call | {"b_seq_len": self._ints(lengths), "max_input_len": max(lengths)} | self._options(names - {*"kv"})
 
     def paged_attention(self, names: Set[str]) -> Iterator[Keywords]:
-        cache = self._paged_cache()
+        batch, cache = self.batch, self._paged_cache()
+        tables = batch.size, self._table_width()
         yield {
-            "q": self._fresh(self.tokens)[0],
-            "block_tables": self._steps(len(cache["k_cache"])).view(_REQUESTS, -1),
-            "cu_seqlens_q": self._steps(_REQUESTS + 1, self.new),
-            "seq_lens": self._lengths(self.length),
-            "max_seqlen_q": self.new,
+            "q": self._queries(batch.rows, keys=self._stored("k_scale")[1]),
+            "block_tables": self.make.integers(tables, 0, len(cache["k_cache"]), self.model.index_dtype),
+            "cu_seqlens_q": self._offsets(batch.new),
+            "seq_lens": self._ints(batch.lengths),
+            "max_seqlen_q": batch.longest,
             **self._options(names),
             **cache,
         }
 
     def write_paged_kv(self, names: Set[str]) -> Iterator[Keywords]:
         """The projections apart, as the layers pass them, and packed too unless the options hold separate keys."""
-        m, call = self.model, self._options(names) | self._paged_cache()
+        m, tokens = self.model, self.batch.rows
+        call = self._options(names) | self._paged_cache(2 * tokens)
         width = (m.heads + m.kv_heads) * m.head_dim + m.kv_heads * m.v_dim * (not m.shared_kv)
-        q, k, v, _ = self._fresh(self.tokens)
-        forms: list[Keywords] = [{"qkv": q, "k": k, "v": None if m.shared_kv else v}]
-        forms += [] if "k" in call else [{"qkv": self._zeros(self.tokens, width)}]
+        k, v = self._keys_and_values(tokens)
+        forms: list[Keywords] = [{"qkv": self._rows([tokens], m.heads, m.head_dim), "k": k}]
+        forms[0]["v"] = None if m.shared_kv else v
+        forms += [] if "k" in call else [{"qkv": self.make.stored(tokens, width, dtype=m.dtype)}]
         call |= _NO_VALUES if m.shared_kv else {}
         if m.kv_dtype == torch.int8:
-            call = dict.fromkeys(["k_scale"] if m.shared_kv else ["k_scale", "v_scale"], 1.0) | call
+            call = dict.fromkeys(["k_scale"] if m.shared_kv else ["k_scale", "v_scale"], 1 / INT8_STD) | call
         # A `PagedStep` has int32 slots and positions.
         for form, dtype in itertools.product(forms, dict.fromkeys((torch.int32, m.slot_dtype))):
-            rope = {} if call.get("cos_sin") is None else {"positions": self._steps(self.tokens, 0, dtype)}
-            yield form | rope | call | {"slots": self._steps(self.tokens, 1, dtype)}
+            positions = self.make.integers([tokens], 0, self._angles(), dtype)
+            rope = {} if call.get("cos_sin") is None else {"positions": positions}
+            yield form | rope | call | {"slots": self._ints(self.make.permutation(2 * tokens)[:tokens], dtype)}
 
     def move_paged_kv(self, names: Set[str]) -> Iterator[Keywords]:
-        """Moves that do nothing, so that the engine's own caches can take them."""
+        """Two moves that swap, and one that does not. An engine's caches give their form to ones of four pages."""
         m = self.model
-        pools = self._paged_cache() | (_NO_VALUES if m.shared_kv else {})
+        pools = self._paged_cache(0) | (_NO_VALUES if m.shared_kv else {})
         if m.caches:
-            pools = {"v_cache": None} | {name: self._twin(x) for name, x in zip(POOLS, m.caches, strict=False)}
+            pools = {"v_cache": None} | {name: self._few_pages(x) for name, x in zip(POOLS, m.caches, strict=False)}
         for dtype, whole_pages in itertools.product(INDICES, (False, True)):
-            moves = dict.fromkeys(("sources", "destinations"), self._steps(self.tokens, 0, dtype) - 1)
+            moves = {"sources": self._ints([0, 3, 1], dtype), "destinations": self._ints([3, 0, 2], dtype)}
             yield {**pools, **moves, "whole_pages": whole_pages, **self._options(names)}
 
+    def _few_pages(self, cache: Tensor | None) -> Tensor | None:
+        if cache is None:
+            return None
+        shape = (*cache.shape[:-4], 4, *cache.shape[-3:]) if cache.dim() >= 4 else cache.shape
+        return self._drawn("k_cache", shape, cache.dtype)
+
     def fill_paged_metadata(self, names: Set[str]) -> Iterator[Keywords]:
-        """Each kind of step of a `PagedBatch`, of padding alone, with inputs from lists and from tensors."""
-        m, options = self.model, self.model.options
+        """Each kind of step of a `PagedBatch`, with inputs from lists and from tensors."""
+        m, options, requests = self.model, self.model.options, self.batch.size
         call: Keywords = {"page_size": m.page_size}
-        table_dtype = getattr(options.get("req_to_token"), "dtype", m.index_dtype)
-        call["req_to_token"] = self._zeros(_REQUESTS, m.page_size, dtype=table_dtype)
         if options.get("cache_capacity"):
             call |= {name: options.get(name, 0) for name in ("cache_capacity", "sink_tokens")}
         dtypes = list(dict.fromkeys((torch.int64, m.index_dtype)))
-        kinds: list[Keywords] = [{}, {"offsets": self._steps(_REQUESTS + 1, 1, torch.int64)}]
+        kinds: list[Keywords] = [{}, {"offsets": self.make.offsets([1] * requests, torch.int64)}]
         kinds += [{"branches": options["branches"]}] if "branches" in options else []
-        if isinstance(mask := options.get("tree_mask"), Tensor):
-            count = 32 * mask.shape[-1]
-            kinds += [{"count": count, "parents": self._zeros(_REQUESTS, count, dtype=dtype) - 1} for dtype in dtypes]
+        count = 32 * mask.shape[-1] if isinstance(mask := options.get("tree_mask"), Tensor) else 0
+        parents = [[(token - 1) // 2 for token in range(count)]] * requests
+        kinds += [{"count": count, "parents": self._ints(parents, dtype)} for dtype in dtypes] if count else []
+
+        longest = max(self.batch.capacity + count, m.number("cache_capacity", 0))
+        pages = -(-longest // m.page_size) + options.get("branches", 1)
+        slots = self.make.permutation(requests * pages)[:, None] * m.page_size + torch.arange(m.page_size)
+        call["req_to_token"] = self._ints(slots.view(requests, -1), getattr(options.get("req_to_token"), "dtype", None))
         for kind, row_dtype, length_dtype in itertools.product(kinds, dtypes, dtypes):
-            rows, lengths = self._steps(_REQUESTS, 0, row_dtype) - 1, self._steps(_REQUESTS, 0, length_dtype)
-            yield {**call, **kind, **self._step_buffers(kind), "pool_rows": rows, "prefix_lens": lengths}
+            given = {"pool_rows": self._ints(range(requests)[::-1], row_dtype)}
+            given["prefix_lens"] = self._ints(self.batch.cached, length_dtype)
+            yield call | kind | self._step_buffers(kind, pages) | given
+
+    def _step_buffers(self, kind: Keywords, pages: int) -> Keywords:
+        requests, count = self.batch.size * kind.get("branches", 1), kind.get("count", 1)
+        shapes = {"block_tables": (requests, pages), "cu_seqlens_q": (requests + 1,), "seq_lens": (requests,)}
+        shapes |= dict.fromkeys(("positions", "slots", "requests"), (requests * count,))
+        if "parents" in kind:
+            shapes |= {"position_offsets": (requests * count,), "tree_mask": (requests * count, count // 32)}
+        return {name: self.make.poison(*shape, dtype=torch.int32) for name, shape in shapes.items()}
 
     def attention(self, names: Set[str]) -> Iterator[Keywords]:
         """A packed batch, and a padded one with and without its ranges. The cache's scales do not apply."""
-        heads_first = self.model.options.get("layout") == "HND"
-        padded = names - {"k", "v", "k_scale", "v_scale"}
-        packed = padded - {"q_ranges", "kv_ranges"}
-        offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), self._steps(_REQUESTS + 1, self.new))
-        padded_forms = () if self.model.packed else (packed, padded)
-        for rows, extra in (
-            ((self.tokens,), {**offsets, "max_seqlen_q": self.new, **self._options(packed)}),
-            *(((_REQUESTS, self.new), self._options(form, _REQUESTS, self.new)) for form in padded_forms),
-        ):
-            yield dict(zip("qkv", self._fresh(*rows, heads_first=heads_first), strict=False)) | extra
+        batch, names = self.batch, names - {"k", "v", "k_scale", "v_scale"}
+        ranges, used = {"q_ranges", "kv_ranges"}, sum(batch.lengths)
+        keys = max(min(batch.size * batch.capacity, self._most_keys), used)
+        offsets = {"cu_seqlens_q": self._offsets(batch.new), "cu_seqlens_k": self._offsets(batch.lengths)}
+        call = self._in_layout(self._queries(batch.rows), *self._keys_and_values(keys, used=used))
+        yield call | offsets | {"max_seqlen_q": batch.longest} | self._options(names - ranges)
+        if not self.model.packed:
+            padded = CallBuilder(self.model, self._padded(), self.make, 0)
+            for form in (names - ranges, names) if ranges & self.model.options.keys() else (names,):
+                yield padded._padded_attention(form)
+
+    def _padded(self) -> Batch:
+        """Requests that are all like the batch's first, with fewer keys if there are many."""
+        m, batch = self.model, self.batch
+        (new, cached), most_rows = batch.requests[0], 4 * MOST_ELEMENTS // (m.heads * m.head_dim)
+        size = max(min(batch.size, most_rows // new), 1) if batch.size > 8 else 1
+        length = min(new + cached + batch.room // 8 * (size == 1), -(-self._most_keys // size))
+        return Batch([(new, max(length, cached + new if size == 1 else new + 1) - new)] * size)
+
+    def _padded_attention(self, names: Set[str]) -> Keywords:
+        size, new, length = self.batch.size, self.batch.longest, self.batch.capacity
+        q = self._queries(size, new, used=JUDGED_REQUESTS)
+        call = self._in_layout(q, *self._keys_and_values(size, length, used=JUDGED_REQUESTS))
+        return call | self._options(names, size, new)
+
+    def _in_layout(self, *tensors: Tensor) -> Keywords:
+        if self.model.options.get("layout") == "HND":
+            tensors = tuple(self._heads_first(tensor) for tensor in tensors)
+        return dict(zip("qkv", tensors, strict=True))
+
+    @staticmethod
+    def _heads_first(tensor: Tensor) -> Tensor:
+        return tensor.transpose(-3, -2).clone(memory_format=torch.contiguous_format)
 
 
 BUILDERS: dict[str, Callable[[CallBuilder, Set[str]], Iterator[Keywords]]] = {
@@ -251,3 +409,5 @@ BUILDERS: dict[str, Callable[[CallBuilder, Set[str]], Iterator[Keywords]]] = {
     )
 }
 """By op. Each takes the names of the op's parameters, and gives it the options among them."""
+
+_ONE_SET_OF_KERNELS = ("attention.write_paged_kv", "attention.fill_paged_metadata", "attention.move_paged_kv")

@@ -1,97 +1,178 @@
-"""Compiling all that a model will need before it serves."""
+"""Compiling and checking the kernels of a rehearsal, until every call of it has one that works.
+
+A rehearsal runs twice. The first time nothing is launched, which tells what to compile side by side. The second time
+each call is compared with the reference. If that strikes a spec, both are repeated for its op.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import contextvars
+import threading
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.ops.paged.pools import POOLS
-from kernelcat.ops.paged.quantised import NVFP4
+from kernelcat.alarms import check_indices
+from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry import settings
+from kernelcat.registry.device import Device
+from kernelcat.registry.errors import NoKernelError, StruckWarning, UncheckedWarning, warn_caller
+from kernelcat.registry.fork_safety import fork_safe
 from kernelcat.registry.op import Op
+from kernelcat.registry.selector import LOAD_FAILURES, Decision
 from kernelcat.registry.spec import KernelBackend, KernelSpec
-from kernelcat.serving.model_calls import ALIASES, BUILDERS, MADE_HERE, CallBuilder, Keywords, LayerShape
-from kernelcat.verification.verify import refusal
-
-# Each request's new tokens: a decode step, drafts and a prompt. A launcher compiles for other lengths by itself.
-_NEW_TOKENS = (1, 4, 160)
-_ON_SLOT_LISTS = ("attention.decode_attention_fwd", "attention.extend_attention_fwd")
-_ONLY_PAGED = (torch.int8, NVFP4)
+from kernelcat.serving import proof
+from kernelcat.serving.compare_call import run_reference
+from kernelcat.serving.model_calls import Keywords
+from kernelcat.serving.values import Blanks, Values
 
 
-def _ops_named(names: Collection[str] | None, kv_dtype: torch.dtype | None) -> list[Op]:
-    if names is None:
-        names = [name for name in BUILDERS if name not in _ON_SLOT_LISTS or kv_dtype not in _ONLY_PAGED]
-    if isinstance(names, str):
-        raise TypeError(f"warm_up: ops: expected a collection of names, got the string {names!r}")
-    full = [name if name in BUILDERS else f"attention.{name}" for name in names]
-    if not full or not BUILDERS.keys() >= set(full):
-        known = ", ".join(name.partition(".")[2] for name in BUILDERS)
-        raise ValueError(f"warm_up: ops: expected some of {known}, got {list(names)}")
-    return [CATALOG.op(name) for name in dict.fromkeys(full)]
+class Stage(Protocol):
+    """What a rehearsal makes its calls on.
+
+    Attributes:
+        card: the device that will serve.
+        make: the maker of the calls' tensors. If it is `Blanks`, nothing runs.
+    """
+
+    card: Device
+    make: Values
+
+    def wants(self, op: Op) -> bool:
+        """False if the op's calls may be left out."""
+
+    def check(self, op: Op, call: Keywords) -> None:
+        """Have the call's kernels compiled and compared. Its tensors stay as they are."""
+
+    def run(self, op: Op, call: Keywords) -> Any:
+        """Make the call, without comparing it."""
 
 
-def _check(model: LayerShape, ops: Sequence[Op], workers: int | None) -> None:
-    sizes = {name: getattr(model, name) for name in ("heads", "kv_heads", "head_dim", "v_dim", "page_size")}
-    sizes["branches"] = model.options.get("branches", 1)
-    for name, size in (sizes | ({} if workers is None else {"workers": workers})).items():
-        if type(size) is not int or size < 1:
-            raise ValueError(f"warm_up: {name}: expected a positive integer, got {size!r}")
-    for name in ("dtype", "kv_dtype", "index_dtype", "slot_dtype"):
-        if not isinstance(getattr(model, name), torch.dtype):
-            raise TypeError(f"warm_up: {name}: expected a torch.dtype, got {getattr(model, name)!r}")
-    if model.shared_kv and model.v_dim > model.head_dim:
-        raise ValueError(f"warm_up: v_dim: expected at most head_dim with shared_kv, got {model.v_dim}")
-    taken = {name for op in ops for name in op.signature.parameters}
-    for name in model.options:
-        if name in MADE_HERE:
-            raise TypeError(f"warm_up: {name} follows from the dims and the batch, and cannot be given")
-        if name not in taken and ALIASES.get(name) not in taken:
-            raise TypeError(f"warm_up: {name} is an argument of none of {', '.join(op.name for op in ops)}")
+class Rehearsal(Protocol):
+    """The calls that a model's layers will make, on small batches."""
+
+    def __call__(self, stage: Stage) -> None: ...
+
+    def for_later(self) -> Rehearsal:
+        """The same without the caller's memory, to keep for as long as the process lives."""
 
 
-def _check_caches(caches: Any, ops: Sequence[Op], device: torch.device) -> None:
-    tensors = isinstance(caches, (list, tuple)) and all(x is None or isinstance(x, torch.Tensor) for x in caches)
-    if not tensors or not 1 <= len(caches) <= len(POOLS):
-        raise TypeError(f"warm_up: caches: expected a tuple of {', '.join(POOLS)}, or of the first of them")
-    if strays := [cache.device for cache in caches if cache is not None and cache.device != device]:
-        raise ValueError(f"warm_up: caches: expected tensors on {device}, got one on {strays[0]}")
-    if not any(op.name == "attention.move_paged_kv" for op in ops):
-        raise TypeError("warm_up: caches: expected None, since move_paged_kv is not among the ops")
+def _decide(op: Op, call: Keywords, card: Device | None) -> Decision:
+    decision = CATALOG.decide(op, (), call, device=card, stop_at_winner=True)
+    if decision.winner is None:
+        raise NoKernelError(f"no kernel can run {decision}")
+    return decision
 
 
-def calls_for(model: LayerShape, ops: Sequence[Op], device: torch.device) -> list[tuple[Op, Keywords]]:
-    # A cyclic cache has room for only so many new tokens at a time.
-    options, most = model.options, max(_NEW_TOKENS)
-    reaches = [reach for reach in (options.get("window_left", -1), options.get("chunk_size", 0) - 1) if reach >= 0]
-    if options.get("cache_capacity") and reaches:
-        most = max(options["cache_capacity"] - options.get("sink_tokens", 0) - min(reaches), 1)
-    batches = [CallBuilder(model, min(new, most), device) for new in _NEW_TOKENS]
-    names = {op: op.signature.parameters.keys() for op in ops}
-    return [(op, call) for op in ops for batch in batches for call in BUILDERS[op.name](batch, names[op])]
+def _serving(op: Op, call: Keywords, card: Device | None = None) -> list[KernelSpec]:
+    """The spec that gets this call, then those that a tuning file may give it to at other batch sizes."""
+    found, tuning = [_decide(op, call, card)], settings.current().tuning
+    if words := [word for entry in (tuning.entries if tuning else ()) if entry.op == op.name for word in entry.prefer]:
+        with settings.use_tuning(None):
+            found.append(_decide(op, call, card))
+        named = [spec for spec in CATALOG.specs(op.name) if any(map(spec.answers_to, words))]
+        found += (CATALOG.decide(op, (), call, pin=spec.backend, name=spec.name, device=card) for spec in named)
+    for spec, reasons in found[0].reasons.items():
+        # The selector passes over such a spec by itself, but in silence.
+        if reasons and reasons[0].startswith(LOAD_FAILURES):
+            message = f"{op.name}: {spec.label} does not serve, because it {reasons[0]}"
+            CATALOG.selector.warn_once((message,), StruckWarning, message.__str__)
+    return list(dict.fromkeys(decision.winner for decision in found if decision.winner))
 
 
-def _compile_together(
-    calls: Sequence[tuple[KernelSpec, Keywords]], device: torch.device, workers: int | None, show: bool
-) -> None:
+class _Stage:
+    """`ops` are the names of those to warm up, or None for all."""
+
+    def __init__(self, card: Device, make: Values, ops: Collection[str] | None) -> None:
+        self.card, self.make, self._ops = card, make, ops
+        self.served: dict[str, list[KernelSpec]] = {}
+
+    def wants(self, op: Op) -> bool:
+        return self._ops is None or op.name in self._ops
+
+    def _kernels(self, op: Op, call: Keywords, card: Device | None) -> list[KernelSpec]:
+        """The specs that may get the call, other than the reference."""
+        specs = _serving(op, call, card)
+        self.served[op.name] = list(dict.fromkeys([*self.served.get(op.name, ()), *specs]))
+        return [spec for spec in specs if spec is not op.reference_spec]
+
+
+class DryRun(_Stage):
+    """It notes each call with the Triton specs that would get it."""
+
+    def __init__(self, card: Device, ops: Collection[str] | None = None) -> None:
+        super().__init__(card, Blanks("cpu"), ops)
+        self.calls: list[tuple[KernelSpec, Keywords]] = []
+
+    def check(self, op: Op, call: Keywords) -> None:
+        if self.wants(op):
+            specs = self._kernels(op, call, self.card)
+            self.calls += [(spec, call) for spec in specs if spec.backend is KernelBackend.TRITON]
+
+    run = check
+
+
+class _Trial(_Stage):
+    """It strikes the specs that fail. Their ops' further calls wait for the next round."""
+
+    def __init__(self, device: torch.device, ops: Collection[str] | None) -> None:
+        super().__init__(describe(device), Values(device), ops)
+        self.struck: dict[KernelSpec, str] = {}
+
+    def wants(self, op: Op) -> bool:
+        return super().wants(op) and not self._lost_a_spec(op)
+
+    def _lost_a_spec(self, op: Op) -> bool:
+        return any(spec.op == op.name for spec in self.struck)
+
+    @contextlib.contextmanager
+    def _striking(self, spec: KernelSpec) -> Iterator[None]:
+        try:
+            yield
+        except proof.KernelFaultError as fault:
+            CATALOG.strike(spec, self.struck.setdefault(spec, str(fault)))
+        except proof.CannotCompareError as error:
+            message = f"{spec.op}: {spec.label} serves, but could not be compared with the reference: {error}"
+            CATALOG.selector.warn_once((spec.op, spec.label, "unchecked"), UncheckedWarning, message.__str__)
+
+    def check(self, op: Op, call: Keywords) -> None:
+        if self.wants(op):
+            for spec in self._kernels(op, call, None):
+                with self._striking(spec):
+                    proof.prove(op, spec, call, self.make)
+            if not self._lost_a_spec(op):
+                CATALOG.get_kernel(op.name).bind(**call)  # warns if only the reference is left
+
+    def run(self, op: Op, call: Keywords) -> Any:
+        results = []
+        for spec in () if self._lost_a_spec(op) else self._kernels(op, call, None):
+            with self._striking(spec):
+                results.append(proof.launch(spec, call, self.make.device))
+                break
+        return results[0] if results else run_reference(op, call)
+
+
+def _compile_together(dry: DryRun, device: torch.device, workers: int | None, show: bool) -> None:
     """Ask the launchers, with tensors on the host, which kernels they need, and compile those in threads."""
-    from kernelcat.kernels.triton.runtime import aot
+    try:
+        from kernelcat.kernels.triton.runtime import aot
+    except Exception:  # the selector will say why
+        return
     from kernelcat.serving.forks import usable_cores
     from kernelcat.serving.progress import progress
 
     if aot.INTERPRETED:
         return
     wanted: dict[str, tuple[str, aot.KernelRequest]] = {}
-    for spec, call in calls:
+    for spec, call in dry.calls:
         found: list[aot.KernelRequest] = []
         # A launcher of another package may refuse such tensors. It then compiles when it is really called.
-        with torch.cuda.device(device), aot.requesting(found.append), contextlib.suppress(Exception):
+        with aot.requesting(found.append), contextlib.suppress(Exception):
             CATALOG.launcher(spec)(**call)
-        wanted |= {request.key: (spec.op, request) for request in found}
+        for request in found:
+            wanted.setdefault(request.key, (spec.op, request))
     silent: Callable[[str, str], None] = lambda *_: None  # noqa: E731
     with progress(len(wanted)) if show and wanted else contextlib.nullcontext(silent) as step:
         requests = [request for _, request in wanted.values()]
@@ -99,82 +180,72 @@ def _compile_together(
             step(f"{wanted[request.key][0]} {request.kernel.__name__}", "compiled")
 
 
-def _serving(op: Op, call: Keywords) -> list[KernelSpec]:
-    """The spec that gets this call, then those that a tuning file may give it to at other batch sizes."""
-    first, tuning = CATALOG.get_kernel(op.name).select(**call), settings.current().tuning
-    words = [word for entry in (tuning.entries if tuning else ()) if entry.op == op.name for word in entry.prefer]
-    if not words:
-        return [first]
-    with settings.use_tuning(None):
-        untuned = CATALOG.get_kernel(op.name).select(**call)
-    named = [spec for spec in CATALOG.specs(op.name) if any(map(spec.answers_to, words)) and not refusal(spec, call)]
-    return list(dict.fromkeys([first, untuned, *named]))
+class _WarmUp(NamedTuple):
+    """A finished one, with the settings that it ran under and the specs that it left to serve each op."""
+
+    rehearsal: Rehearsal
+    device: torch.device
+    context: contextvars.Context
+    served: dict[str, list[KernelSpec]]
 
 
-def warm_up(
-    heads: int,
-    kv_heads: int,
-    head_dim: int,
-    *,
-    v_dim: int | None = None,
-    shared_kv: bool = False,
-    dtype: torch.dtype = torch.bfloat16,
-    kv_dtype: torch.dtype | None = None,
-    page_size: int = 16,
-    index_dtype: torch.dtype = torch.int32,
-    slot_dtype: torch.dtype = torch.int64,
-    ops: Collection[str] | None = None,
-    device: torch.device | str | None = None,
-    workers: int | None = None,
-    progress: bool = True,
-    caches: Sequence[torch.Tensor | None] | None = None,
-    packed: bool = False,
-    **options: Any,
-) -> dict[str, KernelSpec]:
-    """Compile and load the kernels of one kind of layer, so that no batch size or length compiles afterwards.
+_finished: list[_WarmUp] = []
+_lock = fork_safe(threading.RLock())
 
-    Call it once for each kind of layer, under the settings that will hold while serving. Returns the spec that serves
-    each op.
 
-    Args:
-        v_dim: the width of the values, if not `head_dim`. With `shared_kv` they are the start of the keys, as in MLA.
-        kv_dtype: of the cache, if not `dtype`. uint8 means NVFP4.
-        index_dtype: of offsets, lengths and block tables.
-        slot_dtype: of `kv_indices`, `slots` and `positions`. The int32 ones of a `PagedStep` are always covered.
-        ops: by default `paged_attention`, `write_paged_kv`, `attention`, `decode_attention_fwd`,
-            `extend_attention_fwd`, `context_attention_fwd`, `fill_paged_metadata` (which `PagedBatch` calls) and
-            `move_paged_kv`; for an int8 or NVFP4 cache, without the decode and extend ops, which take neither.
-        device: by default the current GPU. On the CPU the calls are checked, and nothing is compiled.
-        workers: compilations at a time, by default one for each core.
-        progress: whether to show it on stderr.
-        caches: `(k_cache, v_cache)` and any block scales, as `move_paged_kv` will get them, if that is not one dense
-            layer at a time. Its kernels are compiled for their strides. They are left as they are.
-        packed: `attention` will only get packed batches, so its padded forms need no compiling.
-        options: the ops' arguments as the layer will pass them, such as `window_left=127` or `sinks=tensor`. Each goes
-            to the ops that have it. A tensor that follows the batch, such as `tree_mask`, may come from any batch.
-    """
-    v_dim = head_dim if v_dim is None else v_dim
-    options = {name: value for name, value in options.items() if value is not None}
-    dtypes = dtype, kv_dtype or dtype, index_dtype, slot_dtype
-    chosen = _ops_named(ops, kv_dtype)
-    device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.empty(0, device=device).device  # with its index, since other threads have another current GPU
-    if caches is not None:
-        _check_caches(caches, chosen, device)
-    model = LayerShape(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options, caches or (), packed)
-    _check(model, chosen, workers)
+@contextlib.contextmanager
+def _on(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if torch.get_default_device().type != "cpu":  # as while an engine builds its model
+            stack.enter_context(torch.device("cpu"))
+        yield
 
-    calls = calls_for(model, chosen, device)
-    serving = [_serving(op, call) for op, call in calls]
-    if device.type == "cuda":
-        twins = zip(serving, calls_for(model, chosen, torch.device("cpu")), strict=True)
-        pairs = [(spec, call) for specs, (_, call) in twins for spec in specs]
-        if compiled := [(spec, call) for spec, call in pairs if spec.backend is KernelBackend.TRITON]:
-            _compile_together(compiled, device, workers, progress)
-        # The real calls are the guarantee. They also finish what depends on the card, such as a tile that must shrink.
-        for (op, call), (_, *others) in zip(calls, serving, strict=True):
-            CATALOG.get_kernel(op.name)(**call)
-            for spec in others:
-                CATALOG.get_kernel(op.name, spec.backend, name=spec.name)(**call)
-        torch.cuda.synchronize(device)
-    return {specs[0].op: specs[0] for specs in serving}
+
+def _rehearse(job: _WarmUp, ops: Collection[str] | None, workers: int | None, show: bool) -> None:
+    """Bring `job.served` up to date for `ops`."""
+    with _on(job.device):
+        while ops is None or ops:
+            job.rehearsal(dry := DryRun(describe(job.device), ops))
+            job.served.update(dry.served)
+            specs = [spec for found in dry.served.values() for spec in found]
+            if job.device.type == "meta" or (job.device.type == "cpu" and all(map(_is_reference, specs))):
+                return
+            check_indices(wait=job.device.type == "cuda")  # an earlier call's report must not count against a kernel
+            if dry.calls and job.device.type == "cuda":
+                _compile_together(dry, job.device, workers, show)
+            del dry
+            job.rehearsal(trial := _Trial(job.device, ops))
+            job.served.update(trial.served)
+            ops = {spec.op for spec in trial.struck}
+            for spec, reason in trial.struck.items():
+                sequel = "A launcher from `bind` or a CUDA graph that already has it still runs it"
+                message = f"{spec.op}: {spec.label} is struck from selection in this process, because it {reason}"
+                warn_caller(f"{message}. {sequel}.", StruckWarning)
+
+
+def _is_reference(spec: KernelSpec) -> bool:
+    return spec is CATALOG.op(spec.op).reference_spec
+
+
+def _orphaned(job: _WarmUp) -> set[str]:
+    return {op for op, specs in job.served.items() if any(spec in CATALOG.selector.struck for spec in specs)}
+
+
+def rehearse(rehearsal: Rehearsal, device: torch.device, workers: int | None, show: bool) -> dict[str, KernelSpec]:
+    """Returns the first spec that serves each op."""
+    with _lock:
+        job = _WarmUp(rehearsal, device, contextvars.copy_context(), {})
+        _rehearse(job, None, workers, show)
+        if not all(_is_reference(spec) for specs in job.served.values() for spec in specs):
+            _finished.append(job._replace(rehearsal=rehearsal.for_later()))
+        # A spec that fails for one kind of layer is lost to all, so earlier warm-ups need their next ones too.
+        while earlier := next(filter(_orphaned, _finished), None):
+            try:
+                earlier.context.run(_rehearse, earlier, _orphaned(earlier), workers, show)
+            except BaseException:
+                _finished[:] = [other for other in _finished if other is not earlier]
+                raise
+    return {op: specs[0] for op, specs in job.served.items()}

@@ -48,6 +48,7 @@ MAY_IMPORT = {
     ],
     "verification": ["kernelcat.alarms", "kernelcat.ops", "kernelcat.registry", "torch"],
     "serving": [
+        "kernelcat.alarms",
         "kernelcat.verification",
         "kernelcat.ops",
         "kernelcat.registry",
@@ -55,6 +56,7 @@ MAY_IMPORT = {
         "torch",
         "rich",
     ],
+    "warming.py": ["kernelcat.inventory.model_rehearsal", "kernelcat.serving", "kernelcat.registry", "torch"],
     "kernels/triton": triton_rule("compat", "runtime", "common", "rope", "cache"),
     "kernels/triton/compat": triton_rule(),
     "kernels/triton/runtime": triton_rule("compat"),
@@ -81,6 +83,7 @@ MAY_IMPORT = {
     "inventory/cli": [
         *(f"kernelcat.{name}" for name in ("__version__", "inventory", "serving", "verification", "ops", "registry")),
         "kernelcat.layers",
+        "kernelcat.warm_up",
         "torch",
         "typer",
         "rich",
@@ -158,7 +161,11 @@ def test_every_file_has_its_import_rule():
 
 
 def test_no_modules_import_each_other_in_a_circle():
+    """A name that the package's root passes on counts as the module that defines it."""
+    exported = {f"kernelcat.{name.rpartition('.')[2]}": name for name in imports_of(MODULES["kernelcat"])}
+
     def module_of(name):
+        name = name if name in MODULES else exported.get(name, name)
         return name if name in MODULES or not name else module_of(name.rpartition(".")[0])
 
     graph = {name: set(map(module_of, imports_of(path))) - {name, ""} for name, path in MODULES.items()}
@@ -178,6 +185,7 @@ part = torch.ones(1, 1, 8), torch.zeros(1, 1)
 merge = kernelcat.get_kernel("attention.merge_state_triton")
 merge(*part, *part), merge.explain(*part, *part), merge.can_use(*part, *part)
 lazy = ("triton", "flashinfer", "kernelcat.kernels", "kernelcat.inventory", "typer", "rich", "torch._dynamo")
+lazy += ("kernelcat.layers", "transformers")
 print(sorted(name for name in set(sys.modules) - before if name.startswith(lazy)), torch.cuda.is_initialized())
 """,
     )

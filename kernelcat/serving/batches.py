@@ -1,0 +1,90 @@
+"""The batches of a warm-up, which between them launch every kernel that serves one kind of layer.
+
+A launcher chooses among its kernels by what the host knows: the numbers of requests and rows, and the room for keys.
+The reference only spends time on the requests that have tokens. So a few real requests, with empty ones and unused room
+around them, reach the kernels for large batches at little cost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# A kernel of its own schedules a batch of more requests.
+_SMALL_BATCH = 32
+# With fewer pairs of a request and a KV head for each SM, or fewer keys in them, decodes take a tile with more warps.
+_LANES_PER_SM, KEYS_PER_SM = 3, 1100
+# About the most elements in a batch's queries, and in the keys of one request. The reference holds them in float64.
+MOST_ELEMENTS = 1 << 21
+
+
+class Batch(NamedTuple):
+    """The `requests`, each as its new tokens and those cached before them, and then `padding` ones without any.
+
+    Attributes:
+        room: the keys that each request could hold, where that is more than the longest has.
+        spare_rows: the rows of queries after the last request.
+    """
+
+    requests: Sequence[tuple[int, int]]
+    padding: int = 0
+    room: int = 0
+    spare_rows: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.requests) + self.padding
+
+    @property
+    def new(self) -> list[int]:
+        return [new for new, _ in self.requests] + [0] * self.padding
+
+    @property
+    def cached(self) -> list[int]:
+        return [cached for _, cached in self.requests] + [0] * self.padding
+
+    @property
+    def lengths(self) -> list[int]:
+        return [new + cached for new, cached in self.requests] + [0] * self.padding
+
+    @property
+    def longest(self) -> int:
+        return max(self.new)
+
+    @property
+    def rows(self) -> int:
+        return sum(self.new) + self.spare_rows
+
+    @property
+    def capacity(self) -> int:
+        return max(self.room, *self.lengths)
+
+    def with_at_most(self, tokens: int) -> Batch:
+        """The same, with no more new `tokens` in a request."""
+        return self._replace(requests=[(min(new, tokens), cached) for new, cached in self.requests])
+
+
+def batches_for(heads: int, kv_heads: int, width: int, sm_count: int, reach: int = 0) -> list[Batch]:
+    """For heads of this `width` on a card with `sm_count` SMs.
+
+    `reach` is how many keys a request needs before the layer hides any, as a window or a top-k does.
+    """
+    group, most_keys = max(heads // kv_heads, 1), MOST_ELEMENTS // (kv_heads * width)
+    long = min(max(most_keys, 400), 1100)
+    far = max(long, reach + 150) if reach <= 4 * most_keys else long
+    crowd = max(_LANES_PER_SM * sm_count // kv_heads, _SMALL_BATCH)
+    # In rows of a tile: more than a decode's 16, more than a draft's 64, and more than two tiles of a prompt.
+    draft, turn, prompt = max(48 // group, 3), max(80 // group, 9), max(300 // group, 70)
+    return [
+        # One long request has many splits to combine, and a crowd has few for each.
+        Batch([(1, far)], room=8192),
+        Batch([(1, long), (1, 36), (1, 0)], crowd),
+        Batch([(2, long // 2), (2, 70)]),
+        Batch([(2, long), (1, 36)], crowd),
+        Batch([(draft, long // 2)]),
+        # A short turn on a long prefix is split too. Decodes among longer requests may get a launch of their own.
+        Batch([(turn, long), (1, 300)], padding=5, room=2048),
+        Batch([(prompt, 0), (1, long)], crowd, room=2048),
+        # More tiles of queries than the card has SMs.
+        Batch([(prompt, 23)], _SMALL_BATCH - 1, spare_rows=max(MOST_ELEMENTS // (heads * width) - prompt, 0)),
+    ]
