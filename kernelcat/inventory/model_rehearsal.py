@@ -16,7 +16,7 @@ from kernelcat.layers.models.build import build_layer, sites_of
 from kernelcat.layers.models.reading import read_config
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.op import Op
-from kernelcat.serving.batches import MOST_ELEMENTS, Batch, batches_for
+from kernelcat.serving.batches import MOST_ELEMENTS, Batch, batches_for, recurrent_batches
 from kernelcat.serving.model_calls import Keywords
 from kernelcat.serving.storage_views import mapped
 from kernelcat.serving.values import Blanks, Values
@@ -38,9 +38,8 @@ class _Kind(NamedTuple):
 
     def batches(self, sm_count: int) -> list[Batch]:
         call = self.calls.get("sparse_attention") or self.calls.get("paged_attention")
-        if call is None:  # a recurrent layer, which has no keys to share out
-            batches = batches_for(self.heads, 1, 128, 0)
-            return [Batch([(new, min(cached, 9)) for new, cached in b.requests], b.padding, 0, b.spare_rows) for b in batches]
+        if call is None:
+            return recurrent_batches(self.heads)
         kv_heads = call["k_cache"].shape[1 if call.get("kv_layout") == "HND" else 2]
         reach = max(call.get("window_left", 0), call.get("chunk_size", 0))
         batches = batches_for(self.heads, kv_heads, call["q"].shape[2], sm_count, reach)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 _SMALL_BATCH = 32
 # With fewer pairs of a request and a KV head for each SM, or fewer keys in them, decodes take a tile with more warps.
 _LANES_PER_SM, KEYS_PER_SM = 3, 1100
+_MOST_LANES_PER_SM = 20
 # About the most elements in a batch's queries, and in the keys of one request. The reference holds them in float64.
 MOST_ELEMENTS = 1 << 21
 
@@ -72,7 +73,9 @@ def batches_for(heads: int, kv_heads: int, width: int, sm_count: int, reach: int
     group, most_keys = max(heads // kv_heads, 1), MOST_ELEMENTS // (kv_heads * width)
     long = min(max(most_keys, 400), 1100)
     far = max(long, reach + 150) if reach <= 4 * most_keys else long
-    crowd = max(_LANES_PER_SM * sm_count // kv_heads, _SMALL_BATCH)
+    # The keys beyond a narrow window do not count, so it takes more requests.
+    lanes = max(_LANES_PER_SM, min(KEYS_PER_SM // (reach or KEYS_PER_SM) + 1, _MOST_LANES_PER_SM)) * sm_count
+    crowd = max(lanes // kv_heads, _SMALL_BATCH)
     # In rows of a tile: more than a decode's 16, more than a draft's 64, and more than two tiles of a prompt.
     draft, turn, prompt = max(48 // group, 3), max(80 // group, 9), max(300 // group, 70)
     return [
@@ -87,4 +90,17 @@ def batches_for(heads: int, kv_heads: int, width: int, sm_count: int, reach: int
         Batch([(prompt, 0), (1, long)], crowd, room=2048),
         # More tiles of queries than the card has SMs.
         Batch([(prompt, 23)], _SMALL_BATCH - 1, spare_rows=max(MOST_ELEMENTS // (heads * width) - prompt, 0)),
+    ]
+
+
+def recurrent_batches(heads: int) -> list[Batch]:
+    """For a layer with states, whose cached tokens only say whether a request has one."""
+    many_prompts = max(MOST_ELEMENTS // (heads * 128) - 20, 0)
+    return [
+        Batch([(1, 9), (1, 0)]),
+        Batch([(3, 9), (3, 0)]),
+        Batch([(20, 9)]),
+        # A long prompt is cut into chunks, and those may be shared among programs.
+        Batch([(200, 0), (1, 9)], padding=5),
+        Batch([(20, 9), (17, 0)], _SMALL_BATCH, spare_rows=many_prompts),
     ]

@@ -372,12 +372,15 @@ class CallBuilder:
                 yield padded._padded_attention(form)
 
     def _padded(self) -> Batch:
-        """Requests that are all like the batch's first, with fewer keys if there are many."""
+        """Requests that are all like the batch's first, but shorter if there are many. No room is unused here."""
         m, batch = self.model, self.batch
-        (new, cached), most_rows = batch.requests[0], 4 * MOST_ELEMENTS // (m.heads * m.head_dim)
-        size = max(min(batch.size, most_rows // new), 1) if batch.size > 8 else 1
-        length = min(new + cached + batch.room // 8 * (size == 1), -(-self._most_keys // size))
-        return Batch([(new, max(length, cached + new if size == 1 else new + 1) - new)] * size)
+        (new, cached), most_rows = batch.requests[0], max(4 * MOST_ELEMENTS // (m.heads * m.head_dim), 1)
+        if batch.size <= 8:
+            keys = max(min(batch.room // 2, self._most_keys // 4), new + cached)
+            return Batch([(new, keys - new)])
+        size = min(batch.size, most_rows)
+        new = min(new, most_rows // size)
+        return Batch([(new, max(min(cached, -(-self._most_keys // size)), 1))] * size)
 
     def _padded_attention(self, names: Set[str]) -> Keywords:
         size, new, length = self.batch.size, self.batch.longest, self.batch.capacity

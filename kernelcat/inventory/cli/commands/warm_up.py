@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from kernelcat import warm_up
 from kernelcat.inventory.cli import options, shapes
 from kernelcat.inventory.cli.options import UsageError
 from kernelcat.inventory.cli.terminal import say
 from kernelcat.registry.errors import NoKernelError
-from kernelcat.serving.warm_up import warm_up
 from kernelcat.verification.machine import local_device
 
 
