@@ -16,7 +16,7 @@ from kernelcat.layers.models.build import build_layer, sites_of
 from kernelcat.layers.models.reading import read_config
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.op import Op
-from kernelcat.serving.batches import MOST_ELEMENTS, Batch, batches_for, recurrent_batches
+from kernelcat.serving.batches import MOST_ELEMENTS, Batch, batches_for, recurrent_batches, selection_batches
 from kernelcat.serving.model_calls import Keywords
 from kernelcat.serving.storage_views import mapped
 from kernelcat.serving.values import Blanks, Values
@@ -25,8 +25,6 @@ from kernelcat.serving.warm_up import Stage
 _CACHE_FORM = ("kv_layout", "k_scale", "v_scale", "fp8_rows")
 # The slots for cached tokens. Longer prefixes come back to the same pages.
 _SLOTS = 512
-# With so many keys, several programs share the top-k of one query.
-_MANY_INDEX_KEYS = 50_000
 
 
 class _Kind(NamedTuple):
@@ -39,15 +37,14 @@ class _Kind(NamedTuple):
     def batches(self, sm_count: int) -> list[Batch]:
         call = self.calls.get("sparse_attention") or self.calls.get("paged_attention")
         if call is None:
-            return recurrent_batches(self.heads)
+            return recurrent_batches(self.heads, sm_count)
         kv_heads = call["k_cache"].shape[1 if call.get("kv_layout") == "HND" else 2]
         reach = max(call.get("window_left", 0), call.get("chunk_size", 0))
-        batches = batches_for(self.heads, kv_heads, call["q"].shape[2], sm_count, reach)
+        dims = self.heads, kv_heads, call["q"].shape[2], sm_count
+        batches = batches_for(*dims, reach)
         if call := self.calls.get("select_keys") or self.calls.get("select_blocks"):
-            # Only a query with more keys than it may choose has them scored.
             group = call.get("group_size", 1)
-            budget = call["top_k"] * group * call.get("block_size", 1)
-            batches += [Batch([(1, _MANY_INDEX_KEYS * group)]), Batch([(12, budget * 3 // 2)])]
+            batches += selection_batches(*dims, call["top_k"] * group * call.get("block_size", 1), group)
         return batches
 
 

@@ -15,6 +15,10 @@ _SMALL_BATCH = 32
 # With fewer pairs of a request and a KV head for each SM, or fewer keys in them, decodes take a tile with more warps.
 _LANES_PER_SM, KEYS_PER_SM = 3, 1100
 _MOST_LANES_PER_SM = 20
+# The most rows in a tile of queries.
+_TILE_ROWS = 192
+# With so many keys, several programs share the top-k of one query.
+_MANY_INDEX_KEYS = 50_000
 # About the most elements in a batch's queries, and in the keys of one request. The reference holds them in float64.
 MOST_ELEMENTS = 1 << 21
 
@@ -78,6 +82,7 @@ def batches_for(heads: int, kv_heads: int, width: int, sm_count: int, reach: int
     crowd = max(lanes // kv_heads, _SMALL_BATCH)
     # In rows of a tile: more than a decode's 16, more than a draft's 64, and more than two tiles of a prompt.
     draft, turn, prompt = max(48 // group, 3), max(80 // group, 9), max(300 // group, 70)
+    full_card = min(_TILE_ROWS * sm_count, MOST_ELEMENTS // width) // heads
     return [
         # One long request has many splits to combine, and a crowd has few for each.
         Batch([(1, far)], room=8192),
@@ -89,18 +94,27 @@ def batches_for(heads: int, kv_heads: int, width: int, sm_count: int, reach: int
         Batch([(turn, long), (1, 300)], padding=5, room=2048),
         Batch([(prompt, 0), (1, long)], crowd, room=2048),
         # More tiles of queries than the card has SMs.
-        Batch([(prompt, 23)], _SMALL_BATCH - 1, spare_rows=max(MOST_ELEMENTS // (heads * width) - prompt, 0)),
+        Batch([(prompt, 23)], _SMALL_BATCH - 1, spare_rows=max(full_card - prompt, 0)),
     ]
 
 
-def recurrent_batches(heads: int) -> list[Batch]:
+def selection_batches(heads: int, kv_heads: int, width: int, sm_count: int, budget: int, group: int) -> list[Batch]:
+    """Further ones for a layer whose queries each choose a `budget` of tokens, by keys that stand for a `group`."""
+    # Only a query with more keys than it may choose has them scored.
+    batches = [Batch([(1, _MANY_INDEX_KEYS * group)]), Batch([(12, budget * 3 // 2)])]
+    # With enough queries to fill the card many times, their lists are not split.
+    rows = _MOST_LANES_PER_SM * sm_count // kv_heads
+    return batches + [Batch([(12, 300)], spare_rows=rows)] * (0 < rows * heads * width <= 12 * MOST_ELEMENTS)
+
+
+def recurrent_batches(heads: int, sm_count: int) -> list[Batch]:
     """For a layer with states, whose cached tokens only say whether a request has one."""
-    many_prompts = max(MOST_ELEMENTS // (heads * 128) - 20, 0)
     return [
         Batch([(1, 9), (1, 0)]),
         Batch([(3, 9), (3, 0)]),
         Batch([(20, 9)]),
         # A long prompt is cut into chunks, and those may be shared among programs.
         Batch([(200, 0), (1, 9)], padding=5),
-        Batch([(20, 9), (17, 0)], _SMALL_BATCH, spare_rows=many_prompts),
+        # By its rows, this could have more prompts than fill the card.
+        Batch([(20, 9), (17, 0)], _SMALL_BATCH, spare_rows=40 * sm_count // heads),
     ]

@@ -1,0 +1,218 @@
+"""A warm-up compares its kernels with the reference, and strikes those that fail."""
+
+import contextlib
+import json
+
+import pytest
+import torch
+
+import kernelcat
+from kernelcat import KernelSpec, NoKernelError, StruckWarning, UncheckedWarning, get_kernel, register_kernel, warm_up
+from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.serving import proof
+from kernelcat.serving import warm_up as warming
+from tests.inventory import planted
+from tests.inventory.planted import CALLS, plant
+from tests.support import DEVICE, case
+
+E4M3 = torch.float8_e4m3fn
+PAGED = "attention.paged_attention"
+pytestmark = pytest.mark.filterwarnings("error::kernelcat.StruckWarning", "error::kernelcat.UncheckedWarning")
+
+
+class _UndoError(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def planted_specs_are_removed(monkeypatch):
+    monkeypatch.setattr(warming, "_finished", [])
+    monkeypatch.setattr(CATALOG.selector, "_warned", set())
+    CALLS.clear()
+    with contextlib.suppress(_UndoError), CATALOG.all_or_nothing():
+        yield
+        raise _UndoError
+    assert not CATALOG.selector.struck
+
+
+def warm(**options):
+    return warm_up(4, 2, 32, **{"ops": ["paged_attention"], "device": "cpu"} | options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "options"),
+    [
+        (planted.a_twentieth_off, "differs from the reference: output has a relative error", {}),
+        (planted.wrong_in_long_decodes, "differs", {}),
+        (planted.wrong_in_large_batches, "differs", {}),
+        (planted.wrong_in_the_last_row_of_a_prompt, "differs", {}),
+        (planted.without_its_window, "differs", {"window_left": 4095}),
+        (planted.without_its_sinks, "differs", {"sinks": torch.full((4,), -torch.inf)}),
+        (planted.unwritten, "differs from the reference: output has NaN", {}),
+        (planted.crying_wolf, "reports a bad index in a call that has none", {}),
+        (planted.not_compiling, "fails to compile, load or run: .*no such instruction", {"device": DEVICE}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_faulty_kernel_is_struck_and_the_next_is_checked_and_serves(fault, reason, options):
+    plant("paged_attention", fault, priority=200)
+    right = plant("paged_attention", planted.right)
+    with pytest.warns(StruckWarning, match=f"triton/{fault.__name__} is struck .* because it {reason}") as caught:
+        assert warm(**options) == {PAGED: right}
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert {call.max_seqlen_q for call in CALLS["right"]} >= {1, 2, 150}
+    kernelcat.check_indices(wait=True)
+
+
+def test_no_way_of_calling_leads_to_a_struck_spec_and_explain_says_why():
+    wrong, call = plant("paged_attention", planted.a_twentieth_off), case("paged_attention", device="cpu") | {"out": None}
+    handle, pinned = get_kernel(PAGED), get_kernel(PAGED, "triton", name=wrong.name)
+    compiled = torch.compile(lambda: handle(**call), backend="eager", fullgraph=True)
+    want = get_kernel(PAGED, "reference")(**call)
+    assert not any(torch.equal(run(), want) for run in (compiled, lambda: handle(**call), lambda: pinned(**call)))
+    with pytest.warns(StruckWarning, match="A launcher from `bind` or a CUDA graph"):
+        assert warm()[PAGED].label == "reference"
+    assert all(torch.equal(result, want) for result in (compiled(), handle(**call), handle.bind(**call)(**call)))
+    assert "was struck in this process, because it differs from the reference" in handle.explain(**call)
+    with pytest.raises(NoKernelError, match="was struck"):
+        pinned(**call)
+
+
+def test_the_batch_invariant_mode_refuses_when_its_last_kernel_is_struck():
+    plant("paged_attention", planted.right, priority=200)
+    plant("paged_attention", planted.a_twentieth_off, batch_invariant=True)
+    with kernelcat.batch_invariant(), pytest.warns(StruckWarning), pytest.raises(NoKernelError, match="was struck"):
+        warm()
+    assert not CALLS["right"]
+
+
+def test_an_earlier_kind_of_layer_gets_its_next_kernel_checked_too():
+    first = plant("paged_attention", planted.without_its_window, priority=200, batch_invariant=True)
+    plant("paged_attention", planted.right, priority=150)
+    plant("paged_attention", planted.also_right, batch_invariant=True)
+    with kernelcat.batch_invariant():
+        assert warm(logit_cap=7.0)[PAGED] == first
+    with pytest.warns(StruckWarning):
+        warm(window_left=30)
+    assert {(call.window_left, call.logit_cap) for call in CALLS["right"]} == {(30, 0.0)}
+    assert {(call.window_left, call.logit_cap) for call in CALLS["also_right"]} == {(-1, 7.0)}
+
+
+def test_a_kernel_that_cannot_be_imported_is_named():
+    register_kernel(KernelSpec(PAGED, "triton", "tests.inventory.absent:kernel", name="absent"))
+    with pytest.warns(StruckWarning, match="triton/absent does not serve, because it cannot be imported"):
+        assert warm()[PAGED].label == "reference"
+
+
+def test_what_is_no_fault_of_a_kernel_does_not_strike_it(monkeypatch):
+    right = plant("paged_attention", planted.right)
+    planted.crying_wolf(None, None)
+    with pytest.raises(kernelcat.BadIndexError):
+        warm()
+    with monkeypatch.context() as patch, pytest.warns(UncheckedWarning, match="triton/right serves.*card is full"):
+        patch.setattr(proof, "faults_of", lambda *_: planted.out_of_memory(None, None))
+        assert warm() == {PAGED: right}
+    plant("paged_attention", planted.out_of_memory, priority=200)
+    with pytest.raises(torch.OutOfMemoryError):
+        warm()
+    assert not CATALOG.selector.struck
+
+
+_ROPE = {"cos_sin": torch.zeros(9000, 32), "q_norm": torch.zeros(32), "k_norm": torch.zeros(32)}
+_PAGED_OPS = ["fill_paged_metadata", "move_paged_kv", "paged_attention", "write_paged_kv"]
+_OPTIONS = {
+    "plain": {"ops": None, "window_left": 31, "return_lse": True, "sinks": torch.zeros(8)[::2], "dtype": torch.float16},
+    "fp8": {"kv_dtype": E4M3, "k_scale": 30.0, "v_scale": torch.zeros(2), "sm_scale": 1.0, "q_scale": 0.01, **_ROPE},
+    "int8": {"kv_dtype": torch.int8, "k_scale": 0.01, "v_scale": 0.02, "alibi_slopes": torch.ones(3, 4), **_ROPE},
+    "nvfp4": {"kv_dtype": torch.uint8, "kv_layout": "HND", "page_size": 5, "branches": 2, **_ROPE},
+    "tree": {"tree_mask": torch.ones(7, 2).int(), "position_offsets": torch.ones(7).long(), "page_size": 1},
+    "cyclic": {"window_left": 8, "sink_tokens": 2, "cache_capacity": 16, "cache_indirection": torch.ones(3, 4).int()}
+    | {"shift_cos_sin": torch.zeros(1, 16)},
+    "latent": {"v_dim": 16, "shared_kv": True, "k": torch.ones(3, 2, 32).bfloat16(), "out": torch.ones(3, 4, 16)},
+    "masks": {"custom_mask": torch.ones(5, 1, 3, 9).bool(), "relative_bias": torch.ones(1, 4, 3, 9)}
+    | {"key_bounds": torch.zeros(1, 2).int(), "layout": "HND", "ops": ["paged_attention", "attention"]},
+    "ranges": {"q_ranges": torch.ones(5, 2).int(), "kv_ranges": torch.ones(5, 2).int(), "ops": ["attention"]}
+    | {"out_block_scales": torch.ones(128, 8).to(E4M3), "out_scales_swizzled": True},
+    "slot_mask": {"custom_mask": torch.ones(5).bool(), "ops": ["extend_attention_fwd"]},
+}
+
+
+@pytest.mark.parametrize("name", _OPTIONS)
+def test_a_right_kernel_passes_and_leaves_no_trace(name):
+    """It works in fp32, so it rounds otherwise than the oracle. The options' own values would make poor inputs."""
+    options = {"ops": _PAGED_OPS} | _OPTIONS[name]
+    ops = options["ops"] or [name.partition(".")[2] for name in warm(ops=None)]
+    specs = {spec.op: spec for spec in (plant(op, planted.right) for op in ops)}
+    tensors = {name: value.clone() for name, value in options.items() if torch.is_tensor(value)}
+    state = torch.get_rng_state()
+    assert warm(**options) == specs
+    assert torch.equal(torch.get_rng_state(), state) and not torch.are_deterministic_algorithms_enabled()
+    assert all(torch.equal(options[name].float(), value.float()) for name, value in tensors.items())
+    assert len(CALLS["right"]) >= 4 * len(ops)
+
+
+@pytest.mark.parametrize("name", ["int8", "nvfp4"])
+def test_the_allowance_for_near_ties_hides_no_wrong_code(name):
+    plant("write_paged_kv", planted.one_code_off)
+    options = {key: value for key, value in _OPTIONS[name].items() if key not in ("alibi_slopes", "branches")}
+    with pytest.warns(StruckWarning, match="k_cache has .* entries wrong"):
+        warm(ops=["write_paged_kv"], **options)
+
+
+def test_an_engines_caches_are_left_alone_while_their_form_is_checked():
+    caches = torch.randn(2, 3, 9, 16, 2, 32).bfloat16()
+    before, right = caches.clone(), plant("move_paged_kv", planted.right)
+    assert warm(ops=["move_paged_kv"], caches=tuple(caches)) == {right.op: right}
+    assert torch.equal(caches, before) and {call.k_cache.shape[:2] for call in CALLS["right"]} == {(3, 4), (3, 9)}
+    assert not any(job.rehearsal.model.caches for job in warming._finished)
+
+
+_SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+_LATENT = _SIZES | {"q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16}
+_INDEXED = _LATENT | {"index_n_heads": 4, "index_head_dim": 32, "index_topk": 24, "v_head_dim": 16}
+_CONFIGS = {
+    "mla": {"model_type": "deepseek_v3", **_LATENT},
+    "sparse": {"model_type": "glm_moe_dsa", **_INDEXED, "num_hidden_layers": 3, "index_topk_pattern": "FFS"},
+    "delta": {"model_type": "qwen3_next", **_SIZES, "head_dim": 16, "num_hidden_layers": 2}
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16, "linear_value_head_dim": 8}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "mamba": {"model_type": "nemotron_h", "hidden_size": 32, "layers_block_type": ["linear_attention", "mlp"]}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2},
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "op", "fault", "options"),
+    [
+        ("mla", "attention", planted.unwritten_pair, {"kv_dtype": E4M3, "k_scale": torch.zeros(1)}),
+        ("sparse", "select_keys", planted.shifted, {"kv_dtype": E4M3, "trees": True}),
+        ("delta", "gated_delta_rule", planted.forgetting_its_state, {"saves_states": True}),
+        ("mamba", "mamba2", planted.a_twentieth_off, {"trees": True, "page_size": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_config_has_every_op_of_its_layers_checked(model, op, fault, options, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps(_CONFIGS[model]))
+    ops = warm_up(tmp_path, device="cpu", **options)
+    rights = {name: plant(name.partition(".")[2], planted.right) for name in ops}
+    plant(op, fault, priority=200)
+    state = torch.get_rng_state()
+    with pytest.warns(StruckWarning, match=f"{op}: triton/{fault.__name__} is struck") as caught:
+        assert warm_up(config=_CONFIGS[model], device="cpu", **options) == rights
+    assert len(caught) == 1 and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"config": _CONFIGS["mla"], "heads": 4}, "heads: expected none, since the config describes the layers"),
+        ({"config": _CONFIGS["mla"], "parallel": 2}, "parallel: expected TensorParallel or DataParallel, got int"),
+        ({"config": {"model_type": "olmo2"}}, "unknown model_type 'olmo2'"),
+        ({"heads": 4, "kv_heads": 2}, "expected a model's config, or heads, kv_heads and head_dim"),
+    ],
+)
+def test_a_mistake_with_a_config_is_refused(arguments, message):
+    pytest.importorskip("transformers")
+    with pytest.raises((ValueError, TypeError), match=message):
+        warm_up(device="cpu", **arguments)
