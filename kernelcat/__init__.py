@@ -20,7 +20,7 @@ from kernelcat.registry.settings import batch_invariant, use_backend, use_tuning
 from kernelcat.registry.spec import CapabilityRequirement, FormatSignature, KernelBackend, KernelSpec, Rule
 from kernelcat.serving.shadow import shadow
 from kernelcat.serving.trace import trace
-from kernelcat.warming import warm_up
+from kernelcat.warming import warm_up, warming_up
 
 __version__ = "0.1.0"
 
@@ -58,6 +58,7 @@ __all__ = [
     "use_backend",
     "use_tuning",
     "warm_up",
+    "warming_up",
 ]
 
 # Plug-ins import this package, so they load at the catalog's first use from here on.

@@ -1,13 +1,16 @@
-"""`warm_up`: compiling and checking all that a model will need, before it serves."""
+"""`warm_up` and `warming_up`: compiling and checking all that a model will need, before it serves."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from kernelcat.registry.spec import KernelSpec
+from kernelcat.serving.call_rehearsal import rehearse_once
+from kernelcat.serving.interception import preparing
 from kernelcat.serving.layer_rehearsal import LayerRehearsal, check_caches, ops_named
 from kernelcat.serving.model_calls import LayerShape
 from kernelcat.serving.warm_up import rehearse
@@ -102,3 +105,16 @@ def warm_up(
         check_caches(caches, chosen, device)
     layer = LayerShape(heads, kv_heads, head_dim, v_dim, shared_kv, *dtypes, page_size, options, caches or (), packed)
     return rehearse(LayerRehearsal(layer, chosen), device, workers, progress)
+
+
+def warming_up(workers: int | None = None) -> contextlib.AbstractContextManager[None]:
+    """Within the block, each new kind of call in this thread is warmed up as by `warm_up`, before it runs.
+
+    It is for an engine's own layouts: the kernels are compiled and checked for the strides, dtypes and options of the
+    call, on tensors of the warm-up's own. That covers `paged_attention`, `write_paged_kv`, the recurrent ops
+    `causal_conv1d`, `gated_delta_rule` and `mamba2`, and the sparse ops `select_keys`, `select_blocks`,
+    `write_index_keys`, `write_fp8_rows` and `sparse_attention`. Other ops, pinned handles and calls in a CUDA graph's
+    capture just run.
+    """
+    _check_sizes(workers=1 if workers is None else workers)
+    return preparing(lambda op, call: rehearse_once(op, call, workers))

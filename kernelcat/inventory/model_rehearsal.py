@@ -9,43 +9,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelcat.inventory.models import calls_of, empty_result, intercepting, new_cache
+from kernelcat.inventory.models import calls_of, empty_result, new_cache
 from kernelcat.inventory.stand_ins import OneRank, fill_cache, stand_in
 from kernelcat.layers import Mixer, PagedBatch, PagedStep
 from kernelcat.layers.models.build import build_layer, sites_of
 from kernelcat.layers.models.reading import read_config
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.op import Op
-from kernelcat.serving.batches import MOST_ELEMENTS, Batch, batches_for, recurrent_batches, selection_batches
+from kernelcat.serving.batches import ANY_BATCH, MOST_ELEMENTS, SLOTS, Batch
+from kernelcat.serving.call_rehearsal import batches_of
+from kernelcat.serving.interception import intercepting
 from kernelcat.serving.model_calls import Keywords
 from kernelcat.serving.storage_views import mapped
 from kernelcat.serving.values import Blanks, Values
 from kernelcat.serving.warm_up import Stage
 
 _CACHE_FORM = ("kv_layout", "k_scale", "v_scale", "fp8_rows")
-# The slots for cached tokens. Longer prefixes come back to the same pages.
-_SLOTS = 512
 
 
 class _Kind(NamedTuple):
     """Layers that make the same `calls` in a decode step. The last of the `layers` is one, and it reads the others."""
 
     layers: Sequence[int]
-    calls: Mapping[str, Keywords]
+    calls: Sequence[tuple[Op, Keywords]]
     heads: int
 
     def batches(self, sm_count: int) -> list[Batch]:
-        call = self.calls.get("sparse_attention") or self.calls.get("paged_attention")
-        if call is None:
-            return recurrent_batches(self.heads, sm_count)
-        kv_heads = call["k_cache"].shape[1 if call.get("kv_layout") == "HND" else 2]
-        reach = max(call.get("window_left", 0), call.get("chunk_size", 0))
-        dims = self.heads, kv_heads, call["q"].shape[2], sm_count
-        batches = batches_for(*dims, reach)
-        if call := self.calls.get("select_keys") or self.calls.get("select_blocks"):
-            group = call.get("group_size", 1)
-            batches += selection_batches(*dims, call["top_k"] * group * call.get("block_size", 1), group)
-        return batches
+        """Those of each op that has several kernels, since a step takes the layer through all of them."""
+        found = [batch for op, call in self.calls for batch in batches_of(op, call, sm_count) if batch != ANY_BATCH]
+        return [batch for place, batch in enumerate(found) if batch not in found[:place]]
 
 
 class _Step(NamedTuple):
@@ -99,13 +91,12 @@ class ModelRehearsal:
             calls = calls_of(stand_in(layer, make, 0), step, self._cache(layer, pages, slots, make), self._dtype)
             key = tuple((op.name, CATALOG.host.fingerprint(call.values(), ())) for op, call in calls)
             if key not in kinds:
-                by_name = {op.short_name: call for op, call in calls}
-                kinds[key] = _Kind(sorted(self._layers([index])[1] | {index}), by_name, len(vars(layer)["heads"]))
+                kinds[key] = _Kind(sorted(self._layers([index])[1] | {index}), calls, len(vars(layer)["heads"]))
         return list(kinds.values())
 
     def _steps(self, kind: _Kind, sm_count: int) -> Iterator[_Step]:
-        has_states = any("state_slots" in call for call in kind.calls.values())
-        width = max(call["q"].shape[2] if "q" in call else 128 for call in kind.calls.values())
+        has_states = any("state_slots" in call for _, call in kind.calls)
+        width = max(call["q"].shape[2] if "q" in call else 128 for _, call in kind.calls)
         for batch in kind.batches(sm_count):
             yield _Step(batch, "extend")
             if self._saves and has_states:
@@ -122,7 +113,7 @@ class ModelRehearsal:
     def _table(self, batch: Batch, make: Values) -> tuple[Tensor, int]:
         """`req_to_token`, and the pages that it uses. Only those that the step writes belong to one request."""
         size = self._page_size
-        pages = shared = max(_SLOTS // size, 2)
+        pages = shared = max(SLOTS // size, 2)
         table = torch.randint(shared, (len(batch.requests), -(-batch.capacity // size)), generator=make.generator)
         for row, (new, cached) in zip(table, batch.requests, strict=True):
             own = row[cached // size : -(-(cached + new) // size)]
@@ -140,7 +131,11 @@ class ModelRehearsal:
             # Only a request's first two states are kept, to save memory. In the tree, both tokens are roots.
             kept = [[real + 2 * row + token if token < 2 else -1 for token in range(count)] for row in rows]
             parents = [-1, -1, *range(1, count - 1)] if kind == "tree" else None
-            return steps.verify(rows, cached, count, parents, pad_requests=batch.size, draft_slots=kept), pages, 3 * real
+            return (
+                steps.verify(rows, cached, count, parents, pad_requests=batch.size, draft_slots=kept),
+                pages,
+                3 * real,
+            )
         if kind == "extend" and count == 1 and not batch.padding:
             return steps.decode(rows, cached), pages, real
         sizes: dict[str, Any] = {"pad_requests": batch.size, "pad_tokens": batch.rows, "max_seqlen_q": count}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +12,13 @@ from kernelcat.layers import Attention, Mixer, PagedBatch, PagedStep
 from kernelcat.layers.handover import HandoverError
 from kernelcat.layers.models.build import build_layer, sites_of
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.registry import settings
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import NoKernelError
 from kernelcat.registry.op import Op
 from kernelcat.registry.results import NewTensor, parts_of, with_parts
 from kernelcat.registry.selector import Decision
 from kernelcat.registry.spec import KernelBackend
-from kernelcat.serving.compare_call import keywords
+from kernelcat.serving.interception import intercepting
 from kernelcat.serving.model_calls import Keywords
 from kernelcat.serving.values import INT8_STD
 
@@ -65,27 +62,6 @@ class LayerReport:
             steps.append(step)
         if spec.backend is KernelBackend.REFERENCE and decision.situation.device.is_gpu:
             self.slow.setdefault(op, [f"{other.label} {why[0]}" for other, why in decision.reasons.items() if why])
-
-
-@contextlib.contextmanager
-def intercepting(take: Callable[[Op, Keywords], Any]) -> Iterator[None]:
-    """Within the block, `take(op, call)` stands in for the handles that this thread calls, except those of `take`."""
-    idle = {threading.get_ident()}
-
-    def wrapper(runner: Callable[..., Any], decision: Decision) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if (thread := threading.get_ident()) not in idle:
-                return runner(*args, **kwargs)
-            idle.remove(thread)
-            try:
-                return take(decision.op, keywords(decision.op, decision.op.bind(args, kwargs)))
-            finally:
-                idle.add(thread)
-
-        return run
-
-    with settings.wrapping(wrapper), torch.no_grad():
-        yield
 
 
 def empty_result(op: Op, call: Keywords) -> Any:

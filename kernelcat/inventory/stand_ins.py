@@ -12,9 +12,6 @@ from kernelcat.layers import Mixer, Rope
 from kernelcat.layers.parallel.scheme import Scheme
 from kernelcat.serving.values import Values
 
-# The mean and the spread of a layer's small weights, where they are not near 1. States then last for tens of tokens.
-_NORMAL = {"A_log": (0.0, 0.3), "dt_bias": (-3.5, 0.7), "weight": (0.0, 0.5), "bias": (0.0, 0.5)}
-
 
 class _Projection(nn.Module):
     def __init__(self, width: int, make: Values) -> None:
@@ -54,8 +51,7 @@ def stand_in(layer: Mixer, make: Values, positions: int) -> Mixer:
                 # Triton may compile for whether the number of rows is a multiple of 16.
                 values = make.cos_sin(positions + (len(like) - positions) % 16, like.shape[1], like.dtype)
             else:
-                mean, std = _NORMAL.get(name, (1.0, 0.1))
-                values = make.normal(*like.shape, dtype=like.dtype, std=std).add_(mean)
+                values = make.weights(name, like.shape, like.dtype)
             setattr(module, name, values)
     return layer
 

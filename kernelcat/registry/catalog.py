@@ -17,6 +17,10 @@ from kernelcat.registry.selector import Selector, ranked
 from kernelcat.registry.spec import KernelBackend, KernelSpec
 
 
+def strike_message(spec: KernelSpec, reason: str) -> str:
+    return f"{spec.op}: {spec.label} is struck from selection in this process, because it {reason}."
+
+
 class Catalog:
     """Ops and their specs. Every method may be called from any thread."""
 
@@ -65,6 +69,10 @@ class Catalog:
         with self._lock:
             self.selector.struck.setdefault(spec, reason)
             self._forget_choices(spec.op)
+
+    def struck(self) -> list[str]:
+        """A sentence for each spec that has been struck."""
+        return [strike_message(*item) for item in list(self.selector.struck.items())]
 
     def _forget_choices(self, op: str) -> None:
         """The recorded launches of the op's handles go with their choices."""

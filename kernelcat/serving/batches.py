@@ -7,8 +7,8 @@ around them, reach the kernels for large batches at little cost.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 # A kernel of its own schedules a batch of more requests.
 _SMALL_BATCH = 32
@@ -21,6 +21,8 @@ _TILE_ROWS = 192
 _MANY_INDEX_KEYS = 50_000
 # About the most elements in a batch's queries, and in the keys of one request. The reference holds them in float64.
 MOST_ELEMENTS = 1 << 21
+# The slots of a cache. Longer requests come back to the same pages.
+SLOTS = 512
 
 
 class Batch(NamedTuple):
@@ -69,11 +71,28 @@ class Batch(NamedTuple):
         return self._replace(requests=[(min(new, tokens), cached) for new, cached in self.requests])
 
 
-def batches_for(heads: int, kv_heads: int, width: int, sm_count: int, reach: int = 0) -> list[Batch]:
-    """For heads of this `width` on a card with `sm_count` SMs.
+ANY_BATCH = Batch([(37, 19), (1, 70)])
+"""For an op that has the same kernels for every batch."""
 
-    `reach` is how many keys a request needs before the layer hides any, as a window or a top-k does.
-    """
+
+def number(options: Mapping[str, Any], name: str, default: Any) -> Any:
+    """An option, unless it is absent or no number. The op's own check refuses a bad one."""
+    return value if isinstance(value := options.get(name), (int, float)) else default
+
+
+def attention_batches(heads: int, kv_heads: int, width: int, sm_count: int, options: Mapping[str, Any]) -> list[Batch]:
+    """For heads of this `width` on a card with `sm_count` SMs. `options` are the op's, of which a window counts."""
+    window = number(options, "window_left", number(options, "sliding_window_size", -1))
+    reaches = [int(reach) for reach in (window, number(options, "chunk_size", 0) - 1) if reach >= 0]
+    batches = _attention_batches(heads, kv_heads, width, sm_count, min(reaches, default=0))
+    if (capacity := number(options, "cache_capacity", 0)) and reaches:  # it has room for only so many new tokens
+        most = max(int(capacity - number(options, "sink_tokens", 0)) - min(reaches), 1)
+        return [batch.with_at_most(most) for batch in batches]
+    return batches
+
+
+def _attention_batches(heads: int, kv_heads: int, width: int, sm_count: int, reach: int) -> list[Batch]:
+    """`reach` is how many keys a request needs before the layer hides any."""
     group, most_keys = max(heads // kv_heads, 1), MOST_ELEMENTS // (kv_heads * width)
     long = min(max(most_keys, 400), 1100)
     far = max(long, reach + 150) if reach <= 4 * most_keys else long
@@ -98,13 +117,20 @@ def batches_for(heads: int, kv_heads: int, width: int, sm_count: int, reach: int
     ]
 
 
-def selection_batches(heads: int, kv_heads: int, width: int, sm_count: int, budget: int, group: int) -> list[Batch]:
-    """Further ones for a layer whose queries each choose a `budget` of tokens, by keys that stand for a `group`."""
-    # Only a query with more keys than it may choose has them scored.
-    batches = [Batch([(1, _MANY_INDEX_KEYS * group)]), Batch([(12, budget * 3 // 2)])]
+def choosing_batches(options: Mapping[str, Any]) -> list[Batch]:
+    """For `select_keys` or `select_blocks`. Only a query with more keys than it may choose has them scored."""
+    group = options.get("group_size", 1)
+    enough = options["top_k"] * group * options.get("block_size", 1) * 3 // 2
+    return [Batch([(1, _MANY_INDEX_KEYS * group), (1, enough)]), Batch([(12, enough), (2, 36)])]
+
+
+def sparse_batches(heads: int, kv_heads: int, width: int, sm_count: int) -> list[Batch]:
+    """For `sparse_attention`, in which every query has a list of its own, as if it were a decode."""
+    batches = [Batch([(1, 3000)]), Batch([(12, 3000), (1, 36), (1, 0)], _SMALL_BATCH), Batch([(40, 0)])]
     # With enough queries to fill the card many times, their lists are not split.
-    rows = _MOST_LANES_PER_SM * sm_count // kv_heads
-    return batches + [Batch([(12, 300)], spare_rows=rows)] * (0 < rows * heads * width <= 12 * MOST_ELEMENTS)
+    most = _MOST_LANES_PER_SM * sm_count // kv_heads
+    rows = [count for count in (sm_count // kv_heads, most) if 0 < count * heads * width <= 12 * MOST_ELEMENTS]
+    return batches + [Batch([(4, 3000)], spare_rows=count) for count in rows]
 
 
 def recurrent_batches(heads: int, sm_count: int) -> list[Batch]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,9 @@ from torch import Tensor
 from kernelcat.ops.common.dtypes import INDICES
 from kernelcat.ops.paged.pools import POOLS
 from kernelcat.ops.paged.quantised import BLOCK, BLOCK_SCALE, NVFP4
-from kernelcat.serving.batches import KEYS_PER_SM, MOST_ELEMENTS, Batch, batches_for
-from kernelcat.serving.values import INT8_STD, Values, laid_out_like
+from kernelcat.serving.batches import ANY_BATCH, KEYS_PER_SM, MOST_ELEMENTS, SLOTS, Batch, attention_batches, number
+from kernelcat.serving.option_values import OptionValues
+from kernelcat.serving.values import INT8_STD, Values
 
 Keywords = dict[str, Any]
 
@@ -32,14 +32,6 @@ JUDGED_REQUESTS = 2
 
 _NO_VALUES = dict.fromkeys(("v_cache", "v_block_scales"))
 _SPLITS = 8
-# The slots of a cache. Longer requests come back to the same pages.
-_SLOTS = 512
-# For the ops that have the same kernels for every batch.
-_ONE_BATCH = Batch([(37, 19), (1, 70)])
-# The range of each option's values, where that is not around 0.
-_RANGES = {"alibi_slopes": (0.002, 0.1), "sinks": (0.0, 4.0)} | dict.fromkeys(
-    ("q_scale", "k_scale", "v_scale", "out_scale", "q_norm", "k_norm", "v_norm"), (0.5, 1.5)
-)
 
 
 @dataclass(frozen=True)
@@ -60,36 +52,19 @@ class LayerShape:
     caches: Sequence[Tensor | None] = ()
     packed: bool = False
 
-    def number(self, name: str, default: Any) -> Any:
-        """An option, unless it is absent or no number. The op's own check refuses a bad one."""
-        return value if isinstance(value := self.options.get(name), (int, float)) else default
-
     def batches(self, op: str, sm_count: int) -> list[Batch]:
         if op in _ONE_SET_OF_KERNELS:
-            return [_ONE_BATCH]
-        window = self.number("window_left", self.number("sliding_window_size", -1))
-        reaches = [int(reach) for reach in (window, self.number("chunk_size", 0) - 1) if reach >= 0]
-        batches = batches_for(self.heads, self.kv_heads, self.head_dim, sm_count, min(reaches, default=0))
-        if self.number("cache_capacity", 0) and reaches:  # a cyclic cache has room for only so many new tokens
-            most = self.options["cache_capacity"] - self.number("sink_tokens", 0) - min(reaches)
-            return [batch.with_at_most(max(int(most), 1)) for batch in batches]
-        return batches
-
-
-def _moderate(std: float) -> float:
-    """Within what fp8 holds well."""
-    return min(max(std, 1 / 16), 32.0)
+            return [ANY_BATCH]
+        return attention_batches(self.heads, self.kv_heads, self.head_dim, sm_count, self.options)
 
 
 class CallBuilder:
-    """Each public method yields the calls of one op on the `batch`, given the names of the op's parameters.
-
-    Whatever the model's scales are, keys and values stand for numbers of about 1, and the scores are about 1 too. The
-    tolerances are made for such inputs.
-    """
+    """Each public method yields the calls of one op on the `batch`, given the names of the op's parameters."""
 
     def __init__(self, model: LayerShape, batch: Batch, make: Values, sm_count: int) -> None:
         self.model, self.batch, self.make, self.device = model, batch, make, make.device
+        self._given = OptionValues(model.options, batch, model.page_size, make)
+        self._keys = self._given.cache_spread("k_scale", model.kv_dtype)[1]
         # Keys that are not in a cache take memory even where no request owns them.
         self._most_keys = KEYS_PER_SM * sm_count // model.kv_heads
 
@@ -98,12 +73,6 @@ class CallBuilder:
 
     def _offsets(self, lengths: Sequence[int]) -> Tensor:
         return self.make.offsets(lengths, self.model.index_dtype)
-
-    def _stored(self, scale: str) -> tuple[float, float]:
-        """The spread of a cache's numbers, and of the values that they stand for."""
-        factor = abs(self.model.number(scale, 1.0)) or 1.0
-        std = INT8_STD if self.model.kv_dtype == torch.int8 else _moderate(1 / factor)
-        return std, std * factor
 
     def _rows(self, rows: Sequence[int], heads: int, dim: int, std: float = 1.0, used: int | None = None) -> Tensor:
         """`[*rows, heads, dim]`, with values in the first `used` of its first axis."""
@@ -117,9 +86,7 @@ class CallBuilder:
     def _queries(self, *rows: int, keys: float = 1.0, used: int | None = None) -> Tensor:
         """For keys of the spread `keys`."""
         m = self.model
-        scale = abs(m.number("sm_scale", 0) * m.head_dim**0.5) or 1.0
-        std = _moderate(1 / (scale * keys * (abs(m.number("q_scale", 1.0)) or 1.0)))
-        return self._rows(rows, m.heads, m.head_dim, std, used)
+        return self._rows(rows, m.heads, m.head_dim, self._given.query_spread(m.head_dim, keys), used)
 
     def _keys_and_values(self, *rows: int, keys: float = 1.0, used: int | None = None) -> tuple[Tensor, Tensor]:
         m = self.model
@@ -134,19 +101,20 @@ class CallBuilder:
         def pool(width: int, scale: str) -> Tensor:
             if packing == BLOCK:
                 return self.make.uniform((*rows, width // BLOCK), 0.2, 0.5, BLOCK_SCALE)
-            return self.make.stored(*rows, width // packing, dtype=m.kv_dtype, std=self._stored(scale)[0])
+            std = self._given.cache_spread(scale, m.kv_dtype)[0]
+            return self.make.stored(*rows, width // packing, dtype=m.kv_dtype, std=std)
 
         keys = pool(m.head_dim, "k_scale")
         return keys, keys[..., : m.v_dim // packing] if m.shared_kv else pool(m.v_dim, "v_scale")
 
     def _slot_cache(self, lengths: Sequence[int]) -> Keywords:
         m = self.model
-        k, v = self._pools((_SLOTS, m.kv_heads))
-        slots = self.make.integers([len(lengths) * self.batch.capacity], 0, _SLOTS, m.slot_dtype)
+        k, v = self._pools((SLOTS, m.kv_heads))
+        slots = self.make.integers([len(lengths) * self.batch.capacity], 0, SLOTS, m.slot_dtype)
         lists = {"kv_indptr": self._offsets(lengths), "kv_indices": slots}
         return {"k_buffer": k, "v_buffer": v, **lists, "sm_scale": m.head_dim**-0.5, "k_scale": 1.0, "v_scale": 1.0}
 
-    def _paged_cache(self, slots: int = _SLOTS) -> Keywords:
+    def _paged_cache(self, slots: int = SLOTS) -> Keywords:
         m = self.model
         pages = max(-(-slots // m.page_size), 4)
         heads_first = m.options.get("kv_layout") == "HND"
@@ -154,86 +122,9 @@ class CallBuilder:
         pools = self._pools(rows, 2) + self._pools(rows, BLOCK) if m.kv_dtype == NVFP4 else self._pools(rows)
         return dict(zip(POOLS, pools, strict=False))
 
-    def _table_width(self) -> int:
-        return -(-self.batch.capacity // self.model.page_size)
-
-    def _places(self, rows: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        """On the host, each query's number among its request's new tokens, and the tokens that were cached there."""
-        if len(rows) == 2:
-            return torch.arange(rows[1]).expand(rows), torch.full(rows, self.batch.requests[0][1])
-        pairs = [(token, cached) for new, cached in self.batch.requests for token in range(new)]
-        token, cached = torch.tensor((pairs + [(0, 0)] * rows[0])[: rows[0]]).unbind(1)
-        return token, cached
-
-    def _indices(self, name: str, like: Tensor, rows: tuple[int, ...]) -> Tensor | None:
-        """An option that holds indices or bits, or None for any other."""
-        batch, (token, cached) = self.batch, self._places(rows)
-        match name:
-            case "position_offsets":
-                return self._ints((token + 1) // 2, like.dtype).contiguous()
-            case "key_bounds":
-                return self._ints(torch.stack([(cached + token) // 3, cached + token // 8 * 8 + 8], -1), like.dtype)
-            case "tree_mask":
-                return self.make.integers((*rows, *like.shape[-1:]), -(2**30), 2**30, torch.int32).to(like.dtype)
-            case "positions":
-                return self.make.integers((*like.shape[:-1], *rows), 0, self._angles(), like.dtype)
-            case "mrope_axis_map":
-                return laid_out_like(like, self.make.integers(like.shape, 0, 3, like.dtype))
-            case "cache_indirection":
-                slots = self._table_width() * self.model.page_size
-                return self.make.integers((batch.size, slots), 0, batch.size, like.dtype)
-            case "window_kv_offsets":
-                return self._ints([0] * batch.size, like.dtype)
-            case "q_ranges" | "kv_ranges":
-                return self._ints([(0, n) for n in (batch.new if name == "q_ranges" else batch.lengths)], like.dtype)
-        return None
-
-    def _angles(self) -> int:
-        """The rows of a RoPE table. Triton may compile for whether that number is 1 or a multiple of 16."""
-        table = self.model.options.get("cos_sin")
-        rows = len(table) if isinstance(table, Tensor) and table.dim() else _SLOTS
-        return max(min(rows, _SLOTS + rows % 16), 1)
-
-    def _drawn(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if name == "custom_mask":
-            return self.make.integers(shape, 0, 4, torch.uint8).clamp_(max=1).to(dtype)
-        if name in _RANGES:
-            return self.make.uniform(shape, *_RANGES[name], dtype)
-        return self.make.stored(*shape, dtype=dtype if dtype.is_floating_point else torch.uint8).to(dtype)
-
-    def _by_request(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A table with a part for each request. A large batch repeats one."""
-        size = self.batch.size
-        if size * math.prod(shape) <= MOST_ELEMENTS:
-            return self._drawn(name, (size, *shape), dtype)
-        return self._drawn(name, (1, *shape), dtype).expand(size, *shape)
-
-    def _option(self, name: str, like: Any, rows: tuple[int, ...]) -> Any:
-        """An option for this batch, whose queries are counted by the axes `rows`."""
-        if name == "aux_tensors" and like:
-            return [self._option("out", tensor, rows) for tensor in like]
-        if not isinstance(like, Tensor):
-            return like
-        if not like.is_floating_point() and (indices := self._indices(name, like, rows)) is not None:
-            return indices
-        if name in ("cos_sin", "shift_cos_sin") and like.dim() == 2:
-            count = self._angles() if name == "cos_sin" else max(self.batch.lengths)
-            return laid_out_like(like, self.make.cos_sin(count, like.shape[1], like.dtype))
-        if name == "out_block_scales" and like.dim() == 2:  # swizzled
-            return self._drawn(name, (-(-math.prod(rows) // 128) * 128, like.shape[1]), like.dtype)
-        if name in ("out", "out_block_scales", "qv", "k", "v"):
-            return self._drawn(name, (*rows, *like.shape[-2:]), like.dtype)
-        if name in ("q_scale", "k_scale", "v_scale", "alibi_slopes") and like.dim() == 2:
-            return self._drawn(name, (1, like.shape[1]), like.dtype).expand(self.batch.size, -1)
-        if name in ("custom_mask", "relative_bias") and like.dim() == 4:
-            shape = like.shape[1], self.batch.longest, max(self.batch.lengths)
-            shared = len(like) == 1
-            return self._drawn(name, (1, *shape), like.dtype) if shared else self._by_request(name, shape, like.dtype)
-        return laid_out_like(like, self._drawn(name, like.shape, like.dtype))
-
     def _options(self, names: Set[str], *rows: int) -> Keywords:
         given = {name if name in names else ALIASES.get(name, name): v for name, v in self.model.options.items()}
-        return {name: self._option(name, v, rows or (self.batch.rows,)) for name, v in given.items() if name in names}
+        return {name: self._given.like(name, v, *rows) for name, v in given.items() if name in names}
 
     def decode_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
         """Here even an empty request has a query, and scratch."""
@@ -242,7 +133,7 @@ class CallBuilder:
             return
         size = min(batch.size, max(MOST_ELEMENTS // (m.heads * m.v_dim), len(batch.requests)))
         yield {
-            "q": self._queries(size, keys=self._stored("k_scale")[1]),
+            "q": self._queries(size, keys=self._keys),
             "o": self._output(size),
             **self._slot_cache(batch.lengths[:size]),
             "attn_logits": torch.empty(size, m.heads, _SPLITS, m.v_dim, dtype=torch.float32, device=self.device),
@@ -254,7 +145,7 @@ class CallBuilder:
         }
 
     def extend_attention_fwd(self, names: Set[str]) -> Iterator[Keywords]:
-        batch, keys = self.batch, self._stored("k_scale")[1]
+        batch, keys = self.batch, self._keys
         k, v = self._keys_and_values(batch.rows, keys=keys)
         call: Keywords = {"q_extend": self._queries(batch.rows, keys=keys), "k_extend": k, "v_extend": v}
         call |= {"o_extend": self._output(batch.rows), "qo_indptr": self._offsets(batch.new)}
@@ -265,7 +156,7 @@ class CallBuilder:
             call["lse_extend"] = None if call["lse_extend"] is False else lse
         if (mask := call["custom_mask"]) is not None:
             sizes = [new * length for new, length in zip(batch.new, batch.lengths, strict=True)]
-            call["custom_mask"] = self._drawn("custom_mask", [sum(sizes)], mask.dtype)
+            call["custom_mask"] = self._given.drawn("custom_mask", [sum(sizes)], mask.dtype)
             dtype = self.model.index_dtype if call["mask_indptr"] is None else call["mask_indptr"].dtype
             call["mask_indptr"] = self.make.offsets(sizes, dtype)
         yield call
@@ -283,9 +174,9 @@ class CallBuilder:
 
     def paged_attention(self, names: Set[str]) -> Iterator[Keywords]:
         batch, cache = self.batch, self._paged_cache()
-        tables = batch.size, self._table_width()
+        tables = batch.size, self._given.table_width
         yield {
-            "q": self._queries(batch.rows, keys=self._stored("k_scale")[1]),
+            "q": self._queries(batch.rows, keys=self._keys),
             "block_tables": self.make.integers(tables, 0, len(cache["k_cache"]), self.model.index_dtype),
             "cu_seqlens_q": self._offsets(batch.new),
             "seq_lens": self._ints(batch.lengths),
@@ -308,7 +199,7 @@ class CallBuilder:
             call = dict.fromkeys(["k_scale"] if m.shared_kv else ["k_scale", "v_scale"], 1 / INT8_STD) | call
         # A `PagedStep` has int32 slots and positions.
         for form, dtype in itertools.product(forms, dict.fromkeys((torch.int32, m.slot_dtype))):
-            positions = self.make.integers([tokens], 0, self._angles(), dtype)
+            positions = self.make.integers([tokens], 0, self._given.angles, dtype)
             rope = {} if call.get("cos_sin") is None else {"positions": positions}
             yield form | rope | call | {"slots": self._ints(self.make.permutation(2 * tokens)[:tokens], dtype)}
 
@@ -326,7 +217,7 @@ class CallBuilder:
         if cache is None:
             return None
         shape = (*cache.shape[:-4], 4, *cache.shape[-3:]) if cache.dim() >= 4 else cache.shape
-        return self._drawn("k_cache", shape, cache.dtype)
+        return self._given.drawn("k_cache", shape, cache.dtype)
 
     def fill_paged_metadata(self, names: Set[str]) -> Iterator[Keywords]:
         """Each kind of step of a `PagedBatch`, with inputs from lists and from tensors."""
@@ -341,7 +232,7 @@ class CallBuilder:
         parents = [[(token - 1) // 2 for token in range(count)]] * requests
         kinds += [{"count": count, "parents": self._ints(parents, dtype)} for dtype in dtypes] if count else []
 
-        longest = max(self.batch.capacity + count, m.number("cache_capacity", 0))
+        longest = max(self.batch.capacity + count, number(options, "cache_capacity", 0))
         pages = -(-longest // m.page_size) + options.get("branches", 1)
         slots = self.make.permutation(requests * pages)[:, None] * m.page_size + torch.arange(m.page_size)
         call["req_to_token"] = self._ints(slots.view(requests, -1), getattr(options.get("req_to_token"), "dtype", None))

@@ -25,7 +25,7 @@ from kernelcat.serving.model_calls import JUDGED_REQUESTS, Keywords
 from kernelcat.serving.values import Values, laid_out_like
 from kernelcat.verification.verify import poisoned_allocations, still_works
 
-# The arguments of a padded `attention` whose first axis may count the requests, with the least axes that they then have.
+# The arguments of a padded `attention` whose first axis counts the requests, if they have at least so many axes.
 _BY_REQUEST = {"custom_mask": 4, "relative_bias": 4, "out_block_scales": 4, "q_scale": 2, "alibi_slopes": 2}
 _BY_REQUEST |= dict.fromkeys(
     ("q", "k", "v", "qv", "out", "q_ranges", "kv_ranges", "position_offsets", "tree_mask", "key_bounds"), 2
@@ -133,7 +133,7 @@ def _with_exact_scores(call: Keywords, make: Values) -> Keywords:
         if (like := call.get(name)) is not None:
             # With the strides that the layer passes, for which the kernel is compiled.
             call[name] = laid_out_like(like, _whole(make, *like.shape, dtype=like.dtype, std=std))
-    cache, dim = call["k_cache"].clone(), call["q"].shape[2]
+    cache, dim = laid_out_like(call["k_cache"], call["k_cache"]), call["q"].shape[2]
     slots, kind = torch.arange(cache.shape[:2].numel(), device=cache.device), format_of(cache, dim)
     keys = _whole(make, len(slots), dim, dtype=cache.dtype if kind == "plain" else torch.float32, std=2)
     write_index_keys(keys, cache, slots, power_of_two_scales=kind == "fp8")
@@ -144,7 +144,7 @@ def _with_written_rows(call: Keywords, make: Values) -> Keywords:
     """A cache of fp8 rows cannot be filled with any bytes, so it arrives mostly empty."""
     if call["k_cache"].dtype != torch.uint8:
         return call
-    cache = call["k_cache"].clone()
+    cache = laid_out_like(call["k_cache"], call["k_cache"])
     slots = torch.arange(cache.shape[:2].numel(), device=cache.device)
     write_fp8_rows(make.normal(len(slots), call["q"].shape[2], dtype=torch.float32), cache, slots)
     return call | {"k_cache": cache}

@@ -12,6 +12,8 @@ from kernelcat.ops.common.cases import Inputs
 from kernelcat.ops.common.dtypes import narrow
 
 INT8_STD = 32.0
+NORMAL_WEIGHTS = {"A_log": (0.0, 0.3), "dt_bias": (-3.5, 0.7), "weight": (0.0, 0.5), "bias": (0.0, 0.5)}
+"""The mean and the spread of a layer's small weights, where they are not near 1. States then last tens of tokens."""
 
 
 class Values(Inputs):
@@ -32,6 +34,10 @@ class Values(Inputs):
         if dtype == torch.int8:
             return self.normal(*shape, dtype=torch.float32, std=INT8_STD).clamp_(-128, 127).to(dtype)
         return self.normal(*shape, dtype=dtype, std=std)
+
+    def weights(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        mean, std = NORMAL_WEIGHTS.get(name, (1.0, 0.1))
+        return self.normal(*shape, dtype=dtype, std=std).add_(mean)
 
     def cos_sin(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         angles = self.uniform((rows, -(-width // 2)), -math.pi, math.pi, torch.float32)

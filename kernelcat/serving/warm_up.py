@@ -17,6 +17,7 @@ import torch
 from kernelcat.alarms import check_indices
 from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry import settings
+from kernelcat.registry.catalog import strike_message
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import NoKernelError, StruckWarning, UncheckedWarning, warn_caller
 from kernelcat.registry.fork_safety import fork_safe
@@ -222,8 +223,7 @@ def _rehearse(job: _WarmUp, ops: Collection[str] | None, workers: int | None, sh
             ops = {spec.op for spec in trial.struck}
             for spec, reason in trial.struck.items():
                 sequel = "A launcher from `bind` or a CUDA graph that already has it still runs it"
-                message = f"{spec.op}: {spec.label} is struck from selection in this process, because it {reason}"
-                warn_caller(f"{message}. {sequel}.", StruckWarning)
+                warn_caller(f"{strike_message(spec, reason)} {sequel}.", StruckWarning)
 
 
 def _is_reference(spec: KernelSpec) -> bool:

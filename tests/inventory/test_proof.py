@@ -2,15 +2,31 @@
 
 import contextlib
 import json
+from unittest import mock
 
 import pytest
 import torch
 
-import kernelcat
-from kernelcat import KernelSpec, NoKernelError, StruckWarning, UncheckedWarning, get_kernel, register_kernel, warm_up
+from kernelcat import (
+    BadIndexError,
+    KernelSpec,
+    NoKernelError,
+    StruckWarning,
+    UncheckedWarning,
+    batch_invariant,
+    check_indices,
+    get_kernel,
+    register_kernel,
+    warm_up,
+    warming_up,
+)
+from kernelcat.inventory.cli.commands import doctor
+from kernelcat.inventory.doctor import Finding
+from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
-from kernelcat.serving import proof
+from kernelcat.serving import call_rehearsal, proof
 from kernelcat.serving import warm_up as warming
+from kernelcat.verification.verify import differences, results_of
 from tests.inventory import planted
 from tests.inventory.planted import CALLS, plant
 from tests.support import DEVICE, case
@@ -27,6 +43,7 @@ class _UndoError(Exception):
 @pytest.fixture(autouse=True)
 def planted_specs_are_removed(monkeypatch):
     monkeypatch.setattr(warming, "_finished", [])
+    monkeypatch.setattr(call_rehearsal, "_rehearsed", set())
     monkeypatch.setattr(CATALOG.selector, "_warned", set())
     CALLS.clear()
     with contextlib.suppress(_UndoError), CATALOG.all_or_nothing():
@@ -61,11 +78,14 @@ def test_a_faulty_kernel_is_struck_and_the_next_is_checked_and_serves(fault, rea
         assert warm(**options) == {PAGED: right}
     assert len(caught) == 1 and caught[0].filename == __file__
     assert {call.max_seqlen_q for call in CALLS["right"]} >= {1, 2, 150}
-    kernelcat.check_indices(wait=True)
+    check_indices(wait=True)
 
 
 def test_no_way_of_calling_leads_to_a_struck_spec_and_explain_says_why():
-    wrong, call = plant("paged_attention", planted.a_twentieth_off), case("paged_attention", device="cpu") | {"out": None}
+    wrong, call = (
+        plant("paged_attention", planted.a_twentieth_off),
+        case("paged_attention", device="cpu") | {"out": None},
+    )
     handle, pinned = get_kernel(PAGED), get_kernel(PAGED, "triton", name=wrong.name)
     compiled = torch.compile(lambda: handle(**call), backend="eager", fullgraph=True)
     want = get_kernel(PAGED, "reference")(**call)
@@ -81,7 +101,7 @@ def test_no_way_of_calling_leads_to_a_struck_spec_and_explain_says_why():
 def test_the_batch_invariant_mode_refuses_when_its_last_kernel_is_struck():
     plant("paged_attention", planted.right, priority=200)
     plant("paged_attention", planted.a_twentieth_off, batch_invariant=True)
-    with kernelcat.batch_invariant(), pytest.warns(StruckWarning), pytest.raises(NoKernelError, match="was struck"):
+    with batch_invariant(), pytest.warns(StruckWarning), pytest.raises(NoKernelError, match="was struck"):
         warm()
     assert not CALLS["right"]
 
@@ -90,7 +110,7 @@ def test_an_earlier_kind_of_layer_gets_its_next_kernel_checked_too():
     first = plant("paged_attention", planted.without_its_window, priority=200, batch_invariant=True)
     plant("paged_attention", planted.right, priority=150)
     plant("paged_attention", planted.also_right, batch_invariant=True)
-    with kernelcat.batch_invariant():
+    with batch_invariant():
         assert warm(logit_cap=7.0)[PAGED] == first
     with pytest.warns(StruckWarning):
         warm(window_left=30)
@@ -107,7 +127,7 @@ def test_a_kernel_that_cannot_be_imported_is_named():
 def test_what_is_no_fault_of_a_kernel_does_not_strike_it(monkeypatch):
     right = plant("paged_attention", planted.right)
     planted.crying_wolf(None, None)
-    with pytest.raises(kernelcat.BadIndexError):
+    with pytest.raises(BadIndexError):
         warm()
     with monkeypatch.context() as patch, pytest.warns(UncheckedWarning, match="triton/right serves.*card is full"):
         patch.setattr(proof, "faults_of", lambda *_: planted.out_of_memory(None, None))
@@ -216,3 +236,60 @@ def test_a_mistake_with_a_config_is_refused(arguments, message):
     pytest.importorskip("transformers")
     with pytest.raises((ValueError, TypeError), match=message):
         warm_up(device="cpu", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        ("paged_attention", "strided"),
+        ("paged_attention", "tree_mask"),
+        ("write_paged_kv", "nvfp4"),
+        ("write_paged_kv", "mrope"),
+        ("causal_conv1d", "strided"),
+        ("gated_delta_rule", "tree_mask"),
+        ("mamba2", "dt_limits"),
+        ("mamba2", "strided"),
+        ("select_keys", "with_tail"),
+        ("select_blocks", "prompt"),
+        ("write_index_keys", None),
+        ("write_fp8_rows", None),
+        ("sparse_attention", "strided"),
+        ("sparse_attention", "counts"),
+    ],
+)
+def test_warming_up_checks_a_calls_form_once_on_tensors_of_its_own(op, name):
+    cases, kernel = cases_of(CATALOG.op(f"attention.{op}")), get_kernel(op)
+    call, twin = (cases.make(name, "cpu")[0] for _ in range(2))
+    plant(op, planted.right)
+    with warming_up():
+        got = results_of(kernel.op, cases, call, kernel(**call))
+        *rehearsed, last = CALLS["right"]
+        kernel(**cases.make(name, "cpu")[0])
+    assert rehearsed and len(CALLS["right"]) == len(rehearsed) + 2
+    want = results_of(kernel.op, cases, twin, kernel.op.reference(**twin))
+    assert differences(kernel.op, cases, call, got, want, leeway=0) == []
+    for key in {"q", "x", "qkv", "kv", "k_cache", "states"} & {key for key in call if torch.is_tensor(call[key])}:
+        assert getattr(last, key) is call[key]
+        for other in (getattr(arguments, key) for arguments in rehearsed):
+            assert other.stride() == call[key].stride() and other.data_ptr() != call[key].data_ptr()
+
+
+def test_the_call_that_exposes_a_wrong_kernel_gets_the_next_one():
+    call, twin = (case("gated_delta_rule", device="cpu") for _ in range(2))
+    plant("gated_delta_rule", planted.forgetting_its_state)
+    with warming_up(), pytest.warns(StruckWarning, match="states has"):
+        get_kernel("gated_delta_rule")(**call)
+    get_kernel("gated_delta_rule", "reference")(**twin)
+    torch.testing.assert_close(call["states"], twin["states"], rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_commands_name_a_struck_spec(kernelcat, monkeypatch, tmp_path):
+    pytest.importorskip("transformers")
+    plant("mamba2", planted.a_twentieth_off)
+    (tmp_path / "config.json").write_text(json.dumps(_CONFIGS["mamba"]))
+    monkeypatch.setattr(doctor, "examine", lambda *_: Finding("works", []))
+    with pytest.warns(StruckWarning), mock.patch("torch.cuda.is_available", lambda: False):
+        runs = [kernelcat(f"warm-up --model {tmp_path}")]
+    runs += [kernelcat(line) for line in ("doctor", f"explain --model {tmp_path}", "explain mamba2")]
+    assert all("struck" in run.prose and "differs from the reference" in run.prose for run in runs)
+    assert runs[1].status == 1 and kernelcat("warm-up --heads 4").status == 2

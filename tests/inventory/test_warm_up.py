@@ -5,7 +5,7 @@ import torch
 
 from kernelcat import warm_up
 from kernelcat.inventory.cli.shapes import dtype_named
-from kernelcat.serving import warm_up as warming
+from kernelcat.serving.warm_up import DryRun
 from tests.support import DEVICE, python
 
 E4M3 = torch.float8_e4m3fn
@@ -36,13 +36,13 @@ def test_an_engines_own_caches_and_table_are_left_as_they_are():
 @pytest.fixture
 def calls(monkeypatch):
     """The last call that a warm-up makes of each op."""
-    made, plain = {}, warming.calls_for
+    made, plain = {}, DryRun.check
 
-    def noting(*args):
-        made.update({op.name.partition(".")[2]: call for op, call in plain(*args)})
-        return plain(*args)
+    def noting(stage, op, call):
+        made[op.short_name] = call
+        plain(stage, op, call)
 
-    monkeypatch.setattr(warming, "calls_for", noting)
+    monkeypatch.setattr(DryRun, "check", noting)
     return made
 
 

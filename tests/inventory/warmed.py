@@ -15,7 +15,7 @@ from kernelcat.inventory.compile.cross_compile import gpu_like
 from kernelcat.kernels.triton.runtime import aot
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
-from kernelcat.serving import warm_up as warming
+from kernelcat.serving.warm_up import DryRun
 from tests.support import DEVICE, case
 
 _PAGED = ("paged_attention", "write_paged_kv")
@@ -90,11 +90,11 @@ def check(name):
     compiled, calls = [], []
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.append(fn.name)
 
-    def noting(*args, plain=warming.calls_for):
-        calls.extend(made := plain(*args))
-        return made
+    def noting(stage, op, call, plain=DryRun.check):
+        calls.append((op, call))
+        plain(stage, op, call)
 
-    with mock.patch.object(warming, "calls_for", noting):
+    with mock.patch.object(DryRun, "check", noting):
         served = warm_up(**dims, shared_kv="v_dim" in dims, ops=ops, **given)
     with aot.standing_in(gpu_like(Device.named("90"))) if DEVICE == "cpu" else contextlib.nullcontext():
         warm = set().union(*(dry_run(op.name, call) for op, call in calls)) if DEVICE == "cpu" else set(compiled)

@@ -17,7 +17,7 @@ from kernelcat.kernels.triton.runtime import aot
 from kernelcat.layers import Attention, Rope
 from kernelcat.registry.device import Device
 from kernelcat.registry.handle import Kernel
-from kernelcat.serving import warm_up as warming
+from kernelcat.serving.warm_up import DryRun
 from tests.inventory.warmed import dry_run
 from tests.layers.paged_server import DIM, HEADS, KV_HEADS, MOVE, Server
 from tests.support import DEVICE, ints
@@ -39,10 +39,9 @@ def new_kernels():
         names.extend(name for _, name in found - keys)
         keys.update(found)
 
-    def calls_for(*args, plain=warming.calls_for):
-        for op, call in (calls := plain(*args)):
-            note(op, call)
-        return calls
+    def rehearsed(stage, op, call, plain=DryRun.check):
+        note(op, call)
+        plain(stage, op, call)
 
     def called(kernel, *args, plain=Kernel.__call__, **kwargs):
         note(kernel.op, dict(kernel.op.signature.bind_partial(*args).arguments, **kwargs))
@@ -50,7 +49,7 @@ def new_kernels():
 
     with (
         aot.standing_in(gpu_like(Device.named("90"))),
-        mock.patch.object(warming, "calls_for", calls_for),
+        mock.patch.multiple(DryRun, check=rehearsed, run=rehearsed),
         mock.patch.object(Kernel, "__call__", called),
     ):
         yield names

@@ -1,4 +1,4 @@
-"""Compiling at start-up all that a runner's steps will launch."""
+"""Compiling and checking at start-up all that a runner's steps will launch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelcat import warm_up
+from kernelcat import warm_up, warming_up
 from kernelcat.engines.sglang.backend import KernelcatBackend
 from kernelcat.engines.sglang.layers import RadixLayer
 from kernelcat.engines.sglang.steps import ForwardMetadata, StepShape, fill_block_tables, fill_tree
@@ -67,41 +67,24 @@ def _inputs(module: Any, tokens: int, runner: Any) -> Iterator[tuple[Tensor, ...
     )
 
 
-def _compile(layer: RadixLayer, runner: Any, page_size: int, step: ForwardMetadata, **given: Any) -> None:
-    """Compile side by side, for dense tensors."""
-    module = layer.module
-    warm_up(
-        module.tp_q_head_num,
-        module.tp_k_head_num,
-        module.qk_head_dim,
-        v_dim=module.v_head_dim,
-        shared_kv=layer.latent and not layer.expanded,
-        dtype=runner.dtype,
-        kv_dtype=runner.dtype if layer.expanded else layer.cache_dtype,
-        page_size=page_size,
-        ops=["attention" if layer.expanded else "paged_attention"],
-        device=runner.device,
-        progress=False,
-        packed=layer.expanded,
-        **layer.options(step) | layer.scales() | given,
-    )
-
-
 def _warm_up_expanded(layer: RadixLayer, runner: Any, steps: list[ForwardMetadata]) -> None:
-    _compile(layer, runner, 1, steps[0], return_lse=True, sinks=layer.sinks)
-    _compile(layer, runner, 1, steps[0], return_lse=True, causal=False)
+    module = layer.module
+    dims = module.tp_q_head_num, module.tp_k_head_num, module.qk_head_dim
+    common = {"v_dim": module.v_head_dim, "dtype": runner.dtype, "device": runner.device, "return_lse": True}
+    for own in ({"sinks": layer.sinks}, {"causal": False}):
+        warm_up(*dims, ops=["attention"], progress=False, packed=True, **layer.options(steps[0]) | common | own)
     for step, prefix_chunk in itertools.product(steps, (False, True)):
         for q, k, v in _inputs(layer.module, step.max_seqlen_q, runner):
             layer.attend_expanded(q, k, v, step.cu_seqlens_q, step, prefix_chunk, sinks=layer.sinks)
 
 
-def _warm_up_paged(layer: RadixLayer, runner: Any, page_size: int, steps: list[ForwardMetadata]) -> None:
-    _compile(layer, runner, page_size, steps[0], sinks=layer.sinks)
-    # Then on the real cache, whose strides may need other kernels. A draft step's slots start at any address.
-    for step, dtype, start in itertools.product(steps, _INDEX_DTYPES, (0, 1)):
-        nowhere = torch.full((start + step.max_seqlen_q,), -1, dtype=dtype, device=runner.device)[start:]
-        for q, k, v in _inputs(layer.module, step.max_seqlen_q, runner):
-            layer.attend(q, k, v, nowhere, step, sinks=layer.sinks)
+def _warm_up_paged(layer: RadixLayer, runner: Any, steps: list[ForwardMetadata]) -> None:
+    """On the real cache, whose strides decide the kernels. A draft step's slots start at any address."""
+    with warming_up():
+        for step, dtype, start in itertools.product(steps, _INDEX_DTYPES, (0, 1)):
+            nowhere = torch.full((start + step.max_seqlen_q,), -1, dtype=dtype, device=runner.device)[start:]
+            for q, k, v in _inputs(layer.module, step.max_seqlen_q, runner):
+                layer.attend(q, k, v, nowhere, step, sinks=layer.sinks)
 
 
 def _kind(layer: RadixLayer, step: ForwardMetadata) -> str:
@@ -120,6 +103,6 @@ def warm_up_layers(backend: KernelcatBackend, runner: Any, options: Mapping[str,
     for layer in {_kind(layer, prompt): layer for layer in backend.layers.values()}.values():
         for steps in _steps(backend, layer, options or {}):
             if not layer.expanded:
-                _warm_up_paged(layer, runner, backend.pools.page_size, steps)
+                _warm_up_paged(layer, runner, steps)
             elif not backend.deterministic:  # in that mode, MLA is always absorbed
                 _warm_up_expanded(layer, runner, steps)

@@ -132,8 +132,9 @@ class KernelcatImpl(AttentionImpl[KernelcatMetadata]):
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if self._has_cache and kv_cache.numel():
-            caches = self._caches(kv_cache)
-            kernels.write_paged_kv(None, *caches, slot_mapping, k=key, v=value, kv_layout="HND", **self._scales(layer))
+            caches, scales = self._caches(kv_cache), self._scales(layer)
+            with kernels.warming_up_if(not self._write_is_compiled):
+                kernels.write_paged_kv(None, *caches, slot_mapping, k=key, v=value, kv_layout="HND", **scales)
             self._write_is_compiled = True
 
     def forward(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Iterable
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.forward_context import get_forward_context
 
-from kernelcat import get_kernel, warm_up
+from kernelcat import get_kernel, warm_up, warming_up
 from kernelcat.engines.vllm.bounds import LayerMask
 
 attention = get_kernel("attention.attention")
@@ -36,6 +38,7 @@ _OVERRIDING_LSE = 6e4
 
 Options = dict[str, Any]
 _warm: set[str] = set()
+_SERVING = contextlib.nullcontext()
 
 
 @dataclass
@@ -69,6 +72,15 @@ def warm_up_once(*dims: int, **options: Any) -> None:
         _warm.add(kind)
 
 
+def warming_up_if(is_first: bool) -> contextlib.AbstractContextManager[None]:
+    return warming_up() if is_first else _SERVING
+
+
+def warming_up_while_profiling() -> contextlib.AbstractContextManager[None]:
+    """For layers whose first call is vLLM's measurement of its memory, which has no metadata."""
+    return warming_up_if(get_forward_context().attn_metadata is None)
+
+
 class LayerKernels:
     """One layer's calls. `options` are those of all its steps, and `may_bound` says if any step has `key_bounds`."""
 
@@ -94,7 +106,8 @@ class LayerKernels:
         layout = k_cache.shape, k_cache.stride(), step.causal, out is not None and out.dtype
         if layout not in self._rehearsed and not torch.cuda.is_current_stream_capturing():
             self._rehearsed.add(layout)
-            self._rehearse(q, k_cache, v_cache, step, more)
+            with warming_up():
+                self._rehearse(q, k_cache, v_cache, step, more)
         if step.key_bounds is None:
             options = self.by_causality[step.causal]
         else:
@@ -108,8 +121,8 @@ class LayerKernels:
     def _rehearse(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: KernelcatMetadata, more: Options) -> None:
         """Run each kind of step on a request without tokens, when vLLM's start-up first shows us the real tensors.
 
-        This compiles what `warm_up` cannot foresee: a cache with padded pages or with strides beyond 32 bits, or an
-        output that `torch.compile` has chosen to quantise.
+        This compiles and checks what `warm_up` cannot foresee: a cache with padded pages or with strides beyond 32
+        bits, or an output that `torch.compile` has chosen to quantise.
         """
         zeros = step.seq_lens.new_zeros(max(2 * len(q), 2))
         masks: list[dict[LayerMask, Tensor] | None] = [] if step.sharded else [None]

@@ -97,6 +97,7 @@ class KernelcatMLAImpl(MLACommonImpl[MLACommonMetadata]):
         self.supports_quant_query_input = False
         self._fp8 = FP8_CACHES.get(self.kv_cache_dtype)
         self._dtype = torch.get_default_dtype()
+        self._write_is_compiled = False
 
     def prepare(self, layer: Any, page_size: int, ranks: int, may_bound: bool, device: torch.device) -> None:
         """Settle the options of decodes and compile their kernels. `ranks` share the cache, and pool their heads."""
@@ -132,11 +133,13 @@ class KernelcatMLAImpl(MLACommonImpl[MLACommonMetadata]):
             return
         latent, rotary = self._rows(kv_cache).split_with_sizes((self.kv_lora_rank, self.qk_rope_head_dim), 3)
         parts = {"k": kv_c_normed[:, None], "kv_layout": "HND", **self._scales(k_scale)}
-        if self.qk_rope_head_dim:
-            values = k_pe[:, None] if k_pe.dim() == 2 else k_pe
-            kernels.write_paged_kv(None, latent, rotary, slot_mapping.flatten(), v=values, **parts)
-        else:
-            kernels.write_paged_kv(None, latent, None, slot_mapping.flatten(), **parts | {"v_scale": None})
+        with kernels.warming_up_if(not self._write_is_compiled):
+            if self.qk_rope_head_dim:
+                values = k_pe[:, None] if k_pe.dim() == 2 else k_pe
+                kernels.write_paged_kv(None, latent, rotary, slot_mapping.flatten(), v=values, **parts)
+            else:
+                kernels.write_paged_kv(None, latent, None, slot_mapping.flatten(), **parts | {"v_scale": None})
+        self._write_is_compiled = True
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any

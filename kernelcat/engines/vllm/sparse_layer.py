@@ -94,8 +94,12 @@ class KernelcatSparseAttention(DeepseekV32Attention):
     def _attend(self, layer_name: str, queries: Tensor, keys: Tensor, out: Tensor, *index: Tensor) -> None:
         """All that depends on the step's requests, and so stays outside piecewise graphs."""
         chosen = self.topk_indices_buffer[: len(queries)]
-        if index:
-            self._select(chosen, *index)
+        with kernels.warming_up_while_profiling():
+            if index:
+                self._select(chosen, *index)
+            self._attend_to(chosen, layer_name, queries, keys, out)
+
+    def _attend_to(self, chosen: Tensor, layer_name: str, queries: Tensor, keys: Tensor, out: Tensor) -> None:
         cache, slots, batch = _pages(layer_name, len(keys), keys.device)
         fp8 = FP8_CACHES.get(self.kv_cache_dtype)
         cache = (cache.view(fp8) if fp8 else cache)[:, :, None]

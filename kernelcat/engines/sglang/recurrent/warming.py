@@ -1,9 +1,10 @@
-"""Compiling at start-up all that the recurrent layers will launch. Every request here is padding."""
+"""Compiling and checking at start-up all that the recurrent layers will launch. Every request here is padding."""
 
 from __future__ import annotations
 
 import torch
 
+from kernelcat import warming_up
 from kernelcat.engines.sglang.recurrent.backend import RecurrentBackend
 from kernelcat.engines.sglang.recurrent.steps import padding_step
 
@@ -23,8 +24,10 @@ def warm_up_recurrent_layers(backend: RecurrentBackend, dtype: torch.dtype) -> N
             step = padding_step(1, count, device, saves, drafts=True)
             verifications.append(step._replace(tree_mask=tree if attention.verifies_trees else None))
     # Each layer has its own part of the pools, whose alignment may need other kernels.
-    for layer in backend.layers.values():
-        for step in steps:
-            layer.advance([torch.zeros(step.max_seqlen_q, n, dtype=dtype, device=device) for n in layer.widths], step)
-        for step in verifications:
-            layer.advance_drafts(step)
+    with warming_up():
+        for layer in backend.layers.values():
+            for step in steps:
+                inputs = [torch.zeros(step.max_seqlen_q, n, dtype=dtype, device=device) for n in layer.widths]
+                layer.advance(inputs, step)
+            for step in verifications:
+                layer.advance_drafts(step)

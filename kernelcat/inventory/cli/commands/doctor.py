@@ -81,6 +81,7 @@ def _advice(has_gpu: bool) -> Iterator[str]:
     for plugin in CATALOG.plugins.outcomes():
         if plugin.failure:
             yield f"The plug-in {plugin.name} is skipped: mend or uninstall it, or leave it out of KERNELCAT_PLUGINS."
+    yield from CATALOG.struck()
 
 
 def doctor() -> None:

@@ -16,6 +16,7 @@ from kernelcat.inventory.dtype_names import short_dtype
 from kernelcat.inventory.models import STEPS, LayerReport, report_layers
 from kernelcat.layers.models.build import family_of
 from kernelcat.layers.models.reading import UnknownModelError, read_config
+from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.common.dtypes import FLOATS
 from kernelcat.ops.paged.quantised import FORMATS
 from kernelcat.registry.device import Device
@@ -25,7 +26,7 @@ _CARD_WITHOUT_GPU = "sm90"
 _MOST_RUNS = 4
 
 
-def _config(source: str) -> Any:
+def config_at(source: str) -> Any:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("--model needs transformers; install kernelcat[transformers]")
     try:
@@ -77,7 +78,7 @@ def explain_model(source: str, sm: str | None, dtype: str | None, kv_dtype: str 
     if cached not in (None, *FLOATS, *FORMATS):
         raise UsageError(f"--kv-dtype: expected a dtype of --dtype, or e4m3, e5m2, int8 or nvfp4, got {kv_dtype}")
     try:
-        config = _config(source)
+        config = config_at(source)
         title, text = family_of(config).title, config.get_text_config()
         reports = report_layers(config, device, activations, cached, page_size)
     except (ValueError, TypeError) as error:
@@ -91,7 +92,7 @@ def explain_model(source: str, sm: str | None, dtype: str | None, kv_dtype: str 
     say()
     _print_layers(reports)
     say()
-    missing = [line for report in reports for line in _missing(report)]
+    missing = [line for report in reports for line in _missing(report)] + CATALOG.struck()
     say(f"Missing:\n{bullets(missing)}" if missing else "Nothing is missing.")
     if any({"prefill", "decode"} & set(steps) for report in reports for steps in report.refused.values()):
         raise typer.Exit(1)
