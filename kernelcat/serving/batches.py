@@ -127,9 +127,9 @@ def choosing_batches(options: Mapping[str, Any]) -> list[Batch]:
 def sparse_batches(heads: int, kv_heads: int, width: int, sm_count: int) -> list[Batch]:
     """For `sparse_attention`, in which every query has a list of its own, as if it were a decode."""
     batches = [Batch([(1, 3000)]), Batch([(12, 3000), (1, 36), (1, 0)], _SMALL_BATCH), Batch([(40, 0)])]
-    # With enough queries to fill the card many times, their lists are not split.
-    most = _MOST_LANES_PER_SM * sm_count // kv_heads
-    rows = [count for count in (sm_count // kv_heads, most) if 0 < count * heads * width <= 12 * MOST_ELEMENTS]
+    # More queries get fewer splits, then fewer warps, and at last no splits.
+    counts = [lanes * sm_count // kv_heads for lanes in (1, _LANES_PER_SM + 1, _MOST_LANES_PER_SM)]
+    rows = [count for count in counts if 0 < count * heads * width <= 12 * MOST_ELEMENTS]
     return batches + [Batch([(4, 3000)], spare_rows=count) for count in rows]
 
 

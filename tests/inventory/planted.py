@@ -118,3 +118,10 @@ def shifted(call, result):
 
 def unwritten_pair(call, result):
     return result[0], torch.empty_like(result[1])
+
+
+def spoiling(call, result):
+    """For any op: it zeroes what it returns, or else the cache that it writes."""
+    spoiled = result[0] if isinstance(result, tuple) else result
+    (spoiled if spoiled is not None and spoiled.numel() else call.k_cache).zero_()
+    return result

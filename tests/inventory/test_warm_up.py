@@ -25,6 +25,11 @@ def test_the_steps_of_a_paged_batch_compile_nothing_afterwards(scenario):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+def test_the_compared_batches_launch_every_kernel_that_a_servers_do():
+    done = python("-m", "tests.inventory.reached")
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def test_an_engines_own_caches_and_table_are_left_as_they_are():
     caches, table = torch.randn(2, 3, 5, 16, 2, 32, device=DEVICE).half(), torch.full((2, 64), -7, device=DEVICE)
     before = caches.clone()

@@ -50,3 +50,11 @@ def test_qwen3_5_on_two_tensor_parallel_ranks(in_sglang):
 def test_a_setting_that_needs_sglangs_kernels_keeps_them_and_says_so(in_sglang, flags):
     assert in_sglang.call(f"{HYBRIDS}:linear_backend", flags) == "GDNAttnBackend"
     assert f"on SGLang's kernels, because of {flags.split()[0]}." in in_sglang.output
+
+
+def test_wrong_kernels_are_struck_before_they_serve(in_sglang):
+    ops = ["causal_conv1d", "gated_delta_rule", "paged_attention", "write_paged_kv"]
+    scenario = f"{HYBRIDS}:serve", "qwen3_next", NO_PREFILL_GRAPHS
+    result, struck = in_sglang.call("tests.engines.planting:serve", ops, *scenario, environment=EXACT)
+    assert result["error"] < FLOAT32 and struck == [(op, "spoiling") for op in ops]
+    assert "UncheckedWarning" not in in_sglang.output

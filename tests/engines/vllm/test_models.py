@@ -126,3 +126,18 @@ def test_glm_5_shares_selections_between_layers_and_between_drafts(serve):
     served = serve("text", "glm5", "FULL_DECODE_ONLY", draft="mtp", sizes=(12,), checked=True)
     assert served["error"] < FP32 and served["ops"] == SPARSE | {"write_paged_kv"}
     assert served["replays"] and served["draft_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("model", "ops"),
+    [
+        ("nemotron_h", ON_A_CACHE | {"causal_conv1d", "mamba2"}),
+        ("deepseek_v32", SPARSE - {"apply_rope"} | {"write_paged_kv"}),
+    ],
+    ids=["hybrid", "sparse"],
+)
+def test_wrong_kernels_are_struck_before_they_serve(in_vllm, model, ops):
+    target, environment = "tests.engines.vllm.serving:text", {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+    served, struck = in_vllm.call("tests.engines.planting:serve", ops, target, model, "NONE", environment=environment)
+    assert served["error"] < FP32 and struck == [(op, "spoiling") for op in sorted(ops)]
+    assert "UncheckedWarning" not in in_vllm.output
