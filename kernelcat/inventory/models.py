@@ -90,7 +90,7 @@ def calls_of(layer: Mixer, step: PagedStep, cache: Any, dtype: torch.dtype) -> l
 def new_cache(layer: Mixer, pages: int, page_size: int, dtype: torch.dtype | None, **form: Any) -> Any:
     """An int8 cache gets the scales that it needs."""
     scales = ("k_scale", "v_scale") if isinstance(layer, Attention) else ("k_scale",)
-    defaults = dict.fromkeys(scales, 1 / INT8_STD) if dtype == torch.int8 else {}
+    defaults: dict[str, Any] = dict.fromkeys(scales, 1 / INT8_STD) if dtype == torch.int8 else {}
     return layer.new_cache(pages, page_size, dtype, **defaults | form)
 
 

@@ -43,8 +43,8 @@ def stand_in(layer: Mixer, make: Values, positions: int) -> Mixer:
                 setattr(module, name, _Projection(child.out_features, make))
         if isinstance(module, nn.Linear) or make.device.type == "meta":
             continue
-        for name, like in list(module.named_parameters(recurse=False)):
-            values = make.normal(*like.shape, dtype=like.dtype, std=like.shape[-1] ** -0.5)
+        for name, matrix in list(module.named_parameters(recurse=False)):
+            values = make.normal(*matrix.shape, dtype=matrix.dtype, std=matrix.shape[-1] ** -0.5)
             setattr(module, name, nn.Parameter(values, requires_grad=False))
         for name, like in list(module.named_buffers(recurse=False)):
             if isinstance(module, Rope):

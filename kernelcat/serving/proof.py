@@ -49,6 +49,8 @@ def launch(spec: KernelSpec, call: Keywords, device: torch.device) -> Any:
     except (torch.OutOfMemoryError, MemoryError, BadIndexError):
         raise
     except Exception as error:
+        if "out of memory" in str(error):  # as the driver says when it cannot load a kernel
+            raise
         if not still_works(str(device)):
             advice = "no other kernel can take its place in this process"
             raise RuntimeError(f"{spec.op}: {spec.label} has left {device} unusable, so {advice}") from error

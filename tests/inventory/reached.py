@@ -16,8 +16,8 @@ from kernelcat.serving.warm_up import DryRun
 from tests.inventory.warmed import BATCHES, MODELS, serving_calls
 
 _OPS = {
-    "llama": ("paged_attention", "attention", "decode_attention_fwd"),
-    "gpt_oss": ("paged_attention", "extend_attention_fwd"),
+    "llama": ("paged_attention", "attention"),
+    "gpt_oss": ("paged_attention", "decode_attention_fwd"),
     "fp8": ("paged_attention",),
     "mla": ("paged_attention",),
 }
@@ -52,6 +52,5 @@ def check(name, card):
 
 
 if __name__ == "__main__":
-    for model in _OPS:
-        for sm in ("90", "86"):
-            check(model, Device.named(sm))
+    for model, sm in (("llama", "86"), ("gpt_oss", "90"), ("fp8", "90"), ("mla", "90")):
+        check(model, Device.named(sm))

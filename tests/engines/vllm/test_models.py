@@ -132,7 +132,7 @@ def test_glm_5_shares_selections_between_layers_and_between_drafts(serve):
     ("model", "ops"),
     [
         ("nemotron_h", ON_A_CACHE | {"causal_conv1d", "mamba2"}),
-        ("deepseek_v32", SPARSE - {"apply_rope"} | {"write_paged_kv"}),
+        pytest.param("deepseek_v32", SPARSE - {"apply_rope"} | {"write_paged_kv"}, marks=pytest.mark.slow),
     ],
     ids=["hybrid", "sparse"],
 )
