@@ -41,10 +41,14 @@ class _Kind(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """`kind` is "extend", "saving" for one that also saves states, or "chain" or "tree" for drafts."""
+    """`kind` is "extend", "saving" for one that also saves states, or "chain" or "tree" for drafts.
+
+    `origin` is the batch of `batches_of` that it stands for.
+    """
 
     batch: Batch
     kind: str
+    origin: Batch = ANY_BATCH
 
 
 class ModelRehearsal:
@@ -98,17 +102,17 @@ class ModelRehearsal:
         has_states = any("state_slots" in call for _, call in kind.calls)
         width = max(call["q"].shape[2] if "q" in call else 128 for _, call in kind.calls)
         for batch in kind.batches(sm_count):
-            yield _Step(batch, "extend")
+            yield _Step(batch, "extend", batch)
             if self._saves and has_states:
-                yield _Step(batch, "saving")
+                yield _Step(batch, "saving", batch)
             if (count := batch.longest) > 1 and not batch.spare_rows:
                 # Every request of a verification has its rows, even an empty one.
                 padding = min(batch.padding, MOST_ELEMENTS // (kind.heads * width * count))
                 drafts = Batch([(count, cached) for _, cached in batch.requests[:2]], padding, batch.room)
                 if not batch.padding:
-                    yield _Step(drafts, "chain")
+                    yield _Step(drafts, "chain", batch)
                 if self._trees:
-                    yield _Step(drafts, "tree")
+                    yield _Step(drafts, "tree", batch)
 
     def _table(self, batch: Batch, make: Values) -> tuple[Tensor, int]:
         """`req_to_token`, and the pages that it uses. Only those that the step writes belong to one request."""
@@ -123,7 +127,7 @@ class ModelRehearsal:
 
     def _step(self, wanted: _Step, make: Values) -> tuple[PagedStep, int, int]:
         """The step, and the pages and state slots that its caches need."""
-        (batch, kind), real = wanted, len(wanted.batch.requests)
+        batch, kind, real = wanted.batch, wanted.kind, len(wanted.batch.requests)
         table, pages = self._table(batch, make)
         rows, new, cached, count = list(range(real)), batch.new[:real], batch.cached[:real], batch.longest
         steps = PagedBatch(table, self._page_size, batch.size, max(batch.rows, batch.size * count))
@@ -150,8 +154,10 @@ class ModelRehearsal:
         def run(op: Op, call: Keywords) -> Any:
             return empty_result(op, call) if dry else stage.run(op, call)
 
-        def check_and_run(op: Op, call: Keywords) -> Any:
-            stage.check(op, _on_host(call) if dry else call)
+        def check_and_run(origin: Batch, op: Op, call: Keywords) -> Any:
+            # A step that is there for another op could cost this one's reference much memory.
+            if any(batch in (origin, ANY_BATCH) for batch in batches_of(op, call, stage.card.sm_count)):
+                stage.check(op, _on_host(call) if dry else call)
             return run(op, call)
 
         for kind in self._kinds:
@@ -159,12 +165,13 @@ class ModelRehearsal:
             positions = max(max(step.batch.lengths) for step in steps)
             *sources, last = (stand_in(layer, make, positions) for layer in self._layers(kind.layers)[0].values())
             for wanted in steps:
-                with intercepting(check_and_run):
+                checked = functools.partial(check_and_run, wanted.origin)
+                with intercepting(checked):
                     step, pages, slots = self._step(wanted, make)
                 hidden = make.normal(len(step.slots), last.hidden_size, dtype=self._dtype)
                 for layer in (*sources, last):
                     cache = self._cache(layer, pages, slots, make)
-                    with intercepting(check_and_run if layer is last else run):
+                    with intercepting(checked if layer is last else run):
                         layer(hidden, step, cache, reduce=False)
                         if step.is_draft:
                             accepted = [1] if wanted.kind == "tree" else [0, 1]

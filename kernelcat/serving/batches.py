@@ -121,12 +121,13 @@ def choosing_batches(options: Mapping[str, Any]) -> list[Batch]:
     """For `select_keys` or `select_blocks`. Only a query with more keys than it may choose has them scored."""
     group = options.get("group_size", 1)
     enough = options["top_k"] * group * options.get("block_size", 1) * 3 // 2
-    return [Batch([(1, _MANY_INDEX_KEYS * group), (1, enough)]), Batch([(12, enough), (2, 36)])]
+    return [Batch([(1, _MANY_INDEX_KEYS * group), (1, enough)]), Batch([(20, enough), (2, 36)])]
 
 
 def sparse_batches(heads: int, kv_heads: int, width: int, sm_count: int) -> list[Batch]:
     """For `sparse_attention`, in which every query has a list of its own, as if it were a decode."""
-    batches = [Batch([(1, 3000)]), Batch([(12, 3000), (1, 36), (1, 0)], _SMALL_BATCH), Batch([(40, 0)])]
+    # The reference gathers the keys of all a request's queries at once, so each has few.
+    batches = [Batch([(1, 3000)]), Batch([(4, 3000), (1, 36), (3, 0)], _SMALL_BATCH), Batch([(4, 200), (4, 61)])]
     # More queries get fewer splits, then fewer warps, and at last no splits.
     counts = [lanes * sm_count // kv_heads for lanes in (1, _LANES_PER_SM + 1, _MOST_LANES_PER_SM)]
     rows = [count for count in counts if 0 < count * heads * width <= 12 * MOST_ELEMENTS]
