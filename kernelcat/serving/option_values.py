@@ -66,8 +66,10 @@ class OptionValues:
                 return self.make.ints((token + 1) // 2, like.dtype).contiguous()
             case "key_bounds":
                 return self.make.ints(torch.stack([(cached + token) // 3, cached + token // 8 * 8 + 8], -1), like.dtype)
-            case "tree_mask":
-                return self.make.integers((*rows, *like.shape[-1:]), -(2**30), 2**30, torch.int32).to(like.dtype)
+            case "tree_mask":  # a token sees itself, and every other one before it
+                key = torch.arange(32 * like.shape[-1]).view(-1, 32)
+                before = token[..., None, None] - key
+                return self.make.ints((((before >= 0) & (before % 2 == 0)).long() << key % 32).sum(-1), like.dtype)
             case "positions":
                 return self.make.integers((*like.shape[:-1], *rows), 0, self.angles, like.dtype)
             case "mrope_axis_map":

@@ -60,6 +60,11 @@ class Rehearsal(Protocol):
         """The same without the caller's memory, to keep for as long as the process lives."""
 
 
+def _warn_once(spec: KernelSpec, news: str, category: type[Warning]) -> None:
+    event = spec.op, spec.label, category.__name__
+    CATALOG.selector.warn_once(event, category, lambda: f"{spec.op}: {spec.label} {news}")
+
+
 def _decide(op: Op, call: Keywords, card: Device | None) -> Decision:
     decision = CATALOG.decide(op, (), call, device=card, stop_at_winner=True)
     if decision.winner is None:
@@ -78,8 +83,7 @@ def _serving(op: Op, call: Keywords, card: Device | None = None) -> list[KernelS
     for spec, reasons in found[0].reasons.items():
         # The selector passes over such a spec by itself, but in silence.
         if reasons and reasons[0].startswith(LOAD_FAILURES):
-            message = f"{op.name}: {spec.label} does not serve, because it {reasons[0]}"
-            CATALOG.selector.warn_once((message,), StruckWarning, message.__str__)
+            _warn_once(spec, f"does not serve, because it {reasons[0]}", StruckWarning)
     return list(dict.fromkeys(decision.winner for decision in found if decision.winner))
 
 
@@ -135,8 +139,7 @@ class _Trial(_Stage):
         except proof.KernelFaultError as fault:
             CATALOG.strike(spec, self.struck.setdefault(spec, str(fault)))
         except proof.CannotCompareError as error:
-            message = f"{spec.op}: {spec.label} serves, but could not be compared with the reference: {error}"
-            CATALOG.selector.warn_once((spec.op, spec.label, "unchecked"), UncheckedWarning, message.__str__)
+            _warn_once(spec, f"serves, but could not be compared with the reference: {error}", UncheckedWarning)
 
     def check(self, op: Op, call: Keywords) -> None:
         if self.wants(op):
@@ -217,7 +220,7 @@ def _rehearse(job: _WarmUp, ops: Collection[str] | None, workers: int | None, sh
             check_indices(wait=job.device.type == "cuda")  # an earlier call's report must not count against a kernel
             if dry.calls and job.device.type == "cuda":
                 _compile_together(dry, job.device, workers, show)
-            del dry
+            dry.calls.clear()
             job.rehearsal(trial := _Trial(job.device, ops))
             job.served.update(trial.served)
             ops = {spec.op for spec in trial.struck}

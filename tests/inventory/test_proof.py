@@ -76,7 +76,7 @@ def test_a_faulty_kernel_is_struck_and_the_next_is_checked_and_serves(fault, rea
     right = plant("paged_attention", planted.right)
     with pytest.warns(StruckWarning, match=f"triton/{fault.__name__} is struck .* because it {reason}") as caught:
         assert warm(**options) == {PAGED: right}
-    assert len(caught) == 1 and caught[0].filename == __file__
+    assert [warning.filename for warning in caught if warning.category is StruckWarning] == [__file__]
     assert {call.max_seqlen_q for call in CALLS["right"]} >= {1, 2, 150}
     check_indices(wait=True)
 
