@@ -76,7 +76,8 @@ def warm_up(
         options: the ops' arguments as the layer will pass them, such as `window_left=127` or `sinks=tensor`. Each goes
             to the ops that have it. A tensor's values are not read, and one that follows the batch, such as
             `tree_mask`, may come from any batch. With a config, they are the arguments of `attention_layers` and of
-            `new_cache`, and `trees=True` or `saves_states=True` for such steps.
+            `new_cache`, whose `index_dtype` is `index_key_dtype` here. `trees=True` and `saves_states=True` add such
+            steps.
     """
     if config is None and kv_heads is None and head_dim is None and not isinstance(heads, int):
         config, heads = heads, None

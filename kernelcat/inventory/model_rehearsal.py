@@ -11,9 +11,10 @@ from torch import Tensor
 
 from kernelcat.inventory.models import calls_of, empty_result, new_cache
 from kernelcat.inventory.stand_ins import OneRank, fill_cache, stand_in
-from kernelcat.layers import Mixer, PagedBatch, PagedStep
+from kernelcat.layers import CompressedAttention, Mixer, PagedBatch, PagedStep
 from kernelcat.layers.models.build import build_layer, sites_of
 from kernelcat.layers.models.reading import read_config
+from kernelcat.layers.sparse.indexed import IndexedLayer
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.op import Op
 from kernelcat.serving.batches import ANY_BATCH, MOST_ELEMENTS, SLOTS, Batch
@@ -24,7 +25,9 @@ from kernelcat.serving.storage_views import mapped
 from kernelcat.serving.values import Blanks, Values
 from kernelcat.serving.warm_up import Stage
 
-_CACHE_FORM = ("kv_layout", "k_scale", "v_scale", "fp8_rows")
+# The options that go to `new_cache`, with their names there. Only a layer with an indexer gets the last two.
+_CACHE_FORM = {name: name for name in ("kv_layout", "k_scale", "v_scale", "fp8_rows")}
+_CACHE_FORM["index_key_dtype"] = "index_dtype"
 
 
 class _Kind(NamedTuple):
@@ -52,6 +55,8 @@ class _Step(NamedTuple):
 
 
 class ModelRehearsal:
+    """The arguments are those of `warm_up`."""
+
     def __init__(
         self,
         config: Any,
@@ -65,7 +70,7 @@ class ModelRehearsal:
         self._page_size, self._index_dtype, arguments = page_size, index_dtype, dict(options)
         self._trees, self._saves = arguments.pop("trees", False), arguments.pop("saves_states", False)
         self._length = arguments.pop("length", None)
-        self._form = {name: arguments.pop(name) for name in _CACHE_FORM if name in arguments}
+        self._form = {own: arguments.pop(name) for name, own in _CACHE_FORM.items() if name in arguments}
         if "parallel" in arguments:
             arguments["parallel"] = OneRank(arguments["parallel"])
         self._arguments = arguments | {"device": "meta", "dtype": dtype}
@@ -80,7 +85,8 @@ class ModelRehearsal:
         return {i: layer for i, layer in built.items() if layer is not None}, set(sites[0].model.handovers)
 
     def _cache(self, layer: Mixer, pages: int, slots: int, make: Values) -> Any:
-        form = self._form if hasattr(layer, "indexer") else {k: v for k, v in self._form.items() if k != "fp8_rows"}
+        unused = () if isinstance(layer, (IndexedLayer, CompressedAttention)) else ("fp8_rows", "index_dtype")
+        form = {name: value for name, value in self._form.items() if name not in unused}
         form = mapped(form, lambda scale: make.uniform(scale.shape, 0.5, 1.5, scale.dtype), ())
         cache = new_cache(layer, pages, self._page_size, self._kv_dtype, state_slots=slots, **form)
         fill_cache(cache, make)
@@ -135,11 +141,8 @@ class ModelRehearsal:
             # Only a request's first two states are kept, to save memory. In the tree, both tokens are roots.
             kept = [[real + 2 * row + token if token < 2 else -1 for token in range(count)] for row in rows]
             parents = [-1, -1, *range(1, count - 1)] if kind == "tree" else None
-            return (
-                steps.verify(rows, cached, count, parents, pad_requests=batch.size, draft_slots=kept),
-                pages,
-                3 * real,
-            )
+            step = steps.verify(rows, cached, count, parents, pad_requests=batch.size, draft_slots=kept)
+            return step, pages, 3 * real
         if kind == "extend" and count == 1 and not batch.padding:
             return steps.decode(rows, cached), pages, real
         sizes: dict[str, Any] = {"pad_requests": batch.size, "pad_tokens": batch.rows, "max_seqlen_q": count}

@@ -205,7 +205,7 @@ _CONFIGS = {
     ("model", "op", "fault", "options"),
     [
         ("mla", "attention", planted.unwritten_pair, {"kv_dtype": E4M3, "k_scale": torch.zeros(1)}),
-        ("sparse", "select_keys", planted.shifted, {"kv_dtype": E4M3, "trees": True}),
+        ("sparse", "select_keys", planted.shifted, {"index_key_dtype": E4M3, "trees": True}),
         ("delta", "gated_delta_rule", planted.forgetting_its_state, {"saves_states": True}),
         ("mamba", "mamba2", planted.a_twentieth_off, {"trees": True, "page_size": 1}),
     ],
@@ -221,6 +221,16 @@ def test_a_config_has_every_op_of_its_layers_checked(model, op, fault, options, 
     with pytest.warns(StruckWarning, match=f"{op}: triton/{fault.__name__} is struck") as caught:
         assert warm_up(config=_CONFIGS[model], device="cpu", **options) == rights
     assert len(caught) == 1 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_rank_is_warmed_up_for_its_share_of_the_heads_without_any_other_rank():
+    pytest.importorskip("transformers")
+    from tests.layers.test_mamba2 import RankOfTwo
+
+    plant("paged_attention", planted.right)
+    config = {"model_type": "minimax_m2", **_SIZES, "head_dim": 16}  # its norms span the heads of all ranks
+    warm_up(config, parallel=RankOfTwo(1), device="cpu")
+    assert {(call.q.shape[1], call.k_cache.shape[2]) for call in CALLS["right"]} == {(1, 1)}
 
 
 @pytest.mark.parametrize(
