@@ -15,8 +15,8 @@ _SMALL_BATCH = 32
 # With fewer pairs of a request and a KV head for each SM, or fewer keys in them, decodes take a tile with more warps.
 _LANES_PER_SM, KEYS_PER_SM = 3, 1100
 _MOST_LANES_PER_SM = 20
-# The most rows in a tile of queries.
-_TILE_ROWS = 192
+# The rows in the tiles for drafts, and the most in a tile of a prompt.
+_DRAFT_ROWS, _TILE_ROWS = (16, 32, 64), 192
 # With so many keys, several programs share the top-k of one query.
 _MANY_INDEX_KEYS = 50_000
 # About the most elements in a batch's queries, and in the keys of one request. The reference holds them in float64.
@@ -99,16 +99,18 @@ def _attention_batches(heads: int, kv_heads: int, width: int, sm_count: int, rea
     # The keys beyond a narrow window do not count, so it takes more requests.
     lanes = max(_LANES_PER_SM, min(KEYS_PER_SM // (reach or KEYS_PER_SM) + 1, _MOST_LANES_PER_SM)) * sm_count
     crowd = max(lanes // kv_heads, _SMALL_BATCH)
-    # In rows of a tile: more than a decode's 16, more than a draft's 64, and more than two tiles of a prompt.
-    draft, turn, prompt = max(48 // group, 3), max(80 // group, 9), max(300 // group, 70)
+    # A request has `group` rows for each token. Drafts fill each height of tile, and a turn is taller than them all.
+    drafts = sorted({max(rows // group, 3) for rows in _DRAFT_ROWS})
+    turn, prompt = max(80 // group, 9), max(300 // group, 70)
     full_card = min(_TILE_ROWS * sm_count, MOST_ELEMENTS // width) // heads
     return [
         # One long request has many splits to combine, and a crowd has few for each.
         Batch([(1, far)], room=8192),
         Batch([(1, long), (1, 36), (1, 0)], crowd),
+        Batch([(1, 70), (1, 0)]),  # too short to be split
         Batch([(2, long // 2), (2, 70)]),
         Batch([(2, long), (1, 36)], crowd),
-        Batch([(draft, long // 2)]),
+        *(Batch([(tokens, long // 2)]) for tokens in drafts),
         # A short turn on a long prefix is split too. Decodes among longer requests may get a launch of their own.
         Batch([(turn, long), (1, 300)], padding=5, room=2048),
         Batch([(prompt, 0), (1, long)], crowd, room=2048),
