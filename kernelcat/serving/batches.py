@@ -19,6 +19,7 @@ _MOST_LANES_PER_SM = 20
 _DRAFT_ROWS, _TILE_ROWS = (16, 32, 64), 192
 # With so many keys, several programs share the top-k of one query.
 _MANY_INDEX_KEYS = 50_000
+_LONG_PROMPT = 1024
 # About the most elements in a batch's queries, and in the keys of one request. The reference holds them in float64.
 MOST_ELEMENTS = 1 << 21
 # The slots of a cache. Longer requests come back to the same pages.
@@ -31,12 +32,14 @@ class Batch(NamedTuple):
     Attributes:
         room: the keys that each request could hold, where that is more than the longest has.
         spare_rows: the rows of queries after the last request.
+        bound: the new tokens that a request could have, where that is more than the longest has.
     """
 
     requests: Sequence[tuple[int, int]]
     padding: int = 0
     room: int = 0
     spare_rows: int = 0
+    bound: int = 0
 
     @property
     def size(self) -> int:
@@ -56,7 +59,8 @@ class Batch(NamedTuple):
 
     @property
     def longest(self) -> int:
-        return max(self.new)
+        """For `max_seqlen_q`."""
+        return max(self.bound, *self.new)
 
     @property
     def rows(self) -> int:
@@ -133,7 +137,10 @@ def sparse_batches(heads: int, kv_heads: int, width: int, sm_count: int) -> list
     # More queries get fewer splits, then fewer warps, and at last no splits.
     counts = [lanes * sm_count // kv_heads for lanes in (1, _LANES_PER_SM + 1, _MOST_LANES_PER_SM)]
     rows = [count for count in counts if 0 < count * heads * width <= 12 * MOST_ELEMENTS]
-    return batches + [Batch([(4, 3000)], spare_rows=count) for count in rows]
+    batches += [Batch([(4, 3000)], spare_rows=count) for count in rows]
+    # A long prompt's queries may share their reads.
+    is_affordable = sm_count and _LONG_PROMPT * heads * width <= 12 * MOST_ELEMENTS
+    return batches + [Batch([(4, 3000)], spare_rows=_LONG_PROMPT, bound=_LONG_PROMPT)] * bool(is_affordable)
 
 
 def recurrent_batches(heads: int, sm_count: int) -> list[Batch]:
