@@ -153,6 +153,7 @@ def _with_written_rows(call: Keywords, make: Values) -> Keywords:
 
 
 _RESTATED: dict[str, Callable[[Keywords, Values], Keywords]] = {
+    "attention.index_scores": _with_exact_scores,
     "attention.select_keys": _with_exact_scores,
     "attention.select_blocks": _with_exact_scores,
     "attention.sparse_attention": _with_written_rows,
