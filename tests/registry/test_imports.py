@@ -74,7 +74,7 @@ MAY_IMPORT = {
     "kernels/triton/indexer": triton_rule("runtime", "common", "cache", "sparse"),
     "kernels/cuda": ["kernelcat.attention_options", "kernelcat.guards.indices", "torch", "flashinfer", "numpy"],
     "layers": [
-        *(f"kernelcat.{name}" for name in ("alarms", "guards", "get_kernel", "registry.settings.is_batch_invariant")),
+        *(f"kernelcat.{name}" for name in ("alarms", "guards", "get_kernel", "compiler.live_settings")),
         "torch",
         "transformers",
     ],
