@@ -23,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     add("patterns", nargs="*", metavar="PATTERN", help="cells, by a part of MODEL/STEP or a glob (default: all)")
     add("--draw", type=int, metavar="SEED", help=f"time {COUNT} random steps of other models instead")
     add("--batch-invariant", action="store_true", help="also time each paged cell in the batch-invariant mode")
+    add("--as", dest="card", metavar="SM", help="run an older card's code on this one, beside FlashInfer's fa2 alone")
     add("--build-flashinfer", action="store_true", help="let FlashInfer compile the modules that it lacks")
     add_run_options(parser)
     add("--list", action="store_true", help="print the cells, and run nothing")
@@ -52,7 +53,9 @@ def compile_tasks(cells: Sequence[Cell], with_invariant: bool) -> list[tuple[lis
 def _compile(runner: Runner, cells: Sequence[Cell], options: argparse.Namespace) -> bool:
     """Return whether all went well."""
     tasks, failed = compile_tasks(cells, options.batch_invariant), False
-    for ((first, *_), invariant), failure in runner.each("compile_once", tasks, jobs=max(options.jobs, 1)):
+    for ((first, *_), invariant), failure in runner.each(
+        "compile_once", tasks, options.card, jobs=max(options.jobs, 1)
+    ):
         outcome = failure.reason if isinstance(failure, Lost) else failure
         runner.report((first.model, "tree" * first.tree, INVARIANT * invariant), outcome or "ready")
         failed |= bool(outcome)
@@ -60,7 +63,7 @@ def _compile(runner: Runner, cells: Sequence[Cell], options: argparse.Namespace)
 
 
 def _time(runner: Runner, cells: Sequence[Cell], run: Run, options: argparse.Namespace) -> None:
-    for cell, results in runner.each("measure", cells, not options.ours_only, options.batch_invariant):
+    for cell, results in runner.each("measure", cells, not options.ours_only, options.batch_invariant, options.card):
         if isinstance(results, Lost):
             results = [Measurement(cell.model, cell.step, note=results.reason)]
         run.measurements += results
@@ -91,11 +94,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not options.build_flashinfer:
         os.environ["FLASHINFER_DISABLE_JIT"] = "1"  # a module takes minutes to build
     runner = Runner("benchmarks.grid.measure", options.timeout)
+    if options.card is not None:
+        runner.ask("pose", options.card)  # a refusal ends the run here, and not once for each cell
     if options.jobs > 0 or options.compile_only:
         compiled = _compile(runner, cells, options)
         if options.compile_only:
             return int(not compiled)
-    run, missing = runner.ask("describe_machine")
+    run, missing = runner.ask("describe_machine", options.card)
     run.seed = options.draw
     if missing and not options.ours_only:
         runner.report([", ".join(missing)], "not installed, and left out")

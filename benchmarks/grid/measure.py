@@ -15,21 +15,35 @@ from benchmarks.agreement import compare
 from benchmarks.grid import timer
 from benchmarks.grid.calls import PAGED, Call, calls_of, layers_to_time, longest_request, op_of
 from benchmarks.grid.cells import Cell
-from benchmarks.grid.peers import PEERS, Attend, Peer, installed_peers
+from benchmarks.grid.peers import Attend, Peer, installed_peers, peers_for
+from benchmarks.grid.tables import STAND_IN
 from benchmarks.peers.base import NotApplicable, arguments_of
 from benchmarks.results import INVARIANT, OURS, Measurement, Run
 from benchmarks.workers import Last, one_line
 from kernelcat import batch_invariant, get_kernel
+from kernelcat.inventory.stand_in import stand_in_for
 from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
+from kernelcat.registry.device import Device
 
 DEVICE, BACKEND = "cuda", "triton"
 
 
-def describe_machine() -> tuple[Run, list[str]]:
+def pose(other: str | None) -> bool:
+    """Let this worker's GPU stand in for the card that `--as` names. Returns whether it names one."""
+    if other is not None:
+        stand_in_for(Device.named(other))
+    return other is not None
+
+
+def describe_machine(other: str | None = None) -> tuple[Run, list[str]]:
     """Also the names of the peers that are not installed."""
-    missing = {peer.name for peer in PEERS} - {peer.name for peer in installed_peers()}
-    return card.empty_run(("vllm", "flashinfer-python")), sorted(missing)
+    stand_in = pose(other)
+    missing = {peer.name for peer in peers_for(stand_in)} - {peer.name for peer in installed_peers(stand_in)}
+    run = card.empty_run(("flashinfer-python",) if stand_in else ("vllm", "flashinfer-python"))
+    if other is not None:
+        run.card += STAND_IN + Device.named(other).card
+    return run, sorted(missing)
 
 
 def _ours(cell: Cell, _: Call, invariant: bool = False) -> Attend:
@@ -42,9 +56,10 @@ def _ours(cell: Cell, _: Call, invariant: bool = False) -> Attend:
     return attend
 
 
-def compile_once(task: tuple[Sequence[Cell], bool]) -> str | Last | None:
+def compile_once(task: tuple[Sequence[Cell], bool], other: str | None = None) -> str | Last | None:
     """Run cells that share their kernels, by default or in the batch-invariant mode. Return the first failure."""
     cells, invariant = task
+    pose(other)
 
     def run(cell: Cell) -> None:
         [call] = calls_of(cell, 1, DEVICE)
@@ -83,15 +98,16 @@ def _run_layers(attend: Attend, calls: Sequence[Call]) -> None:
         attend(call)
 
 
-def measure(cell: Cell, with_peers: bool, with_invariant: bool) -> list[Measurement] | Last:
+def measure(cell: Cell, with_peers: bool, with_invariant: bool, other: str | None = None) -> list[Measurement] | Last:
     """Check and time every implementation that runs the cell. Ours comes first."""
     warnings.simplefilter("ignore")
+    stand_in = pose(other)
     calls = calls_of(cell, layers_to_time(cell), DEVICE)
     entrants = [Peer(OURS, "", "kernelcat", _ours)]
     if with_invariant and cell.in_invariant_mode:
         entrants.append(Peer(INVARIANT, "", "kernelcat", functools.partial(_ours, invariant=True)))
     if with_peers and cell.beside_peers:
-        entrants += installed_peers()
+        entrants += installed_peers(stand_in)
 
     results: list[Measurement] = []
     timed: list[tuple[Measurement, Attend, Any]] = []  # `Attend` keeps alive the plan that its graph reads

@@ -136,5 +136,10 @@ PEERS = (
 )
 
 
-def installed_peers() -> list[Peer]:
-    return [peer for peer in PEERS if importlib.util.find_spec(peer.package)]
+def peers_for(stand_in: bool) -> list[Peer]:
+    """Only FlashInfer's fa2 keeps to the matrix instructions of older cards, so a stand-in has no other peer."""
+    return [peer for peer in PEERS if not stand_in or peer.prepare is _flashinfer]
+
+
+def installed_peers(stand_in: bool) -> list[Peer]:
+    return [peer for peer in peers_for(stand_in) if importlib.util.find_spec(peer.package)]

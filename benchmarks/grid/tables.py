@@ -12,6 +12,8 @@ from benchmarks.table import Row, notes, peers_of, ratio_cell, rows_of, time_cel
 
 # A cell is lost below this ratio. Closer to 1, repeats of a run disagree about who is ahead.
 LOST = 0.97
+# Joins the two cards' names in a run of `--as`, so that every title and caption says what it is.
+STAND_IN = " as a stand-in for "
 
 
 def by_cell(run: Run) -> dict[tuple[str, str], Row]:
@@ -116,6 +118,12 @@ def invariance(run: Run) -> str:
     return _table(["Step", "Cells", "Geometric mean", "Worst cell"], lines)
 
 
+def stand_in_note(run: Run) -> str:
+    real, found, other = run.card.partition(STAND_IN)
+    return f"These times are a stand-in: our code for {other} ran on an {real}, and not on that card." if found else ""
+
+
 def digest(run: Run) -> str:
     """Every table that the run has cells for."""
-    return paragraphs(*(table(run) for table in (fp8, trees, wide_heads, invariance, lost_cells)), summary([run]))
+    tables = (table(run) for table in (fp8, trees, wide_heads, invariance, lost_cells))
+    return paragraphs(*tables, summary([run]), stand_in_note(run))

@@ -61,7 +61,7 @@ _COMPILED = "In the whole process, from the first use of one of our Triton kerne
 _INTERPRETED = "In the whole process, only under `TRITON_INTERPRET=1`"
 _TRACED = "In the whole process, once `torch.compile` has traced an op that writes"
 _CHOSEN = "Only if the engine is started with kernelcat's backend"
-_AHEAD = "In the calling thread, during `warm_up` and `kernelcat compile`"
+_AHEAD = "In the calling thread, during `warm_up`, `kernelcat compile` and `kernelcat verify`"
 
 _PATCHES = (
     Patch(
@@ -99,6 +99,15 @@ _PATCHES = (
         _AHEAD,
         "`jit_cache_hook` cannot hold back a kernel that is already compiled, and raises on some constants.",
         "kernelcat.kernels.triton.compat.interception",
+    ),
+    Patch(
+        "older-cards",
+        "triton",
+        ">=3.6",
+        "`CUDABackend.make_cubin` and `hash`, and the driver's target and limit on shared memory",
+        "In the whole process, only under `verify --as` and the serving grid's `--as`",
+        "With `TRITON_OVERRIDE_ARCH`, the PTX is still made for this card, and not for the older one.",
+        "kernelcat.kernels.triton.compat.posing",
     ),
     Patch(
         "interpreter-floats",
@@ -305,7 +314,7 @@ PRIVATE_USES = (
     PrivateUse(
         "triton",
         "`driver._active`, `_get_np_dtype` and Gluon's `_reinterpret`",
-        "Restore the driver, serve the patches above, and stand for a name that Triton 3.9 made public.",
+        "See and restore the driver, serve the patches above, and stand for a name that Triton 3.9 made public.",
         "kernelcat.kernels.triton.compat",
     ),
     PrivateUse(

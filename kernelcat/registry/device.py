@@ -22,6 +22,8 @@ _NVIDIA: dict[SM, tuple[int, int]] = {
     (12, 0): (101376, 170),
     (12, 1): (101376, 48),
 }
+# The same for AMD, whose names for them are the local data share and compute units.
+_AMD = {"gfx942": (65536, 304), "gfx950": (163840, 256)}
 
 MODELS = {
     "sm70": ("v100",),
@@ -37,10 +39,11 @@ MODELS = {
     "sm120": ("rtx5080", "rtx5090", "rtxpro6000"),
     "sm121": ("gb10", "dgxspark"),
     "gfx942": ("mi300a", "mi300x", "mi325x"),
+    "gfx950": ("mi350x", "mi355x"),
 }
 """The names under which each generation's cards are sold."""
 
-CARDS = ("sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "sm121", "gfx942")
+CARDS = (*(f"sm{sm}" for sm in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)), *_AMD)
 """The cards on which the catalog is graded."""
 
 
@@ -77,7 +80,7 @@ class Device:
         if word == "cpu":
             return cls("cpu")
         if re.fullmatch(r"gfx[0-9a-f]{3,4}", word):
-            return cls("hip", shared_bytes=65536, sm_count=304, name=word, gfx=word)
+            return cls("hip", None, *_AMD.get(word, _AMD["gfx942"]), name=word, gfx=word)
         match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", word)
         if match and (sm := (int(match[1]), int(match[2]))) in _NVIDIA:
             return cls("cuda", sm, *_NVIDIA[sm])

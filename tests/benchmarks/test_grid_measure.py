@@ -42,7 +42,7 @@ def measured(monkeypatch):
     monkeypatch.setattr(timer, "seconds_in_turns", lambda graphs: [LAYERS * (n + 1) for n in range(len(graphs))])
 
     def run(*peers, cell=CELL, invariant=False):
-        monkeypatch.setattr(measure, "installed_peers", lambda: list(peers))
+        monkeypatch.setattr(measure, "installed_peers", lambda stand_in: list(peers))
         return measure.measure(cell, True, invariant)
 
     return run

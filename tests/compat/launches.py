@@ -5,6 +5,8 @@ They need a process where Triton is not interpreted. `triton_faults` runs them.
 
 import contextlib
 import itertools
+import os
+import re
 import warnings
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -14,9 +16,10 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.knobs import HookChain
 
-from kernelcat.kernels.triton.compat import ptxas
+from kernelcat.kernels.triton.compat import posing, ptxas
 from kernelcat.kernels.triton.runtime import launch, replay
 
 CARD, STREAM = torch.device("cuda", 0), 77
@@ -148,10 +151,37 @@ def launch_interception():
         assert len(seen) == 1, "a compiled kernel was launched"
 
 
+def older_cards():
+    """Fails as long as Triton's own override does not give the older card's PTX."""
+    with noting(), mock.patch.dict(os.environ, TRITON_OVERRIDE_ARCH="sm86"):
+        assert ".target sm_86" in launch.compile_ahead(fill, CARD, Rows(X, 2), 0.5, None, 5).asm["ptx"]
+
+
+def a_posed_card_gets_its_own_ptx_and_limit_but_not_its_cache_entry():
+    def compiled():
+        fill.device_caches.clear()
+        return launch.compile_ahead(fill, CARD, Rows(X, 2), 0.5, None, 5)
+
+    def machine_code(kernel):
+        return re.search(r"code for (sm_\d+)", ptxas.inspect(kernel.asm["cubin"], "-sass"))[1]
+
+    with noting(), mock.patch.multiple(CUDABackend, make_cubin=CUDABackend.make_cubin, hash=CUDABackend.hash):
+        own = compiled()
+        with mock.patch.object(triton.runtime.driver.active, "get_current_target", lambda: GPUTarget("cuda", 86, 32)):
+            theirs = compiled()
+        posing.pose_as(86, 1000)
+        posed = compiled()
+        assert posed.asm["ptx"] == theirs.asm["ptx"] != own.asm["ptx"]
+        assert (machine_code(posed), machine_code(theirs)) == ("sm_90", "sm_86")
+        assert len({own.hash, theirs.hash, posed.hash}) == 3
+        assert triton.compiler.compiler.max_shared_mem("a device that it has not asked about") == 1000
+
+
 CHECKS = [
     direct_and_recorded_launches_equal_tritons,
     every_form_of_hook_sees_every_launch,
     an_untested_triton_makes_every_launch_itself,
     multiply_adds_are_fused_whatever_tritons_default,
     disassembling_prints_nothing,
+    a_posed_card_gets_its_own_ptx_and_limit_but_not_its_cache_entry,
 ]

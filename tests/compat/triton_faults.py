@@ -189,7 +189,7 @@ def main():
     from kernelcat.kernels.triton.compat import gluon  # noqa: F401
     from tests.compat import launches
 
-    before |= failures([launches.launch_interception])
+    before |= failures([launches.launch_interception, launches.older_cards])
     after = failures([*COMPILED, another_librarys_kernel_without_a_module_is_hashed, *launches.CHECKS])
     triton.knobs.runtime.interpret = True
     compat.apply()

@@ -93,6 +93,8 @@ MAY_IMPORT = {
         "kernelcat.registry",
         "kernelcat.kernels.triton.runtime.aot",
         "kernelcat.kernels.triton.runtime.hardware",
+        "kernelcat.kernels.triton.compat.posing",
+        "kernelcat.kernels.triton.INTERPRETED",
         "torch",
         "filelock",
         "packaging",

@@ -31,7 +31,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 RecordFlag = Annotated[bool, typer.Option("--record", help="Store the results, from which `list` grades the kernels.")]
 Workers = Annotated[
     int | None,
-    typer.Option("--workers", "-j", min=1, metavar="N", help="Compilations at a time. By default, one a core."),
+    typer.Option(
+        "--workers", "--jobs", "-j", min=1, metavar="N", help="Compilations at a time. By default, one a core."
+    ),
 ]
 
 

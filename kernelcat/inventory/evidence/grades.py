@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,31 +13,62 @@ from kernelcat.registry.spec import KernelBackend, KernelSpec
 
 MEANINGS = {
     "passed": "passed `verify` on that hardware",
+    "stand-in": "that card's code passed `verify --as` on a newer card",
     "fits": "compiles and fits",
     "declared": "only declared by its spec",
     "failed": "failed to compile, to fit or to pass",
     "stale": "the kernel has changed since its result was stored",
 }
+_EARNED_BY: dict[str, store.Command] = {"passed": "verify", "stand-in": "stand-in", "fits": "compile"}
+_LEVELS = ("failed", *_EARNED_BY)
+"""Of several results, the first of these counts."""
+
+
+class Result(NamedTuple):
+    """What a spec earned with one version of what it needs, such as "triton 3.6.0", and in which setting."""
+
+    level: str
+    versions: str
+    setting: str
+
+    @property
+    def numbers(self) -> str:
+        """The versions alone, such as "3.6" or "3.7.1"."""
+        numbers = (part.rpartition(" ")[2] for part in self.versions.split(", "))
+        return "/".join(re.sub(r"^(\d+\.\d+)\.0$", r"\1", number) for number in numbers)
 
 
 class Grade(NamedTuple):
-    """`level` rests on fresh results alone, obtained in `setting`. `stale` is what an outdated result had added."""
+    """`results` has each version's fresh result, the oldest first. `stale` is what an outdated result had added."""
 
-    level: str
+    results: tuple[Result, ...] = ()
     stale: str | None = None
-    setting: str | None = None
+
+    @property
+    def level(self) -> str:
+        return min((result.level for result in self.results), key=_LEVELS.index, default="declared")
 
     def __str__(self) -> str:
-        if self.stale is None:
-            return self.level
-        return f"stale (was {self.stale})" if self.level == "declared" else f"{self.level}, stale {self.stale}"
+        if not self.results:
+            return f"stale (was {self.stale})" if self.stale else self.level
+        words = []
+        for level in _LEVELS:
+            if numbers := [result.numbers for result in self.results if result.level == level]:
+                words.append(f"{level} ({', '.join(filter(None, numbers))})" if any(numbers) else level)
+        return ", ".join([*words, f"stale {self.stale}"] if self.stale else words)
+
+
+def settings_of(grades: Iterable[Grade], level: str) -> str:
+    """Where and with what the results of one level were obtained."""
+    found = {result.setting for grade in grades for result in grade.results if result.level == level}
+    return "; ".join(sorted(filter(None, found)))
 
 
 class Grader:
     """Reads the results in `folders`, of which the first has the last word."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self._stored = {"passed": store.load(folders, "verify"), "fits": store.load(folders, "compile")}
+        self._stored = {level: store.load(folders, command) for level, command in _EARNED_BY.items()}
 
     def cards(self) -> list[Device]:
         """The usual cards, and any other that has results."""
@@ -64,11 +96,15 @@ class Grader:
 
 def _grade(stored: dict[str, list[store.Evidence]], source: str | None) -> Grade:
     """`stored` has the records that would earn each level, the highest first."""
-    earned, stale = [], None
+    results: dict[str, Result] = {}
+    stale = None
     for level, records in stored.items():
-        if fresh := next((record for record in records if record.source == source), None):
-            earned.append(Grade(level if fresh.ok else "failed", stale, fresh.setting))
-        elif records and not stale:
-            stale = level if records[0].ok else "failed"
-    failed = [grade for grade in earned if grade.level == "failed"]
-    return (failed or earned or [Grade("declared", stale)])[0]
+        # Of two records with the same versions, the first is from the folder that has the last word.
+        fresh = {record.versions: record for record in reversed(records) if record.source == source}
+        if records and not fresh and not results and not stale:
+            stale = level if all(record.ok for record in records if record.source == records[0].source) else "failed"
+        for versions, record in fresh.items():
+            if versions not in results or (not record.ok and results[versions].level != "failed"):
+                results[versions] = Result(level if record.ok else "failed", versions, record.setting)
+    ordered = sorted(results.values(), key=lambda result: [int(n) for n in re.findall(r"\d+", result.versions)])
+    return Grade(tuple(ordered), stale)

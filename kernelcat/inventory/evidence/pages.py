@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kernelcat.compat import patches
 from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
-from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
+from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader, settings_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import CARDS, Device
 from kernelcat.registry.op import Op
@@ -93,18 +93,15 @@ def _support() -> Iterator[str]:
     }
     every: list[Grade] = [grade for rows in families.values() for row in rows.values() for grade in row.values()]
 
-    def obtained(word: str) -> str:
-        return "; ".join(sorted({grade.setting for grade in every if grade.level == word and grade.setting}))
-
     yield "# Support table"
     yield (
         "The evidence for each kernel on each card, from the results of `compile` and `verify` that ship in the\n"
         "package. An empty cell means that the kernel is never selected there; the reference runs on every card.\n"
+        "The numbers are the versions of Triton or FlashInfer with which a grade was earned.\n"
         "[Evidence](evidence.md) says what the grades cover, and how to record your own."
     )
-    yield _table(
-        ("Grade", "Meaning", "Obtained with"), ((word, text, obtained(word)) for word, text in MEANINGS.items())
-    )
+    legend = ((word, text, settings_of(every, word)) for word, text in MEANINGS.items())
+    yield _table(("Grade", "Meaning", "Obtained with"), legend)
     for family, rows in families.items():
         yield f"## {family}"
         yield _table(

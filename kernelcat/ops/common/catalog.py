@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kernelcat.alarms import BOARD
-from kernelcat.compat import pytorch
+from kernelcat.compat import gpus, pytorch
 from kernelcat.compiler import custom_ops
 from kernelcat.guards import gradients, overlap
 from kernelcat.ops.common import regions
@@ -25,13 +25,8 @@ from kernelcat.registry.spec import KernelBackend
 def describe(device: torch.device | None) -> Device:
     if device is None or device.type != "cuda":
         return Device("cpu" if device is None else device.type)
-    card: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        gfx = getattr(card, "gcnArchName", "").partition(":")[0]
-        return Device("hip", None, card.shared_memory_per_block, card.multi_processor_count, card.name, gfx)
-    return Device(
-        "cuda", (card.major, card.minor), card.shared_memory_per_block_optin, card.multi_processor_count, card.name
-    )
+    card = gpus.properties(device)
+    return Device("cuda" if card.sm else "hip", *card)
 
 
 def _capturing() -> bool:

@@ -83,7 +83,7 @@ def _record(fits: Iterable[Fit], setting: str) -> None:
     for fit in fits:
         if not fit.refusals and (source := store.fingerprint(fit.spec)):
             kernels = {key: list(usage) for key, usage in sorted(fit.kernels.items())}
-            record = store.Evidence(source, not fit.faults, len(fit.cases), setting, kernels)
+            record = store.Evidence(source, not fit.faults, len(fit.cases), setting, kernels, store.versions(fit.spec))
             by_card[fit.device.card][store.name_of(fit.spec)] = record
     for card, records in by_card.items():
         options.record("compile", card, records)

@@ -10,10 +10,16 @@ from kernelcat.inventory.cli.options import Backend, Json, PatternArgument, Sm, 
 from kernelcat.inventory.cli.terminal import Row, print_table, say
 from kernelcat.inventory.dtype_names import dtypes_of
 from kernelcat.inventory.evidence import store
-from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader
+from kernelcat.inventory.evidence.grades import MEANINGS, Grade, Grader, settings_of
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import Situation, machine_reasons
 from kernelcat.registry.spec import KernelSpec
+
+
+def _grade_record(grade: Grade) -> dict[str, Any]:
+    setting = settings_of([grade], grade.level) or None
+    results = [result._asdict() for result in grade.results]
+    return {"level": grade.level, "stale": grade.stale, "setting": setting, "results": results}
 
 
 def _record(spec: KernelSpec, reasons: list[str], grades: dict[str, Grade]) -> dict[str, Any]:
@@ -34,7 +40,7 @@ def _record(spec: KernelSpec, reasons: list[str], grades: dict[str, Grade]) -> d
         "batch_invariant": spec.batch_invariant,
         "runs": not reasons,
         "reasons": reasons,
-        "grades": {card: grade._asdict() for card, grade in grades.items()},
+        "grades": {card: _grade_record(grade) for card, grade in grades.items()},
     }
 
 
@@ -52,10 +58,11 @@ def _by_grade(grades: dict[str, Grade]) -> str:
 
 
 def _explain_grades(grades: list[Grade]) -> None:
+    shown = {result.level for grade in grades for result in grade.results} | {grade.level for grade in grades}
     for word, meaning in MEANINGS.items():
-        if any(word == grade.level or (word == "stale" and grade.stale) for grade in grades):
-            settings = dict.fromkeys(grade.setting for grade in grades if grade.level == word and grade.setting)
-            say(f"{word}: {meaning}" + (f" ({'; '.join(settings)})" if settings else ""), indent="    ")
+        if word in shown or (word == "stale" and any(grade.stale for grade in grades)):
+            settings = settings_of(grades, word)
+            say(f"{word}: {meaning}" + (f" ({settings})" if settings else ""), indent="    ")
 
 
 def list_specs(pattern: PatternArgument = None, backend: Backend = None, sm: Sm = None, as_json: Json = False) -> None:

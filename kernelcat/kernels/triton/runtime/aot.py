@@ -24,7 +24,7 @@ from kernelcat.kernels.triton.compat.interception import (
     replacing_launches,
     using_driver,
 )
-from kernelcat.kernels.triton.compat.ptxas import inspect
+from kernelcat.kernels.triton.compat.ptxas import inspect, sound_options
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.kernels.triton.runtime.launch import compile_and_load
 
@@ -69,8 +69,19 @@ class KernelRequest(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
 
-    def compile(self) -> Any:
-        return plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options)
+    def compile(self, **options: Any) -> Any:
+        return plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options | options)
+
+    def build(self, launcher_class: Any) -> None:
+        """Leave in the disk cache all that a first launch would make. It does not touch the GPU."""
+        compiled = self.compile(**sound_options(self.compile, self.options))
+        if launcher_class:
+            launcher_class(compiled.src, compiled.metadata)  # Triton 3.6 compiles a C file for each signature
+
+
+def launcher_class() -> Any:
+    """What `KernelRequest.build` needs of this machine's driver, which a forked child could not load."""
+    return triton.runtime.driver.active.launcher_cls
 
 
 @contextlib.contextmanager

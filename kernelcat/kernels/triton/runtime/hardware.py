@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from triton.runtime import driver
 
+from kernelcat.compat import gpus
 from kernelcat.kernels.triton import INTERPRETED
 
 
@@ -54,8 +55,9 @@ def gpu_of(device: torch.device) -> Gpu:
     if INTERPRETED:
         return _INTERPRETER
     if device.type == "cuda":
-        card: Any = torch.cuda.get_device_properties(device)
-        return Gpu(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
+        card = gpus.properties(device)
+        major, minor = card.sm or (0, 0)
+        return Gpu(10 * major + minor, card.shared_bytes, card.sm_count, card.gfx)
     # Tensors on no GPU: kernels are being compiled ahead, for the current card or for a stand-in driver's.
     current = driver.active.get_current_device()
     return current if isinstance(current, Gpu) else gpu_of(torch.device("cuda", current))
