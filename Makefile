@@ -12,6 +12,8 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export BENCHMARKS_SGLANG ?= $(wildcard $(CURDIR)/build/sglang)
 UNPACK := $(RUN) -m pip install --quiet --no-deps --no-compile --only-binary :all:
 ENGINES := $(foreach name,common vllm sglang,build/engines/$(name)/.ready)
+# Between the installed Triton and the newest, which is build/triton.
+TRITONS := build/triton-3.7.1 build/triton-3.8.0
 
 .PHONY: help setup demo test lint fetch sanitize
 
@@ -19,7 +21,7 @@ help:
 	@echo "make demo      run a language model on the kernels, and compare it with transformers"
 	@echo "make test      run the tests: on the GPU, or without one in Triton's interpreter"
 	@echo "make lint      run ruff and mypy"
-	@echo "make fetch     unpack vLLM, SGLang, the newest Triton and the oldest FlashInfer, for make test to cover"
+	@echo "make fetch     unpack vLLM, SGLang, the later Tritons and the oldest FlashInfer, for make test to cover"
 	@echo "make sanitize  run the kernels on the GPU under NVIDIA's compute-sanitizer"
 	@echo "make setup     only set up $(VENV)"
 
@@ -37,12 +39,15 @@ lint: setup
 	$(RUN) -m mypy
 
 # build/sglang is the older SGLang whose ops kernelcat has. Only its Python files are used, so any wheel will do.
-fetch: setup $(ENGINES)
+fetch: setup $(ENGINES) $(TRITONS)
 	test -d build/sglang || $(UNPACK) --python-version 3.12 --platform manylinux_2_34_x86_64 --target build/sglang \
 		sglang==0.5.20
 	test -d build/triton || $(UNPACK) --target build/triton triton==3.9.0
 	test -d build/flashinfer || $(UNPACK) --target build/flashinfer flashinfer-python==0.7.6.post1 apache-tvm-ffi==0.1.16 \
 		nvidia-ml-py==13.620.70 requests==2.34.2 urllib3==2.8.1 charset-normalizer==3.5.3 certifi==2026.10.19.post1
+
+$(TRITONS): build/triton-%: | setup
+	$(UNPACK) --target $@ triton==$*
 
 build/engines/%/.ready: tests/engines/requirements/%.txt tests/engines/fetch.py | setup
 	$(RUN) -m tests.engines.fetch $* $(@D)

@@ -6,9 +6,10 @@ import torch
 from benchmarks import card
 from benchmarks.grid import calls, measure, timer
 from benchmarks.grid.cells import Cell, Paged, Sparse, Vision, in_fp8, mla
-from benchmarks.grid.peers import Peer
+from benchmarks.grid.cli import main
+from benchmarks.grid.peers import Peer, peers_for
 from benchmarks.peers.base import NotApplicable
-from benchmarks.results import INVARIANT, OURS
+from benchmarks.results import INVARIANT, OURS, Run
 from benchmarks.workers import Last
 from kernelcat import get_kernel
 
@@ -80,6 +81,23 @@ def test_a_spoiled_context_ends_the_worker(measured, monkeypatch):
     outcome = measured(peer("faulty", raising(RuntimeError("illegal address"))), peer("later", reference))
     assert isinstance(outcome, Last)
     assert [(m.peer, m.seconds) for m in outcome.result] == [(OURS, None), ("faulty", None)]
+
+
+def test_a_stand_in_poses_meets_only_fa2_and_says_so_in_its_file_and_table(measured, monkeypatch, tmp_path, capsys):
+    posed = []
+    monkeypatch.setattr(measure, "stand_in_for", lambda device: posed.append(device.card))
+    monkeypatch.setattr(measure, "installed_peers", lambda only: [peer(p.name, reference) for p in peers_for(only)])
+    monkeypatch.setattr(card, "empty_run", lambda peers: Run("H200", {"triton": "3.6.0"}, 1e12, 1e12))
+    run, missing = measure.describe_machine("a100")
+    assert measure.compile_once(([], False), "a100") is None
+    run.measurements += measure.measure(CELL, True, False, "a100")
+    assert (posed, missing, [m.peer for m in run.measurements]) == (["sm80"] * 3, [], [OURS, "FlashInfer"])
+
+    run.save(tmp_path / "run.json")
+    assert main(["--show", str(tmp_path / "run.json")]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("H200 as a stand-in for sm80, ")
+    assert "| H200 as a stand-in for sm80 |" in printed and "our code for sm80 ran on an H200" in printed
 
 
 @pytest.mark.parametrize("layer", [Paged(2, 1, 16, 7, sinks=True), in_fp8(mla(2)), Sparse(2), Vision(2, 24)], ids=str)

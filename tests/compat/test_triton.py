@@ -9,7 +9,7 @@ from kernelcat.compat import triton_cards
 from kernelcat.compat.patches import PATCHES, TESTED_TRITON, is_within
 from tests.support import ROOT, python
 
-# To try another version, unpack it too: pip install --no-deps --target build/triton-3.8 triton==3.8.0
+# `make fetch` unpacks three. To try another: pip install --no-deps --target build/triton-X triton==X
 UNPACKED = sorted(ROOT.glob("build/triton*"))
 
 

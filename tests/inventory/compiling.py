@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import tempfile
 from unittest import mock
 
 import triton
@@ -12,8 +13,13 @@ import triton.language as tl
 from triton.compiler.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
-from kernelcat import KernelSpec, register_kernel, register_op
+from kernelcat import KernelSpec, list_kernels, register_kernel, register_op
 from kernelcat.inventory.cli.main import main
+from kernelcat.inventory.compile import ahead
+from kernelcat.inventory.compile.cross_compile import gpu_like
+from kernelcat.kernels.triton.runtime import aot
+from kernelcat.registry.device import Device
+from tests.absent_card import compiling_for
 from tests.inventory import toy
 
 
@@ -105,6 +111,22 @@ def each_kind_of_failure_is_reported_and_recorded():
         for flag, result in (("--reuse", "fits"), ("", "failed")):
             again = kernelcat(f"compile toy.scale --sm 86 --json {flag}")[1]
             assert [item["result"] for item in again if item["name"] == "shrinks"] == [result]
+
+
+def verify_compiles_ahead_each_kernel_once_and_survives_the_compiler():
+    add(kills_the_compiler, does_not_compile, small)
+    specs = list_kernels(toy.OP.name, "triton")
+    tasks = [ahead.Task(spec, toy.CASES, case) for spec in specs for case in ("plain", "no_bias", "bias")]
+    with tempfile.NamedTemporaryFile("a+") as built:
+        launcher_class = lambda source, _: print(source.name, file=built, flush=True)  # noqa: E731
+        with mock.patch.object(ASTSource, "make_ir", make_ir), mock.patch.object(aot, "launcher_class") as driver:
+            driver.return_value = launcher_class
+            assert list(ahead.compile_ahead(tasks, Device.named("86"), workers=2)) == tasks
+        built.seek(0)
+        assert built.read() == "gathers\n"
+    with mock.patch.object(ASTSource, "make_ir", None), compiling_for(gpu_like(Device.named("86"))) as kernels:
+        small(**toy.CASES.make("plain", "cpu")[0])
+    assert len(kernels) == 1
 
 
 def a_sample_of_the_catalog_fits():

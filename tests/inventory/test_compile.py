@@ -17,6 +17,12 @@ def test_compiled_for_an_absent_card(check, tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+def test_verify_compiles_ahead_into_an_empty_cache(tmp_path):
+    check = "verify_compiles_ahead_each_kernel_once_and_survives_the_compiler"
+    done = python("-m", "tests.inventory.compiling", check, TRITON_CACHE_DIR=str(tmp_path))
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -20,8 +20,9 @@ def spec(kernelcat, toy_catalog):
     return toy.add(backend="triton", capabilities=AMPERE_TO_HOPPER)
 
 
-def record(spec, command, card, ok=True, source=None):
-    result = store.Evidence(source or store.fingerprint(spec), ok, 3, "Toy 1.0")
+def record(spec, command, card, ok=True, source=None, triton=None):
+    setting, versions = (f"Toy, triton {triton}", f"triton {triton}") if triton else ("Toy 1.0", "")
+    result = store.Evidence(source or store.fingerprint(spec), ok, 3, setting, versions=versions)
     return store.save(command, card, {store.name_of(spec): result})
 
 
@@ -34,9 +35,10 @@ def test_each_declared_card_gets_the_grade_that_its_results_earn(kernelcat, spec
     for card in ("sm86", "sm90", "sm120"):
         record(spec, "compile", card)
     record(spec, "compile", "sm87", ok=False)
+    record(spec, "stand-in", "sm89")
     record(spec, "verify", "sm90")
     listed = kernelcat("list").prose
-    assert "declared: sm80 sm89; fits: sm86; failed: sm87; passed: sm90 reference" in listed
+    assert "declared: sm80; fits: sm86; failed: sm87; stand-in: sm89; passed: sm90 reference" in listed
     assert "fits: compiles and fits (Toy 1.0)" in listed
     assert grades(kernelcat, "--sm 86") == {"sm86": ("fits", None)}
     assert grades(kernelcat, "--sm 120") == {}
@@ -61,6 +63,42 @@ def test_a_result_for_other_source_is_stale_and_a_failure_is_never_hidden(
             record(spec, command, "sm90", bool(outcome), "0" * 12 if outcome == "old" else None)
     assert grades(kernelcat, "--sm 90") == {"sm90": grade}
     assert f" {shown}: sm90 " in kernelcat("list --sm 90").prose
+
+
+@pytest.mark.parametrize(
+    ("results", "level", "shown"),
+    [
+        ("verify:3.9.0 verify:3.10.0 verify:3.6.0 compile:3.6.0", "passed", "passed (3.6, 3.9, 3.10)"),
+        ("verify:3.6.0 compile:3.7.1", "passed", "passed (3.6), fits (3.7.1)"),
+        ("verify:3.6.0 verify:3.9.0:failed verify:3.8.0", "failed", "failed (3.9), passed (3.6, 3.8)"),
+        ("verify:3.9.0:failed verify:3.9.0", "passed", "passed (3.9)"),
+        ("verify:3.6.0:old verify:3.9.0", "passed", "passed (3.9)"),
+        ("compile:3.6.0 stand-in:3.6.0", "stand-in", "stand-in (3.6)"),
+        ("stand-in:3.6.0 verify:3.6.0 stand-in:3.8.0", "passed", "passed (3.6), stand-in (3.8)"),
+        ("verify:3.6.0 stand-in:3.6.0:failed", "failed", "failed (3.6)"),
+        ("verify:3.6.0:old stand-in:3.6.0", "stand-in", "stand-in (3.6), stale passed"),
+    ],
+)
+def test_a_grade_names_each_version_with_what_it_earned(kernelcat, spec, results, level, shown):
+    for command, version, *flaw in (result.split(":") for result in results.split()):
+        record(spec, command, "sm86", flaw != ["failed"], "0" * 12 if flaw == ["old"] else None, version)
+    assert grades(kernelcat, "--sm 86")["sm86"][0] == level
+    assert f" {shown}: sm86 " in kernelcat("list --sm 86").prose
+
+
+def test_a_stand_in_says_on_what_it_ran(kernelcat, spec):
+    record(spec, "stand-in", "sm86", triton="3.6.0")
+    assert "on a newer card (Toy, triton 3.6.0)" in kernelcat("list --sm 86").prose
+    [listed] = json.loads(kernelcat("list --sm 86 --backend triton --json").out)
+    result = {"level": "stand-in", "versions": "triton 3.6.0", "setting": "Toy, triton 3.6.0"}
+    assert (listed["grades"]["sm86"]["results"], listed["grades"]["sm86"]["setting"]) == ([result], result["setting"])
+
+
+def test_the_users_result_hides_no_shipped_failure_of_another_version(kernelcat, spec, monkeypatch, tmp_path):
+    monkeypatch.setattr(store, "SHIPPED", record(spec, "verify", "sm90", ok=False, triton="3.9.0").parent)
+    monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path / "own"))
+    record(spec, "verify", "sm90", triton="3.6.0")
+    assert " failed (3.9), passed (3.6): sm90 " in kernelcat("list --sm 90").prose
 
 
 def test_the_fingerprint_follows_the_code_and_the_calls_taken_but_not_the_cards(spec):
@@ -94,7 +132,9 @@ def test_version_1_opens_also_from_windows_and_with_unknown_fields(kernelcat, sp
     [
         "",
         "[]",
-        '{"version":2,"specs":{}}',
+        '{"version":3,"specs":{}}',
+        '{"version":2,"specs":{"a":{"source":"0","ok":true,"cases":1,"setting":""}}}',
+        '{"version":2,"specs":{"a":[{"source":"0","ok":true,"cases":1,"setting":"","versions":3.6}]}}',
         '{"version":1,"specs":{"a":{"ok":true}}}',
         '{"version":1,"specs":{"a":{"source":"0","ok":"no","cases":1,"setting":""}}}',
         '{"version":1,"specs":{"a":{"source":"0","ok":true,"cases":1,"setting":"","kernels":{"b":[1]}}}}',
@@ -120,13 +160,14 @@ def test_writers_at_the_same_time_lose_nothing(kernelcat):
 @pytest.mark.filterwarnings("error")
 def test_the_shipped_results_open_and_hold_no_fresh_failure():
     fingerprints = {store.name_of(spec): spec for spec in list_kernels()}
-    stored = [store.load([store.SHIPPED], command) for command in ("compile", "verify")]
+    stored = [store.load([store.SHIPPED], command) for command in ("compile", "verify", "stand-in")]
     assert stored[0]
     failures = [
         (card, name)
         for by_card in stored
         for card, records in by_card.items()
-        for name, (record,) in records.items()
+        for name, versions in records.items()
+        for record in versions
         if not record.ok and name in fingerprints and record.source == store.fingerprint(fingerprints[name])
     ]
     assert failures == []

@@ -36,13 +36,13 @@ def test_the_table_shows_the_shipped_grades_of_our_kernels_alone(kernelcat, monk
     spec = list_kernels(MERGE, "triton")[0]
     name, source = store.name_of(spec), store.fingerprint(spec)
     monkeypatch.setattr(store, "SHIPPED", store.own_folder())
-    store.save("compile", "sm80", {name: store.Evidence(source, True, 1, "")})
+    store.save("compile", "sm80", {name: store.Evidence(source, True, 1, "", versions="triton 3.8.0")})
     store.save("verify", "sm90", {name: store.Evidence("0", True, 1, "")})
     monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path / "own"))
     store.save("verify", "sm86", {name: store.Evidence(source, True, 1, "")})
     monkeypatch.setitem(CATALOG._specs, MERGE, (*CATALOG.specs(MERGE), KernelSpec(MERGE, "triton", "theirs:merge")))
     table = pages.printed()["support.md"]
-    cells = "declared | fits | declared | declared | stale (was passed) | declared | declared | declared |  |"
+    cells = f"declared | fits (3.8) | {'declared | ' * 3}stale (was passed) | {'declared | ' * 5} |  |"
     assert f"#merge_state_triton) | `triton/portable` | {cells}\n" in table
     assert "theirs" not in table
 

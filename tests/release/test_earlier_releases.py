@@ -3,6 +3,7 @@
 Never edit the folder 0.1.0. That release's tuning file and saved call are tested in tests/production.
 """
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -34,6 +35,17 @@ def test_its_evidence_opens_and_is_kept_beside_new_results(tmp_path, monkeypatch
     assert compiled[name][0].kernels["416c8139b9ac"] == ["_merge_state", 0, 34, 0, 0]
     assert verified[name][0][:3] == ("6600d7ed47ae", True, 11)
     assert len(verified) == 3
+
+
+@pytest.mark.parametrize("command", ["compile", "verify"])
+def test_its_evidence_is_replaced_only_by_a_result_of_the_same_triton(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELCAT_EVIDENCE", str(shutil.copytree(RELEASE, tmp_path / "evidence")))
+    name = "attention.merge_state_triton triton/portable"
+    [old] = store.load([RELEASE], command)["sm90"][name]
+    later, same = (store.Evidence("0", True, 1, "", versions=f"triton {version}") for version in ("3.9.0", "3.6.0"))
+    for new, kept in ((later, [old, later]), (same, [same, later])):
+        assert json.loads(store.save(command, "sm90", {name: new}).read_text())["version"] == 2
+        assert store.load([store.own_folder()], command)["sm90"][name] == kept
 
 
 def test_its_benchmark_file_is_printed(capsys):

@@ -1,0 +1,48 @@
+"""Samples under the later Tritons that users have. Other tests use the installed one, which in CI is the oldest."""
+
+import importlib.metadata
+import os
+
+import pytest
+from packaging.version import Version
+
+from tests.support import ROOT, python
+
+NEWEST = ROOT / "build/triton"
+BETWEEN = {version: ROOT / f"build/triton-{version}" for version in ("3.7.1", "3.8.0")}
+
+SAMPLE = """
+import sys, triton
+from kernelcat.inventory.cli.main import main
+print("Triton", triton.__version__)
+main(sys.argv[1:])
+"""
+
+
+def under(folder, *words, **environment):
+    if not folder.is_dir():
+        pytest.skip("needs the Triton that `make fetch` unpacks")
+    done = python(*words, PYTHONPATH=os.pathsep.join([str(folder), str(ROOT)]), **environment)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    return done.stdout
+
+
+def test_kernels_match_the_reference_in_the_newest_interpreter():
+    words = "verify", "--backend", "triton", "--case", "e4m3_cache"
+    printed = under(NEWEST, "-c", SAMPLE, *words, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    [newest] = importlib.metadata.distributions(path=[str(NEWEST)])
+    assert Version(newest.version) >= Version(importlib.metadata.version("triton"))
+    assert printed.startswith(f"Triton {newest.version}\n")
+    assert " 0 failed" in printed
+
+
+def test_the_gluon_kernels_compile_with_the_newest():
+    under(NEWEST, "-m", "tests.attention.compilation", "hopper_kernels_use_its_instructions")
+
+
+@pytest.mark.parametrize("version", BETWEEN)
+def test_a_gluon_kernel_and_a_portable_one_compile_with_those_between(version):
+    """sm110 is the card that the oldest Triton declines."""
+    assert (
+        under(BETWEEN[version], "-m", "tests.release.triton_sample", "hopper:sm90", "portable:sm110") == f"{version}\n"
+    )
