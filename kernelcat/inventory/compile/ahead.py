@@ -78,4 +78,6 @@ def compile_ahead(tasks: Sequence[Task], device: Device, workers: int) -> Iterat
             else:
                 forks.next_result()
                 running, before, shown = running - 1, shown, taken.value
+                if shown == before and not running:
+                    return  # all is done, or children die before they can take a task
                 yield from tasks[before:shown]
