@@ -33,4 +33,4 @@ def properties(device: torch.device) -> Properties:
 
 def report_as(sm: tuple[int, int], shared_bytes: int) -> None:
     """From now on, give these for every NVIDIA card. The count of SMs stays true, since grids must fill them."""
-    _posed.update(sm=sm, shared_bytes=shared_bytes)
+    _posed.update(sm=sm, shared_bytes=shared_bytes, name="a stand-in")

@@ -39,4 +39,4 @@ def sm86_earns_its_grade_with_its_own_code_and_limit():
     assert only_its_code_has_run("86") == {"HMMA"}
     with pytest.raises(OutOfResources, match="Required: 131072, Hardware limit: 101376"):
         too_large(torch.zeros(32768, device="cuda"), None, torch.zeros(1024, device="cuda"))
-    assert kernelcat("verify pack_tree_mask --as 80")[0] == 2
+    assert kernelcat("verify pack_tree_mask --as 75")[0] == 2, "kernels that have run remember their card"

@@ -48,14 +48,14 @@ def test_a_mistake_gets_one_line(kernelcat, flags, message):
     assert message in err
 
 
-def test_a_pose_changes_the_generation_and_the_limit_but_not_the_name_or_the_count_of_sms(monkeypatch):
+def test_a_pose_changes_the_generation_and_the_limit_but_not_the_count_of_sms(monkeypatch):
     card = SimpleNamespace(name="H100", major=9, minor=0, shared_memory_per_block_optin=232448, multi_processor_count=9)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(gpus, "_posed", {})
     real = gpus.properties(torch.device("cuda"))
     gpus.report_as((8, 6), 101376)
     assert real.sm == (9, 0)
-    assert gpus.properties(torch.device("cuda")) == real._replace(sm=(8, 6), shared_bytes=101376)
+    assert gpus.properties(torch.device("cuda")) == ((8, 6), 101376, 9, "a stand-in", "")
 
 
 @pytest.mark.gpu

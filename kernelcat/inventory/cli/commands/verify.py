@@ -108,7 +108,7 @@ def _record(tallies: dict[KernelSpec, _Tally], real: Device | None) -> None:
         ran = tally.passed + len(tally.faults)
         if ran and spec.backend is not KernelBackend.REFERENCE and (source := store.fingerprint(spec)):
             versions = store.versions(spec)
-            setting = ", ".join(filter(None, [device.name, f"torch {torch.__version__}", versions]))
+            setting = ", ".join(filter(None, [(real or device).name, f"torch {torch.__version__}", versions]))
             records[store.name_of(spec)] = store.Evidence(source, not tally.faults, ran, setting, versions=versions)
     options.record("stand-in" if real else "verify", device.card, records)
 
