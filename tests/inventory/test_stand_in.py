@@ -65,5 +65,7 @@ def test_another_cards_code_really_runs(monkeypatch, tmp_path):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card, whose own limit would let the largest kernel load")
     monkeypatch.setenv("KERNELCAT_EVIDENCE", str(tmp_path))
+    # The check reads the kernels' PTX, which a cache that was filled earlier need not have kept.
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "0")
     in_a_new_process(sm86_earns_its_grade_with_its_own_code_and_limit)

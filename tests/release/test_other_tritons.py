@@ -41,8 +41,7 @@ def test_the_gluon_kernels_compile_with_the_newest():
 
 
 @pytest.mark.parametrize("version", BETWEEN)
-def test_a_gluon_kernel_and_a_portable_one_compile_with_those_between(version):
+def test_a_gluon_kernel_and_a_portable_one_compile_with_those_between(version, tmp_path):
     """sm110 is the card that the oldest Triton declines."""
-    assert (
-        under(BETWEEN[version], "-m", "tests.release.triton_sample", "hopper:sm90", "portable:sm110") == f"{version}\n"
-    )
+    words = "-m", "tests.release.triton_sample", "hopper:sm90", "portable:sm110"
+    assert under(BETWEEN[version], *words, TRITON_CACHE_DIR=str(tmp_path)) == f"{version}\n"
