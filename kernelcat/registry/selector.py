@@ -100,7 +100,7 @@ def machine_reasons(spec: KernelSpec, situation: Situation) -> list[str]:
     admitted = not spec.capabilities or any(capability.admits(situation.device) for capability in spec.capabilities)
     if not admitted and not _interpreted(spec, situation):
         reasons.append(f"needs {spec.devices}, but the device is {situation.device}")
-    reasons += filter(None, map(unmet, spec.requires))
+    reasons += filter(None, map(unmet, spec.requires_on(situation.device)))
     if not reasons and spec.backend is KernelBackend.TRITON and (sm := situation.device.sm):
         reasons += filter(None, [triton_cards.refusal(10 * sm[0] + sm[1])])
     if situation.capturing and not spec.graph_safe:

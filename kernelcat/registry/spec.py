@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -37,6 +38,10 @@ def _strings(values: Collection[str], what: str) -> tuple[str, ...]:
     return tuple(str(value).removeprefix("torch.") for value in values)
 
 
+def _requirements(texts: Collection[str]) -> tuple[str, ...]:
+    return tuple(str(Requirement(text)) for text in _strings(texts, "requires"))
+
+
 def _instances(values: Any, kind: type, what: str) -> tuple[Any, ...]:
     items = tuple(values) if isinstance(values, Iterable) else None
     if items is None or not all(isinstance(item, kind) for item in items):
@@ -46,11 +51,16 @@ def _instances(values: Any, kind: type, what: str) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class CapabilityRequirement:
-    """A kind of device, and for NVIDIA an inclusive range of compute capabilities."""
+    """A kind of device, with an inclusive range of compute capabilities for NVIDIA, or one `gfx` name for AMD.
+
+    `requires` adds to the spec's own on such devices.
+    """
 
     kind: str
     min_sm: SM | None = None
     max_sm: SM | None = None
+    gfx: str = field(default="", kw_only=True)
+    requires: Collection[str] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("min_sm", "max_sm"):
@@ -61,6 +71,9 @@ class CapabilityRequirement:
                 object.__setattr__(self, name, tuple(sm))
         if self.min_sm and self.max_sm and self.min_sm > self.max_sm:
             raise ValueError(f"min_sm {self.min_sm} is above max_sm {self.max_sm}")
+        if self.gfx and (self.kind != "hip" or not re.fullmatch(r"gfx[0-9a-f]{3,4}", self.gfx)):
+            raise ValueError(f'gfx: expected a name such as "gfx942", with the kind "hip", got {self.gfx!r}')
+        object.__setattr__(self, "requires", _requirements(self.requires))
 
     @classmethod
     def cuda(cls, min_sm: SM | None = None, max_sm: SM | None = None) -> CapabilityRequirement:
@@ -69,13 +82,14 @@ class CapabilityRequirement:
 
     def admits(self, device: Device) -> bool:
         sm = device.sm or (0, 0)
-        return device.kind == self.kind and (self.min_sm or sm) <= sm <= (self.max_sm or sm)
+        in_range = (self.min_sm or sm) <= sm <= (self.max_sm or sm)
+        return device.kind == self.kind and in_range and self.gfx in ("", device.gfx)
 
     def __str__(self) -> str:
         low, high = (sm_name(sm) if sm else "" for sm in (self.min_sm, self.max_sm))
         if low and high:
             return low if low == high else f"{low}-{high}"
-        return f"{low}+" if low else f"up to {high}" if high else self.kind
+        return f"{low}+" if low else f"up to {high}" if high else self.gfx or self.kind
 
 
 @dataclass(frozen=True)
@@ -156,7 +170,7 @@ class KernelSpec:
             "capabilities": frozenset(_instances(self.capabilities, CapabilityRequirement, "capabilities")),
             "name": self.name or self.target,
             "features": frozenset(_strings(self.features, "features")),
-            "requires": tuple(str(Requirement(text)) for text in _strings(self.requires, "requires")),
+            "requires": _requirements(self.requires),
             "can_use": _instances(self.can_use, Rule, "can_use"),
         }
         for name, value in normalised.items():
@@ -171,6 +185,11 @@ class KernelSpec:
         """Whether `word` is its label or its backend, in any case."""
         return word.lower() in (self.label.lower(), self.backend.value)
 
+    def requires_on(self, device: Device) -> list[str]:
+        more = (text for capability in self.capabilities if capability.admits(device) for text in capability.requires)
+        return [*self.requires, *sorted(more)]
+
     @property
     def devices(self) -> str:
-        return " or ".join(sorted(map(str, self.capabilities))) or "any"
+        ordered = sorted(self.capabilities, key=lambda capability: (capability.gfx, str(capability)))
+        return " or ".join(map(str, ordered)) or "any"

@@ -41,7 +41,7 @@ def card(monkeypatch):
     return lambda sm: monkeypatch.setattr(qsa, "describe", lambda _: Device.named(sm))
 
 
-@pytest.mark.parametrize("sm", ["80", "90", "100", "120", "121", "gfx942", "cpu"])
+@pytest.mark.parametrize("sm", ["80", "90", "100", "120", "121", "gfx90a", "cpu"])
 @pytest.mark.parametrize("sizes", [{"lengths": [2055]}, {"lengths": [1] * 128, "heads": 24, "kv_heads": 2}])
 def test_only_sm121_gets_the_special_spec(sm, sizes, card):
     call = case(NAME, device="meta", **sizes)

@@ -139,8 +139,8 @@ def a_sample_of_the_catalog_fits():
         kernels = [(item["shared_limit"], kernel) for item in results for kernel in item["kernels"]]
         assert status == 0 and kernels, results
         assert all(used["shared_bytes"] <= limit and 0 < used["registers"] <= 255 for limit, used in kernels)
-    status, table = kernelcat("compile --sm gfx942 merge_states")
-    assert (status, "needs sm75+, but the device is gfx942" in table) == (0, True), table
+    status, table = kernelcat("compile --sm gfx90a merge_states")
+    assert (status, "needs sm75+ or gfx942 or gfx950, but the device is gfx90a" in table) == (0, True), table
 
     add(small)
     status, (result,) = kernelcat("compile toy.scale --sm gfx942 --json")

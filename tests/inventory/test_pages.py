@@ -42,7 +42,7 @@ def test_the_table_shows_the_shipped_grades_of_our_kernels_alone(kernelcat, monk
     store.save("verify", "sm86", {name: store.Evidence(source, True, 1, "")})
     monkeypatch.setitem(CATALOG._specs, MERGE, (*CATALOG.specs(MERGE), KernelSpec(MERGE, "triton", "theirs:merge")))
     table = pages.printed()["support.md"]
-    cells = f"declared | fits (3.8) | {'declared | ' * 3}stale (was passed) | {'declared | ' * 5} |  |"
+    cells = f"declared | fits (3.8) | {'declared | ' * 3}stale (was passed) | {'declared | ' * 6}declared |"
     assert f"#merge_state_triton) | `triton/portable` | {cells}\n" in table
     assert "theirs" not in table
 

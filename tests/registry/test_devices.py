@@ -55,6 +55,8 @@ def test_built_in_kernels_claim_only_devices_that_their_backend_supports(device)
         oldest = 80 if spec.backend == "triton" and multiplying & set(spec.target.split(".")[3:4]) else 75
         if spec.backend == "reference":
             assert runs, spec
+        elif device == "gfx942":
+            assert not runs or (spec.backend == "triton" and "sm90" not in spec.target), spec
         elif not device.isdigit() or int(device) < oldest:
             assert not runs, spec
 

@@ -45,3 +45,7 @@ def test_a_gluon_kernel_and_a_portable_one_compile_with_those_between(version, t
     """sm110 is the card that the oldest Triton declines."""
     words = "-m", "tests.release.triton_sample", "hopper:sm90", "portable:sm110"
     assert under(BETWEEN[version], *words, TRITON_CACHE_DIR=str(tmp_path)) == f"{version}\n"
+
+
+def test_the_portable_kernels_compile_for_amd_with_the_oldest_that_is_declared(tmp_path):
+    under(BETWEEN["3.8.0"], "-m", "tests.release.amd_sample", TRITON_CACHE_DIR=str(tmp_path))

@@ -14,6 +14,10 @@ Dtypes = Collection[Any]
 
 # Triton has no matrix instructions before sm80. Kernels in these folders need none.
 _WITHOUT_MATMULS = ("cache.", "merge.", "metadata.", "padding.", "parallel.", "rope.")
+# Triton 3.6 crashes on some of our kernels in its pass over AMD's pointers, and 3.7 has not been tried.
+_AMD = frozenset(CapabilityRequirement("hip", gfx=gfx, requires=("triton>=3.8",)) for gfx in ("gfx942", "gfx950"))
+NVIDIA_ONLY = frozenset({CapabilityRequirement.cuda(min_sm=(8, 0))})
+"""The capabilities of a portable kernel that does not suit AMD's cards."""
 
 
 def _register(
@@ -28,10 +32,11 @@ def register_triton(
     op: Op, target: str, dtypes: Dtypes = (), roles: Mapping[str, Dtypes] | None = None, **fields: Any
 ) -> KernelSpec:
     """Declare a launcher in `kernelcat.kernels.triton`. By default it is portable and safe in CUDA graphs."""
+    nvidia = CapabilityRequirement.cuda(min_sm=(7, 5) if target.startswith(_WITHOUT_MATMULS) else (8, 0))
     defaults = {
         "name": "portable",
         "priority": 10,
-        "capabilities": {CapabilityRequirement.cuda(min_sm=(7, 5) if target.startswith(_WITHOUT_MATMULS) else (8, 0))},
+        "capabilities": {nvidia, *_AMD},
         "requires": ("triton>=3.6",),
         "prepare": "kernelcat.kernels.triton.runtime.launch:prepare",
         "graph_safe": True,

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, working_dtype
-from kernelcat.ops.common.specs import register_triton
+from kernelcat.ops.common.specs import NVIDIA_ONLY, register_triton
 from kernelcat.ops.indexer.formats import E4M3, check_cache, read_keys
 from kernelcat.ops.paged.contract import check_longest, check_packing
 from kernelcat.registry.op import Arguments, Feature, Op
@@ -147,6 +147,7 @@ BATCH_FEATURES = (
 
 def register_scoring(op: Op, target: str, description: str) -> None:
     fields: dict[str, Any] = {"description": description, "features": op.feature_names}
+    fields["capabilities"] = NVIDIA_ONLY  # the queries alone may fill gfx942's shared memory, and the top-k needs PTX
     fits = Rule(
         "at most 128 heads of at most 256 elements, and 64 KiB of queries to a token",
         lambda a: a.q.shape[1] <= 128 and a.q.shape[2] <= 256 and _padded_bytes(a.q) <= 65536,

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import INDICES
-from kernelcat.ops.common.specs import register_triton
+from kernelcat.ops.common.specs import NVIDIA_ONLY, register_triton
 from kernelcat.ops.indexer.scores import LONGEST
 from kernelcat.registry.op import Arguments, Feature, Op
 from kernelcat.registry.results import NewTensor, given_or
@@ -74,6 +74,7 @@ register_triton(
     TOP_K,
     "indexer.launchers:top_k_positions",
     (torch.float32,),
+    capabilities=NVIDIA_ONLY,  # it reaches shared memory through PTX
     description="Filters each row in one pass, and finishes by histograms",
     features=TOP_K.feature_names,
     batch_invariant=True,

@@ -1,13 +1,13 @@
-"""Inline assembly, which Triton's interpreter lacks."""
+"""Inline PTX, which Triton's interpreter and AMD's cards lack."""
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton import INTERPRETED
+from kernelcat.kernels.triton.runtime.amd import OnNvidia
 
-HAS_ASSEMBLY = tl.constexpr(not INTERPRETED)
+HAS_ASSEMBLY = OnNvidia()
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from kernelcat.kernels.triton.compat.interception import (
     using_driver,
 )
 from kernelcat.kernels.triton.compat.ptxas import inspect, sound_options
+from kernelcat.kernels.triton.runtime import amd
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 from kernelcat.kernels.triton.runtime.launch import compile_and_load
 
@@ -128,7 +129,7 @@ def standing_in(gpu: Gpu) -> Iterator[None]:
         get_current_device=lambda: gpu,  # Triton keeps one target for each device key
         get_current_stream=lambda _: 0,
     )
-    with using_driver(stand_in):
+    with using_driver(stand_in), amd.targeted(bool(gpu.gfx)):
         _forget_the_card()
         try:
             yield

@@ -13,7 +13,7 @@ from kernelcat.kernels.triton import INTERPRETED
 
 
 class Gpu(NamedTuple):
-    """An AMD card, for which only other packages' kernels are compiled, has a `gfx` name and an `sm` of 0."""
+    """An AMD card has a `gfx` name and an `sm` of 0, so it takes none of the paths below, and reads e4m3 as bytes."""
 
     sm: int
     shared_bytes: int

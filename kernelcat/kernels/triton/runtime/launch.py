@@ -18,6 +18,7 @@ from kernelcat.compat.pytorch import current_device, current_stream
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.compat import IS_TESTED
 from kernelcat.kernels.triton.compat.ptxas import sound_options
+from kernelcat.kernels.triton.runtime import amd
 from kernelcat.kernels.triton.runtime.hardware import Gpu
 
 _MEMO_SIZE = 8192
@@ -120,9 +121,10 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 def can_launch_directly(index: int) -> bool:
     """Triton's own path is needed to switch devices, to call a profiler's hooks, and on an untested Triton.
 
+    So it is on AMD, where Triton also specialises on whether a tensor is below 2 GiB, and `_lower` does not.
     A hook is a chain of functions, unless someone has put a single function or None in its place.
     """
-    if not IS_TESTED or index != current_device():
+    if not IS_TESTED or amd.is_target() or index != current_device():
         return False
     before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
     if type(before) is _HookChain is type(after):
@@ -133,6 +135,10 @@ def can_launch_directly(index: int) -> bool:
 def ensure_context() -> None:
     """Encoding a tensor descriptor needs a CUDA context, which a new thread gets from its first call to the runtime."""
     torch.cuda.is_current_stream_capturing()
+
+
+def _completed(options: dict[str, Any]) -> dict[str, Any]:
+    return amd.launch_options(_DEFAULTS | options) if amd.is_target() else _DEFAULTS | options
 
 
 def _vetted(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +152,7 @@ def _launch_through_triton(
 ) -> Any:
     recordings.pop(get_ident(), None)
     with _on(device):
-        return kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, _DEFAULTS | options))
+        return kernel.run(*args, grid=grid, warmup=False, **_vetted(kernel, device, args, _completed(options)))
 
 
 def _is_new(compiled: Any) -> bool:
@@ -188,7 +194,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, *args: A
 
 def compile_ahead(kernel: Any, device: torch.device, /, *args: Any, **options: Any) -> Any:
     """Compile and load what `launch` would run, so that a later call with other lengths does not have to."""
-    return compile_and_load(kernel, device, args, _DEFAULTS | options)
+    return compile_and_load(kernel, device, args, _completed(options))
 
 
 def compile_and_load(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -204,7 +210,7 @@ def resident_programs(compiled: Any, gpu: Gpu) -> int:
     """How many programs of a kernel from `compile_ahead` one SM holds at a time."""
     if getattr(compiled, "module", None) is None:  # interpreted, or compiled for an absent card
         return 2
-    warps = compiled.metadata.num_warps
+    warps = compiled.metadata.num_warps * (2 if gpu.gfx else 1)  # an AMD card has at least the room counted here
     # The driver keeps 1 KiB of shared memory for each program. Each quarter of an SM has 512 registers a thread for
     # its warps, and grants them in eights.
     by_memory = (gpu.shared_bytes + 1024) // (compiled.metadata.shared + 1024)

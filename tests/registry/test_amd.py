@@ -1,0 +1,51 @@
+"""Which kernels are declared for AMD's cards. tests/release/amd_sample.py compiles some."""
+
+import pytest
+
+from kernelcat import CapabilityRequirement, list_kernels
+from kernelcat.inventory.evidence import store
+from kernelcat.inventory.evidence.fingerprint import reached_by
+from kernelcat.kernels.triton.runtime import amd, launch
+from kernelcat.registry import selector
+from kernelcat.registry.device import Device
+from tests.support import spec_of
+
+
+@pytest.mark.parametrize(
+    ("card", "has_3_8", "reason"),
+    [
+        ("gfx942", True, None),
+        ("mi355x", True, None),
+        ("gfx942", False, "needs triton>=3.8"),
+        ("sm80", False, None),
+        ("gfx90a", True, "needs sm80+ or gfx942 or gfx950, but the device is gfx90a (hip)"),
+    ],
+)
+def test_two_generations_get_the_portable_kernels_from_triton_3_8_on(card, has_3_8, reason, monkeypatch):
+    monkeypatch.setattr(selector, "unmet", lambda text: f"needs {text}" if "3.8" in text and not has_3_8 else None)
+    reasons = selector.machine_reasons(spec_of("paged_attention"), selector.Situation(Device.named(card)))
+    assert reasons == ([reason] if reason else [])
+
+
+def test_no_kernel_for_amd_uses_our_shared_memory():
+    """Without PTX it is one tensor for all programs, which is right only where they run one at a time."""
+    users = [
+        spec
+        for spec in list_kernels(backend="triton")
+        if any(module.endswith(".common.shared_memory") for module, _ in reached_by(store.code_of(spec)))
+    ]
+    assert users and [spec.op for spec in users if "gfx" in spec.devices] == []
+
+
+def test_every_launch_takes_tritons_own_path(monkeypatch):
+    monkeypatch.setattr(launch, "current_device", lambda: 0)
+    with amd.targeted(False):
+        assert launch.can_launch_directly(0)
+    with amd.targeted(True):
+        assert not launch.can_launch_directly(0)
+
+
+@pytest.mark.parametrize(("kind", "gfx"), [("cuda", "gfx942"), ("hip", "mi300x")])
+def test_a_gfx_name_must_be_one_and_be_amds(kind, gfx):
+    with pytest.raises(ValueError, match="gfx: expected"):
+        CapabilityRequirement(kind, gfx=gfx)
