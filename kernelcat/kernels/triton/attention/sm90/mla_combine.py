@@ -1,8 +1,4 @@
-"""The kernels that merge the MLA kernels' partial results (see `mla_partials`).
-
-Their time is a few trips to L2, one after the other. So each request takes the shape of block that needs the fewest:
-many rows at once if it has few partial results, and many of those at once if it has few rows.
-"""
+"""The kernel that merges the MLA kernels' partial results (see `mla_partials`)."""
 
 from __future__ import annotations
 
@@ -20,20 +16,26 @@ from kernelcat.kernels.triton.attention.sm90.mla_results import split_partials, 
 from kernelcat.kernels.triton.common.lse import pivot
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads
-from kernelcat.kernels.triton.runtime.launch import Constants
+
+# A deep block folds up to so many partial results by shorter code, which saves a short call half a microsecond.
+_FEW = tl.constexpr(6)
 
 
 class Merging(NamedTuple):
-    """This kernel's own part of `C`."""
+    """This kernel's own part of `C`. A block has `width` columns of so many `rows`, and a thread a `run` of those."""
 
-    shapes: tuple[Constants, ...]
+    rows: int
+    width: int
+    run: int
+    depth: int  # partial results that a thread loads at a time
+    ways: int = 1  # threads that deal out a row's partial results, which changes the order of their sum
 
 
 class _Rows(NamedTuple):
     """The rows `first .. last` of a request that has `tokens` queries from `first_row`.
 
-    Its `count` partial results lie `stride` places apart from `place` on, but the first `skip` places further. If `head`
-    is not negative, a running result from that place on comes before them.
+    Its `count` partial results lie `stride` places apart from `place` on, but the first `skip` places further. If
+    `head` is not negative, a running result from that place on comes before them.
     """
 
     first: tl.tensor
@@ -63,62 +65,63 @@ def _gathered(running: Running, WAYS: tl.constexpr) -> Running:
 
 
 @jit
-def _merge_block(
-    output: Output, partials: Partials, rows: _Rows, block: tl.tensor, SHAPE: tl.constexpr, C: tl.constexpr
-) -> None:
-    WAYS: tl.constexpr = SHAPE.ways
-    ACROSS: tl.constexpr = C.v_tile // SHAPE.width
-    LAYOUT: tl.constexpr = merging_layout(4, SHAPE.width, SHAPE.run)
-    first, part = rows.first + block // ACROSS * SHAPE.rows, block % ACROSS
-    column = part % (ACROSS // 2) * SHAPE.width + gl.arange(0, SHAPE.width, gl.SliceLayout(0, LAYOUT))
-    lane = gl.arange(0, SHAPE.rows * WAYS, gl.SliceLayout(1, LAYOUT))
-    row, way = first + lane // WAYS, lane % WAYS
-    half, live = 2 * row + part // (ACROSS // 2), row < rows.last
-    if C.invariant:
-        running = mla_partials.load_running(partials, rows.head + 2 * half, live & (rows.head >= 0), column, C)
-    else:
-        running = mla_partials.nothing_folded(SHAPE.rows * WAYS, SHAPE.width, LAYOUT)
-    for start in range(0, rows.count, WAYS * SHAPE.depth):
+def _folded(
+    running: Running,
+    partials: Partials,
+    rows: _Rows,
+    half: tl.tensor,
+    column: tl.tensor,
+    DEPTH: tl.constexpr,
+    C: tl.constexpr,
+) -> Running:
+    """With the partial results of each `half` of a row, which counts within the request."""
+    way, live = gl.arange(0, half.shape[0], half.type.layout) % C.ways, half < 2 * rows.last
+    for start in range(0, rows.count, C.ways * DEPTH):
         loaded: tl.tuple = ()
-        for i in gl.static_range(SHAPE.depth):
-            index = start + i * WAYS + way
+        for i in gl.static_range(DEPTH):
+            index = start + i * C.ways + way
             place = rows.place + index * rows.stride + half + (gl.where(index == 0, rows.skip, 0) if i == 0 else 0)
             loaded += (mla_partials.load_partial(partials, place, live & (index < rows.count), column, C),)
-        for i in gl.static_range(0, SHAPE.depth, 2):
-            if start + i * WAYS < rows.count:
+        for i in gl.static_range(0, DEPTH, 2):
+            if start + i * C.ways < rows.count:
                 running = mla_partials.fold(mla_partials.fold(running, loaded[i]), loaded[i + 1])
-    values, lse = mla_partials.finished(_gathered(running, WAYS) if WAYS > 1 else running)
-    row = first + gl.arange(0, SHAPE.rows, gl.SliceLayout(1, values.type.layout))
-    kv_head = 0 if C.kv_heads == 1 else row // (rows.tokens * C.group)
-    token, head = row // C.group - kv_head * rows.tokens, kv_head * C.group + row % C.group
-    own = QueryRows(None, None, None, token, rows.first_row.to(gl.int64) + token, head, row < rows.last)
-    write(
-        output,
-        own,
-        part * SHAPE.width + gl.arange(0, SHAPE.width, gl.SliceLayout(0, values.type.layout)),
-        values,
-        lse,
-        C,
-    )
+    return running
 
 
 @jit
-def _count_blocks(rows: _Rows, SHAPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(rows.last - rows.first, SHAPE.rows) * (C.v_tile // SHAPE.width)
+def _merge_block(
+    output: Output, partials: Partials, rows: _Rows, first: tl.tensor, part: tl.tensor, C: tl.constexpr
+) -> None:
+    """The rows from `first`, in that `part` of their columns."""
+    PARTS: tl.constexpr = C.v_tile // 2 // C.width
+    LAYOUT: tl.constexpr = merging_layout(4, C.width, C.run)
+    column = part % PARTS * C.width + gl.arange(0, C.width, gl.SliceLayout(0, LAYOUT))
+    row = first + gl.arange(0, C.rows * C.ways, gl.SliceLayout(1, LAYOUT)) // C.ways
+    half = 2 * row + part // PARTS
+    if C.invariant:
+        has_head = (row < rows.last) & (rows.head >= 0)
+        running = mla_partials.load_running(partials, rows.head + 2 * half, has_head, column, C)
+    else:
+        running = mla_partials.nothing_folded(C.rows * C.ways, C.width, LAYOUT)
+    if C.depth > 2 * _FEW and rows.count <= _FEW:
+        running = _folded(running, partials, rows, half, column, _FEW, C)
+    else:
+        running = _folded(running, partials, rows, half, column, C.depth, C)
+    values, lse = mla_partials.finished(_gathered(running, C.ways) if C.ways > 1 else running)
+    row = first + gl.arange(0, C.rows, gl.SliceLayout(1, values.type.layout))
+    kv_head = 0 if C.kv_heads == 1 else row // (rows.tokens * C.group)
+    token, head = row // C.group - kv_head * rows.tokens, kv_head * C.group + row % C.group
+    own = QueryRows(None, None, None, token, rows.first_row.to(gl.int64) + token, head, row < rows.last)
+    write(output, own, part * C.width + gl.arange(0, C.width, gl.SliceLayout(0, values.type.layout)), values, lse, C)
 
 
 @jit
 def _merge(output: Output, partials: Partials, rows: _Rows, C: tl.constexpr) -> None:
     """The blocks are dealt round the grid's second axis."""
-    best = 0
-    for i in gl.static_range(1, len(C.shapes)):
-        best += (rows.count > C.shapes[i - 1].ways * C.shapes[i - 1].depth).to(gl.int32)
-    for i in gl.static_range(len(C.shapes)):
-        if best == i:
-            for block in tl.range(
-                gl.program_id(1), _count_blocks(rows, C.shapes[i], C), gl.num_programs(1), disable_licm=True
-            ):
-                _merge_block(output, partials, rows, block, C.shapes[i], C)
+    ACROSS: tl.constexpr = C.v_tile // C.width
+    blocks = tl.cdiv(rows.last - rows.first, C.rows) * ACROSS
+    for block in tl.range(gl.program_id(1), blocks, gl.num_programs(1), disable_licm=True):
+        _merge_block(output, partials, rows, rows.first + block // ACROSS * C.rows, block % ACROSS, C)
 
 
 @jit(do_not_specialize=["lse_row_stride", "lse_head_stride", "splits", "rows"], do_not_specialize_on_alignment=["lse"])
@@ -133,7 +136,11 @@ def mla_combine_sm90(
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """The grid's first axis is the records, or in the batch-invariant mode the tokens, and `splits` then the requests."""
+    """Takes the arguments of the core's `combine_splits`. The grid's first axis is the records.
+
+    In the batch-invariant mode it is the tokens that have pieces in the `buffer`, and `splits` is the number of
+    requests. A chunk of prefill among decodes then gets programs in proportion to its rows.
+    """
     wait_for_previous(C.pdl, triggers_next=True)
     HEADS: tl.constexpr = C.kv_heads * C.group
     output = Output(o, sinks, lse, lse_row_stride, lse_head_stride)

@@ -118,9 +118,9 @@ def _start_dots(q: tl.tensor, k: tl.tensor, stage: tl.tensor, dots: tl.tensor, A
 
 @jit
 def _lead(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: tl.tuple, C: tl.constexpr) -> State:
-    """The program has `counts` of tiles of keys, of tasks and of results behind it."""
+    """The program has `counts` of tiles of keys, of tasks and of results behind it. Pieces share their queries."""
     queries, keys, relay = rings
-    n, n_work, n_results = counts
+    n, n_tasks, n_results = counts
     HALF: tl.constexpr = C.v_tile // 2
     SCORES: tl.constexpr = mma_layout(C.block_n)
     first_tile, last_tile = tiles_of(task, piece, C)
@@ -130,9 +130,9 @@ def _lead(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: tl
     q_pos, row_sum = place_rows(p, r, rows, C)
     acc = gl.zeros([64, HALF], gl.float32, mma_layout(HALF))
     scale = (gl.zeros_like(row_max) + 1) * C.scales(p, rows, r.number, C)[0]
-    pipeline.consumer_wait(queries.left_pipe, n_work)
-    pipeline.consumer_wait(queries.right_pipe, n_work)
-    # What a tree's mask needs would be hoisted too, and spill.
+    pipeline.consumer_wait(queries.left_pipe, n_tasks)
+    pipeline.consumer_wait(queries.right_pipe, n_tasks)
+    # What a tree's mask needs would be hoisted too, and spill. Beside the state of `mla_pieces`, so would anything.
     DRAFTS: tl.constexpr = C.paged and (p.tree is not None or p.offsets is not None)
     for tile in tl.range(first_tile, last_tile, disable_licm=DRAFTS or C.invariant or C.recompute_invariants):
         if C.fillers and C.producer is None:
@@ -163,8 +163,8 @@ def _lead(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: tl
         pipeline.consumer_release(keys.left_pipe, n)
         n += 1
     if piece + 1 == pieces_of(task, C)[1]:
-        pipeline.consumer_release(queries.left_pipe, n_work)
-        pipeline.consumer_release(queries.right_pipe, n_work)
+        pipeline.consumer_release(queries.left_pipe, n_tasks)
+        pipeline.consumer_release(queries.right_pipe, n_tasks)
     pipeline.producer_acquire(relay.pipe, n + n_results)
     row_sum += gl.where(first_tile < last_tile, relay.verdict.load(row_sum.type.layout), 0.0)
     relay.numbers.index(0).store(row_max)
@@ -177,7 +177,7 @@ def _lead(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: tl
 @jit
 def _follow(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: tl.tuple, C: tl.constexpr) -> State:
     _queries, keys, relay = rings
-    n, _n_work, n_results = counts
+    n, _n_tasks, n_results = counts
     first_tile, last_tile = tiles_of(task, piece, C)
     r = C.describe(p, task.request)
     acc = gl.zeros([64, C.v_tile // 2], gl.float32, mma_layout(C.v_tile // 2))
@@ -207,16 +207,16 @@ def _follow(p: tl.tuple, task: Task, piece: tl.tensor, rings: tl.tuple, counts: 
 
 @jit
 def _multiply(p: tl.tuple, job: Job, rings: tl.tuple, HALF: tl.constexpr, C: tl.constexpr) -> None:
-    n, n_work, n_results, at = 0, 0, 0, first_position(job, C)
+    n, n_tasks, n_results, at = 0, 0, 0, first_position(job, C)
     while tl.condition(at.start < job.share.end, disable_licm=True):  # hoisted pointers would spill
         task, at = task_at(p, job, at, C)
         if has_rows(task, C):
             first_piece, last_piece = pieces_of(task, C)
             for piece in tl.range(first_piece, last_piece, disable_licm=True):
                 if HALF == 0:
-                    state = _lead(p, task, piece, rings, (n, n_work, n_results), C)
+                    state = _lead(p, task, piece, rings, (n, n_tasks, n_results), C)
                 else:
-                    state = _follow(p, task, piece, rings, (n, n_work, n_results), C)
+                    state = _follow(p, task, piece, rings, (n, n_tasks, n_results), C)
                 value_scale = C.scales(p, rows_for(task, 0, state.acc, C), task.request, C)[1]
                 factor, lse = row_factors(state.row_max, state.row_sum)
                 result = Result(state.acc, factor, value_scale, lse, 0)
@@ -224,7 +224,7 @@ def _multiply(p: tl.tuple, job: Job, rings: tl.tuple, HALF: tl.constexpr, C: tl.
                 fold_head(job, task, piece, HALF, 1, C)
                 first_tile, last_tile = tiles_of(task, piece, C)
                 n, n_results = n + last_tile - first_tile, n_results + 1
-            n_work += 1
+            n_tasks += 1
 
 
 @jit
@@ -267,6 +267,6 @@ def mla_decode_sm90(
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Takes the place of the core's `attention_split_kv`, with the same splits and the same scratch."""
+    """Takes the place of the core's `attention_split_kv`. `run_job` says what differs in the batch-invariant mode."""
     p, output = p, Output(o, sinks, lse, lse_row_stride, lse_head_stride)  # see `core.kernels`
     run_job(_work, _new_rings(p, C), p, output, batch, min_q_len, buffer, splits, rows, C)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
+from kernelcat.kernels.triton.attention.paged.problem import PagedConstants
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
@@ -23,13 +23,18 @@ _DRAFTS = 8
 _TILE_BYTES = 216 << 10
 
 
+def _has_tree(setup: Setup) -> bool:
+    """Or position offsets. Only a paged cache has either."""
+    return isinstance(setup.own, PagedConstants) and any(setup.own.extras[2:4])
+
+
 def _transposed_constants(rows: int, setup: Setup) -> TransposedConstants:
     """A result of 64 rows and one widened step take 176 registers.
 
-    A second step is up to 6% faster. It fits if the scorer has no keys to widen and no drafts to mask.
+    A second step is up to 6% faster. It fits if the scorer has no keys to widen and no tree to mask.
     """
     dims = setup.dims
-    if rows == 64 and dims.q_bytes == 1 and setup.variant.one_token:
+    if rows == 64 and dims.q_bytes == 1 and (setup.variant.one_token or not _has_tree(setup)):
         return TransposedConstants(dims.kv_bytes, 1, 192, 48, key_steps=2, value_steps=2)
     if rows == 64:
         return TransposedConstants(dims.kv_bytes, 1, 176, 56 if dims.q_bytes == 1 else 48, key_steps=2, value_steps=1)
@@ -44,36 +49,24 @@ def _tile(rows: int, dims: Dims, query_stages: int, other_bytes: int) -> Tile:
     return Tile(block_m=rows, block_n=64, num_warps=4, prefetch=stages - 1, resident=1)
 
 
-def _cuts(setup: Setup) -> Cuts:
-    if "CUTS" in os.environ:
-        return Cuts(*map(int, os.environ["CUTS"].split(",")))
-    return Cuts(3, 32) if setup.shape.group <= 32 else Cuts(4, 16)
-
-
-def _kernel(setup: Setup, loader: Loader, rows: int) -> TiledKernel:
+def _kernel(setup: Setup, loader: Loader, rows: int, cuts: Cuts | None = None) -> TiledKernel:
     dims, source = setup.dims, setup.source
     if rows == 64:
-        # Storing so many rows of results takes as long as two tiles of 16-bit keys, or three of fp8.
-        setup = setup._replace(
-            source=replace(source, start_cost=source.start_cost * int(os.environ.get("SC", 4 - dims.kv_bytes)))
-        )
-    cuts = _cuts(setup) if setup.variant.invariant else None
+        # Starting so many rows and storing their results takes as long as two tiles of 16-bit keys, or three of fp8.
+        setup = setup._replace(source=replace(source, start_cost=source.start_cost * (4 - dims.kv_bytes)))
     if rows == 64 and dims.kv_bytes == 2:
         kernel = TiledKernel(mla_decode_sm90, setup, _tile(rows, dims, 1, 0), loader, cuts)
     else:
         # Each row also has two tiles of weights in 16 bits, and one of scores in fp32 while they are transposed.
         own = _transposed_constants(rows, setup)
-        kernel = TiledKernel(
-            mla_transposed_sm90, setup, _tile(rows, dims, own.query_stages, rows * 64 * 8), loader, own, cuts
-        )
+        tile = _tile(rows, dims, own.query_stages, rows * 64 * 8)
+        kernel = TiledKernel(mla_transposed_sm90, setup, tile, loader, own, cuts)
     kernel.combine = MlaCombine(setup) if loader.compact else None
     return kernel
 
 
 def _heights(setup: Setup) -> list[int]:
     """The rows of the tile for decodes, and unless there are only those, of the one for drafts."""
-    if "ROWS" in os.environ:
-        return [int(os.environ["ROWS"])]
     least = min(padded(setup.shape.group), 64)
     return [least] if setup.variant.one_token or least == 64 else [least, 64]
 
@@ -90,25 +83,13 @@ class Mla:
     def __call__(self, setup: Setup) -> Kernels:
         if not setup.dims.shared_kv:
             return PORTABLE(setup)
-        loader = self.loader._replace(
-            query_tails=self.query_tails if setup.dims.main_width else None,
-            trial=int(os.environ.get("T", 0)),
-            compact=self.compact and os.environ.get("COMPACT") != "0",
-        )
-        split, tokens = [_kernel(setup, loader, rows) for rows in _heights(setup)], max(64 // setup.shape.group, 1)
+        tails = self.query_tails if setup.dims.main_width else None
+        loader = self.loader._replace(query_tails=tails, compact=self.compact)
+
+        def kernels_with(cuts: Cuts | None) -> list[TiledKernel]:
+            return [_kernel(setup, loader, rows, cuts) for rows in _heights(setup)]
+
         if setup.variant.invariant:
-            return Kernels(
-                InvariantMla(
-                    setup,
-                    split,
-                    _cuts(setup),
-                    lambda longest, keys: next(
-                        (k for k in split if k.tile.block_m >= longest * setup.shape.group), split[-1]
-                    ),
-                ),
-                [],
-                0,
-                0,
-                self.suits,
-            )
+            return Kernels(InvariantMla(setup, kernels_with), [], 0, 0, self.suits)
+        split, tokens = kernels_with(None), max(64 // setup.shape.group, 1)
         return Kernels(PORTABLE(setup).query_tiled, split, tokens, max(tokens, _DRAFTS), self.suits, prefers_split=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
+from torch import Tensor
 
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.plan.combine import result_constants
@@ -16,62 +17,71 @@ from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.sm90.mla_combine import Merging, mla_combine_sm90
 from kernelcat.kernels.triton.attention.sm90.mla_pieces import OWN_PLACES, Cuts, PieceScratch, scratch_words
 from kernelcat.kernels.triton.common.tensors import pack_count
-from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constants, launch
+from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, launch
 from kernelcat.kernels.triton.runtime.replay import empty
 
-# The programs of `mla_combine_sm90` for each SM.
-MERGERS = [4]
-# For the results of all requests' pieces.
-_SHARED_BYTES = 72 << 20
+# The merge has a program for each block, since the card evens those out best, but at most so many for each SM.
+_MERGERS = 32
+# For the results of all requests' pieces. With the programs' own places, the scratch stays below 160 MiB.
+_SHARED_BYTES = 128 << 20
 # So many programs at most take one pass side by side.
 _WIDEST_PASS = 12
 
 
-SHAPES = [None]
+def _cuts_for(group: int) -> Cuts:
+    """A small batch waits for its longest piece. A large one pays for each piece's result, which grows with the heads.
+
+    At the position 16,000, a piece then has 6 or 9 tiles of keys, and at 128,000 it has 16 or 23.
+    """
+    return Cuts(3, 32) if group <= 32 else Cuts(4, 16)
+
+
+def _mergings(setup: Setup) -> dict[float, Merging]:
+    """By the most rows that a launch may have. A few rows wait for trips to L2, and many for the memory."""
+    half = setup.shape.v_tile // 2
+    deep = Merging(4, 64, run=2, depth=20) if setup.variant.invariant else Merging(4, 32, run=8, depth=8, ways=8)
+    return {256: deep, 2048: Merging(1024 // half, half, 8, 8), math.inf: Merging(2048 // half, half, 8, 4)}
 
 
 class MlaCombine:
-    """Launches `mla_combine_sm90`."""
+    """Launches `mla_combine_sm90`, in place of a plan's `Combine`."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+        self._setup, self._mergings = setup, _mergings(setup)
+        self._options: dict[Merging, dict[str, Any]] = {
+            merging: {"C": result_constants(setup, merging), "num_warps": 4, "launch_pdl": setup.gpu.has_pdl}
+            for merging in self._mergings.values()
+        }
 
-    @property
-    def _options(self):
-        half = self._setup.shape.v_tile // 2
-        shapes = SHAPES[0] or [(4096 // half, 1, half, 8, 2), (1024 // half, 1, half, 8, 8)]
-        names = "rows", "ways", "width", "run", "depth"
-        merging = Merging(tuple(tl.constexpr(constants(**dict(zip(names, s)))) for s in shapes))
-        return {"C": result_constants(self._setup, merging), "num_warps": 4, "launch_pdl": True}
+    def run(self, out: Arguments, buffer: Tensor, splits: int, rows: int, batch: int) -> None:
+        self.merge((*out, buffer, splits, rows), min(batch, splits), rows * self._setup.shape.kv_heads)
 
-    def run(self, out: Arguments, buffer: Any, splits: int, rows: int, batch: int) -> None:
-        self.launch(out, buffer, splits, rows, min(batch, splits))
+    def merge(self, args: Arguments, records: int, rows: int) -> None:
+        """Each of the `records` has so many `rows` at most."""
+        if records:
+            setup, merging = self._setup, next(m for most, m in self._mergings.items() if records * rows <= most)
+            blocks = cdiv(rows, merging.rows) * (setup.shape.v_tile // merging.width)
+            programs = cdiv(blocks, cdiv(blocks * records, _MERGERS * setup.gpu.sm_count))
+            launch(mla_combine_sm90, (records, programs), setup.device, *args, **self._options[merging])
 
-    def launch(self, out: Arguments, buffer: Any, splits: int, rows: int, records: int) -> None:
-        setup = self._setup
-        blocks = max(
-            cdiv(rows * setup.shape.kv_heads, s.value.rows.value) * setup.shape.v_tile // s.value.width.value
-            for s in self._options["C"].shapes.value
-        )
-        programs = cdiv(blocks, cdiv(blocks * records, int(MERGERS[0] * setup.gpu.sm_count)))
-        launch(mla_combine_sm90, (records, programs), setup.device, *out, buffer, splits, rows, **self._options)
-
-    def compile(self, out: Arguments, buffer: Any) -> None:
-        compile_ahead(mla_combine_sm90, self._setup.device, *out, buffer, 0, 0, **self._options)
+    def compile(self, out: Arguments, buffer: Tensor | PieceScratch) -> None:
+        for options in self._options.values():
+            compile_ahead(mla_combine_sm90, self._setup.device, *out, buffer, 0, 0, **options)
 
 
 class InvariantMla:
-    """Serves requests of any length by `mla_pieces`. All the `kernels`, in order of their rows, give the same bits."""
+    """Serves requests of any length by `mla_pieces`.
 
-    def __init__(
-        self, setup: Setup, kernels: Sequence[TiledKernel], cuts: Cuts, choose: Callable[[int, int], TiledKernel]
-    ) -> None:
-        self._cuts, self._choose = cuts, choose
-        self._setup, self._kernels, self._combine = setup, kernels, MlaCombine(setup)
+    `kernels_with(cuts)` makes the attention kernels, in order of their rows. They all give the same bits.
+    """
+
+    def __init__(self, setup: Setup, kernels_with: Callable[[Cuts], Sequence[TiledKernel]]) -> None:
+        self._setup, self._cuts, self._combine = setup, _cuts_for(setup.shape.group), MlaCombine(setup)
+        self._kernels = kernels_with(self._cuts)
 
     def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
-        setup, shape = self._setup, self._setup.shape
-        kernel = self._choose(load.longest, load.keys + load.tokens)
+        setup, shape, heads = self._setup, self._setup.shape, self._setup.dims.heads
+        kernel = next((k for k in self._kernels if k.tile.block_m >= load.longest * shape.group), self._kernels[-1])
 
         def attempt(tile: Tile, options: dict[str, Any]) -> bool:
             # A pass is as wide as the mean request, so that few of its programs are idle.
@@ -79,25 +89,22 @@ class InvariantMla:
             tiles = tiles if tiles * shape.kv_heads <= _WIDEST_PASS else 1
             splits = max(setup.gpu.sm_count // (tiles * shape.kv_heads), 1)
             programs = splits * tiles * shape.kv_heads
-            needed = 2 * load.tokens * setup.dims.heads * self._cuts.most_pieces(load.most_tiles(tile))
+            needed = 2 * load.tokens * heads * self._cuts.most_pieces(load.most_tiles(tile))
             capacity = min(needed, _SHARED_BYTES // shape.v_tile)
             places = capacity + programs * tile.block_m * OWN_PLACES.value
             buffer = empty(scratch_words(places, shape.v_tile, load.batch), torch.float32, setup.device)
             scratch = PieceScratch(buffer, pack_count(capacity), pack_count(places))
             args = problem, *out, load.batch, min_q_len, scratch, splits, tiles * tile.block_m
             first = launch(kernel.kernel, (programs,), setup.device, *args, **options)
-            # Each token that is merged has taken at least two places for each head.
-            self._combine.launch(
-                out, scratch, load.batch, shape.group, min(load.tokens, capacity // (2 * setup.dims.heads))
-            )
+            # A token that is left to the merge has at least two results in the scratch.
+            self._combine.merge((*out, scratch, load.batch, 0), min(load.tokens, capacity // (4 * heads)), heads)
             return first
 
         return kernel.fitted(attempt)
 
     def compile(self, problem: Any, out: Arguments) -> None:
-        scratch = PieceScratch(
-            torch.empty(0, dtype=torch.float32, device=self._setup.device), pack_count(0), pack_count(0)
-        )
+        buffer = torch.empty(0, dtype=torch.float32, device=self._setup.device)
+        scratch = PieceScratch(buffer, pack_count(0), pack_count(0))
         self._combine.compile(out, scratch)
         for kernel in self._kernels:
             kernel.load(problem, *out, 0, 0, scratch, 0, 0)

@@ -1,7 +1,7 @@
 """The MLA kernels' partial results, which are kept in 16 bits, and the arithmetic that merges them.
 
 In fp32, one partial result of 64 rows is larger than three tiles of fp8 keys, and writing and reading them back would
-be half of a small batch's time. So the left and the right half of a row each have a *place*, with their values in fp16
+take much of a call's time. So the left and the right half of a row each have a *place*, with their values in fp16
 and two numbers in fp32: the LSE, and the `unit` that multiplies the values. The unit keeps any values within the range
 of fp16, so the rounding is eight times finer than that of a result in bf16.
 """
@@ -40,7 +40,7 @@ def words_of(places: int, v_tile: int) -> int:
 
 
 @triton.constexpr_function
-def merging_layout(warps: int, width: int, run: int = 8) -> object:
+def merging_layout(warps: int, width: int, run: int) -> object:
     """Each thread has a `run` of consecutive columns, and no row leaves its warp."""
     lanes = min(width // run, 32)
     return gl.BlockedLayout([1, run], [32 // lanes, lanes], [warps, 1], [1, 0])
@@ -104,8 +104,8 @@ def fold(running: Running, partial: tl.tuple) -> Running:
     lse, unit = _unpaired(partial[1])
     largest = gl.maximum(running.largest, lse)
     kept, weight = tl.exp(running.largest - pivot(largest)), tl.exp(lse - pivot(largest))
-    values = tl.fma(running.sums, kept[:, None], partial[0].to(gl.float32) * (weight * unit)[:, None])
-    return Running(values, largest, tl.fma(running.total, kept, weight))
+    sums = tl.fma(running.sums, kept[:, None], partial[0].to(gl.float32) * (weight * unit)[:, None])
+    return Running(sums, largest, tl.fma(running.total, kept, weight))
 
 
 @jit

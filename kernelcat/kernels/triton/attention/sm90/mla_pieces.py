@@ -8,7 +8,8 @@ hold takes several *passes*. All passes are laid end to end, and that line is cu
 the range in which it begins.
 
 Where the scratch has room, every piece's result goes there, for `mla_combine_sm90`. Otherwise each pass's first pieces
-are its *head*, which one program attends and folds. Heads are made just so long that the other pieces fit.
+are its *head*, which one program attends and folds. That takes longer, because the registers cannot hold a second
+result, so heads are made just so long that the other pieces fit.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.sm90.mla_partials import Partials, partials_at, words_of
 from kernelcat.kernels.triton.common.tensors import count_of
 
-# What starting a pass costs, in tiles of keys.
-_START = tl.constexpr(2)
+# Storing a piece's result takes about as long as so many tiles of keys.
+_RESULT_COST = tl.constexpr(1)
 # For each row of its tile, a program has two places for a piece of a head, and four for the running result.
 OWN_PLACES = tl.constexpr(6)
 # Every warp holds the same 64 numbers, so adding them needs no barrier.
@@ -78,8 +79,8 @@ class Cursor(NamedTuple):
 class PieceRange(NamedTuple):
     """A program's share: `begin .. end` on the line, counted from the start of the pass that it meets `first`.
 
-    Passes have `rows` rows, of which its tile has those from `first_row`. Heads have `head` pieces. If there are no more
-    pieces than ranges, the line is measured `by_piece`, so that no range gets two.
+    Passes have `rows` rows, of which its tile has those from `first_row`. Heads have `head` pieces. If there are no
+    more pieces than ranges, the line is measured `by_piece`, so that no range gets two.
     """
 
     kv_head: tl.tensor
@@ -93,7 +94,7 @@ class PieceRange(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """What one pass has within one range. Its result is `whole` if its head holds all its pieces."""
+    """What one pass has within one range. Its result is `whole` if it has one piece, or all are in its head."""
 
     first_row: tl.tensor
     tokens: tl.tensor
@@ -112,6 +113,7 @@ class _Demand(NamedTuple):
     tokens: tl.tensor
     tiles: tl.tensor
     pieces: tl.tensor
+    whole: tl.tensor
     passes: tl.tensor
     length: tl.tensor
     places: tl.tensor
@@ -147,18 +149,25 @@ def find_record(scratch: PieceScratch, batch: tl.tensor, token: tl.tensor, C: tl
 
 
 @jit
-def piece_start(piece: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Its first tile of keys."""
-    return C.first_tiles * piece + ((piece * piece).to(gl.uint32) // C.growth).to(gl.int32)
+def piece_start(piece: tl.tensor, C: tl.constexpr, EXTRA: tl.constexpr = 0) -> tl.tensor:
+    """Its first tile of keys, if each piece had so many `EXTRA` tiles."""
+    return (C.first_tiles + EXTRA) * piece + ((piece * piece).to(gl.uint32) // C.growth).to(gl.int32)
 
 
 @jit
-def _pieces_before(tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _pieces_before(tile: tl.tensor, C: tl.constexpr, EXTRA: tl.constexpr = 0) -> tl.tensor:
     """How many begin before the tile, but at least one."""
-    VERTEX: tl.constexpr = C.first_tiles * C.growth / 2
+    VERTEX: tl.constexpr = (C.first_tiles + EXTRA) * C.growth / 2
+    tile = gl.maximum(tile, 1)
     # The root is not exact, so this is the number or one less.
-    count = (tl.sqrt(gl.maximum(tile, 1).to(gl.float32) * C.growth + VERTEX * VERTEX) - (VERTEX - 0.5)).to(gl.int32)
-    return count + (piece_start(count, C) < gl.maximum(tile, 1)).to(gl.int32)
+    count = (tl.sqrt(tile.to(gl.float32) * C.growth + VERTEX * VERTEX) - (VERTEX - 0.5)).to(gl.int32)
+    return count + (piece_start(count, C, EXTRA) < tile).to(gl.int32)
+
+
+@jit
+def _overhead(folded: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """What starting a pass and folding so many of its pieces take, in tiles of keys."""
+    return 1 + C.block_m // 64 + folded * (C.block_m // 16)
 
 
 @jit
@@ -167,13 +176,31 @@ def _demand(p: tl.tuple, batch: Served, request: tl.tensor, rule: tl.tuple, C: t
     rows, head, by_piece = rule
     first_row, tokens, tiles = served_sizes(batch, p, request, C)
     pieces = _pieces_before(tiles, C)
-    passes = gl.where(tokens > 0, (tokens * C.group - 1) // rows + 1, 0)
-    length = gl.where(by_piece, pieces, tiles + _START)
+    whole, passes = pieces <= gl.maximum(head, 1), gl.where(tokens > 0, (tokens * C.group - 1) // rows + 1, 0)
+    length = tiles + pieces * _RESULT_COST + _overhead(gl.minimum(pieces, head), C)
     if C.causal:
-        length -= gl.where(pieces <= head, gl.minimum(tokens // (2 * C.block_n), tiles), 0)
-    results = gl.where(pieces > head, pieces - head + gl.where(head > 0, 2, 0), 0)
+        length -= gl.where(whole, gl.minimum(tokens // (2 * C.block_n), tiles), 0)
+    results = gl.where(whole, 0, pieces - head + gl.where(head > 0, 2, 0))
     places = tokens.to(gl.int64) * results * (2 * C.kv_heads * C.group)
-    return _Demand(first_row, tokens, tiles, pieces, passes, length, places)
+    return _Demand(first_row, tokens, tiles, pieces, whole, passes, gl.where(by_piece, pieces, length), places)
+
+
+@jit
+def _totals(p: tl.tuple, batch: Served, rule: tl.tuple, scan: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The batch's places, the length of its line, and its number of pieces."""
+    if batch.size == 1:
+        d = _demand(p, batch, batch.size - 1, rule, C)
+        places, line, pieces = d.places, d.passes.to(gl.int64) * d.length, d.passes.to(gl.int64) * d.pieces
+    else:
+        zeros = gl.zeros_like(scan).to(gl.int64)
+        each_places, lengths, counts = zeros, zeros, zeros
+        for base in range(0, batch.size, scan.shape[0]):
+            each = _demand(p, batch, base + scan, rule, C)
+            each_places += each.places
+            lengths += each.passes.to(gl.int64) * each.length
+            counts += each.passes.to(gl.int64) * each.pieces
+        places, line, pieces = gl.reduce((each_places, lengths, counts), 0, _add_three)
+    return places, line, pieces
 
 
 @jit
@@ -185,13 +212,7 @@ def _choose_head(
     needed, line, pieces = zero + capacity + 1, zero, zero
     while needed > capacity:
         head += 1 + head // 4
-        places, lengths, counts = scan * zero, scan * zero, scan * zero
-        for base in range(0, batch.size, scan.shape[0]):
-            d = _demand(p, batch, base + scan, (rows, head, head < 0), C)
-            places += d.places
-            lengths += d.passes.to(gl.int64) * d.length
-            counts += d.passes.to(gl.int64) * d.pieces
-        needed, line, pieces = gl.reduce((places, lengths, counts), 0, _add_three)
+        needed, line, pieces = _totals(p, batch, (rows, head, head < 0), scan, C)
     return head, line, pieces
 
 
@@ -242,7 +263,8 @@ def take_pieces(
 @jit
 def _cut(share: PieceRange, d: _Demand, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """How many of a pass's pieces fall to the ranges before this `position` within it."""
-    count = gl.maximum(gl.where(share.by_piece, position, _pieces_before(position - _START, C)), share.head)
+    count = _pieces_before(position - _overhead(share.head, C), C, _RESULT_COST)
+    count = gl.maximum(gl.where(share.by_piece, position, count), share.head)
     return gl.where(position > 0, gl.where(position < d.length, gl.minimum(count, d.pieces), d.pieces), 0)
 
 
@@ -253,26 +275,17 @@ def pieces_at(
     """What the range has of the pass, the request's row at which the program's tile begins, and the next pass."""
     d = _demand(p, batch, at.request, (share.rows, share.head, share.by_piece), C)
     # Early and late rows take turns, since the late ones see more keys.
-    tile_row = (
-        gl.where(at.number % 2 == 0, at.number // 2, d.passes - 1 - at.number // 2) * share.rows + share.first_row
-    )
+    turn = gl.where(at.number % 2 == 0, at.number // 2, d.passes - 1 - at.number // 2)
+    tile_row = turn * share.rows + share.first_row
     first, last = _cut(share, d, share.begin - at.start, C), _cut(share, d, share.end - at.start, C)
-    whole, tiles = d.pieces <= share.head, d.tiles
+    whole, tiles = d.whole, d.tiles
     if C.causal and p.offsets is None:
         later_tokens = gl.maximum(d.tokens - 1 - (tile_row + C.block_m - 1) // C.group, 0)
         tiles = gl.where(whole, gl.maximum(tiles - later_tokens // C.block_n, 0), tiles)
         last = gl.minimum(last, _pieces_before(tiles, C))
     tokens = gl.where(first < last, d.tokens, 0)
-    pieces = Pieces(
-        d.first_row,
-        tokens,
-        piece_start(first, C),
-        gl.minimum(piece_start(last, C), tiles),
-        first,
-        last,
-        whole,
-        at.place,
-    )
+    last_tile = gl.minimum(piece_start(last, C), tiles)
+    pieces = Pieces(d.first_row, tokens, piece_start(first, C), last_tile, first, last, whole, at.place)
     stop, ends = at.start + gl.where(d.passes > 0, d.length, 0), at.number + 1 >= d.passes
     place = at.place + gl.where(ends, d.places.to(gl.int32), 0)
     return pieces, tile_row, Cursor(at.request + ends.to(gl.int32), stop, gl.where(ends, 0, at.number + 1), place)
@@ -286,7 +299,7 @@ def store_records(
     places_before, tokens_before = share.head * 0, share.head * 0
     for base in range(0, batch.size, scan.shape[0]):
         d = _demand(p, batch, base + scan, (share.rows, share.head, share.by_piece), C)
-        places, tokens = d.places.to(gl.int32), gl.where(d.pieces > share.head, d.tokens, 0)
+        places, tokens = d.places.to(gl.int32), gl.where(d.whole, 0, d.tokens)
         before, first = tokens_before + tl.cumsum(tokens, 0) - tokens, places_before + tl.cumsum(places, 0) - places
         record = Record(before, first, d.pieces - share.head, d.first_row, tokens, scan * 0 + gl.minimum(share.head, 1))
         for i in gl.static_range(_FIELDS):

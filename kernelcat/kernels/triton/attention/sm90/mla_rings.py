@@ -27,7 +27,7 @@ class Ring(NamedTuple):
 
 
 class Relay(NamedTuple):
-    """From the scorer: each tile's weights and `alpha`. After a segment's last, the result's factor and its LSE."""
+    """From the scorer: each tile's weights and `alpha`. After a piece's last, the result's factor and its LSE."""
 
     weights: tl.tensor
     factors: tl.tensor

@@ -146,21 +146,21 @@ def score_tasks(p: tl.tuple, job: Job, rings: tl.tuple, KEY_TYPE: tl.constexpr, 
     queries, _keys, relay = rings
     QUERY_TYPE: tl.constexpr = p.q.base.dtype.element_ty
     SCORES: tl.constexpr = _score_layout(C.block_m, QUERY_TYPE.primitive_bitwidth)
-    n, n_work, n_results, at = 0, 0, 0, first_position(job, C)
+    n, n_tasks, n_results, at = 0, 0, 0, first_position(job, C)
     while tl.condition(at.start < job.share.end, disable_licm=True):
         task, at = task_at(p, job, at, C)
         if has_rows(task, C):
             r, rows = C.describe(p, task.request), rows_at(task, 0, C.block_m, SCORES, C)
             ones = gl.full([C.block_m], 1.0, gl.float32, gl.SliceLayout(1, SCORES))
             scale = C.scales(p, rows, task.request, C)[0]
-            q = tiles_at(queries, pipeline.consumer_wait(queries.pipe, n_work), C)
+            q = tiles_at(queries, pipeline.consumer_wait(queries.pipe, n_tasks), C)
             scale *= match_queries(q, ones, QUERY_TYPE) if QUERY_TYPE != KEY_TYPE else ones
             first_piece, last_piece = pieces_of(task, C)
             for piece in tl.range(first_piece, last_piece, disable_licm=True):
                 tiles = tiles_of(task, piece, C)
                 row_max, row_sum = _score(p, r, rows, q, scale, tiles, rings, n, n_results, KEY_TYPE, C)
                 if piece + 1 == last_piece:
-                    pipeline.consumer_release(queries.pipe, n_work)
+                    pipeline.consumer_release(queries.pipe, n_tasks)
                 n += tiles[1] - tiles[0]
                 factors, lse = row_factors(row_max, row_sum)
                 stage = pipeline.producer_acquire(relay.pipe, n + n_results)
@@ -168,4 +168,4 @@ def score_tasks(p: tl.tuple, job: Job, rings: tl.tuple, KEY_TYPE: tl.constexpr, 
                 relay.lses.index(stage).store(lse)
                 _pass_on(relay, n + n_results)
                 n_results += 1
-            n_work += 1
+            n_tasks += 1

@@ -4,12 +4,12 @@ The left side of a product has 64 rows and may come from registers, and the righ
 are few. So 16 heads waste nothing, and an fp8 latent is widened in registers, with no second copy in shared memory.
 The weights stay in 16 bits (see `core.mainloop`), so only the scores of e4m3 queries use the fp8 instructions.
 
-Tiles pass through three stages, which run side by side. A producer warpgroup gathers them. A scorer turns them into
-weights, which it leaves in shared memory. Two more warpgroups hold the result, as `[features, rows]`.
+Tiles pass through three stages, which run side by side. `mla_producer` gathers them. `mla_scorer` turns them into
+weights, which it leaves in shared memory (see `mla_rings`). The two warpgroups of `mla_values` hold the result.
 
 Shared memory leaves little L1 cache, so a spilled register costs a trip to L2, and 80 of them cost each request 4 us.
-That is why nothing is hoisted out of the loops over requests. Starting the next scores before the softmax, and a
-second buffer for 64 rows of queries, are no faster.
+That is why nothing is hoisted out of the loops over requests. Starting the next scores before the softmax, widening
+values before their weights arrive, and a second buffer for 64 rows of queries, are no faster.
 """
 
 from __future__ import annotations
@@ -85,6 +85,6 @@ def mla_transposed_sm90(
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Takes the place of the core's `attention_split_kv`, with the same splits and the same scratch."""
+    """Takes the place of the core's `attention_split_kv`. `run_job` says what differs in the batch-invariant mode."""
     p, output = p, Output(o, sinks, lse, lse_row_stride, lse_head_stride)  # see `core.kernels`
     run_job(_work, new_rings(p, C), p, output, batch, min_q_len, buffer, splits, rows, C)

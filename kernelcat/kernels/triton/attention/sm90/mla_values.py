@@ -17,10 +17,12 @@ from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.mla_fp8 import interleaved, widen_values
 from kernelcat.kernels.triton.attention.sm90.mla_results import Result, fold_head, put_result
 from kernelcat.kernels.triton.attention.sm90.mla_rings import (
+    Relay,
     product_layout,
 )
 from kernelcat.kernels.triton.attention.sm90.mla_work import (
     Job,
+    Task,
     first_position,
     has_rows,
     pieces_of,
@@ -51,7 +53,7 @@ def _result_layout(rows: int, width: int, run: int) -> object:
 
 @jit
 def _has_bad_keys(p: tl.tuple, r: Request, segment: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    """Check and report all of a segment's slots or pages, while its first tile is on its way."""
+    """Check and report all of a task's slots or pages, while its first tile is on its way."""
     key = gl.arange(0, _CHECKED_KEYS, gl.BlockedLayout([1], [32], [VALUE_WARPS], [0]))
     faults, end = key * 0, segment.last_tile * C.block_n
     for first in range(segment.first_tile * C.block_n, end, _CHECKED_KEYS):

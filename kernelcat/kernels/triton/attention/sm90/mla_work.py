@@ -39,6 +39,8 @@ class Task(NamedTuple):
 
 
 class Position(NamedTuple):
+    """A request, and where it starts on the line of the core's scheduler."""
+
     request: tl.tensor
     start: tl.tensor
 
@@ -56,12 +58,16 @@ def run_job(
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Call `WORK(p, job, rings, C)`. In the batch-invariant mode, `buffer` is a `PieceScratch`, and `rows` those of a pass."""
+    """Call `WORK(p, job, rings, C)` with this program's share of the batch.
+
+    In the batch-invariant mode, `buffer` is a `PieceScratch`, and `rows` are those of a pass.
+    """
     wait_for_previous(C.pdl)
     if C.invariant:
         served = Served(batch, min_q_len, None)
         share = take_pieces(p, served, buffer, splits, rows, gl.arange(0, 256, SCAN), C)
         WORK(p, Job(output, buffer, served, share), rings, C)
+        # A small batch leaves the last programs idle, and the very last one audits.
         if gl.program_id(0) == gl.maximum(gl.num_programs(0) - 2, 0):
             store_records(p, served, buffer, share, gl.arange(0, 256, SCAN), C)
     else:
