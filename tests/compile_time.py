@@ -13,6 +13,7 @@ import triton
 
 from kernelcat.kernels.triton.attention.plan.combine import Combine
 from kernelcat.kernels.triton.attention.plan.plan import Plan
+from kernelcat.kernels.triton.attention.sm90.mla_launches import MlaCombine
 from kernelcat.kernels.triton.indexer.launchers import Chooser, Scorer
 from kernelcat.kernels.triton.recurrent.delta import launcher as delta_rule
 
@@ -28,7 +29,7 @@ def save_compile_time():
     """
     # Inductor would otherwise move the cache, in those processes that use it.
     os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
-    attention = (Plan, "compile_all"), (Combine, "compile")
+    attention = (Plan, "compile_all"), (Combine, "compile"), (MlaCombine, "compile")
     indexer = (Scorer, "compile_other"), (Chooser, "compile_all")
     for owner, method in (*attention, *indexer, (delta_rule, "compile_chunk_kernels")):
         mock.patch.object(owner, method, lambda *_: None).start()

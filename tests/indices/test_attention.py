@@ -30,7 +30,13 @@ def each_call():
     rows = []
     for spec in list_kernels("attention.paged_attention", KernelBackend.TRITON):
         for name, requests in batches.items():
-            dims = MLA if spec.name.startswith("hopper_mla") else LLAMA if DEVICE == "cuda" else {"heads": 2, "kv_heads": 1}
+            dims = (
+                MLA
+                if spec.name.startswith("hopper_mla")
+                else LLAMA
+                if DEVICE == "cuda"
+                else {"heads": 2, "kv_heads": 1}
+            )
             marks = pytest.mark.slow if spec.name != "portable" else ()
             rows.append(pytest.param(spec, {"requests": requests, **dims}, id=f"{spec.name}-{name}", marks=marks))
     return pytest.mark.parametrize("spec,shape", rows)
@@ -79,7 +85,10 @@ def test_only_the_requests_that_rest_on_a_bad_index_are_spoiled(spec, shape, arg
 @pytest.mark.parametrize("bound", [5, 1])
 def test_a_request_longer_than_max_seqlen_q_is_nan(spec, bound):
     call = case(
-        "paged_attention", requests=[(9, 1), (12, 6)], spare_rows=0, **(MLA if spec.name.startswith("hopper_mla") else {})
+        "paged_attention",
+        requests=[(9, 1), (12, 6)],
+        spare_rows=0,
+        **(MLA if spec.name.startswith("hopper_mla") else {}),
     )
     clean = launcher_of(spec, call)(**call).clone()
     call["max_seqlen_q"] = bound

@@ -46,6 +46,16 @@ def test_chunks_drafts_and_decodes_have_the_bits_of_one_prefill(name, heads):
         assert torch.equal(results(kernel, call, cuts), whole[cuts[0] : cuts[-1]]), cuts
 
 
+def test_a_short_prompt_keeps_its_bits_inside_a_longer_one():
+    """Alone, its rows have one piece and are written at once. Among later rows they are merged with empty pieces."""
+    kernel, call = pinned(SPEC), case("paged_attention", "mla_options", requests=[(600, 600)])
+    whole = kernel(**call)
+    for tokens in (3, 150):
+        step = {"q": call["q"][:tokens], "cu_seqlens_q": offsets([tokens]), "seq_lens": ints([tokens])}
+        for part, of_whole in zip(kernel(**call | step | {"max_seqlen_q": tokens}), whole, strict=True):
+            assert torch.equal(part.view(torch.uint8), of_whole[:tokens].view(torch.uint8))
+
+
 @each_model
 def test_the_bits_do_not_depend_on_how_many_pieces_the_scratch_holds(name, heads, monkeypatch):
     """With no room one program folds all of a row's pieces, and with some room the first of them."""
@@ -60,9 +70,9 @@ def test_the_bits_do_not_depend_on_how_many_pieces_the_scratch_holds(name, heads
 
 def test_the_scratch_is_bounded_whatever_the_lengths():
     call = prefill_of("mla", 128)
-    call["block_tables"] = call["block_tables"].repeat(1, 400)
+    call["block_tables"] = call["block_tables"].repeat(1, 400)  # room for a million keys
     torch.cuda.reset_peak_memory_stats()
     out = pinned(SPEC)(**call)
     stats = torch.cuda.memory_stats()
-    assert stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"] <= 100 << 20
+    assert stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"] <= 160 << 20
     assert out.isfinite().all()

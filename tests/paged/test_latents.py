@@ -1,11 +1,13 @@
-"""MLA, whose values are a part of its keys. The calls are those of the op's cases, so they compile nothing new."""
+"""MLA, whose values are a part of its keys. Most calls are those of the op's cases, so they compile nothing new."""
 
 import math
 
 import pytest
 import torch
 
-from tests.support import DEVICE, case, each_spec, faults_of
+from tests.support import DEVICE, case, each_spec, faults_of, pinned, spec_of
+
+each_hopper_kernel = pytest.mark.parametrize("name", ["hopper_mla", "hopper_mla_unsplit"])
 
 
 def write_keys(call, request, positions, columns, value):
@@ -43,3 +45,22 @@ def test_faint_keys_of_an_e4m3_latent_keep_their_weight(kernel, drafts):
     call["q"] = (torch.arange(576, device=DEVICE) == 512).float().expand(call["q"].shape).to(call["q"].dtype)
     want = torch.tensor(256 * 15 / (15 + math.exp(13)), device=DEVICE)
     assert torch.allclose(kernel(**call)[drafts - 1].float(), want, rtol=1e-2, atol=0)
+
+
+@each_hopper_kernel
+@pytest.mark.parametrize("drafts", [3, 9])
+@pytest.mark.parametrize("factor", [2.0**-60, 2.0**60])
+def test_split_keys_keep_values_that_fp16_cannot_hold(name, drafts, factor):
+    """Partial results are kept in fp16. The scores stay as they are, so a power of two passes through exactly."""
+    kernel, call = pinned(spec_of("paged_attention", name)), case("paged_attention", "mla", requests=[(900, drafts)])
+    plain = kernel(**call)
+    call["k_cache"] *= factor
+    call["q"] /= factor
+    assert torch.equal(kernel(**call), plain * factor)
+
+
+@each_hopper_kernel
+def test_several_latent_heads_are_merged_into_their_own_rows(name):
+    shape = {"heads": 6, "kv_heads": 2, "head_dim": 320, "v_dim": 256, "requests": [(900, 25), (40, 1), (2000, 2)]}
+    call = case("paged_attention", "mla", **shape, dtype=torch.float16, kv_dtype=torch.float8_e4m3fn)
+    assert not faults_of("paged_attention", call, pinned(spec_of("paged_attention", name))(**call), call)

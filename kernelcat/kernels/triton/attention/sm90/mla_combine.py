@@ -21,14 +21,14 @@ from kernelcat.kernels.triton.common.tensors import Heads
 _FEW = tl.constexpr(6)
 
 
-class Merging(NamedTuple):
-    """This kernel's own part of `C`. A block has `width` columns of so many `rows`, and a thread a `run` of those."""
+class MergeConstants(NamedTuple):
+    """This kernel's own part of `C`: the shape of the block that a program merges at a time."""
 
-    rows: int
-    width: int
-    run: int
-    depth: int  # partial results that a thread loads at a time
-    ways: int = 1  # threads that deal out a row's partial results, which changes the order of their sum
+    merge_rows: int
+    merge_width: int  # columns
+    merge_run: int  # of those, for each thread
+    merge_depth: int  # partial results that a thread loads at a time
+    merge_ways: int = 1  # threads that deal out a row's partial results, which changes the order of their sum
 
 
 class _Rows(NamedTuple):
@@ -75,15 +75,15 @@ def _folded(
     C: tl.constexpr,
 ) -> Running:
     """With the partial results of each `half` of a row, which counts within the request."""
-    way, live = gl.arange(0, half.shape[0], half.type.layout) % C.ways, half < 2 * rows.last
-    for start in range(0, rows.count, C.ways * DEPTH):
+    way, live = gl.arange(0, half.shape[0], half.type.layout) % C.merge_ways, half < 2 * rows.last
+    for start in range(0, rows.count, C.merge_ways * DEPTH):
         loaded: tl.tuple = ()
         for i in gl.static_range(DEPTH):
-            index = start + i * C.ways + way
+            index = start + i * C.merge_ways + way
             place = rows.place + index * rows.stride + half + (gl.where(index == 0, rows.skip, 0) if i == 0 else 0)
             loaded += (mla_partials.load_partial(partials, place, live & (index < rows.count), column, C),)
         for i in gl.static_range(0, DEPTH, 2):
-            if start + i * C.ways < rows.count:
+            if start + i * C.merge_ways < rows.count:
                 running = mla_partials.fold(mla_partials.fold(running, loaded[i]), loaded[i + 1])
     return running
 
@@ -93,35 +93,42 @@ def _merge_block(
     output: Output, partials: Partials, rows: _Rows, first: tl.tensor, part: tl.tensor, C: tl.constexpr
 ) -> None:
     """The rows from `first`, in that `part` of their columns."""
-    PARTS: tl.constexpr = C.v_tile // 2 // C.width
-    LAYOUT: tl.constexpr = merging_layout(4, C.width, C.run)
-    column = part % PARTS * C.width + gl.arange(0, C.width, gl.SliceLayout(0, LAYOUT))
-    row = first + gl.arange(0, C.rows * C.ways, gl.SliceLayout(1, LAYOUT)) // C.ways
+    PARTS: tl.constexpr = C.v_tile // 2 // C.merge_width
+    LAYOUT: tl.constexpr = merging_layout(4, C.merge_width, C.merge_run)
+    column = part % PARTS * C.merge_width + gl.arange(0, C.merge_width, gl.SliceLayout(0, LAYOUT))
+    row = first + gl.arange(0, C.merge_rows * C.merge_ways, gl.SliceLayout(1, LAYOUT)) // C.merge_ways
     half = 2 * row + part // PARTS
     if C.invariant:
         has_head = (row < rows.last) & (rows.head >= 0)
         running = mla_partials.load_running(partials, rows.head + 2 * half, has_head, column, C)
     else:
-        running = mla_partials.nothing_folded(C.rows * C.ways, C.width, LAYOUT)
-    if C.depth > 2 * _FEW and rows.count <= _FEW:
+        running = mla_partials.nothing_folded(C.merge_rows * C.merge_ways, C.merge_width, LAYOUT)
+    if C.merge_depth > 2 * _FEW and rows.count <= _FEW:
         running = _folded(running, partials, rows, half, column, _FEW, C)
     else:
-        running = _folded(running, partials, rows, half, column, C.depth, C)
-    values, lse = mla_partials.finished(_gathered(running, C.ways) if C.ways > 1 else running)
-    row = first + gl.arange(0, C.rows, gl.SliceLayout(1, values.type.layout))
+        running = _folded(running, partials, rows, half, column, C.merge_depth, C)
+    values, lse = mla_partials.finished(_gathered(running, C.merge_ways) if C.merge_ways > 1 else running)
+    row = first + gl.arange(0, C.merge_rows, gl.SliceLayout(1, values.type.layout))
     kv_head = 0 if C.kv_heads == 1 else row // (rows.tokens * C.group)
     token, head = row // C.group - kv_head * rows.tokens, kv_head * C.group + row % C.group
     own = QueryRows(None, None, None, token, rows.first_row.to(gl.int64) + token, head, row < rows.last)
-    write(output, own, part * C.width + gl.arange(0, C.width, gl.SliceLayout(0, values.type.layout)), values, lse, C)
+    write(
+        output,
+        own,
+        part * C.merge_width + gl.arange(0, C.merge_width, gl.SliceLayout(0, values.type.layout)),
+        values,
+        lse,
+        C,
+    )
 
 
 @jit
 def _merge(output: Output, partials: Partials, rows: _Rows, C: tl.constexpr) -> None:
     """The blocks are dealt round the grid's second axis."""
-    ACROSS: tl.constexpr = C.v_tile // C.width
-    blocks = tl.cdiv(rows.last - rows.first, C.rows) * ACROSS
+    ACROSS: tl.constexpr = C.v_tile // C.merge_width
+    blocks = tl.cdiv(rows.last - rows.first, C.merge_rows) * ACROSS
     for block in tl.range(gl.program_id(1), blocks, gl.num_programs(1), disable_licm=True):
-        _merge_block(output, partials, rows, rows.first + block // ACROSS * C.rows, block % ACROSS, C)
+        _merge_block(output, partials, rows, rows.first + block // ACROSS * C.merge_rows, block % ACROSS, C)
 
 
 @jit(do_not_specialize=["lse_row_stride", "lse_head_stride", "splits", "rows"], do_not_specialize_on_alignment=["lse"])

@@ -13,7 +13,7 @@ from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, T
 from kernelcat.kernels.triton.attention.plan.setup import Dims, Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
 from kernelcat.kernels.triton.attention.sm90.mla_launches import InvariantMla, MlaCombine
-from kernelcat.kernels.triton.attention.sm90.mla_pieces import Cuts
+from kernelcat.kernels.triton.attention.sm90.mla_pieces import CutConstants
 from kernelcat.kernels.triton.attention.sm90.mla_transposed import TransposedConstants, mla_transposed_sm90
 from kernelcat.kernels.triton.common.tensors import padded
 
@@ -31,10 +31,11 @@ def _has_tree(setup: Setup) -> bool:
 def _transposed_constants(rows: int, setup: Setup) -> TransposedConstants:
     """A result of 64 rows and one widened step take 176 registers.
 
-    A second step is up to 6% faster. It fits if the scorer has no keys to widen and no tree to mask.
+    A second step is up to 6% faster. It fits if the scorer has no keys to widen, tree to mask or pieces to count.
     """
-    dims = setup.dims
-    if rows == 64 and dims.q_bytes == 1 and (setup.variant.one_token or not _has_tree(setup)):
+    dims, variant = setup.dims, setup.variant
+    scorer_has_room = variant.one_token or not (variant.invariant or _has_tree(setup))
+    if rows == 64 and dims.q_bytes == 1 and scorer_has_room:
         return TransposedConstants(dims.kv_bytes, 1, 192, 48, key_steps=2, value_steps=2)
     if rows == 64:
         return TransposedConstants(dims.kv_bytes, 1, 176, 56 if dims.q_bytes == 1 else 48, key_steps=2, value_steps=1)
@@ -49,7 +50,7 @@ def _tile(rows: int, dims: Dims, query_stages: int, other_bytes: int) -> Tile:
     return Tile(block_m=rows, block_n=64, num_warps=4, prefetch=stages - 1, resident=1)
 
 
-def _kernel(setup: Setup, loader: Loader, rows: int, cuts: Cuts | None = None) -> TiledKernel:
+def _kernel(setup: Setup, loader: Loader, rows: int, cuts: CutConstants | None = None) -> TiledKernel:
     dims, source = setup.dims, setup.source
     if rows == 64:
         # Starting so many rows and storing their results takes as long as two tiles of 16-bit keys, or three of fp8.
@@ -86,7 +87,7 @@ class Mla:
         tails = self.query_tails if setup.dims.main_width else None
         loader = self.loader._replace(query_tails=tails, compact=self.compact)
 
-        def kernels_with(cuts: Cuts | None) -> list[TiledKernel]:
+        def kernels_with(cuts: CutConstants | None) -> list[TiledKernel]:
             return [_kernel(setup, loader, rows, cuts) for rows in _heights(setup)]
 
         if setup.variant.invariant:

@@ -14,8 +14,8 @@ from kernelcat.kernels.triton.attention.plan.combine import result_constants
 from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import Arguments, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Setup
-from kernelcat.kernels.triton.attention.sm90.mla_combine import Merging, mla_combine_sm90
-from kernelcat.kernels.triton.attention.sm90.mla_pieces import OWN_PLACES, Cuts, PieceScratch, scratch_words
+from kernelcat.kernels.triton.attention.sm90.mla_combine import MergeConstants, mla_combine_sm90
+from kernelcat.kernels.triton.attention.sm90.mla_pieces import OWN_PLACES, CutConstants, PieceScratch, scratch_words
 from kernelcat.kernels.triton.common.tensors import pack_count
 from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, launch
 from kernelcat.kernels.triton.runtime.replay import empty
@@ -28,19 +28,20 @@ _SHARED_BYTES = 128 << 20
 _WIDEST_PASS = 12
 
 
-def _cuts_for(group: int) -> Cuts:
+def _cuts_for(group: int) -> CutConstants:
     """A small batch waits for its longest piece. A large one pays for each piece's result, which grows with the heads.
 
     At the position 16,000, a piece then has 6 or 9 tiles of keys, and at 128,000 it has 16 or 23.
     """
-    return Cuts(3, 32) if group <= 32 else Cuts(4, 16)
+    return CutConstants(3, 32) if group <= 32 else CutConstants(4, 16)
 
 
-def _mergings(setup: Setup) -> dict[float, Merging]:
+def _mergings(setup: Setup) -> dict[float, MergeConstants]:
     """By the most rows that a launch may have. A few rows wait for trips to L2, and many for the memory."""
     half = setup.shape.v_tile // 2
-    deep = Merging(4, 64, run=2, depth=20) if setup.variant.invariant else Merging(4, 32, run=8, depth=8, ways=8)
-    return {256: deep, 2048: Merging(1024 // half, half, 8, 8), math.inf: Merging(2048 // half, half, 8, 4)}
+    deep = MergeConstants(4, 64, 2, 20) if setup.variant.invariant else MergeConstants(4, 32, 8, 8, merge_ways=8)
+    middle, wide = MergeConstants(1024 // half, half, 8, 8), MergeConstants(2048 // half, half, 8, 4)
+    return {256: deep, 2048: middle, math.inf: wide}
 
 
 class MlaCombine:
@@ -48,7 +49,7 @@ class MlaCombine:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._mergings = setup, _mergings(setup)
-        self._options: dict[Merging, dict[str, Any]] = {
+        self._options: dict[MergeConstants, dict[str, Any]] = {
             merging: {"C": result_constants(setup, merging), "num_warps": 4, "launch_pdl": setup.gpu.has_pdl}
             for merging in self._mergings.values()
         }
@@ -60,7 +61,7 @@ class MlaCombine:
         """Each of the `records` has so many `rows` at most."""
         if records:
             setup, merging = self._setup, next(m for most, m in self._mergings.items() if records * rows <= most)
-            blocks = cdiv(rows, merging.rows) * (setup.shape.v_tile // merging.width)
+            blocks = cdiv(rows, merging.merge_rows) * (setup.shape.v_tile // merging.merge_width)
             programs = cdiv(blocks, cdiv(blocks * records, _MERGERS * setup.gpu.sm_count))
             launch(mla_combine_sm90, (records, programs), setup.device, *args, **self._options[merging])
 
@@ -75,7 +76,7 @@ class InvariantMla:
     `kernels_with(cuts)` makes the attention kernels, in order of their rows. They all give the same bits.
     """
 
-    def __init__(self, setup: Setup, kernels_with: Callable[[Cuts], Sequence[TiledKernel]]) -> None:
+    def __init__(self, setup: Setup, kernels_with: Callable[[CutConstants], Sequence[TiledKernel]]) -> None:
         self._setup, self._cuts, self._combine = setup, _cuts_for(setup.shape.group), MlaCombine(setup)
         self._kernels = kernels_with(self._cuts)
 

@@ -32,7 +32,7 @@ OWN_PLACES = tl.constexpr(6)
 _EACH_WARP = tl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 
 
-class Cuts(NamedTuple):
+class CutConstants(NamedTuple):
     """Part of `C`. The first pieces have `first_tiles`, and each `growth / 2` pieces later they have one more."""
 
     first_tiles: int
