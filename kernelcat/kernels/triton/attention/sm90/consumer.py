@@ -1,4 +1,8 @@
-"""The consumer warpgroups of the prefill kernels, which multiply and run the softmax."""
+"""The consumer warpgroups of the prefill kernel, which multiply and run the softmax.
+
+A warp is held up in issuing a product of weights and values until that is nearly done. So little of its own softmax
+runs beside its products, and what counts is how soon it can issue the next ones.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from kernelcat.kernels.triton.attention.core.fixed_splits import fold, rounded
 from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Span, in_fp16, query_rows_at
 from kernelcat.kernels.triton.attention.core.mask import Hull, Mask, key_range, load_bounds, reach
 from kernelcat.kernels.triton.attention.core.scores import score
-from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax, scale_values
+from kernelcat.kernels.triton.attention.core.softmax import State, normalise
 from kernelcat.kernels.triton.attention.core.units import store_rows
 from kernelcat.kernels.triton.attention.gluon.dialect import (
     fence_async_shared,
@@ -22,23 +26,25 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     warpgroup_mma_wait,
 )
 from kernelcat.kernels.triton.attention.gluon.drafts import at_offsets, hide_drafts, meets_tree
-from kernelcat.kernels.triton.attention.gluon.work import PARKED, SPOILED, Work, keys_of, load_work, tile_at
+from kernelcat.kernels.triton.attention.gluon.work import PARKED, SPOILED, Work, keys_of, tile_at
 from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.hidden_keys import move_nans
 from kernelcat.kernels.triton.attention.sm90.parking import park, parked
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
+from kernelcat.kernels.triton.attention.sm90.queries import await_copies, has_rows, own_starts, start_copying
 from kernelcat.kernels.triton.attention.sm90.registers import (
-    RESCALE_THRESHOLD,
     anchored,
     between,
     in_runs,
     operand,
     packed,
     pinned,
-    rescaled,
     side_by_side,
     thread_sums,
 )
+from kernelcat.kernels.triton.attention.sm90.weights import all_rescaled, softmax_step, speculative_step
+from kernelcat.kernels.triton.attention.sm90.work_queue import take
 from kernelcat.kernels.triton.common.checks import nan_if
 from kernelcat.kernels.triton.common.lse import NEG_INF
 
@@ -68,30 +74,6 @@ def _start_values(weights: tl.tensor, acc: tl.tuple, v_ring: Ring, stage: tl.ten
 
 
 @jit
-def _await_values(later: tl.tuple, s: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
-    """`s` passes through, so that nothing which uses it comes before the wait."""
-    if len(later) > 1:
-        main, tail, s = warpgroup_mma_wait(0, [later[0], later[1], s])
-        return (main, tail), s
-    else:
-        main, s = warpgroup_mma_wait(0, [later[0], s])
-        return (main,), s
-
-
-@jit
-def _all_rescaled(acc: tl.tuple, alpha: tl.tensor) -> tl.tuple:
-    return (rescaled(acc[0], alpha), rescaled(acc[1], alpha)) if len(acc) > 1 else (rescaled(acc[0], alpha),)
-
-
-@jit
-def _release_keys(rings: tl.tuple, n: tl.tensor, last: tl.tensor) -> None:
-    """With the last keys go the queries, so that the next ones arrive while this result is finished."""
-    pipeline.consumer_release(rings[1].pipe, n)
-    if last:
-        mbarrier.arrive(rings[0].pipe.empty.index(0))
-
-
-@jit
 def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.tensor, C: tl.constexpr) -> tl.tensor:
     first, end = keys_of(work, tile, C)
     if C.placed:
@@ -115,123 +97,113 @@ def _masked(p: tl.tuple, work: Work, rows: QueryRows, tile: tl.tensor, s: tl.ten
 
 
 @jit
-def _softmax_step(
-    p: tl.tuple,
-    fixed: tl.tuple,
-    tile: tl.tensor,
-    dots: tl.tensor,
-    row_max: tl.tensor,
-    sums: tl.tensor,
-    DTYPE: tl.constexpr,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`online_softmax` for weights in `DTYPE`, with `thread_sums` in place of the rows' sums."""
+def _scores(p: tl.tuple, fixed: tl.tuple, tile: tl.tensor, dots: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """As `score` returns them, and masked."""
     work, rows, scale = fixed
     column = gl.arange(0, C.block_n, gl.SliceLayout(0, dots.type.layout))
     s, factor = score(dots, scale, p.scoring, rows, work.prefix + rows.token, column, None, C)
-    s = _masked(p, work, rows, tile, s, C)
-    weights, alpha, row_max, _row_sum = online_softmax(row_max, row_max, s, factor, DTYPE, RESCALE_THRESHOLD)
-    earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
-    return weights, alpha, row_max, earlier + thread_sums(weights)
+    return _masked(p, work, rows, tile, s, C), factor
 
 
 @jit
-def _is_gathered(work: Work, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether this tile or the one before it may be. TMA loads all but a slot list's keys and those at both ends."""
-    return (tile <= (1 if C.paged else work.cached_tiles)) | (tile == work.tiles - 1)
+def _await_tile(ring: Ring, n: tl.tensor, work: Work, tile: tl.tensor, GATHERED: tl.constexpr) -> tl.tensor:
+    """The stage of the program's `n`-th tile, which wgmma may then read."""
+    if GATHERED == "some":  # TMA loads all but a slot list's keys and the last ones
+        return pipeline.consumer_wait_fenced(ring.pipe, n, (tile < work.cached_tiles) | (tile == work.tiles - 1))
+    elif GATHERED == "all":
+        return pipeline.consumer_wait_fenced(ring.pipe, n)
+    else:
+        return pipeline.consumer_wait(ring.pipe, n)
 
 
 @jit
-def _overlapped(
+def _release_keys(buffers: Buffers, n: tl.tensor, last: tl.tensor, WARPGROUP: tl.constexpr) -> None:
+    """With the last keys go the queries."""
+    pipeline.consumer_release(buffers.ready[0].pipe, n)
+    if last:
+        mbarrier.arrive(buffers.queries.pipe.empty.index(WARPGROUP))
+
+
+@jit
+def _end_values(later: tl.tuple, v_ring: Ring, n: tl.tensor, passing: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
+    """Await the sums and free their values. Nothing which uses `passing` comes before that."""
+    if len(later) > 1:
+        main, tail, passing = warpgroup_mma_wait(0, [later[0], later[1], passing])
+        acc = main, tail
+    else:
+        main, passing = warpgroup_mma_wait(0, [later[0], passing])
+        acc = (main,)
+    pipeline.consumer_release(v_ring.pipe, n)
+    return acc, passing
+
+
+@jit
+def _main_loop(
     p: tl.tuple,
-    rings: tl.tuple,
+    buffers: Buffers,
     q: Query,
     fixed: tl.tuple,
     state: State,
     n: tl.tensor,
     closes: tl.tensor,
     WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
+    GATHERED: tl.constexpr,
     C: tl.constexpr,
-) -> State:
-    """Each tile's softmax runs beside the product of the last one's weights and values."""
-    _q_ring, k_ring, v_ring = rings
+) -> tuple[State, tl.tensor]:
+    """Returns the last tile's weights too, which are yet to be multiplied by their values.
+
+    A step multiplies the last tile's weights and this tile's keys. With `C.values_first` it does one after the other,
+    which leaves registers for a third consumer. A speculative softmax needs those of the weights, so it awaits both.
+    """
+    k_ring, v_ring = buffers.ready
     DTYPE: tl.constexpr = v_ring.main.dtype
     acc, row_max, sums = state
     work = fixed[0]
-    move_nans(p, rings, work, 0, n, WARPGROUP, C)
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.consumer_wait_fenced(k_ring.pipe, n), WARPGROUP, C)])
-    _release_keys(rings, n, closes & (work.tiles == 1))
-    s, alpha, row_max, sums = _softmax_step(p, fixed, 0, dots, row_max, sums, DTYPE, C)
+    move_nans(p, buffers.ready, work, 0, n, WARPGROUP, C)
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, _await_tile(k_ring, n, work, 0, GATHERED), WARPGROUP, C)])
+    _release_keys(buffers, n, closes & (work.tiles == 1), WARPGROUP)
+    s, alpha, row_max, sums = softmax_step(*_scores(p, fixed, 0, dots, C), row_max, sums, DTYPE)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
-        move_nans(p, rings, work, tile, n + 1, WARPGROUP, C)
-        if C.relayed:
-            k_stage = pipeline.consumer_wait(k_ring.pipe, n + 1)
-        elif HAS_TMA:
-            k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1, _is_gathered(work, tile, C))
-        else:
+        move_nans(p, buffers.ready, work, tile, n + 1, WARPGROUP, C)
+        if C.values_first:
+            later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, tile - 1, GATHERED), C)
+            acc, sums = _end_values(later, v_ring, n, sums)
+        elif GATHERED == "all":
             # These values were gathered before these keys, so one fence serves both and delays nothing.
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
-            k_stage = pipeline.consumer_wait_fenced(k_ring.pipe, n + 1)
-        pending = _start_dots(q, k_ring, k_stage, WARPGROUP, C)
-        if C.relayed:
-            v_stage = pipeline.consumer_wait(v_ring.pipe, n)
-        elif HAS_TMA:
-            v_stage = pipeline.consumer_wait_fenced(v_ring.pipe, n, _is_gathered(work, tile, C))
-        later = _start_values(weights, acc, v_ring, v_stage, C)
-        dots = warpgroup_mma_wait(len(later), [pending])
-        _release_keys(rings, n + 1, closes & (tile == work.tiles - 1))
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
-        sums = anchored(sums)
-        # Long since filled. The wait ends a basic block, or ptxas would move the next one above the exponentials.
-        pipeline.consumer_wait(v_ring.pipe, n)
-        acc, s = _await_values(later, s)
-        pipeline.consumer_release(v_ring.pipe, n)
-        weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
+        pending = _start_dots(q, k_ring, _await_tile(k_ring, n + 1, work, tile, GATHERED), WARPGROUP, C)
+        if not C.values_first:
+            if GATHERED != "all":
+                v_stage = _await_tile(v_ring, n, work, tile - 1, GATHERED)
+            later = _start_values(weights, acc, v_ring, v_stage, C)
+        dots = warpgroup_mma_wait(0 if C.values_first else len(acc), [pending])
+        _release_keys(buffers, n + 1, closes & (tile == work.tiles - 1), WARPGROUP)
+        if C.speculative:
+            if not C.values_first:
+                acc, dots = _end_values(later, v_ring, n, dots)
+            s, factor = _scores(p, fixed, tile, dots, C)
+            weights, acc, row_max, sums = speculative_step(s, factor, acc, row_max, sums, DTYPE)
+        else:
+            s, alpha, row_max, sums = softmax_step(*_scores(p, fixed, tile, dots, C), row_max, sums, DTYPE)
+            if not C.values_first:
+                sums = anchored(sums)
+                # Long since filled. This ends a basic block, or ptxas would move the next wait above the exponentials.
+                pipeline.consumer_wait(v_ring.pipe, n)
+                acc, s = _end_values(later, v_ring, n, s)
+            # In the other order, ptxas 13 rounds the weights before that wait, and must then copy them into place.
+            acc = all_rescaled(acc, alpha)
+            weights = packed(s, DTYPE)
         n += 1
-    later = _start_values(weights, acc, v_ring, pipeline.consumer_wait_fenced(v_ring.pipe, n), C)
-    acc, sums = _await_values(later, sums)
-    pipeline.consumer_release(v_ring.pipe, n)
-    return State(acc, row_max, sums)
+    return State(acc, row_max, sums), weights
 
 
 @jit
-def _in_sequence(
-    p: tl.tuple,
-    rings: tl.tuple,
-    q: Query,
-    fixed: tl.tuple,
-    state: State,
-    n: tl.tensor,
-    WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
-    C: tl.constexpr,
-) -> State:
-    """Holds only one tile of scores or weights at a time. That leaves registers for a third consumer."""
-    _q_ring, k_ring, v_ring = rings
-    DTYPE: tl.constexpr = v_ring.main.dtype
-    acc, row_max, sums = state
-    work = fixed[0]
-    for tile in range(work.tiles):
-        move_nans(p, rings, work, tile, n + tile, WARPGROUP, C)
-        pipeline.consumer_wait(k_ring.pipe, n + tile)
-        stage = pipeline.consumer_wait_fenced(v_ring.pipe, n + tile, _is_gathered(work, tile, C) if HAS_TMA else None)
-        dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, pipeline.stage_of(k_ring.pipe, n + tile), WARPGROUP, C)])
-        _release_keys(rings, n + tile, tile == work.tiles - 1)
-        s, alpha, row_max, sums = _softmax_step(p, fixed, tile, dots, row_max, sums, DTYPE, C)
-        weights, acc = packed(s, DTYPE), _all_rescaled(acc, alpha)
-        acc, sums = _await_values(_start_values(weights, acc, v_ring, stage, C), sums)
-        pipeline.consumer_release(v_ring.pipe, n + tile)
-    return State(acc, row_max, sums)
-
-
-@jit
-def _moved_to_fp16(q_ring: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Query:
+def _moved_to_fp16(queries: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Query:
     """bf16 queries meet widened keys in fp16, as in `layout.for_keys`. They are converted where they lie."""
-    q = q_ring.main.index(WARPGROUP).load(mma_layout(C.main_tile))
+    q = queries.main.index(WARPGROUP).load(mma_layout(C.main_tile))
     moved = in_fp16(Query(q, q, 1.0))
-    tile = reinterpret(q_ring.main, gl.float16, q_ring.main.shape, swizzled(C.main_tile, 16))
+    tile = reinterpret(queries.main, gl.float16, queries.main.shape, swizzled(C.main_tile, 16))
     tile.index(WARPGROUP).store(moved.main)
     fence_async_shared()
     sync_warps()
@@ -241,16 +213,20 @@ def _moved_to_fp16(q_ring: Ring, WARPGROUP: tl.constexpr, C: tl.constexpr) -> Qu
 @jit
 def _attend(
     p: tl.tuple,
-    rings: tl.tuple,
+    output: Output,
+    buffers: Buffers,
     work: Work,
     n: tl.tensor,
     closes: tl.tensor,
     WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
+    GATHERED: tl.constexpr,
     C: tl.constexpr,
-) -> State:
-    """One pass over the work's keys. The one that `closes` the work frees the queries."""
-    q_ring, k_ring, _v_ring = rings
+) -> tuple[tl.tensor, tl.tensor]:
+    """One pass over the work's keys gives a result and its LSE. The one that `closes` the work frees the queries.
+
+    A whole result has met its sinks, except in the batch-invariant mode, where it is yet to be folded.
+    """
+    queries, k_ring, v_ring = buffers.queries, buffers.ready[0], buffers.ready[1]
     SCORES: tl.constexpr = mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth)
     ROWS: tl.constexpr = gl.SliceLayout(1, SCORES)
     rows = query_rows_at(
@@ -259,49 +235,58 @@ def _attend(
     if C.placed:
         rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
-    if q_ring.main.dtype == k_ring.main.dtype:
-        q = Query(q_ring.main, q_ring.tail, gl.full([64], 1.0, gl.float32, ROWS))
+    if queries.main.dtype == k_ring.main.dtype:
+        q = Query(queries.main, queries.tail, gl.full([64], 1.0, gl.float32, ROWS))
     else:
-        q = _moved_to_fp16(q_ring, WARPGROUP, C)
+        q = _moved_to_fp16(queries, WARPGROUP, C)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
     main = gl.zeros([64, C.v_main], gl.float32, mma_layout(C.v_step))
     acc = (main, gl.zeros([64, C.v_tail], gl.float32, mma_layout(C.v_tail))) if C.v_tail > 0 else (main,)
     sums = nan_if(work.flags & SPOILED != 0, gl.zeros_like(thread_sums(gl.zeros([64, C.block_n], gl.float32, SCORES))))
     state = State(acc, gl.full([64], NEG_INF, gl.float32, ROWS), sums)
-    if C.block_m == 128 or C.block_n < 128:
-        acc, row_max, sums = _overlapped(p, rings, q, fixed, state, n, closes, WARPGROUP, HAS_TMA, C)
-    else:
-        acc, row_max, sums = _in_sequence(p, rings, q, fixed, state, n, WARPGROUP, HAS_TMA, C)
+    state, weights = _main_loop(p, buffers, q, fixed, state, n, closes, WARPGROUP, GATHERED, C)
+    n += work.tiles - 1
+    later = _start_values(weights, state.acc, v_ring, _await_tile(v_ring, n, work, work.tiles - 1, GATHERED), C)
+    # Each row's factors are gathered while the last product runs, so that its sums are multiplied only once.
+    row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), ROWS, assert_trivial=True)
+    factor, lse = normalise(State(v_scale if C.paged else 1.0, state.row_max, row_sum))
+    if not C.invariant and output.sinks is not None:
+        with_sink, total = with_sinks(output, rows, factor, lse, C)
+        factor, lse = gl.where(work.slot < 0, with_sink, factor), gl.where(work.slot < 0, total, lse)
+    acc, factor = _end_values(later, v_ring, n, gl.sum(factor, 1))
     values = side_by_side(acc[0], acc[1]) if C.v_tail > 0 else acc[0]
     VALUE_ROWS: tl.constexpr = gl.SliceLayout(1, values.type.layout)
-    row_sum = gl.convert_layout(gl.sum(sums, 1), VALUE_ROWS, assert_trivial=True)
-    result = State(values, gl.convert_layout(row_max, VALUE_ROWS, assert_trivial=True), row_sum)
-    return scale_values(result, v_scale) if C.paged else result
+    factor = gl.convert_layout(factor, VALUE_ROWS, assert_trivial=True)
+    return values * factor[:, None], gl.convert_layout(lse, VALUE_ROWS, assert_trivial=True)
 
 
 @jit
 def _let_pass(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
     for step in range(work.tiles * C.passes):
         move_nans(p, rings, work, tile_at(work, step, C)[0], n + step, WARPGROUP, C)
-        pipeline.consumer_wait(rings[1].pipe, n + step)
-        _release_keys(rings, n + step, step == work.tiles * C.passes - 1)
-        pipeline.consumer_wait(rings[2].pipe, n + step)
-        pipeline.consumer_release(rings[2].pipe, n + step)
+        for ring in gl.static_range(2):
+            pipeline.consumer_wait(rings[ring].pipe, n + step)
+            pipeline.consumer_release(rings[ring].pipe, n + step)
 
 
 @jit
 def _finish(
     output: Output,
     scratch: tl.tuple,
+    results: tl.tuple,
     work: Work,
-    resumes: tl.tensor,
+    history: tl.tuple,
     part: tl.tensor,
-    state: State,
+    values: tl.tensor,
+    lse: tl.tensor,
     WARPGROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`scratch` points at the partial results, and at this program's rows for the one that it has parked."""
-    values, lse = normalise(state)
+    """`scratch` points at the partial results, and at this program's rows for the one that it has parked.
+
+    The `history` is whether the work resumes that one, and how many results this consumer has left in `results`.
+    """
+    resumes, n_stored = history
     start, row = work.start + 64 * WARPGROUP, 64 * WARPGROUP + gl.arange(0, 64, lse.type.layout)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
     first_column = part * C.v_main
@@ -317,15 +302,22 @@ def _finish(
         column = first_column + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
         store_rows(scratch[0], work.slot + row, rows.live, column, values, lse, C)
     else:
-        result, total = with_sinks(output, rows, values, lse, C)
-        # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
-        # Where the rings leave none, shuffles do it.
+        result, total = with_sinks(output, rows, values, lse, C) if C.invariant else (values, lse)
         narrow = result.to(output.o.base.dtype.element_ty)
-        wide = in_runs(narrow) if C.relayed or C.passes > 1 else gl.convert_layout(narrow, COPY)
-        WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
-        places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
-        columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
-        store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
+        if len(results) > 0:
+            pipeline.producer_acquire(results.pipe, n_stored * (C.block_m // 64) + WARPGROUP)
+            results.tiles.index(WARPGROUP).store(narrow)
+            if output.lse is not None:
+                results.lses.index(WARPGROUP).store(total)
+            pipeline.signal(results.pipe.full.index(WARPGROUP))
+        else:
+            # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
+            # Where the rings leave none, shuffles do it.
+            wide = in_runs(narrow) if C.relayed or C.passes > 1 else gl.convert_layout(narrow, COPY)
+            WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
+            places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
+            columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
+            store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
 
 
 @jit
@@ -333,24 +325,32 @@ def consumer(
     p: tl.tuple,
     output: Output,
     scratch: tl.tuple,
-    rings: tl.tuple,
-    work_smem: tl.tensor,
+    buffers: Buffers,
     WARPGROUP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
+    TMA_WARPS: tl.constexpr,
+    GATHERED: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` those of queries."""
-    n, n_work, resumes = 0, 0, False
-    pipeline.consumer_wait(rings[0].pipe, n_work)
-    work = load_work(work_smem)
+    """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` the works."""
+    queries = buffers.queries
+    n, n_work, n_stored, resumes = 0, 0, 0, False
+    work = take(buffers.queue, n_work)
+    if has_rows(work, WARPGROUP, C):
+        start_copying(queries, WARPGROUP, own_starts(p, queries, work, WARPGROUP, C), C)
+    await_copies()
+    sync_warps()
     while work.tiles > 0:
-        if WARPGROUP > 0 and work.start + 64 * WARPGROUP >= work.tokens * C.group:
-            _let_pass(p, rings, work, n, WARPGROUP, C)
+        pipeline.consumer_wait(queries.pipe, n_work * (C.block_m // 64) + WARPGROUP)
+        if not TMA_WARPS and GATHERED != "all":
+            fence_async_shared()
+        if WARPGROUP > 0 and ~has_rows(work, WARPGROUP, C):
+            pipeline.signal(queries.pipe.empty.index(WARPGROUP))
+            _let_pass(p, buffers.ready, work, n, WARPGROUP, C)
         else:
             for part in range(C.passes):
-                closes = part == C.passes - 1
-                state = _attend(p, rings, work, n + part * work.tiles, closes, WARPGROUP, HAS_TMA, C)
-                _finish(output, scratch, work, resumes, part, state, WARPGROUP, C)
+                first, closes = n + part * work.tiles, part == C.passes - 1
+                values, lse = _attend(p, output, buffers, work, first, closes, WARPGROUP, GATHERED, C)
+                _finish(output, scratch, buffers.results, work, (resumes, n_stored), part, values, lse, WARPGROUP, C)
+            n_stored += (work.slot == -1).to(gl.int32)
         n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
-        pipeline.consumer_wait(rings[0].pipe, n_work)
-        work = load_work(work_smem)
+        work = take(buffers.queue, n_work)

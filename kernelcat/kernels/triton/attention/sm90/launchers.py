@@ -74,7 +74,7 @@ def _page_descs(setup: Setup, tile: Tile, p: PagedProblem) -> Arguments:
     if k is None or v is None or not box or p.paging.ring is not None or p.paging.beams is not None:
         return None, None, None, None, None
 
-    widest = shape.main_tile if box == tile.block_n else 128 // setup.dims.kv_bytes
+    widest = 128 // setup.dims.kv_bytes
 
     def described(view: View, extent: list[int], pitch: int, *widths: int) -> list[Any]:
         return [_described(view.base, extent, pitch, box, min(width, widest)) for width in widths]
@@ -88,9 +88,10 @@ _PAGED_PREFILL = Prefill(PAGE_LOADER, _views_aligned, for_pages, _page_descs)
 
 extend_attention = extend.launcher(kernels=_SLOT_PREFILL)
 context_attention = context.launcher(kernels=_SLOT_PREFILL)
-decode_mla = decode.launcher(kernels=Mla(SLOT_LOADER, _slots_aligned))
+decode_mla = decode.launcher(kernels=Mla(SLOT_LOADER, _slots_aligned, compact=True))
 paged_attention = paged_launcher(kernels=_PAGED_PREFILL)
-paged_mla = paged_launcher(kernels=Mla(PAGE_LOADER, _views_aligned, query_tails))
+_PAGED_MLA = Mla(PAGE_LOADER, _views_aligned, query_tails, compact=True)
+paged_mla, paged_mla_unsplit = paged_launcher(kernels=_PAGED_MLA), paged_launcher(split=False, kernels=_PAGED_MLA)
 attention = attention_launcher(kernels=_PAGED_PREFILL)
 paged_attention_unsplit = paged_launcher(split=False, kernels=_PAGED_PREFILL)
 attention_unsplit = attention_launcher(split=False, kernels=_PAGED_PREFILL)
