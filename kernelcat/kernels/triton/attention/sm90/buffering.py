@@ -27,8 +27,6 @@ class Buffering(NamedTuple):
     speculative: bool  # the softmax is `weights.speculative_step`
     values_first: bool  # a step ends its product of values before it starts that of keys
     box: int = 0  # the rows of a page that TMA moves at once, or 0 if pages are gathered
-    tma_warps: int = 1  # for the keys, and as many for the values
-    io_warps: int = 1  # if there is one for each consumer, they store the results too
     lead: int = 2  # the next ticket is drawn when so many tiles remain to be loaded
     run: int = 1  # the consecutive rows of a page that one thread gathers
     relayed: bool = False  # the cache is e4m3, and its tiles pass through the `relay`
@@ -67,24 +65,18 @@ def for_slots(setup: Setup, tile: Tile) -> Buffering:
 def for_pages(setup: Setup, tile: Tile) -> Buffering:
     dims, page, plain = setup.dims, setup.own.page, for_slots(setup, tile)
     box, run = math.gcd(page or tile.block_n, tile.block_n), math.gcd(page or 1, tile.block_n // 16)
-    box, relayed = box if box >= _SMALLEST_BOX else 0, dims.kv_bytes == 1
+    # The small pages of a narrow window are gathered, since `tma_warps` start a short call more slowly.
+    smallest = _SMALLEST_BOX if tile.block_m == 128 else tile.block_n
+    box, relayed = box if box >= smallest else 0, dims.kv_bytes == 1
     _mask, _bias, placed, tree, *_ = setup.own.extras
-    # A fourth warpgroup has the warps that store results and those that share the boxes, unless it is the relay or a
-    # third consumer. Only the consumers of narrow windows leave registers for a fifth, and those of dim 256 need all.
-    further = box > 0 and not relayed and not plain.values_first and tile.block_n != 64
-    shares = 2 if further and tile.block_m == 128 else 1
-    box = min(box, tile.block_n // shares)
     # A third consumer has the registers to speculate only on the narrowest heads, and with a simple mask.
     simple = box > 0 and dims.head_dim <= 64 and not (setup.variant.bounded or placed or tree)
     return plain._replace(
         # With four warpgroups the kernel starts with 128 registers, and ptxas refuses an instruction that needs more.
-        v_step=min(plain.v_main, 128) if relayed or shares > 1 else plain.v_main,
+        v_step=min(plain.v_main, 128) if relayed else plain.v_main,
         speculative=plain.speculative or (plain.values_first and simple),
         # Triton 3.9 copies the weights for each of two instructions, and at dim 256 those do not fit beside scores.
         values_first=plain.values_first or (relayed and tile.block_n == 64),
-        tma_warps=shares,
-        # Beside wider heads, shared memory has no room for the results.
-        io_warps=tile.block_m // 64 if further and dims.head_dim <= 128 else 1,
         lead=8 if tile.block_m > 4 * tile.block_n else 2,
         key_step=max(plain.key_step, box if page else 1, run),
         box=box,

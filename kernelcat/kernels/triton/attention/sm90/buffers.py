@@ -12,28 +12,17 @@ from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, P
 from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue
 
 _QUEUED_WORKS = tl.constexpr(2)
-ROW_OF_NUMBERS = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-class Results(NamedTuple):
-    """Each consumer has one stage, where it leaves its finished rows for an `io_warp` to store."""
-
-    tiles: tl.tensor
-    lses: tl.tensor
-    pipe: Pipeline
 
 
 class Buffers(NamedTuple):
     """Keys and values are `loaded` into two rings, and read from those that are `ready`. The relay stands between.
 
-    Each consumer has one stage of the `queries`. `results` is empty if the consumers store their own.
-    `landed` has a barrier for each of the `tma_warps` of the values.
+    Each consumer has one stage of the `queries`. `landed` is a barrier for the warp that loads the values.
     """
 
     queries: Ring
     loaded: tl.tuple
     ready: tl.tuple
-    results: Results
     queue: WorkQueue
     landed: tl.tensor
 
@@ -85,7 +74,7 @@ def _initialise(barriers: tl.tensor, STAGE: tl.constexpr, ARRIVALS: tl.constexpr
 def _initialise_stage(buffers: Buffers, STAGE: tl.constexpr, TMA_WARPS: tl.constexpr, C: tl.constexpr) -> None:
     CONSUMERS: tl.constexpr = C.block_m // 64
     for side in gl.static_range(2):
-        _initialise(buffers.loaded[side].pipe.full, STAGE, C.tma_warps if TMA_WARPS else PRODUCER_THREADS + 1)
+        _initialise(buffers.loaded[side].pipe.full, STAGE, 1 if TMA_WARPS else PRODUCER_THREADS + 1)
         _initialise(buffers.ready[side].pipe.empty, STAGE, CONSUMERS)
         if C.relayed:
             _initialise(buffers.ready[side].pipe.full, STAGE, 1)
@@ -93,20 +82,15 @@ def _initialise_stage(buffers: Buffers, STAGE: tl.constexpr, TMA_WARPS: tl.const
             _initialise(buffers.loaded[side].pipe.empty, STAGE, 1)
     _initialise(buffers.queries.pipe.full, STAGE, 1 if TMA_WARPS else PRODUCER_THREADS)
     _initialise(buffers.queries.pipe.empty, STAGE, 1)
-    if len(buffers.results) > 0:
-        _initialise(buffers.results.pipe.full, STAGE, 1)
-        _initialise(buffers.results.pipe.empty, STAGE, 1)
-    SINGLE_WARPS: tl.constexpr = 2 * C.tma_warps + C.io_warps if TMA_WARPS else 0
     _initialise(buffers.queue.pipe.full, STAGE, 1)
-    _initialise(buffers.queue.pipe.empty, STAGE, CONSUMERS + SINGLE_WARPS + C.relayed)
+    _initialise(buffers.queue.pipe.empty, STAGE, CONSUMERS + (3 if TMA_WARPS else 0) + C.relayed)
     if TMA_WARPS:
         _initialise(buffers.queue.ending.full, STAGE, 1)
         _initialise(buffers.landed, STAGE, 1)
 
 
 @jit
-def new_buffers(p: tl.tuple, RESULT: tl.constexpr, TMA_WARPS: tl.constexpr, C: tl.constexpr) -> Buffers:
-    """`RESULT` is the output's dtype."""
+def new_buffers(p: tl.tuple, TMA_WARPS: tl.constexpr, C: tl.constexpr) -> Buffers:
     CONSUMERS: tl.constexpr = C.block_m // 64
     QUERIES: tl.constexpr = p.q.base.dtype.element_ty
     STORED: tl.constexpr = p.k.base.dtype.element_ty if C.paged else QUERIES
@@ -114,16 +98,10 @@ def new_buffers(p: tl.tuple, RESULT: tl.constexpr, TMA_WARPS: tl.constexpr, C: t
     queries = _new_ring(CONSUMERS, 64, C.main_tile, C.tail_tile, QUERIES)
     k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, C)
     v = _new_key_rings(VALUE_STAGES, C.v_main, C.v_tail, STORED, STORED.is_fp8(), C)
-    if TMA_WARPS and C.io_warps == CONSUMERS and RESULT.primitive_bitwidth == 16:
-        tiles = new_tiles(CONSUMERS, 64, 2 * C.v_main if C.v_tail > 0 else C.v_main, RESULT)
-        lses = gl.allocate_shared_memory(gl.float32, [CONSUMERS, 64], ROW_OF_NUMBERS)
-        results = Results(tiles, lses, _new_pipeline(CONSUMERS))
-    else:
-        results = ()
     pipe = _new_pipeline(_QUEUED_WORKS)
     queue = WorkQueue(new_work_smem(_QUEUED_WORKS), pipe, Pipeline(_new_barriers(_QUEUED_WORKS), pipe.empty))
-    buffers = Buffers(queries, (k[0], v[0]), (k[1], v[1]), results, queue, _new_barriers(C.tma_warps))
-    # Between two stages of one array Triton makes the warps meet. Array by array, this would take over a microsecond.
+    buffers = Buffers(queries, (k[0], v[0]), (k[1], v[1]), queue, _new_barriers(1))
+    # Between two stages of one array Triton makes the warps meet. So the arrays go side by side, stage by stage.
     for stage in gl.static_range(max(VALUE_STAGES, CONSUMERS)):
         _initialise_stage(buffers, stage, TMA_WARPS, C)
     return buffers

@@ -273,20 +273,15 @@ def _let_pass(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, WARPGROUP:
 def _finish(
     output: Output,
     scratch: tl.tuple,
-    results: tl.tuple,
     work: Work,
-    history: tl.tuple,
+    resumes: tl.tensor,
     part: tl.tensor,
     values: tl.tensor,
     lse: tl.tensor,
     WARPGROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`scratch` points at the partial results, and at this program's rows for the one that it has parked.
-
-    The `history` is whether the work resumes that one, and how many results this consumer has left in `results`.
-    """
-    resumes, n_stored = history
+    """`scratch` points at the partial results, and at this program's rows for the one that it has parked."""
     start, row = work.start + 64 * WARPGROUP, 64 * WARPGROUP + gl.arange(0, 64, lse.type.layout)
     rows = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, lse.type.layout), C)
     first_column = part * C.v_main
@@ -304,20 +299,13 @@ def _finish(
     else:
         result, total = with_sinks(output, rows, values, lse, C) if C.invariant else (values, lse)
         narrow = result.to(output.o.base.dtype.element_ty)
-        if len(results) > 0:
-            pipeline.producer_acquire(results.pipe, n_stored * (C.block_m // 64) + WARPGROUP)
-            results.tiles.index(WARPGROUP).store(narrow)
-            if output.lse is not None:
-                results.lses.index(WARPGROUP).store(total)
-            pipeline.signal(results.pipe.full.index(WARPGROUP))
-        else:
-            # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
-            # Where the rings leave none, shuffles do it.
-            wide = in_runs(narrow) if C.relayed or C.passes > 1 else gl.convert_layout(narrow, COPY)
-            WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
-            places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
-            columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
-            store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
+        # A product's layout would store 4 bytes at a time. Passing shared memory for 16 saves 4% of a causal call.
+        # Where the rings leave none, shuffles do it.
+        wide = in_runs(narrow) if C.relayed or C.passes > 1 else gl.convert_layout(narrow, COPY)
+        WIDE_ROWS: tl.constexpr = gl.SliceLayout(1, wide.type.layout)
+        places = query_rows_at(work.first_row, work.tokens, work.kv_head, start, gl.arange(0, 64, WIDE_ROWS), C)
+        columns = first_column + gl.arange(0, wide.shape[1], gl.SliceLayout(0, wide.type.layout))
+        store(output, places, columns, wide, gl.convert_layout(total, WIDE_ROWS), C)
 
 
 @jit
@@ -333,7 +321,7 @@ def consumer(
 ) -> None:
     """Serves 64 rows of each tile of queries. `n` counts the tiles of keys so far, and `n_work` the works."""
     queries = buffers.queries
-    n, n_work, n_stored, resumes = 0, 0, 0, False
+    n, n_work, resumes = 0, 0, False
     work = take(buffers.queue, n_work)
     if has_rows(work, WARPGROUP, C):
         start_copying(queries, WARPGROUP, own_starts(p, queries, work, WARPGROUP, C), C)
@@ -350,7 +338,6 @@ def consumer(
             for part in range(C.passes):
                 first, closes = n + part * work.tiles, part == C.passes - 1
                 values, lse = _attend(p, output, buffers, work, first, closes, WARPGROUP, GATHERED, C)
-                _finish(output, scratch, buffers.results, work, (resumes, n_stored), part, values, lse, WARPGROUP, C)
-            n_stored += (work.slot == -1).to(gl.int32)
+                _finish(output, scratch, work, resumes, part, values, lse, WARPGROUP, C)
         n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
         work = take(buffers.queue, n_work)

@@ -20,8 +20,10 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
 )
 from kernelcat.kernels.triton.attention.gluon.work import Work
 from kernelcat.kernels.triton.attention.sm90 import pipeline
+from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, copy_rows, tail_start
 from kernelcat.kernels.triton.attention.sm90.registers import pinned
+from kernelcat.kernels.triton.attention.sm90.work_queue import take
 
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
@@ -74,7 +76,7 @@ def await_copies() -> None:
 
 
 @jit
-def prefetch_queries(p: tl.tuple, work: Work, consumer: tl.tensor, C: tl.constexpr) -> None:
+def _prefetch(p: tl.tuple, work: Work, consumer: tl.tensor, C: tl.constexpr) -> None:
     """Bring them into L2, since their buffer is free only a little before they are needed."""
     LINE: tl.constexpr = 1024 // p.q.base.dtype.element_ty.primitive_bitwidth
     starts = _starts(p, work, 64 * consumer + spread(64), C)
@@ -90,3 +92,26 @@ def gather_queries(p: tl.tuple, ring: Ring, work: Work, n_work: tl.tensor, C: tl
         if (n_work > 0) & has_rows(work, consumer, C):
             start_copying(ring, consumer, own_starts(p, ring, work, consumer, C), C)
         pipeline.signal_copies(ring.pipe.full.index(consumer))
+
+
+@jit
+def query_warp(p: tl.tuple, buffers: Buffers, C: tl.constexpr) -> None:
+    """Beside `tma_warps`, a single warp copies the queries and fences them, which spares the consumers both."""
+    CONSUMERS: tl.constexpr = C.block_m // 64
+    ring, n_work = buffers.queries, 0
+    for i in gl.static_range(CONSUMERS):
+        pipeline.signal(ring.pipe.full.index(i))  # for the first work
+    work = take(buffers.queue, n_work)
+    while work.tiles > 0:
+        n_work += 1
+        work = take(buffers.queue, n_work)
+        if work.tiles > 0:
+            for consumer in range(CONSUMERS):
+                _prefetch(p, work, consumer, C)
+            for consumer in range(CONSUMERS):
+                starts = own_starts(p, ring, work, consumer, C)
+                pipeline.producer_acquire(ring.pipe, n_work * CONSUMERS + consumer)
+                if has_rows(work, consumer, C):
+                    start_copying(ring, consumer, starts, C)
+                    await_copies()
+                pipeline.signal(ring.pipe.full.index(consumer))

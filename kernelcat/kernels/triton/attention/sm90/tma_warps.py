@@ -1,8 +1,7 @@
-"""Single warps that hand a paged problem's tiles to TMA, `C.tma_warps` of them the keys and as many the values.
+"""Two single warps that hand a paged problem's tiles to TMA, one the keys and one the values.
 
-A tile goes in boxes of `C.box` rows, each within one page, so with pages of 16 its keys take 16 instructions.
-A warp needs about 150 cycles for each, which at 16 is longer than the tile's products. A warpgroup would meet at a
-barrier for each, and be slower than gathering the rows, which in turn is 15% slower than TMA.
+A tile goes in boxes of `C.box` rows, each within one page, so with pages of 16 it takes 32 instructions. A warpgroup
+would meet at a barrier for each, and be slower than gathering the rows, which in turn is 15% slower than TMA.
 
 A box at either end of a request may bring rows that are not the request's, and those may hold NaN. The mask hides such
 keys. But a weight of 0 does not cancel a NaN, so such values are cleared before the consumers get the tile.
@@ -37,19 +36,12 @@ def _load_box(
 
 @jit
 def _load_boxes(
-    ring: Ring,
-    stage: tl.tensor,
-    tma_descs: tl.tuple,
-    where: tl.tuple,
-    VALUES: tl.constexpr,
-    SHARE: tl.constexpr,
-    C: tl.constexpr,
+    ring: Ring, stage: tl.tensor, tma_descs: tl.tuple, where: tl.tuple, VALUES: tl.constexpr, C: tl.constexpr
 ) -> None:
     """`where` has each box's row, their column, and the barrier that gets one arrival and waits for them."""
     rows, column, barrier = where
-    BOXES: tl.constexpr = C.block_n // C.box // C.tma_warps
-    pipeline.expect_rows(ring, barrier, BOXES * C.box, VALUES, C)
-    for box in gl.static_range(SHARE * BOXES, (SHARE + 1) * BOXES):
+    pipeline.expect_tile(ring, barrier, VALUES, C)
+    for box in gl.static_range(C.block_n // C.box):
         row = gl.sum(gl.where(spread(32) == box, rows, 0))
         _load_box(ring.main, stage, box, tma_descs[2 if VALUES else 0], (row, column, barrier), C)
         if (C.v_tail if VALUES else C.tail_tile) > 0:
@@ -70,12 +62,9 @@ def _clear_rows(tiles: tl.tensor, stage: tl.tensor, number: tl.tensor, lo: tl.te
 
 
 @jit
-def _clear_others(
-    ring: Ring, stage: tl.tensor, r: Request, first: tl.tensor, SHARE: tl.constexpr, C: tl.constexpr
-) -> None:
+def _clear_others(ring: Ring, stage: tl.tensor, r: Request, first: tl.tensor, C: tl.constexpr) -> None:
     """Clear the values that are not the request's, in the boxes that have some of both."""
-    ROWS: tl.constexpr = C.block_n // C.tma_warps
-    lo, hi = gl.maximum(r.oldest - first, SHARE * ROWS), gl.minimum(r.end - first, (SHARE + 1) * ROWS)
+    lo, hi = gl.maximum(r.oldest - first, 0), gl.minimum(r.end - first, C.block_n)
     PIECES: tl.constexpr = C.box // _CLEARED_ROWS
     for number in range(lo // C.box * PIECES, gl.cdiv(hi, C.box) * PIECES):
         start = number * _CLEARED_ROWS
@@ -87,11 +76,9 @@ def _clear_others(
 
 
 @jit
-def issue_tma(
-    p: PagedProblem, tma_descs: tl.tuple, buffers: Buffers, VALUES: tl.constexpr, SHARE: tl.constexpr, C: tl.constexpr
-) -> None:
-    """Loads its `SHARE` of each tile, and arrives once at the tile's barrier."""
-    ring, queue, landed = buffers.loaded[1 if VALUES else 0], buffers.queue, buffers.landed.index(SHARE)
+def issue_tma(p: PagedProblem, tma_descs: tl.tuple, buffers: Buffers, VALUES: tl.constexpr, C: tl.constexpr) -> None:
+    """Arrives once at each tile's barrier."""
+    ring, queue, landed = buffers.loaded[1 if VALUES else 0], buffers.queue, buffers.landed.index(0)
     # Each lane looks up one box's page. With all of them in every lane, a prefill takes up to 4% longer.
     starts = C.box * (spread(32) % (C.block_n // C.box))
     n, n_work, phase = 0, 0, 0
@@ -99,7 +86,7 @@ def issue_tma(
     while work.tiles > 0:
         r, steps = within_bounds(describe(p, work.request), work, C), work.tiles * C.passes
         for step in range(steps):
-            if not VALUES and SHARE == 0 and step == gl.maximum(steps - C.lead, 0):
+            if not VALUES and step == gl.maximum(steps - C.lead, 0):
                 mbarrier.arrive(queue.ending.full.index(pipeline.stage_of(queue.ending, n_work)))
             tile, shift = tile_at(work, step, C)
             first, _end = keys_of(work, tile, C)
@@ -112,12 +99,12 @@ def issue_tma(
             stage = pipeline.producer_acquire(ring.pipe, n + step)
             full = ring.pipe.full.index(stage)
             if VALUES and (first < r.oldest) | (first + C.block_n > r.end):
-                _load_boxes(ring, stage, tma_descs, (rows, column, landed), VALUES, SHARE, C)
+                _load_boxes(ring, stage, tma_descs, (rows, column, landed), VALUES, C)
                 mbarrier.wait(landed, phase)
-                _clear_others(ring, stage, r, first, SHARE, C)
+                _clear_others(ring, stage, r, first, C)
                 pipeline.signal(full)
                 phase ^= 1
             else:
-                _load_boxes(ring, stage, tma_descs, (rows, column, full), VALUES, SHARE, C)
+                _load_boxes(ring, stage, tma_descs, (rows, column, full), VALUES, C)
         n, n_work = n + steps, n_work + 1
         work = take(queue, n_work)
