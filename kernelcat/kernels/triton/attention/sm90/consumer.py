@@ -129,12 +129,10 @@ def _end_values(later: tl.tuple, v_ring: Ring, n: tl.tensor, passing: tl.tensor)
     """Await the sums and free their values. Nothing which uses `passing` comes before that."""
     if len(later) > 1:
         main, tail, passing = warpgroup_mma_wait(0, [later[0], later[1], passing])
-        acc = main, tail
     else:
         main, passing = warpgroup_mma_wait(0, [later[0], passing])
-        acc = (main,)
     pipeline.consumer_release(v_ring.pipe, n)
-    return acc, passing
+    return (main, tail) if len(later) > 1 else (main,), passing
 
 
 @jit

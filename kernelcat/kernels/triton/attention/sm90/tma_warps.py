@@ -90,7 +90,8 @@ def issue_tma(p: PagedProblem, tma_descs: tl.tuple, buffers: Buffers, VALUES: tl
                 mbarrier.arrive(queue.ending.full.index(pipeline.stage_of(queue.ending, n_work)))
             tile, shift = tile_at(work, step, C)
             first, _end = keys_of(work, tile, C)
-            touched = Request(*r[:4], r.oldest - (C.box - 1), r.origin, gl.where(r.oldest < r.end, r.end, 0))
+            end = gl.where(r.oldest < r.end, r.end, 0)
+            touched = Request(r.number, r.first_row, r.tokens, r.prefix, r.oldest - (C.box - 1), r.origin, end)
             pages, rows, live, _entries = places(p, touched, first + starts, C)
             # Once there is room, every instruction delays the tile. So the boxes' places are worked out before.
             rows, column = tma_coordinates(tma_descs, pages, rows, work.kv_head, VALUES)
