@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import autotuning
 from benchmarks.agreement import compare
 from benchmarks.card import context_is_alive, empty_run, run_to_compile
 from benchmarks.draw import drawn
@@ -142,7 +143,8 @@ def measure(task: Task) -> Measurement | Last | None:
     warnings.simplefilter("ignore")
     result = Measurement(*task)
     try:
-        fit = _fill(result, task)
+        with autotuning.timing_briefly():
+            fit = _fill(result, task)
     except NotApplicable:
         return None
     except Exception as error:
@@ -155,4 +157,5 @@ def compile_once(task: Task) -> str | Last | None:
     warnings.simplefilter("ignore")
     if task.peer != OURS and not PEERS[task.peer].USES_TRITON:
         return None
-    return run_to_compile(lambda: _prepare(task)[1].run())
+    with autotuning.compiling_only():
+        return run_to_compile(lambda: _prepare(task)[1].run())

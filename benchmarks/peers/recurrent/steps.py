@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers.base import Prepared, arguments_of, require
-from benchmarks.peers.recurrent.autotuning import compile_configurations_in_threads
 from kernelcat.registry.op import Arguments
 
 CONV = "attention.causal_conv1d"
@@ -87,7 +86,6 @@ def prepare_steps(kernels: Kernels, op: str, call: dict[str, Any]) -> Prepared:
     """Runs of decodes and of prompts go to their own kernels. Joining their outputs is not timed."""
     a = arguments_of(op, call)
     require(a.save_at is None)
-    compile_configurations_in_threads()
     pool = a.states.new_empty_strided((len(a.states) + 1, *a.states.shape[1:]), a.states.stride())
     pool[1:] = a.states
     lengths = a.cu_seqlens_q.diff().tolist()

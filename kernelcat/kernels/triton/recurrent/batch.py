@@ -30,7 +30,10 @@ def batch_alarm(op: str) -> Alarm:
 
 
 class Batch(NamedTuple):
-    """A batch as one kernel argument. Strides are encoded by `varying`, and counts by `pack_count`."""
+    """A batch as one kernel argument. Counts are encoded by `pack_count`, and strides by `varying`.
+
+    The exception is `offsets_stride`. Offsets are no column of a table that grows, so a kernel may specialise on it.
+    """
 
     state_slots: Any
     state_slots_stride: Any
@@ -77,7 +80,8 @@ def batch_of(
     counts = words, state_slots.shape[0], rows, min(int(max_seqlen_q), _MOST_TOKENS), states.shape[0]
     fields = (
         *_with_strides(state_slots),
-        *_with_strides(cu_seqlens_q),
+        cu_seqlens_q,
+        cu_seqlens_q.stride(0),
         *_with_strides(seq_lens),
         *_with_strides(draft_slots),
         *_with_strides(tree_mask, 2),
@@ -124,7 +128,7 @@ def _offset(batch: Batch, index: tl.tensor) -> tl.tensor:
     """An entry of `cu_seqlens_q`, which is taken to have 0 before it and the number of rows after it."""
     stored = (index >= 0) & (index <= count_of(batch.requests))
     beyond = tl.where(index < 0, 0, count_of(batch.rows))
-    return tl.where(stored, entry(batch.offsets, batch.offsets_stride, index, stored), beyond)
+    return tl.load(batch.offsets + (index.to(tl.int64) * batch.offsets_stride), stored, other=beyond)
 
 
 @triton.jit
@@ -136,7 +140,7 @@ def span_of(batch: Batch, index: tl.tensor) -> tl.tuple:
     misplaced = (begin < 0) | (begin > end) | (end > rows) | ((index == 0) & (begin != 0))
     # A neighbour outside the rows is the wrong one for certain, and casts no doubt on this request.
     misplaced |= ((before > begin) & (before <= rows)) | ((after < end) & (after >= 0))
-    return begin, end, misplaced
+    return begin.to(tl.int64), end.to(tl.int64), misplaced
 
 
 @triton.jit

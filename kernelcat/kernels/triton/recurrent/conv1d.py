@@ -41,6 +41,7 @@ _ROWS = tl.constexpr(8)
 _AHEAD = tl.constexpr(4)
 # The bytes of a row that a program takes. It is a single warp, which waits for no other.
 _BLOCK_BYTES = 512
+_WARPS = 1
 
 
 @triton.jit
@@ -117,6 +118,28 @@ def _output(taps: tl.tuple, window: tl.tuple, value: tl.tensor, C: tl.constexpr)
 
 
 @triton.jit
+def _decode(
+    batch: Batch,
+    request: Request,
+    x: tl.tuple,
+    states: tl.tuple,
+    out: tl.tuple,
+    taps: tl.tuple,
+    channel: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """A request of one token, in a batch without drafts."""
+    value = tl.load(_row(x, request.first, channel), channel < C.CHANNELS)
+    window = _window_at(x, states, request, 0, channel, C)
+    # The request's own slot may be written from here on.
+    tl.debug_barrier()
+    _store_window(states, request.slot, _slid(window, value), channel, C)
+    if batch.save_at is not None:
+        _store_window(states, request.save_slot, _slid(window, value), channel, C)
+    tl.store(_row(out, request.first, channel), _output(taps, window, value, C), channel < C.CHANNELS)
+
+
+@triton.jit
 def _token_by_token(
     batch: Batch,
     request: Request,
@@ -127,7 +150,7 @@ def _token_by_token(
     channel: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """All of a decode or of a request's drafts, any of which may keep its state."""
+    """All of a request's drafts, any of which may keep its state."""
     inside = channel < C.CHANNELS
     upcoming: tl.tuple = ()
     for ahead in tl.static_range(_AHEAD):
@@ -202,9 +225,21 @@ def _causal_conv1d(
     wait_for_previous(C.PDL)
     place = tl.program_id(0) // C.BLOCKS
     channel = tl.program_id(0) % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
-    taps = _load_taps(weight, bias, channel, C)
     number = place - count_of(batch.requests) - 1
-    total = number + 1
+    # Decodes and drafts leave before the loop, whose preparations would take as long as their own work.
+    if number < 0:
+        own = read_request(batch, place)
+        if own.live & (own.stepwise | (own.count == 1)):
+            taps = _load_taps(weight, bias, channel, C)
+            if batch.draft_slots is None:
+                _decode(batch, own, x, states, out, taps, channel, C)
+            else:
+                _token_by_token(batch, own, x, states, out, taps, channel, C)
+            return
+        if not own.live:
+            fill_rows(own, out[0] + channel, out[1], channel < C.CHANNELS)
+            return
+    taps, total = _load_taps(weight, bias, channel, C), number + 1
     while number < total:
         index, segment = place, tl.zeros((), tl.int32)
         if number >= 0:
@@ -212,11 +247,6 @@ def _causal_conv1d(
         request = read_request(batch, index)
         if request.live & ~request.stepwise & (request.count > 1):
             _segment(batch, request, segment * _SEGMENT, x, states, out, taps, channel, C)
-        elif number < 0:
-            if request.live:
-                _token_by_token(batch, request, x, states, out, taps, channel, C)
-            else:
-                fill_rows(request, out[0] + channel, out[1], channel < C.CHANNELS)
         number += tl.maximum(count_of(lanes), 1)
 
 
@@ -254,5 +284,5 @@ def causal_conv1d(
     sizes = constants(CHANNELS=channels, WIDTH=width, BLOCK=block, BLOCKS=blocks, SILU=silu, PACKED=packed, PDL=pdl)
     operands = (x, x.stride(0)), strided(weight), strided(bias), strided(states), (out, out.stride(0))
     grid = ((len(state_slots) + 1 + lanes) * blocks,)
-    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=1, launch_pdl=pdl)
+    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl)
     return out

@@ -10,6 +10,8 @@ A is a matrix product only if its decay is split into a factor for i and one for
 the chunk is halved again and again, and each pair of tokens is computed at the level that parts them, with the decay
 split at the border between them. No exponent is then positive, however strong the decay. Each exponent is a sum of
 gates, never a difference of large sums, and the tensor cores add those up too.
+
+bf16 has the range to split a mild decay just once, at half of the chunk's total. Chunks that allow it take that way.
 """
 
 from __future__ import annotations
@@ -23,6 +25,8 @@ from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
 from kernelcat.kernels.triton.linear.delta_solve import LOWEST_GATE, invert_unit_triangle
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
+# The lowest sum of a chunk's base-2 gates that is mild. Half of it leaves bf16 room for a unit row's small elements.
+_MILD = tl.constexpr(-200.0)
 
 
 @triton.jit
@@ -98,6 +102,19 @@ def _overlaps(
 
 
 @triton.jit
+def _mild_overlaps(queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, overlaps: tl.tensor) -> tl.tensor:
+    """What `_overlaps` returns, for unit rows. The half of each product that is dropped may overflow."""
+    index = tl.arange(0, CHUNK)
+    row, column = index[:, None], index[None, :]
+    # G - G[-1] / 2
+    centred = tl.dot(_laid_out_like(overlaps, tl.where(column <= row, 0.5, -0.5).to(tl.float16)), gates)
+    earlier, decay = (keys * tl.exp2(-centred)).to(tl.bfloat16), tl.exp2(centred)
+    later_queries, later_keys = (queries * decay).to(tl.bfloat16), (keys * decay).to(tl.bfloat16)
+    overlaps = tl.where(row > column, tl.dot(later_queries, tl.trans(earlier)), overlaps)
+    return tl.where(row < column, tl.dot(earlier, tl.trans(later_keys)), overlaps)
+
+
+@triton.jit
 def solve_chunk(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -114,7 +131,9 @@ def solve_chunk(
     index, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
     row, column = index[:, None], index[None, :]
     gates = tl.maximum(gates, tl.where(live, LOWEST_GATE, 0.0), tl.PropagateNan.ALL) * LOG2_E
-    tl.store(factors + tl.arange(0, BK), tl.exp2(tl.sum(gates, 0)))
+    totals = tl.sum(gates, 0)
+    tl.store(factors + tl.arange(0, BK), tl.exp2(totals))
+    is_mild = tl.min(totals) > _MILD
     gates = gates.to(tl.float16)
 
     # Under a strong decay, A(Q)'s diagonal is all there is to an output. It may nearly cancel, so nothing is rounded.
@@ -128,7 +147,11 @@ def solve_chunk(
     tl.store(solutions + BK + channel, decayed, live)
 
     overlaps = _laid_out_like(overlaps, tl.broadcast_to(diagonal * (key_norm * query_norm), CHUNK, CHUNK))
-    overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps, FINE)
+    # fp16's results would show bf16's roundings, and a beta above 1 would magnify them.
+    if not FINE and C.MAX_BETA <= 1 and C.MILD and is_mild:
+        overlaps = _mild_overlaps(queries, keys, gates, overlaps)
+    else:
+        overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps, FINE)
     scores = tl.where(row >= column, overlaps, 0.0).to(tl.float16)
     inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1).to(tl.float16)
     tl.store(solutions + 3 * BK + column, tl.dot(scores, tl.trans(inverse)) * beta[None, :], live)

@@ -33,6 +33,8 @@ _WARP_BYTES = 4096
 _DRAFT_WARP_ELEMENTS = 2048
 # A program of the scan that finds no request still takes a whole SM for a moment, so there are few spare ones.
 _SCAN_WAVES = 8
+X = dict(FUSED=True, ONE=True, LOAD="", STORE="", MILD=True)
+W = 1
 
 
 class _Call(NamedTuple):
@@ -70,6 +72,7 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
         COLUMNS=3 * width + _CHUNK if channel_gates else 2 * _CHUNK,
         FACTORS=width if channel_gates else FACTORS.value,
         NORMALISE=True,
+        **X,
         PDL=gpu_of(q.device).has_pdl,
         SCALES_KEYS=q.dtype == torch.float16,
     )
@@ -93,7 +96,7 @@ def _step(call: _Call, requests: int, work: ChunkList | None) -> bool:
         call.scale,
         call.dims,
         BV=rows,
-        num_warps=min(max(width // elements, 1), 8),
+        num_warps=min(max(width // elements, W), 8),
         launch_pdl=gpu_of(device).has_pdl,
     )
 

@@ -48,7 +48,16 @@ def _load_token(
 @triton.jit
 def _advance(state: tl.tensor, loaded: tl.tuple, weights: tl.tuple, scale: tl.tensor, C: tl.constexpr) -> tl.tuple:
     q, k, v, a, b = loaded
-    return advance_token(state, q, k, v.to(tl.float32), gate_of(a, weights, C), beta_of(b, C), scale, True)
+    if C.FUSED:
+        query, key = q.to(tl.float32), k.to(tl.float32)
+        state *= tl.exp(gate_of(a, weights, C))
+        by_key, by_query = tl.sum(state * key[None, :], 1), tl.sum(state * query[None, :], 1)
+        key_norm, query_norm = tl.rsqrt(tl.sum(key * key) + 1e-6), tl.rsqrt(tl.sum(query * query) + 1e-6)
+        update = (v.to(tl.float32) - by_key * key_norm) * (beta_of(b, C) * key_norm)
+        result = (by_query + update * tl.sum(key * query)) * (query_norm * scale)
+        return state + update[:, None] * key[None, :], result
+    else:
+        return advance_token(state, q, k, v.to(tl.float32), gate_of(a, weights, C), beta_of(b, C), scale, True)
 
 
 @triton.jit
@@ -73,14 +82,25 @@ def step_requests(
     in_state = has_value[:, None] & ((channel < C.K) | (C.K == C.BK))[None, :]
     outputs = line(head_at(out, 0, head), 0, value)
 
+    weights = load_weights(inputs, head, C)
     request = read_request(batch, place)
+    if batch.draft_slots is None and C.ONE:
+        if request.live & (request.count == 1):
+            own = state_tile(states, request.slot, head, value, C)
+            state = tl.load(own, in_state & request.has_state, 0.0, cache_modifier=C.LOAD).to(tl.float32)
+            state, result = _advance(state, _load_token(inputs, request, 0, head, value, C), weights, scale, C)
+            tl.store(own, state, in_state, eviction_policy=C.STORE)
+            if batch.save_at is not None:
+                tl.store(state_tile(states, request.save_slot, head, value, C), state, in_state & (request.save_at > 0))
+            tl.store(outputs + request.first * out[1], result, has_value)
+            return
     if not request.live:
         fill_rows(request, outputs, out[1], has_value)
     elif not is_listed(listed, place, (request.count > count_of(longest)) & ~request.stepwise):
         own = state_tile(states, request.slot, head, value, C)
         initial = tl.load(own, in_state & request.has_state, 0.0).to(tl.float32)
         # Each token is loaded ahead of its turn, and so the first together with the state.
-        state, weights = initial, load_weights(inputs, head, C)
+        state = initial
         loaded = _load_token(inputs, request, 0, head, value, C)
         for token in range(request.count):
             if batch.tree_mask is not None:
