@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.rows import strided
 from kernelcat.kernels.triton.common.tensors import count_of, pack_count
+from kernelcat.kernels.triton.linear.addressing import tile
 from kernelcat.kernels.triton.recurrent.batch import (
     Batch,
     Request,
@@ -29,7 +31,7 @@ from kernelcat.kernels.triton.recurrent.batch import (
 from kernelcat.kernels.triton.recurrent.segments import find_segment
 from kernelcat.kernels.triton.recurrent.sigmoid import sigmoid
 from kernelcat.kernels.triton.runtime.hardware import gpu_of
-from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
 
 _ALARM = batch_alarm("attention.causal_conv1d")
@@ -42,6 +44,7 @@ _AHEAD = tl.constexpr(4)
 # The bytes of a row that a program takes. It is a single warp, which waits for no other.
 _BLOCK_BYTES = 512
 _WARPS = 1
+_TILE = False
 
 
 @triton.jit
@@ -87,22 +90,31 @@ def _slid(window: tl.tuple, value: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_taps(weight: tl.tuple, bias: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The weights, oldest first, and then the bias."""
-    taps: tl.tuple = ()
-    inside, wide = channel < C.CHANNELS, channel.to(tl.int64)
+def _load_weights(weight: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whole rows at a time. Tap by tap, these loads would take longer than all the rest of a decode."""
     if C.PACKED:
-        # One at a time, these loads would take longer than all the rest of a decode.
-        words = tl.load(weight[0].to(tl.pointer_type(tl.int64)) + channel, inside)
-        for tap in tl.static_range(C.WIDTH):
-            taps += ((words >> 16 * tap).to(tl.int16).to(weight[0].dtype.element_ty, bitcast=True).to(tl.float32),)
+        return tl.load(weight.to(tl.pointer_type(tl.int64)) + channel, channel < C.CHANNELS)
     else:
-        for tap in tl.static_range(C.WIDTH):
-            taps += (tl.load(weight[0] + wide * weight[1] + tl.cast(tap, tl.int64) * weight[2], inside).to(tl.float32),)
+        tap = tl.arange(0, C.TAPS)
+        inside = (channel < C.CHANNELS)[:, None] & (tap < C.WIDTH)[None, :]
+        return tl.load(tile((weight, C.WEIGHT_ROW, C.WEIGHT_COLUMN), channel, tap), inside)
+
+
+@triton.jit
+def _taps(weights: tl.tensor, bias: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The weights of each tap in fp32, oldest first, and then the bias."""
+    taps: tl.tuple = ()
+    for tap in tl.static_range(C.WIDTH):
+        if C.PACKED:
+            taps += ((weights >> 16 * tap).to(tl.int16).to(tl.bfloat16, bitcast=True).to(tl.float32),)
+        else:
+            # Unlike a sum of floats, one of integers drops its zeros when it is compiled.
+            bits = tl.where(tl.arange(0, C.TAPS)[None, :] == tap, weights.to(tl.float32).to(tl.int32, bitcast=True), 0)
+            taps += (tl.sum(bits, 1).to(tl.float32, bitcast=True),)
     if bias is None:
         taps += (tl.zeros(channel.shape, tl.float32),)
     else:
-        taps += (tl.load(bias[0] + wide * bias[1], inside).to(tl.float32),)
+        taps += (tl.load(bias[0] + channel.to(tl.int64) * bias[1], channel < C.CHANNELS).to(tl.float32),)
     return taps
 
 
@@ -214,7 +226,7 @@ def _segment(
 def _causal_conv1d(
     batch: Batch,
     x: tl.tuple,
-    weight: tl.tuple,
+    weight: tl.tensor,
     bias: tl.tuple,
     states: tl.tuple,
     out: tl.tuple,
@@ -226,11 +238,12 @@ def _causal_conv1d(
     place = tl.program_id(0) // C.BLOCKS
     channel = tl.program_id(0) % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
     number = place - count_of(batch.requests) - 1
+    weights = _load_weights(weight, channel, C)
     # Decodes and drafts leave before the loop, whose preparations would take as long as their own work.
     if number < 0:
         own = read_request(batch, place)
         if own.live & (own.stepwise | (own.count == 1)):
-            taps = _load_taps(weight, bias, channel, C)
+            taps = _taps(weights, bias, channel, C)
             if batch.draft_slots is None:
                 _decode(batch, own, x, states, out, taps, channel, C)
             else:
@@ -239,7 +252,7 @@ def _causal_conv1d(
         if not own.live:
             fill_rows(own, out[0] + channel, out[1], channel < C.CHANNELS)
             return
-    taps, total = _load_taps(weight, bias, channel, C), number + 1
+    taps, total = _taps(weights, bias, channel, C), number + 1
     while number < total:
         index, segment = place, tl.zeros((), tl.int32)
         if number >= 0:
@@ -252,7 +265,7 @@ def _causal_conv1d(
 
 def _is_packed(weight: Tensor) -> bool:
     """Whether each channel's weights are one 64-bit word, as in most models."""
-    return weight.shape[1] == 4 and weight.itemsize == 2 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
+    return weight.shape[1] == 4 and weight.dtype == torch.bfloat16 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
 
 
 @replayable
@@ -281,8 +294,8 @@ def causal_conv1d(
     block, pdl = _BLOCK_BYTES // x.itemsize, gpu_of(x.device).has_pdl
     blocks, lanes = cdiv(channels, block), tokens // _SEGMENT.value if max_seqlen_q > _SEGMENT.value else 0
     width, silu, packed = weight.shape[1], activation == "silu", _is_packed(weight)
-    sizes = constants(CHANNELS=channels, WIDTH=width, BLOCK=block, BLOCKS=blocks, SILU=silu, PACKED=packed, PDL=pdl)
-    operands = (x, x.stride(0)), strided(weight), strided(bias), strided(states), (out, out.stride(0))
+    sizes = constants(CHANNELS=channels, WIDTH=width, BLOCK=block, BLOCKS=blocks, SILU=silu, PACKED=packed and not _TILE, TAPS=next_power_of_2(width), WEIGHT_ROW=weight.stride(0), WEIGHT_COLUMN=weight.stride(1), PDL=pdl)
+    operands = (x, x.stride(0)), weight, strided(bias), strided(states), (out, out.stride(0))
     grid = ((len(state_slots) + 1 + lanes) * blocks,)
     launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl)
     return out

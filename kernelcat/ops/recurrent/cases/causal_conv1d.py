@@ -17,6 +17,7 @@ def build(
     width: int = 4,
     dtype: torch.dtype = torch.bfloat16,
     state_dtype: torch.dtype | None = None,
+    weight_dtype: torch.dtype | None = None,
     bias: bool = False,
     activation: str | None = None,
     out: bool = False,
@@ -25,7 +26,7 @@ def build(
     tokens, call = make_batch(make, (channels, width - 1), state_dtype or dtype, **batch)
     return call | {
         "x": make.normal(tokens, channels, dtype=dtype),
-        "weight": make.normal(channels, width, dtype=dtype, std=0.5),
+        "weight": make.normal(channels, width, dtype=weight_dtype or dtype, std=0.5),
         "bias": make.normal(channels, dtype=dtype) if bias else None,
         "activation": activation,
         "out": make.poison(tokens, channels, dtype=dtype) if out else None,
@@ -37,6 +38,7 @@ def cost(a: Arguments) -> Cost:
 
 
 _QWEN3_NEXT = {"channels": 8192, "activation": "silu", "transposed": True}
+_KIMI_LINEAR = {"channels": 12288, "activation": "silu", "weight_dtype": torch.float32, "transposed": True}
 _NEMOTRON = {"channels": 10240, "activation": "silu", "bias": True, "transposed": True}
 
 CASES = Cases(
@@ -55,6 +57,7 @@ CASES = Cases(
         "qwen3_next_verify": {**_QWEN3_NEXT, "new": (4,) * 64, "drafts": True},
         "qwen3_next_prefill": {**_QWEN3_NEXT, "new": (8192,), "fresh": (0,)},
         "qwen3_next_prefill_tenfold": {**_QWEN3_NEXT, "new": (81920,), "fresh": (0,)},
+        "kimi_linear_decode": {**_KIMI_LINEAR, "new": (1,) * 64},
         "nemotron_mixed": {**_NEMOTRON, "new": (1,) * 63 + (1985,)},
     },
     cost=cost,
