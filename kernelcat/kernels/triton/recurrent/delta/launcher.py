@@ -33,7 +33,7 @@ _WARP_BYTES = 4096
 _DRAFT_WARP_ELEMENTS = 2048
 # A program of the scan that finds no request still takes a whole SM for a moment, so there are few spare ones.
 _SCAN_WAVES = 8
-X = dict(FUSED=True, ONE=True, LOAD="", STORE="", MILD=True)
+X = dict(PIECE=32, FUSED=True, ONE=True, LOAD="", STORE="", MILD=True)
 W = 1
 
 

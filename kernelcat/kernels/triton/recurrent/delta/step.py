@@ -28,7 +28,6 @@ from kernelcat.kernels.triton.recurrent.delta.inputs import (
     load_a,
     load_b,
     load_weights,
-    state_tile,
 )
 
 
@@ -43,6 +42,28 @@ def _load_token(
     k = tl.load(line(head_at(inputs.k, row, head // C.GROUP), 0, channel), has_channel & live, 0.0)
     v = tl.load(line(head_at(inputs.v, row, head), 0, value), has_value & live, 0.0)
     return q, k, v, load_a(inputs, row, head, live, C), load_b(inputs, row, head, live)
+
+
+@triton.jit
+def _pieces(states: tl.tuple, slot: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    PIECE: tl.constexpr = C.PIECE if C.PIECE < C.BK else C.BK
+    row = value[:, None, None]
+    channel = tl.arange(0, C.BK // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
+    first = states[0] + slot * states[1] + head * states[2]
+    inside = ((row < C.V) | (C.V % value.shape[0] == 0)) & ((channel < C.K) | (C.K == C.BK))
+    return first + (row.to(tl.int64) * C.STATE_ROW + channel.to(tl.int64) * C.STATE_COLUMN), inside
+
+
+@triton.jit
+def _load_state(states: tl.tuple, slot: tl.tensor, present: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    pointers, inside = _pieces(states, slot, head, value, C)
+    return tl.reshape(tl.load(pointers, inside & present, 0.0, cache_modifier=C.LOAD).to(tl.float32), (value.shape[0], C.BK))
+
+
+@triton.jit
+def _store_state(states: tl.tuple, slot: tl.tensor, state: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr) -> None:
+    pointers, inside = _pieces(states, slot, head, value, C)
+    tl.store(pointers, tl.reshape(state, pointers.shape), inside & (slot >= 0), eviction_policy=C.STORE)
 
 
 @triton.jit
@@ -77,28 +98,25 @@ def step_requests(
     PARTS: tl.constexpr = (C.V + BV - 1) // BV
     program = tl.program_id(0)
     place, head = program // (PARTS * C.HV), (program // PARTS % C.HV).to(tl.int64)
-    channel, value = tl.arange(0, C.BK), program % PARTS * BV + tl.arange(0, BV)
+    value = program % PARTS * BV + tl.arange(0, BV)
     has_value = (value < C.V) | (C.V % BV == 0)
-    in_state = has_value[:, None] & ((channel < C.K) | (C.K == C.BK))[None, :]
     outputs = line(head_at(out, 0, head), 0, value)
 
     weights = load_weights(inputs, head, C)
     request = read_request(batch, place)
     if batch.draft_slots is None and C.ONE:
         if request.live & (request.count == 1):
-            own = state_tile(states, request.slot, head, value, C)
-            state = tl.load(own, in_state & request.has_state, 0.0, cache_modifier=C.LOAD).to(tl.float32)
+            state = _load_state(states, request.slot, request.has_state, head, value, C)
             state, result = _advance(state, _load_token(inputs, request, 0, head, value, C), weights, scale, C)
-            tl.store(own, state, in_state, eviction_policy=C.STORE)
+            _store_state(states, request.slot, state, head, value, C)
             if batch.save_at is not None:
-                tl.store(state_tile(states, request.save_slot, head, value, C), state, in_state & (request.save_at > 0))
+                _store_state(states, request.save_slot, state, head, value, C)
             tl.store(outputs + request.first * out[1], result, has_value)
             return
     if not request.live:
         fill_rows(request, outputs, out[1], has_value)
     elif not is_listed(listed, place, (request.count > count_of(longest)) & ~request.stepwise):
-        own = state_tile(states, request.slot, head, value, C)
-        initial = tl.load(own, in_state & request.has_state, 0.0).to(tl.float32)
+        initial = _load_state(states, request.slot, request.has_state, head, value, C)
         # Each token is loaded ahead of its turn, and so the first together with the state.
         state = initial
         loaded = _load_token(inputs, request, 0, head, value, C)
@@ -108,7 +126,7 @@ def step_requests(
                     parent = parent_slot(batch, request, token)
                     if (parent >= 0) & states[0].dtype.element_ty.is_fp32():
                         tl.debug_barrier()
-                        state = tl.load(state_tile(states, parent, head, value, C), in_state, 0.0).to(tl.float32)
+                        state = _load_state(states, parent, True, head, value, C)
                     else:
                         # Its parent's state was not kept, or only rounded, so the token repeats its ancestors.
                         state, earlier = initial, next_seen(batch, request, token, token * 0)
@@ -119,8 +137,8 @@ def step_requests(
             slot, following = slot_after(batch, request, token), _load_token(inputs, request, token + 1, head, value, C)
             state, result = _advance(state, loaded, weights, scale, C)
             loaded = following
-            tl.store(state_tile(states, slot, head, value, C), state, in_state & (slot >= 0))
+            _store_state(states, slot, state, head, value, C)
             if batch.save_at is not None:
-                saved = state_tile(states, request.save_slot, head, value, C)
-                tl.store(saved, state, in_state & (request.save_at == token + 1))
+                saved = tl.where(request.save_at == token + 1, request.save_slot, -1)
+                _store_state(states, saved, state, head, value, C)
             tl.store(outputs + (request.first + token) * out[1], result, has_value)
