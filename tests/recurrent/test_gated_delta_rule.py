@@ -1,6 +1,7 @@
 """What the generated tests of `gated_delta_rule` do not reach: bad prompts, long lists and real dims."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -55,6 +56,20 @@ def test_a_prompt_with_a_bad_index_gets_nan_and_keeps_its_state(argument, value)
     assert out[:20].isnan().all() and torch.equal(bits(call["states"][slot]), before)
     out[:20] = 0
     assert faults_of(OP, call, out, padded) == []
+
+
+@pytest.mark.parametrize("total", [190, 210, 280])
+def test_kda_on_either_side_of_a_mild_decay(total):
+    """One channel is halved `total` times in a chunk, and the others hardly decay. 280 would overflow one split."""
+
+    def make():
+        call = case(OP, "kda_model_dims", bias=(-8.0, 0.0))
+        call["A_log"].zero_()
+        call["a"][..., 5], call["dt_bias"][..., 5] = 0, math.log(2 ** (total / 64) - 1)
+        return call
+
+    call = make()
+    assert faults_of(OP, call, kernel(**call), make()) == []
 
 
 @pytest.mark.gpu

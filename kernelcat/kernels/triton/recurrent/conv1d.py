@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -41,10 +40,10 @@ _SEGMENT = tl.constexpr(32)
 _ROWS = tl.constexpr(8)
 # The same for drafts, whose rows are taken one by one.
 _AHEAD = tl.constexpr(4)
-# The bytes of a row that a program takes. It is a single warp, which waits for no other.
-_BLOCK_BYTES = 512
-_WARPS = 1
-_TILE = False
+# The bytes of a row that a warp takes.
+_WARP_BYTES = 512
+# With a program for each warp, starting the programs would take half of a decode's time.
+_WARPS = 2
 
 
 @triton.jit
@@ -91,7 +90,7 @@ def _slid(window: tl.tuple, value: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _load_weights(weight: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whole rows at a time. Tap by tap, these loads would take longer than all the rest of a decode."""
+    """Each channel's row at once. Tap by tap, these loads would take longer than all the rest of a decode."""
     if C.PACKED:
         return tl.load(weight.to(tl.pointer_type(tl.int64)) + channel, channel < C.CHANNELS)
     else:
@@ -101,12 +100,12 @@ def _load_weights(weight: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _taps(weights: tl.tensor, bias: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _taps(weights: tl.tensor, DTYPE: tl.constexpr, bias: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The weights of each tap in fp32, oldest first, and then the bias."""
     taps: tl.tuple = ()
     for tap in tl.static_range(C.WIDTH):
         if C.PACKED:
-            taps += ((weights >> 16 * tap).to(tl.int16).to(tl.bfloat16, bitcast=True).to(tl.float32),)
+            taps += ((weights >> 16 * tap).to(tl.int16).to(DTYPE, bitcast=True).to(tl.float32),)
         else:
             # Unlike a sum of floats, one of integers drops its zeros when it is compiled.
             bits = tl.where(tl.arange(0, C.TAPS)[None, :] == tap, weights.to(tl.float32).to(tl.int32, bitcast=True), 0)
@@ -238,12 +237,13 @@ def _causal_conv1d(
     place = tl.program_id(0) // C.BLOCKS
     channel = tl.program_id(0) % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
     number = place - count_of(batch.requests) - 1
+    # These arrive while the request is read.
     weights = _load_weights(weight, channel, C)
     # Decodes and drafts leave before the loop, whose preparations would take as long as their own work.
     if number < 0:
         own = read_request(batch, place)
         if own.live & (own.stepwise | (own.count == 1)):
-            taps = _taps(weights, bias, channel, C)
+            taps = _taps(weights, weight.dtype.element_ty, bias, channel, C)
             if batch.draft_slots is None:
                 _decode(batch, own, x, states, out, taps, channel, C)
             else:
@@ -252,7 +252,7 @@ def _causal_conv1d(
         if not own.live:
             fill_rows(own, out[0] + channel, out[1], channel < C.CHANNELS)
             return
-    taps, total = _taps(weights, bias, channel, C), number + 1
+    taps, total = _taps(weights, weight.dtype.element_ty, bias, channel, C), number + 1
     while number < total:
         index, segment = place, tl.zeros((), tl.int32)
         if number >= 0:
@@ -265,7 +265,7 @@ def _causal_conv1d(
 
 def _is_packed(weight: Tensor) -> bool:
     """Whether each channel's weights are one 64-bit word, as in most models."""
-    return weight.shape[1] == 4 and weight.dtype == torch.bfloat16 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
+    return weight.shape[1] == 4 and weight.itemsize == 2 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
 
 
 @replayable
@@ -291,10 +291,12 @@ def causal_conv1d(
     batch = batch_of(_ALARM, tokens, states, *indices)
     if out is None:
         out = empty((tokens, channels), x.dtype, x.device)
-    block, pdl = _BLOCK_BYTES // x.itemsize, gpu_of(x.device).has_pdl
+    block, pdl = _WARPS * _WARP_BYTES // x.itemsize, gpu_of(x.device).has_pdl
     blocks, lanes = cdiv(channels, block), tokens // _SEGMENT.value if max_seqlen_q > _SEGMENT.value else 0
-    width, silu, packed = weight.shape[1], activation == "silu", _is_packed(weight)
-    sizes = constants(CHANNELS=channels, WIDTH=width, BLOCK=block, BLOCKS=blocks, SILU=silu, PACKED=packed and not _TILE, TAPS=next_power_of_2(width), WEIGHT_ROW=weight.stride(0), WEIGHT_COLUMN=weight.stride(1), PDL=pdl)
+    width, (row, column) = weight.shape[1], weight.stride()
+    taps = {"WIDTH": width, "TAPS": next_power_of_2(width), "WEIGHT_ROW": row, "WEIGHT_COLUMN": column}
+    tiling = {"CHANNELS": channels, "BLOCK": block, "BLOCKS": blocks}
+    sizes = constants(**taps, **tiling, PACKED=_is_packed(weight), SILU=activation == "silu", PDL=pdl)
     operands = (x, x.stride(0)), weight, strided(bias), strided(states), (out, out.stride(0))
     grid = ((len(state_slots) + 1 + lanes) * blocks,)
     launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl)

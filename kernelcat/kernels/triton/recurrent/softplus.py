@@ -16,3 +16,11 @@ def softplus(x: tl.tensor) -> tl.tensor:
     ratio = 0.17687477 + small * (-0.10685003 + small * (0.0434939 + small * -0.0083711525))
     ratio = 0.99999978 + small * (-0.49997175 + small * (0.33271928 + small * (-0.24474774 + small * ratio)))
     return tl.maximum(x, 0.0) + small * ratio
+
+
+@triton.jit
+def rough_softplus2(x: tl.tensor) -> tl.tensor:
+    """log2(1 + 2^x), in the same way but with a relative error of up to 7e-5, for results that go into 16 bits."""
+    small = tl.exp2(tl.abs(x) * -1.0)
+    ratio = 1.4426039 + small * (-0.71671466 + small * (0.44059903 + small * (-0.22510303 + small * 0.05866494)))
+    return tl.maximum(x, 0.0) + small * ratio

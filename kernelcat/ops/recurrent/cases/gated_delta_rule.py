@@ -67,6 +67,9 @@ _STEPS: dict[str, dict[str, Any]] = {
     "chain_32x4": {"new": (4,) * 32, "drafts": True},
     "tree_32x6": {"new": (6,) * 32, "drafts": True, "parents": (-1, 0, 0, 1, 1, 2)},
 }
+_BENCHMARKS = {f"{model}_{name}": dims | step for model, dims in _MODELS.items() for name, step in _STEPS.items()}
+# KDA's chunks take longer if their decay is fast.
+_BENCHMARKS["kimi_linear_fast_decay_16x512"] = _BENCHMARKS["kimi_linear_prefill_16x512"] | {"bias": (-1.0, 2.0)}
 _MIXED: dict[str, Any] = {"new": (70, 1, 20, 18), "saves": (3, 0, 20, 0), "fresh": (2,), "padding": (3,)}
 _ODD_DIMS: dict[str, Any] = {"head_dim": 24, "v_dim": 20, "dtype": torch.float16}
 
@@ -86,7 +89,7 @@ CASES = Cases(
         "float32": {**BATCH_TESTS["tree_mask"], "saves": (1, 4), "dtype": torch.float32, "max_beta": 1.5}
         | {"kda": True, "gate_lower_bound": -1.0, "heads": 2, "head_dim": 20, "transposed": True},
     },
-    benchmarks={f"{model}_{name}": dims | step for model, dims in _MODELS.items() for name, step in _STEPS.items()},
+    benchmarks=_BENCHMARKS,
     cost=cost,
     pools=("states",),
     malformed=(

@@ -11,7 +11,7 @@ the chunk is halved again and again, and each pair of tokens is computed at the 
 split at the border between them. No exponent is then positive, however strong the decay. Each exponent is a sum of
 gates, never a difference of large sums, and the tensor cores add those up too.
 
-bf16 has the range to split a mild decay just once, at half of the chunk's total. Chunks that allow it take that way.
+A chunk whose decay is mild needs no levels: bf16 has the range to split it once, at half of the chunk's total.
 """
 
 from __future__ import annotations
@@ -25,8 +25,9 @@ from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
 from kernelcat.kernels.triton.linear.delta_solve import LOWEST_GATE, invert_unit_triangle
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
-# The lowest sum of a chunk's base-2 gates that is mild. Half of it leaves bf16 room for a unit row's small elements.
-_MILD = tl.constexpr(-200.0)
+# A decay is mild if the vector of the channels' totals, in base 2, is shorter than this. Half of a total then fits
+# bf16's exponent. Most channels also remember many tokens, among which bf16's roundings average out.
+_MILD = tl.constexpr(200.0)
 
 
 @triton.jit
@@ -125,15 +126,18 @@ def solve_chunk(
     factors: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Store -K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`. `factors` gets exp(G[-1])."""
+    """Store -K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`. `factors` gets exp(G[-1]).
+
+    The `gates` are in base 2.
+    """
     BK: tl.constexpr = C.BK
     FINE: tl.constexpr = keys.dtype.is_fp16()
     index, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
     row, column = index[:, None], index[None, :]
-    gates = tl.maximum(gates, tl.where(live, LOWEST_GATE, 0.0), tl.PropagateNan.ALL) * LOG2_E
+    gates = tl.maximum(gates, tl.where(live, LOWEST_GATE * LOG2_E, 0.0), tl.PropagateNan.ALL)
     totals = tl.sum(gates, 0)
     tl.store(factors + tl.arange(0, BK), tl.exp2(totals))
-    is_mild = tl.min(totals) > _MILD
+    is_mild = tl.sum(totals * totals) < _MILD * _MILD
     gates = gates.to(tl.float16)
 
     # Under a strong decay, A(Q)'s diagonal is all there is to an output. It may nearly cancel, so nothing is rounded.
@@ -148,7 +152,7 @@ def solve_chunk(
 
     overlaps = _laid_out_like(overlaps, tl.broadcast_to(diagonal * (key_norm * query_norm), CHUNK, CHUNK))
     # fp16's results would show bf16's roundings, and a beta above 1 would magnify them.
-    if not FINE and C.MAX_BETA <= 1 and C.MILD and is_mild:
+    if not FINE and C.MAX_BETA <= 1 and is_mild:
         overlaps = _mild_overlaps(queries, keys, gates, overlaps)
     else:
         overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps, FINE)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.linear.addressing import tile
-from kernelcat.kernels.triton.recurrent.softplus import softplus
+from kernelcat.kernels.triton.linear.addressing import LOG2_E, tile
+from kernelcat.kernels.triton.recurrent.sigmoid import sigmoid
+from kernelcat.kernels.triton.recurrent.softplus import rough_softplus2, softplus
 
 
 class Inputs(NamedTuple):
@@ -69,6 +70,16 @@ def gate_of(a: tl.tensor, weights: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """The logarithm of the decay."""
     speed, x = tl.exp(weights[0]), a.to(tl.float32) + weights[1]
     return -speed * softplus(x) if C.LOWER_BOUND is None else C.LOWER_BOUND * tl.sigmoid(speed * x)
+
+
+@triton.jit
+def rough_gate2_of(a: tl.tensor, weights: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """The same in base 2, and in fewer instructions. A chunk of KDA has thousands of gates, and rounds them to fp16."""
+    speed, a = tl.exp(weights[0]), a.to(tl.float32)
+    if C.LOWER_BOUND is None:
+        return -speed * rough_softplus2(a * LOG2_E + weights[1] * LOG2_E)
+    else:
+        return C.LOWER_BOUND * LOG2_E * sigmoid(speed * (a + weights[1]))
 
 
 @triton.jit

@@ -29,12 +29,10 @@ _LONGEST_STEPPED = 16
 _ANY_LENGTH = 2**31 - 1
 # The bytes of a state that a warp of the step kernel takes. With more, too few warps would fit on an SM.
 _WARP_BYTES = 4096
-# Every warp computes each draft's gates and finds its parent, so for drafts fewer and larger ones are faster.
-_DRAFT_WARP_ELEMENTS = 2048
+# Every warp finds each draft's parent, so for trees fewer and larger ones are faster.
+_TREE_WARP_ELEMENTS = 2048
 # A program of the scan that finds no request still takes a whole SM for a moment, so there are few spare ones.
 _SCAN_WAVES = 8
-X = dict(PIECE=32, FUSED=True, ONE=True, LOAD="", STORE="", MILD=True)
-W = 1
 
 
 class _Call(NamedTuple):
@@ -72,7 +70,6 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
         COLUMNS=3 * width + _CHUNK if channel_gates else 2 * _CHUNK,
         FACTORS=width if channel_gates else FACTORS.value,
         NORMALISE=True,
-        **X,
         PDL=gpu_of(q.device).has_pdl,
         SCALES_KEYS=q.dtype == torch.float16,
     )
@@ -81,7 +78,7 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
 def _step(call: _Call, requests: int, work: ChunkList | None) -> bool:
     """Serve all that is not in `work`. Within one warp, sums over the key channels need no shared memory."""
     (_, heads, value_dim), width, device = call.out.shape, call.dims.BK.value, call.out.device
-    elements = _WARP_BYTES // call.states.itemsize if call.batch.draft_slots is None else _DRAFT_WARP_ELEMENTS
+    elements = _WARP_BYTES // call.states.itemsize if call.batch.tree_mask is None else _TREE_WARP_ELEMENTS
     rows = min(max(elements // width, 1), next_power_of_2(value_dim))
     return launch(
         step_requests,
@@ -96,7 +93,7 @@ def _step(call: _Call, requests: int, work: ChunkList | None) -> bool:
         call.scale,
         call.dims,
         BV=rows,
-        num_warps=min(max(width // elements, W), 8),
+        num_warps=min(max(width // elements, 1), 8),
         launch_pdl=gpu_of(device).has_pdl,
     )
 

@@ -25,6 +25,7 @@ from kernelcat.kernels.triton.recurrent.delta.inputs import (
     load_a,
     load_b,
     load_weights,
+    rough_gate2_of,
     state_tile,
 )
 
@@ -61,7 +62,7 @@ def solve_listed(
         a = load_a(inputs, first + row[:, None], head, live, C)
         queries, keys = _queries_and_keys(inputs, first, head, live, C)
         beta = tl.sum(tl.where(live, beta_of(b, C), 0.0), 1) * 0.5
-        gates = gate_of(a, weights, C)
+        gates = rough_gate2_of(a, weights, C)
         rows = _rows_at(solutions, first, head, C)
         channel_gates.solve_chunk(queries, keys, gates, beta, rows, live, factors + program * C.FACTORS, C)
     else:

@@ -8,7 +8,6 @@ import triton.language as tl
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import count_of
 from kernelcat.kernels.triton.linear.addressing import line
-from kernelcat.kernels.triton.linear.delta_step import advance_token
 from kernelcat.kernels.triton.recurrent.batch import (
     Batch,
     Request,
@@ -30,6 +29,9 @@ from kernelcat.kernels.triton.recurrent.delta.inputs import (
     load_weights,
 )
 
+# A line of the cache.
+_PIECE_BITS = tl.constexpr(1024)
+
 
 @triton.jit
 def _load_token(
@@ -46,7 +48,11 @@ def _load_token(
 
 @triton.jit
 def _pieces(states: tl.tuple, slot: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    PIECE: tl.constexpr = C.PIECE if C.PIECE < C.BK else C.BK
+    """Pointers to the rows `value` of a state as `[row, piece, channel]`, and their mask.
+
+    Triton then gives a row to the 8 threads that load one piece, not to all 32, so that sums need fewer shuffles.
+    """
+    PIECE: tl.constexpr = min(_PIECE_BITS // states[0].dtype.element_ty.primitive_bitwidth, C.BK)
     row = value[:, None, None]
     channel = tl.arange(0, C.BK // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
     first = states[0] + slot * states[1] + head * states[2]
@@ -55,30 +61,34 @@ def _pieces(states: tl.tuple, slot: tl.tensor, head: tl.tensor, value: tl.tensor
 
 
 @triton.jit
-def _load_state(states: tl.tuple, slot: tl.tensor, present: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _load_state(
+    states: tl.tuple, slot: tl.tensor, present: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """In fp32, or zeros if it is not `present`."""
     pointers, inside = _pieces(states, slot, head, value, C)
-    return tl.reshape(tl.load(pointers, inside & present, 0.0, cache_modifier=C.LOAD).to(tl.float32), (value.shape[0], C.BK))
+    return tl.reshape(tl.load(pointers, inside & present, 0.0).to(tl.float32), (value.shape[0], C.BK))
 
 
 @triton.jit
-def _store_state(states: tl.tuple, slot: tl.tensor, state: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr) -> None:
+def _store_state(
+    states: tl.tuple, slot: tl.tensor, state: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr
+) -> None:
+    """A negative slot stands for none. All other layers run before a state is needed again, so L2 need not keep it."""
     pointers, inside = _pieces(states, slot, head, value, C)
-    tl.store(pointers, tl.reshape(state, pointers.shape), inside & (slot >= 0), eviction_policy=C.STORE)
+    tl.store(pointers, tl.reshape(state, pointers.shape), inside & (slot >= 0), eviction_policy="evict_first")
 
 
 @triton.jit
 def _advance(state: tl.tensor, loaded: tl.tuple, weights: tl.tuple, scale: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The state after one token, and its outputs. The norms and the update come last, so no sum waits for another."""
     q, k, v, a, b = loaded
-    if C.FUSED:
-        query, key = q.to(tl.float32), k.to(tl.float32)
-        state *= tl.exp(gate_of(a, weights, C))
-        by_key, by_query = tl.sum(state * key[None, :], 1), tl.sum(state * query[None, :], 1)
-        key_norm, query_norm = tl.rsqrt(tl.sum(key * key) + 1e-6), tl.rsqrt(tl.sum(query * query) + 1e-6)
-        update = (v.to(tl.float32) - by_key * key_norm) * (beta_of(b, C) * key_norm)
-        result = (by_query + update * tl.sum(key * query)) * (query_norm * scale)
-        return state + update[:, None] * key[None, :], result
-    else:
-        return advance_token(state, q, k, v.to(tl.float32), gate_of(a, weights, C), beta_of(b, C), scale, True)
+    query, key = q.to(tl.float32), k.to(tl.float32)
+    state *= tl.exp(gate_of(a, weights, C))
+    by_key, by_query = tl.sum(state * key[None, :], 1), tl.sum(state * query[None, :], 1)
+    key_norm, query_norm = tl.rsqrt(tl.sum(key * key) + 1e-6), tl.rsqrt(tl.sum(query * query) + 1e-6)
+    update = (v.to(tl.float32) - by_key * key_norm) * (beta_of(b, C) * key_norm)
+    result = (by_query + update * tl.sum(key * query)) * (query_norm * scale)
+    return state + update[:, None] * key[None, :], result
 
 
 @triton.jit
@@ -104,22 +114,20 @@ def step_requests(
 
     weights = load_weights(inputs, head, C)
     request = read_request(batch, place)
-    if batch.draft_slots is None and C.ONE:
-        if request.live & (request.count == 1):
-            state = _load_state(states, request.slot, request.has_state, head, value, C)
-            state, result = _advance(state, _load_token(inputs, request, 0, head, value, C), weights, scale, C)
-            _store_state(states, request.slot, state, head, value, C)
-            if batch.save_at is not None:
-                _store_state(states, request.save_slot, state, head, value, C)
-            tl.store(outputs + request.first * out[1], result, has_value)
-            return
     if not request.live:
         fill_rows(request, outputs, out[1], has_value)
+    elif batch.draft_slots is None and request.count == 1:
+        # A decode is spared the loop's preparations.
+        state = _load_state(states, request.slot, request.has_state, head, value, C)
+        state, result = _advance(state, _load_token(inputs, request, 0, head, value, C), weights, scale, C)
+        _store_state(states, request.slot, state, head, value, C)
+        if batch.save_at is not None:
+            _store_state(states, request.save_slot, state, head, value, C)
+        tl.store(outputs + request.first * out[1], result, has_value)
     elif not is_listed(listed, place, (request.count > count_of(longest)) & ~request.stepwise):
         initial = _load_state(states, request.slot, request.has_state, head, value, C)
         # Each token is loaded ahead of its turn, and so the first together with the state.
-        state = initial
-        loaded = _load_token(inputs, request, 0, head, value, C)
+        state, loaded = initial, _load_token(inputs, request, 0, head, value, C)
         for token in range(request.count):
             if batch.tree_mask is not None:
                 if branches(batch, request, token):
