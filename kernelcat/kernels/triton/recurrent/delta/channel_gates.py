@@ -25,9 +25,8 @@ from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
 from kernelcat.kernels.triton.linear.delta_solve import LOWEST_GATE, invert_unit_triangle
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
-# A decay is mild if the vector of the channels' totals, in base 2, is shorter than this. Half of a total then fits
-# bf16's exponent. Most channels also remember many tokens, among which bf16's roundings average out.
-_MILD = tl.constexpr(200.0)
+# A decay is mild if no channel's base-2 gates add up to less. Half of it leaves bf16 room for a unit row's elements.
+_MILD = tl.constexpr(-200.0)
 
 
 @triton.jit
@@ -103,15 +102,26 @@ def _overlaps(
 
 
 @triton.jit
+def _in_two_pieces(x: tl.tensor) -> tl.tuple:
+    """`x` in bf16, and what that lacks of it. Converting there and back would take one element at a time."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return rounded.to(tl.bfloat16), (x - rounded).to(tl.bfloat16)
+
+
+@triton.jit
 def _mild_overlaps(queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, overlaps: tl.tensor) -> tl.tensor:
     """What `_overlaps` returns, for unit rows. The half of each product that is dropped may overflow."""
     index = tl.arange(0, CHUNK)
     row, column = index[:, None], index[None, :]
     # G - G[-1] / 2
     centred = tl.dot(_laid_out_like(overlaps, tl.where(column <= row, 0.5, -0.5).to(tl.float16)), gates)
-    earlier, decay = (keys * tl.exp2(-centred)).to(tl.bfloat16), tl.exp2(centred)
-    later_queries, later_keys = (queries * decay).to(tl.bfloat16), (keys * decay).to(tl.bfloat16)
-    overlaps = tl.where(row > column, tl.dot(later_queries, tl.trans(earlier)), overlaps)
+    earlier, earlier_rest = _in_two_pieces(keys * tl.exp2(centred * -1.0))
+    decay = tl.exp2(centred)
+    later_keys = (keys * decay).to(tl.bfloat16)
+    later, later_rest = _in_two_pieces(queries * decay)
+    # An output may rest on a few of A(Q)'s entries that nearly cancel, so those need more bits than bf16 has.
+    scores = tl.dot(later, tl.trans(earlier_rest), tl.dot(later_rest, tl.trans(earlier)))
+    overlaps = tl.where(row > column, tl.dot(later, tl.trans(earlier), scores), overlaps)
     return tl.where(row < column, tl.dot(earlier, tl.trans(later_keys)), overlaps)
 
 
@@ -137,7 +147,7 @@ def solve_chunk(
     gates = tl.maximum(gates, tl.where(live, LOWEST_GATE * LOG2_E, 0.0), tl.PropagateNan.ALL)
     totals = tl.sum(gates, 0)
     tl.store(factors + tl.arange(0, BK), tl.exp2(totals))
-    is_mild = tl.sum(totals * totals) < _MILD * _MILD
+    is_mild = tl.min(totals) > _MILD
     gates = gates.to(tl.float16)
 
     # Under a strong decay, A(Q)'s diagonal is all there is to an output. It may nearly cancel, so nothing is rounded.

@@ -31,6 +31,8 @@ from kernelcat.kernels.triton.recurrent.delta.inputs import (
 
 # A line of the cache.
 _PIECE_BITS = tl.constexpr(1024)
+# Of two axes that are not contiguous, Triton 3.6 spreads the earlier over a warp's threads, and 3.9 the later.
+_ROWS_FIRST = tl.constexpr(triton.__version__.startswith("3.6."))
 
 
 @triton.jit
@@ -48,16 +50,26 @@ def _load_token(
 
 @triton.jit
 def _pieces(states: tl.tuple, slot: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Pointers to the rows `value` of a state as `[row, piece, channel]`, and their mask.
+    """Pointers to the rows `value` of a state as `[row, piece, channel]` or `[piece, row, channel]`, and their mask.
 
     Triton then gives a row to the 8 threads that load one piece, not to all 32, so that sums need fewer shuffles.
     """
     PIECE: tl.constexpr = min(_PIECE_BITS // states[0].dtype.element_ty.primitive_bitwidth, C.BK)
-    row = value[:, None, None]
-    channel = tl.arange(0, C.BK // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
+    piece = tl.arange(0, C.BK // PIECE)
+    if _ROWS_FIRST:
+        row, piece = value[:, None, None], piece[None, :, None]
+    else:
+        row, piece = value[None, :, None], piece[:, None, None]
+    channel = piece * PIECE + tl.arange(0, PIECE)[None, None, :]
     first = states[0] + slot * states[1] + head * states[2]
     inside = ((row < C.V) | (C.V % value.shape[0] == 0)) & ((channel < C.K) | (C.K == C.BK))
     return first + (row.to(tl.int64) * C.STATE_ROW + channel.to(tl.int64) * C.STATE_COLUMN), inside
+
+
+@triton.jit
+def _reordered(pieces: tl.tensor) -> tl.tensor:
+    """From the order of `_pieces` to `[row, piece, channel]`, or back."""
+    return pieces if _ROWS_FIRST else tl.permute(pieces, (1, 0, 2))
 
 
 @triton.jit
@@ -66,7 +78,7 @@ def _load_state(
 ) -> tl.tensor:
     """In fp32, or zeros if it is not `present`."""
     pointers, inside = _pieces(states, slot, head, value, C)
-    return tl.reshape(tl.load(pointers, inside & present, 0.0).to(tl.float32), (value.shape[0], C.BK))
+    return tl.reshape(_reordered(tl.load(pointers, inside & present, 0.0).to(tl.float32)), (value.shape[0], C.BK))
 
 
 @triton.jit
@@ -75,7 +87,8 @@ def _store_state(
 ) -> None:
     """A negative slot stands for none. All other layers run before a state is needed again, so L2 need not keep it."""
     pointers, inside = _pieces(states, slot, head, value, C)
-    tl.store(pointers, tl.reshape(state, pointers.shape), inside & (slot >= 0), eviction_policy="evict_first")
+    pieces = _reordered(tl.reshape(state, (value.shape[0], C.BK // pointers.shape[2], pointers.shape[2])))
+    tl.store(pointers, pieces, inside & (slot >= 0), eviction_policy="evict_first")
 
 
 @triton.jit
