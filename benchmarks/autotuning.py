@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-# The GPU time for one configuration. With Triton's 25 and 100, the recurrent peers' 530 would take over a minute.
+# The GPU time for one configuration. With Triton's 25 and 100, the recurrent peers would take over a minute.
 _WARMUP_MS, _TIMED_MS = 1, 5
 
 

@@ -83,12 +83,20 @@ def _load_state(
 
 @triton.jit
 def _store_state(
-    states: tl.tuple, slot: tl.tensor, state: tl.tensor, head: tl.tensor, value: tl.tensor, C: tl.constexpr
+    batch: Batch,
+    states: tl.tuple,
+    slot: tl.tensor,
+    state: tl.tensor,
+    head: tl.tensor,
+    value: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
-    """A negative slot stands for none. All other layers run before a state is needed again, so L2 need not keep it."""
+    """A negative slot stands for none."""
+    # Only a tree reads a state again before all other layers have run, so otherwise the caches need not keep it.
+    EVICTION: tl.constexpr = "evict_first" if batch.tree_mask is None else ""
     pointers, inside = _pieces(states, slot, head, value, C)
     pieces = _reordered(tl.reshape(state, (value.shape[0], C.BK // pointers.shape[2], pointers.shape[2])))
-    tl.store(pointers, pieces, inside & (slot >= 0), eviction_policy="evict_first")
+    tl.store(pointers, pieces, inside & (slot >= 0), eviction_policy=EVICTION)
 
 
 @triton.jit
@@ -133,9 +141,9 @@ def step_requests(
         # A decode is spared the loop's preparations.
         state = _load_state(states, request.slot, request.has_state, head, value, C)
         state, result = _advance(state, _load_token(inputs, request, 0, head, value, C), weights, scale, C)
-        _store_state(states, request.slot, state, head, value, C)
+        _store_state(batch, states, request.slot, state, head, value, C)
         if batch.save_at is not None:
-            _store_state(states, request.save_slot, state, head, value, C)
+            _store_state(batch, states, request.save_slot, state, head, value, C)
         tl.store(outputs + request.first * out[1], result, has_value)
     elif not is_listed(listed, place, (request.count > count_of(longest)) & ~request.stepwise):
         initial = _load_state(states, request.slot, request.has_state, head, value, C)
@@ -158,8 +166,8 @@ def step_requests(
             slot, following = slot_after(batch, request, token), _load_token(inputs, request, token + 1, head, value, C)
             state, result = _advance(state, loaded, weights, scale, C)
             loaded = following
-            _store_state(states, slot, state, head, value, C)
+            _store_state(batch, states, slot, state, head, value, C)
             if batch.save_at is not None:
                 saved = tl.where(request.save_at == token + 1, request.save_slot, -1)
-                _store_state(states, saved, state, head, value, C)
+                _store_state(batch, states, saved, state, head, value, C)
             tl.store(outputs + (request.first + token) * out[1], result, has_value)
