@@ -39,9 +39,11 @@ def _cuts_for(group: int) -> CutConstants:
 def _mergings(setup: Setup) -> dict[float, MergeConstants]:
     """By the most rows that a launch may have. A few rows wait for trips to L2, and many for the memory."""
     half = setup.shape.v_tile // 2
-    deep = MergeConstants(4, 64, 2, 20) if setup.variant.invariant else MergeConstants(4, 32, 8, 8, merge_ways=8)
-    middle, wide = MergeConstants(1024 // half, half, 8, 8), MergeConstants(2048 // half, half, 8, 4)
-    return {256: deep, 2048: middle, math.inf: wide}
+    deep, wide = MergeConstants(4, 32, 8, 8, merge_ways=8), MergeConstants(2048 // half, half, 8, 4)
+    if setup.variant.invariant:
+        # With two rows in a thread, ptxas would wait for some loads before it starts the others.
+        deep, wide = MergeConstants(4, 64, 2, 20), MergeConstants(1024 // half, half, 8, 4)
+    return {256: deep, 2048: MergeConstants(1024 // half, half, 8, 8), math.inf: wide}
 
 
 class MlaCombine:
