@@ -45,6 +45,7 @@ _INDICES = "block_tables", "cu_seqlens_q", "seq_lens", "max_seqlen_q"
 _SCORES_ALARM, _SELECT_ALARM = Alarm("attention.index_scores", *_INDICES), Alarm("attention.select_keys", *_INDICES)
 _TOP_K_ALARM = Alarm("attention.top_k_positions", "lengths")
 
+X: dict = {}
 _resident: dict[tuple[Any, ...], int] = {}
 
 
@@ -103,17 +104,17 @@ class Scorer:
         _, dim, q_bytes, _ = self.sizes
         decodes = form["aligned_scales"] and (form["mxfp4"] or self.gpu.has_e4m3) and (dim, q_bytes) == (128, 2)
         reorders = decodes and tiles.tile_keys == 64 and form["page"] % 64 == 0
-        fixed = constants(**form, **tiles._asdict(), reorders=reorders)
+        fixed = constants(**form, **tiles._asdict() | X.get("tiles", {}), reorders=reorders, triggers=X.get("triggers", False), prefetches=X.get("prefetches", True))
         # With three programs to an SM, one multiplies while the others sum and load.
         limit = {"maxnreg": 168} if self.gpu.has_wgmma and dim <= 128 and q_bytes < 4 else {}
-        return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl, **limit}
+        return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl, **limit} | X.get("options", {})
 
     def run(self, window: Window) -> None:
         decode, arguments = self.longest <= 1, (*self.arguments, window)
         options = self._options(decode)
-        if (key := (options["C"], *self.kind)) not in _resident:
+        if (key := (options["C"], str(X.get("options")), *self.kind)) not in _resident:
             _resident[key] = resident_programs(compile_ahead(score_tiles, self.device, *arguments, **options), self.gpu)
-        programs = self.gpu.sm_count * _resident[key] * (_PREFILL_WAVES if self.longest > 256 else 1)
+        programs = self.gpu.sm_count * _resident[key] * (_PREFILL_WAVES if self.longest > 256 else X.get("waves", 1))
         if launch(score_tiles, (programs,), self.device, *arguments, **options):
             self.compile_other(arguments, decode)
 
@@ -132,7 +133,7 @@ class Chooser:
         self.device, gpu, self.out = out.device, gpu_of(out.device), table(out)
         # With 64 registers an SM holds two programs, so that one reads while the other counts.
         self.launch_options = {"num_warps": THREADS.value // 32, "maxnreg": 64, "launch_pdl": gpu.has_pdl}
-        self.fixed = {"top_k": top_k, "width": out.shape[1], **options, "pdl": gpu.has_pdl}
+        self.fixed = {"top_k": top_k, "width": out.shape[1], **options, "pdl": gpu.has_pdl, "triggers": X.get("ktriggers", False)}
         self.filters = top_k <= MOST_FILTERED.value
         shares = self.filters and width > SHARED_FROM.value
         self.parts = min(max(gpu.sm_count // max(rows, 1), 1), MOST_PARTS.value) if shares else 1

@@ -16,6 +16,8 @@ from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.indexer.cache import NAN_EXPONENT, Cache, key_starts, largest_byte, scale_starts
 
 _TIMES = tl.constexpr("mul.f16x2 $0, $1, $2;")
+# The top bit of each byte from the first word, and the others from the second. The compiler would make two of this.
+_SIGNS_AND_SIZES = tl.constexpr("lop3.b32 $0, $1, $2, 0x80808080, 0xE4;")
 
 
 @triton.jit
@@ -39,10 +41,17 @@ def _halves(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _nibbles(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """That nibble of both halves of each word, times the factors. In an fp16's bits, e2m1 is 2^-14 of its value."""
-    size = words << (9 - 4 * NIBBLE) if NIBBLE < 3 else words >> 3
-    pairs = (words << (12 - 4 * NIBBLE)) & -0x7FFF8000 | size & 0x0E000E00
+def _as_bytes(signs: tl.tensor, sizes: tl.tensor) -> tl.tensor:
+    if HAS_ASSEMBLY:
+        return tl.inline_asm_elementwise(_SIGNS_AND_SIZES, "=r,r,r", [signs, sizes], tl.int32, is_pure=True, pack=1)
+    else:
+        return signs & -0x7F7F7F80 | sizes & 0x7F7F7F7F
+
+
+@triton.jit
+def _scaled(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """The high byte of both halves of each word, times the factors. In an fp16's bits, e2m1 is 2^-14 of its value."""
+    pairs = codes & -0x71FF7200
     if HAS_ASSEMBLY:
         return _halves(tl.inline_asm_elementwise(_TIMES, "=r,r,r", [pairs, factors], tl.int32, is_pure=True, pack=1))
     else:
@@ -56,8 +65,9 @@ def _mxfp4(words: tl.tensor, exponents: tl.tensor) -> tuple[tl.tensor, tl.tensor
     own = (exponents[:, None] >> (tl.arange(0, 16) // 4 * 8)[None, :]) & 255
     factor = (tl.maximum(own - largest[:, None] + (127 + 15), 0) << 23).to(tl.float32, bitcast=True).to(tl.float16)
     factors = factor.to(tl.int16, bitcast=True).to(tl.int32) * 0x10001
-    even = tl.join(_nibbles(words, factors, 0), _nibbles(words, factors, 2))
-    keys = tl.join(even, tl.join(_nibbles(words, factors, 1), _nibbles(words, factors, 3)))
+    even, odd = _as_bytes(words << 4, words << 1), _as_bytes(words, words >> 3)
+    firsts = tl.join(_scaled(even << 8, factors), _scaled(even, factors))
+    keys = tl.join(firsts, tl.join(_scaled(odd << 8, factors), _scaled(odd, factors)))
     scale = nan_if(largest == NAN_EXPONENT, (largest << 23).to(tl.float32, bitcast=True) * 0.5)
     return tl.reshape(keys, [64, 128]), scale
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.checks import nan_if, outside, report_if
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
@@ -26,6 +27,7 @@ from kernelcat.kernels.triton.indexer.operands import in_key_order, load_operand
 # Loading new queries and refilling the pipeline takes about as long as this many tiles.
 _START_TILES = tl.constexpr(3)
 _FILL = tl.constexpr(1024)
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
 
 class Window(NamedTuple):
@@ -40,6 +42,12 @@ class Window(NamedTuple):
 @triton.jit
 def row_of(window: Window, row: tl.tensor) -> tl.tensor:
     return window.out + (row - count_of(window.first_code)).to(tl.int64) * stride_of(window.stride_code)
+
+
+@triton.jit
+def _prefetch(pointers: tl.tensor) -> None:
+    if HAS_ASSEMBLY:
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -111,7 +119,7 @@ def score_tiles(
     C: tl.constexpr,
 ) -> None:
     """Score the keys up to each row's own, except in rows with at most `C.unscored`. With `C.fills`, fill the rest."""
-    wait_for_previous(C.pdl)
+    wait_for_previous(C.pdl, C.triggers)
     lane = tl.arange(0, SCAN)
     counts, lost = tl.zeros([SCAN], tl.int64), lane < 0
     for start in range(0, count_of(batch.requests_code), SCAN):
@@ -141,6 +149,9 @@ def score_tiles(
             keys = tokens_seen(span, tl.minimum(first + C.tile_queries, end) - 1) // C.group_size
             low, high = place * C.tile_keys, tl.minimum((place + count) * C.tile_keys, keys)
             if (low < high) & (keys > C.unscored):
+                if C.prefetches:
+                    # The loop's first page numbers would otherwise be asked for only once the queries have come.
+                    _prefetch(cells(tables, base + passed, tl.minimum(low // C.page + 2 * lane, (high - 1) // C.page)))
                 queries, weight = _queries(q, weights, first, end, C)
                 row = first + tl.arange(0, C.tile_queries)[None, :]
                 visible = tl.where(row < end, tokens_seen(span, row) // C.group_size, 0)
@@ -160,7 +171,9 @@ def score_tiles(
                     if C.reorders:
                         tile_keys, scale = load_operand(cache, page, first_key % C.page, ~outside(page, pages), C)
                     else:
-                        tile_keys, scale = load_keys(cache, page, page_row, wanted & ~stray, queries.dtype, C)
+                        # Reading page 0 in place of a bad one takes far fewer instructions than a mask for each row.
+                        safe, readable = tl.where(outside(page, pages), 0, page), (offset >= 0) & (pages > 0)
+                        tile_keys, scale = load_keys(cache, safe, page_row, readable, queries.dtype, C)
                     scores = _summed(tile_keys, queries, weight, C) * nan_if(stray, scale)[:, None]
                     live = key[:, None] < visible
                     if tree_mask is not None:

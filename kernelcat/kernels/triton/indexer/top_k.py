@@ -36,8 +36,10 @@ MOST_FILTERED = tl.constexpr(4 * THREADS.value)
 """With a larger k, each histogram reads the whole row."""
 _QUADS, _SAMPLE = tl.constexpr(4 * THREADS.value), tl.constexpr(8 * THREADS.value)
 
-# The bits of infinity, and the key of the lowest score that can be chosen. The key of -inf is the next.
-_INFINITY, _LAST = tl.constexpr(0x7F800000), tl.constexpr(0xFF000000)
+# The keys of infinity, and of the lowest score that can be chosen. That of -inf is the next.
+_INFINITY, _LAST = tl.constexpr(0x007FFFFF), tl.constexpr(0xFF7FFFFF)
+# The sum turns -0 into 0, and the maximum turns any NaN into the canonical one, which is 0x7FFFFFFF.
+_CANONICAL = tl.constexpr("{ .reg .f32 x; add.rn.f32 x, $1, 0f00000000; max.NaN.f32 $0, x, 0fFF800000; }")
 _DIGIT_BITS = tl.constexpr(11)
 
 # Shared memory. Each lane of a warp has a list of candidates, so that their counters never conflict. Entry `i` of lane
@@ -51,19 +53,25 @@ _BITMAP = tl.constexpr(CAPACITY.value // 2)
 
 
 @triton.jit
+def _mirrored(bits: tl.tensor) -> tl.tensor:
+    """Reverses the order of the words that are not negative."""
+    return bits ^ (~(bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
 def _key(score: tl.tensor) -> tl.tensor:
     """NaN has the key 0, and the two zeros have the same."""
-    bits = score.to(tl.int32, bitcast=True)
-    size = tl.minimum(bits & 0x7FFFFFFF, _INFINITY + 1)
-    return (_INFINITY + 1 + tl.where(score < 0, size, -size)).to(tl.uint32, bitcast=True)
+    if HAS_ASSEMBLY:
+        bits = tl.inline_asm_elementwise(_CANONICAL, "=r,r", [score], tl.int32, is_pure=True, pack=1)
+    else:
+        bits = tl.where(score != score, 0x7FFFFFFF, tl.where(score == 0, 0, score.to(tl.int32, bitcast=True)))
+    return _mirrored(bits).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
 def _score(key: tl.tensor) -> tl.tensor:
     """The inverse of `_key`, with infinity for NaN."""
-    signed = _INFINITY + 1 - key.to(tl.int32, bitcast=True)
-    size = tl.minimum(tl.abs(signed), _INFINITY).to(tl.float32, bitcast=True)
-    return tl.where(signed < 0, -size, size)
+    return _mirrored(tl.maximum(key, _INFINITY).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -99,9 +107,14 @@ def _keys_in_order(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.co
     """16 consecutive keys for each thread."""
     first = start + 16 * tl.arange(0, THREADS)
     scores = _quads(row, first, 4, length, C)
+    if length % C.unit != 0:
+        within: tl.tuple = ()
+        for i in tl.static_range(16):
+            within += (tl.where(i < length - first, scores[i], NEG_INF),)
+        scores = within
     keys: tl.tuple = ()
     for i in tl.static_range(16):
-        keys += (_key(tl.where(i < length - first, scores[i], NEG_INF)),)
+        keys += (_key(scores[i]),)
     return keys
 
 
@@ -115,8 +128,10 @@ def _clear(memory: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> None:
 @triton.jit
 def _tally(memory: tl.tensor, keys: tl.tuple, first: tl.tensor, shift: tl.tensor) -> None:
     """Count the keys in bins of `1 << shift` from `first`. The others land in one more bin, which nobody reads."""
+    # A subtraction and a minimum are one instruction from sm90 on. Wider bins leave no key out.
+    beyond = tl.where(shift + _DIGIT_BITS < 32, _QUADS << tl.minimum(shift, 20), -1).to(tl.uint32, bitcast=True)
     for i in tl.static_range(len(keys)):
-        shared.increment(memory, _BINS + tl.minimum((keys[i] - first) >> shift.to(tl.uint32), _QUADS).to(tl.int32))
+        shared.increment(memory, _BINS + (tl.minimum(keys[i] - first, beyond) >> shift.to(tl.uint32)).to(tl.int32))
 
 
 @triton.jit
@@ -286,6 +301,35 @@ def _choose_among(
 
 
 @triton.jit
+def _marked(better: tl.tensor, tied: tl.tensor, key: tl.tensor, limit: tl.tensor, BIT: tl.constexpr) -> tl.tuple:
+    """Set that bit in `better` if the key is below the limit, or in `tied` if it is the limit."""
+    if HAS_ASSEMBLY:
+        operands = better, tied, key, limit
+        return tl.inline_asm_elementwise(
+            _marking(BIT), "=r,=r,0,1,r,r", operands, (tl.int32, tl.int32), is_pure=True, pack=1
+        )
+    else:
+        return better | (key < limit).to(tl.int32) << BIT, tied | (key == limit).to(tl.int32) << BIT
+
+
+@triton.constexpr_function
+def _marking(bit: int) -> str:
+    """The compiler would choose between two words each time, which takes half as many instructions again."""
+    mark = f"setp.lt.u32 p, $4, $5; @p add.s32 $0, $0, {1 << bit}; setp.eq.u32 p, $4, $5; @p add.s32 $1, $1, {1 << bit};"
+    return f"{{ .reg .pred p; {mark} }}"
+
+
+@triton.jit
+def _first_bits(word: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The lowest `count` of the set bits in a word of 16."""
+    below = word * 0
+    for step in tl.static_range(4):
+        wider = below << (8 >> step) | (1 << (8 >> step)) - 1
+        below = tl.where(_count_bits(word & wider) <= count, wider, below)
+    return tl.where(_count_bits(word) <= count, word, word & below)
+
+
+@triton.jit
 def _list(
     memory: tl.tensor,
     keys: tl.tuple,
@@ -297,16 +341,17 @@ def _list(
 ) -> tl.tuple:
     """Write the chosen among `_keys_in_order`. The `state` is the number listed so far, and the room left for ties."""
     thread, listed, room = tl.arange(0, THREADS), state[0], state[1]
+    chosen, tied = thread * 0, thread * 0
+    for i in tl.static_range(16):
+        chosen, tied = _marked(chosen, tied, keys[i], limit, i)
     # One sum counts the better keys in its low half, and those at the limit in its high half.
-    own = thread * 0
-    for i in tl.static_range(16):
-        own += tl.where(keys[i] == limit, 1 << 16, (keys[i] < limit).to(tl.int32))
+    own = _count_bits(chosen) + (_count_bits(tied) << 16)
     before = tl.cumsum(own, 0) - own
-    place, left = (before & 0xFFFF) + tl.minimum(before >> 16, room), room - (before >> 16)
+    chosen |= _first_bits(tied, room - (before >> 16))
+    place = shared.beyond(memory, (before & 0xFFFF) + tl.minimum(before >> 16, room))
     for i in tl.static_range(16):
-        chosen = keys[i] < limit + (left > 0).to(tl.uint32)
-        shared.store(memory, place, start + 16 * thread + i, chosen)
-        place, left = place + chosen.to(tl.int32), left - (keys[i] == limit).to(tl.int32)
+        shared.store(place, 0, start + 16 * thread + i, chosen & (1 << i) != 0)
+        place = tl.where(chosen & (1 << i) != 0, shared.beyond(place, 1), place)
     shared.store(memory, thread * 0 + _FOUND + 3, before + own, thread == THREADS - 1)
     tl.debug_barrier()
     total = shared.load(memory, _FOUND + 3)
@@ -464,7 +509,7 @@ def choose_best(
 ) -> None:
     """With more than one of `parts`, `filter_parts` has run."""
     memory = _new_memory(stand_in)
-    wait_for_previous(C.pdl)
+    wait_for_previous(C.pdl, C.triggers)
     index, row, tokens = _own_row(window, batch, lengths, C)
     keys, tail, chosen = tokens // C.group_size, tokens % C.group_size * C.with_tail, cells(out, index, 0)
     if keys <= C.unscored:

@@ -10,19 +10,20 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.attention.core.config import Variant
 from kernelcat.kernels.triton.attention.core.faults import Guard, guard
-from kernelcat.kernels.triton.attention.core.layout import Keys, QueryRows, row_starts
+from kernelcat.kernels.triton.attention.core.layout import Keys, QueryRows, key_starts, row_starts
 from kernelcat.kernels.triton.attention.core.scores import Scoring
-from kernelcat.kernels.triton.attention.gluon.dialect import jit
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.gluon.work import Request
 from kernelcat.kernels.triton.attention.plan.plan import destination, plan_for
 from kernelcat.kernels.triton.attention.plan.setup import Dims
 from kernelcat.kernels.triton.attention.sm90.kernels import aligned
-from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla
 from kernelcat.kernels.triton.attention.sm90.slot_loader import key_rows, list_keys, query_starts
 from kernelcat.kernels.triton.common.tensors import Heads, count_of, heads, pack_count, stride_of, varying
 from kernelcat.kernels.triton.sparse import mla
 from kernelcat.kernels.triton.sparse.common import listed_rows
+from kernelcat.kernels.triton.sparse.kernels_sm90 import ListedMla
+from kernelcat.kernels.triton.sparse.producer_sm90 import ListReader
 
 
 class Lists(NamedTuple):
@@ -57,8 +58,35 @@ def query_tails(p: Lists, rows: QueryRows) -> tl.tensor:
     return row_starts(p.q_tail, rows.q_row, rows.head)
 
 
+@jit
+def _list_length(p: Lists, row: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return count_of(p.entries_code)
+
+
+@jit
+def _read_entries(p: Lists, r: Request, j: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return gl.load(p.cached.slots + r.origin + j, j < end, -1)
+
+
+@jit
+def _unchanged(p: Lists, r: Request, entries: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return entries
+
+
+@jit
+def _slots(p: Lists, r: Request, entries: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    listed, faults = listed_rows(entries, count_of(p.cached.rows_code), "slots")
+    return gl.where(listed, entries.to(gl.int32), -1), faults
+
+
+@jit
+def _latent_starts(p: Lists, slot: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return key_starts(p.cached.k, slot, slot * 0)
+
+
 _LOADER = Loader(describe, query_starts, scales, list_keys, key_faults, list_keys, key_rows, fillers=True)
-_KERNELS = Mla(_LOADER, None, query_tails)
+_READER = ListReader(_list_length, _read_entries, _unchanged, _slots, _latent_starts)
+_KERNELS = ListedMla(_LOADER, _READER, None, query_tails)
 
 
 def sparse_mla(q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512) -> Tensor:

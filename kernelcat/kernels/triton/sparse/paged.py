@@ -59,6 +59,7 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     token_at,
 )
 from kernelcat.kernels.triton.sparse.pairs import attend_pairs
+from kernelcat.kernels.triton.sparse.runs import attend_runs
 
 _ALARM = Alarm(
     "attention.sparse_attention",
@@ -143,18 +144,22 @@ def body(
 ) -> State:
     t, query, first = token_at(p, row), load_query(p.q, rows, C), first_tile * C.block_n
     count = tl.where(t.length > 0, listed_keys(p, row, row >= 0, C), 0)
-    slots, end, fault = _write_slots(p, t, rows.kv_head, Span(0, 0, first, tl.minimum(last_tile * C.block_n, count)), C)
-    fault = first_of(t.fault, fault)
-    report(p.guard.alarm, fault)
+    span = Span(0, 0, first, tl.minimum(last_tile * C.block_n, count))
     if C.row_bytes == 0:
         query = for_keys(query, p.k.base.dtype.element_ty)
-    span, keys = Span(0, 0, first, end), (p, slots)
     scale, v_scale = scales_of(p, rows, row, C)
-    if C.reads_pairs:
-        state = attend_pairs(query, rows, keys, span, scale, None, _find_latents, C)
+    if C.keys_per_entry % C.block_n == 0 and C.rows_per_page % C.block_n == 0 and not C.shared_kv:
+        state, fault = attend_runs(p, t, query, rows, span, scale, C)
     else:
-        state, mask = empty_state(C), Mask(0, None, MaskRule())
-        state = attend_span(state, query, rows, keys, span, mask, scale, p.scoring, None, _read, 2, False, C)
+        slots, end, fault = _write_slots(p, t, rows.kv_head, span, C)
+        span, keys = Span(0, 0, first, end), (p, slots)
+        if C.reads_pairs:
+            state = attend_pairs(query, rows, keys, span, scale, None, _find_latents, C)
+        else:
+            state, mask = empty_state(C), Mask(0, None, MaskRule())
+            state = attend_span(state, query, rows, keys, span, mask, scale, p.scoring, None, _read, 2, False, C)
+    fault = first_of(t.fault, fault)
+    report(p.guard.alarm, fault)
     return scale_values(State(state.acc, state.row_max, nan_if(fault != 0, state.row_sum)), v_scale)
 
 

@@ -1,27 +1,19 @@
-"""`sparse_attention` on the sm90 MLA kernels, for one KV head.
-
-Few heads on rows of 16 bits go through the kernels' own producer, whose number for a key is its position. All other
-calls take `mla_decode_sm90` with the producer of `paged_producer_sm90`.
-"""
+"""`sparse_attention` on the sm90 MLA kernels, for one KV head. The `Loader`'s number for a key is its position."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.config import Tile, Writer
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, row_starts
-from kernelcat.kernels.triton.attention.gluon.dialect import jit
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.paged.problem import scales_of
-from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
+from kernelcat.kernels.triton.attention.plan.kernels import Kernels
 from kernelcat.kernels.triton.attention.plan.setup import Setup
-from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
-from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla
 from kernelcat.kernels.triton.common.checks import fault_if, first_of
 from kernelcat.kernels.triton.common.tensors import starts
-from kernelcat.kernels.triton.sparse.paged import is_aligned, launcher, portable_kernels
+from kernelcat.kernels.triton.sparse.kernels_sm90 import ListedMla
+from kernelcat.kernels.triton.sparse.paged import is_aligned, launcher, portable_kernels, slot_starts
 from kernelcat.kernels.triton.sparse.paged_problem import (
     SparseProblem,
     Token,
@@ -32,11 +24,7 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     table_entries,
     token_at,
 )
-from kernelcat.kernels.triton.sparse.paged_producer_sm90 import produce_lists
-from kernelcat.kernels.triton.sparse.store_sm90 import store
-
-_TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
-_DECODING_REGISTERS = 96
+from kernelcat.kernels.triton.sparse.producer_sm90 import ListReader
 
 
 @jit
@@ -76,14 +64,32 @@ def _key_rows(
 
 
 @jit
-def _unchecked(p: SparseProblem, t: Token, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """For the consumers, where the producer checks the keys."""
-    return j * 0
+def _list_length(p: SparseProblem, row: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return listed_keys(p, row, row >= 0, C)
 
 
 @jit
-def _no_faults(p: SparseProblem, zeros: tl.tensor) -> tl.tensor:
-    return zeros
+def _read_entries(p: SparseProblem, t: Token, j: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return list_entries(p, t, t.number * 0, j, end, C)
+
+
+@jit
+def _look_up(p: SparseProblem, t: Token, entries: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    position, faults = positions_of(t, entries, j, C)
+    return position, table_entries(p, t, position, C)[0], faults
+
+
+@jit
+def _slots(p: SparseProblem, t: Token, looked_up: tl.tuple, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    position, page, faults = looked_up
+    stray, row = is_stray(p, position, page), (position.to(gl.uint32) % C.rows_per_page).to(gl.int32)
+    slot = gl.where((position >= 0) & ~stray, page.to(gl.int32) * C.rows_per_page + row, -1)
+    return slot, first_of(first_of(faults, t.fault), fault_if(stray, "pages"))
+
+
+@jit
+def _latent_starts(p: SparseProblem, slot: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return slot_starts(p.k, slot.to(gl.uint32), slot * 0, C)
 
 
 def _is_aligned(p: SparseProblem) -> bool:
@@ -91,19 +97,15 @@ def _is_aligned(p: SparseProblem) -> bool:
 
 
 _LOADER = Loader(token_at, _query_starts, scales_of, _key_entries, _key_faults, _list_keys, _key_rows, fillers=True)
-_OWN_LOADER = _LOADER._replace(key_entries=_unchecked, key_faults=_no_faults, producer=produce_lists)
-_FEW_HEADS = Mla(_LOADER, _is_aligned)
+_READER = ListReader(_list_length, _read_entries, _look_up, _slots, _latent_starts)
+_LATENTS = ListedMla(_LOADER, _READER, _is_aligned)
+_FP8_ROWS = ListedMla(_LOADER, _READER._replace(decodes_rows=True), None)
 
 
 def _kernels(setup: Setup) -> Kernels:
-    if setup.own.row_bytes and not setup.own.aligned_rows:
-        return portable_kernels(setup)
-    if not setup.own.row_bytes and (setup.dims.heads <= _TILE.block_m // 2 or not setup.dims.shared_kv):
-        return _FEW_HEADS(setup)
-    loader = _OWN_LOADER._replace(loader_registers=_DECODING_REGISTERS) if setup.own.row_bytes else _OWN_LOADER
-    storing = setup._replace(source=replace(setup.source, writer=Writer(store)))
-    split = TiledKernel(mla_decode_sm90, storing, _TILE, loader)
-    return Kernels(PORTABLE(setup).unsplit, [split], 1, 1, None if setup.own.row_bytes else _is_aligned)
+    if not setup.own.row_bytes:
+        return _LATENTS(setup)
+    return _FP8_ROWS(setup) if setup.own.aligned_rows else portable_kernels(setup)
 
 
 sparse_attention = launcher(_kernels)
