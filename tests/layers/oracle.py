@@ -37,7 +37,7 @@ def mixers_of(model):
     return {i: next((n, getattr(block, n)) for n in _NAMES if hasattr(block, n)) for i, block in blocks.items()}
 
 
-def observe(model, lengths, positions=None):
+def observe(model, lengths, positions=None, embeddings=None):
     """What each mixer is given and gives back, by index and request."""
     mixers = mixers_of(model)
     inputs, outputs = {index: [] for index in mixers}, {index: [] for index in mixers}
@@ -52,7 +52,8 @@ def observe(model, lengths, positions=None):
     handles = [module.register_forward_hook(recorder(i), with_kwargs=True) for i, (_, module) in mixers.items()]
     for request, length in enumerate(lengths):
         places = {} if positions is None else {"position_ids": positions[request][:, None].cpu()}
-        model(inputs_embeds=torch.randn(1, length, model.config.hidden_size), use_cache=False, **places)
+        given = torch.randn(length, model.config.hidden_size) if embeddings is None else embeddings[request]
+        model(inputs_embeds=given[None], use_cache=False, **places)
     for handle in handles:
         handle.remove()
     return inputs, outputs
@@ -136,14 +137,11 @@ def _named(compare, index, got, want):
         raise AssertionError(f"layer {index}: {error}") from None
 
 
-def check_mixers(
-    config, *, lengths=(24, 17), page_size=4, trees=True, model=None, compare=assert_same, cache=None, **arguments
-):
+def check_mixers(config, *, lengths=(24, 17), page_size=4, model=None, compare=assert_same, cache=None, **arguments):
     """Check every mixer whole, as chunked prefill then decode, and after rejected drafts. Returns the layers.
 
     Args:
         lengths: of the two requests, each at least 14.
-        trees: whether to verify a tree of drafts as well as a chain.
         model: in place of `random_model(config)`.
         compare: judges `(got, want)`.
         cache: further arguments of `new_cache`. `arguments` go to `attention_layers`.
@@ -172,8 +170,7 @@ def check_mixers(
     engine.decode()
     engine.verify([[0, 1], [0]], 4)
     engine.decode()
-    if trees:
-        engine.verify([_PATH, _PATH[:2]], len(_PARENTS), _PARENTS)
+    engine.verify([_PATH, _PATH[:2]], len(_PARENTS), _PARENTS)
     engine.decode()
     engine.extend([length - done for length, done in zip(lengths, engine.done, strict=True)])
     return layers

@@ -45,11 +45,10 @@ def first_layer(model):
 @pytest.mark.long
 @pytest.mark.parametrize("model_type", SETTINGS)
 def test_every_layer_matches_whole_in_steps_and_after_rejected_drafts(model_type, monkeypatch):
-    if indexed := "indexed_attention" in SETTINGS[model_type]["layer_types"]:
+    if "indexed_attention" in SETTINGS[model_type]["layer_types"]:
         # Rounding to 16 bits would change which of two close keys the indexer chooses.
         monkeypatch.setitem(ON, "dtype", torch.float32)
-    # These models' indexers pool their keys, and so take no trees.
-    check_mixers(tiny(model_type), page_size=8, trees=not indexed)
+    check_mixers(tiny(model_type), page_size=8)
 
 
 @pytest.mark.parametrize(

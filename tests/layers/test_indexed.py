@@ -83,7 +83,7 @@ def one_request(layer, page_size=4, **form):
 @pytest.mark.long
 @pytest.mark.parametrize("model_type", MODELS)
 def test_every_mixer_matches_transformers(model_type):
-    check_mixers(config_of(model_type), trees=model_type in ("deepseek_v32", "glm_moe_dsa"))
+    check_mixers(config_of(model_type))
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "qwen4_text"])
@@ -134,7 +134,6 @@ def test_what_cannot_be_honoured_is_refused():
     layer = attention_layers(config := config_of("qwen4_text"), **ON)[0]
     hidden, (batch, cache) = torch.zeros(3, 32, **ON), one_request(layer)
     refused = {
-        "step: expected a chain": lambda: layer(hidden, batch.verify([0], [0], 3, [-1, 0, 0]), cache),
         "IndexedCache": lambda: layer(hidden, batch.extend([0], [0], [3]), KVCache(cache.k, cache.v)),
         "window_left": lambda: layer(hidden, window_left=1),
         "sinks": lambda: attention_layers(config, sinks=True),

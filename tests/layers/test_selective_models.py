@@ -40,16 +40,12 @@ EXACT = ON["dtype"] == torch.float32
 @pytest.mark.parametrize("local_blocks", [pytest.param(0, marks=pytest.mark.long), 1])
 def test_minimax_m3(local_blocks):
     config = minimax_m3(index_local_blocks=local_blocks, index_topk_blocks=3 if EXACT else 8)
-    check_mixers(config, trees=False, cache={"kv_layout": "HND"} if local_blocks else None)
+    check_mixers(config, cache={"kv_layout": "HND"} if local_blocks else None)
 
 
 @pytest.mark.parametrize("page_size", [pytest.param(2, marks=pytest.mark.long), 8])
 def test_deepseek_v4(page_size):
-    check_mixers(deepseek_v4(index_topk=2 if EXACT else 6), page_size=page_size, trees=False)
-
-
-def test_deepseek_v4s_window_alone_verifies_a_tree():
-    check_mixers(deepseek_v4(KINDS[:1]))
+    check_mixers(deepseek_v4(index_topk=2 if EXACT else 6), page_size=page_size)
 
 
 @pytest.mark.long
@@ -66,13 +62,12 @@ def test_deepseek_v4_on_fp8_rows():
         assert errors.max() < 0.08
 
 
-@pytest.mark.parametrize("config", [minimax_m3, deepseek_v4])
-def test_a_tree_is_refused_before_anything_is_written(config):
-    layer = attention_layers(config(), [1], **ON)[1]
+def test_a_cyclic_cache_is_refused_before_anything_is_written():
+    layer = attention_layers(deepseek_v4(), [1], **ON)[1]
     cache = layer.new_cache(2, 4, state_slots=4)
     pools = [pool.zero_() for pool in vars(cache).values() if isinstance(pool, torch.Tensor)]
-    step = PagedBatch(torch.arange(8, device=DEVICE)[None], 4, 1, 8).verify([0], [2], 3, [-1, 0, 0])
-    with pytest.raises(ValueError, match="tree"):
+    step = PagedBatch(torch.arange(8, device=DEVICE)[None], 4, 1, 8, cache_capacity=8).extend([0], [2], [3])
+    with pytest.raises(ValueError, match="cyclic"):
         layer(torch.ones(3, 32, **ON), step, cache)
     assert not any(pool.any() for pool in pools)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelcat import get_kernel
+from kernelcat.guards.indices import report_outside
 from kernelcat.layers.attention.parts import Rope, check_part
 from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
@@ -18,7 +19,8 @@ from kernelcat.layers.paged_step import Accepted, PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
 from kernelcat.layers.recurrent.base import state_arguments
 from kernelcat.layers.sparse.indexed import on_own_pages
-from kernelcat.layers.sparse.indexer import E4M3, index_pages
+from kernelcat.layers.sparse.indexer import E4M3, index_pages, move_scaled_rows
+from kernelcat.layers.sparse.trees import Paths, select_groups
 
 _apply_rope = get_kernel("attention.apply_rope")
 _compress = get_kernel("attention.compress_kv")
@@ -33,8 +35,8 @@ _write = get_kernel("attention.write_paged_kv")
 _write_keys = get_kernel("attention.write_index_keys")
 _write_rows = get_kernel("attention.write_fp8_rows")
 
-# FlashMLA's fp8 rows for this model, and the features that they hold.
-_ROW_BYTES, _ROW_DIM = 584, 512
+# FlashMLA's fp8 rows for this model, the bytes of their scales, and the features that they hold.
+_ROW_BYTES, _SCALE_BYTES, _ROW_DIM = 584, 8, 512
 # Where a checkpoint has each compressor's tensors.
 _COMPRESSORS = {"entry": "compressor", "index": "compressor.indexer"}
 
@@ -49,6 +51,8 @@ class CompressedCache:
         entries: likewise, a row for each group of tokens. It lies in the page of the group's last token.
         index_keys: a key for each entry, in a format of `attention.write_index_keys`.
         entry_states: with `index_states`, the unfinished groups of `attention.compress_kv`.
+        draft_results: `[slots, width]`. While a tree is verified, a token's draft slot has the entry that it completes,
+            and then that entry's index key, both as the compressors gave them.
     """
 
     tokens: Tensor
@@ -56,6 +60,7 @@ class CompressedCache:
     entry_states: Tensor | None = None
     index_keys: Tensor | None = None
     index_states: Tensor | None = None
+    draft_results: Tensor | None = None
 
     def copy(self, sources: Tensor, destinations: Tensor) -> None:
         """Copy state slot `sources[i]` to `destinations[i]`, as `StateCache.copy` does."""
@@ -197,10 +202,15 @@ class CompressedAttention(Mixer):
             rows = self._entries_per_page(page_size)
             pools["entries"] = self._like.new_empty(pages, rows, 1, width, dtype=stored)
             pools["entry_states"] = self.kv_norm.new_empty(slots, 3, self.get_buffer("entry_bias").shape[1])
+            pools["draft_results"] = self._like.new_empty(slots, sum(self._result_widths))
             if self.index_top_k is not None:
                 pools["index_keys"] = index_pages(pages, rows, self.index_dim, index_dtype or dtype, self._like.device)
                 pools["index_states"] = self.kv_norm.new_empty(slots, 3, 2 * self.index_dim)
         return CompressedCache(**pools)
+
+    @property
+    def _result_widths(self) -> list[int]:
+        return [self.head_dim] if self.index_top_k is None else [self.head_dim, self.index_dim]
 
     def _entries_per_page(self, page_size: int) -> int:
         size = self.group_size or 1
@@ -210,12 +220,32 @@ class CompressedAttention(Mixer):
 
     def commit(self, accepted: Accepted, cache: CompressedCache) -> None:
         self._check_cache(accepted.step, cache)
-        if accepted.kv_moves is not None:
-            _move(cache.tokens, None, *accepted.kv_moves)
         if self.group_size is not None:
             if accepted.state_moves is None:
                 raise ValueError("accepted: expected the tokens of a step that has draft_slots")
+            if accepted.kv_moves is not None:
+                self._commit_groups(accepted, cache, self.group_size)
             cache.copy(*accepted.state_moves)
+        if accepted.kv_moves is None:
+            return
+        if cache.tokens.dtype == torch.uint8:
+            move_scaled_rows(cache.tokens[:, :, 0], _SCALE_BYTES, *accepted.kv_moves)
+        else:
+            _move(cache.tokens, None, *accepted.kv_moves)
+
+    def _commit_groups(self, accepted: Accepted, cache: CompressedCache, size: int) -> None:
+        """Store the groups that the accepted drafts complete, except those that the verification has stored."""
+        step, kept = accepted.step, cache.draft_results
+        assert accepted.kv_moves is not None and step.draft_slots is not None and kept is not None
+        sources, destinations = accepted.kv_moves
+        rows = (step.cu_seqlens_q[: accepted.tokens.shape[0], None] + accepted.tokens).flatten()
+        moved = (sources >= 0) & (sources != destinations)
+        positions, slots = step.positions[rows * moved], step.draft_slots[rows * moved]
+        moved &= positions % size == size - 1
+        lost = report_outside("CompressedAttention.commit", "draft_slots", slots, kept.shape[0], used=moved)
+        results = kept[slots * (moved & ~lost)].masked_fill(lost[:, None], torch.nan).split(self._result_widths, 1)
+        targets = (destinations // min(size, step.page_size)).where(moved, -1)
+        self._store_groups(results, (positions - (size - 1)) * moved, targets, cache)
 
     def _check_cache(self, step: PagedStep, cache: CompressedCache) -> None:
         """It raises before anything is written."""
@@ -227,9 +257,11 @@ class CompressedAttention(Mixer):
         if cache.tokens.shape[1] != step.page_size or any(n != self._entries_per_page(step.page_size) for n in rows):
             raise ValueError(f"cache: expected this layer's, for the step's pages of {step.page_size} tokens")
         if self.group_size is not None or cache.tokens.dtype == torch.uint8:
-            if step.tree_mask is not None or step.position_offsets is not None or step.cache_capacity:
-                reason = "which only a layer without groups and without fp8 rows can follow"
-                raise ValueError(f"step: expected neither a tree of drafts nor a cyclic cache, {reason}")
+            reason = "which only a layer without groups and without fp8 rows can follow"
+            if step.cache_capacity or (step.position_offsets is not None and step.tree_mask is None):
+                raise ValueError(f"step: expected neither a cyclic cache nor position_offsets without a tree, {reason}")
+            if self.group_size is not None and step.tree_mask is not None and cache.draft_results is None:
+                raise ValueError("cache: expected draft_results for a tree of drafts, as new_cache makes them")
         elif step.cache_capacity:
             check_capacity(with_step_options({"window_left": self.window - 1}, step), step)
 
@@ -296,26 +328,84 @@ class CompressedAttention(Mixer):
         if states is None or self.group_size is None or cache.entries is None:
             return self._in_window(q, step, cache.tokens, return_lse=False)
 
-        # The token that completes a group stores its entry, which is turned by the position of the group's first.
-        size, place = self.group_size, step.positions % self.group_size
-        slots = torch.where(place == size - 1, step.slots // min(size, step.page_size), -1)
-        starts, pages_per_entry = step.positions - place, max(size // step.page_size, 1)
-        tables, overlap = step.block_tables[:, pages_per_entry - 1 :: pages_per_entry], self.index_top_k is not None
+        size, overlap = self.group_size, self.index_top_k is not None
         entries = _compress(*inputs[:2], self.get_buffer("entry_bias"), cache.entry_states, **states, overlap=overlap)
-        self._store(None, entries, self.get_buffer("entry_norm"), starts, cache.entries, slots)
-
-        chosen = None
+        results, index = [entries], None
         if cache.index_keys is not None:
             keys = _compress(*inputs[2:4], self.get_buffer("index_bias"), cache.index_states, **states, overlap=True)
-            _write_keys(self._turned(None, keys, self.get_buffer("index_norm"), starts)[1], cache.index_keys, slots)
-            queries = index_q[0].unflatten(1, (inputs[4].shape[1], self.index_dim))
-            self._turn(queries, positions, self.rope.table)
-            batch = tables, step.cu_seqlens_q, step.seq_lens, step.max_seqlen_q
-            chosen = _select(queries, inputs[4], cache.index_keys, *batch, self.index_top_k, group_size=size)
-        # A negative length stays negative, for the op to report.
-        batch = tables, step.cu_seqlens_q, step.seq_lens // size, step.max_seqlen_q
-        earlier = _on_entries(q, cache.entries, batch, (step.positions + 1) // size, chosen)
+            results.append(keys)
+            index = index_q[0].unflatten(1, (inputs[4].shape[1], self.index_dim)), inputs[4]
+            self._turn(index[0], positions, self.rope.table)
+        pages_per_entry = max(size // step.page_size, 1)
+        tables = step.block_tables[:, pages_per_entry - 1 :: pages_per_entry]
+        on_groups = self._on_groups if step.tree_mask is None else self._on_groups_in_tree
+        earlier = on_groups(q, results, index, tables, step, cache)
         return _merge(*self._in_window(q, step, cache.tokens, return_lse=True), *earlier)[0]
+
+    def _group_places(self, step: PagedStep) -> tuple[int, Tensor, Tensor]:
+        """The group size, the position at which each token's group starts, and the group's slot if it completes it."""
+        size = self.group_size or 1
+        place = step.positions % size
+        return size, step.positions - place, torch.where(place == size - 1, step.slots // min(size, step.page_size), -1)
+
+    def _store_groups(
+        self, results: Sequence[Tensor], starts: Tensor, slots: Tensor, cache: CompressedCache
+    ) -> Tensor | None:
+        """Norm, turn and store the compressors' `results`. Returns the index keys."""
+        assert cache.entries is not None
+        self._store(None, results[0], self.get_buffer("entry_norm"), starts, cache.entries, slots)
+        if cache.index_keys is None:
+            return None
+        keys = self._turned(None, results[1], self.get_buffer("index_norm"), starts)[1]
+        _write_keys(keys, cache.index_keys, slots)
+        return keys
+
+    def _on_groups(
+        self,
+        q: Tensor,
+        results: Sequence[Tensor],
+        index: tuple[Tensor, Tensor] | None,
+        tables: Tensor,
+        step: PagedStep,
+        cache: CompressedCache,
+    ) -> Any:
+        """Store the new entries, and give the output and the LSE over the entries. `index` is queries and weights."""
+        assert cache.entries is not None
+        (size, starts, slots), chosen = self._group_places(step), None
+        self._store_groups(results, starts, slots, cache)
+        if index is not None:
+            batch = tables, step.cu_seqlens_q, step.seq_lens, step.max_seqlen_q
+            chosen = _select(*index, cache.index_keys, *batch, self.index_top_k, group_size=size)
+        return _on_entries(q, cache.entries, _batch_of_entries(step, tables, size), (step.positions + 1) // size, chosen)
+
+    def _on_groups_in_tree(
+        self,
+        q: Tensor,
+        results: Sequence[Tensor],
+        index: tuple[Tensor, Tensor] | None,
+        tables: Tensor,
+        step: PagedStep,
+        cache: CompressedCache,
+    ) -> Any:
+        """As `_on_groups`. The cached entries and those of each path's drafts are attended to apart, and merged."""
+        assert cache.entries is not None and cache.draft_results is not None
+        (size, starts, slots), paths = self._group_places(step), Paths.of(step)
+        keys = self._store_groups(results, starts, slots.where(paths.is_in_place(), -1), cache)
+        _write(None, cache.draft_results[:, None, None], None, step.draft_slots, k=torch.cat([*results], 1)[:, None])
+        scratch = cache.entries.new_empty(q.shape[0], 1, 1, cache.entries.shape[3])
+        self._store(None, results[0], self.get_buffer("entry_norm"), starts, scratch, paths.own_slots(size))
+
+        cached, new_groups = (paths.prefix // size).int(), paths.new_groups(size)
+        chosen, most = None, new_groups[0].shape[1]
+        new = torch.arange(most, dtype=torch.int32, device=q.device).expand(q.shape[0], -1)
+        if index is not None:
+            assert keys is not None and cache.index_keys is not None and self.index_top_k is not None
+            groups = select_groups(paths, *index, keys, cache.index_keys, tables, size, self.index_top_k)
+            chosen, own = groups.where(groups < cached, -1), groups - cached
+            # Each chosen new group takes its own column, and a spare one takes the others.
+            new = own.new_full((q.shape[0], most + 1), -1).scatter_(1, own.where(own >= 0, most).long(), own)[:, :most]
+        earlier = _on_entries(q, cache.entries, _batch_of_entries(step, tables, size), cached[:, 0], chosen)
+        return _merge(*earlier, *_on_entries(q, scratch, new_groups, new_groups[2], new))
 
     def _steps(self, q: Tensor | None, norm: Tensor, positions: Tensor) -> dict[str, Any]:
         """What `write_paged_kv` does to the queries and the rows."""
@@ -343,7 +433,10 @@ class CompressedAttention(Mixer):
         if pages.dtype != torch.uint8:
             options = with_step_options(options | {"window_left": self.window - 1}, step)
             return _paged_attention(q, pages, pages, *batch, **options)
-        latest = step.positions[:, None] - torch.arange(self.window, dtype=step.positions.dtype, device=q.device)
+        if step.tree_mask is None:
+            latest = step.positions[:, None] - torch.arange(self.window, dtype=step.positions.dtype, device=q.device)
+        else:
+            latest = Paths.of(step).latest(self.window)
         return _sparse_attention(q, pages, None, *batch, latest, **options)
 
     def _turn(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
@@ -362,6 +455,11 @@ def _check_rope(rope: Rope, narrowest: int) -> None:
         raise TypeError(f"rope: expected a Rope, got {type(rope).__name__}")
     if rope.mrope_section is not None or rope.llama_4_scaling is not None or rope.table.shape[1] > narrowest:
         raise ValueError(f"rope: expected a plain one that turns at most {narrowest} features")
+
+
+def _batch_of_entries(step: PagedStep, tables: Tensor, group_size: int) -> tuple[Any, ...]:
+    """A negative length stays negative, for the op to report."""
+    return tables, step.cu_seqlens_q, step.seq_lens // group_size, step.max_seqlen_q
 
 
 def _on_entries(q: Tensor, pages: Tensor, batch: Sequence[Any], complete: Tensor, chosen: Tensor | None) -> Any:

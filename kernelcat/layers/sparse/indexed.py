@@ -17,6 +17,7 @@ from kernelcat.layers.attention.parts import KVCache, check_part
 from kernelcat.layers.handover import Handover
 from kernelcat.layers.paged_step import Accepted, PagedStep
 from kernelcat.layers.sparse.indexer import E4M3, IndexedCache, Indexer, index_pages, move_index_keys
+from kernelcat.layers.sparse.trees import Paths, select_groups, tokens_of
 
 _write_keys = get_kernel("attention.write_index_keys")
 _select = get_kernel("attention.select_keys")
@@ -87,16 +88,20 @@ class IndexedLayer(Layer):
         return IndexedCache(**dense, index_keys=keys, unpooled=unpooled)
 
     def commit(self, accepted: Accepted, cache: KVCache) -> None:
-        index_keys = self._checked(cache, accepted.step).index_keys
+        cache = self._checked(cache, accepted.step)
         # Rows of bytes would be taken for NVFP4.
         super().commit(accepted, replace(cache, k=cache.k.view(E4M3)) if cache.k.dtype == torch.uint8 else cache)
-        if accepted.kv_moves is not None and index_keys is not None:
-            move_index_keys(index_keys, *accepted.kv_moves)
+        if accepted.kv_moves is None or cache.index_keys is None:
+            return
+        if cache.unpooled is None:
+            move_index_keys(cache.index_keys, *accepted.kv_moves)
+        else:
+            super().commit(accepted, cache.unpooled)
+            keys, slots = self._pool(cache.unpooled, accepted.kv_moves[1])
+            _write_keys(keys, cache.index_keys, slots)
 
     def _checked(self, cache: KVCache, step: PagedStep) -> IndexedCache:
         """It raises before anything is written."""
-        if step.tree_mask is not None and self._group_size > 1:
-            raise ValueError("step: expected a chain of drafts, since each branch of a tree would pool its own groups")
         if not isinstance(cache, IndexedCache):
             raise TypeError(f"cache: expected the IndexedCache of new_cache, got {type(cache).__name__}")
         if self.indexer is not None:
@@ -140,13 +145,37 @@ class IndexedLayer(Layer):
         """The lists of `sparse_attention`."""
         if rope:
             rope = rope | {"is_neox": indexer.is_neox}
-        q, weights, keys, slots = self._index(inputs, step, cache, rope)
+        q, weights, keys = self._index(inputs, step, cache, rope)
+        slots = step.slots
+        if cache.unpooled is not None:
+            if step.tree_mask is not None and self._group_size > 1:
+                return self._selection_in_tree(indexer, q, weights, Paths.of(step), cache)
+            keys, slots = self._pool(cache.unpooled, slots)
         _write_keys(keys, cache.index_keys, slots)
         batch = step.block_tables, step.cu_seqlens_q, step.seq_lens, step.max_seqlen_q
         groups = {"group_size": self._group_size, "as_tokens": True, "with_tail": indexer.with_tail}
         top_k = indexer.budget // self._group_size
         chosen = _select(q, weights, cache.index_keys, *batch, top_k, **groups, tree_mask=step.tree_mask)
         return {"indices": chosen, "counts": (chosen >= 0).sum(1, dtype=torch.int32)}
+
+    def _selection_in_tree(
+        self, indexer: Indexer, q: Tensor, weights: Tensor | None, paths: Paths, cache: IndexedCache
+    ) -> dict[str, Tensor]:
+        assert cache.unpooled is not None and cache.unpooled.v is not None and cache.index_keys is not None
+        step, size, members = paths.step, self._group_size, paths.latest(self._group_size)
+        # Each token gets a page with its path's last tokens. The ops report a bad entry of the tables.
+        entries = (members // step.page_size).clamp(0, step.block_tables.shape[1] - 1)
+        pages = step.block_tables[paths.requests[:, None], entries].clamp(0, cache.index_keys.shape[0] - 1)
+        own = KVCache(*(pool[pages, members % step.page_size] for pool in (cache.unpooled.k, cache.unpooled.v)))
+        keys, completed = self._pool(own, (paths.own_slots(size) + 1) * size - 1)
+        _write_keys(keys, cache.index_keys, (step.slots // size).where((completed >= 0) & paths.is_in_place(), -1))
+        top_k = indexer.budget // size
+        groups = select_groups(paths, q, weights, keys, cache.index_keys, step.block_tables, size, top_k)
+        positions, counts = tokens_of(groups, size), (groups >= 0).sum(1, dtype=torch.int32) * size
+        if indexer.with_tail:
+            tail = paths.length // size * size + torch.arange(size - 1, device=q.device)
+            positions, counts = torch.cat([tail, positions], 1), counts + (size - 1)
+        return {"indices": paths.places(positions), "counts": counts}
 
     def _run(self, call: AttentionCall) -> Any:
         step, options, k, v = call.step, dict(call.options), call.k, call.v
@@ -157,11 +186,15 @@ class IndexedLayer(Layer):
 
     def _index(
         self, inputs: Sequence[Tensor], step: PagedStep, cache: IndexedCache, rope: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        """The indexer's queries and weights, and the step's new keys with their slots.
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The indexer's queries and weights, and the step's new keys, or None once it has stored them as unpooled.
 
         Positive factors that a query's scores share are left out, since they do not change its choice.
         """
+        raise NotImplementedError
+
+    def _pool(self, unpooled: KVCache, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """`pool_index_keys` with this layer's steps."""
         raise NotImplementedError
 
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from kernelcat import get_kernel
-from kernelcat.layers.attention.parts import KVCache
 from kernelcat.layers.attention.standard import Attention
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.mixer import check_sizes
 from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.sparse.indexed import IndexedLayer
 from kernelcat.layers.sparse.indexer import IndexedCache, Indexer
+from kernelcat.layers.sparse.trees import Paths, tokens_of
 
 _write_keys = get_kernel("attention.write_index_keys")
 _select = get_kernel("attention.select_blocks")
@@ -73,11 +73,6 @@ class BlockIndexedAttention(IndexedLayer, Attention):
             weight = checkpoint.read(f"indexer.{role}_norm.weight", [self.index_dim])
             checkpoint.plan(self.get_buffer(f"index_{role}_norm"), weight.double() + self._index_norm.offset)
 
-    def _checked(self, cache: KVCache, step: PagedStep) -> IndexedCache:
-        if step.tree_mask is not None:
-            raise ValueError("step: expected a chain of drafts, since each branch of a tree would have its own blocks")
-        return super()._checked(cache, step)
-
     def _project_inputs(self, hidden: Tensor, adapters: Tensor | None) -> tuple[Sequence[Tensor], Tensor | None]:
         qkv, gate = super()._project_inputs(hidden, adapters)
         heads = len(self.kv_heads)
@@ -91,5 +86,9 @@ class BlockIndexedAttention(IndexedLayer, Attention):
         q, (keys,) = self._store(inputs[0], inputs[1:], step, None, **norms, **rope)
         _write_keys(keys[:, 0], cache.index_keys, step.slots)
         batch = step.block_tables, step.cu_seqlens_q, step.seq_lens, step.max_seqlen_q
-        chosen = _select(q, cache.index_keys, *batch, self.block_size, self.top_blocks, local_blocks=self.local_blocks)
-        return {"indices": chosen, "block_size": self.block_size, "counts": step.positions // self.block_size + 1}
+        options = {"local_blocks": self.local_blocks, "tree_mask": step.tree_mask}
+        chosen = _select(q, cache.index_keys, *batch, self.block_size, self.top_blocks, **options)
+        if step.tree_mask is None:
+            return {"indices": chosen, "block_size": self.block_size, "counts": step.positions // self.block_size + 1}
+        paths = Paths.of(step)
+        return {"indices": paths.places(tokens_of(chosen, self.block_size)), "counts": paths.length[:, 0].int()}

@@ -113,15 +113,19 @@ class IndexedLatentAttention(IndexedLayer, LatentAttention):
 
     def _index(
         self, inputs: Sequence[Tensor], step: PagedStep, cache: IndexedCache, rope: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         q, weights, k, *gates = inputs
         if cache.unpooled is not None:
-            keys, logits = (pages[:, :, 0] for pages in self._store(None, [k, *gates], step, cache.unpooled)[1])
-            pooled, slots = _pool(keys, step.slots, self._group_size, gates=logits, gate_bias=self.index_gate_bias)
-            return q, weights, pooled, slots
+            self._store(None, [k, *gates], step, cache.unpooled)
+            return q, weights, None
         if rope:
             q, (k,) = self._store(q, [k], step, None, **rope)
-        return q, weights, k[:, 0], step.slots
+        return q, weights, k[:, 0]
+
+    def _pool(self, unpooled: KVCache, slots: Tensor) -> tuple[Tensor, Tensor]:
+        assert unpooled.v is not None
+        steps = {"gates": unpooled.v[:, :, 0], "gate_bias": self.index_gate_bias}
+        return _pool(unpooled.k[:, :, 0], slots, self._group_size, **steps)
 
     def _store(
         self, q: Tensor | None, kv: Sequence[Tensor], step: PagedStep, cache: KVCache | None, **steps: Any

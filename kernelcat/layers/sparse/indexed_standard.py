@@ -71,13 +71,16 @@ class IndexedAttention(IndexedLayer, Attention):
 
     def _index(
         self, inputs: Sequence[Tensor], step: PagedStep, cache: IndexedCache, rope: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         (q, k), eps = inputs, self._index_norm.eps
         assert cache.unpooled is not None and cache.unpooled.v is not None
         keys, angles = cache.unpooled.k, cache.unpooled.v
         # The writer turns what it is given as keys, and stores what it is given as values unchanged.
         written = [self._unturned.to(k.dtype).expand(k.shape[0], 1, -1), k]
         q = self._store(q, written, step, KVCache(angles, keys), q_norm=self.index_q_norm, norm_eps=eps, **rope)[0]
-        steps = {"norm_weight": self.index_k_norm, "norm_eps": eps, "cos_sin": angles[:, :, 0]}
-        pooled, slots = _pool(keys[:, :, 0], step.slots, self._group_size, **steps)
-        return q, None, pooled, slots
+        return q, None, None
+
+    def _pool(self, unpooled: KVCache, slots: Tensor) -> tuple[Tensor, Tensor]:
+        assert unpooled.v is not None
+        steps = {"norm_weight": self.index_k_norm, "norm_eps": self._index_norm.eps, "cos_sin": unpooled.v[:, :, 0]}
+        return _pool(unpooled.k[:, :, 0], slots, self._group_size, **steps)

@@ -66,10 +66,14 @@ def index_pages(pages: int, keys: int, dim: int, dtype: torch.dtype, device: tor
 
 
 def move_index_keys(index_keys: Tensor, sources: Tensor, destinations: Tensor) -> None:
-    if index_keys.dtype != torch.uint8:
+    if index_keys.dtype == torch.uint8:
+        move_scaled_rows(index_keys, _SCALE_BYTES, sources, destinations)
+    else:
         _move(index_keys[:, :, None], None, sources, destinations)
-        return
-    # A quantised page has all its codes first, and then its scales. They move like keys and values of bytes.
-    _, keys, width = index_keys.shape
-    parts = index_keys.view(torch.int8).flatten(1).split([keys * (width - _SCALE_BYTES), keys * _SCALE_BYTES], 1)
-    _move(*(part.unflatten(1, (keys, 1, -1)) for part in parts), sources, destinations)
+
+
+def move_scaled_rows(pages: Tensor, scale_bytes: int, sources: Tensor, destinations: Tensor) -> None:
+    """For uint8 pages that have all their codes first, and then their scales. Those move like keys and values."""
+    _, rows, width = pages.shape
+    parts = pages.view(torch.int8).flatten(1).split([rows * (width - scale_bytes), rows * scale_bytes], 1)
+    _move(*(part.unflatten(1, (rows, 1, -1)) for part in parts), sources, destinations)

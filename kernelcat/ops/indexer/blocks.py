@@ -29,6 +29,7 @@ def select_blocks(
     top_k: int,
     *,
     local_blocks: int = 0,
+    tree_mask: Tensor | None = None,
 ) -> Tensor:
     """Each head's `top_k` best blocks of keys, as int32 `[T, H, top_k]`: ascending, and then -1.
 
@@ -36,6 +37,9 @@ def select_blocks(
     `e` holds a request's `block_size` keys from `e * block_size` on. For a head of `q [T, H, D]`, its score is the
     largest dot product with one of those keys, up to the query's own. Of equal scores, the earlier block wins. The last
     `local_blocks` blocks, which end with the query's own, are always among the chosen.
+
+    `tree_mask` hides keys as in `index_scores`. Blocks then count only the keys that a query sees, in their order, as
+    if its branch had been accepted.
 
     It works through the queries in passes, so its scratch is about 256 MiB at most. Narrower `block_tables` mean fewer
     passes.
@@ -51,7 +55,12 @@ def select_blocks(
         for first in range(max(start, end - length), end, step):
             rows = slice(first, min(first + step, end))
             seen = torch.arange(rows.start, rows.stop, device=q.device) + length - end + 1
-            best = choice.of(q[rows].to(dtype).transpose(0, 1) @ keys.T, seen)
+            products = q[rows].to(dtype).transpose(0, 1) @ keys.T
+            if tree_mask is not None:
+                visible = (key < seen[:, None]) & scores.in_tree(tree_mask[rows], key - (length - (end - start)))
+                order = (~visible).byte().argsort(dim=1, stable=True)
+                products, seen = products.gather(2, order.expand_as(products)), visible.sum(1)
+            best = choice.of(products, seen)
             chosen[rows, :, : best.shape[2]] = best.transpose(0, 1)
     return chosen
 
@@ -64,6 +73,7 @@ def _check(a: Arguments) -> None:
     scores.check_requests(c, a)
     c.integer("block_size", 1, 2**20)
     c.integer("local_blocks", 0, c.integer("top_k", 1, 2**20))
+    c.tensor("tree_mask", "T >=1", torch.int32, optional=True)
 
 
 SELECT_BLOCKS = register_op(
@@ -73,7 +83,7 @@ SELECT_BLOCKS = register_op(
         check=_check,
         check_values=lambda a: scores.check_batch_values(Arguments(**vars(a), group_size=1)),
         roles={"q": "q"},
-        features=[Feature("local_blocks", lambda a: a.local_blocks > 0, {"local_blocks": 0})],
+        features=[Feature("local_blocks", lambda a: a.local_blocks > 0, {"local_blocks": 0}), scores.TREE_MASK],
         returns=lambda a: NewTensor((*a.q.shape[:2], a.top_k), torch.int32),
         cases="kernelcat.ops.indexer.cases.blocks:CASES",
     )

@@ -74,7 +74,7 @@ def requests(a: Arguments) -> Iterator[tuple[int, int, int, int]]:
             yield b, start, end, length
 
 
-def _in_tree(tree_mask: Tensor, token: Tensor) -> Tensor:
+def in_tree(tree_mask: Tensor, token: Tensor) -> Tensor:
     """Whether each row of the mask allows each new `token`. Cached tokens are negative."""
     covered = (token >= 0) & (token < 32 * tree_mask.shape[1])
     token = token * covered
@@ -95,7 +95,7 @@ def scored_blocks(a: Arguments) -> Iterator[tuple[slice, Tensor, Tensor]]:
             seen = (torch.arange(rows.start, rows.stop, device=device) + length - end + 1).clamp_min(0)
             visible = key < seen[:, None] // a.group_size
             if a.tree_mask is not None:
-                visible &= _in_tree(a.tree_mask[rows], key - (length - (end - start)))
+                visible &= in_tree(a.tree_mask[rows], key - (length - (end - start)))
             yield rows, seen, scores.float().masked_fill(~visible, -math.inf)
 
 
@@ -139,10 +139,8 @@ def _check(a: Arguments) -> None:
     check_batch(a).tensor("out", f"T {key_capacity(a)}", torch.float32, optional=True, dense_rows=True, written=True)
 
 
-BATCH_FEATURES = (
-    Feature("groups", lambda a: a.group_size > 1, {"group_size": 1}),
-    Feature("tree_mask", lambda a: a.tree_mask is not None, {"tree_mask": None}),
-)
+TREE_MASK = Feature("tree_mask", lambda a: a.tree_mask is not None, {"tree_mask": None})
+BATCH_FEATURES = Feature("groups", lambda a: a.group_size > 1, {"group_size": 1}), TREE_MASK
 
 
 def register_scoring(op: Op, target: str, description: str) -> None:

@@ -21,8 +21,9 @@ from kernelcat.kernels.triton.common.tensors import Heads, Table, count_of, head
 from kernelcat.kernels.triton.indexer.batch import SCAN, Batch, Span, batch_of, look_up_row, span_of, tokens_seen
 from kernelcat.kernels.triton.indexer.cache import Cache, cache_of, format_of, load_keys
 from kernelcat.kernels.triton.indexer.launchers import rows_per_pass
+from kernelcat.kernels.triton.indexer.scores import in_tree
 from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
-from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constants, launch, next_power_of_2
+from kernelcat.kernels.triton.runtime.launch import Constants, cdiv, compile_ahead, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.sparse.block_scores import ROW_UNIT, Choice
 from kernelcat.kernels.triton.sparse.common import is_roomy
 from kernelcat.kernels.triton.sparse.top_blocks import top_blocks
@@ -131,6 +132,74 @@ def _block_scores(
         tl.store(lengths + (own_row - window[0]) * C.heads + own_heads, length, own_heads < C.heads)
 
 
+@triton.jit
+def _on_path(tree: tl.tuple, key: tl.tensor) -> tl.tensor:
+    tree_mask, words, row, prefix, seen = tree
+    return (key < seen) & in_tree(tree_mask, words, row, key - prefix, key < seen)
+
+
+@triton.jit(do_not_specialize=["tree_words"])
+def _path_scores(
+    q: Heads,
+    cache: Cache,
+    tables: Table,
+    batch: Batch,
+    scores: tl.tensor,
+    lengths: tl.tensor,
+    codes: tl.tuple,
+    tree_mask: Table,
+    tree_words: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """After `_block_scores`, replace a row's length and its scores of the blocks with new tokens by those of its path."""
+    window, width = (count_of(codes[0]), count_of(codes[1])), count_of(codes[3]) * ROW_UNIT
+    head, element = tl.arange(0, C.padded_heads), tl.arange(0, C.padded_dim)[None, :]
+    row, lane, own = window[0] + tl.program_id(0), tl.arange(0, C.tile_keys), tl.program_id(0).to(tl.int64) * C.heads
+    seen = tl.load(lengths + own)
+    if seen > 0:
+        request = _find_tile(batch, window, tl.program_id(0), C)[0]
+        span = span_of(batch, request, C)
+        prefix = span.length - (span.end - span.start)
+        tree, start = (tree_mask, tree_words, row, prefix, seen), tl.maximum(prefix, 0) // C.block_size * C.block_size
+        length = start
+        for first in range(start, seen, C.tile_keys):
+            length += tl.sum(_on_path(tree, first + lane).to(tl.int32))
+        starts = q.base + row.to(tl.int64) * q.row_stride + head.to(tl.int64) * q.head_stride
+        queries = tl.load(starts[:, None] + element, (head < C.heads)[:, None] & (element < C.dim), 0.0)
+        for block in range(start // C.block_size, tl.cdiv(length, C.block_size) - C.local_blocks):
+            best, before = tl.full([C.padded_heads], NEG_INF, tl.float32), start
+            for first in range(start, seen, C.tile_keys):
+                key = first + lane
+                visible = _on_path(tree, key).to(tl.int32)
+                wanted = (visible != 0) & ((before + tl.cumsum(visible, 0) - 1) // C.block_size == block)
+                page = tl.load(cells(tables, request, key // C.page), wanted, 0)
+                stray = wanted & outside(page, count_of(cache.pages_code))
+                report_if(batch.alarm, stray, "block_tables")
+                k, scale = load_keys(cache, page, key % C.page, wanted & ~stray, queries.dtype, C)
+                products = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale[None, :]
+                products = tl.where(stray[None, :], float("inf"), tl.where(wanted[None, :], products, NEG_INF))
+                best, before = tl.maximum(best, tl.max(products, 1)), before + tl.sum(visible)
+            tl.store(scores + (own + head) * width + block, best, head < C.heads)
+        tl.debug_barrier()  # every thread has read the length that is replaced here
+        tl.store(lengths + own + head, length, head < C.heads)
+
+
+def _path_constants(gpu: Gpu, q: Tensor, k_cache: Tensor, choice: Choice) -> Constants:
+    _, head_count, dim = q.shape
+    return constants(
+        **format_of(k_cache, dim),
+        has_e4m3=gpu.has_e4m3,
+        group_size=1,
+        heads=head_count,
+        block_size=choice.block_size,
+        local_blocks=choice.local_blocks,
+        padded_heads=padded(head_count),
+        padded_dim=max(next_power_of_2(dim), 32),
+        tile_queries=1,
+        tile_keys=32,
+    )
+
+
 def _options(gpu: Gpu, q: Tensor, k_cache: Tensor, choice: Choice, few_tokens: bool) -> dict[str, Any]:
     _, head_count, dim = q.shape
     padded_heads, padded_dim, is_wide = next_power_of_2(head_count), max(next_power_of_2(dim), 32), q.itemsize == 4
@@ -168,6 +237,7 @@ def select_blocks(
     top_k: int,
     *,
     local_blocks: int = 0,
+    tree_mask: Tensor | None = None,
 ) -> Tensor:
     (rows, head_count, _), capacity, device = q.shape, block_tables.shape[1] * k_cache.shape[1], q.device
     batch, gpu = batch_of(cu_seqlens_q, seq_lens, rows, max_seqlen_q, capacity, _ALARM.on(device)), gpu_of(device)
@@ -186,6 +256,9 @@ def select_blocks(
         arguments = heads(q), cache_of(k_cache), table(block_tables), batch, scores, lengths, codes
         if launch(_block_scores, (tiles * splits,), device, *arguments, **options):
             compile_ahead(_block_scores, device, *arguments, **_options(gpu, q, k_cache, choice, not few_tokens))
+        if tree_mask is not None:
+            tree, fixed = (table(tree_mask), tree_mask.shape[1]), _path_constants(gpu, q, k_cache, choice)
+            launch(_path_scores, (count,), device, *arguments, *tree, C=fixed, num_warps=4, num_stages=1)
         chosen.append(top_blocks(None, scores[:, : count * head_count], choice, lengths).view(count, head_count, -1))
     if not chosen:
         return torch.empty(0, head_count, choice.topk, dtype=torch.int32, device=device)

@@ -90,7 +90,7 @@ def _summed(keys: tl.tensor, queries: tl.tensor, weight: tl.tensor, C: tl.conste
 
 
 @triton.jit
-def _in_tree(tree_mask: Table, words: tl.tensor, row: tl.tensor, token: tl.tensor, live: tl.tensor) -> tl.tensor:
+def in_tree(tree_mask: Table, words: tl.tensor, row: tl.tensor, token: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Whether each row's mask allows each new `token`. Cached tokens are negative."""
     word = tl.load(cells(tree_mask, row, token >> 5), live & (token >= 0) & (token >> 5 < words), -1)
     return (word >> (token & 31)) & 1 != 0
@@ -178,7 +178,7 @@ def score_tiles(
                     live = key[:, None] < visible
                     if tree_mask is not None:
                         token = key[:, None] - (span.length - (span.end - span.start))
-                        scores = tl.where(_in_tree(tree_mask, tree_words, row, token, live), scores, float("-inf"))
+                        scores = tl.where(in_tree(tree_mask, tree_words, row, token, live), scores, float("-inf"))
                     tl.store(starts + key[:, None], scores, live)
                     strays |= stray.to(tl.int32)
                 report_if(batch.alarm, strays != 0, "block_tables")

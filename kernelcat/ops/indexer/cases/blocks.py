@@ -34,6 +34,14 @@ CASES = Cases(
             "heads": 2,
         }
         | {"spare_rows": 1},
+        "tree_mask": {
+            "batch": ((16, 47), (3, 3)),
+            "block_size": 8,
+            "top_k": 3,
+            "local_blocks": 2,
+            "heads": 2,
+            "tree": True,
+        },
         "prompt": {"batch": ((17, 16),), "heads": 1, "block_size": 6, "top_k": 2, "page": 5, "kind": "fp8"},
         "long_blocks": {"batch": ((1, 420),), "block_size": 136, "top_k": 1, "dim": 24, "dtype": torch.float32},
     },
