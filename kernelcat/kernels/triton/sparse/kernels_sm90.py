@@ -19,7 +19,7 @@ from kernelcat.kernels.triton.sparse.producer_sm90 import ListReader, produce_li
 from kernelcat.kernels.triton.sparse.store_sm90 import store
 
 _TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
-_DECODING_REGISTERS = 104
+_DECODING_REGISTERS = 96
 
 
 @jit

@@ -27,14 +27,16 @@ _LANES = tl.constexpr(32)
 
 
 @triton.jit
-def _look_up(p: SparseProblem, t: Token, kv_head: tl.tensor, j: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """For the tiles that begin with the keys `j`: their first slots, the keys that the token sees, and their faults."""
+def look_up_runs(
+    p: SparseProblem, t: Token, kv_head: tl.tensor, j: tl.tensor, end: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """For the tiles that begin with the keys `j`: first slots, counts of keys in sight, faults, and positions."""
     position, beyond = positions_of(t, list_entries(p, t, kv_head, j, end, C), j, C)
     page, row = table_entries(p, t, position, C)
     stray = is_stray(p, position, page)
     count = tl.minimum((t.causal_end if C.hides_later_keys else t.length) - position, C.block_n)
     count = tl.where((position >= 0) & ~stray, count, 0)
-    return page.to(tl.int32) * C.rows_per_page + row, count, first_of(beyond, fault_if(stray, "pages"))
+    return page.to(tl.int32) * C.rows_per_page + row, count, first_of(beyond, fault_if(stray, "pages")), position
 
 
 @triton.jit
@@ -46,7 +48,7 @@ def attend_runs(
     lane, key = tl.arange(0, _LANES), tl.arange(0, C.block_n)
     state, worst = empty_state(C), lane * 0
     for start in range(span.lo, span.hi, _LANES * C.block_n):
-        slots, counts, faults = _look_up(p, t, rows.kv_head, start + lane * C.block_n, span.hi, C)
+        slots, counts, faults, _ = look_up_runs(p, t, rows.kv_head, start + lane * C.block_n, span.hi, C)
         worst = tl.maximum(worst, faults)
         for tile in tl.range(tl.max(tl.where(counts > 0, lane + 1, 0)), num_stages=C.prefetch + 1):
             slot = tl.sum(tl.where(lane == tile, slots, 0)).to(tl.uint32)
