@@ -21,7 +21,7 @@ from kernelcat.registry.op import Arguments
 
 TopK = Callable[[Tensor], Tensor]
 _WORKSPACE_BYTES = 1 << 20
-_COOPERATIVE_ROWS = 64
+_COOPERATIVE_ROWS, _ROWS_AT_ONCE = 64, 256
 
 
 def _vllm_top_k(variant: str, lengths: Tensor, top_k: int) -> TopK:
@@ -127,10 +127,22 @@ def select_keys(a: Arguments) -> Prepared:
     return Prepared(run, plain=lambda both: _as_ours(both[0], _in_sight(both[1], lengths)))
 
 
+def _block_scores(a: Arguments) -> Tensor:
+    """`[T * H, blocks]` for pages of one block, with infinity for the blocks that are always chosen."""
+    (request, position), found = owners(a), []
+    block = torch.arange(a.block_tables.shape[1], device=a.q.device)
+    for b, table in enumerate(a.block_tables):
+        keys = a.k_cache[table.clamp_min(0)].float()
+        found += [torch.einsum("thd,bkd->thbk", q.float(), keys).amax(3) for q in a.q[request == b].split(_ROWS_AT_ONCE)]
+    own = position[:, None, None] // a.block_size
+    scores = torch.cat(found).masked_fill(block > own - a.local_blocks, math.inf)
+    return scores.masked_fill(block > own, -math.inf).flatten(0, 1)
+
+
 def select_blocks(a: Arguments) -> Prepared:
-    """MiniMax-M3's. Its scores are out of reach in a decode, so blocks that tie may differ from ours."""
+    """MiniMax-M3's. Its scores are out of reach in a decode, so PyTorch's tell which blocks tie."""
     kernels, heads = kernel_files.module("vllm.models.minimax_m3.common.ops.index_topk"), a.q.shape[1]
-    require(a.k_cache.shape[1] == a.block_size == 128)
+    require(a.k_cache.shape[1] == a.block_size == 128, a.local_blocks > 0)
     keys, longest, new = (a.q, a.k_cache, a.block_tables), int(a.seq_lens.max()), a.max_seqlen_q
     cached, choice = a.seq_lens - a.cu_seqlens_q.diff(), (a.top_k, 0, a.local_blocks)
 
@@ -140,4 +152,4 @@ def select_blocks(a: Arguments) -> Prepared:
         found = kernels.minimax_m3_index_score(*keys, a.cu_seqlens_q, a.seq_lens, cached, new, longest, heads)
         return kernels.minimax_m3_index_topk(found, a.cu_seqlens_q, cached, new, *choice)
 
-    return Prepared(run, plain=lambda blocks: blocks.transpose(0, 1).sort(2).values)
+    return Prepared(run, plain=lambda blocks: _as_ours(blocks.transpose(0, 1).flatten(0, 1), _block_scores(a)))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks.peers import kernel_files
 from benchmarks.peers.base import Prepared, require
+from kernelcat.ops.sparse.packed import sections
 from kernelcat.registry.op import Arguments
 
 _V4 = "vllm.models.deepseek_v4.common.ops"
@@ -29,7 +30,18 @@ def write_fp8_rows(a: Arguments) -> Prepared:
         given = a.kv[:, :512], a.kv[:, 512:], a.cache[:, :, 0], slots, "fp8_ds_mla", torch.ones(1, device=slots.device)
         return Prepared(functools.partial(torch.ops._C_cache_ops.concat_and_cache_mla, *given))
     write = kernel_files.module("vllm.models.deepseek_v41.common.ops.cache_utils").quantize_and_insert_k_cache
-    return Prepared(functools.partial(write, a.kv, a.cache.flatten(1), slots, page, bytes_per_token=row_bytes))
+    run = functools.partial(write, a.kv, a.cache.flatten(1), slots, page, bytes_per_token=row_bytes)
+    if row_bytes != 584:
+        return Prepared(run)
+    # It clears the last byte of a row's scales, which nothing reads and which we leave alone.
+    unused = sections(a.cache)[1][..., -1]
+    before = unused.clone()
+
+    def results(_: None) -> dict[str, Tensor]:
+        unused.copy_(before)
+        return {"cache": a.cache}
+
+    return Prepared(run, results)
 
 
 def pool_index_keys(a: Arguments) -> Prepared:
