@@ -133,7 +133,7 @@ class Chooser:
         self.device, gpu, self.out = out.device, gpu_of(out.device), table(out)
         # With 64 registers an SM holds two programs, so that one reads while the other counts.
         self.launch_options = {"num_warps": THREADS.value // 32, "maxnreg": 64, "launch_pdl": gpu.has_pdl}
-        self.fixed = {"top_k": top_k, "width": out.shape[1], **options, "pdl": gpu.has_pdl, "triggers": X.get("ktriggers", False)}
+        self.fixed = {"top_k": top_k, "width": out.shape[1], **options, "pdl": gpu.has_pdl}
         self.filters = top_k <= MOST_FILTERED.value
         shares = self.filters and width > SHARED_FROM.value
         self.parts = min(max(gpu.sm_count // max(rows, 1), 1), MOST_PARTS.value) if shares else 1

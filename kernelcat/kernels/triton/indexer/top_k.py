@@ -38,8 +38,14 @@ _QUADS, _SAMPLE = tl.constexpr(4 * THREADS.value), tl.constexpr(8 * THREADS.valu
 
 # The keys of infinity, and of the lowest score that can be chosen. That of -inf is the next.
 _INFINITY, _LAST = tl.constexpr(0x007FFFFF), tl.constexpr(0xFF7FFFFF)
-# The sum turns -0 into 0, and the maximum turns any NaN into the canonical one, which is 0x7FFFFFFF.
-_CANONICAL = tl.constexpr("{ .reg .f32 x; add.rn.f32 x, $1, 0f00000000; max.NaN.f32 $0, x, 0fFF800000; }")
+# The sum turns -0 into 0, and the maximum turns any NaN into the canonical one, which is 0x7FFFFFFF. Then `_mirrored`.
+_KEY = tl.constexpr("""{
+    .reg .b32 x, sign;
+    add.rn.f32 x, $1, 0f00000000;
+    max.NaN.f32 x, x, 0fFF800000;
+    shr.s32 sign, x, 31;
+    lop3.b32 $0, x, sign, 0x7FFFFFFF, 0xD2;
+}""")
 _DIGIT_BITS = tl.constexpr(11)
 
 # Shared memory. Each lane of a warp has a list of candidates, so that their counters never conflict. Entry `i` of lane
@@ -48,7 +54,8 @@ _DIGIT_BITS = tl.constexpr(11)
 _BINS = tl.constexpr(CAPACITY.value + 16 * 32)
 _COUNTERS = tl.constexpr(_BINS.value + _QUADS.value + 32)
 _FOUND = tl.constexpr(_COUNTERS.value + 32)
-WORDS = tl.constexpr(_FOUND.value + 4)
+_WARP_SUMS = tl.constexpr(_FOUND.value + 8)
+WORDS = tl.constexpr(_WARP_SUMS.value + 32)
 _BITMAP = tl.constexpr(CAPACITY.value // 2)
 
 
@@ -62,10 +69,10 @@ def _mirrored(bits: tl.tensor) -> tl.tensor:
 def _key(score: tl.tensor) -> tl.tensor:
     """NaN has the key 0, and the two zeros have the same."""
     if HAS_ASSEMBLY:
-        bits = tl.inline_asm_elementwise(_CANONICAL, "=r,r", [score], tl.int32, is_pure=True, pack=1)
+        return tl.inline_asm_elementwise(_KEY, "=r,r", [score], tl.uint32, is_pure=True, pack=1)
     else:
         bits = tl.where(score != score, 0x7FFFFFFF, tl.where(score == 0, 0, score.to(tl.int32, bitcast=True)))
-    return _mirrored(bits).to(tl.uint32, bitcast=True)
+        return _mirrored(bits).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
@@ -126,6 +133,26 @@ def _clear(memory: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> None:
 
 
 @triton.jit
+def _by_warp(x: tl.tensor) -> tl.tensor:
+    return tl.reshape(x, [THREADS // 32, 32])
+
+
+@triton.jit
+def _sum_before(memory: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """For each thread, the sum of the earlier threads' `own`. A barrier must lie between two calls.
+
+    Across 16 warps, Triton's own scan takes three times the instructions.
+    """
+    thread, within = _by_warp(tl.arange(0, THREADS)), tl.cumsum(_by_warp(own), 1)
+    warp, lane = thread // 32, thread % 32
+    shared.store(memory, _WARP_SUMS + warp, within, lane == 31)
+    tl.debug_barrier()
+    sums = shared.load(memory, _WARP_SUMS + lane)
+    before = within + tl.sum(tl.where(lane < warp, sums, 0), 1)[:, None]
+    return tl.reshape(before, [THREADS]) - own
+
+
+@triton.jit
 def _tally(memory: tl.tensor, keys: tl.tuple, first: tl.tensor, shift: tl.tensor) -> None:
     """Count the keys in bins of `1 << shift` from `first`. The others land in one more bin, which nobody reads."""
     # A subtraction and a minimum are one instruction from sm90 on. Wider bins leave no key out.
@@ -144,18 +171,16 @@ def _bin_of(memory: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor,
     tl.debug_barrier()
     counts = shared.load_four(memory, _BINS + 4 * thread)
     _clear(memory, _BINS, _QUADS)
-    own = counts[0] + counts[1] + counts[2] + counts[3]
-    before = tl.cumsum(own, 0) - own
-    missed, digit, count = (thread == THREADS - 1) & (before + own < number), 4 * thread, counts[0]
-    has_it = missed | ((before < number) & (number <= before + own))
-    for later in tl.static_range(1, 4):
-        passed = before + count < number
-        digit, before = digit + passed.to(tl.int32), tl.where(passed, before + count, before)
-        count = tl.where(passed, counts[later], count)
-    for word in tl.static_range(3):
-        shared.store(memory, thread * 0 + _FOUND + word, (tl.where(missed, -1, digit), before, count)[word], has_it)
+    left = number - 1 - _sum_before(memory, counts[0] + counts[1] + counts[2] + counts[3])
+    for i in tl.static_range(4):
+        found = 4 * thread + i, left, counts[i]
+        for word in tl.static_range(3):
+            shared.store(memory, _FOUND + word + thread * 0, found[word], ~outside(left, counts[i]))
+        left -= counts[i]
+    shared.store(memory, _FOUND + thread * 0, thread * 0 - 1, (thread == THREADS - 1) & (left >= 0))
     tl.debug_barrier()
-    return shared.load(memory, _FOUND), shared.load(memory, _FOUND + 1), shared.load(memory, _FOUND + 2)
+    digit, left, count, _ = shared.load_four(memory, _FOUND + number * 0)
+    return digit, number - 1 - left, count
 
 
 @triton.jit
@@ -270,15 +295,15 @@ def _sort(memory: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tenso
         for i in tl.static_range(8):
             before += (own,)
             own += _count_bits(words[i])
-        first = total + tl.cumsum(own, 0) - own
+        first = total + _sum_before(memory, own)
         for i in tl.static_range(0, 8, 4):
             counts = first + before[i], first + before[i + 1], first + before[i + 2], first + before[i + 3]
             shared.store_four(memory, _BITMAP + 8 * thread + i, counts)
-        shared.store(memory, thread * 0 + _FOUND + 3, first + own, thread == THREADS - 1)
+        shared.store(memory, thread * 0 + _FOUND + 4, first + own, thread == THREADS - 1)
         tl.debug_barrier()
         place = shared.load(memory, _BITMAP + word) + _count_bits(shared.load(memory, word) & (bit - 1))
         shared.store(memory, _BINS + place, start + position, inside)
-        position, total = position - 32 * _BITMAP, shared.load(memory, _FOUND + 3)
+        position, total = position - 32 * _BITMAP, shared.load(memory, _FOUND + 4)
     tl.debug_barrier()
     return total
 
@@ -346,15 +371,15 @@ def _list(
         chosen, tied = _marked(chosen, tied, keys[i], limit, i)
     # One sum counts the better keys in its low half, and those at the limit in its high half.
     own = _count_bits(chosen) + (_count_bits(tied) << 16)
-    before = tl.cumsum(own, 0) - own
+    before = _sum_before(memory, own)
     chosen |= _first_bits(tied, room - (before >> 16))
     place = shared.beyond(memory, (before & 0xFFFF) + tl.minimum(before >> 16, room))
     for i in tl.static_range(16):
         shared.store(place, 0, start + 16 * thread + i, chosen & (1 << i) != 0)
         place = tl.where(chosen & (1 << i) != 0, shared.beyond(place, 1), place)
-    shared.store(memory, thread * 0 + _FOUND + 3, before + own, thread == THREADS - 1)
+    shared.store(memory, thread * 0 + _FOUND + 4, before + own, thread == THREADS - 1)
     tl.debug_barrier()
-    total = shared.load(memory, _FOUND + 3)
+    total = shared.load(memory, _FOUND + 4)
     ties = tl.minimum(total >> 16, room)
     _write_out(memory, (total & 0xFFFF) + ties, out + listed * C.expansion, C)
     tl.debug_barrier()
@@ -364,8 +389,9 @@ def _list(
 @triton.jit
 def _write_out(positions: tl.tensor, count: tl.tensor, out: tl.tensor, C: tl.constexpr) -> None:
     """From shared memory."""
-    for start in range(0, count * C.expansion, _QUADS):
-        entry = start + tl.arange(0, _QUADS)
+    STEP: tl.constexpr = THREADS if C.width <= THREADS else _QUADS
+    for start in range(0, count * C.expansion, STEP):
+        entry = start + tl.arange(0, STEP)
         position = shared.load(positions, tl.minimum(entry // C.expansion, count))
         tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < count * C.expansion)
 
@@ -509,7 +535,7 @@ def choose_best(
 ) -> None:
     """With more than one of `parts`, `filter_parts` has run."""
     memory = _new_memory(stand_in)
-    wait_for_previous(C.pdl, C.triggers)
+    wait_for_previous(C.pdl)
     index, row, tokens = _own_row(window, batch, lengths, C)
     keys, tail, chosen = tokens // C.group_size, tokens % C.group_size * C.with_tail, cells(out, index, 0)
     if keys <= C.unscored:

@@ -19,7 +19,10 @@ from kernelcat.kernels.triton.sparse.producer_sm90 import ListReader, produce_li
 from kernelcat.kernels.triton.sparse.store_sm90 import store
 
 _TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
-_DECODING_REGISTERS = 96
+_DECODING_REGISTERS = 104
+# Up to so many listed keys times heads for each SM, a call is mostly the writing and combining of partial results. Tiles
+# of half the heads then fill the card with half the splits.
+_SHORT_CALL = 12288
 
 
 @jit
@@ -44,21 +47,20 @@ class ListedMla:
     reader: ListReader
     suits: Callable[[Any], bool] | None
     query_tails: Any = None
-    rows: int = 0
 
     def __call__(self, setup: Setup) -> Kernels:
         dims = setup.dims
-        if self.rows:
-            loader = self.loader._replace(query_tails=self.query_tails)
-            return Kernels(PORTABLE(setup).unsplit, [_kernel(setup, loader, self.rows)], 1, 1, self.suits)
         is_large = dims.heads > _TILE.block_m // 2 and dims.shared_kv and (dims.v_dim, dims.kv_bytes) == (512, 2)
+        usual = Mla(self.loader, self.suits, self.query_tails)
         if not (is_large or self.reader.decodes_rows):
-            return Mla(self.loader, self.suits, self.query_tails)(setup)
-        loader = self.loader._replace(
-            key_entries=_unchecked, key_faults=_no_faults, query_tails=self.query_tails, producer=produce_lists
-        )
+            return usual(setup)
+        loader = self.loader._replace(query_tails=self.query_tails)
+        own = loader._replace(key_entries=_unchecked, key_faults=_no_faults, producer=produce_lists)
         if self.reader.decodes_rows:
-            loader = loader._replace(loader_registers=_DECODING_REGISTERS)
+            own = own._replace(loader_registers=_DECODING_REGISTERS)
         storing = setup._replace(source=replace(setup.source, writer=Writer(store)))
-        split = TiledKernel(mla_decode_sm90, storing, _TILE, loader, self.reader)
-        return Kernels(PORTABLE(setup).unsplit, [split], 1, 1, self.suits)
+        whole = TiledKernel(mla_decode_sm90, storing, _TILE, own, self.reader)
+        if self.reader.decodes_rows:
+            return Kernels(PORTABLE(setup).unsplit, [whole], 1, 1, self.suits)
+        half, most = _kernel(setup, loader, _TILE.block_m // 2), _SHORT_CALL * setup.gpu.sm_count // dims.heads
+        return Kernels(PORTABLE(setup).unsplit, [half, whole], 1, 1, self.suits, lambda keys: half if keys <= most else whole)

@@ -40,6 +40,7 @@ class ListReader(NamedTuple):
     find_slots: DeviceFunction  # (p, r, looked_up, C) -> (the slots, with -1 for keys that are not read, their faults)
     latent_starts: DeviceFunction  # (p, slots, C) -> pointers to rows of 16 bits
     decodes_rows: bool = False  # the cache `p.k` has FlashMLA's fp8 rows instead
+    order: int = 0
 
 
 @jit
@@ -82,10 +83,15 @@ def _copy_left_codes(
 
 
 @jit
-def _send_half(keys: tl.tuple, stage: tl.tensor, scales: tl.tuple, SIDE: tl.constexpr, C: tl.constexpr) -> None:
-    """Decode half a tile, while the codes of the next half are being copied."""
-    wait_for_copies(1)
-    fp8_rows.decode(keys[SIDE].index(stage), scales[SIDE], SIDE, C)
+def _begin_half(keys: tl.tuple, stage: tl.tensor, scales: tl.tuple, SIDE: tl.constexpr, PENDING: tl.constexpr, C: tl.constexpr) -> None:
+    wait_for_copies(PENDING)
+    sync_warps()
+    fp8_rows.decode(keys[SIDE].index(stage), scales[SIDE], SIDE, 1, C)
+
+
+@jit
+def _finish_half(keys: tl.tuple, stage: tl.tensor, scales: tl.tuple, SIDE: tl.constexpr, C: tl.constexpr) -> None:
+    fp8_rows.decode(keys[SIDE].index(stage), scales[SIDE], SIDE, 0, C)
     _signal((keys.left_pipe, keys.right_pipe)[SIDE].full.index(stage))
 
 
@@ -123,10 +129,12 @@ def _send_segment(
     worst = j * 0
     if C.decodes_rows:
         scales, copied = fp8_rows.load_scales(p.k, slot, C), gl.zeros([C.block_n], gl.int32, COPY_ROWS)
-        if segment.first_tile < segment.last_tile:
+        if C.order > 0 and segment.first_tile < segment.last_tile:
             copied = _copy_left_codes(p, keys, n, slot, faults, C)
     for tile in range(segment.first_tile, segment.last_tile):
         if C.decodes_rows:
+            if C.order == 0:
+                copied = _copy_left_codes(p, keys, n, slot, faults, C)
             stage = pipeline.producer_acquire(keys.right_pipe, n)
             fp8_rows.copy_codes(p.k, copied, keys, stage, 1, C)
         else:
@@ -137,12 +145,17 @@ def _send_segment(
         entries = C.read_entries(p, r, j + 2 * C.block_n, end, C)
         if C.decodes_rows:
             own, scales = scales, fp8_rows.load_scales(p.k, slot, C)
-            _send_half(keys, stage, own, 0, C)
-            if tile + 1 < segment.last_tile:
+            _begin_half(keys, stage, own, 0, 1, C)
+            _finish_half(keys, stage, own, 0, C)
+            if C.order == 1:
+                if tile + 1 < segment.last_tile:
+                    copied = _copy_left_codes(p, keys, n + 1, slot, faults, C)
+                else:
+                    commit_copies()
+            _begin_half(keys, stage, own, 1, 1 if C.order == 1 else 0, C)
+            if C.order == 2 and tile + 1 < segment.last_tile:
                 copied = _copy_left_codes(p, keys, n + 1, slot, faults, C)
-            else:
-                commit_copies()
-            _send_half(keys, stage, own, 1, C)
+            _finish_half(keys, stage, own, 1, C)
         if ~queries_first & (tile == segment.first_tile):
             _send_queries(p, work, queries, GATHER, C)
         n += 1
