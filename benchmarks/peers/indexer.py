@@ -133,7 +133,9 @@ def _block_scores(a: Arguments) -> Tensor:
     block = torch.arange(a.block_tables.shape[1], device=a.q.device)
     for b, table in enumerate(a.block_tables):
         keys = a.k_cache[table.clamp_min(0)].float()
-        found += [torch.einsum("thd,bkd->thbk", q.float(), keys).amax(3) for q in a.q[request == b].split(_ROWS_AT_ONCE)]
+        found += [
+            torch.einsum("thd,bkd->thbk", q.float(), keys).amax(3) for q in a.q[request == b].split(_ROWS_AT_ONCE)
+        ]
     own = position[:, None, None] // a.block_size
     scores = torch.cat(found).masked_fill(block > own - a.local_blocks, math.inf)
     return scores.masked_fill(block > own, -math.inf).flatten(0, 1)

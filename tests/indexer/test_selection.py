@@ -24,6 +24,12 @@ def test_ties_go_to_the_earlier_position_nan_ranks_first_and_minus_infinity_is_n
     assert kernel(scores, 2).tolist() == [[1, 3], [0, 3], [1, -1]]
 
 
+@each_spec("top_k_positions")
+def test_a_nan_of_any_sign_and_payload_ranks_alike(kernel):
+    bits = ints([[0x7F800000, -1, 0x7F800001, -0x400000, 0x7FFFFFFF]])
+    assert kernel(bits.view(torch.float32), 2).tolist() == [[1, 2]]
+
+
 def _rows_of_every_path(width):
     """All ties, ascending, hardly a score above -inf, tiny negative, ties at the limit, and the best in one lane."""
     place = torch.arange(width)

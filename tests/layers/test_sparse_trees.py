@@ -13,6 +13,7 @@ from tests.layers.oracle import _poisoned, loaded, observe, random_model
 from tests.layers.serving import DEVICE, ON, assert_same
 from tests.layers.test_indexed import config_of, in_float32  # noqa: F401 (a fixture)
 from tests.layers.test_selective_models import deepseek_v4, minimax_m3
+from tests.support import capture
 
 # Three interleaved branches that each complete several groups, one that forks late, and a second root. The last
 # tokens are in the mask's second word.
@@ -108,6 +109,21 @@ def test_on_quantised_caches_a_branch_equals_a_chain(model):
         assert ((results[0] - results[1]).norm(dim=1) < 0.02 * results[1].norm(dim=1)).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.parametrize(("model", "index"), [("qwen4", 0), ("minimax_m3", 1), ("deepseek_v4", 1)])
+def test_a_graph_follows_another_tree_and_prefix(model, index):
+    layer, (batch, pages) = loaded(random_model(MODELS[model]()))[index], new_batch()
+    cache, hidden = layer.new_cache(pages, PAGE, state_slots=64), torch.randn(len(PARENTS), 32).to(**ON)
+    for row, prefix in enumerate(PREFIXES[:2]):
+        layer(hidden[:prefix], batch.extend([row], [0], [prefix]), cache)
+    step = batch.verify([0], PREFIXES[:1], len(PARENTS), [-1] * len(PARENTS))
+    graph, out = capture(lambda: layer(hidden, step, cache))
+    step = batch.verify([1], PREFIXES[1:2], len(PARENTS), PARENTS)
+    graph.replay()
+    assert torch.equal(out, layer(hidden, step, cache))
+
+
 @pytest.mark.long
 def test_an_accepted_entry_without_a_draft_slot_is_reported():
     layer, (batch, pages) = loaded(random_model(deepseek_v4()), indices=[1])[1], new_batch()
@@ -117,6 +133,6 @@ def test_an_accepted_entry_without_a_draft_slot_is_reported():
     layer(torch.ones(6, 32, **ON), step, cache)
     layer.commit(step.accept([[0, 1, 2, 3]]), cache)
     check_indices(wait=True)
-    with pytest.raises((MalformedCallError, BadIndexError), match="draft_slots"):  # noqa: PT012
+    with pytest.raises((MalformedCallError, BadIndexError), match="draft_slots"):
         layer.commit(step.accept([[0, 1, 2, 4, 5]]), cache)
         check_indices(wait=True)

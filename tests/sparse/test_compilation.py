@@ -18,6 +18,7 @@ CALLS = {
     "triton_sparse_mla_fwd": lambda batch, n: {"tokens": batch**2 * 2, "entries": n % 100},
     "triton_sparse_attn_decode": lambda batch, n: {"batch": batch, "scopes": ((n % 50 + 1, 16), (n % 50, 2))},
     "sparse_attention": lambda batch, n: {"batch": ((min(batch, n), n),) * batch, "entries": n % 100 + 1, "real": True},
+    "sparse_attention m3_decode_64": lambda batch, n: {"batch": ((n, n), (batch, 40)), "entries": batch},
     "select_blocks": lambda batch, n: {"batch": ((batch, n),) * batch},
     "compress_kv": lambda batch, n: {"new": (n % 100,) * batch, "fresh": (), "padding": ()},
     "write_fp8_rows": lambda batch, n: {"tokens": n % 100},
@@ -32,9 +33,10 @@ CALLS = {
 }
 
 
-def compiled_after_each_call(op):
+def compiled_after_each_call(name):
+    op, *model = name.split()
     launcher = CATALOG.launcher(next(s for s in list_kernels(f"attention.{op}", "triton") if s.name != "hopper"))
-    return kernels_after_each(launcher, (case(op, device="cpu", **CALLS[op](*size)) for size in SIZES))
+    return kernels_after_each(launcher, (case(op, *model, device="cpu", **CALLS[name](*size)) for size in SIZES))
 
 
 def test_only_the_first_call_compiles():

@@ -376,7 +376,9 @@ class CompressedAttention(Mixer):
         if index is not None:
             batch = tables, step.cu_seqlens_q, step.seq_lens, step.max_seqlen_q
             chosen = _select(*index, cache.index_keys, *batch, self.index_top_k, group_size=size)
-        return _on_entries(q, cache.entries, _batch_of_entries(step, tables, size), (step.positions + 1) // size, chosen)
+        return _on_entries(
+            q, cache.entries, _batch_of_entries(step, tables, size), (step.positions + 1) // size, chosen
+        )
 
     def _on_groups_in_tree(
         self,

@@ -166,7 +166,8 @@ class IndexedLayer(Layer):
         # Each token gets a page with its path's last tokens. The ops report a bad entry of the tables.
         entries = (members // step.page_size).clamp(0, step.block_tables.shape[1] - 1)
         pages = step.block_tables[paths.requests[:, None], entries].clamp(0, cache.index_keys.shape[0] - 1)
-        own = KVCache(*(pool[pages, members % step.page_size] for pool in (cache.unpooled.k, cache.unpooled.v)))
+        rows = members % step.page_size
+        own = KVCache(cache.unpooled.k[pages, rows], cache.unpooled.v[pages, rows])
         keys, completed = self._pool(own, (paths.own_slots(size) + 1) * size - 1)
         _write_keys(keys, cache.index_keys, (step.slots // size).where((completed >= 0) & paths.is_in_place(), -1))
         top_k = indexer.budget // size

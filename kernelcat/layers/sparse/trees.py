@@ -80,22 +80,34 @@ class Paths:
         return rows.where((self.length[:, 0] > 0) & (self.length[:, 0] % group_size == 0), -1)
 
     def new_groups(self, group_size: int) -> tuple[Tensor, Tensor, Tensor, int]:
-        """A batch for the paged ops. Each token is a request, whose keys are the groups that its path's drafts complete."""
+        """A batch for the paged ops. Each token is a request, whose keys are the groups that its drafts complete."""
         rows, device = self.length.shape[0], self.length.device
         first = self.prefix // group_size
         ends = (first + torch.arange(1, -(-self.drafts.shape[1] // group_size) + 1, device=device)) * group_size - 1
         offsets = torch.arange(rows + 1, dtype=torch.int32, device=device)
-        return (self.first_row + self._drafts_at(ends)).int(), offsets, (self.length // group_size - first)[:, 0].int(), 1
+        return (
+            (self.first_row + self._drafts_at(ends)).int(),
+            offsets,
+            (self.length // group_size - first)[:, 0].int(),
+            1,
+        )
 
 
 def select_groups(
-    paths: Paths, q: Tensor, weights: Tensor | None, keys: Tensor, index_keys: Tensor, tables: Tensor, *sizes: int
+    paths: Paths,
+    q: Tensor,
+    weights: Tensor | None,
+    keys: Tensor,
+    index_keys: Tensor,
+    tables: Tensor,
+    group_size: int,
+    top_k: int,
 ) -> Tensor:
-    """`select_keys` along each path, for the `sizes` `group_size` and `top_k`.
+    """`select_keys` along each path.
 
     `keys [T, D]` has the key of the group that each token completes, and `index_keys` those of the cached groups.
     """
-    (group_size, top_k), step, rows = sizes, paths.step, q.shape[0]
+    step, rows = paths.step, q.shape[0]
     scratch = index_keys.new_empty(rows, 1, index_keys.shape[2])
     _write_keys(keys, scratch, paths.own_slots(group_size))
     new_scores = _scores(q, weights, scratch, *paths.new_groups(group_size))
@@ -105,7 +117,7 @@ def select_groups(
     columns = paths.prefix // group_size + torch.arange(new_scores.shape[1], device=q.device)
 
     def choose(part: slice, offsets: Tensor) -> Tensor:
-        """The cached groups are scored as for a chain. Its new ones are then replaced, and a spare column takes the rest."""
+        """Score as for a chain, and then put in the path's new groups. A spare column takes those beyond the tables."""
         scores = new_scores.new_empty(q[part].shape[0], capacity // 4 * 4 + 4)
         given = q[part], None if weights is None else weights[part], index_keys, tables, offsets, step.seq_lens
         _scores(*given, step.max_seqlen_q, group_size=group_size, out=scores[:, :capacity])

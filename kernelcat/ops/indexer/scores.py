@@ -143,13 +143,14 @@ TREE_MASK = Feature("tree_mask", lambda a: a.tree_mask is not None, {"tree_mask"
 BATCH_FEATURES = Feature("groups", lambda a: a.group_size > 1, {"group_size": 1}), TREE_MASK
 
 
-def register_scoring(op: Op, target: str, description: str) -> None:
+def register_scoring(op: Op, target: str, description: str, *limits: Rule) -> None:
     fields: dict[str, Any] = {"description": description, "features": op.feature_names}
     fits = Rule(
         "at most 128 heads of at most 256 elements, and 64 KiB of queries to a token",
         lambda a: a.q.shape[1] <= 128 and a.q.shape[2] <= 256 and _padded_bytes(a.q) <= 65536,
     )
-    register_triton(op, target, roles={"q": (*KERNEL_FLOATS, E4M3), "weights": KERNEL_FLOATS}, can_use=[fits], **fields)
+    roles = {"q": (*KERNEL_FLOATS, E4M3), "weights": KERNEL_FLOATS}
+    register_triton(op, target, roles=roles, can_use=[fits, *limits], **fields)
 
 
 def _padded_bytes(q: Tensor) -> int:
@@ -171,4 +172,9 @@ SCORES = register_op(
     )
 )
 
-register_scoring(SCORES, "indexer.launchers:index_scores", "Persistent programs with equal shares of the batch's keys")
+register_scoring(
+    SCORES,
+    "indexer.launchers:index_scores",
+    "Persistent programs with equal shares of the batch's keys",
+    Rule("at most 2^34 scores, with 256 more for each row", lambda a: len(a.q) * (key_capacity(a) + 256) <= 2**34),
+)

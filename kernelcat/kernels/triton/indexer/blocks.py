@@ -151,7 +151,7 @@ def _path_scores(
     tree_words: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """After `_block_scores`, replace a row's length and its scores of the blocks with new tokens by those of its path."""
+    """After `_block_scores`, give a row its path's length, and its scores of the blocks that have new tokens."""
     window, width = (count_of(codes[0]), count_of(codes[1])), count_of(codes[3]) * ROW_UNIT
     head, element = tl.arange(0, C.padded_heads), tl.arange(0, C.padded_dim)[None, :]
     row, lane, own = window[0] + tl.program_id(0), tl.arange(0, C.tile_keys), tl.program_id(0).to(tl.int64) * C.heads

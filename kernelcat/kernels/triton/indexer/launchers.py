@@ -45,7 +45,6 @@ _INDICES = "block_tables", "cu_seqlens_q", "seq_lens", "max_seqlen_q"
 _SCORES_ALARM, _SELECT_ALARM = Alarm("attention.index_scores", *_INDICES), Alarm("attention.select_keys", *_INDICES)
 _TOP_K_ALARM = Alarm("attention.top_k_positions", "lengths")
 
-X: dict = {}
 _resident: dict[tuple[Any, ...], int] = {}
 
 
@@ -57,6 +56,7 @@ class Tiles(NamedTuple):
     padded_heads: int
     padded_dim: int
     stages: int
+    warps: int = 4
 
 
 @functools.cache
@@ -65,6 +65,9 @@ def _tiles(gpu: Gpu, head_count: int, dim: int, q_bytes: int, k_bytes: int, deco
     fewest = cdiv(16, padded_heads)  # a matrix instruction has at least 16 columns
     if q_bytes == 4:  # without tensor cores
         return Tiles(16, fewest, padded_heads, padded_dim, 1)
+    if gpu.has_wgmma and decode and k_bytes == 2 and padded_heads <= 16:
+        # With so little to multiply, many small programs start sooner than a deep pipeline fills.
+        return Tiles(64, fewest, padded_heads, padded_dim, 3, warps=2)
     # Only the cards whose matrix instructions read shared memory need not keep the queries in registers.
     columns = 64 * 128 // max(padded_dim, 128) if gpu.multiplies_from_registers else 128
     tile_queries = fewest if decode else min(max(columns // padded_heads, fewest), 16)
@@ -104,17 +107,20 @@ class Scorer:
         _, dim, q_bytes, _ = self.sizes
         decodes = form["aligned_scales"] and (form["mxfp4"] or self.gpu.has_e4m3) and (dim, q_bytes) == (128, 2)
         reorders = decodes and tiles.tile_keys == 64 and form["page"] % 64 == 0
-        fixed = constants(**form, **tiles._asdict() | X.get("tiles", {}), reorders=reorders, triggers=X.get("triggers", False), prefetches=X.get("prefetches", True))
-        # With three programs to an SM, one multiplies while the others sum and load.
-        limit = {"maxnreg": 168} if self.gpu.has_wgmma and dim <= 128 and q_bytes < 4 else {}
-        return {"C": fixed, "num_warps": 4, "launch_pdl": self.gpu.has_pdl, **limit} | X.get("options", {})
+        registers = None
+        if self.gpu.has_wgmma and dim <= 128 and q_bytes < 4:
+            # With three programs to an SM, one multiplies while the others sum and load. Decoding MXFP4 takes a fourth.
+            registers = 128 if decode and reorders and form["mxfp4"] else 168
+        fixed = constants(**form, **tiles._asdict(), reorders=reorders)
+        limit = {} if registers is None else {"maxnreg": registers}
+        return {"C": fixed, "num_warps": tiles.warps, "launch_pdl": self.gpu.has_pdl, **limit}
 
     def run(self, window: Window) -> None:
         decode, arguments = self.longest <= 1, (*self.arguments, window)
         options = self._options(decode)
-        if (key := (options["C"], str(X.get("options")), *self.kind)) not in _resident:
+        if (key := (options["C"], *self.kind)) not in _resident:
             _resident[key] = resident_programs(compile_ahead(score_tiles, self.device, *arguments, **options), self.gpu)
-        programs = self.gpu.sm_count * _resident[key] * (_PREFILL_WAVES if self.longest > 256 else X.get("waves", 1))
+        programs = self.gpu.sm_count * _resident[key] * (_PREFILL_WAVES if self.longest > 256 else 1)
         if launch(score_tiles, (programs,), self.device, *arguments, **options):
             self.compile_other(arguments, decode)
 

@@ -5,6 +5,7 @@ instructions with one query, and the sum over the heads stays within a warp.
 
 The batch's tiles are numbered by request, then by queries, then by keys, and each program takes an equal run of them.
 One long request, or a few among short ones, thus occupies the whole card, and the host need know no length.
+The numbers have 32 bits, which is enough for a launch of 2^34 scores.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY
 from kernelcat.kernels.triton.common.checks import nan_if, outside, report_if
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
@@ -27,7 +27,6 @@ from kernelcat.kernels.triton.indexer.operands import in_key_order, load_operand
 # Loading new queries and refilling the pipeline takes about as long as this many tiles.
 _START_TILES = tl.constexpr(3)
 _FILL = tl.constexpr(1024)
-_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
 
 class Window(NamedTuple):
@@ -42,12 +41,6 @@ class Window(NamedTuple):
 @triton.jit
 def row_of(window: Window, row: tl.tensor) -> tl.tensor:
     return window.out + (row - count_of(window.first_code)).to(tl.int64) * stride_of(window.stride_code)
-
-
-@triton.jit
-def _prefetch(pointers: tl.tensor) -> None:
-    if HAS_ASSEMBLY:
-        tl.inline_asm_elementwise(_PREFETCH, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -103,7 +96,7 @@ def _tiles_of(span: Span, window: Window, C: tl.constexpr) -> tuple[tl.tensor, t
     keys = tokens_seen(span, end - 1) // C.group_size
     across = tl.cdiv(keys, C.tile_keys) + _START_TILES
     down = tl.where((end > first) & (keys > C.unscored), tl.cdiv(end - first, C.tile_queries), 0)
-    return first, end, across, down.to(tl.int64) * across
+    return first, end, across, down * across
 
 
 @triton.jit(do_not_specialize=["tree_words"])
@@ -119,39 +112,38 @@ def score_tiles(
     C: tl.constexpr,
 ) -> None:
     """Score the keys up to each row's own, except in rows with at most `C.unscored`. With `C.fills`, fill the rest."""
-    wait_for_previous(C.pdl, C.triggers)
+    wait_for_previous(C.pdl)
     lane = tl.arange(0, SCAN)
-    counts, lost = tl.zeros([SCAN], tl.int64), lane < 0
-    for start in range(0, count_of(batch.requests_code), SCAN):
+    spans = span_of(batch, lane, C)
+    counts = _tiles_of(spans, window, C)[3]
+    sums, lost = counts, spans.lost
+    for start in range(SCAN, count_of(batch.requests_code), SCAN):
         spans = span_of(batch, start + lane, C)
-        counts += _tiles_of(spans, window, C)[3]
+        sums += _tiles_of(spans, window, C)[3]
         lost |= spans.lost
-    total = tl.where(tl.max(lost.to(tl.int32)) != 0, 0, tl.sum(counts))
+    total = tl.where(tl.max(lost.to(tl.int32)) != 0, 0, tl.sum(sums))
     share = tl.cdiv(total, tl.num_programs(0))
     tile = tl.program_id(0) * share
     stop = tl.minimum(tile + share, total)
 
-    # The program is at the block of requests from `base`, and `before` tiles precede that.
+    # The program is at the block of requests from `base`, which have `counts` tiles. `before` tiles precede those.
     base, before = tl.program_id(0) * 0, total * 0
     while tile < stop:
-        counts = _tiles_of(span_of(batch, base + lane, C), window, C)[3]
         behind = before + tl.cumsum(counts, 0) <= tile
         passed, reached = tl.sum(behind.to(tl.int32)), before + tl.sum(tl.where(behind, counts, 0))
         if passed == SCAN:
             base, before = base + SCAN, reached
+            counts = _tiles_of(span_of(batch, base + lane, C), window, C)[3]
         else:
             span = span_of(batch, base + passed, C)
             first, end, across, _ = _tiles_of(span, window, C)
-            first += ((tile - reached) // across).to(tl.int32) * C.tile_queries
-            place = ((tile - reached) % across).to(tl.int32)
-            count = tl.minimum(across - place, stop - tile).to(tl.int32)
+            first += (tile - reached) // across * C.tile_queries
+            place = (tile - reached) % across
+            count = tl.minimum(across - place, stop - tile)
             tile += count
             keys = tokens_seen(span, tl.minimum(first + C.tile_queries, end) - 1) // C.group_size
             low, high = place * C.tile_keys, tl.minimum((place + count) * C.tile_keys, keys)
             if (low < high) & (keys > C.unscored):
-                if C.prefetches:
-                    # The loop's first page numbers would otherwise be asked for only once the queries have come.
-                    _prefetch(cells(tables, base + passed, tl.minimum(low // C.page + 2 * lane, (high - 1) // C.page)))
                 queries, weight = _queries(q, weights, first, end, C)
                 row = first + tl.arange(0, C.tile_queries)[None, :]
                 visible = tl.where(row < end, tokens_seen(span, row) // C.group_size, 0)

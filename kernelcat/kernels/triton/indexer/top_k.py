@@ -54,8 +54,8 @@ _DIGIT_BITS = tl.constexpr(11)
 _BINS = tl.constexpr(CAPACITY.value + 16 * 32)
 _COUNTERS = tl.constexpr(_BINS.value + _QUADS.value + 32)
 _FOUND = tl.constexpr(_COUNTERS.value + 32)
-_WARP_SUMS = tl.constexpr(_FOUND.value + 8)
-WORDS = tl.constexpr(_WARP_SUMS.value + 32)
+_WARP_WORDS = tl.constexpr(_FOUND.value + 8)
+WORDS = tl.constexpr(_WARP_WORDS.value + 32)
 _BITMAP = tl.constexpr(CAPACITY.value // 2)
 
 
@@ -145,11 +145,21 @@ def _sum_before(memory: tl.tensor, own: tl.tensor) -> tl.tensor:
     """
     thread, within = _by_warp(tl.arange(0, THREADS)), tl.cumsum(_by_warp(own), 1)
     warp, lane = thread // 32, thread % 32
-    shared.store(memory, _WARP_SUMS + warp, within, lane == 31)
+    shared.store(memory, _WARP_WORDS + warp, within, lane == 31)
     tl.debug_barrier()
-    sums = shared.load(memory, _WARP_SUMS + lane)
+    sums = shared.load(memory, _WARP_WORDS + lane)
     before = within + tl.sum(tl.where(lane < warp, sums, 0), 1)[:, None]
     return tl.reshape(before, [THREADS]) - own
+
+
+@triton.jit
+def _least(memory: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """Of one key for each thread, with one barrier instead of Triton's two. It shares the words of `_sum_before`."""
+    thread, within = _by_warp(tl.arange(0, THREADS)), tl.min(_by_warp(own), 1)[:, None].to(tl.int32, bitcast=True)
+    shared.store(memory, _WARP_WORDS + thread // 32, within + thread * 0, thread % 32 == 0)
+    tl.debug_barrier()
+    found = shared.load(memory, _WARP_WORDS + tl.arange(0, 32) % (THREADS // 32))
+    return tl.min(found.to(tl.uint32, bitcast=True))
 
 
 @triton.jit
@@ -206,7 +216,7 @@ def _limit(
         best = keys[0]
         for i in tl.static_range(1, len(keys)):
             best = tl.minimum(best, keys[i])
-        first, shift = tl.min(best), before + 26
+        first, shift = _least(memory, best) if len(keys) > 1 else tl.min(best), before + 26
     while (before + count > wanted + spare) & (shift > 0):
         shift = tl.maximum(shift - _DIGIT_BITS, 0)
         if keys is None:
@@ -340,7 +350,9 @@ def _marked(better: tl.tensor, tied: tl.tensor, key: tl.tensor, limit: tl.tensor
 @triton.constexpr_function
 def _marking(bit: int) -> str:
     """The compiler would choose between two words each time, which takes half as many instructions again."""
-    mark = f"setp.lt.u32 p, $4, $5; @p add.s32 $0, $0, {1 << bit}; setp.eq.u32 p, $4, $5; @p add.s32 $1, $1, {1 << bit};"
+    mark = (
+        f"setp.lt.u32 p, $4, $5; @p add.s32 $0, $0, {1 << bit}; setp.eq.u32 p, $4, $5; @p add.s32 $1, $1, {1 << bit};"
+    )
     return f"{{ .reg .pred p; {mark} }}"
 
 
@@ -387,13 +399,19 @@ def _list(
 
 
 @triton.jit
+def _write_entries(positions: tl.tensor, count: tl.tensor, out: tl.tensor, entry: tl.tensor, C: tl.constexpr) -> None:
+    position = shared.load(positions, tl.minimum(entry // C.expansion, count))
+    tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < count * C.expansion)
+
+
+@triton.jit
 def _write_out(positions: tl.tensor, count: tl.tensor, out: tl.tensor, C: tl.constexpr) -> None:
     """From shared memory."""
-    STEP: tl.constexpr = THREADS if C.width <= THREADS else _QUADS
-    for start in range(0, count * C.expansion, STEP):
-        entry = start + tl.arange(0, STEP)
-        position = shared.load(positions, tl.minimum(entry // C.expansion, count))
-        tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < count * C.expansion)
+    if C.width <= THREADS:
+        _write_entries(positions, count, out, tl.arange(0, THREADS), C)
+    else:
+        for start in range(0, count * C.expansion, _QUADS):
+            _write_entries(positions, count, out, start + tl.arange(0, _QUADS), C)
 
 
 @triton.jit

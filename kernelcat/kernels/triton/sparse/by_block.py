@@ -1,6 +1,6 @@
 """`sparse_attention` of a prompt on large blocks, taken block by block.
 
-Query by query, every block is read from L2 again for each query that lists it, and L2's bandwidth is the limit. Here the
+Query by query, a block is read from L2 again for each query that lists it, and L2's bandwidth is the limit. Here the
 *pairs* of a list and one of its entries are sorted by their blocks instead. A program keeps a block in shared memory
 while the queries of its pairs pass by, and leaves a partial result for each. A last kernel merges those of each list.
 
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from kernelcat.kernels.triton.attention.core.config import Tile
 from kernelcat.kernels.triton.attention.core.epilogue import Output, write
@@ -35,16 +36,13 @@ from kernelcat.kernels.triton.sparse.paged_problem import SparseProblem, listed_
 from kernelcat.kernels.triton.sparse.runs import look_up_runs
 
 SCRATCH_BYTES = 256 << 20
-LEAST_TOKENS = 512
-"""With a shorter longest request, too few queries share a block."""
-
-X: dict = {}
-# A decode among the prompts has no other query to share its blocks with.
-_TOKENS_PER_REQUEST = 16
+# In a smaller batch too few queries share a block, and a decode among the prompts shares its blocks with none.
+_LEAST_PROMPT, _LEAST_LISTS, _TOKENS_PER_REQUEST = 512, 2048, 16
 _MOST_ENTRIES = tl.constexpr(64)
 # One program sorts at most so many pairs, by the low bits of their entries.
 _SORTED_PAIRS, _BINS, _SORT_STEP = 16384, tl.constexpr(4096), tl.constexpr(2048)
-_MERGE_STEP = tl.constexpr(4)
+# The pairs of one program of `_attend_pairs`, and those that the merge reads at a time.
+_SHARE, _MERGE_STEP = tl.constexpr(32), tl.constexpr(4)
 
 
 class Pairs(NamedTuple):
@@ -69,7 +67,6 @@ class Partials(NamedTuple):
 
 class PairConstants(NamedTuple):
     pair_rows: int  # the heads of a list, padded
-    share: int  # the pairs of one program
 
 
 @triton.jit
@@ -95,7 +92,9 @@ def _bins(pairs: Pairs, pair: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sort_pairs(pairs: Pairs, size_code: tl.tensor, total_code: tl.tensor, stand_in: tl.tensor, C: tl.constexpr) -> None:
+def _sort_pairs(
+    pairs: Pairs, size_code: tl.tensor, total_code: tl.tensor, stand_in: tl.tensor, C: tl.constexpr
+) -> None:
     """A counting sort of each program's pairs. Steps keep their order, so that requests seldom mix within a bin."""
     memory, every, lane = shared.allocate(stand_in, _BINS), tl.arange(0, _BINS), tl.arange(0, _SORT_STEP)
     first = tl.program_id(0) * count_of(size_code)
@@ -173,9 +172,9 @@ def _attend_block(
 @triton.jit
 def _attend_pairs(p: SparseProblem, pairs: Pairs, partials: Partials, C: tl.constexpr) -> None:
     wait_for_previous(C.pdl)
-    p, entries, lane = p, count_of(p.lists.entries_code), tl.arange(0, C.share)
-    first = count_of(partials.first_code) * entries + tl.program_id(0) * C.share
-    count = tl.minimum(count_of(partials.end_code) * entries - first, C.share)
+    p, entries, lane = p, count_of(p.lists.entries_code), tl.arange(0, _SHARE)
+    first = count_of(partials.first_code) * entries + tl.program_id(0) * _SHARE
+    count = tl.minimum(count_of(partials.end_code) * entries - first, _SHARE)
     codes = tl.load(pairs.codes + tl.load(pairs.order + first + tl.minimum(lane, count - 1)))
     start = count * 0
     while start < count:
@@ -221,11 +220,10 @@ def _merge_pairs(
 
 
 def suits(setup: Setup) -> bool:
-    """Older cards multiply from registers, which have no room for a block."""
-    dims, shape, block = setup.dims, setup.shape, setup.own.keys_per_entry
-    plain = (dims.q_bytes, dims.kv_bytes) == (2, 2) and not (dims.shared_kv or shape.tail_tile)
-    fits = max(shape.main_tile, shape.v_tile) <= 128 and shape.group <= 32 and shape.kv_heads < 2048
-    return setup.gpu.has_wgmma and plain and fits and block in (64, 128) and setup.own.rows_per_page % block == 0
+    """Of those that `has_large_blocks`. A block's keys and values must fit in shared memory twice for each SM."""
+    shape, block = setup.shape, setup.own.keys_per_entry
+    fits = max(shape.main_tile, shape.v_tile) <= 128 and not shape.tail_tile and shape.group <= 32
+    return fits and shape.kv_heads < 2048 and block <= 128 and setup.own.rows_per_page % block == 0
 
 
 class ByBlock:
@@ -234,48 +232,49 @@ class ByBlock:
     def __init__(self, setup: Setup, otherwise: Unsplit) -> None:
         self._setup, self._otherwise = setup, otherwise
         self._rows = next_power_of_2(setup.shape.group)
-        self._share = X.get("share", 32)
-        record, block = PairConstants(self._rows, self._share), setup.own.keys_per_entry
+        record, block = PairConstants(self._rows), setup.own.keys_per_entry
         self._describing = setup.launch_options(Tile(64, block, 1, 0), record)
-        self._attending = setup.launch_options(Tile(X.get("m", 64), block, X.get("warps", 4), 0), record)
-        self._merging = setup.launch_options(Tile(64, block, 4, 0), record)
+        self._options = setup.launch_options(Tile(64, block, 4, 0), record)
         pdl = setup.gpu.has_pdl
         self._sorting = {"C": constants(pdl=pdl), "num_warps": 16, "launch_pdl": pdl}
 
     def _takes(self, p: SparseProblem, tokens: int, entries: int) -> bool:
         longest, batch = p.guard.longest_code >> 32, p.requests.batch_code >> 32
-        countable = 0 < entries <= _MOST_ENTRIES.value and tokens * self._setup.shape.kv_heads * entries < 2**30
-        return countable and longest >= LEAST_TOKENS and tokens >= _TOKENS_PER_REQUEST * batch
+        lists = tokens * self._setup.shape.kv_heads
+        shared_enough = longest >= _LEAST_PROMPT and lists >= _LEAST_LISTS and tokens >= _TOKENS_PER_REQUEST * batch
+        return shared_enough and 0 < entries <= _MOST_ENTRIES.value and lists * entries < 2**30
 
-    def _scratch(self, problem: SparseProblem, pairs: int, at_once: int) -> tuple[Pairs, Any, Any]:
+    def _scratch(self, problem: SparseProblem, pairs: int, at_once: int) -> tuple[Pairs, Tensor, Tensor]:
         device, rows = self._setup.device, at_once * self._rows
         described = Pairs(empty(pairs, torch.int64, device), empty(pairs, torch.int32, device))
         values = empty(rows * self._setup.shape.v_tile, problem.q.base.dtype, device)
         return described, values, empty(rows, torch.float32, device)
 
     def run(self, problem: SparseProblem, out: Arguments, load: Workload, min_q_len: int) -> bool:
-        device, shape, tokens, entries = self._setup.device, self._setup.shape, load.tokens, problem.lists.entries_code >> 32
+        device, shape = self._setup.device, self._setup.shape
+        tokens, entries = load.tokens, problem.lists.entries_code >> 32
         if not self._takes(problem, tokens, entries):
             return self._otherwise.run(problem, out, load, min_q_len)
-        lists, sorted_lists = tokens * shape.kv_heads, X.get("sorted", _SORTED_PAIRS) // entries
-        step = sorted_lists * max(X.get("scratch", SCRATCH_BYTES) // (sorted_lists * entries * self._rows * shape.v_tile * 2), 1)
-        pairs, *scratch = self._scratch(problem, lists * entries, min(step, lists) * entries)
+        lists, sorted_lists = tokens * shape.kv_heads, _SORTED_PAIRS // entries
+        list_bytes = entries * self._rows * shape.v_tile * 2
+        step = sorted_lists * max(SCRATCH_BYTES // (sorted_lists * list_bytes), 1)
+        pairs, outputs, lses = self._scratch(problem, lists * entries, min(step, lists) * entries)
         is_first = launch(_describe_pairs, (lists,), device, problem, pairs, **self._describing)
         sizes = pack_count(sorted_lists * entries), pack_count(lists * entries), shared.stand_in(_BINS.value, device)
         launch(_sort_pairs, (cdiv(lists, sorted_lists),), device, pairs, *sizes, **self._sorting)
         for first in range(0, lists, step):
             count = min(step, lists - first)
-            given = problem, pairs, Partials(*scratch, pack_count(first), pack_count(first + count))
-            launch(_attend_pairs, (cdiv(count * entries, self._share),), device, *given, **self._attending)
-            is_first |= launch(_merge_pairs, (count,), device, *given, *out, **self._merging)
+            given = problem, pairs, Partials(outputs, lses, pack_count(first), pack_count(first + count))
+            launch(_attend_pairs, (cdiv(count * entries, _SHARE.value),), device, *given, **self._options)
+            is_first |= launch(_merge_pairs, (count,), device, *given, *out, **self._options)
         return is_first
 
     def compile(self, problem: SparseProblem, out: Arguments) -> None:
         self._otherwise.compile(problem, out)
         device, code = self._setup.device, pack_count(0)
-        pairs, *scratch = self._scratch(problem, 0, 0)
-        given = problem, pairs, Partials(*scratch, code, code)
+        pairs, outputs, lses = self._scratch(problem, 0, 0)
+        given = problem, pairs, Partials(outputs, lses, code, code)
         compile_ahead(_describe_pairs, device, problem, pairs, **self._describing)
         compile_ahead(_sort_pairs, device, pairs, code, code, shared.stand_in(_BINS.value, device), **self._sorting)
-        compile_ahead(_attend_pairs, device, *given, **self._attending)
-        compile_ahead(_merge_pairs, device, *given, *out, **self._merging)
+        compile_ahead(_attend_pairs, device, *given, **self._options)
+        compile_ahead(_merge_pairs, device, *given, *out, **self._options)

@@ -83,21 +83,23 @@ def copy_codes(
 
 
 @jit
-def decode(tile: tl.tensor, scales: tl.tensor, SIDE: tl.constexpr, PART: tl.constexpr, C: tl.constexpr) -> None:
-    """Rewrite one part of half a tile, whose codes have all landed. Part 1 goes first, since part 0 overwrites them."""
-    codes = tile.slice(PART * _BLOCK, _BLOCK, dim=1).load(_CODES)
-    if PART == 0:
-        sync_warps()
-    # The mask drops the bits that tell the threads apart, so that the compiler sees constants.
-    feature = 2 * (PART * _BLOCK + (gl.arange(0, _BLOCK, gl.SliceLayout(0, _CODES)) & ~15))[None, :]
-    if C.row_bytes == 656:
-        scale = (scales >> (32 * PART)).to(gl.int32).to(gl.float32, bitcast=True)[:, None]
-    else:
-        scale = fp8_rows.power(scales[:, None], feature // (64 if C.row_bytes == 584 else 32))
-    pairs = gl.inline_asm_elementwise(_DECODE, "=r,=r,r,r,r", [codes, scale], gl.int32, is_pure=True, pack=2)
-    features = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(gl.bfloat16, bitcast=True)
-    if C.row_bytes == 584 and SIDE + PART == 2:
-        first = features.reshape([C.block_n, 2, _BLOCK]).permute((0, 2, 1)).split()[0]
-        tile.slice(2 * _BLOCK, _BLOCK, dim=1).store(first)
-    else:
-        tile.slice(2 * PART * _BLOCK, 2 * _BLOCK, dim=1).store(features.reshape([C.block_n, 2 * _BLOCK]))
+def decode(tile: tl.tensor, scales: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr) -> None:
+    """Rewrite half a tile, once this thread's copies have landed."""
+    sync_warps()
+    codes = tile.slice(0, _BLOCK, dim=1).load(_CODES), tile.slice(_BLOCK, _BLOCK, dim=1).load(_CODES)
+    sync_warps()
+    for block in gl.static_range(2):
+        # The mask drops the bits that tell the threads apart, so that the compiler sees constants.
+        feature = 2 * (block * _BLOCK + (gl.arange(0, _BLOCK, gl.SliceLayout(0, _CODES)) & ~15))[None, :]
+        if C.row_bytes == 656:
+            scale = (scales >> (32 * block)).to(gl.int32).to(gl.float32, bitcast=True)[:, None]
+        else:
+            scale = fp8_rows.power(scales[:, None], feature // (64 if C.row_bytes == 584 else 32))
+        pairs = gl.inline_asm_elementwise(_DECODE, "=r,=r,r,r,r", [codes[block], scale], gl.int32, is_pure=True, pack=2)
+        features = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(gl.bfloat16, bitcast=True)
+        if C.row_bytes == 584 and SIDE + block == 2:
+            tile.slice(2 * _BLOCK, _BLOCK, dim=1).store(
+                features.reshape([C.block_n, 2, _BLOCK]).permute((0, 2, 1)).split()[0]
+            )
+        else:
+            tile.slice(2 * block * _BLOCK, 2 * _BLOCK, dim=1).store(features.reshape([C.block_n, 2 * _BLOCK]))

@@ -19,10 +19,10 @@ from kernelcat.kernels.triton.sparse.producer_sm90 import ListReader, produce_li
 from kernelcat.kernels.triton.sparse.store_sm90 import store
 
 _TILE = Tile(block_m=64, block_n=64, num_warps=4, prefetch=1, resident=1)
-_DECODING_REGISTERS = 104
-# Up to so many listed keys times heads for each SM, a call is mostly the writing and combining of partial results. Tiles
-# of half the heads then fill the card with half the splits.
-_SHORT_CALL = 12288
+_DECODING_REGISTERS = 96
+# Up to so many listed keys times heads for each SM, a call is mostly the writing and combining of partial results.
+# Tiles of half the heads then fill the card with half the splits.
+_SHORT_CALL = 16384
 
 
 @jit
@@ -63,4 +63,6 @@ class ListedMla:
         if self.reader.decodes_rows:
             return Kernels(PORTABLE(setup).unsplit, [whole], 1, 1, self.suits)
         half, most = _kernel(setup, loader, _TILE.block_m // 2), _SHORT_CALL * setup.gpu.sm_count // dims.heads
-        return Kernels(PORTABLE(setup).unsplit, [half, whole], 1, 1, self.suits, lambda keys: half if keys <= most else whole)
+        return Kernels(
+            PORTABLE(setup).unsplit, [half, whole], 1, 1, self.suits, lambda keys: half if keys <= most else whole
+        )

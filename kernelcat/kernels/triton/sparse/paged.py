@@ -1,7 +1,8 @@
 """`sparse_attention` on the attention core: the `Source` of a `SparseProblem`, its tiles and its launcher.
 
 A program first turns its share of a list into slots of the cache, in a scratch. In the main loop each thread would
-repeat that work for every row that it loads a part of, which takes more instructions than all the rest.
+repeat that work for every row that it loads a part of, which takes more instructions than all the rest. Large
+blocks need no such scratch (see `runs`).
 """
 
 from __future__ import annotations
@@ -39,9 +40,10 @@ from kernelcat.kernels.triton.common.tensors import (
 )
 from kernelcat.kernels.triton.runtime.hardware import gpu_of
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
-from kernelcat.kernels.triton.sparse import by_block, fp8_rows
+from kernelcat.kernels.triton.sparse import fp8_rows
 from kernelcat.kernels.triton.sparse.common import clamped, latent_tile
 from kernelcat.kernels.triton.sparse.few_heads import few_heads_kernels, has_few_heads
+from kernelcat.kernels.triton.sparse.large_blocks import has_large_blocks, large_block_kernels
 from kernelcat.kernels.triton.sparse.paged_problem import (
     Lists,
     Requests,
@@ -173,11 +175,10 @@ def portable_kernels(setup: Setup) -> Kernels:
     if setup.shape.shared_kv and dims.v_dim > 256:
         return few_heads_kernels(setup) if has_few_heads(setup.gpu, dims) else Portable(latent_tile)(setup)
     # Without splits, neighbouring tokens of a prompt run at the same time, and find each other's keys in L2.
-    kernels = PORTABLE(setup)._replace(unsplit_from=_LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads)
-    if not by_block.suits(setup):
-        return kernels
-    least = min(kernels.unsplit_from, 2 * by_block.LEAST_TOKENS)
-    return kernels._replace(unsplit=by_block.ByBlock(setup, kernels.unsplit), unsplit_from=least)
+    unsplit_from = _LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads
+    if has_large_blocks(setup):
+        return large_block_kernels(setup, unsplit_from)
+    return PORTABLE(setup)._replace(unsplit_from=unsplit_from)
 
 
 def _shares_rows(k_cache: Tensor, v_cache: Tensor) -> bool:

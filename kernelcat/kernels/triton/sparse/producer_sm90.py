@@ -15,7 +15,6 @@ from kernelcat.kernels.triton.attention.core.config import DeviceFunction
 from kernelcat.kernels.triton.attention.core.scheduler import Served, WorkRange, record_splits, segment_of
 from kernelcat.kernels.triton.attention.gluon.dialect import (
     arrive_after_copies,
-    commit_copies,
     gl,
     jit,
     mbarrier,
@@ -40,7 +39,6 @@ class ListReader(NamedTuple):
     find_slots: DeviceFunction  # (p, r, looked_up, C) -> (the slots, with -1 for keys that are not read, their faults)
     latent_starts: DeviceFunction  # (p, slots, C) -> pointers to rows of 16 bits
     decodes_rows: bool = False  # the cache `p.k` has FlashMLA's fp8 rows instead
-    order: int = 0
 
 
 @jit
@@ -55,7 +53,9 @@ def _marks(slot: tl.tensor, faults: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _send_latents(p: tl.tuple, keys: tl.tuple, n: tl.tensor, slot: tl.tensor, faults: tl.tensor, C: tl.constexpr) -> None:
+def _send_latents(
+    p: tl.tuple, keys: tl.tuple, n: tl.tensor, slot: tl.tensor, faults: tl.tensor, C: tl.constexpr
+) -> None:
     marks, slot = _marks(slot, faults), gl.convert_layout(slot, COPY_ROWS)
     stage, starts = pipeline.producer_acquire(keys.left_pipe, n), C.latent_starts(p, slot, C)
     pipeline.copy_rows(keys.left.index(stage), starts, slot >= 0)
@@ -71,28 +71,17 @@ def _send_latents(p: tl.tuple, keys: tl.tuple, n: tl.tensor, slot: tl.tensor, fa
 
 
 @jit
-def _copy_left_codes(
+def _copy_codes(
     p: tl.tuple, keys: tl.tuple, n: tl.tensor, slot: tl.tensor, faults: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Returns the slots in the layout for copying."""
-    copied = gl.convert_layout(slot, COPY_ROWS)
+    """Start the copies of a tile of fp8 rows, and return its stage."""
+    marks, slot = _marks(slot, faults), gl.convert_layout(slot, COPY_ROWS)
     stage = pipeline.producer_acquire(keys.left_pipe, n)
-    fp8_rows.copy_codes(p.k, copied, keys, stage, 0, C)
-    keys.marks.index(stage).store(_marks(slot, faults))
-    return copied
-
-
-@jit
-def _begin_half(keys: tl.tuple, stage: tl.tensor, scales: tl.tuple, SIDE: tl.constexpr, PENDING: tl.constexpr, C: tl.constexpr) -> None:
-    wait_for_copies(PENDING)
-    sync_warps()
-    fp8_rows.decode(keys[SIDE].index(stage), scales[SIDE], SIDE, 1, C)
-
-
-@jit
-def _finish_half(keys: tl.tuple, stage: tl.tensor, scales: tl.tuple, SIDE: tl.constexpr, C: tl.constexpr) -> None:
-    fp8_rows.decode(keys[SIDE].index(stage), scales[SIDE], SIDE, 0, C)
-    _signal((keys.left_pipe, keys.right_pipe)[SIDE].full.index(stage))
+    fp8_rows.copy_codes(p.k, slot, keys, stage, 0, C)
+    keys.marks.index(stage).store(marks)
+    pipeline.producer_acquire(keys.right_pipe, n)
+    fp8_rows.copy_codes(p.k, slot, keys, stage, 1, C)
+    return stage
 
 
 @jit
@@ -128,15 +117,10 @@ def _send_segment(
     slot, faults = C.find_slots(p, r, current, C)
     worst = j * 0
     if C.decodes_rows:
-        scales, copied = fp8_rows.load_scales(p.k, slot, C), gl.zeros([C.block_n], gl.int32, COPY_ROWS)
-        if C.order > 0 and segment.first_tile < segment.last_tile:
-            copied = _copy_left_codes(p, keys, n, slot, faults, C)
+        scales = fp8_rows.load_scales(p.k, slot, C)
     for tile in range(segment.first_tile, segment.last_tile):
         if C.decodes_rows:
-            if C.order == 0:
-                copied = _copy_left_codes(p, keys, n, slot, faults, C)
-            stage = pipeline.producer_acquire(keys.right_pipe, n)
-            fp8_rows.copy_codes(p.k, copied, keys, stage, 1, C)
+            stage = _copy_codes(p, keys, n, slot, faults, C)
         else:
             _send_latents(p, keys, n, slot, faults, C)
         worst = gl.maximum(worst, faults)
@@ -145,17 +129,12 @@ def _send_segment(
         entries = C.read_entries(p, r, j + 2 * C.block_n, end, C)
         if C.decodes_rows:
             own, scales = scales, fp8_rows.load_scales(p.k, slot, C)
-            _begin_half(keys, stage, own, 0, 1, C)
-            _finish_half(keys, stage, own, 0, C)
-            if C.order == 1:
-                if tile + 1 < segment.last_tile:
-                    copied = _copy_left_codes(p, keys, n + 1, slot, faults, C)
-                else:
-                    commit_copies()
-            _begin_half(keys, stage, own, 1, 1 if C.order == 1 else 0, C)
-            if C.order == 2 and tile + 1 < segment.last_tile:
-                copied = _copy_left_codes(p, keys, n + 1, slot, faults, C)
-            _finish_half(keys, stage, own, 1, C)
+            wait_for_copies(1)
+            fp8_rows.decode(keys.left.index(stage), own[0], 0, C)
+            _signal(keys.left_pipe.full.index(stage))
+            wait_for_copies(0)
+            fp8_rows.decode(keys.right.index(stage), own[1], 1, C)
+            _signal(keys.right_pipe.full.index(stage))
         if ~queries_first & (tile == segment.first_tile):
             _send_queries(p, work, queries, GATHER, C)
         n += 1

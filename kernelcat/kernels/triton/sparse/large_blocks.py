@@ -1,0 +1,54 @@
+"""Which kernels serve `sparse_attention` on Hopper, where each tile of keys is a run of 16-bit rows (see `runs`)."""
+
+from __future__ import annotations
+
+from kernelcat.kernels.triton.attention.core.config import Tile
+from kernelcat.kernels.triton.attention.plan import tiles
+from kernelcat.kernels.triton.attention.plan.cost import Workload
+from kernelcat.kernels.triton.attention.plan.kernels import Arguments, Kernels, Portable
+from kernelcat.kernels.triton.attention.plan.plan import Plan
+from kernelcat.kernels.triton.attention.plan.setup import Setup
+from kernelcat.kernels.triton.runtime.hardware import Gpu
+from kernelcat.kernels.triton.sparse import by_block
+from kernelcat.kernels.triton.sparse.paged_problem import SparseProblem
+
+# So many lists for each SM keep the memory busy. If they are also short, splitting costs more than it can even out.
+_LISTS_PER_SM, _SHORT_LIST = 1.5, 4096
+_RUN = 64
+
+
+def has_large_blocks(setup: Setup) -> bool:
+    dims, own = setup.dims, setup.own
+    plain = (dims.q_bytes, dims.kv_bytes) == (2, 2) and not dims.shared_kv
+    return setup.gpu.has_wgmma and plain and own.keys_per_entry % _RUN == 0 and own.rows_per_page % _RUN == 0
+
+
+def _tile(gpu: Gpu, widths: tiles.Widths, heads: int) -> Tile:
+    """The one with the most loads in flight. A third program on an SM would only mean more splits."""
+    return tiles.key_tiles(gpu, widths, heads, True, 64)[-1]._replace(resident=2)
+
+
+class _UnsplitIfShort:
+    """Takes the place of the unsplit kernel, and leaves long lists to a plan with the `usual` kernels."""
+
+    def __init__(self, setup: Setup, usual: Kernels) -> None:
+        self._unsplit, self._plan = usual.unsplit, Plan(setup, lambda _: usual)
+
+    def run(self, problem: SparseProblem, out: Arguments, load: Workload, min_q_len: int) -> bool:
+        if load.keys <= _SHORT_LIST * load.tokens:
+            return self._unsplit.run(problem, out, load, min_q_len)
+        self._plan.run(problem, out, load.batch, load.tokens, load.longest, load.keys)
+        return False
+
+    def compile(self, problem: SparseProblem, out: Arguments) -> None:
+        self._unsplit.compile(problem, out)
+
+
+def large_block_kernels(setup: Setup, unsplit_from: float) -> Kernels:
+    """From `unsplit_from` tokens on, not even long lists are split."""
+    usual = Portable(_tile)(setup)._replace(unsplit_from=unsplit_from)
+    by_query = _UnsplitIfShort(setup, usual)
+    return usual._replace(
+        unsplit=by_block.ByBlock(setup, by_query) if by_block.suits(setup) else by_query,
+        unsplit_from=_LISTS_PER_SM * setup.gpu.sm_count / setup.dims.kv_heads,
+    )
