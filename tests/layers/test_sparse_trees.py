@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelcat import BadIndexError, MalformedCallError, check_indices
+from kernelcat import BadIndexError, check_indices
 from kernelcat.layers import PagedBatch
 from kernelcat.layers.sparse import trees
 from tests.layers.oracle import _poisoned, loaded, observe, random_model
@@ -133,6 +133,6 @@ def test_an_accepted_entry_without_a_draft_slot_is_reported():
     layer(torch.ones(6, 32, **ON), step, cache)
     layer.commit(step.accept([[0, 1, 2, 3]]), cache)
     check_indices(wait=True)
-    with pytest.raises((MalformedCallError, BadIndexError), match="draft_slots"):
+    with pytest.raises((ValueError, BadIndexError), match="draft_slots"):
         layer.commit(step.accept([[0, 1, 2, 4, 5]]), cache)
         check_indices(wait=True)
