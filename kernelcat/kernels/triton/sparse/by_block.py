@@ -23,7 +23,7 @@ from kernelcat.kernels.triton.attention.core.scores import score
 from kernelcat.kernels.triton.attention.core.softmax import State, normalise, online_softmax
 from kernelcat.kernels.triton.attention.paged.problem import scales_of
 from kernelcat.kernels.triton.attention.plan.cost import Workload
-from kernelcat.kernels.triton.attention.plan.kernels import Arguments, Unsplit
+from kernelcat.kernels.triton.attention.plan.kernels import Arguments, QueryTiled
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.common import shared_memory as shared
 from kernelcat.kernels.triton.common.checks import first_of, nan_if, report
@@ -229,7 +229,7 @@ def suits(setup: Setup) -> bool:
 class ByBlock:
     """A plan's unsplit kernel, for a `Setup` that `suits`. Batches that are not mostly prompts go to `otherwise`."""
 
-    def __init__(self, setup: Setup, otherwise: Unsplit) -> None:
+    def __init__(self, setup: Setup, otherwise: QueryTiled) -> None:
         self._setup, self._otherwise = setup, otherwise
         self._rows = next_power_of_2(setup.shape.group)
         record, block = PairConstants(self._rows), setup.own.keys_per_entry

@@ -61,8 +61,8 @@ class ListedMla:
         storing = setup._replace(source=replace(setup.source, writer=Writer(store)))
         whole = TiledKernel(mla_decode_sm90, storing, _TILE, own, self.reader)
         if self.reader.decodes_rows:
-            return Kernels(PORTABLE(setup).unsplit, [whole], 1, 1, self.suits)
+            return Kernels(PORTABLE(setup).query_tiled, [whole], 1, 1, self.suits)
         half, most = _kernel(setup, loader, _TILE.block_m // 2), _SHORT_CALL * setup.gpu.sm_count // dims.heads
         return Kernels(
-            PORTABLE(setup).unsplit, [half, whole], 1, 1, self.suits, lambda keys: half if keys <= most else whole
+            PORTABLE(setup).query_tiled, [half, whole], 1, 1, self.suits, lambda keys: half if keys <= most else whole
         )

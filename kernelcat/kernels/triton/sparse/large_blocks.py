@@ -32,7 +32,7 @@ class _UnsplitIfShort:
     """Takes the place of the unsplit kernel, and leaves long lists to a plan with the `usual` kernels."""
 
     def __init__(self, setup: Setup, usual: Kernels) -> None:
-        self._unsplit, self._plan = usual.unsplit, Plan(setup, lambda _: usual)
+        self._unsplit, self._plan = usual.query_tiled, Plan(setup, lambda _: usual)
 
     def run(self, problem: SparseProblem, out: Arguments, load: Workload, min_q_len: int) -> bool:
         if load.keys <= _SHORT_LIST * load.tokens:
@@ -44,11 +44,11 @@ class _UnsplitIfShort:
         self._unsplit.compile(problem, out)
 
 
-def large_block_kernels(setup: Setup, unsplit_from: float) -> Kernels:
-    """From `unsplit_from` tokens on, not even long lists are split."""
-    usual = Portable(_tile)(setup)._replace(unsplit_from=unsplit_from)
+def large_block_kernels(setup: Setup, query_tiled_from: float) -> Kernels:
+    """From `query_tiled_from` tokens on, not even long lists are split."""
+    usual = Portable(_tile)(setup)._replace(query_tiled_from=query_tiled_from)
     by_query = _UnsplitIfShort(setup, usual)
     return usual._replace(
-        unsplit=by_block.ByBlock(setup, by_query) if by_block.suits(setup) else by_query,
-        unsplit_from=_LISTS_PER_SM * setup.gpu.sm_count / setup.dims.kv_heads,
+        query_tiled=by_block.ByBlock(setup, by_query) if by_block.suits(setup) else by_query,
+        query_tiled_from=_LISTS_PER_SM * setup.gpu.sm_count / setup.dims.kv_heads,
     )

@@ -175,10 +175,10 @@ def portable_kernels(setup: Setup) -> Kernels:
     if setup.shape.shared_kv and dims.v_dim > 256:
         return few_heads_kernels(setup) if has_few_heads(setup.gpu, dims) else Portable(latent_tile)(setup)
     # Without splits, neighbouring tokens of a prompt run at the same time, and find each other's keys in L2.
-    unsplit_from = _LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads
+    query_tiled_from = _LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads
     if has_large_blocks(setup):
-        return large_block_kernels(setup, unsplit_from)
-    return PORTABLE(setup)._replace(unsplit_from=unsplit_from)
+        return large_block_kernels(setup, query_tiled_from)
+    return PORTABLE(setup)._replace(query_tiled_from=query_tiled_from)
 
 
 def _shares_rows(k_cache: Tensor, v_cache: Tensor) -> bool:

@@ -1,4 +1,8 @@
-"""The producer warpgroup of the prefill kernels. It takes the work, and loads its queries, keys and values."""
+"""The producer of the prefill kernel. It takes units, posts them as works, and checks their slots or pages.
+
+Beside `tma_warps` it is a single warp, and chooses the next work while they load this one. Otherwise it is a warpgroup,
+and loads the keys and values too.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +11,30 @@ import triton.language as tl
 from kernelcat.kernels.triton.attention.core import units
 from kernelcat.kernels.triton.attention.core.balance import lanes_of
 from kernelcat.kernels.triton.attention.core.fixed_splits import chunk_start
-from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.units import Schedule
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, spread
 from kernelcat.kernels.triton.attention.gluon.drafts import offset_fault
 from kernelcat.kernels.triton.attention.gluon.work import (
-    EACH_WARP,
     PARKED,
     SPOILED,
     Request,
     Work,
-    store_work,
     tile_at,
     tiles_from,
     within_bounds,
     work_at,
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.pipeline import Ring, WorkQueue, copied_rows
-from kernelcat.kernels.triton.attention.sm90.registers import pinned
+from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
+from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
+from kernelcat.kernels.triton.attention.sm90.queries import gather_queries
+from kernelcat.kernels.triton.attention.sm90.work_queue import post
 from kernelcat.kernels.triton.common.checks import report
 
 # Each half of Hopper's L2 keeps a copy of what its SMs read.
 _L2_BYTES = tl.constexpr(24 << 20)
-
-
-@jit
-def _signal_queries(q_ring: Ring) -> None:
-    pipeline.signal_copies(q_ring.pipe.full.index(0))
-    pipeline.signal(q_ring.pipe.full.index(0))
+# Choosing splits and combining them takes as long as 4 tiles of keys, so a lane of so few more cannot gain.
+_FEW_TILES = tl.constexpr(6)
 
 
 @jit
@@ -51,100 +50,58 @@ def _load_tile(
 def _load_work(
     p: tl.tuple,
     tma_descs: tl.tuple,
-    rings: tl.tuple,
-    work_smem: tl.tensor,
+    buffers: Buffers,
     r: Request,
     work: Work,
     counts: tl.tuple,
     tickets: tl.tuple,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Load one unit of work. `counts` are those of the tiles of keys and of queries so far.
+    """Load a work's queries, keys and values. Returns a ticket from the `tickets`, and the keys' fault.
 
-    Returns a ticket from the `tickets`, and the keys' fault. The ticket is
-    drawn a little before the end, when there is time to wait for it.
+    The ticket is drawn a little before the end, when there is time to wait for it.
     """
-    q_ring, k_ring, v_ring = rings
     n, n_work = counts
-    r = within_bounds(r, work, C)
     ahead, ticket = C.look_up(p, tma_descs, r, work, 0, C), 0
-    lane = gl.arange(0, C.block_n, EACH_WARP)
+    lane = spread(C.block_n)
     faults, entries = lane * 0, C.key_entries(p, r, lane + r.prefix + r.tokens, C)
     for step in range(work.tiles * C.passes):
         tile, column = tile_at(work, step, C)
         found, ahead = ahead, C.look_up(p, tma_descs, r, work, tile_at(work, step + 1, C)[0], C)
-        _load_tile(p, tma_descs, k_ring, n * C.passes + step, (r, work, tile, found, 0, n + step == 0), False, C)
+        _load_tile(p, tma_descs, buffers.loaded[0], n * C.passes + step, (r, work, tile, found, 0), False, C)
         if step == 0:
-            pipeline.producer_acquire(q_ring.pipe, n_work)
-            store_work(work_smem, work)
-            # Computed ahead, the queries' addresses would crowd out the registers that gather a long tile of keys.
-            first = work.start if C.block_n < 64 else pinned(work.start)
-            for warpgroup in gl.static_range(C.block_m // 64):
-                place = gl.arange(0, 64, copied_rows(q_ring.main.dtype))
-                rows = query_rows_at(r.first_row, r.tokens, work.kv_head, first + 64 * warpgroup, place, C)
-                pipeline.gather_queries(q_ring, warpgroup, C.query_starts(p, rows), rows.live, C)
-            _signal_queries(q_ring)
-        _load_tile(p, tma_descs, v_ring, n * C.passes + step, (r, work, tile, found, column, n + step == 0), True, C)
+            gather_queries(p, buffers.queries, work, n_work, C)
+        _load_tile(p, tma_descs, buffers.loaded[1], n * C.passes + step, (r, work, tile, found, column), True, C)
         due, j = C.keys_to_check(p, r, work, tile, lane, C)
         if due:
             faults, entries = gl.maximum(faults, C.key_faults(p, entries)), C.key_entries(p, r, j, C)
-        if len(tickets) > 0:
-            if (tickets[1] != 0) & (step == gl.maximum(work.tiles * C.passes - 2, 0)):
-                ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
+        if (tickets[1] != 0) & (step == gl.maximum(work.tiles * C.passes - 2, 0)):
+            ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
     fault = n * 0
     if C.keys_to_check(p, r, work, n * 0, lane, C)[0]:
         fault = gl.max(gl.maximum(faults, C.key_faults(p, entries)))
-    if C.placed:
-        fault = gl.maximum(fault, offset_fault(p, r))
     return ticket, fault
 
 
 @jit
-def _notify(q_ring: Ring, work_smem: tl.tensor, work: Work, n_work: tl.tensor) -> None:
-    """Post a work that has no queries to load."""
-    pipeline.producer_acquire(q_ring.pipe, n_work)
-    store_work(work_smem, work)
-    _signal_queries(q_ring)
+def _check_pages(p: tl.tuple, r: Request, work: Work, C: tl.constexpr) -> tl.tensor:
+    """The fault of the pages that `tma_warps` read for the work. One key stands for each box."""
+    lane = spread(128) * C.box
+    faults, end = lane * 0, work.new_lo + work.tiles * C.block_n
+    if p.paging.tables is not None:
+        for first in range(work.new_lo, gl.minimum(end, r.end), 128 * C.box):
+            j = gl.maximum(gl.minimum(first + lane, end - 1), r.oldest)
+            faults = gl.maximum(faults, C.key_faults(p, C.key_entries(p, r, j, C)))
+    return gl.max(faults)
 
 
 @jit
-def _enqueue(work_queue: WorkQueue, work: Work, n_work: tl.tensor) -> None:
-    if len(work_queue) > 0:
-        pipeline.producer_acquire(work_queue.pipe, n_work)
-        store_work(work_queue.work_smem, work)
-        pipeline.signal(work_queue.pipe.full.index(0))
-
-
-@jit
-def _spoil(
-    p: tl.tuple,
-    rings: tl.tuple,
-    work_smem: tl.tensor,
-    work_queue: WorkQueue,
-    work: Work,
-    fault: tl.tensor,
-    counts: tl.tuple,
-    HAS_TMA: tl.constexpr,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """After a fault, have the work's rows written again as NaN, from one tile that may hold anything.
-
-    Takes and returns the `counts` of `_load_work`. A branch of the consumers' own would cost them 3%.
-    """
-    n, n_work = counts
-    if fault != 0:
-        report(p.guard.alarm, fault)
-        spoiled = Work(n_work * 0 + 1, *work[1:15], n_work * 0 + SPOILED)
-        _enqueue(work_queue, spoiled, n_work)
-        _notify(rings[0], work_smem, spoiled, n_work)
-        for step in gl.static_range(C.passes):
-            for ring in gl.static_range(1, 3):
-                full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n * C.passes + step))
-                pipeline.signal_copies(full)
-                if not (HAS_TMA and C.tma_warps):
-                    pipeline.signal(full)
-        n, n_work = n + 1, n_work + 1
-    return n, n_work
+def _skip_tile(rings: tl.tuple, n: tl.tensor, C: tl.constexpr) -> None:
+    for step in gl.static_range(C.passes):
+        for ring in gl.static_range(2):
+            full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n * C.passes + step))
+            pipeline.signal_copies(full)
+            pipeline.signal(full)
 
 
 @jit
@@ -167,42 +124,57 @@ def _lane_at(
 
 @jit
 def _serve(
-    p: tl.tuple,
-    tma_descs: tl.tuple,
-    shared: tl.tuple,
-    r: Request,
-    work: Work,
-    counts: tl.tuple,
-    tickets: tl.tuple,
-    C: tl.constexpr,
+    p: tl.tuple, shared: tl.tuple, r: Request, work: Work, counts: tl.tuple, tickets: tl.tuple, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the `counts` of `_load_work` after this work, and its ticket."""
-    rings, work_smem, work_queue = shared
-    _enqueue(work_queue, work, counts[1])
-    ticket, fault = _load_work(p, tma_descs, rings, work_smem, r, work, counts, tickets, C)
-    n, n_work = _spoil(
-        p, rings, work_smem, work_queue, work, fault, (counts[0] + work.tiles, counts[1] + 1), len(tma_descs) > 0, C
-    )
+    """`counts` are those of the tiles of keys and of the works so far. Returns them after this work, and a ticket.
+
+    `tickets` are the counter, and whether to draw from it.
+    """
+    LOADS: tl.constexpr = gl.num_warps() > 1
+    tma_descs, buffers = shared
+    queue = buffers.queue
+    n, n_work = counts
+    r = within_bounds(r, work, C)
+    post(queue, work, n_work)
+    if LOADS:
+        ticket, fault = _load_work(p, tma_descs, buffers, r, work, counts, tickets, C)
+    else:
+        ticket, fault = n * 0, _check_pages(p, r, work, C)
+    if C.placed:
+        fault = gl.maximum(fault, offset_fault(p, r))
+    n, n_work = n + work.tiles, n_work + 1
+    if fault != 0:
+        # The rows are written again as NaN, from one tile that may hold anything. A branch in the consumers costs 3%.
+        report(p.guard.alarm, fault)
+        post(queue, Work(n_work * 0 + 1, *work[1:15], n_work * 0 + SPOILED), n_work)
+        if LOADS:
+            gather_queries(p, buffers.queries, work, n_work, C)
+            _skip_tile(buffers.loaded, n, C)
+        n, n_work = n + 1, n_work + 1
+    if not LOADS and tickets[1] != 0:
+        # Drawn any sooner, a ticket would bind work to an SM that may be the last to be free.
+        pipeline.consumer_wait(queue.ending, n_work - 1)
+        ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
     return n, n_work, ticket
 
 
 @jit
+def _unless_short(p: tl.tuple, schedule: Schedule, C: tl.constexpr) -> Schedule:
+    """A batch of short requests is scheduled as if for one program, which splits none of them."""
+    most = gl.max(C.sizes(p, spread(32), schedule.batch, C).key_tiles)
+    return Schedule(*schedule[:4], gl.where(most > _FEW_TILES, schedule.programs, gl.minimum(schedule.programs, 1)))
+
+
+@jit
 def producer(
-    p: tl.tuple,
-    tma_descs: tl.tuple,
-    rings: tl.tuple,
-    work_smem: tl.tensor,
-    work_queue: WorkQueue,
-    schedule: Schedule,
-    queued: tl.tensor,
-    C: tl.constexpr,
+    p: tl.tuple, tma_descs: tl.tuple, buffers: Buffers, schedule: Schedule, queued: tl.tensor, C: tl.constexpr
 ) -> None:
     """If `queued`, tickets come from the counter. Otherwise they are dealt to the programs back and forth."""
     n, n_work, ticket = 0, 0, gl.program_id(0)
-    shared, counter = (rings, work_smem, work_queue), units.record_at(schedule, 0, C)
-    table = units.small_table(p, schedule, gl.arange(0, 32, EACH_WARP), C)
+    shared, counter = (tma_descs, buffers), units.record_at(schedule, 0, C)
+    table = units.small_table(p, _unless_short(p, schedule, C), spread(32), C)
     while ticket >= 0:
-        unit = units.find_unit(schedule, table, ticket, gl.arange(0, 32, EACH_WARP), C)
+        unit = units.find_unit(schedule, table, ticket, spread(32), C)
         if unit.found:
             r, lanes, drawn = C.describe(p, unit.entry.request), lanes_of(unit.entry.tokens, C), ticket * 0
             tile, kv_head = _lane_at(unit.lane, lanes, r, unit.closes, C)
@@ -215,15 +187,14 @@ def producer(
                     first, last = gl.maximum(chunk_start(chunk, C) - origin, 0), chunk_start(chunk + 1, C) - origin
                     work = tiles_from(whole, first, last, gl.where(chunk < end - 1, PARKED, slot), C)
                     tickets = counter, gl.where(chunk < end - 1, 0, queued)
-                    n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), tickets, C)
+                    n, n_work, drawn = _serve(p, shared, r, work, (n, n_work), tickets, C)
             else:
                 work = tiles_from(whole, *units.even_share(whole.tiles, unit), slot, C)
-                n, n_work, drawn = _serve(p, tma_descs, shared, r, work, (n, n_work), (counter, queued), C)
+                n, n_work, drawn = _serve(p, shared, r, work, (n, n_work), (counter, queued), C)
             if queued != 0:
                 ticket = gl.num_programs(0) + drawn
             else:
                 ticket += 2 * (gl.num_programs(0) - ticket % gl.num_programs(0)) - 1
         else:
             ticket = -1
-    _enqueue(work_queue, Work(n_work * 0), n_work)
-    _notify(rings[0], work_smem, Work(n_work * 0), n_work)
+    post(buffers.queue, Work(n_work * 0), n_work)
