@@ -44,11 +44,14 @@ _LINES = tl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [2, 2], [1, 0]))
 def _places(cache: View, slot: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Where the rows and their scales lie."""
     page, row = slot.to(gl.uint32) // C.rows_per_page, (slot.to(gl.uint32) % C.rows_per_page).to(gl.int32)
-    first = starts(cache, page, row * 0, row * 0)
     if C.row_bytes == 584:
-        return fp8_rows.places_584(first, row, C.rows_per_page)
+        return fp8_rows.places_584(starts(cache, page, row * 0, row * 0), row, C.rows_per_page)
     else:
-        return first + row * C.row_bytes, first + row * C.row_bytes + C.v_tile
+        if C.gapless_pages:
+            first = cache.base + slot.to(gl.uint32).to(gl.int64) * C.row_bytes
+        else:
+            first = starts(cache, page, row * 0, row * 0) + row * C.row_bytes
+        return first, first + C.v_tile
 
 
 @jit

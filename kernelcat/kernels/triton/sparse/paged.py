@@ -1,7 +1,8 @@
 """`sparse_attention` on the attention core: the `Source` of a `SparseProblem`, its tiles and its launcher.
 
 A program first turns its share of a list into slots of the cache, in a scratch. In the main loop each thread would
-repeat that work for every row that it loads a part of, which takes more instructions than all the rest.
+repeat that work for every row that it loads a part of, which takes more instructions than all the rest. Large
+blocks need no such scratch (see `runs`).
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ from kernelcat.kernels.triton.runtime.replay import empty, replayable
 from kernelcat.kernels.triton.sparse import fp8_rows
 from kernelcat.kernels.triton.sparse.common import clamped, latent_tile
 from kernelcat.kernels.triton.sparse.few_heads import few_heads_kernels, has_few_heads
+from kernelcat.kernels.triton.sparse.large_blocks import has_large_blocks, large_block_kernels
 from kernelcat.kernels.triton.sparse.paged_problem import (
     Lists,
     Requests,
@@ -59,6 +61,7 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     token_at,
 )
 from kernelcat.kernels.triton.sparse.pairs import attend_pairs
+from kernelcat.kernels.triton.sparse.runs import attend_runs
 
 _ALARM = Alarm(
     "attention.sparse_attention",
@@ -143,18 +146,22 @@ def body(
 ) -> State:
     t, query, first = token_at(p, row), load_query(p.q, rows, C), first_tile * C.block_n
     count = tl.where(t.length > 0, listed_keys(p, row, row >= 0, C), 0)
-    slots, end, fault = _write_slots(p, t, rows.kv_head, Span(0, 0, first, tl.minimum(last_tile * C.block_n, count)), C)
-    fault = first_of(t.fault, fault)
-    report(p.guard.alarm, fault)
+    span = Span(0, 0, first, tl.minimum(last_tile * C.block_n, count))
     if C.row_bytes == 0:
         query = for_keys(query, p.k.base.dtype.element_ty)
-    span, keys = Span(0, 0, first, end), (p, slots)
     scale, v_scale = scales_of(p, rows, row, C)
-    if C.reads_pairs:
-        state = attend_pairs(query, rows, keys, span, scale, None, _find_latents, C)
+    if C.keys_per_entry % C.block_n == 0 and C.rows_per_page % C.block_n == 0 and not C.shared_kv:
+        state, fault = attend_runs(p, t, query, rows, span, scale, C)
     else:
-        state, mask = empty_state(C), Mask(0, None, MaskRule())
-        state = attend_span(state, query, rows, keys, span, mask, scale, p.scoring, None, _read, 2, False, C)
+        slots, end, fault = _write_slots(p, t, rows.kv_head, span, C)
+        span, keys = Span(0, 0, first, end), (p, slots)
+        if C.reads_pairs:
+            state = attend_pairs(query, rows, keys, span, scale, None, _find_latents, C)
+        else:
+            state, mask = empty_state(C), Mask(0, None, MaskRule())
+            state = attend_span(state, query, rows, keys, span, mask, scale, p.scoring, None, _read, 2, False, C)
+    fault = first_of(t.fault, fault)
+    report(p.guard.alarm, fault)
     return scale_values(State(state.acc, state.row_max, nan_if(fault != 0, state.row_sum)), v_scale)
 
 
@@ -168,7 +175,10 @@ def portable_kernels(setup: Setup) -> Kernels:
     if setup.shape.shared_kv and dims.v_dim > 256:
         return few_heads_kernels(setup) if has_few_heads(setup.gpu, dims) else Portable(latent_tile)(setup)
     # Without splits, neighbouring tokens of a prompt run at the same time, and find each other's keys in L2.
-    return PORTABLE(setup)._replace(query_tiled_from=_LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads)
+    query_tiled_from = _LISTS_PER_SM * setup.gpu.sm_count / dims.kv_heads
+    if has_large_blocks(setup):
+        return large_block_kernels(setup, query_tiled_from)
+    return PORTABLE(setup)._replace(query_tiled_from=query_tiled_from)
 
 
 def _shares_rows(k_cache: Tensor, v_cache: Tensor) -> bool:
