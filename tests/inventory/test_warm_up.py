@@ -5,7 +5,7 @@ import torch
 
 from kernelcat import warm_up
 from kernelcat.inventory.cli.shapes import dtype_named
-from kernelcat.serving import warm_up as warming
+from kernelcat.serving.warm_up import DryRun
 from tests.support import DEVICE, python
 
 E4M3 = torch.float8_e4m3fn
@@ -25,6 +25,11 @@ def test_the_steps_of_a_paged_batch_compile_nothing_afterwards(scenario):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+def test_the_compared_batches_launch_every_kernel_that_a_servers_do():
+    done = python("-m", "tests.inventory.reached")
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def test_an_engines_own_caches_and_table_are_left_as_they_are():
     caches, table = torch.randn(2, 3, 5, 16, 2, 32, device=DEVICE).half(), torch.full((2, 64), -7, device=DEVICE)
     before = caches.clone()
@@ -36,13 +41,13 @@ def test_an_engines_own_caches_and_table_are_left_as_they_are():
 @pytest.fixture
 def calls(monkeypatch):
     """The last call that a warm-up makes of each op."""
-    made, plain = {}, warming.calls_for
+    made, plain = {}, DryRun.check
 
-    def noting(*args):
-        made.update({op.name.partition(".")[2]: call for op, call in plain(*args)})
-        return plain(*args)
+    def noting(stage, op, call):
+        made[op.short_name] = call
+        plain(stage, op, call)
 
-    monkeypatch.setattr(warming, "calls_for", noting)
+    monkeypatch.setattr(DryRun, "check", noting)
     return made
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, working_dtype
-from kernelcat.ops.common.specs import register_triton
+from kernelcat.ops.common.specs import NVIDIA_ONLY, register_triton
 from kernelcat.ops.indexer.formats import E4M3, check_cache, read_keys
 from kernelcat.ops.paged.contract import check_longest, check_packing
 from kernelcat.registry.op import Arguments, Feature, Op
@@ -74,7 +74,7 @@ def requests(a: Arguments) -> Iterator[tuple[int, int, int, int]]:
             yield b, start, end, length
 
 
-def _in_tree(tree_mask: Tensor, token: Tensor) -> Tensor:
+def in_tree(tree_mask: Tensor, token: Tensor) -> Tensor:
     """Whether each row of the mask allows each new `token`. Cached tokens are negative."""
     covered = (token >= 0) & (token < 32 * tree_mask.shape[1])
     token = token * covered
@@ -95,7 +95,7 @@ def scored_blocks(a: Arguments) -> Iterator[tuple[slice, Tensor, Tensor]]:
             seen = (torch.arange(rows.start, rows.stop, device=device) + length - end + 1).clamp_min(0)
             visible = key < seen[:, None] // a.group_size
             if a.tree_mask is not None:
-                visible &= _in_tree(a.tree_mask[rows], key - (length - (end - start)))
+                visible &= in_tree(a.tree_mask[rows], key - (length - (end - start)))
             yield rows, seen, scores.float().masked_fill(~visible, -math.inf)
 
 
@@ -139,19 +139,19 @@ def _check(a: Arguments) -> None:
     check_batch(a).tensor("out", f"T {key_capacity(a)}", torch.float32, optional=True, dense_rows=True, written=True)
 
 
-BATCH_FEATURES = (
-    Feature("groups", lambda a: a.group_size > 1, {"group_size": 1}),
-    Feature("tree_mask", lambda a: a.tree_mask is not None, {"tree_mask": None}),
-)
+TREE_MASK = Feature("tree_mask", lambda a: a.tree_mask is not None, {"tree_mask": None})
+BATCH_FEATURES = Feature("groups", lambda a: a.group_size > 1, {"group_size": 1}), TREE_MASK
 
 
-def register_scoring(op: Op, target: str, description: str) -> None:
+def register_scoring(op: Op, target: str, description: str, *limits: Rule) -> None:
     fields: dict[str, Any] = {"description": description, "features": op.feature_names}
+    fields["capabilities"] = NVIDIA_ONLY  # the queries alone may fill gfx942's shared memory, and the top-k needs PTX
     fits = Rule(
         "at most 128 heads of at most 256 elements, and 64 KiB of queries to a token",
         lambda a: a.q.shape[1] <= 128 and a.q.shape[2] <= 256 and _padded_bytes(a.q) <= 65536,
     )
-    register_triton(op, target, roles={"q": (*KERNEL_FLOATS, E4M3), "weights": KERNEL_FLOATS}, can_use=[fits], **fields)
+    roles = {"q": (*KERNEL_FLOATS, E4M3), "weights": KERNEL_FLOATS}
+    register_triton(op, target, roles=roles, can_use=[fits, *limits], **fields)
 
 
 def _padded_bytes(q: Tensor) -> int:
@@ -173,4 +173,9 @@ SCORES = register_op(
     )
 )
 
-register_scoring(SCORES, "indexer.launchers:index_scores", "Persistent programs with equal shares of the batch's keys")
+register_scoring(
+    SCORES,
+    "indexer.launchers:index_scores",
+    "Persistent programs with equal shares of the batch's keys",
+    Rule("at most 2^34 scores, with 256 more for each row", lambda a: len(a.q) * (key_capacity(a) + 256) <= 2**34),
+)
