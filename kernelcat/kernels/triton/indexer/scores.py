@@ -5,6 +5,7 @@ instructions with one query, and the sum over the heads stays within a warp.
 
 The batch's tiles are numbered by request, then by queries, then by keys, and each program takes an equal run of them.
 One long request, or a few among short ones, thus occupies the whole card, and the host need know no length.
+The numbers have 32 bits, which is enough for a launch of 2^34 scores.
 """
 
 from __future__ import annotations
@@ -82,7 +83,7 @@ def _summed(keys: tl.tensor, queries: tl.tensor, weight: tl.tensor, C: tl.conste
 
 
 @triton.jit
-def _in_tree(tree_mask: Table, words: tl.tensor, row: tl.tensor, token: tl.tensor, live: tl.tensor) -> tl.tensor:
+def in_tree(tree_mask: Table, words: tl.tensor, row: tl.tensor, token: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Whether each row's mask allows each new `token`. Cached tokens are negative."""
     word = tl.load(cells(tree_mask, row, token >> 5), live & (token >= 0) & (token >> 5 < words), -1)
     return (word >> (token & 31)) & 1 != 0
@@ -95,7 +96,7 @@ def _tiles_of(span: Span, window: Window, C: tl.constexpr) -> tuple[tl.tensor, t
     keys = tokens_seen(span, end - 1) // C.group_size
     across = tl.cdiv(keys, C.tile_keys) + _START_TILES
     down = tl.where((end > first) & (keys > C.unscored), tl.cdiv(end - first, C.tile_queries), 0)
-    return first, end, across, down.to(tl.int64) * across
+    return first, end, across, down * across
 
 
 @triton.jit(do_not_specialize=["tree_words"])
@@ -113,30 +114,32 @@ def score_tiles(
     """Score the keys up to each row's own, except in rows with at most `C.unscored`. With `C.fills`, fill the rest."""
     wait_for_previous(C.pdl)
     lane = tl.arange(0, SCAN)
-    counts, lost = tl.zeros([SCAN], tl.int64), lane < 0
-    for start in range(0, count_of(batch.requests_code), SCAN):
+    spans = span_of(batch, lane, C)
+    counts = _tiles_of(spans, window, C)[3]
+    sums, lost = counts, spans.lost
+    for start in range(SCAN, count_of(batch.requests_code), SCAN):
         spans = span_of(batch, start + lane, C)
-        counts += _tiles_of(spans, window, C)[3]
+        sums += _tiles_of(spans, window, C)[3]
         lost |= spans.lost
-    total = tl.where(tl.max(lost.to(tl.int32)) != 0, 0, tl.sum(counts))
+    total = tl.where(tl.max(lost.to(tl.int32)) != 0, 0, tl.sum(sums))
     share = tl.cdiv(total, tl.num_programs(0))
     tile = tl.program_id(0) * share
     stop = tl.minimum(tile + share, total)
 
-    # The program is at the block of requests from `base`, and `before` tiles precede that.
+    # The program is at the block of requests from `base`, which have `counts` tiles. `before` tiles precede those.
     base, before = tl.program_id(0) * 0, total * 0
     while tile < stop:
-        counts = _tiles_of(span_of(batch, base + lane, C), window, C)[3]
         behind = before + tl.cumsum(counts, 0) <= tile
         passed, reached = tl.sum(behind.to(tl.int32)), before + tl.sum(tl.where(behind, counts, 0))
         if passed == SCAN:
             base, before = base + SCAN, reached
+            counts = _tiles_of(span_of(batch, base + lane, C), window, C)[3]
         else:
             span = span_of(batch, base + passed, C)
             first, end, across, _ = _tiles_of(span, window, C)
-            first += ((tile - reached) // across).to(tl.int32) * C.tile_queries
-            place = ((tile - reached) % across).to(tl.int32)
-            count = tl.minimum(across - place, stop - tile).to(tl.int32)
+            first += (tile - reached) // across * C.tile_queries
+            place = (tile - reached) % across
+            count = tl.minimum(across - place, stop - tile)
             tile += count
             keys = tokens_seen(span, tl.minimum(first + C.tile_queries, end) - 1) // C.group_size
             low, high = place * C.tile_keys, tl.minimum((place + count) * C.tile_keys, keys)
@@ -160,12 +163,14 @@ def score_tiles(
                     if C.reorders:
                         tile_keys, scale = load_operand(cache, page, first_key % C.page, ~outside(page, pages), C)
                     else:
-                        tile_keys, scale = load_keys(cache, page, page_row, wanted & ~stray, queries.dtype, C)
+                        # Reading page 0 in place of a bad one takes far fewer instructions than a mask for each row.
+                        safe, readable = tl.where(outside(page, pages), 0, page), (offset >= 0) & (pages > 0)
+                        tile_keys, scale = load_keys(cache, safe, page_row, readable, queries.dtype, C)
                     scores = _summed(tile_keys, queries, weight, C) * nan_if(stray, scale)[:, None]
                     live = key[:, None] < visible
                     if tree_mask is not None:
                         token = key[:, None] - (span.length - (span.end - span.start))
-                        scores = tl.where(_in_tree(tree_mask, tree_words, row, token, live), scores, float("-inf"))
+                        scores = tl.where(in_tree(tree_mask, tree_words, row, token, live), scores, float("-inf"))
                     tl.store(starts + key[:, None], scores, live)
                     strays |= stray.to(tl.int32)
                 report_if(batch.alarm, strays != 0, "block_tables")

@@ -20,6 +20,12 @@ _VOTE_ON_SUMS = tl.constexpr("""{
 
 
 @triton.constexpr_function
+def _opening_vote(limit: float) -> str:
+    tests = f"setp.geu.f32 large, $2, {limit}; setp.geu.or.f32 large, $3, {limit}, large;"
+    return f"{{ .reg .pred large; {tests} vote.sync.any.pred large, large, -1; mov.b32 $0, 0; mov.b32 $1, 0;"
+
+
+@triton.constexpr_function
 def _rescale_text(count: int) -> str:
     # A thread's elements belong to its two rows in turn, two at a time.
     factors = 2 * count, 2 * count + 2
@@ -73,6 +79,16 @@ def anchored(sums: tl.tensor) -> tl.tensor:
     It leaves a vote where it is.
     """
     return gl.inline_asm_elementwise(_VOTE_ON_SUMS, "=f,=f,0,1", [sums], gl.float32, is_pure=False, pack=2)
+
+
+@jit
+def any_too_large(sums: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Whether any of this warp's `thread_sums` is NaN or reaches the limit. Other warps may get another answer.
+
+    Gluon has no way from a tile to a scalar within one warp. So one piece of PTX opens a scope, and a second ends it.
+    """
+    gl.inline_asm_elementwise(_opening_vote(LIMIT), "=r,=r,f,f", [sums], gl.int32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, large; }", "=r", [], gl.int32, is_pure=False, pack=1) != 0
 
 
 @jit
