@@ -36,8 +36,16 @@ MOST_FILTERED = tl.constexpr(4 * THREADS.value)
 """With a larger k, each histogram reads the whole row."""
 _QUADS, _SAMPLE = tl.constexpr(4 * THREADS.value), tl.constexpr(8 * THREADS.value)
 
-# The bits of infinity, and the key of the lowest score that can be chosen. The key of -inf is the next.
-_INFINITY, _LAST = tl.constexpr(0x7F800000), tl.constexpr(0xFF000000)
+# The keys of infinity, and of the lowest score that can be chosen. That of -inf is the next.
+_INFINITY, _LAST = tl.constexpr(0x007FFFFF), tl.constexpr(0xFF7FFFFF)
+# The sum turns -0 into 0, and the maximum turns any NaN into the canonical one, which is 0x7FFFFFFF. Then `_mirrored`.
+_KEY = tl.constexpr("""{
+    .reg .b32 x, sign;
+    add.rn.f32 x, $1, 0f00000000;
+    max.NaN.f32 x, x, 0fFF800000;
+    shr.s32 sign, x, 31;
+    lop3.b32 $0, x, sign, 0x7FFFFFFF, 0xD2;
+}""")
 _DIGIT_BITS = tl.constexpr(11)
 
 # Shared memory. Each lane of a warp has a list of candidates, so that their counters never conflict. Entry `i` of lane
@@ -46,24 +54,31 @@ _DIGIT_BITS = tl.constexpr(11)
 _BINS = tl.constexpr(CAPACITY.value + 16 * 32)
 _COUNTERS = tl.constexpr(_BINS.value + _QUADS.value + 32)
 _FOUND = tl.constexpr(_COUNTERS.value + 32)
-WORDS = tl.constexpr(_FOUND.value + 4)
+_WARP_WORDS = tl.constexpr(_FOUND.value + 8)
+WORDS = tl.constexpr(_WARP_WORDS.value + 32)
 _BITMAP = tl.constexpr(CAPACITY.value // 2)
+
+
+@triton.jit
+def _mirrored(bits: tl.tensor) -> tl.tensor:
+    """Reverses the order of the words that are not negative."""
+    return bits ^ (~(bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
 def _key(score: tl.tensor) -> tl.tensor:
     """NaN has the key 0, and the two zeros have the same."""
-    bits = score.to(tl.int32, bitcast=True)
-    size = tl.minimum(bits & 0x7FFFFFFF, _INFINITY + 1)
-    return (_INFINITY + 1 + tl.where(score < 0, size, -size)).to(tl.uint32, bitcast=True)
+    if HAS_ASSEMBLY:
+        return tl.inline_asm_elementwise(_KEY, "=r,r", [score], tl.uint32, is_pure=True, pack=1)
+    else:
+        bits = tl.where(score != score, 0x7FFFFFFF, tl.where(score == 0, 0, score.to(tl.int32, bitcast=True)))
+        return _mirrored(bits).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
 def _score(key: tl.tensor) -> tl.tensor:
     """The inverse of `_key`, with infinity for NaN."""
-    signed = _INFINITY + 1 - key.to(tl.int32, bitcast=True)
-    size = tl.minimum(tl.abs(signed), _INFINITY).to(tl.float32, bitcast=True)
-    return tl.where(signed < 0, -size, size)
+    return _mirrored(tl.maximum(key, _INFINITY).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -99,9 +114,14 @@ def _keys_in_order(row: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.co
     """16 consecutive keys for each thread."""
     first = start + 16 * tl.arange(0, THREADS)
     scores = _quads(row, first, 4, length, C)
+    if length % C.unit != 0:
+        within: tl.tuple = ()
+        for i in tl.static_range(16):
+            within += (tl.where(i < length - first, scores[i], NEG_INF),)
+        scores = within
     keys: tl.tuple = ()
     for i in tl.static_range(16):
-        keys += (_key(tl.where(i < length - first, scores[i], NEG_INF)),)
+        keys += (_key(scores[i]),)
     return keys
 
 
@@ -113,10 +133,42 @@ def _clear(memory: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> None:
 
 
 @triton.jit
+def _by_warp(x: tl.tensor) -> tl.tensor:
+    return tl.reshape(x, [THREADS // 32, 32])
+
+
+@triton.jit
+def _sum_before(memory: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """For each thread, the sum of the earlier threads' `own`. A barrier must lie between two calls.
+
+    Across 16 warps, Triton's own scan takes three times the instructions.
+    """
+    thread, within = _by_warp(tl.arange(0, THREADS)), tl.cumsum(_by_warp(own), 1)
+    warp, lane = thread // 32, thread % 32
+    shared.store(memory, _WARP_WORDS + warp, within, lane == 31)
+    tl.debug_barrier()
+    sums = shared.load(memory, _WARP_WORDS + lane)
+    before = within + tl.sum(tl.where(lane < warp, sums, 0), 1)[:, None]
+    return tl.reshape(before, [THREADS]) - own
+
+
+@triton.jit
+def _least(memory: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """Of one key for each thread, with one barrier instead of Triton's two. It shares the words of `_sum_before`."""
+    thread, within = _by_warp(tl.arange(0, THREADS)), tl.min(_by_warp(own), 1)[:, None].to(tl.int32, bitcast=True)
+    shared.store(memory, _WARP_WORDS + thread // 32, within + thread * 0, thread % 32 == 0)
+    tl.debug_barrier()
+    found = shared.load(memory, _WARP_WORDS + tl.arange(0, 32) % (THREADS // 32))
+    return tl.min(found.to(tl.uint32, bitcast=True))
+
+
+@triton.jit
 def _tally(memory: tl.tensor, keys: tl.tuple, first: tl.tensor, shift: tl.tensor) -> None:
     """Count the keys in bins of `1 << shift` from `first`. The others land in one more bin, which nobody reads."""
+    # A subtraction and a minimum are one instruction from sm90 on. Wider bins leave no key out.
+    beyond = tl.where(shift + _DIGIT_BITS < 32, _QUADS << tl.minimum(shift, 20), -1).to(tl.uint32, bitcast=True)
     for i in tl.static_range(len(keys)):
-        shared.increment(memory, _BINS + tl.minimum((keys[i] - first) >> shift.to(tl.uint32), _QUADS).to(tl.int32))
+        shared.increment(memory, _BINS + (tl.minimum(keys[i] - first, beyond) >> shift.to(tl.uint32)).to(tl.int32))
 
 
 @triton.jit
@@ -129,18 +181,16 @@ def _bin_of(memory: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor,
     tl.debug_barrier()
     counts = shared.load_four(memory, _BINS + 4 * thread)
     _clear(memory, _BINS, _QUADS)
-    own = counts[0] + counts[1] + counts[2] + counts[3]
-    before = tl.cumsum(own, 0) - own
-    missed, digit, count = (thread == THREADS - 1) & (before + own < number), 4 * thread, counts[0]
-    has_it = missed | ((before < number) & (number <= before + own))
-    for later in tl.static_range(1, 4):
-        passed = before + count < number
-        digit, before = digit + passed.to(tl.int32), tl.where(passed, before + count, before)
-        count = tl.where(passed, counts[later], count)
-    for word in tl.static_range(3):
-        shared.store(memory, thread * 0 + _FOUND + word, (tl.where(missed, -1, digit), before, count)[word], has_it)
+    left = number - 1 - _sum_before(memory, counts[0] + counts[1] + counts[2] + counts[3])
+    for i in tl.static_range(4):
+        found = 4 * thread + i, left, counts[i]
+        for word in tl.static_range(3):
+            shared.store(memory, _FOUND + word + thread * 0, found[word], ~outside(left, counts[i]))
+        left -= counts[i]
+    shared.store(memory, _FOUND + thread * 0, thread * 0 - 1, (thread == THREADS - 1) & (left >= 0))
     tl.debug_barrier()
-    return shared.load(memory, _FOUND), shared.load(memory, _FOUND + 1), shared.load(memory, _FOUND + 2)
+    digit, left, count, _ = shared.load_four(memory, _FOUND + number * 0)
+    return digit, number - 1 - left, count
 
 
 @triton.jit
@@ -166,7 +216,7 @@ def _limit(
         best = keys[0]
         for i in tl.static_range(1, len(keys)):
             best = tl.minimum(best, keys[i])
-        first, shift = tl.min(best), before + 26
+        first, shift = _least(memory, best) if len(keys) > 1 else tl.min(best), before + 26
     while (before + count > wanted + spare) & (shift > 0):
         shift = tl.maximum(shift - _DIGIT_BITS, 0)
         if keys is None:
@@ -255,15 +305,15 @@ def _sort(memory: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tenso
         for i in tl.static_range(8):
             before += (own,)
             own += _count_bits(words[i])
-        first = total + tl.cumsum(own, 0) - own
+        first = total + _sum_before(memory, own)
         for i in tl.static_range(0, 8, 4):
             counts = first + before[i], first + before[i + 1], first + before[i + 2], first + before[i + 3]
             shared.store_four(memory, _BITMAP + 8 * thread + i, counts)
-        shared.store(memory, thread * 0 + _FOUND + 3, first + own, thread == THREADS - 1)
+        shared.store(memory, thread * 0 + _FOUND + 4, first + own, thread == THREADS - 1)
         tl.debug_barrier()
         place = shared.load(memory, _BITMAP + word) + _count_bits(shared.load(memory, word) & (bit - 1))
         shared.store(memory, _BINS + place, start + position, inside)
-        position, total = position - 32 * _BITMAP, shared.load(memory, _FOUND + 3)
+        position, total = position - 32 * _BITMAP, shared.load(memory, _FOUND + 4)
     tl.debug_barrier()
     return total
 
@@ -286,6 +336,37 @@ def _choose_among(
 
 
 @triton.jit
+def _marked(better: tl.tensor, tied: tl.tensor, key: tl.tensor, limit: tl.tensor, BIT: tl.constexpr) -> tl.tuple:
+    """Set that bit in `better` if the key is below the limit, or in `tied` if it is the limit."""
+    if HAS_ASSEMBLY:
+        operands = better, tied, key, limit
+        return tl.inline_asm_elementwise(
+            _marking(BIT), "=r,=r,0,1,r,r", operands, (tl.int32, tl.int32), is_pure=True, pack=1
+        )
+    else:
+        return better | (key < limit).to(tl.int32) << BIT, tied | (key == limit).to(tl.int32) << BIT
+
+
+@triton.constexpr_function
+def _marking(bit: int) -> str:
+    """The compiler would choose between two words each time, which takes half as many instructions again."""
+    mark = (
+        f"setp.lt.u32 p, $4, $5; @p add.s32 $0, $0, {1 << bit}; setp.eq.u32 p, $4, $5; @p add.s32 $1, $1, {1 << bit};"
+    )
+    return f"{{ .reg .pred p; {mark} }}"
+
+
+@triton.jit
+def _first_bits(word: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The lowest `count` of the set bits in a word of 16."""
+    below = word * 0
+    for step in tl.static_range(4):
+        wider = below << (8 >> step) | (1 << (8 >> step)) - 1
+        below = tl.where(_count_bits(word & wider) <= count, wider, below)
+    return tl.where(_count_bits(word) <= count, word, word & below)
+
+
+@triton.jit
 def _list(
     memory: tl.tensor,
     keys: tl.tuple,
@@ -297,19 +378,20 @@ def _list(
 ) -> tl.tuple:
     """Write the chosen among `_keys_in_order`. The `state` is the number listed so far, and the room left for ties."""
     thread, listed, room = tl.arange(0, THREADS), state[0], state[1]
+    chosen, tied = thread * 0, thread * 0
+    for i in tl.static_range(16):
+        chosen, tied = _marked(chosen, tied, keys[i], limit, i)
     # One sum counts the better keys in its low half, and those at the limit in its high half.
-    own = thread * 0
+    own = _count_bits(chosen) + (_count_bits(tied) << 16)
+    before = _sum_before(memory, own)
+    chosen |= _first_bits(tied, room - (before >> 16))
+    place = shared.beyond(memory, (before & 0xFFFF) + tl.minimum(before >> 16, room))
     for i in tl.static_range(16):
-        own += tl.where(keys[i] == limit, 1 << 16, (keys[i] < limit).to(tl.int32))
-    before = tl.cumsum(own, 0) - own
-    place, left = (before & 0xFFFF) + tl.minimum(before >> 16, room), room - (before >> 16)
-    for i in tl.static_range(16):
-        chosen = keys[i] < limit + (left > 0).to(tl.uint32)
-        shared.store(memory, place, start + 16 * thread + i, chosen)
-        place, left = place + chosen.to(tl.int32), left - (keys[i] == limit).to(tl.int32)
-    shared.store(memory, thread * 0 + _FOUND + 3, before + own, thread == THREADS - 1)
+        shared.store(place, 0, start + 16 * thread + i, chosen & (1 << i) != 0)
+        place = tl.where(chosen & (1 << i) != 0, shared.beyond(place, 1), place)
+    shared.store(memory, thread * 0 + _FOUND + 4, before + own, thread == THREADS - 1)
     tl.debug_barrier()
-    total = shared.load(memory, _FOUND + 3)
+    total = shared.load(memory, _FOUND + 4)
     ties = tl.minimum(total >> 16, room)
     _write_out(memory, (total & 0xFFFF) + ties, out + listed * C.expansion, C)
     tl.debug_barrier()
@@ -317,12 +399,19 @@ def _list(
 
 
 @triton.jit
+def _write_entries(positions: tl.tensor, count: tl.tensor, out: tl.tensor, entry: tl.tensor, C: tl.constexpr) -> None:
+    position = shared.load(positions, tl.minimum(entry // C.expansion, count))
+    tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < count * C.expansion)
+
+
+@triton.jit
 def _write_out(positions: tl.tensor, count: tl.tensor, out: tl.tensor, C: tl.constexpr) -> None:
     """From shared memory."""
-    for start in range(0, count * C.expansion, _QUADS):
-        entry = start + tl.arange(0, _QUADS)
-        position = shared.load(positions, tl.minimum(entry // C.expansion, count))
-        tl.store(out + entry, position * C.expansion + entry % C.expansion, entry < count * C.expansion)
+    if C.width <= THREADS:
+        _write_entries(positions, count, out, tl.arange(0, THREADS), C)
+    else:
+        for start in range(0, count * C.expansion, _QUADS):
+            _write_entries(positions, count, out, start + tl.arange(0, _QUADS), C)
 
 
 @triton.jit

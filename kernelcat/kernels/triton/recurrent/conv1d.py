@@ -15,6 +15,7 @@ from torch import Tensor
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.rows import strided
 from kernelcat.kernels.triton.common.tensors import count_of, pack_count
+from kernelcat.kernels.triton.linear.addressing import tile
 from kernelcat.kernels.triton.recurrent.batch import (
     Batch,
     Request,
@@ -29,7 +30,7 @@ from kernelcat.kernels.triton.recurrent.batch import (
 from kernelcat.kernels.triton.recurrent.segments import find_segment
 from kernelcat.kernels.triton.recurrent.sigmoid import sigmoid
 from kernelcat.kernels.triton.runtime.hardware import gpu_of
-from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch
+from kernelcat.kernels.triton.runtime.launch import cdiv, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.runtime.replay import empty, replayable
 
 _ALARM = batch_alarm("attention.causal_conv1d")
@@ -39,8 +40,10 @@ _SEGMENT = tl.constexpr(32)
 _ROWS = tl.constexpr(8)
 # The same for drafts, whose rows are taken one by one.
 _AHEAD = tl.constexpr(4)
-# The bytes of a row that a program takes. It is a single warp, which waits for no other.
-_BLOCK_BYTES = 512
+# The bytes of a row that a warp takes.
+_WARP_BYTES = 512
+# With a program for each warp, starting the programs would take half of a decode's time.
+_WARPS = 2
 
 
 @triton.jit
@@ -86,22 +89,31 @@ def _slid(window: tl.tuple, value: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_taps(weight: tl.tuple, bias: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The weights, oldest first, and then the bias."""
-    taps: tl.tuple = ()
-    inside, wide = channel < C.CHANNELS, channel.to(tl.int64)
+def _load_weights(weight: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Each channel's row at once. Tap by tap, these loads would take longer than all the rest of a decode."""
     if C.PACKED:
-        # One at a time, these loads would take longer than all the rest of a decode.
-        words = tl.load(weight[0].to(tl.pointer_type(tl.int64)) + channel, inside)
-        for tap in tl.static_range(C.WIDTH):
-            taps += ((words >> 16 * tap).to(tl.int16).to(weight[0].dtype.element_ty, bitcast=True).to(tl.float32),)
+        return tl.load(weight.to(tl.pointer_type(tl.int64)) + channel, channel < C.CHANNELS)
     else:
-        for tap in tl.static_range(C.WIDTH):
-            taps += (tl.load(weight[0] + wide * weight[1] + tl.cast(tap, tl.int64) * weight[2], inside).to(tl.float32),)
+        tap = tl.arange(0, C.TAPS)
+        inside = (channel < C.CHANNELS)[:, None] & (tap < C.WIDTH)[None, :]
+        return tl.load(tile((weight, C.WEIGHT_ROW, C.WEIGHT_COLUMN), channel, tap), inside)
+
+
+@triton.jit
+def _taps(weights: tl.tensor, DTYPE: tl.constexpr, bias: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The weights of each tap in fp32, oldest first, and then the bias."""
+    taps: tl.tuple = ()
+    for tap in tl.static_range(C.WIDTH):
+        if C.PACKED:
+            taps += ((weights >> 16 * tap).to(tl.int16).to(DTYPE, bitcast=True).to(tl.float32),)
+        else:
+            # Unlike a sum of floats, one of integers drops its zeros when it is compiled.
+            bits = tl.where(tl.arange(0, C.TAPS)[None, :] == tap, weights.to(tl.float32).to(tl.int32, bitcast=True), 0)
+            taps += (tl.sum(bits, 1).to(tl.float32, bitcast=True),)
     if bias is None:
         taps += (tl.zeros(channel.shape, tl.float32),)
     else:
-        taps += (tl.load(bias[0] + wide * bias[1], inside).to(tl.float32),)
+        taps += (tl.load(bias[0] + channel.to(tl.int64) * bias[1], channel < C.CHANNELS).to(tl.float32),)
     return taps
 
 
@@ -117,6 +129,28 @@ def _output(taps: tl.tuple, window: tl.tuple, value: tl.tensor, C: tl.constexpr)
 
 
 @triton.jit
+def _decode(
+    batch: Batch,
+    request: Request,
+    x: tl.tuple,
+    states: tl.tuple,
+    out: tl.tuple,
+    taps: tl.tuple,
+    channel: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """A request of one token, in a batch without drafts."""
+    value = tl.load(_row(x, request.first, channel), channel < C.CHANNELS)
+    window = _window_at(x, states, request, 0, channel, C)
+    # The request's own slot may be written from here on.
+    tl.debug_barrier()
+    _store_window(states, request.slot, _slid(window, value), channel, C)
+    if batch.save_at is not None:
+        _store_window(states, request.save_slot, _slid(window, value), channel, C)
+    tl.store(_row(out, request.first, channel), _output(taps, window, value, C), channel < C.CHANNELS)
+
+
+@triton.jit
 def _token_by_token(
     batch: Batch,
     request: Request,
@@ -127,7 +161,7 @@ def _token_by_token(
     channel: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """All of a decode or of a request's drafts, any of which may keep its state."""
+    """All of a request's drafts, any of which may keep its state."""
     inside = channel < C.CHANNELS
     upcoming: tl.tuple = ()
     for ahead in tl.static_range(_AHEAD):
@@ -191,7 +225,7 @@ def _segment(
 def _causal_conv1d(
     batch: Batch,
     x: tl.tuple,
-    weight: tl.tuple,
+    weight: tl.tensor,
     bias: tl.tuple,
     states: tl.tuple,
     out: tl.tuple,
@@ -202,9 +236,23 @@ def _causal_conv1d(
     wait_for_previous(C.PDL)
     place = tl.program_id(0) // C.BLOCKS
     channel = tl.program_id(0) % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
-    taps = _load_taps(weight, bias, channel, C)
     number = place - count_of(batch.requests) - 1
-    total = number + 1
+    # These arrive while the request is read.
+    weights = _load_weights(weight, channel, C)
+    # Decodes and drafts leave before the loop, whose preparations would take as long as their own work.
+    if number < 0:
+        own = read_request(batch, place)
+        if own.live & (own.stepwise | (own.count == 1)):
+            taps = _taps(weights, weight.dtype.element_ty, bias, channel, C)
+            if batch.draft_slots is None:
+                _decode(batch, own, x, states, out, taps, channel, C)
+            else:
+                _token_by_token(batch, own, x, states, out, taps, channel, C)
+            return
+        if not own.live:
+            fill_rows(own, out[0] + channel, out[1], channel < C.CHANNELS)
+            return
+    taps, total = _taps(weights, weight.dtype.element_ty, bias, channel, C), number + 1
     while number < total:
         index, segment = place, tl.zeros((), tl.int32)
         if number >= 0:
@@ -212,11 +260,6 @@ def _causal_conv1d(
         request = read_request(batch, index)
         if request.live & ~request.stepwise & (request.count > 1):
             _segment(batch, request, segment * _SEGMENT, x, states, out, taps, channel, C)
-        elif number < 0:
-            if request.live:
-                _token_by_token(batch, request, x, states, out, taps, channel, C)
-            else:
-                fill_rows(request, out[0] + channel, out[1], channel < C.CHANNELS)
         number += tl.maximum(count_of(lanes), 1)
 
 
@@ -248,11 +291,13 @@ def causal_conv1d(
     batch = batch_of(_ALARM, tokens, states, *indices)
     if out is None:
         out = empty((tokens, channels), x.dtype, x.device)
-    block, pdl = _BLOCK_BYTES // x.itemsize, gpu_of(x.device).has_pdl
+    block, pdl = _WARPS * _WARP_BYTES // x.itemsize, gpu_of(x.device).has_pdl
     blocks, lanes = cdiv(channels, block), tokens // _SEGMENT.value if max_seqlen_q > _SEGMENT.value else 0
-    width, silu, packed = weight.shape[1], activation == "silu", _is_packed(weight)
-    sizes = constants(CHANNELS=channels, WIDTH=width, BLOCK=block, BLOCKS=blocks, SILU=silu, PACKED=packed, PDL=pdl)
-    operands = (x, x.stride(0)), strided(weight), strided(bias), strided(states), (out, out.stride(0))
+    width, (row, column) = weight.shape[1], weight.stride()
+    taps = {"WIDTH": width, "TAPS": next_power_of_2(width), "WEIGHT_ROW": row, "WEIGHT_COLUMN": column}
+    tiling = {"CHANNELS": channels, "BLOCK": block, "BLOCKS": blocks}
+    sizes = constants(**taps, **tiling, PACKED=_is_packed(weight), SILU=activation == "silu", PDL=pdl)
+    operands = (x, x.stride(0)), weight, strided(bias), strided(states), (out, out.stride(0))
     grid = ((len(state_slots) + 1 + lanes) * blocks,)
-    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=1, launch_pdl=pdl)
+    launch(_causal_conv1d, grid, x.device, batch, *operands, pack_count(lanes), sizes, num_warps=_WARPS, launch_pdl=pdl)
     return out
