@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelcat import get_kernel
+from kernelcat.compiler import live_settings
 from kernelcat.guards.indices import report
 from kernelcat.guards.pool_rows import check_own_entries
 from kernelcat.layers.dynamic import mark_rows
@@ -20,6 +21,8 @@ _INT32_MAX = 2**31 - 1
 _PROGRAMS_PER_SM, _REGISTERS_PER_SM = 16, 65536
 # Requests of more than 16 rows may go by tiles of queries, with room for three rounds of tiles of up to 192 rows.
 _DECODE_ROWS, _TILED_ROWS_PER_SM = 16, 3 * 192
+# Splits at fixed places fill a pool of this size, and beyond it each SM keeps a tile's result of its own.
+_FIXED_SPLIT_BYTES, _FIXED_SPLIT_BYTES_PER_SM = 128 << 20, 272 << 10
 
 
 class PagedBatch:
@@ -202,19 +205,22 @@ class PagedBatch:
         """The most scratch that the Triton kernels of `paged_attention` take in any step, beside their results.
 
         `max_seqlen_q` narrows that to steps with so many new tokens a request: 1 for decoding. Layers take turns at it.
-        It does not hold in the batch-invariant mode, where any step may take about 100 MiB.
+        In the batch-invariant mode any step may take much more, so call this in the mode in which you serve.
         """
         group = bounded("heads", heads, bounded("kv_heads", kv_heads, 1)) // kv_heads
         rows = group * bounded("max_seqlen_q", max_seqlen_q, 1, default=self._max_tokens)
         width = max(1 << (bounded("v_dim", v_dim, 1) - 1).bit_length(), 64)
         if self._device.type != "cuda":
             return 0
+        sm_count, tables = torch.cuda.get_device_properties(self._device).multi_processor_count, 64 * self._max_requests
+        if live_settings.batch_invariant:
+            return _FIXED_SPLIT_BYTES + sm_count * _FIXED_SPLIT_BYTES_PER_SM + tables
         # Each resident program leaves at most two partial results, in fp32 with their LSEs, and a record of 16 bytes.
         # The results that one SM works on at a time fit in its registers.
         per_sm = 8 * min(_PROGRAMS_PER_SM * rows, _REGISTERS_PER_SM // width) * (width + 1)
         if rows > _DECODE_ROWS:  # for wider values, the kernels' own limit is below the first bound
             per_sm = max(per_sm, 4 * _TILED_ROWS_PER_SM * (min(width, 128) + 8))
-        return torch.cuda.get_device_properties(self._device).multi_processor_count * (per_sm + 32 * _PROGRAMS_PER_SM)
+        return sm_count * (per_sm + 32 * _PROGRAMS_PER_SM) + tables
 
     def _slots(self, name: str, given: Any, rows: Ints, *columns: int) -> Tensor:
         """Each request's values in a row, by default its pool row; -1 for padding. They stay on the host if they can.

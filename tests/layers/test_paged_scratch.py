@@ -1,16 +1,25 @@
 """PagedBatch.scratch_bytes, against what the kernels take from the allocator."""
 
+import contextlib
+
 import pytest
 import torch
 
-from kernelcat import get_kernel
+from kernelcat import batch_invariant, get_kernel
 from kernelcat.layers import PagedBatch
 
 # New tokens of each request, which all have 32,000 cached.
 STEPS = ([1], [1] * 7, [1] * 64, [4] * 8, [16], [40], [200], [1, 1, 1, 100], [1] * 9 + [2048])
 
 
+@pytest.fixture(params=[contextlib.nullcontext, batch_invariant])
+def each_mode(request):
+    with request.param():
+        yield
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("each_mode")
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "v_dim", "kv_dtype"),
     [(32, 8, 128, 128, torch.bfloat16), (8, 1, 64, 64, torch.float8_e5m2), (128, 1, 576, 512, torch.bfloat16)],

@@ -154,7 +154,9 @@ def breaks(old, new):
     found = [f"{name} is gone" for name in old if name not in new]
     for name in old:
         if old[name] is not None and name in new:
-            found += (f"{name}: {fault}" for fault in _broken_calls(old[name], new[name] or []))
+            # A command lists only its required options. One that is no longer required has its own entry.
+            optional = [f"{w}=None" for w in old[name] if f"{name} {w[1:]} VALUE" in new and w not in new[name]]
+            found += (f"{name}: {fault}" for fault in _broken_calls(old[name], (new[name] or []) + optional))
             before, after = ([p[1] for p in _parsed(words) if p[0] != "**"] for words in (old[name], new[name] or []))
             if name.startswith("op ") and after[: len(before)] != before:
                 found.append(f"{name}: a keyword has moved, but programs saved by torch.export pass it by position")

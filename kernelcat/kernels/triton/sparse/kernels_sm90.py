@@ -14,7 +14,7 @@ from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Kernels, TiledKernel
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.attention.sm90.mla_decode import mla_decode_sm90
-from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla, _kernel
+from kernelcat.kernels.triton.attention.sm90.mla_kernels import Mla, mla_kernel
 from kernelcat.kernels.triton.sparse.producer_sm90 import ListReader, produce_lists
 from kernelcat.kernels.triton.sparse.store_sm90 import store
 
@@ -62,7 +62,7 @@ class ListedMla:
         whole = TiledKernel(mla_decode_sm90, storing, _TILE, own, self.reader)
         if self.reader.decodes_rows:
             return Kernels(PORTABLE(setup).query_tiled, [whole], 1, 1, self.suits)
-        half, most = _kernel(setup, loader, _TILE.block_m // 2), _SHORT_CALL * setup.gpu.sm_count // dims.heads
+        half, most = mla_kernel(setup, loader, _TILE.block_m // 2), _SHORT_CALL * setup.gpu.sm_count // dims.heads
         return Kernels(
             PORTABLE(setup).query_tiled, [half, whole], 1, 1, self.suits, lambda keys: half if keys <= most else whole
         )

@@ -50,7 +50,7 @@ def _tile(rows: int, dims: Dims, query_stages: int, other_bytes: int) -> Tile:
     return Tile(block_m=rows, block_n=64, num_warps=4, prefetch=stages - 1, resident=1)
 
 
-def _kernel(setup: Setup, loader: Loader, rows: int, cuts: CutConstants | None = None) -> TiledKernel:
+def mla_kernel(setup: Setup, loader: Loader, rows: int, cuts: CutConstants | None = None) -> TiledKernel:
     dims, source = setup.dims, setup.source
     if rows == 64:
         # Starting so many rows and storing their results takes as long as two tiles of 16-bit keys, or three of fp8.
@@ -88,7 +88,7 @@ class Mla:
         loader = self.loader._replace(query_tails=tails, compact=self.compact)
 
         def kernels_with(cuts: CutConstants | None) -> list[TiledKernel]:
-            return [_kernel(setup, loader, rows, cuts) for rows in _heights(setup)]
+            return [mla_kernel(setup, loader, rows, cuts) for rows in _heights(setup)]
 
         if setup.variant.invariant:
             return Kernels(InvariantMla(setup, kernels_with), [], 0, 0, self.suits)
