@@ -136,3 +136,9 @@ def test_an_accepted_entry_without_a_draft_slot_is_reported():
     with pytest.raises((ValueError, BadIndexError), match="draft_slots"):
         layer.commit(step.accept([[0, 1, 2, 4, 5]]), cache)
         check_indices(wait=True)
+
+
+def test_a_long_prompt_beside_a_tree_is_refused():
+    step = new_batch()[0].verify([0], [0], len(PARENTS), PARENTS)
+    with pytest.raises(ValueError, match="at most 1024 new tokens"):
+        trees.Paths.of(replace(step, max_seqlen_q=1025))

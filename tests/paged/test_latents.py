@@ -60,6 +60,25 @@ def test_split_keys_keep_values_that_fp16_cannot_hold(name, drafts, factor):
 
 
 @each_hopper_kernel
+def test_split_keys_keep_the_precision_of_small_values_under_a_large_scale(name):
+    call = case("paged_attention", "mla", requests=[(900, 3)], dtype=torch.float16, v_scale=2.0**14)
+    call["k_cache"] *= 2.0**-14
+    assert not faults_of("paged_attention", call, pinned(spec_of("paged_attention", name))(**call), call)
+
+
+@each_hopper_kernel
+def test_an_infinite_value_leaves_its_neighbours_right_or_nan(name):
+    kernel = pinned(spec_of("paged_attention", name))
+    call = case("paged_attention", "mla", requests=[(900, 1)], logit_cap=1.0)
+    call["q"][..., 3] = 1
+    write_keys(call, 0, torch.tensor([400], device=DEVICE), slice(3, 4), 1e30)
+    want = pinned(spec_of("paged_attention", "unsplit"))(**call)[0, :, 4:].float()
+    write_keys(call, 0, torch.tensor([400], device=DEVICE), slice(3, 4), math.inf)
+    got = kernel(**call)[0, :, 4:].float()
+    torch.testing.assert_close(got.where(~got.isnan(), want), want, atol=2e-3, rtol=2e-2)
+
+
+@each_hopper_kernel
 def test_several_latent_heads_are_merged_into_their_own_rows(name):
     shape = {"heads": 6, "kv_heads": 2, "head_dim": 320, "v_dim": 256, "requests": [(900, 25), (40, 1), (2000, 2)]}
     call = case("paged_attention", "mla", **shape, dtype=torch.float16, kv_dtype=torch.float8_e4m3fn)

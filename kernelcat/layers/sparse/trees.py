@@ -21,6 +21,8 @@ _top_k = get_kernel("attention.top_k_positions")
 _write_keys = get_kernel("attention.write_index_keys")
 
 _SCORES_AT_ONCE = 1 << 26
+# As many as `PagedBatch.verify` takes. The paths need memory for the square of it.
+_MOST_DRAFTS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,8 @@ class Paths:
     def of(cls, step: PagedStep) -> Paths:
         """Bad offsets and lengths give paths that mean nothing, and the ops report them."""
         assert step.tree_mask is not None
+        if step.max_seqlen_q > _MOST_DRAFTS:
+            raise ValueError(f"step: expected at most {_MOST_DRAFTS} new tokens a request, since it has a tree_mask")
         requests, bad = requests_of(step)
         (rows, words), live = step.tree_mask.shape, ((step.slots >= 0) & ~bad)[:, None]
         token = torch.arange(max(step.max_seqlen_q, 1), device=requests.device)

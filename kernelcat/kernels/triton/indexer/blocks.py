@@ -166,7 +166,9 @@ def _path_scores(
             length += tl.sum(_on_path(tree, first + lane).to(tl.int32))
         starts = q.base + row.to(tl.int64) * q.row_stride + head.to(tl.int64) * q.head_stride
         queries = tl.load(starts[:, None] + element, (head < C.heads)[:, None] & (element < C.dim), 0.0)
-        for block in range(start // C.block_size, tl.cdiv(length, C.block_size) - C.local_blocks):
+        # A row that sees all its keys, as in a prompt, keeps the scores of `_block_scores`.
+        end = tl.where(length < seen, tl.cdiv(length, C.block_size) - C.local_blocks, 0)
+        for block in range(start // C.block_size, end):
             best, before = tl.full([C.padded_heads], NEG_INF, tl.float32), start
             for first in range(start, seen, C.tile_keys):
                 key = first + lane

@@ -43,7 +43,7 @@ from kernelcat.kernels.triton.runtime.replay import empty, replayable
 from kernelcat.kernels.triton.sparse import fp8_rows
 from kernelcat.kernels.triton.sparse.common import clamped, latent_tile
 from kernelcat.kernels.triton.sparse.few_heads import few_heads_kernels, has_few_heads
-from kernelcat.kernels.triton.sparse.large_blocks import has_large_blocks, large_block_kernels
+from kernelcat.kernels.triton.sparse.large_blocks import RUN, has_large_blocks, large_block_kernels
 from kernelcat.kernels.triton.sparse.paged_problem import (
     Lists,
     Requests,
@@ -219,13 +219,16 @@ def _constants(p: SparseProblem, dims: Dims, block_size: int, causal: bool, has_
     )
 
 
-def _lists(indices: Tensor, counts: Tensor | None, block_size: int) -> Lists:
+def _lists(indices: Tensor, counts: Tensor | None, block_size: int, in_runs: bool) -> Lists:
     def stride_codes(lists: Tensor) -> tuple[int, int]:
         return varying(lists.stride(0)), varying(lists.stride(1) if lists.dim() == 3 else 0)
 
     indices, entries = dense_rows(indices), indices.shape[-1]
+    lists = indices, *stride_codes(indices), pack_count(entries), dense(counts)
+    if in_runs:
+        return Lists(*lists)
     slots = empty((*indices.shape[:-1], entries * block_size), torch.int32, indices.device)
-    return Lists(indices, *stride_codes(indices), pack_count(entries), dense(counts), slots, *stride_codes(slots))
+    return Lists(*lists, slots, *stride_codes(slots))
 
 
 def launcher(kernels: KernelsFor) -> Callable[..., Tensor | tuple[Tensor, Tensor]]:
@@ -264,7 +267,9 @@ def launcher(kernels: KernelsFor) -> Callable[..., Tensor | tuple[Tensor, Tensor
         requests = Requests(offsets, seq_lens.contiguous(), *batch_sizes, *table_rows(block_tables), pages)
         k, v = view(k_cache, False), view(k_cache if v_cache is None else v_cache, False)
         scales = Scales(scale, v_number, k=k_factor, v=v_factor)
-        problem = SparseProblem(checks, heads(q), k, v, requests, _lists(indices, counts, int(block_size)), scales)
+        in_runs = not (dims.shared_kv or block_size % RUN or k_cache.shape[1] % RUN)
+        lists = _lists(indices, counts, int(block_size), in_runs)
+        problem = SparseProblem(checks, heads(q), k, v, requests, lists, scales)
 
         own = _constants(problem, dims, int(block_size), bool(causal), v_cache is None)
         plan = plan_for(device, dims, _SPARSE, Variant(one_token=True, positive_scale=scale > 0), kernels, own)

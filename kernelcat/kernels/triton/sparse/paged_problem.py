@@ -51,16 +51,16 @@ class Requests(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Dense lists of `entries_code` entries. `counts` may be None. `slots` is scratch for each key that they name."""
+    """Dense lists of `entries_code` entries. `counts` may be None. `slots` is scratch for their keys, if needed."""
 
     base: tl.tensor
     row_code: tl.tensor
     head_code: tl.tensor
     entries_code: tl.tensor
     counts: tl.tensor
-    slots: tl.tensor
-    slots_row_code: tl.tensor
-    slots_head_code: tl.tensor
+    slots: tl.tensor = None
+    slots_row_code: tl.tensor = None
+    slots_head_code: tl.tensor = None
 
 
 class SparseProblem(NamedTuple):

@@ -87,9 +87,13 @@ def _write(
 
 @jit
 def _powers_for(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The power of two that puts a magnitude near 2^14, and its inverse."""
+    """The power of two that puts a magnitude near 2^14, and its inverse.
+
+    Beside an infinity the other values round to 0. The inverse is then infinite too, which makes them NaN.
+    """
     exponent = gl.maximum(largest.to(gl.int32, bitcast=True) >> 23 & 255, 15) - 14
-    return ((254 - exponent) << 23).to(gl.float32, bitcast=True), (exponent << 23).to(gl.float32, bitcast=True)
+    inverse = gl.where(largest == float("inf"), largest, (exponent << 23).to(gl.float32, bitcast=True))
+    return ((254 - exponent) << 23).to(gl.float32, bitcast=True), inverse
 
 
 @jit
@@ -107,11 +111,11 @@ def _larger_two(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tu
 def _in_fp16(result: Result, KEY_TYPE: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
     """The values, and the units of their first and their last half.
 
-    A mean of fp8 or fp16 values has their range, so its unit is known beforehand.
+    A mean of e4m3 values has their narrow range, so its unit is known beforehand.
     """
     sums, scale = result.sums, result.factor * result.value_scale
-    if not KEY_TYPE.is_bf16():
-        GAIN: tl.constexpr = 64.0 if KEY_TYPE.is_fp8e4nv() else 0.5
+    if KEY_TYPE.is_fp8e4nv():
+        GAIN: tl.constexpr = 64.0
         unit = (gl.zeros_like(scale) + 1 / GAIN) * result.value_scale
         return (sums * (result.factor * GAIN)[:, None]).to(gl.float16), (unit, unit)
     elif sums.shape[1] < C.v_tile:
