@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernelcat.inventory.models import calls_of, empty_result, new_cache
-from kernelcat.inventory.stand_ins import OneRank, fill_cache, stand_in
+from kernelcat.inventory.weightless import OneRank, fill_cache, weightless
 from kernelcat.layers import CompressedAttention, Mixer, PagedBatch, PagedStep
 from kernelcat.layers.models.build import build_layer, sites_of
 from kernelcat.layers.models.reading import read_config
@@ -98,7 +98,7 @@ class ModelRehearsal:
         with intercepting(empty_result):
             step, pages, slots = self._step(_Step(Batch([(1, 1)]), "extend"), make)
         for index, layer in self._layers()[0].items():
-            calls = calls_of(stand_in(layer, make, 0), step, self._cache(layer, pages, slots, make), self._dtype)
+            calls = calls_of(weightless(layer, make, 0), step, self._cache(layer, pages, slots, make), self._dtype)
             key = tuple((op.name, CATALOG.host.fingerprint(call.values(), ())) for op, call in calls)
             if key not in kinds:
                 kinds[key] = _Kind(sorted(self._layers([index])[1] | {index}), calls, len(vars(layer)["heads"]))
@@ -163,22 +163,26 @@ class ModelRehearsal:
                 stage.check(op, _on_host(call) if dry else call)
             return run(op, call)
 
+        def take(wanted: _Step, layers: Sequence[Mixer]) -> None:
+            checked = functools.partial(check_and_run, wanted.origin)
+            with intercepting(checked):
+                step, pages, slots = self._step(wanted, make)
+            hidden = make.normal(len(step.slots), layers[-1].hidden_size, dtype=self._dtype)
+            for layer in layers:
+                cache = self._cache(layer, pages, slots, make)
+                with intercepting(checked if layer is layers[-1] else run):
+                    layer(hidden, step, cache, reduce=False)
+                    if step.is_draft:
+                        accepted = [1] if wanted.kind == "tree" else [0, 1]
+                        layer.commit(step.accept([accepted] * len(wanted.batch.requests)), cache)
+
         for kind in self._kinds:
             steps = list(self._steps(kind, stage.card.sm_count))
             positions = max(max(step.batch.lengths) for step in steps)
-            *sources, last = (stand_in(layer, make, positions) for layer in self._layers(kind.layers)[0].values())
+            layers = [weightless(layer, make, positions) for layer in self._layers(kind.layers)[0].values()]
             for wanted in steps:
-                checked = functools.partial(check_and_run, wanted.origin)
-                with intercepting(checked):
-                    step, pages, slots = self._step(wanted, make)
-                hidden = make.normal(len(step.slots), last.hidden_size, dtype=self._dtype)
-                for layer in (*sources, last):
-                    cache = self._cache(layer, pages, slots, make)
-                    with intercepting(checked if layer is last else run):
-                        layer(hidden, step, cache, reduce=False)
-                        if step.is_draft:
-                            accepted = [1] if wanted.kind == "tree" else [0, 1]
-                            layer.commit(step.accept([accepted] * len(wanted.batch.requests)), cache)
+                with stage.if_it_fits():
+                    take(wanted, layers)
 
 
 def _on_host(call: Keywords) -> Keywords:

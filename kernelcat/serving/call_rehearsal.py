@@ -78,7 +78,8 @@ class CallRehearsal:
     def __call__(self, stage: Stage) -> None:
         for batch in batches_of(self.op, dict(self.like), stage.card.sm_count):
             if stage.wants(self.op):
-                stage.check(self.op, _Rebatching(self, batch, stage.make).call())
+                with stage.if_it_fits():
+                    stage.check(self.op, _Rebatching(self, batch, stage.make).call())
 
     def for_later(self) -> CallRehearsal:
         return self

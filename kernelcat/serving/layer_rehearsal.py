@@ -67,8 +67,9 @@ class LayerRehearsal:
             for batch in self.model.batches(op.name, stage.card.sm_count):
                 if stage.wants(op):
                     builder = CallBuilder(self.model, batch, stage.make, stage.card.sm_count)
-                    for call in BUILDERS[op.name](builder, op.signature.parameters.keys()):
-                        stage.check(op, call)
+                    with stage.if_it_fits():
+                        for call in BUILDERS[op.name](builder, op.signature.parameters.keys()):
+                            stage.check(op, call)
             if op.name == _MOVE and self.model.caches and stage.wants(op):
                 for call in self._idle_moves(stage):
                     stage.run(op, call)

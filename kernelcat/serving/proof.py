@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,8 @@ _BY_REQUEST = {"custom_mask": 4, "relative_bias": 4, "out_block_scales": 4, "q_s
 _BY_REQUEST |= dict.fromkeys(
     ("q", "k", "v", "qv", "out", "q_ranges", "kv_ranges", "position_offsets", "tree_mask", "key_bounds"), 2
 )
+# In the words of the driver, of cuBLAS, and of the host's allocators.
+_NO_MEMORY = re.compile("out of memory|alloc_failed|can(no|')t allocate memory", re.IGNORECASE)
 
 
 class KernelFaultError(Exception):
@@ -40,16 +43,21 @@ class CannotCompareError(Exception):
     """The reference has failed, which says nothing of the spec."""
 
 
+def is_lack_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_named = isinstance(error, (torch.OutOfMemoryError, MemoryError)) or _NO_MEMORY.search(str(error))
+    return bool(is_named) or is_lack_of_memory(error.__cause__)
+
+
 def launch(spec: KernelSpec, call: Keywords, device: torch.device) -> Any:
     """The result of a valid call, once the device has finished it. Lack of memory is no fault of the spec."""
     try:
         with poisoned_allocations():
             returned = CATALOG.launcher(spec)(**call)
         check_indices(wait=device.type == "cuda")
-    except (torch.OutOfMemoryError, MemoryError, BadIndexError):
-        raise
     except Exception as error:
-        if "out of memory" in str(error):  # as the driver says when it cannot load a kernel
+        if isinstance(error, BadIndexError) or is_lack_of_memory(error):
             raise
         if not still_works(str(device)):
             advice = "no other kernel can take its place in this process"
@@ -120,8 +128,12 @@ def _without_near_ties(a: Arguments, got: dict[str, Any], want: dict[str, Any]) 
     If that is an NVFP4 block's scale, the block's 8 bytes change with it.
     """
     allowed = 8 + len(a.slots) * a.k_cache[0].numel() // a.k_cache.shape[2 if a.kv_layout == "HND" else 1] // 2000
-    close = [name for name in ("k_cache", "v_cache") if name in got and int((got[name] != want[name]).sum()) <= allowed]
-    return {name: Rounded(want[name], want[name]) for name in close}
+
+    def is_close(name: str) -> bool:
+        apart = (got[name].short() - want[name].short()).abs()
+        return int(apart.count_nonzero()) <= allowed and (want[name].dtype != torch.int8 or int(apart.max()) <= 1)
+
+    return {name: Rounded(want[name], want[name]) for name in ("k_cache", "v_cache") if name in got and is_close(name)}
 
 
 def _whole(make: Values, *shape: int, dtype: torch.dtype, std: float) -> Tensor:

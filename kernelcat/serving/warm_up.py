@@ -19,7 +19,7 @@ from kernelcat.ops.common.catalog import CATALOG, describe
 from kernelcat.registry import settings
 from kernelcat.registry.catalog import strike_message
 from kernelcat.registry.device import Device
-from kernelcat.registry.errors import NoKernelError, StruckWarning, UncheckedWarning, warn_caller
+from kernelcat.registry.errors import NoKernelError, StruckWarning, UncheckedWarning, cause, warn_caller
 from kernelcat.registry.fork_safety import fork_safe
 from kernelcat.registry.op import Op
 from kernelcat.registry.selector import LOAD_FAILURES, Decision
@@ -43,6 +43,9 @@ class Stage(Protocol):
 
     def wants(self, op: Op) -> bool:
         """False if the op's calls may be left out."""
+
+    def if_it_fits(self) -> contextlib.AbstractContextManager[None]:
+        """For the making and the calls of one batch, which is given up if the device lacks the memory."""
 
     def check(self, op: Op, call: Keywords) -> None:
         """Have the call's kernels compiled and compared. Its tensors stay as they are."""
@@ -101,7 +104,7 @@ class _Stage:
         """The specs that may get the call, other than the reference."""
         specs = _serving(op, call, card)
         self.served[op.name] = list(dict.fromkeys([*self.served.get(op.name, ()), *specs]))
-        return [spec for spec in specs if spec is not op.reference_spec]
+        return [spec for spec in specs if not _is_reference(spec)]
 
 
 class DryRun(_Stage):
@@ -118,6 +121,9 @@ class DryRun(_Stage):
 
     run = check
 
+    def if_it_fits(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
 
 class _Trial(_Stage):
     """It strikes the specs that fail. Their ops' further calls wait for the next round."""
@@ -125,12 +131,30 @@ class _Trial(_Stage):
     def __init__(self, device: torch.device, ops: Collection[str] | None) -> None:
         super().__init__(describe(device), Values(device), ops)
         self.struck: dict[KernelSpec, str] = {}
+        self._shortage = ""
 
     def wants(self, op: Op) -> bool:
         return super().wants(op) and not self._lost_a_spec(op)
 
     def _lost_a_spec(self, op: Op) -> bool:
         return any(spec.op == op.name for spec in self.struck)
+
+    @contextlib.contextmanager
+    def if_it_fits(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not proof.is_lack_of_memory(error):
+                raise
+            self._shortage = self._shortage or cause(error)
+
+    def report(self) -> None:
+        for spec, reason in self.struck.items():
+            sequel = "A launcher from `bind` or a CUDA graph that already has it still runs it"
+            warn_caller(f"{strike_message(spec, reason)} {sequel}.", StruckWarning)
+        if self._shortage:
+            news = "some batches did not fit in memory, so their kernels serve unchecked, and may compile later"
+            warn_caller(f"warm_up: {news}: {self._shortage}", UncheckedWarning)
 
     @contextlib.contextmanager
     def _striking(self, spec: KernelSpec) -> Iterator[None]:
@@ -221,12 +245,14 @@ def _rehearse(job: _WarmUp, ops: Collection[str] | None, workers: int | None, sh
             if dry.calls and job.device.type == "cuda":
                 _compile_together(dry, job.device, workers, show)
             dry.calls.clear()
-            job.rehearsal(trial := _Trial(job.device, ops))
+            trial = _Trial(job.device, ops)
+            try:
+                with trial.if_it_fits():
+                    job.rehearsal(trial)
+            finally:  # a strike outlasts an error that the caller may catch
+                trial.report()
             job.served.update(trial.served)
             ops = {spec.op for spec in trial.struck}
-            for spec, reason in trial.struck.items():
-                sequel = "A launcher from `bind` or a CUDA graph that already has it still runs it"
-                warn_caller(f"{strike_message(spec, reason)} {sequel}.", StruckWarning)
 
 
 def _is_reference(spec: KernelSpec) -> bool:

@@ -32,6 +32,8 @@ def still_works(device: str) -> bool:
     """False after a fault such as an illegal address, which makes every later CUDA call in the process fail."""
     try:
         torch.zeros(1, device=device).item()
+    except torch.OutOfMemoryError:
+        return True
     except RuntimeError:
         return False
     return True

@@ -90,6 +90,18 @@ def out_of_memory(call, result):
     raise torch.OutOfMemoryError("the card is full")
 
 
+def without_room_for_large_batches(call, result):
+    return out_of_memory(call, result) if len(call.seq_lens) > 32 else wrong_in_the_last_row_of_a_prompt(call, result)
+
+
+def without_a_workspace(call, result):
+    raise RuntimeError("the plan failed") from RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+
+
+def interrupted(call, result):
+    raise KeyboardInterrupt
+
+
 @triton.jit
 def _rejected(out):
     tl.static_assert(False, "this card has no such instruction")
@@ -103,6 +115,11 @@ def not_compiling(call, result):
 def one_code_off(call, result):
     """In each head of an integer cache."""
     call.k_cache[..., 0] ^= 1
+    return result
+
+
+def one_code_far_off(call, result):
+    call.k_cache[0, 0, 0, 0] ^= 64
     return result
 
 

@@ -26,7 +26,8 @@ from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.serving import call_rehearsal, proof
 from kernelcat.serving import warm_up as warming
-from kernelcat.verification.verify import differences, results_of
+from kernelcat.serving.values import Values
+from kernelcat.verification.verify import differences, results_of, still_works
 from tests.inventory import planted
 from tests.inventory.planted import CALLS, plant
 from tests.support import DEVICE, case
@@ -132,10 +133,54 @@ def test_what_is_no_fault_of_a_kernel_does_not_strike_it(monkeypatch):
     with monkeypatch.context() as patch, pytest.warns(UncheckedWarning, match="triton/right serves.*card is full"):
         patch.setattr(proof, "faults_of", lambda *_: planted.out_of_memory(None, None))
         assert warm() == {PAGED: right}
-    plant("paged_attention", planted.out_of_memory, priority=200)
-    with pytest.raises(torch.OutOfMemoryError):
-        warm()
+    for priority, fault in enumerate((planted.out_of_memory, planted.without_a_workspace), 200):
+        hungry = plant("paged_attention", fault, priority=priority)
+        with pytest.warns(UncheckedWarning, match="did not fit in memory"):
+            assert warm() == {PAGED: hungry}
     assert not CATALOG.selector.struck
+
+
+def test_the_batches_that_fit_in_memory_are_still_compared():
+    plant("paged_attention", planted.without_room_for_large_batches)
+    with pytest.warns(UncheckedWarning, match="did not fit"), pytest.warns(StruckWarning, match="differs"):
+        warm()
+
+
+@pytest.mark.parametrize("form", ["dims", "config", "call"])
+def test_a_card_without_room_for_the_first_batch_goes_on_to_the_others(form, monkeypatch):
+    if form == "config":
+        pytest.importorskip("transformers")
+    right, normal, refused = plant("paged_attention", planted.right), Values.normal, []
+
+    def scarce(make, *shape, **options):
+        if len(shape) > 2 and not refused:
+            refused.append(shape)
+            raise torch.OutOfMemoryError("the card is full")
+        return normal(make, *shape, **options)
+
+    call = case("paged_attention", device="cpu")
+    monkeypatch.setattr(Values, "normal", scarce)
+    with pytest.warns(UncheckedWarning, match="did not fit in memory.*the card is full"):
+        if form == "call":
+            with warming_up():
+                get_kernel(PAGED)(**call)
+        else:
+            served = warm() if form == "dims" else warm_up({"model_type": "llama", **_SIZES}, device="cpu")
+            assert served[PAGED] == right
+    assert len(CALLS["right"]) > 5
+
+
+def test_a_full_card_is_not_taken_for_a_broken_one():
+    with mock.patch("torch.zeros", side_effect=torch.OutOfMemoryError):
+        assert still_works("cpu")
+
+
+def test_an_interrupt_strikes_nothing_and_hides_no_earlier_strike():
+    wrong = plant("paged_attention", planted.a_twentieth_off)
+    plant("write_paged_kv", planted.interrupted)
+    with pytest.warns(StruckWarning, match="a_twentieth_off"), pytest.raises(KeyboardInterrupt):
+        warm(ops=["paged_attention", "write_paged_kv"])
+    assert list(CATALOG.selector.struck) == [wrong] and not torch.are_deterministic_algorithms_enabled()
 
 
 _ROPE = {"cos_sin": torch.zeros(9000, 32), "q_norm": torch.zeros(32), "k_norm": torch.zeros(32)}
@@ -171,9 +216,22 @@ def test_a_right_kernel_passes_and_leaves_no_trace(name):
     assert len(CALLS["right"]) >= 4 * len(ops)
 
 
-@pytest.mark.parametrize("name", ["int8", "nvfp4"])
-def test_the_allowance_for_near_ties_hides_no_wrong_code(name):
-    plant("write_paged_kv", planted.one_code_off)
+def test_an_engines_default_dtype_and_inference_mode_strike_nothing():
+    specs = {spec.op: spec for spec in (plant(op, planted.right) for op in _PAGED_OPS)}
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode():
+            assert warm(ops=_PAGED_OPS, **_OPTIONS["int8"]) == specs
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("int8", planted.one_code_off), ("nvfp4", planted.one_code_off), ("int8", planted.one_code_far_off)],
+)
+def test_the_allowance_for_near_ties_hides_no_wrong_code(name, fault):
+    plant("write_paged_kv", fault)
     options = {key: value for key, value in _OPTIONS[name].items() if key not in ("alibi_slopes", "branches")}
     with pytest.warns(StruckWarning, match="k_cache has .* entries wrong"):
         warm(ops=["write_paged_kv"], **options)

@@ -121,8 +121,8 @@ class LayerKernels:
     def _rehearse(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, step: KernelcatMetadata, more: Options) -> None:
         """Run each kind of step on a request without tokens, when vLLM's start-up first shows us the real tensors.
 
-        This compiles and checks what `warm_up` cannot foresee: a cache with padded pages or with strides beyond 32
-        bits, or an output that `torch.compile` has chosen to quantise.
+        This compiles and checks what `warm_up` cannot foresee: a cache with padded pages, or an output that
+        `torch.compile` has chosen to quantise. The kernels for strides beyond 32 bits are only compiled.
         """
         zeros = step.seq_lens.new_zeros(max(2 * len(q), 2))
         masks: list[dict[LayerMask, Tensor] | None] = [] if step.sharded else [None]

@@ -35,7 +35,7 @@ class OneRank(Scheme):
         return x
 
 
-def stand_in(layer: Mixer, make: Values, positions: int) -> Mixer:
+def weightless(layer: Mixer, make: Values, positions: int) -> Mixer:
     """Move a layer from "meta" to the device of `make`, with RoPE for so many `positions`."""
     for module in list(layer.modules()):
         for name, child in list(module.named_children()):
