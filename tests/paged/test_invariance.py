@@ -19,9 +19,9 @@ def products_that_ignore_a_rows_place(monkeypatch):
     monkeypatch.setattr(numpy, "matmul", lambda a, b, dtype=None: (a[:, None] * b.T.copy()).sum(-1, dtype=dtype))
 
 
-def steps_of(name, tokens, scored):
+def steps_of(name, tokens, scored, dim=64, dtype=torch.bfloat16):
     kernel, generator = pinned(spec_of("paged_attention", name)), torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(tokens, heads, 64, generator=generator).to(DEVICE, torch.bfloat16) for heads in (2, 1, 1))
+    q, k, v = (torch.randn(tokens, heads, dim, generator=generator).to(DEVICE, dtype) for heads in (2, 1, 1))
     per_head = tensor([0.02, 0.01])
     scores = {"logit_cap": 3.0, "sinks": per_head, "return_lse": True} if scored else {}
     if scored and name == "unsplit":
@@ -29,7 +29,7 @@ def steps_of(name, tokens, scored):
 
     def step(start, end, shift=0, **masks):
         """The queries lie `shift` elements past an aligned address."""
-        queries = torch.cat([q.new_zeros(shift), q[start:end].flatten()])[shift:].view(-1, 2, 64)
+        queries = torch.cat([q.new_zeros(shift), q[start:end].flatten()])[shift:].view(-1, 2, dim)
         call = paged_call(queries, k[:end], v[:end], [(end, end - start)])
         result = kernel(**call, **masks, **scores, out_dtype=torch.float32)
         return torch.cat([result[0], result[1][..., None]], -1) if scored else result
@@ -67,6 +67,13 @@ def test_a_decode_on_a_slot_list_has_the_same_bits_split_or_not(combined, monkey
         results.append(torch.cat([call["o"].float(), call["attn_lse"][..., :1]], -1))
     assert len(combined) == 1 and combined[0] > 0
     assert torch.equal(*results)
+
+
+def test_a_windows_first_tile_has_the_same_bits_whichever_rows_lie_beside_it_on_hopper():
+    """Those rows decide whether the tile is weighed at once, or weighed again after a wrong guess of its maximum."""
+    step = steps_of("hopper_unsplit", 700, scored=False, dim=128, dtype=torch.float16)
+    singly = [step(token, token + 1, window_left=300) for token in range(380, 700)]
+    assert torch.equal(torch.cat(singly), step(0, 700, window_left=300)[380:])
 
 
 def test_queries_at_an_odd_address_keep_their_bits_on_hopper():

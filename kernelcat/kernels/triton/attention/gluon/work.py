@@ -1,4 +1,4 @@
-"""A unit of prefill work, a tile of one request's queries for one KV head, and the tiles of keys that it visits."""
+"""A unit of work, a tile of one request's queries for one KV head, and the tiles of keys that it visits."""
 
 from __future__ import annotations
 

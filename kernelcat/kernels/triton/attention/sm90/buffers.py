@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier
 from kernelcat.kernels.triton.attention.gluon.work import new_work_smem
-from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, Pipeline, Ring, new_tiles
+from kernelcat.kernels.triton.attention.sm90.pipeline import PRODUCER_THREADS, Pipeline, Ring, blank_barriers, new_tiles
 from kernelcat.kernels.triton.attention.sm90.work_queue import WorkQueue
 
 _QUEUED_WORKS = tl.constexpr(2)
@@ -28,13 +28,8 @@ class Buffers(NamedTuple):
 
 
 @jit
-def _new_barriers(STAGES: tl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-
-
-@jit
 def _new_pipeline(STAGES: tl.constexpr) -> Pipeline:
-    return Pipeline(_new_barriers(STAGES), _new_barriers(STAGES))
+    return Pipeline(blank_barriers(STAGES), blank_barriers(STAGES))
 
 
 @jit
@@ -60,7 +55,7 @@ def _new_key_rings(
         return loaded, _new_ring(STAGES, C.block_n, MAIN, TAIL, gl.float16)
     else:
         loaded = _new_ring(STAGES, C.block_n, MAIN, TAIL, STORED)
-        passed_on = Pipeline(_new_barriers(STAGES), loaded.pipe.empty) if C.relayed else loaded.pipe
+        passed_on = Pipeline(blank_barriers(STAGES), loaded.pipe.empty) if C.relayed else loaded.pipe
         return loaded, Ring(loaded.main, loaded.tail, passed_on)
 
 
@@ -99,8 +94,8 @@ def new_buffers(p: tl.tuple, TMA_WARPS: tl.constexpr, C: tl.constexpr) -> Buffer
     k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, C)
     v = _new_key_rings(VALUE_STAGES, C.v_main, C.v_tail, STORED, STORED.is_fp8(), C)
     pipe = _new_pipeline(_QUEUED_WORKS)
-    queue = WorkQueue(new_work_smem(_QUEUED_WORKS), pipe, Pipeline(_new_barriers(_QUEUED_WORKS), pipe.empty))
-    buffers = Buffers(queries, (k[0], v[0]), (k[1], v[1]), queue, _new_barriers(1))
+    queue = WorkQueue(new_work_smem(_QUEUED_WORKS), pipe, Pipeline(blank_barriers(_QUEUED_WORKS), pipe.empty))
+    buffers = Buffers(queries, (k[0], v[0]), (k[1], v[1]), queue, blank_barriers(1))
     # Between two stages of one array Triton makes the warps meet. So the arrays go side by side, stage by stage.
     for stage in gl.static_range(max(VALUE_STAGES, CONSUMERS)):
         _initialise_stage(buffers, stage, TMA_WARPS, C)

@@ -12,7 +12,7 @@ from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.scheduler import Served
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier
-from kernelcat.kernels.triton.attention.gluon.work import Work, store_work
+from kernelcat.kernels.triton.attention.gluon.work import EACH_WARP, Work, store_work
 from kernelcat.kernels.triton.attention.paged.problem import (
     PagedProblem,
     PagedRequest,
@@ -28,8 +28,6 @@ from kernelcat.kernels.triton.attention.sm90.decode_schedule import picked, take
 from kernelcat.kernels.triton.common.checks import fault_if, outside
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import View, starts
-
-_ONE_EACH = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @triton.constexpr_function
@@ -66,7 +64,7 @@ def _load_segment(
 ) -> None:
     """The program's segment `n_work`, whose first tile of keys is its `n`-th. Pages are looked up a tile ahead."""
     WIDTH: tl.constexpr = C.main_width + C.tail_width
-    lane = gl.arange(0, C.block_n, _ONE_EACH)
+    lane = gl.arange(0, C.block_n, EACH_WARP)
     first, end = work.new_lo, gl.minimum(work.new_lo + work.tiles * C.block_n, r.length)
     ahead = key_places(p, r, first + lane, first + lane < end, C)
     if p.offsets is not None:
@@ -134,4 +132,4 @@ def produce(
         gdc_launch_dependents()
     if (lane == 0) & (split > 0) & (whole == 0):
         store_record(scratch, split, record, C)
-    finish_rows(p, output, batch.size, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 128, _ONE_EACH), C)
+    finish_rows(p, output, batch.size, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 128, EACH_WARP), C)

@@ -37,15 +37,10 @@ class Rings(NamedTuple):
 
 
 @jit
-def _blank_barriers(STAGES: tl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-
-
-@jit
 def _new_ring(STAGES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> Ring:
     STORED: tl.constexpr = gl.float16 if DTYPE.is_fp8() else DTYPE
     tiles = pipeline.new_tiles(STAGES, ROWS, WIDTH * DTYPE.primitive_bitwidth // 16, STORED)
-    return Ring(tiles, Pipeline(_blank_barriers(STAGES), _blank_barriers(STAGES)))
+    return Ring(tiles, Pipeline(pipeline.blank_barriers(STAGES), pipeline.blank_barriers(STAGES)))
 
 
 @jit
@@ -58,7 +53,7 @@ def new_rings(p: PagedProblem, C: tl.constexpr) -> Rings:
         _new_ring(C.prefetch + 1, C.block_n, C.v_tile, KEY_TYPE),
         gl.allocate_shared_memory(gl.int32, [C.work_stages, 16], FLAT),
         gl.allocate_shared_memory(gl.int32, [C.work_stages, C.block_n], FLAT),
-        Pipeline(_blank_barriers(C.work_stages), q.pipe.empty),
+        Pipeline(pipeline.blank_barriers(C.work_stages), q.pipe.empty),
         pipeline.new_barriers(1, 1).index(0),
     )
 

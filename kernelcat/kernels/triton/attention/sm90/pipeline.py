@@ -60,8 +60,14 @@ def copied_rows(dtype: tl.dtype, run: int = 1) -> object:
 
 
 @jit
+def blank_barriers(STAGES: tl.constexpr) -> tl.tensor:
+    """The caller initialises them."""
+    return gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+
+
+@jit
 def new_barriers(STAGES: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    barriers = blank_barriers(STAGES)
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), ARRIVALS)
     return barriers

@@ -118,8 +118,8 @@ def _lane_at(
     for i in gl.static_range(5):
         if not C.narrow and C.kv_heads % (2 << i) == 0:
             halvings += ((keys >> i > FITTING_KEYS) & (lanes >> (i + 1) >= least)).to(gl.int32)
-    section, spread = lane // (lanes >> halvings), (lane % (lanes >> halvings)) << halvings
-    return spread // C.kv_heads, (section * C.kv_heads + spread % C.kv_heads) >> halvings
+    section, place = lane // (lanes >> halvings), (lane % (lanes >> halvings)) << halvings
+    return place // C.kv_heads, (section * C.kv_heads + place % C.kv_heads) >> halvings
 
 
 @jit
@@ -153,6 +153,8 @@ def _serve(
         n, n_work = n + 1, n_work + 1
     if not LOADS and tickets[1] != 0:
         # Drawn any sooner, a ticket would bind work to an SM that may be the last to be free.
+        if C.invariant:  # a unit then has several works, and the wait cannot tell the last from the last but two
+            pipeline.consumer_wait(queue.ending, n_work - 2)
         pipeline.consumer_wait(queue.ending, n_work - 1)
         ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
     return n, n_work, ticket
