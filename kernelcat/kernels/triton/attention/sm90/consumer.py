@@ -32,7 +32,7 @@ from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.hidden_keys import move_nans
 from kernelcat.kernels.triton.attention.sm90.parking import park, parked
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, Ring, mma_layout, swizzled
-from kernelcat.kernels.triton.attention.sm90.queries import await_copies, has_rows, own_starts, start_copying
+from kernelcat.kernels.triton.attention.sm90.queries import copy_own, has_rows
 from kernelcat.kernels.triton.attention.sm90.registers import (
     anchored,
     between,
@@ -321,10 +321,7 @@ def consumer(
     queries = buffers.queries
     n, n_work, resumes = 0, 0, False
     work = take(buffers.queue, n_work)
-    if has_rows(work, WARPGROUP, C):
-        start_copying(queries, WARPGROUP, own_starts(p, queries, work, WARPGROUP, C), C)
-    await_copies()
-    sync_warps()
+    copy_own(p, queries, work, WARPGROUP, C)
     while work.tiles > 0:
         pipeline.consumer_wait(queries.pipe, n_work * (C.block_m // 64) + WARPGROUP)
         if not TMA_WARPS and GATHERED != "all":
@@ -339,3 +336,5 @@ def consumer(
                 _finish(output, scratch, work, resumes, part, values, lse, WARPGROUP, C)
         n, n_work, resumes = n + work.tiles * C.passes, n_work + 1, work.slot == PARKED
         work = take(buffers.queue, n_work)
+        if TMA_WARPS and C.passes > 1:
+            copy_own(p, queries, work, WARPGROUP, C)

@@ -28,6 +28,7 @@ from kernelcat.kernels.triton.attention.sm90 import pipeline
 from kernelcat.kernels.triton.attention.sm90.buffers import Buffers
 from kernelcat.kernels.triton.attention.sm90.pipeline import Ring
 from kernelcat.kernels.triton.attention.sm90.queries import gather_queries
+from kernelcat.kernels.triton.attention.sm90.registers import pinned
 from kernelcat.kernels.triton.attention.sm90.work_queue import post
 from kernelcat.kernels.triton.common.checks import report
 
@@ -77,7 +78,8 @@ def _load_work(
             faults, entries = gl.maximum(faults, C.key_faults(p, entries)), C.key_entries(p, r, j, C)
         if (tickets[1] != 0) & (step == gl.maximum(work.tiles * C.passes - 2, 0)):
             ticket = gl.atomic_add(tickets[0], 1, sem="relaxed")
-    fault = n * 0
+    # Triton 3.6 crashes on the copies in a branch that it knows to be dead, as it would where nothing is checked.
+    fault = pinned(n * 0)
     if C.keys_to_check(p, r, work, n * 0, lane, C)[0]:
         fault = gl.max(gl.maximum(faults, C.key_faults(p, entries)))
     return ticket, fault

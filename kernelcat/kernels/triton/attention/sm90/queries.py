@@ -1,7 +1,8 @@
 """Loading the prefill kernel's queries. Each consumer has one buffer, which is a stage of their ring.
 
 It frees the buffer after a work's last product with keys, so the next queries arrive while it finishes the result.
-Its first queries it copies itself, which is quicker than waiting for another warp.
+Its first queries it copies itself, which is quicker than waiting for another warp. So it does with all those of head
+dim 512, for which the `query_warp` alone would take 10 µs.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     gl,
     jit,
     spread,
+    sync_warps,
     wait_for_copies,
 )
 from kernelcat.kernels.triton.attention.gluon.work import Work
@@ -47,7 +49,7 @@ def _starts(p: tl.tuple, work: Work, row: tl.tensor, C: tl.constexpr) -> tl.tens
 
 
 @jit
-def own_starts(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _own_starts(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Of one consumer's rows, in the layout in which the caller copies them."""
     ROWS: tl.constexpr = _rows_layout(ring.main.dtype.primitive_bitwidth, C.main_tile, gl.num_warps())
     if gl.num_warps() == 1:
@@ -60,7 +62,7 @@ def own_starts(p: tl.tuple, ring: Ring, work: Work, consumer: tl.tensor, C: tl.c
 
 
 @jit
-def start_copying(ring: Ring, consumer: tl.tensor, starts: tl.tensor, C: tl.constexpr) -> None:
+def _start_copying(ring: Ring, consumer: tl.tensor, starts: tl.tensor, C: tl.constexpr) -> None:
     every = gl.full([64], True, gl.int1, starts.type.layout)
     copy_rows(ring.main.index(consumer), starts, every)
     if C.tail_tile > 0:
@@ -68,11 +70,20 @@ def start_copying(ring: Ring, consumer: tl.tensor, starts: tl.tensor, C: tl.cons
 
 
 @jit
-def await_copies() -> None:
+def _await_copies() -> None:
     """After this and a barrier, wgmma may read them."""
     commit_copies()
     wait_for_copies(0)
     fence_async_shared()
+
+
+@jit
+def copy_own(p: tl.tuple, ring: Ring, work: Work, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
+    """For a consumer, whose buffer is free."""
+    if has_rows(work, WARPGROUP, C):
+        _start_copying(ring, WARPGROUP, _own_starts(p, ring, work, WARPGROUP, C), C)
+    _await_copies()
+    sync_warps()
 
 
 @jit
@@ -90,7 +101,7 @@ def gather_queries(p: tl.tuple, ring: Ring, work: Work, n_work: tl.tensor, C: tl
     for consumer in range(C.block_m // 64):
         pipeline.producer_acquire(ring.pipe, n_work * (C.block_m // 64) + consumer)
         if (n_work > 0) & has_rows(work, consumer, C):
-            start_copying(ring, consumer, own_starts(p, ring, work, consumer, C), C)
+            _start_copying(ring, consumer, _own_starts(p, ring, work, consumer, C), C)
         pipeline.signal_copies(ring.pipe.full.index(consumer))
 
 
@@ -109,9 +120,9 @@ def query_warp(p: tl.tuple, buffers: Buffers, C: tl.constexpr) -> None:
             for consumer in range(CONSUMERS):
                 _prefetch(p, work, consumer, C)
             for consumer in range(CONSUMERS):
-                starts = own_starts(p, ring, work, consumer, C)
+                starts = _own_starts(p, ring, work, consumer, C)
                 pipeline.producer_acquire(ring.pipe, n_work * CONSUMERS + consumer)
-                if has_rows(work, consumer, C):
-                    start_copying(ring, consumer, starts, C)
-                    await_copies()
+                if C.passes == 1 and has_rows(work, consumer, C):
+                    _start_copying(ring, consumer, starts, C)
+                    _await_copies()
                 pipeline.signal(ring.pipe.full.index(consumer))
