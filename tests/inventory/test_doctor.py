@@ -17,7 +17,7 @@ def test_a_sound_machine_has_working_backends(kernelcat, monkeypatch):
     assert "reference works" in run.prose
     assert f"torch {torch.__version__}" in run.prose
     assert "KERNELCAT_CHECK 0" in run.prose
-    assert "launch-interception, interpreter-floats" in run.prose
+    assert "launch-interception, older-cards, interpreter-floats" in run.prose
     assert "torch dynamo-views" in run.prose
     assert "untested" not in run.prose
     assert (torch.cuda.get_device_name() if DEVICE == "cuda" else "no GPU is visible") in run.prose

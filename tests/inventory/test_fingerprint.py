@@ -194,6 +194,6 @@ def test_editing_any_code_that_the_mtp_kernel_runs_makes_its_grade_stale(tmp_pat
             edited.write_text(ast.unparse(tree))
             function.body.pop()
             forget_the_files()
-            assert grader.grades(spec, [Device.named("90")]) == {"sm90": Grade("declared", "passed")}, function.name
+            assert grader.grades(spec, [Device.named("90")]) == {"sm90": Grade(stale="passed")}, function.name
     finally:
         forget_the_files()

@@ -81,7 +81,8 @@ def test_several_bad_offsets_leave_no_row_unwritten(op, offsets):
     call = call_of(op, new=(39, 1, 1, 1, 1, 1)) | {"cu_seqlens_q": ints(offsets), "max_seqlen_q": 44}
     with confined_to_arguments(), FilledAllocations():
         out = launcher(op)(**call)
-    with pytest.raises(BadIndexError, match="cu_seqlens_q"):
+    # A request's length is then too short for its offsets as well, and the error names whichever was reported last.
+    with pytest.raises(BadIndexError, match=r"cu_seqlens_q|seq_lens"):
         check_indices(wait=True)
     assert out.isnan().any()
     assert not (out == unwritten(out)).any()

@@ -1,11 +1,16 @@
 """Which kernels are declared for AMD's cards. tests/release/amd_sample.py compiles some."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kernelcat import CapabilityRequirement, list_kernels
+from kernelcat.inventory.compile.cross_compile import gpu_like
 from kernelcat.inventory.evidence import store
 from kernelcat.inventory.evidence.fingerprint import reached_by
+from kernelcat.kernels.triton.attention.plan.setup import Dims
 from kernelcat.kernels.triton.runtime import amd, launch
+from kernelcat.kernels.triton.sparse.large_blocks import has_large_blocks
 from kernelcat.registry import selector
 from kernelcat.registry.device import Device
 from tests.support import spec_of
@@ -28,13 +33,20 @@ def test_two_generations_get_the_portable_kernels_from_triton_3_8_on(card, has_3
 
 
 def test_no_kernel_for_amd_uses_our_shared_memory():
-    """Without PTX it is one tensor for all programs, which is right only where they run one at a time."""
+    """Without PTX it is one tensor for all programs, which is right only where they run one at a time.
+
+    `sparse_attention` sorts in it, but only where `has_large_blocks`.
+    """
     users = [
         spec
         for spec in list_kernels(backend="triton")
         if any(module.endswith(".common.shared_memory") for module, _ in reached_by(store.code_of(spec)))
     ]
-    assert users and [spec.op for spec in users if "gfx" in spec.devices] == []
+    assert len(users) > 1 and [spec.op for spec in users if "gfx" in spec.devices] == ["attention.sparse_attention"]
+    own = SimpleNamespace(keys_per_entry=128, rows_per_page=128)
+    for card, sorts in (("h100", True), ("gfx942", False), ("gfx950", False)):
+        setup = SimpleNamespace(gpu=gpu_like(Device.named(card)), dims=Dims(16, 1, 128, 128, 2, 2), own=own)
+        assert has_large_blocks(setup) == sorts
 
 
 def test_every_launch_takes_tritons_own_path(monkeypatch):
