@@ -2,7 +2,7 @@
 
 It frees the buffer after a work's last product with keys, so the next queries arrive while it finishes the result.
 Its first queries it copies itself, which is quicker than waiting for another warp. So it does with all those of head
-dim 512, for which the `query_warp` alone would take 10 µs.
+dim 512, which are 64 KiB for each consumer.
 """
 
 from __future__ import annotations
