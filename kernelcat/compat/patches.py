@@ -95,9 +95,10 @@ _PATCHES = (
         "launch-interception",
         "triton",
         ">=3.6",
-        "`JITFunction.run` and `_do_compile`",
+        "`JITFunction.run` and `_do_compile`, and `ASTSource.make_ir`",
         _AHEAD,
-        "`jit_cache_hook` cannot hold back a kernel that is already compiled, and raises on some constants.",
+        "`jit_cache_hook` cannot hold back a kernel that is already compiled, and raises on some constants. No hook "
+        "tells beforehand whether the disk cache has a kernel.",
         "kernelcat.kernels.triton.compat.interception",
     ),
     Patch(

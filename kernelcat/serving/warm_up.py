@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -182,30 +182,12 @@ class _Trial(_Stage):
         return results[0] if results else run_reference(op, call)
 
 
-def _compile_together(dry: DryRun, device: torch.device, workers: int | None, show: bool) -> None:
-    """Ask the launchers, with tensors on the host, which kernels they need, and compile those in threads."""
+def _compile(dry: DryRun, device: torch.device, workers: int | None, show: bool) -> None:
     try:
-        from kernelcat.kernels.triton.runtime import aot
-    except Exception:  # the selector will say why
+        from kernelcat.serving.compile_together import compile_together
+    except Exception:  # Triton is broken, and the selector will say why
         return
-    from kernelcat.serving.forks import usable_cores
-    from kernelcat.serving.progress import progress
-
-    if aot.INTERPRETED:
-        return
-    wanted: dict[str, tuple[str, aot.KernelRequest]] = {}
-    for spec, call in dry.calls:
-        found: list[aot.KernelRequest] = []
-        # A launcher of another package may refuse such tensors. It then compiles when it is really called.
-        with aot.requesting(found.append), contextlib.suppress(Exception):
-            CATALOG.launcher(spec)(**call)
-        for request in found:
-            wanted.setdefault(request.key, (spec.op, request))
-    silent: Callable[[str, str], None] = lambda *_: None  # noqa: E731
-    with progress(len(wanted)) if show and wanted else contextlib.nullcontext(silent) as step:
-        requests = [request for _, request in wanted.values()]
-        for request in aot.load_in_threads(requests, device, workers or usable_cores()):
-            step(f"{wanted[request.key][0]} {request.kernel.__name__}", "compiled")
+    compile_together(dry.calls, device, workers, show)
 
 
 class _WarmUp(NamedTuple):
@@ -243,7 +225,7 @@ def _rehearse(job: _WarmUp, ops: Collection[str] | None, workers: int | None, sh
                 return
             check_indices(wait=job.device.type == "cuda")  # an earlier call's report must not count against a kernel
             if dry.calls and job.device.type == "cuda":
-                _compile_together(dry, job.device, workers, show)
+                _compile(dry, job.device, workers, show)
             dry.calls.clear()
             trial = _Trial(job.device, ops)
             try:

@@ -40,6 +40,10 @@ def test_the_gluon_kernels_compile_with_the_newest():
     under(NEWEST, "-m", "tests.attention.compilation", "hopper_kernels_use_its_instructions")
 
 
+def test_a_warm_up_finds_what_its_other_process_compiled_with_the_newest(tmp_path):
+    under(NEWEST, "-m", "tests.inventory.compiled_elsewhere", TRITON_CACHE_DIR=str(tmp_path))
+
+
 @pytest.mark.parametrize("version", BETWEEN)
 def test_a_gluon_kernel_and_a_portable_one_compile_with_those_between(version, tmp_path):
     """sm110 is the card that the oldest Triton declines."""

@@ -36,11 +36,9 @@ class Task(NamedTuple):
 
 def _requests(task: Task, device: Device) -> list[aot.KernelRequest]:
     spec, call = task.spec, task.cases.make(task.case, "cpu")[0]
-    found: list[aot.KernelRequest] = []
-    if CATALOG.decide(CATALOG.op(spec.op), (), call, pin=spec.backend, name=spec.name, device=device).winner:
-        with aot.requesting(found.append):
-            CATALOG.launcher(spec)(**call)
-    return found
+    if not CATALOG.decide(CATALOG.op(spec.op), (), call, pin=spec.backend, name=spec.name, device=device).winner:
+        return []
+    return list(aot.requests_of(CATALOG.launcher(spec), call).values())
 
 
 def _take_turn(tasks: Sequence[Task], taken: Any, claims: Path, device: Device, launcher_class: Any) -> None:

@@ -6,8 +6,8 @@ import contextlib
 import hashlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from triton.runtime.errors import OutOfResources
 
 from kernelcat.kernels.triton import INTERPRETED
 from kernelcat.kernels.triton.compat.interception import (
+    NotCompiledError,
+    only_from_the_cache,
     plain_run,
     replacing_compilation,
     replacing_launches,
@@ -26,7 +28,7 @@ from kernelcat.kernels.triton.compat.interception import (
 )
 from kernelcat.kernels.triton.compat.ptxas import inspect, sound_options
 from kernelcat.kernels.triton.runtime import amd
-from kernelcat.kernels.triton.runtime.hardware import Gpu
+from kernelcat.kernels.triton.runtime.hardware import Gpu, gpu_of
 from kernelcat.kernels.triton.runtime.launch import compile_and_load
 
 COMPILER = f"Triton {triton.__version__}"
@@ -73,6 +75,15 @@ class KernelRequest(NamedTuple):
     def compile(self, **options: Any) -> Any:
         return plain_run(self.kernel, *self.args, grid=(1,), warmup=True, **self.options | options)
 
+    def is_missing(self) -> bool:
+        """Whether it has yet to be compiled, because Triton's disk cache lacks it. Other failures wait for its use."""
+        try:
+            with only_from_the_cache(self.kernel):
+                self.compile()
+        except Exception as error:
+            return isinstance(error, NotCompiledError)
+        return False
+
     def build(self, launcher_class: Any) -> None:
         """Leave in the disk cache all that a first launch would make. It does not touch the GPU."""
         compiled = self.compile(**sound_options(self.compile, self.options))
@@ -107,6 +118,14 @@ def requesting(notice: Callable[[KernelRequest], None]) -> Iterator[None]:
         yield
 
 
+def requests_of(launcher: Callable[..., Any], call: Mapping[str, Any]) -> dict[str, KernelRequest]:
+    """By key, the kernels that a call with CPU or meta tensors needs, and that this process has not compiled yet."""
+    found: list[KernelRequest] = []
+    with requesting(found.append):
+        launcher(**call)
+    return {request.key: request for request in found}
+
+
 class _Key(str):
     """Stands where Triton would return a compiled kernel."""
 
@@ -118,6 +137,11 @@ def _forget_the_card() -> None:
             for value in vars(module).values():
                 if hasattr(type(value), "cache_clear"):
                     value.cache_clear()
+
+
+def current_gpu() -> Gpu:
+    """The card for which launchers compile when they are given CPU or meta tensors."""
+    return gpu_of(torch.device("cpu"))
 
 
 @contextlib.contextmanager
@@ -140,7 +164,7 @@ def standing_in(gpu: Gpu) -> Iterator[None]:
 def load_in_threads(requests: Iterable[KernelRequest], device: torch.device, workers: int) -> Iterator[KernelRequest]:
     """Compile kernels for a GPU that is present, load them, and yield each when it is done.
 
-    Triton's passes and the assembler release the GIL. A failure is left for the kernel's launcher to meet.
+    `requests` may be slow to come. A failure is left for the kernel's launcher to meet.
     """
 
     def load(request: KernelRequest) -> KernelRequest:
@@ -149,8 +173,12 @@ def load_in_threads(requests: Iterable[KernelRequest], device: torch.device, wor
         return request
 
     pool = ThreadPoolExecutor(workers)
+    running: set[Future[KernelRequest]] = set()
     try:
-        yield from (done.result() for done in as_completed([pool.submit(load, request) for request in requests]))
+        for request in requests:
+            finished, running = wait({*running, pool.submit(load, request)}, timeout=0)
+            yield from (done.result() for done in finished)
+        yield from (done.result() for done in as_completed(running))
     finally:
         pool.shutdown(cancel_futures=True)
 
