@@ -16,9 +16,7 @@ ON_THE_CORE = [
     *(KERNELS / f"sparse/{name}.py" for name in ("mla", "mla_sm90", "pairs", "packed", "indexer", "common")),
     *(KERNELS / f"sparse/{name}.py" for name in ("paged", "paged_problem", "paged_sm90")),
 ]
-RECORDS = re.compile(
-    r"Shape|Tile|Buckets|Variant|Writer|Source|Launching|Loader|Buffering|CombineStep|Dividing|\w+Constants"
-)
+RECORDS = re.compile(r"Shape|Tile|Buckets|Variant|Writer|Source|Launching|Loader|Buffering|CombineStep|\w+Constants")
 
 
 def test_the_kernels_read_only_declared_constants_and_each_is_declared_once():

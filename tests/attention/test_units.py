@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kernelcat.kernels.triton.attention.core import unit_kernels, units
-from kernelcat.kernels.triton.attention.core.config import Dividing, Tile, Variant
+from kernelcat.kernels.triton.attention.core.config import Tile, UnitConstants, Variant
 from kernelcat.kernels.triton.attention.core.faults import guard
 from kernelcat.kernels.triton.attention.core.layout import Keys
 from kernelcat.kernels.triton.attention.plan import units as launching
@@ -41,7 +41,7 @@ def table_of(requests):
         new_scale=1.0,
     )
     setup = Setup.of(device, Dims(GROUP * KV_HEADS, KV_HEADS, 16, 16, 2, 2), SLOTS, Variant(causal=True))
-    options = setup.launch_options(Tile(ROWS, 128, unit_kernels.SCHEDULE_WARPS, 0), Dividing(8, 8))
+    options = setup.launch_options(Tile(ROWS, 128, unit_kernels.SCHEDULE_WARPS, 0), UnitConstants(8, 8))
     buffer = torch.empty(units.scratch_words(CAPACITY, setup.shape.v_tile, len(requests)), device=DEVICE)
     launch(
         unit_kernels.schedule_units, (1,), buffer.device, problem, len(requests), 1, buffer, CAPACITY, SMS, **options

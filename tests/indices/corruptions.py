@@ -13,11 +13,14 @@ _TRIES = 24
 
 
 class Corruption(NamedTuple):
-    """The element `place` of the tensor at `path` takes `value`. A bound on the host has no place."""
+    """The element `place` of the tensor at `path` takes `value`. A bound on the host has no place.
+
+    With the place `()`, the value is a list that replaces the whole tensor.
+    """
 
     path: str
     place: tuple | None
-    value: int
+    value: int | list
 
     def apply(self, op, call):
         """Returns the value that was there."""
@@ -25,7 +28,7 @@ class Corruption(NamedTuple):
             old, call[self.path] = call[self.path], self.value
             return old
         tensor = tensors_of(op, call)[self.path]
-        old, tensor[self.place] = int(tensor[self.place]), self.value
+        old, tensor[self.place] = tensor[self.place].tolist(), tensor.new_tensor(self.value)
         return old
 
     def objection(self, op, call):

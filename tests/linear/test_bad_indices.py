@@ -58,11 +58,12 @@ def test_a_bad_offset_spoils_the_sequences_in_doubt_and_all_later_checkpoints(dt
 
 
 @each_delta_kernel
-def test_offsets_that_cover_the_tokens_twice_stay_within_the_checkpoints(dtype):
+def test_offsets_that_cover_the_tokens_twice_give_nan_and_leave_the_pool_as_it_was(dtype):
     call = case(CHUNKED, "l2norm", lengths=[1, 1] + [0] * 5, dtype=dtype, heads=1, v_dim=16)
-    call["cu_seqlens"] = ints([0, 1, 2, -1] * 2)
-    starts = call["initial_state"][call["initial_state_indices"][:2]].to(dtype)
-    assert torch.equal(blaming("cu_seqlens", CHUNKED, **call)[2][0], starts)
+    call["cu_seqlens"], before = ints([0, 1, 2, -1] * 2), call["initial_state"].clone()
+    o, _, h = blaming("cu_seqlens", CHUNKED, **call)
+    assert o.isnan().all() and h.shape[1] == 2 and h.isnan().all()
+    assert_only([], call["initial_state"], before)
 
 
 @pytest.mark.parametrize("inplace", [True, False])

@@ -27,6 +27,11 @@ def outside(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def unsigned(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint32 if x.dtype == tl.int32 else tl.uint64)
+
+
+@triton.jit
 def nan_if(bad: tl.tensor, values: tl.tensor) -> tl.tensor:
     # As a global, NaN would fail Triton's test that its value has not changed.
     return tl.where(bad, float("nan"), values)

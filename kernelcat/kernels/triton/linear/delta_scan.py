@@ -157,10 +157,7 @@ def scan_chunks(
     first, kept = first_chunk(firsts, sequence, sequences, tokens)
     slot, pooled, bad = slot_of(slots, slots_stride, sequence, pool_size, alarm)
     if bounds is not None:
-        # After several bad offsets, sequences may share tokens and so have more chunks than there is room for.
-        # The NaN state of such a sequence gives NaN with any chunk's matrices.
-        crowded = first + tl.cdiv(length, CHUNK) > room
-        first, pooled, bad = tl.where(crowded, 0, first), pooled & ~crowded & ~misplaced, bad | crowded
+        pooled &= ~misplaced
 
     if pool is None:
         state = tl.zeros((BV, C.BK), tl.float32)

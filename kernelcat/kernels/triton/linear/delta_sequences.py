@@ -1,7 +1,8 @@
 """The delta rule's sequences: their tokens, their states and the numbers of their chunks, checked on the device.
 
 A sequence is misplaced if one of its two offsets in `cu_seqlens` is outside the tokens or out of order with the next
-one on either side. It then has no tokens, and `mark_misplaced` writes NaN where its results should have been.
+one on either side. After a run of bad offsets (see `common.offsets`), all are. A misplaced sequence has no tokens, and
+`mark_misplaced` writes NaN where its results should have been.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.common.checks import outside, report_if
+from kernelcat.kernels.triton.common.offsets import first_tangled
 from kernelcat.kernels.triton.common.scans import read
 from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import element, indices, tile
@@ -23,6 +25,13 @@ _STEP = tl.constexpr(256)
 
 
 @triton.jit
+def _usable(bounds: Vector, count: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """The `tokens` for `_packed_span`. With tangled offsets it is -1, in which no sequence fits."""
+    first = first_tangled(bounds.base, bounds.stride, count, tl.arange(0, _STEP))
+    return tl.where(first < count, -1, tokens)
+
+
+@triton.jit
 def _packed_span(bounds: Vector, sequence: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """(first token, length, misplaced) of one sequence or a block of them. Those from `count` on are empty."""
     live, has_next = sequence < count, sequence + 1 < count
@@ -31,7 +40,7 @@ def _packed_span(bounds: Vector, sequence: tl.tensor, count: tl.tensor, tokens: 
     misplaced = (begin < 0) | (begin > end) | (end > tokens) | ((sequence == 0) & (begin != 0))
     # A neighbour outside the tokens is the wrong one for certain, and casts no doubt on this sequence.
     misplaced |= ((before > begin) & (before <= tokens)) | (has_next & (after < end) & (after >= 0))
-    return tl.where(misplaced, 0, begin), tl.where(misplaced, 0, end - begin), misplaced
+    return tl.where(misplaced, 0, begin), tl.where(misplaced, 0, end - begin), misplaced & live
 
 
 @triton.jit
@@ -40,7 +49,8 @@ def span(bounds: tl.tensor, stride: tl.tensor, sequence: tl.tensor, count: tl.te
     if bounds is None:
         return sequence, tl.zeros_like(sequence), tokens.to(tl.int64), tl.full((), False, tl.int1)
     else:
-        begin, length, misplaced = _packed_span(Vector(bounds, stride), sequence, count, tokens)
+        offsets = Vector(bounds, stride)
+        begin, length, misplaced = _packed_span(offsets, sequence, count, _usable(offsets, count, tokens))
         return tl.zeros_like(sequence), begin, length, misplaced
 
 
@@ -61,10 +71,10 @@ def slot_of(
 def _number_chunks(
     bounds: tl.tensor, stride: tl.tensor, firsts: tl.tensor, count: tl.tensor, tokens: tl.tensor, room: tl.tensor
 ) -> None:
-    total, known = tl.zeros((), tl.int64), room.to(tl.int64)
+    total, known, usable = tl.zeros((), tl.int64), room.to(tl.int64), _usable(Vector(bounds, stride), count, tokens)
     for start in range(0, count, _STEP):
         sequence = start + tl.arange(0, _STEP)
-        _, length, misplaced = _packed_span(Vector(bounds, stride), sequence, count, tokens)
+        _, length, misplaced = _packed_span(Vector(bounds, stride), sequence, count, usable)
         chunks = tl.cdiv(length, CHUNK)
         first = total + tl.cumsum(chunks, 0) - chunks
         tl.store(firsts + sequence, first, sequence < count)
@@ -135,12 +145,13 @@ def mark_misplaced(
 
     The first of a run of misplaced sequences does so for all of them.
     """
-    begin, length, follows = _packed_span(bounds, tl.maximum(sequence - 1, 0), count, tokens)
+    usable = _usable(bounds, count, tokens)
+    begin, length, follows = _packed_span(bounds, tl.maximum(sequence - 1, 0), count, usable)
     if (sequence == 0) | ~follows:
         later, end, searching = sequence, begin, sequence >= 0
         while searching:
             later += 1
-            end, _, searching = _packed_span(bounds, later, count, tokens)
+            end, _, searching = _packed_span(bounds, later, count, usable)
         for token in range(begin + length, tl.where(later < count, end, tokens)):
             tl.store(o + (tl.cast(token, tl.int64) * C.HV + head) * C.V + value, float("nan"), value < C.V)
         if checkpoints is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
+from kernelcat.kernels.triton.common.offsets import first_tangled
 from kernelcat.kernels.triton.common.scans import read, row_splits, write
 from kernelcat.kernels.triton.common.tensors import Vector, vector
 from kernelcat.kernels.triton.runtime.launch import cdiv, launch
@@ -51,6 +52,7 @@ def _fill_indices(
 
     # Below the previous offset lie other requests' entries. If that one is beyond the tensor, it is the bad one.
     misplaced = (offset < 0) | ((offset < previous) & (previous <= room))
+    misplaced |= request >= first_tangled(offsets.base, offsets.stride, tl.num_programs(0), tl.arange(0, 128))
     fault = tl.maximum(fault_if(prefix < 0, "prefix_lens"), fault_if(new < 0, "new_lens"))
     cramped = (end < offset) | (prefix > end - offset - new)
     fault = first_of(fault, fault_if(misplaced | cramped, "offsets"))

@@ -4,6 +4,7 @@ A grid has `B + 1` requests. The last is padding, and owns the rows after the ba
 not live either: it touches no state, and its rows get NaN instead of 0.
 
 A request is misplaced if one of its two offsets is outside the rows, or out of order with the next one on either side.
+So are those from a run of bad offsets on (see `common.offsets`).
 The first of a run of misplaced requests takes all the rows between the well-placed ones, and the others take none.
 """
 
@@ -17,9 +18,10 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, nan_if, report
+from kernelcat.kernels.triton.common.offsets import first_tangled
 from kernelcat.kernels.triton.common.tensors import count_of, pack_count, stride_of, varying
 
-# Draft slots that are checked at a time.
+# Draft slots, and offsets, that are checked at a time.
 _STEP = tl.constexpr(128)
 _MOST_TOKENS = 2**31 - 1
 
@@ -133,7 +135,7 @@ def _offset(batch: Batch, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def span_of(batch: Batch, index: tl.tensor) -> tl.tuple:
-    """The two offsets of one request or of a block of them, and whether it is misplaced."""
+    """The two offsets of one request or of a block of them, and whether they or their neighbours show it misplaced."""
     rows = count_of(batch.rows)
     before, begin = _offset(batch, index - 1), _offset(batch, index)
     end, after = _offset(batch, index + 1), _offset(batch, index + 2)
@@ -144,16 +146,16 @@ def span_of(batch: Batch, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _gap(batch: Batch, index: tl.tensor) -> tl.tuple:
+def _gap(batch: Batch, index: tl.tensor, tangled: tl.tensor) -> tl.tuple:
     """The rows that a misplaced request takes."""
     _, begin, follows = span_of(batch, index - 1)
-    follows &= index > 0
+    follows = (follows | (index > tangled)) & (index > 0)
     begin = tl.where(follows | (index == 0), 0, begin)
     later, end, searching = index, begin, ~follows
     while searching:
         later += 1
         end, _end, searching = span_of(batch, later)
-        searching &= later <= count_of(batch.requests)
+        searching = (searching | (later >= tangled)) & (later <= count_of(batch.requests))
     return begin, tl.maximum(begin, end)
 
 
@@ -199,8 +201,10 @@ def read_request(batch: Batch, index: tl.tensor) -> Request:
     slot = entry(batch.state_slots, batch.state_slots_stride, index, in_batch)
     length = entry(batch.seq_lens, batch.seq_lens_stride, index, in_batch)
     first, end, misplaced = span_of(batch, index)
+    tangled = first_tangled(batch.offsets, batch.offsets_stride, count_of(batch.requests), tl.arange(0, _STEP))
+    misplaced |= index >= tangled
     if misplaced:
-        first, end = _gap(batch, index)
+        first, end = _gap(batch, index, tangled)
     count = (end - first).to(tl.int32)
     wanted = ~misplaced & (slot >= 0) & (count > 0)
 

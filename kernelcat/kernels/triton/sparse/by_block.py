@@ -26,13 +26,13 @@ from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import Arguments, QueryTiled
 from kernelcat.kernels.triton.attention.plan.setup import Setup
 from kernelcat.kernels.triton.common import shared_memory as shared
-from kernelcat.kernels.triton.common.checks import first_of, nan_if, report
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, nan_if, report
 from kernelcat.kernels.triton.common.lse import NEG_INF, merge_tiles
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
 from kernelcat.kernels.triton.common.tensors import Heads, count_of, pack_count, starts
 from kernelcat.kernels.triton.runtime.launch import cdiv, compile_ahead, constants, launch, next_power_of_2
 from kernelcat.kernels.triton.runtime.replay import empty
-from kernelcat.kernels.triton.sparse.paged_problem import SparseProblem, listed_keys, token_at
+from kernelcat.kernels.triton.sparse.paged_problem import SparseProblem, first_tangled_row, listed_keys, token_at
 from kernelcat.kernels.triton.sparse.runs import look_up_runs
 
 SCRATCH_BYTES = 256 << 20
@@ -78,7 +78,8 @@ def _describe_pairs(p: SparseProblem, pairs: Pairs, C: tl.constexpr) -> None:
     t = token_at(p, row)
     end = tl.where(t.length > 0, listed_keys(p, row, row >= 0, C), 0)
     slots, counts, faults, positions = look_up_runs(p, t, kv_head, entry * C.block_n, end, C)
-    faults = first_of(t.fault, faults)
+    tangled = row >= first_tangled_row(p, tokens, tl.arange(0, 32))
+    faults = first_of(fault_if(tangled, "q_offsets"), first_of(t.fault, faults))
     report(p.guard.alarm, faults)
     # The queries that see all of a block get a bin of their own, and a loop without masks.
     bins = tl.where(counts > 0, (positions // C.block_n * 2 + (counts < C.block_n)) % _BINS, _BINS - 1)

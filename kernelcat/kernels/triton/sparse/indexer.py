@@ -17,6 +17,7 @@ from kernelcat.kernels.triton.attention.core.softmax import State, empty_state, 
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.lse import LOG2E
+from kernelcat.kernels.triton.common.offsets import UNTANGLED, first_tangled
 from kernelcat.kernels.triton.common.rows import load_columns, rows_at
 from kernelcat.kernels.triton.common.scans import cells, read
 from kernelcat.kernels.triton.common.tensors import Table, Vector, count_of
@@ -88,8 +89,16 @@ def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> Extent:
     fault = fault_if(outside(length, count_of(limits.longest) + 1), "contexts")
     fault = first_of(fault, stray(read(p.slot_ids, request, live), limits.table_rows, "slot_ids"))
     fault = first_of(fault, fault_if(count_of(limits.cache_rows) == 0, "req_to_token"))
-    fault = first_of(fault_if(lost, "tokens"), tl.where(used, fault, 0))
+    fault = first_of(fault_if(lost, "q_offsets"), tl.where(used, fault, 0))
     return Extent(first_row, tokens, tl.where(used & (fault == 0), length, 0).to(tl.int32) - tokens, fault, lost)
+
+
+@triton.jit
+def first_tangled_request(p: Indexer, batch: tl.tensor, scan: tl.tensor) -> tl.tensor:
+    if p.q_offsets is None:
+        return batch * 0 + UNTANGLED
+    else:
+        return first_tangled(p.q_offsets.base, p.q_offsets.stride, batch, scan)
 
 
 @triton.jit
@@ -123,6 +132,11 @@ def _read(p: Valued, span: Span, kv_head: tl.tensor, j: tl.tensor, inside: tl.te
 
 
 @triton.jit
+def _first_tangled(p: Valued, batch: tl.tensor, scan: tl.tensor) -> tl.tensor:
+    return first_tangled_request(p.indexer, batch, scan)
+
+
+@triton.jit
 def sizes(p: Valued, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
     first_row, tokens, position, fault, lost = extent(p.indexer, request, request < batch)
     fault = first_of(fault, too_long(p.guard, tokens))
@@ -150,4 +164,4 @@ def body(
     return scale_values(state, p.v_scale)
 
 
-VALUED = Source(sizes, body)
+VALUED = Source(sizes, body, first_tangled=_first_tangled)

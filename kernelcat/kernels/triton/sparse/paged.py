@@ -51,6 +51,7 @@ from kernelcat.kernels.triton.sparse.paged_problem import (
     SparseConstants,
     SparseProblem,
     Token,
+    first_tangled_row,
     is_stray,
     list_entries,
     listed_keys,
@@ -165,7 +166,7 @@ def body(
     return scale_values(State(state.acc, state.row_max, nan_if(fault != 0, state.row_sum)), v_scale)
 
 
-_SPARSE = Source(sizes, body, Writer(store), start_cost=0, head_by_head=True)
+_SPARSE = Source(sizes, body, Writer(store), first_tangled=first_tangled_row, start_cost=0, head_by_head=True)
 
 
 def portable_kernels(setup: Setup) -> Kernels:

@@ -17,8 +17,9 @@ from kernelcat.kernels.triton.attention.core.faults import Guard, Sizes, bad_off
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, row_starts
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.paged.problem import Scales
-from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside, unsigned
 from kernelcat.kernels.triton.common.lse import NEG_INF
+from kernelcat.kernels.triton.common.offsets import UNTANGLED, first_tangled
 from kernelcat.kernels.triton.common.scans import owner_in
 from kernelcat.kernels.triton.common.tensors import Heads, Vector, View, count_of, stride_of
 from kernelcat.kernels.triton.sparse.common import tiles_for
@@ -101,6 +102,16 @@ def listed_keys(p: SparseProblem, row: tl.tensor, live: tl.tensor, C: tl.constex
 @triton.jit
 def sizes(p: SparseProblem, row: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> Sizes:
     return Sizes(row, (row < rows).to(tl.int32), tiles_for(listed_keys(p, row, row < rows, C), C), row * 0, row < 0)
+
+
+@triton.jit
+def first_tangled_row(p: SparseProblem, rows: tl.tensor, scan: tl.tensor) -> tl.tensor:
+    """Among tangled offsets `token_at` cannot find any row's request. After one bad offset, padding is in doubt."""
+    offsets, batch = p.requests.offsets, count_of(p.requests.batch_code)
+    first = first_tangled(offsets, 1, batch, scan)
+    if first != UNTANGLED:
+        first = tl.where(first < batch, 0, tl.minimum(unsigned(tl.load(offsets + batch)), unsigned(rows)).to(tl.int32))
+    return first
 
 
 @triton.jit

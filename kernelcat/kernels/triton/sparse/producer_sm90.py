@@ -12,6 +12,7 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.config import DeviceFunction
+from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.scheduler import Served, WorkRange, record_splits, segment_of
 from kernelcat.kernels.triton.attention.gluon.dialect import (
     arrive_after_copies,
@@ -22,7 +23,6 @@ from kernelcat.kernels.triton.attention.gluon.dialect import (
     wait_for_copies,
 )
 from kernelcat.kernels.triton.attention.sm90 import pipeline
-from kernelcat.kernels.triton.attention.sm90.mla_producer import rows_of
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY_ROWS, PRODUCER_THREADS
 from kernelcat.kernels.triton.common.checks import nan_if, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
@@ -87,7 +87,8 @@ def _copy_codes(
 @jit
 def _send_queries(p: tl.tuple, work: tl.tuple, queries: tl.tuple, GATHER: tl.constexpr, C: tl.constexpr) -> None:
     work_range, segment, n_work = work
-    rows = rows_of(work_range, segment, COPY_ROWS, C)
+    lane = gl.arange(0, C.block_m, COPY_ROWS)
+    rows = query_rows_at(segment.first_row, segment.tokens, work_range.kv_head, work_range.first_row, lane, C)
     starts = C.query_starts(p, rows)
     tails = starts + C.main_tile if C.query_tails is None else C.query_tails(p, rows)
     GATHER(queries, n_work, starts, tails, rows.live, C)

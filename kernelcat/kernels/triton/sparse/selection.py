@@ -25,7 +25,7 @@ _PREFILL = Alarm(
     "req_to_token",
     contexts="seq_lens or max_seqlen_k",
     longest="max_seqlen_q",
-    tokens="cu_seqlens, prefix_lens or seq_lens",
+    q_offsets="cu_seqlens, prefix_lens or seq_lens",
     layout="cu_seqblocks_q, all_seqblock_q or cu_seqlens",
 )
 

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
+from kernelcat.kernels.triton.common.offsets import first_tangled
 from kernelcat.kernels.triton.common.scans import read
 from kernelcat.kernels.triton.common.tensors import Vector
-from kernelcat.kernels.triton.sparse.indexer import Indexer, extent
+from kernelcat.kernels.triton.sparse.indexer import Indexer, extent, first_tangled_request
 
 # Requests that a program scans at a time, and rows that it clears.
 _STEP = tl.constexpr(128)
@@ -30,13 +31,21 @@ def _rows_of(
 
 
 @triton.jit
+def _untangled(p: Indexer, offsets: Vector, batch: tl.tensor) -> tl.tensor:
+    """How many requests come before any run of bad offsets, whether those of q or those of the selection."""
+    scan = tl.arange(0, _STEP)
+    first = first_tangled(offsets.base, offsets.stride, batch, scan)
+    return tl.minimum(tl.minimum(first, first_tangled_request(p, batch, scan)), batch)
+
+
+@triton.jit
 def find_tile(
     p: Indexer, offsets: Vector, batch: tl.tensor, count: tl.tensor, unit: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The request that has the `unit`-th tile of rows, which may be past the batch, and its first row there."""
-    request, before, total = 0, 0, 0
+    request, before, total, served = 0, 0, 0, _untangled(p, offsets, batch)
     for base in range(0, batch, _STEP):
-        tiles = tl.cdiv(_rows_of(p, offsets, batch, count, base + tl.arange(0, _STEP), C)[1] * C.group, C.block_m)
+        tiles = tl.cdiv(_rows_of(p, offsets, served, count, base + tl.arange(0, _STEP), C)[1] * C.group, C.block_m)
         passed = total + tl.cumsum(tiles, 0) <= unit
         request += tl.sum(passed.to(tl.int32))
         before += tl.sum(tl.where(passed, tiles, 0))
@@ -66,7 +75,7 @@ def audit_rows(
         report(p.limits.alarm, fault)
         done = 0
         # Requests that claim more rows than there are overlap, and the grid may not have reached them all.
-        for request in range(tl.where(claimed > count, 0, batch)):
+        for request in range(tl.where(claimed > count, 0, _untangled(p, offsets, batch))):
             first, rows, _ = _rows_of(p, offsets, batch, count, tl.cast(request, tl.int32), C)
             if rows > 0:
                 _clear(lengths, done, first)

@@ -43,6 +43,7 @@ class Tile(NamedTuple):
     resident: int = 16  # the most programs that are worth putting on one SM
     registers: int | None = None  # for each thread, if the compiler is not to choose
     recompute_invariants: bool = False  # with `one_loop`, where holding them in registers would spill
+    widen_once: bool = False  # the warps share out the widening of 8-bit keys and values, through shared memory
 
 
 class Buckets(NamedTuple):
@@ -94,13 +95,14 @@ class Source:
     body: DeviceFunction  # (problem, request, rows, first_tile, last_tile, C) -> the State of those tiles of keys
     writer: Writer = _PLAIN_ROWS
     visited: DeviceFunction | None = None  # (problem, request, live, first_token, last_token, C) -> a range of tiles
+    first_tangled: DeviceFunction | None = None  # (problem, batch, scan), if offsets say where the requests' rows are
     unordered: bool = False  # requests may lie anywhere among the rows
     start_cost: int = 1  # what starting a request costs, in tiles of keys; 0 only if every request has a tile
     min_split_tiles: int = 1  # idle SMs cost a short call more than combining many splits does
     head_by_head: bool = False  # unsplit, all requests go through one KV head before the next, so L2 holds its keys
 
 
-class Dividing(NamedTuple):
+class UnitConstants(NamedTuple):
     """For the kernels that take units (see `units`)."""
 
     min_height: int  # a partial result takes at least so many rows of scratch, or a whole tile, which bounds the units

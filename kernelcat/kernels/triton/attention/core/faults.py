@@ -5,6 +5,8 @@ A source of keys checks two things, and its problem has a `Guard` named `guard`.
 Offsets, lengths and bounds are checked by its `sizes(problem, request, batch, C) -> Sizes`. A request with a fault is
 given to no program, so `body` can trust what it reads. One program later looks over all the requests, reports the
 fault, and fills the rows concerned with NaN. That keeps all but a few comparisons off the other programs' paths.
+That program does not wait for the others, so they must all leave out the requests that could share a row. Those show
+only in the whole batch: see `tangled_from` for packed requests, and `count_rivals` for those that may lie anywhere.
 
 Slots and pages are checked as they are read. A reader keeps them within the cache with `confined` and returns their
 faults, and `attend_span` then reports them and makes its rows NaN.
@@ -20,7 +22,8 @@ import triton.language as tl
 from kernelcat.kernels.triton.attention.core.config import FARTHEST
 from kernelcat.kernels.triton.attention.core.epilogue import Output
 from kernelcat.kernels.triton.attention.core.layout import row_starts
-from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside, report
+from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside, report, unsigned
+from kernelcat.kernels.triton.common.offsets import UNTANGLED
 from kernelcat.kernels.triton.common.tensors import Heads, count_of, pack_count
 
 _LARGEST, _LONGEST = tl.constexpr(2**31 - 1), tl.constexpr(FARTHEST)
@@ -52,20 +55,15 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
-def _unsigned(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.uint32 if x.dtype == tl.int32 else tl.uint64)
-
-
-@triton.jit
 def bad_offsets(offsets: tl.tensor, request: tl.tensor, batch: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Whether a request's two offsets into a list leave it or decrease, or are out of order with the ones beside them.
 
     Of two offsets that are out of order either may be the wrong one, so neither request that rests on them is served.
     """
     live = request < batch
-    first, end = _unsigned(tl.load(offsets + request, live, 0)), _unsigned(tl.load(offsets + request + 1, live, 0))
-    before = _unsigned(tl.load(offsets + request - 1, live & (request > 0), 0))
-    after = _unsigned(tl.load(offsets + request + 2, request + 1 < batch, -1))
+    first, end = unsigned(tl.load(offsets + request, live, 0)), unsigned(tl.load(offsets + request + 1, live, 0))
+    before = unsigned(tl.load(offsets + request - 1, live & (request > 0), 0))
+    after = unsigned(tl.load(offsets + request + 2, request + 1 < batch, -1))
     size = (tl.minimum(size, _LARGEST) if first.dtype == tl.uint32 else size).to(first.dtype)
     # Unsigned, a negative offset is a huge one. So is the step to a smaller offset.
     return (
@@ -98,6 +96,15 @@ def stray(index: tl.tensor, size_code: tl.tensor, ROLE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def tangled_from(problem: tl.tuple, batch: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The first of the requests that are lost to a run of bad offsets (see `common.offsets`)."""
+    if C.first_tangled is None:
+        return batch * 0 + UNTANGLED
+    else:
+        return C.first_tangled(problem, batch, scan)
+
+
+@triton.jit
 def count_rivals(problem: tl.tuple, batch: tl.tensor, scan: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """With how many requests each could share a row: with all if they are out of order, and otherwise with none."""
     if C.unordered:
@@ -112,8 +119,10 @@ def count_rivals(problem: tl.tuple, batch: tl.tensor, scan: tl.tensor, C: tl.con
 
 
 @triton.jit
-def checked_sizes(problem: tl.tuple, request: tl.tensor, batch: tl.tensor, rivals: tl.tensor, C: tl.constexpr) -> Sizes:
-    """`C.sizes`, where a request that shares a row with any of the first `rivals` requests is lost too."""
+def checked_sizes(
+    problem: tl.tuple, request: tl.tensor, batch: tl.tensor, rivals: tl.tensor, tangled: tl.tensor, C: tl.constexpr
+) -> Sizes:
+    """`C.sizes`, where a request is lost too from `tangled` on, or if it shares a row with one of the `rivals`."""
     own = C.sizes(problem, request, batch, C)
     if C.unordered:
         shares = request < 0
@@ -123,8 +132,12 @@ def checked_sizes(problem: tl.tuple, request: tl.tensor, batch: tl.tensor, rival
             shares |= (tl.maximum(own.first_row, other.first_row) < end) & (request != rival) & ~other.lost
         fault = first_of(own.fault, fault_if(shares, "q_lengths"))
         return Sizes(own.first_row, own.tokens, own.key_tiles, fault, own.lost | shares)
-    else:
+    elif tangled is None or C.first_tangled is None:
         return own
+    else:
+        lost = (request >= tangled) & (request < batch)
+        fault = first_of(fault_if(lost, "q_offsets"), own.fault)
+        return Sizes(own.first_row, own.tokens, own.key_tiles, fault, own.lost | lost)
 
 
 @triton.jit
@@ -144,22 +157,21 @@ def _spoil_row(output: Output, row: tl.tensor, scan: tl.tensor, C: tl.constexpr)
 
 @triton.jit
 def _survey(
-    problem: tl.tuple, batch: tl.tensor, rivals: tl.tensor, row: tl.tensor, scan: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The batch's fault, whether a request is lost, and two vectors to sum: of the rows claimed, and of `row`'s owners.
+    problem: tl.tuple, batch: tl.tensor, order: tl.tuple, row: tl.tensor, scan: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The batch's fault, whether a request is lost, and a vector to sum. `order` is for `checked_sizes`.
 
-    The last sum is 0 if nobody owns the row, 1 if one sound request does, and more if a faulty one or several do.
+    The sum is 0 if nobody owns the `row`, 1 if a sound request does, and 2 if a faulty one does.
     """
     # A fault has 31 bits. The one above them says that its request is lost.
-    worst, claims, owners = (scan * 0).to(tl.uint32), (scan * 0).to(tl.int64), scan * 0
+    worst, owners = (scan * 0).to(tl.uint32), scan * 0
     for base in range(0, batch, scan.shape[0]):
-        sizes = checked_sizes(problem, base + scan, batch, rivals, C)
+        sizes = checked_sizes(problem, base + scan, batch, order[0], order[1], C)
         worst = tl.maximum(worst, sizes.fault.to(tl.uint32) | (sizes.lost.to(tl.uint32) << 31))
-        claims += tl.where(sizes.lost, 0, sizes.tokens).to(tl.int64)
         owns = ~sizes.lost & (sizes.first_row <= row) & (row - sizes.first_row < sizes.tokens)
         owners += tl.where(owns, tl.where(sizes.fault != 0, 2, 1), 0)
     code = tl.max(worst)
-    return (code & _LARGEST).to(tl.int32), code >> 31 != 0, claims, owners
+    return (code & _LARGEST).to(tl.int32), code >> 31 != 0, owners
 
 
 @triton.jit
@@ -174,16 +186,15 @@ def finish_rows(
     rows = count_of(problem.guard.rows_code)
     first = rows if C.clear is None else C.first_padding(problem, batch)
     if audits | (tl.program_id(0) < rows - first):
-        rivals = count_rivals(problem, batch, scan, C)
+        order = count_rivals(problem, batch, scan, C), tangled_from(problem, batch, scan, C)
         # A sound batch takes one pass, and a faulty one a pass for each row. As one loop, they compile `sizes` once.
         row, passes, lost = rows * 0, rows * 0 + 1, rows < 0
         while row < passes:
-            fault, lost, claims, owners = _survey(problem, batch, rivals, row, scan, C)
+            fault, lost, owners = _survey(problem, batch, order, row, scan, C)
             if audits & (fault != 0):
                 report(problem.guard.alarm, tl.where(row == 0, fault, 0))
-                passes, claimed, owner = rows, tl.sum(claims), tl.sum(owners)
-                # Requests that claim more rows than there are overlap, and the grid may not have reached them all.
-                if (row < rows) & ((owner >= 2) | ((owner == 0) & lost) | (claimed > rows)):
+                passes, owner = rows, tl.sum(owners)
+                if (row < rows) & ((owner >= 2) | ((owner == 0) & lost)):
                     _spoil_row(output, row.to(tl.int64), scan, C)
             row += 1
         if C.clear is not None:

@@ -21,9 +21,11 @@ from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.fixed_splits import chunk_start, fold, rounded
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows
 from kernelcat.kernels.triton.attention.core.scheduler import (
+    ANY_LENGTH,
     Served,
     record_splits,
     segment_of,
+    served_requests,
     served_sizes,
     store_result,
     take_range,
@@ -36,8 +38,8 @@ from kernelcat.kernels.triton.common.tensors import Heads
 
 _SCAN = tl.constexpr(256)
 
-_SHARED = ["lse_row_stride", "lse_head_stride", "batch", "min_q_len"]
-VARYING, UNITS_VARYING = [*_SHARED, "splits", "rows"], [*_SHARED, "capacity", "programs"]
+_SHARED = ["lse_row_stride", "lse_head_stride", "batch"]
+VARYING, UNITS_VARYING = [*_SHARED, "splits", "rows"], [*_SHARED, "min_q_len", "capacity", "programs"]
 
 
 @triton.jit
@@ -48,7 +50,8 @@ def _serve_in_order(problem: tl.tuple, output: Output, batch: tl.tensor, C: tl.c
     if C.head_by_head:
         tiles = tl.num_programs(0) // C.kv_heads
         kv_head, tile = tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
-    first_row, tokens, key_tiles = served_sizes(Served(batch, 1, None), problem, tile // TILES, C)
+    served = served_requests(problem, batch, 1, ANY_LENGTH, tl.arange(0, _SCAN), C)
+    first_row, tokens, key_tiles = served_sizes(served, problem, tile // TILES, C)
     if tokens > 0:
         rows = query_rows(first_row, tokens, kv_head, tile % TILES * C.block_m, C.block_m, C)
         values, total = normalise(C.body(problem, tile // TILES, rows, 0, key_tiles, C))
@@ -127,18 +130,17 @@ def attention_split_kv(
     lse_row_stride: tl.tensor,
     lse_head_stride: tl.tensor,
     batch: tl.tensor,
-    min_q_len: tl.tensor,
     buffer: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """For requests of at least `min_q_len` tokens and at most `rows` rows. Their keys are dealt to `splits` splits.
+    """For requests of at most `rows` rows. Their keys are dealt to `splits` splits.
 
     A request that lies in several splits is finished by `combine_splits`.
     """
     wait_for_previous(C.pdl)
-    problem, served = problem, Served(batch, min_q_len, rows // C.group)
+    problem, served = problem, Served(batch, 1, rows // C.group)
     scratch, output = Scratch(buffer, splits, rows), Output(o, sinks, lse, lse_row_stride, lse_head_stride)
     work_range = take_range(problem, served, scratch, tl.arange(0, _SCAN), C)
     request, start = work_range.request, work_range.start

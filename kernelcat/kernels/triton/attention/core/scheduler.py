@@ -17,19 +17,22 @@ import triton.language as tl
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch, SplitRecord, store_partial, store_record
 from kernelcat.kernels.triton.attention.core.epilogue import Output, write
-from kernelcat.kernels.triton.attention.core.faults import checked_sizes
+from kernelcat.kernels.triton.attention.core.faults import checked_sizes, count_rivals, tangled_from
 from kernelcat.kernels.triton.attention.core.layout import QueryRows
+
+ANY_LENGTH = tl.constexpr(2**31 - 1)
 
 
 class Served(NamedTuple):
-    """Of the batch's `size` requests, a launch serves those with `min_q_len` to `max_q_len` tokens (None for any).
+    """Of the batch's `size` requests, a launch serves those with `min_q_len` to `max_q_len` tokens.
 
-    `rivals` is from `count_rivals`. Only a source whose requests may lie anywhere needs it.
+    Where requests that could share a row must be left out, `served_requests` fills in `tangled` and `rivals`.
     """
 
     size: tl.tensor
     min_q_len: tl.tensor
     max_q_len: tl.tensor
+    tangled: tl.tensor = None
     rivals: tl.tensor = None
 
 
@@ -62,16 +65,24 @@ class Segment(NamedTuple):
 
 
 @triton.jit
+def served_requests(
+    problem: tl.tuple, batch: tl.tensor, min_q_len: tl.tensor, max_q_len: tl.tensor, scan: tl.tensor, C: tl.constexpr
+) -> Served:
+    tangled, rivals = tangled_from(problem, batch, scan, C), count_rivals(problem, batch, scan, C)
+    return Served(batch, min_q_len, max_q_len, tangled, rivals)
+
+
+@triton.jit
 def served_sizes(
     batch: Served, problem: tl.tuple, request: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`C.sizes`, with no tokens for the requests that the launch does not serve, faulty ones included."""
-    first_row, tokens, key_tiles, fault, _lost = checked_sizes(problem, request, batch.size, batch.rivals, C)
+    first_row, tokens, key_tiles, fault, _lost = checked_sizes(
+        problem, request, batch.size, batch.rivals, batch.tangled, C
+    )
     tokens = tl.where(fault == 0, tokens, 0)
     if not C.one_token:
-        tokens = tl.where(tokens >= batch.min_q_len, tokens, 0)
-        if batch.max_q_len is not None:
-            tokens = tl.where(tokens <= batch.max_q_len, tokens, 0)
+        tokens = tl.where((tokens >= batch.min_q_len) & (tokens <= batch.max_q_len), tokens, 0)
     return first_row, tokens, key_tiles
 
 
@@ -136,12 +147,14 @@ def take_range(problem: tl.tuple, batch: Served, scratch: Scratch, scan: tl.tens
     """This program's range. Each split has one program for every KV head and tile of rows.
 
     Those are neighbours in the grid, so they read the heads of a slot at about the same time.
+    Tangled requests come last and get no part of the line, so `segment_of` never meets one.
     """
+    sound = served_requests(problem, batch.size, batch.min_q_len, batch.max_q_len, scan, C)
     splits, lanes = scratch.splits, C.kv_heads * tl.cdiv(scratch.rows, C.block_m)
     split, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
-    request, place, longest = _own_splits(problem, batch, split, splits, scan, C)
+    request, place, longest = _own_splits(problem, sound, split, splits, scan, C)
     if longest > 0:
-        _first, tokens, key_tiles = served_sizes(batch, problem, request, C)
+        _first, tokens, key_tiles = served_sizes(sound, problem, request, C)
         count, work = _splits_for(tokens, key_tiles, longest), _work(tokens, key_tiles, C)
         # The first `longer` of the request's splits take one tile more than the others.
         each, longer = key_tiles // tl.maximum(count, 1), key_tiles % tl.maximum(count, 1)
@@ -150,15 +163,15 @@ def take_range(problem: tl.tuple, batch: Served, scratch: Scratch, scan: tl.tens
         end = tl.where(place < count, first_tile + C.start_cost + each + (place < longer).to(tl.int32), 0)
         start, used = split * 0, split - place + count
     else:
-        _request, _start, work = _find_request(problem, batch, 0, scan, C)
+        _request, _start, work = _find_request(problem, sound, 0, scan, C)
         used = tl.maximum(tl.minimum(splits, work // C.min_split_tiles), 1)
         begin = (tl.minimum(split, used).to(tl.int64) * work // used).to(tl.int32)
         end = (tl.minimum(split + 1, used).to(tl.int64) * work // used).to(tl.int32)
-        request, start, _total = _find_request(problem, batch, begin, scan, C)
+        request, start, _total = _find_request(problem, sound, begin, scan, C)
 
     # There is a record for each request or for each split, whichever are fewer. Clear those that no segment fills.
     if (lane == 0) & (splits > 1) & (split < batch.size):
-        _row, own_tokens, _tiles = served_sizes(batch, problem, split, C)
+        _row, own_tokens, _tiles = served_sizes(sound, problem, split, C)
         if (batch.size > splits) | (own_tokens <= 0):
             store_record(scratch, split, SplitRecord(0, 0, 0, 0), C)
     start = tl.where(begin < end, start, end)

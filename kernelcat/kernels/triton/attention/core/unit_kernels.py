@@ -8,10 +8,9 @@ import triton.language as tl
 from kernelcat.kernels.triton.attention.core import balance, units
 from kernelcat.kernels.triton.attention.core.balance import Demand, Load
 from kernelcat.kernels.triton.attention.core.epilogue import Output, write
-from kernelcat.kernels.triton.attention.core.faults import count_rivals
 from kernelcat.kernels.triton.attention.core.fixed_splits import fold
 from kernelcat.kernels.triton.attention.core.layout import query_rows
-from kernelcat.kernels.triton.attention.core.scheduler import Served
+from kernelcat.kernels.triton.attention.core.scheduler import ANY_LENGTH, served_requests
 from kernelcat.kernels.triton.attention.core.units import FEW_SPLITS, Entry, Schedule, record_at, store_fields
 from kernelcat.kernels.triton.common.lse import NEG_INF, merge_tiles
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
@@ -29,19 +28,17 @@ def _demands(schedule: Schedule, request: tl.tensor, C: tl.constexpr) -> Demand:
 
 
 @triton.jit
-def _note_demands(problem: tl.tuple, schedule: Schedule, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the work without splits, the longest lane, and whether any request is lost."""
-    work, longest, lost = tl.zeros([256], tl.float32), tl.zeros([256], tl.int32), tl.zeros([256], tl.int32)
-    rivals = count_rivals(problem, schedule.batch, tl.arange(0, 256), C)
-    served = Served(schedule.batch, schedule.min_q_len, None, rivals)
+def _note_demands(problem: tl.tuple, schedule: Schedule, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the work without splits, and the longest lane."""
+    work, longest = tl.zeros([256], tl.float32), tl.zeros([256], tl.int32)
+    served = served_requests(problem, schedule.batch, schedule.min_q_len, ANY_LENGTH, tl.arange(0, 256), C)
     for base in range(0, schedule.batch, 256):
         request = base + tl.arange(0, 256)
         demand = balance.demand_of(problem, served, request, C)
         store_fields(record_at(schedule, 1 + schedule.batch + request, C), demand, request < schedule.batch)
         work, longest = work + balance.whole_work(demand, C), tl.maximum(longest, demand.longest)
-        lost |= C.sizes(problem, request, schedule.batch, C).lost.to(tl.int32)
     tl.debug_barrier()
-    return tl.sum(work), tl.max(longest), tl.max(lost) != 0
+    return tl.sum(work), tl.max(longest)
 
 
 @triton.jit
@@ -100,10 +97,9 @@ def schedule_units(
     wait_for_previous(C.pdl, triggers_next=True)
     problem, schedule = problem, Schedule(buffer, capacity, batch, min_q_len, programs)  # see `kernels`
     tl.store(record_at(schedule, 0, C), 0)
-    work, longest, lost = _note_demands(problem, schedule, C)
+    work, longest = _note_demands(problem, schedule, C)
     length = work * 0 + balance.NEVER
-    # Beside a lost request, others may share rows. Those become NaN, which `combine_units` must not overwrite.
-    if (capacity > 0) & balance.could_gain(work, longest, programs) & ~lost:
+    if (capacity > 0) & balance.could_gain(work, longest, programs):
         length = _choose_length(schedule, work, longest, C)
     _write_table(schedule, length, C)
 

@@ -29,9 +29,8 @@ from kernelcat.kernels.triton.attention.core.balance import (
     splits_of,
     whole_work,
 )
-from kernelcat.kernels.triton.attention.core.faults import count_rivals
 from kernelcat.kernels.triton.attention.core.fixed_splits import chunks_of
-from kernelcat.kernels.triton.attention.core.scheduler import Served
+from kernelcat.kernels.triton.attention.core.scheduler import ANY_LENGTH, served_requests
 from kernelcat.kernels.triton.common.lse import NEG_INF
 
 # A partial result's row is followed by its LSE, and padded so that the next row starts a sector of memory.
@@ -201,15 +200,14 @@ def small_table(problem: tl.tuple, schedule: Schedule, scan: tl.tensor, C: tl.co
     """The entries of a small batch, one in each thread of a warp, in the batch's order. `scan` counts to 32."""
     table = Entry(scan, scan, scan, scan, scan, scan, scan, scan)
     if schedule.programs > 0:
-        served = Served(schedule.batch, schedule.min_q_len, None, count_rivals(problem, schedule.batch, scan, C))
+        served = served_requests(problem, schedule.batch, schedule.min_q_len, ANY_LENGTH, scan, C)
         demand = demand_of(problem, served, scan, C)
         work = tl.sum(whole_work(demand, C))
         length = work * 0 + NEVER
         # ptxas knows that an integer's reduction is the same in every thread, but not a float's. After a branch on a
         # float it keeps nothing in uniform registers, and the main loop takes a fifth longer.
         if (schedule.capacity > 0) & (tl.max(could_gain(work, demand.longest, schedule.programs).to(tl.int32)) != 0):
-            if tl.max(C.sizes(problem, scan, schedule.batch, C).lost.to(tl.int32)) == 0:  # see `schedule_units`
-                length = _small_batch_length(demand, work, schedule, scan, C)
+            length = _small_batch_length(demand, work, schedule, scan, C)
         splits = splits_of(demand, length, C)
         own, key = own_entry(scan, demand, splits, C), precedence(demand, splits, scan)
         heavy, light, rows = scan * 0, scan * 0, scratch_rows(own, C)

@@ -29,10 +29,16 @@ from kernelcat.kernels.triton.attention.paged.problem import (
     scales_of,
 )
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside
+from kernelcat.kernels.triton.common.offsets import first_tangled
 from kernelcat.kernels.triton.common.tensors import count_of, stride_of
 
 _SCAN = tl.constexpr(1024)
 _FAR = tl.constexpr(FARTHEST)
+
+
+@triton.jit
+def _first_tangled(p: PagedProblem, batch: tl.tensor, scan: tl.tensor) -> tl.tensor:
+    return first_tangled(p.queries.offsets, 1, batch, scan)
 
 
 @triton.jit
@@ -206,4 +212,4 @@ def body(
     return scale_values(state, v_scale)
 
 
-PAGED = Source(sizes, body, visited=visited)
+PAGED = Source(sizes, body, visited=visited, first_tangled=_first_tangled)

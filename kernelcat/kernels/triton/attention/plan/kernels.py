@@ -15,7 +15,7 @@ from kernelcat.kernels.triton.attention.core.kernels import attention_fwd, atten
 from kernelcat.kernels.triton.attention.plan import tiles
 from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.setup import Setup
-from kernelcat.kernels.triton.attention.plan.units import Room, Units, blank_arguments, dividing
+from kernelcat.kernels.triton.attention.plan.units import UnitLaunch, Units, blank_arguments, unit_constants
 from kernelcat.kernels.triton.runtime.launch import compile_ahead, launch, resident_programs
 
 Arguments = tuple[Any, ...]
@@ -86,7 +86,7 @@ class PortableQueryTiled:
 
     def __init__(self, setup: Setup, tile: Tile) -> None:
         # The grid must cover as many units as the scratch has room for, so each takes a whole tile's rows.
-        record = dividing(setup, min_height=tile.block_m)
+        record = unit_constants(setup, min_height=tile.block_m)
         self._setup, self._tiled = setup, TiledKernel(attention_fwd, setup, tile, record)
         self._units = functools.cache(lambda tile: Units(setup, tile, record))
         self._in_order = setup.variant.one_token and not setup.variant.invariant
@@ -104,8 +104,8 @@ class PortableQueryTiled:
             capacity = units.capacity(load, programs)
             grid = tiles + capacity // tile.block_m
             attend = functools.partial(launch, attention_fwd, (grid,), device, **options)
-            room = Room(capacity, programs, starts=grid / programs if load.batch > 1 else 0)
-            return units.run(problem, out, load.batch, min_q_len, room, attend)
+            given = UnitLaunch(capacity, programs, starts=grid / programs if load.batch > 1 else 0)
+            return units.run(problem, out, load.batch, min_q_len, given, attend)
 
         return self._tiled.fitted(attempt)
 

@@ -139,7 +139,7 @@ class Plan:
             splits = self._count_splits((kernel.programs or self._setup.gpu.sm_count) // lanes, tile, rows, batch, keys)
             size = scratch_size(splits, rows, shape.kv_heads, shape.v_tile) if splits > 1 else 0
             buffer = empty(size, torch.float32, device)
-            args = problem, *out, batch, 1, buffer, splits, rows
+            args = problem, *out, batch, buffer, splits, rows
             return launch(kernel.kernel, (splits * lanes,), device, *args, **options), buffer, splits
 
         first, buffer, splits = kernel.fitted(attempt)
@@ -150,7 +150,7 @@ class Plan:
     def _compile_split(self, kernel: TiledKernel, problem: Any, out: Arguments) -> None:
         buffer = torch.empty(0, dtype=torch.float32, device=self._setup.device)
         (kernel.combine or self._combine).compile(out, buffer)
-        kernel.load(problem, *out, 0, 0, buffer, 0, 0)
+        kernel.load(problem, *out, 0, buffer, 0, 0)
 
 
 @functools.lru_cache(maxsize=None, typed=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelcat.kernels.triton.attention.core.config import Dividing, Tile
+from kernelcat.kernels.triton.attention.core.config import Tile, UnitConstants
 from kernelcat.kernels.triton.attention.core.unit_kernels import (
     SCHEDULE_WARPS,
     clear_counter,
@@ -23,7 +23,7 @@ from kernelcat.kernels.triton.runtime.replay import empty
 
 # The scratch holds the partial results of so many rounds of programs, or else so many numbers. Fixed splits cannot be
 # made longer to fit, so they get more.
-_USUAL_ROOM, _INVARIANT_ROOM = (3, 8 << 20), (8, 16 << 20)
+_USUAL_SCRATCH, _INVARIANT_SCRATCH = (3, 8 << 20), (8, 16 << 20)
 # About how many programs of `combine_units` an SM holds.
 _RESIDENT = 4
 # Counted in requests that a program schedules for itself: what it takes besides those, and what `schedule_units` takes.
@@ -31,8 +31,8 @@ _FIXED_COST, _TABLE_COST = 5, 36
 CLEARING = {"num_warps": 1, "launch_pdl": True}
 
 
-def dividing(setup: Setup, min_height: int) -> Dividing:
-    return Dividing(min_height, combine_rows=max(min(1024 // setup.shape.v_tile, 16), 2))
+def unit_constants(setup: Setup, min_height: int) -> UnitConstants:
+    return UnitConstants(min_height, combine_rows=max(min(1024 // setup.shape.v_tile, 16), 2))
 
 
 def blank_arguments(device: torch.device) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ def blank_arguments(device: torch.device) -> tuple[Any, ...]:
     return 0, 0, torch.empty(0, dtype=torch.float32, device=device), 0, 0
 
 
-class Room(NamedTuple):
+class UnitLaunch(NamedTuple):
     """What a launch is given. The card holds so many of its `programs` at once."""
 
     capacity: int  # rows of scratch for partial results
@@ -53,7 +53,7 @@ class Room(NamedTuple):
 class Units:
     """For one tile of the attention kernel, whose `C` has the fields of `record`."""
 
-    def __init__(self, setup: Setup, tile: Tile, record: Dividing) -> None:
+    def __init__(self, setup: Setup, tile: Tile, record: UnitConstants) -> None:
         self._setup, self._tile, self._record = setup, tile, record
         # With fewer fields than the attention kernel's `C`, more plans share these kernels.
         blocks, pdl = Tile(tile.block_m, tile.block_n, SCHEDULE_WARPS, 0), setup.gpu.has_pdl
@@ -67,23 +67,29 @@ class Units:
         if not load.may_split(shape.group, shape.kv_heads, tile, programs):
             return 0
         units = self._setup.count_tiles(load.batch, load.tokens, tile.block_m) * load.most_tiles(tile)
-        rounds, numbers = _INVARIANT_ROOM if self._setup.variant.invariant else _USUAL_ROOM
+        rounds, numbers = _INVARIANT_SCRATCH if self._setup.variant.invariant else _USUAL_SCRATCH
         return min(min(units, rounds * programs) * tile.block_m, numbers // shape.v_tile)
 
     def run(
-        self, problem: Any, out: tuple[Any, ...], batch: int, min_q_len: int, room: Room, attend: Callable[..., bool]
+        self,
+        problem: Any,
+        out: tuple[Any, ...],
+        batch: int,
+        min_q_len: int,
+        given: UnitLaunch,
+        attend: Callable[..., bool],
     ) -> bool:
         """Call `attend` with the arguments of `attention_fwd`, between the other two launches."""
-        capacity, device, v_tile = room.capacity, self._setup.device, self._setup.shape.v_tile
-        words = scratch_words(capacity + room.spare_rows, v_tile, batch)
-        has_table = batch > SMALL_BATCH.value or room.starts * (batch + _FIXED_COST) > _TABLE_COST
-        buffer = empty(words if capacity or has_table or room.queued or room.spare_rows else 0, torch.float32, device)
-        args = batch, min_q_len, buffer, capacity, room.programs
+        capacity, device, v_tile = given.capacity, self._setup.device, self._setup.shape.v_tile
+        words = scratch_words(capacity + given.spare_rows, v_tile, batch)
+        has_table = batch > SMALL_BATCH.value or given.starts * (batch + _FIXED_COST) > _TABLE_COST
+        buffer = empty(words if capacity or has_table or given.queued or given.spare_rows else 0, torch.float32, device)
+        args = batch, min_q_len, buffer, capacity, given.programs
         if has_table:
             launch(schedule_units, (1,), device, problem, *args, **self._scheduling)
-        elif room.queued:
+        elif given.queued:
             launch(clear_counter, (1,), device, buffer, partial_words(capacity, v_tile), **CLEARING)
-        first = attend(problem, *out, *args[:-1], 0 if has_table else room.programs)
+        first = attend(problem, *out, *args[:-1], 0 if has_table else given.programs)
         if capacity:
             blocks = min(cdiv(capacity, 2 * self._record.combine_rows), _RESIDENT * self._setup.gpu.sm_count)
             launch(combine_units, (blocks,), device, *out, batch, buffer, capacity, **self._combining)

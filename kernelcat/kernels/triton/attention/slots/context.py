@@ -18,7 +18,7 @@ from kernelcat.kernels.triton.common.tensors import heads
 from kernelcat.kernels.triton.runtime.replay import replayable
 
 _ALARM = Alarm("attention.context_attention_fwd", q_offsets="b_start_loc", q_lengths="b_seq_len")
-_ANY_ORDER = replace(SLOTS, unordered=True)
+_ANY_ORDER = replace(SLOTS, first_tangled=None, unordered=True)
 
 
 def launcher(kernels: KernelsFor = arguments.SLOT_KERNELS) -> Callable[..., None]:

@@ -24,6 +24,7 @@ from kernelcat.kernels.triton.attention.core.mask import Mask, MaskRule
 from kernelcat.kernels.triton.attention.core.scores import Scoring
 from kernelcat.kernels.triton.attention.core.softmax import State, empty_state, scale_values
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside
+from kernelcat.kernels.triton.common.offsets import first_tangled
 from kernelcat.kernels.triton.common.tensors import Heads, count_of, stride_of, times
 
 
@@ -155,6 +156,11 @@ def _table_fault(
 
 
 @triton.jit
+def _first_tangled(p: SlotProblem, batch: tl.tensor, scan: tl.tensor) -> tl.tensor:
+    return first_tangled(p.q_offsets, 1, batch, scan)
+
+
+@triton.jit
 def sizes(p: SlotProblem, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
     first_row, tokens = queries_of(p, request, request < batch)
     _, length, oldest = prefix_of(p, request, request < batch)
@@ -243,4 +249,4 @@ def body(
     return state
 
 
-SLOTS = Source(sizes, body, visited=visited)
+SLOTS = Source(sizes, body, visited=visited, first_tangled=_first_tangled)

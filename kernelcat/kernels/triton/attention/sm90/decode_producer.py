@@ -8,7 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelcat.kernels.triton.attention.core.combine import Scratch, SplitRecord, store_record
 from kernelcat.kernels.triton.attention.core.epilogue import Output
-from kernelcat.kernels.triton.attention.core.faults import finish_rows
+from kernelcat.kernels.triton.attention.core.faults import finish_rows, tangled_from
 from kernelcat.kernels.triton.attention.core.layout import query_rows_at
 from kernelcat.kernels.triton.attention.core.scheduler import Served
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, mbarrier
@@ -103,10 +103,12 @@ def produce(
     kv_head, first_row = lane % C.kv_heads, lane // C.kv_heads * C.block_m
     wait_for_previous(C.pdl)
     share, window = take_share(p, batch, split, scratch.splits, whole, C)
+    # Looked at after the shares, the offsets are in the L1 cache. A tangled request keeps its place on the line.
+    limit = gl.minimum(share.limit, tangled_from(p, batch.size, gl.arange(0, 64, EACH_WARP), C))
     mbarrier.wait(rings.ready, 0)
     n, n_work, request, start = 0, 0, share.request, share.start
     record = SplitRecord(0, 0, 0, 0)
-    while tl.condition((start < share.end) & (request < share.limit), disable_licm=True):
+    while tl.condition((start < share.end) & (request < limit), disable_licm=True):
         if request == window.base + 32:
             window = window_at(p, batch, request, C)
         stop, start = start + picked(window, window.units, request), start + C.start_units

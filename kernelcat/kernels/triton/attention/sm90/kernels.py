@@ -15,7 +15,7 @@ from kernelcat.kernels.triton.attention.gluon.loader import Loader
 from kernelcat.kernels.triton.attention.plan.cost import Workload
 from kernelcat.kernels.triton.attention.plan.kernels import PORTABLE, Arguments, Kernels
 from kernelcat.kernels.triton.attention.plan.setup import Setup
-from kernelcat.kernels.triton.attention.plan.units import CLEARING, Room, Units, blank_arguments, dividing
+from kernelcat.kernels.triton.attention.plan.units import CLEARING, UnitLaunch, Units, blank_arguments, unit_constants
 from kernelcat.kernels.triton.attention.sm90 import decode_kernels
 from kernelcat.kernels.triton.attention.sm90.buffering import Buffering, prefill_tile
 from kernelcat.kernels.triton.attention.sm90.prefill import prefill_sm90
@@ -60,7 +60,7 @@ class _PersistentPrefill:
     def __init__(self, setup: Setup, prefill: Prefill) -> None:
         self._setup, self._tma_descs = setup, prefill.tma_descs
         self._tile = tile = prefill_tile(setup)
-        record = dividing(setup, min_height=8)
+        record = unit_constants(setup, min_height=8)
         self._options = setup.launch_options(tile, prefill.loader, prefill.buffering(setup, tile), record)
         self._units = Units(setup, tile, record)
 
@@ -79,8 +79,8 @@ class _PersistentPrefill:
             own = int(queued), *self._descs(problem)
             return launch(prefill_sm90, (programs,), setup.device, *args, *own, **self._options)
 
-        room = Room(capacity, programs, queued, programs * block_m * setup.variant.invariant)
-        return self._units.run(problem, out, load.batch, min_q_len, room, attend)
+        given = UnitLaunch(capacity, programs, queued, programs * block_m * setup.variant.invariant)
+        return self._units.run(problem, out, load.batch, min_q_len, given, attend)
 
     def compile(self, problem: Any, out: Arguments) -> None:
         device, blank = self._setup.device, blank_arguments(self._setup.device)

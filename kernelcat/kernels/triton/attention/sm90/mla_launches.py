@@ -83,6 +83,7 @@ class InvariantMla:
         self._kernels = kernels_with(self._cuts)
 
     def run(self, problem: Any, out: Arguments, load: Workload, min_q_len: int) -> bool:
+        """In this mode no other kernel takes the short requests, so `min_q_len` is 1."""
         setup, shape, heads = self._setup, self._setup.shape, self._setup.dims.heads
         kernel = next((k for k in self._kernels if k.tile.block_m >= load.longest * shape.group), self._kernels[-1])
 
@@ -97,7 +98,7 @@ class InvariantMla:
             places = capacity + programs * tile.block_m * OWN_PLACES.value
             buffer = empty(scratch_words(places, shape.v_tile, load.batch), torch.float32, setup.device)
             scratch = PieceScratch(buffer, pack_count(capacity), pack_count(places))
-            args = problem, *out, load.batch, min_q_len, scratch, splits, tiles * tile.block_m
+            args = problem, *out, load.batch, scratch, splits, tiles * tile.block_m
             first = launch(kernel.kernel, (programs,), setup.device, *args, **options)
             # A token that is left to the merge has at least two results in the scratch.
             self._combine.merge((*out, scratch, load.batch, 0), min(load.tokens, capacity // (4 * heads)), heads)
@@ -110,4 +111,4 @@ class InvariantMla:
         scratch = PieceScratch(buffer, pack_count(0), pack_count(0))
         self._combine.compile(out, scratch)
         for kernel in self._kernels:
-            kernel.load(problem, *out, 0, 0, scratch, 0, 0)
+            kernel.load(problem, *out, 0, scratch, 0, 0)

@@ -4,19 +4,11 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows_at
-from kernelcat.kernels.triton.attention.core.scheduler import Segment, WorkRange, record_splits
+from kernelcat.kernels.triton.attention.core.scheduler import record_splits
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.sm90.mla_work import Job, first_position, has_rows, rows_at, task_at
 from kernelcat.kernels.triton.attention.sm90.pipeline import COPY, COPY_ROWS
 from kernelcat.kernels.triton.attention.sm90.registers import pinned
-
-
-@jit
-def rows_of(work_range: WorkRange, segment: Segment, LAYOUT: tl.constexpr, C: tl.constexpr) -> QueryRows:
-    """For a source's own producer, which walks the core's segments itself."""
-    lane = gl.arange(0, C.block_m, LAYOUT)
-    return query_rows_at(segment.first_row, segment.tokens, work_range.kv_head, work_range.first_row, lane, C)
 
 
 @jit

@@ -79,7 +79,6 @@ def mla_transposed_sm90(
     lse_row_stride: tl.tensor,
     lse_head_stride: tl.tensor,
     batch: tl.tensor,
-    min_q_len: tl.tensor,
     buffer: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
@@ -87,4 +86,4 @@ def mla_transposed_sm90(
 ) -> None:
     """Takes the place of the core's `attention_split_kv`. `run_job` says what differs in the batch-invariant mode."""
     p, output = p, Output(o, sinks, lse, lse_row_stride, lse_head_stride)  # see `core.kernels`
-    run_job(_work, new_rings(p, C), p, output, batch, min_q_len, buffer, splits, rows, C)
+    run_job(_work, new_rings(p, C), p, output, batch, buffer, splits, rows, C)

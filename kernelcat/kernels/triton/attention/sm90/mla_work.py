@@ -13,7 +13,13 @@ from kernelcat.kernels.triton.attention.core.combine import Scratch
 from kernelcat.kernels.triton.attention.core.epilogue import Output
 from kernelcat.kernels.triton.attention.core.faults import finish_rows
 from kernelcat.kernels.triton.attention.core.layout import QueryRows, query_rows_at
-from kernelcat.kernels.triton.attention.core.scheduler import Served, segment_of, take_range
+from kernelcat.kernels.triton.attention.core.scheduler import (
+    ANY_LENGTH,
+    Served,
+    segment_of,
+    served_requests,
+    take_range,
+)
 from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
 from kernelcat.kernels.triton.attention.sm90.mla_pieces import piece_start, pieces_at, store_records, take_pieces
 from kernelcat.kernels.triton.attention.sm90.pipeline import SCAN
@@ -52,7 +58,6 @@ def run_job(
     p: tl.tuple,
     output: Output,
     batch: tl.tensor,
-    min_q_len: tl.tensor,
     buffer: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
@@ -64,14 +69,14 @@ def run_job(
     """
     wait_for_previous(C.pdl)
     if C.invariant:
-        served = Served(batch, min_q_len, None)
+        served = served_requests(p, batch, 1, ANY_LENGTH, gl.arange(0, 256, SCAN), C)
         share = take_pieces(p, served, buffer, splits, rows, gl.arange(0, 256, SCAN), C)
         WORK(p, Job(output, buffer, served, share), rings, C)
         # A small batch leaves the last programs idle, and the very last one audits.
         if gl.program_id(0) == gl.maximum(gl.num_programs(0) - 2, 0):
             store_records(p, served, buffer, share, gl.arange(0, 256, SCAN), C)
     else:
-        served, scratch = Served(batch, min_q_len, rows // C.group), Scratch(buffer, splits, rows)
+        served, scratch = Served(batch, 1, rows // C.group), Scratch(buffer, splits, rows)
         WORK(p, Job(output, scratch, served, take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)), rings, C)
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
 
