@@ -19,6 +19,25 @@ _FOUR_INT8 = tl.constexpr("""{
     sub.f16x2 $0, $0, offset;
     sub.f16x2 $1, $1, offset;
 }""")
+# Moved into an fp16's fields, the bits of an e4m3 number are its value times 2^-8, subnormals included. Only NaN's size
+# carries into a byte's top bit when 1 is added, and that bit completes the fp16's exponent. The selectors from 0xC on
+# fill a byte with an element's sign.
+_FOUR_E4M3 = tl.constexpr("""{
+    .reg .b32 sizes, codes, gain;
+    and.b32 sizes, $2, 0x7F7F7F7F;
+    add.u32 codes, sizes, 0x01010101;
+    and.b32 codes, codes, 0x80808080;
+    or.b32 codes, codes, sizes;
+    mov.b32 gain, 0x5C005C00;
+    prmt.b32 $0, codes, $2, 0xD1C0;
+    prmt.b32 $1, codes, $2, 0xF3E2;
+    shl.b32 $0, $0, 7;
+    shl.b32 $1, $1, 7;
+    and.b32 $0, $0, 0xFF80FF80;
+    and.b32 $1, $1, 0xFF80FF80;
+    mul.f16x2 $0, $0, gain;
+    mul.f16x2 $1, $1, gain;
+}""")
 
 
 def storage(tensor: torch.Tensor, gpu: Gpu) -> torch.Tensor:
@@ -31,8 +50,9 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Convert a loaded tile of any float type, of int8, or of e4m3 bytes, to `dtype`."""
     if x.dtype == dtype:
         return x
+    elif HAS_ASSEMBLY and x.dtype == tl.uint8 and x.numel >= 4:
+        return tl.inline_asm_elementwise(_FOUR_E4M3, "=r,=r,r", [x], tl.float16, is_pure=True, pack=4).to(dtype)
     elif x.dtype == tl.uint8:
-        # Moved into an fp16's fields, the bits are the value times 2^-8, subnormals included.
         bits = x.to(tl.uint16)
         half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
         return tl.where((bits & 0x7F) == 0x7F, float("nan"), half).to(dtype)

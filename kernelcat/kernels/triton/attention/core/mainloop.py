@@ -9,8 +9,18 @@ from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Spa
 from kernelcat.kernels.triton.attention.core.mask import Mask, column_of, key_range, local_keys, positions, visible
 from kernelcat.kernels.triton.attention.core.scores import Scoring, biased, score
 from kernelcat.kernels.triton.attention.core.softmax import State, accumulate, mma, operand
+from kernelcat.kernels.triton.common.assembly import untraced
 from kernelcat.kernels.triton.common.checks import nan_if, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
+
+
+@triton.jit
+def _operand(x: tl.tensor, QUERY_TYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Left to itself, Triton has each warp load the bytes of a whole tile, and widen them all in its registers."""
+    wide = operand(x, QUERY_TYPE)
+    if C.widen_once and x.dtype.primitive_bitwidth < wide.dtype.primitive_bitwidth:
+        wide = untraced(wide)
+    return wide
 
 
 @triton.jit
@@ -28,16 +38,16 @@ def _step(
     query, rows, keys, span, mask, scale, scoring = fixed
     k, k_tail, v, present, strays = READ(keys, span, rows.kv_head, j, inside, C)
     DTYPE: tl.constexpr = query.main.dtype
-    dots = mma(query.main, tl.trans(operand(k, DTYPE)), tl.zeros([C.block_m, C.block_n], tl.float32))
+    dots = mma(query.main, tl.trans(_operand(k, DTYPE, C)), tl.zeros([C.block_m, C.block_n], tl.float32))
     if C.tail_tile > 0:
-        dots = mma(query.tail, tl.trans(operand(k_tail, DTYPE)), dots)
+        dots = mma(query.tail, tl.trans(_operand(k_tail, DTYPE, C)), dots)
     index, q_pos = span.position + j, mask.position + rows.token
     kv_pos = positions(index, present, mask)
     seen = visible(rows, index, kv_pos, present, mask, CAUSAL)
     s, factor = score(dots, scale * query.gain, scoring, rows, q_pos, kv_pos, seen, C)
     s, factor = biased(s, factor, scoring, rows, q_pos, index, kv_pos, seen, C)
     # Weights never go into e4m3, in which those below 2^-17 of a row's largest would vanish however many they are.
-    v = operand(v, tl.float16 if DTYPE.is_fp8() else DTYPE)
+    v = _operand(v, tl.float16 if DTYPE.is_fp8() else DTYPE, C)
     if inside is not None:
         if C.patterned or mask.table is not None or mask.tree is not None or mask.bounds is not None:
             # Such a mask may hide a key that holds anything, and a weight of 0 does not cancel a NaN. So the NaN moves

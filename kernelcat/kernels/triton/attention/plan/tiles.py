@@ -65,7 +65,9 @@ def query_tile(gpu: Gpu, widths: Widths, narrow: bool) -> Tile:
     if gpu.has_wgmma and widths.keys <= 128 and widths.values <= 128 and widths.kv_bytes == 2:
         # Two programs then share an SM, and one's softmax runs beside the other's products.
         return Tile(128, 64, 8, 1, one_loop=False, registers=128)
-    return _fitted(Tile(128, 64, 8, 2, one_loop=False), gpu, widths)
+    # Each warp takes rows of its own and all the keys, unless the values are wider than the tile is tall.
+    widen_once = gpu.multiplies_from_registers and widths.kv_bytes == 1 and widths.values <= 128
+    return _fitted(Tile(128, 64, 8, 2, one_loop=False, widen_once=widen_once), gpu, widths)
 
 
 def key_tile(gpu: Gpu, widths: Widths, rows: int) -> Tile:
