@@ -47,3 +47,38 @@ def pass_on_token_counts(names: Collection[str]) -> None:
 
     forward_with_counts.admitted = names  # type: ignore[attr-defined]
     MiniMaxM3VLAttention.forward = forward_with_counts  # type: ignore[method-assign]
+
+
+def pass_on_window_mask(names: Collection[str]) -> None:
+    """Have DeepSeek-V4's compressing layers give these implementations their mask, as the keyword `window_mask`.
+
+    A layer appends a column to its mask for each compressed entry. It gets a mask without columns to append them to.
+    """
+    try:
+        from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+    except ImportError:
+        return
+    forward = DeepseekV4Attention.forward
+    if getattr(forward, "admitted", None) == names:
+        return
+
+    @functools.wraps(forward)
+    def forward_with_window(
+        layer: Any,
+        hidden_states: Any,
+        position_embeddings: Any,
+        position_ids: Any,
+        attention_mask: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        by_kind = isinstance(attention_mask, dict)  # In transformers 5.17 it is the one mask.
+        window = attention_mask["sliding_attention"] if by_kind else attention_mask
+        if layer.config._attn_implementation in names and layer.compressor is not None and window is not None:
+            kwargs["window_mask"] = window
+            empty = hidden_states.new_empty(hidden_states.shape[0], 1, hidden_states.shape[1], 0)
+            attention_mask = {**attention_mask, "sliding_attention": empty} if by_kind else empty
+        return forward(layer, hidden_states, position_embeddings, position_ids, attention_mask, *args, **kwargs)
+
+    forward_with_window.admitted = names  # type: ignore[attr-defined]
+    DeepseekV4Attention.forward = forward_with_window  # type: ignore[method-assign]

@@ -218,6 +218,15 @@ _PATCHES = (
         "kernelcat.compat.huggingface",
     ),
     Patch(
+        "deepseek-v4-window",
+        "transformers",
+        ">=5.17",
+        "`DeepseekV4Attention.forward`",
+        "In the whole process, from `register_transformers()`",
+        "A layer hands over no indices, but one dense mask of its tokens and its compressed entries.",
+        "kernelcat.compat.huggingface",
+    ),
+    Patch(
         "vllm-name",
         "vllm",
         "==0.36.*",

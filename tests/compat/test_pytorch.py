@@ -99,6 +99,26 @@ def minimax_m3_padding():
     return all(mask is not None for mask in masks)
 
 
+def deepseek_v4_window():
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+
+    from kernelcat.layers import register_transformers
+    from tests.huggingface.models import TOKENS, tiny
+
+    def attend(layer, q, k, v, mask, **keywords):
+        names.update(keywords)
+        return q.transpose(1, 2), None
+
+    register_transformers()
+    names = set()
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(DeepseekV4Attention, "forward", DeepseekV4Attention.forward.__wrapped__)
+        patch.setattr(ALL_ATTENTION_FUNCTIONS, "get_interface", lambda *_: attend)
+        tiny("deepseek_v4")(TOKENS)
+    return any("indices" in name for name in names)
+
+
 @pytest.mark.parametrize("name", [p.name for p in PATCHES.values() if p.library in ("torch", "transformers")])
 def test_a_patch_is_needed_by_the_versions_that_it_declares(name):
     patch, probe = PATCHES[name], globals()[name.replace("-", "_")]

@@ -23,3 +23,15 @@ def calls(monkeypatch):
     seen, attention = [], forward._attention
     monkeypatch.setattr(forward, "_attention", lambda *qkv, **call: seen.append((qkv, call)) or attention(*qkv, **call))
     return seen
+
+
+@pytest.fixture
+def sparse_calls(monkeypatch):
+    """The same for `attention.sparse_attention`."""
+    from kernelcat.layers.huggingface import selections
+
+    seen, attend = [], selections._sparse_attention
+    monkeypatch.setattr(
+        selections, "_sparse_attention", lambda *a, **call: seen.append((a, call)) or attend(*a, **call)
+    )
+    return seen

@@ -17,6 +17,11 @@ LATENT = SIZES | LATENT | {"num_key_value_heads": 4, "initializer_range": 0.15, 
 CHUNKED = {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, "moe_layers": []}
 BLOCKS = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 3, "index_topk_blocks": 2}
 BLOCKS |= {"layer_types": ["minimax_m3_sparse"] * 2, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 32}
+RATES = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}
+COMPRESSED = {"layer_types": ["sliding_attention", *RATES], "compress_rates": RATES, "num_hidden_layers": 3}
+COMPRESSED |= {"sliding_window": 5, "index_topk": 2, "index_n_heads": 16, "index_head_dim": 16, "qk_rope_head_dim": 8}
+COMPRESSED |= {"num_key_value_heads": 1, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16, "hc_mult": 2}
+COMPRESSED |= {"mlp_layer_types": ["moe"] * 3, "n_routed_experts": 2, "num_experts_per_tok": 2, "hc_sinkhorn_iters": 1}
 BART = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("layers", 1), ("attention_heads", 4)]}
 BART |= {"vocab_size": 64, "d_model": 64, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.15}
 VISION = SIZES | {"initializer_range": 0.15, "image_size": 8, "patch_size": 2}
@@ -46,6 +51,7 @@ FAMILIES = {
     "llama4_text": (CAUSAL, TEXT | CHUNKED | EXPERTS),
     "deepseek_v3": (CAUSAL, LATENT),
     "deepseek_v32": (CAUSAL, LATENT | {"index_topk": 4, "index_head_dim": 32, "index_n_heads": 8}),
+    "deepseek_v4": (CAUSAL, TEXT | COMPRESSED),
     "minimax_m3_vl_text": (CAUSAL, TEXT | BLOCKS),
     "doge": (CAUSAL, TEXT),  # computes with its mask
     "t5": (SEQ2SEQ, {"vocab_size": 64, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 4}),
@@ -83,7 +89,12 @@ def tiny(family, implementation="kernelcat"):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(_MODEL_TYPES.get(family, family), **copy.deepcopy(sizes))
     experts = {"experts_implementation": "eager"} if "num_local_experts" in sizes else {}
+    if family == "deepseek_v4":
+        experts = {"experts_implementation": "batched_mm"}  # which compiles whole
     model = auto.from_config(config, attn_implementation=implementation, **experts).eval().to(DEVICE)
+    if family == "deepseek_v4":
+        for layer in model.model.layers:
+            torch.nn.init.normal_(layer.self_attn.sinks)  # They start as 0.
     if model.can_generate():
         model.generation_config = transformers.GenerationConfig(pad_token_id=0, decoder_start_token_id=0)
     return model

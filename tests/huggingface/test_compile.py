@@ -102,3 +102,13 @@ def test_generate_compiles_its_steps_on_a_static_cache_once():
     options = {"cache_implementation": "static", "compile_config": config, "disable_compile": False}
     ours = generated(tiny("llama"), PADDINGS["left"], 5, **options)
     assert_close(ours, generated(tiny("llama", "eager"), PADDINGS["left"], 5))
+
+
+def test_one_graph_serves_compressed_keys(no_dense_mask):
+    compiled = whole(tiny("deepseek_v4"))
+    for padding, batch, length in [("left", 3, 13), ("holes", 2, 11)]:
+        tokens, mask = TOKENS[:batch, :length].clone(), PADDINGS[padding][:batch, :length].clone()
+        ours, eager = (
+            model(tokens, mask, use_cache=False).logits for model in (compiled, tiny("deepseek_v4", "eager"))
+        )
+        assert_close(ours, eager)

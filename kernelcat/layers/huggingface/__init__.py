@@ -13,7 +13,7 @@ def register_transformers() -> None:
     except ImportError as error:
         raise ImportError("register_transformers needs transformers: pip install 'kernelcat[transformers]'") from error
 
-    from kernelcat.compat.huggingface import admit, pass_on_token_counts
+    from kernelcat.compat.huggingface import admit, pass_on_token_counts, pass_on_window_mask
     from kernelcat.layers.huggingface.forward import attention_forward
     from kernelcat.layers.huggingface.masks import make_mask
 
@@ -22,3 +22,4 @@ def register_transformers() -> None:
         AttentionMaskInterface.register(name, make_mask)
     admit(_NAMES)
     pass_on_token_counts(_NAMES)
+    pass_on_window_mask(_NAMES)

@@ -10,6 +10,7 @@ from torch import Tensor
 from kernelcat import get_kernel
 from kernelcat.compiler import live_settings
 from kernelcat.layers.huggingface.batching import write_and_attend
+from kernelcat.layers.huggingface.compressed import joined_mask, listed_call, seen_entries
 from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords
 from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
@@ -41,7 +42,8 @@ def attention_forward(
     """
     refuse_keywords(keywords, getattr(module, "config", None))
     if dropout or torch.is_grad_enabled():
-        refuse_training(dropout, query, key, value, attention_mask, s_aux, sinks, keywords.get("position_bias"))
+        tables = attention_mask, keywords.get("position_bias"), keywords.get("window_mask")
+        refuse_training(dropout, query, key, value, s_aux, sinks, *tables)
     q, k, v = _by_token(query, value.dtype), _by_token(key, value.dtype), _by_token(value, value.dtype)
     scoring: Keywords = {"sm_scale": scaling}
     if softcap is not None:
@@ -55,6 +57,13 @@ def attention_forward(
         keywords["indices"] = tokens_of_blocks(module, k.shape[1], keywords)
     if "read_index" in keywords and keywords.get("cache") is not None:
         return _finish(write_and_attend(module, q, k, v, keywords, scoring), q, sinks), None
+    if (window := keywords.get("window_mask")) is not None:
+        assert isinstance(attention_mask, Tensor)
+        seen = seen_entries(window, attention_mask, k.shape[1])
+        plain = softcap is None and keywords.get("position_bias") is None and keywords.get("indices") is None
+        if plain and (sparse := listed_call(module, window, seen)) is not None:
+            return _finish(attend_sparsely(q, k, v, sparse, scoring), q, sinks), None
+        attention_mask = joined_mask(window, seen)
     if softcap is None and (sparse := sparse_call(module, attention_mask, q, k, keywords)) is not None:
         return _finish(attend_sparsely(q, k, v, sparse, scoring), q, sinks), None
     out, calls = None, layer_calls(module, attention_mask, q, k, keywords)

@@ -27,6 +27,8 @@ class StepMask:
 
     A model that computes with it finds the additive tensor of eager attention, which is built on that first use. From
     then on the tensor is the mask, since the model may have changed it.
+
+    In a model with compressed keys, `window_keys [batch, queries, window]` lists what each query sees. -1 is a filler.
     """
 
     ndim = 4
@@ -38,8 +40,10 @@ class StepMask:
         dtype: torch.dtype,
         device: torch.device,
         visible: Callable[[], Tensor],
+        window_keys: Tensor | None,
     ) -> None:
         self.calls, self.shape, self.dtype, self.device, self.visible = calls, shape, dtype, device, visible
+        self.window_keys = window_keys
         self.table: Tensor | None = None
 
     def as_tensor(self) -> Tensor:
@@ -62,8 +66,8 @@ class StepMask:
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if self.table is not None or like.dtype != self.dtype:
             return self.as_tensor().to(*args, **kwargs)
-        calls = tree_map_only(Tensor, lambda tensor: tensor.to(like.device), self.calls)
-        return StepMask(calls, self.shape, self.dtype, like.device, self.visible)
+        calls, keys = tree_map_only(Tensor, lambda tensor: tensor.to(like.device), (self.calls, self.window_keys))
+        return StepMask(calls, self.shape, self.dtype, like.device, self.visible, keys)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -88,6 +92,27 @@ def _in_reach(pattern: Pattern, queries: int, keys: int, q_offset: Tensor | int,
         return kv_offset == 0
     first = q_offset - kv_offset
     return 0 <= first <= keys - queries and (not pattern.chunk or kv_offset == 0 or first >= pattern.chunk - 1)
+
+
+def _window_keys(
+    mask_function: Callable[..., Tensor],
+    window: int,
+    live: Tensor | None,
+    shape: tuple[int, ...],
+    q_offset: Tensor | int,
+    kv_offset: int,
+    device: torch.device,
+) -> Tensor:
+    """Ask a causal mask about the `window` keys that end with each query's own, since it hides all others."""
+    batch, _, queries, keys = shape
+    rows = torch.arange(batch, device=device)[:, None, None]
+    q = torch.arange(queries, device=device)[None, :, None] + q_offset
+    places = q - kv_offset + torch.arange(1 - window, 1, device=device)
+    inside = places.clamp(0, keys - 1)
+    seen = (places == inside) & mask_function(rows, rows.new_zeros(()), q, inside + kv_offset)
+    if live is not None:
+        seen = seen & live[rows, inside]
+    return torch.where(seen, inside.int(), -1).expand(batch, -1, -1).contiguous()
 
 
 def make_mask(
@@ -143,8 +168,8 @@ def make_mask(
         if sets := key_sets(mask_function, rows[:, None], q, k, foreign=use_vmap):
             aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
             calls = bounded_calls(sets, live, q.expand(batch_size, -1), kv_offset, kv_length, aligned)
-    mask = StepMask(calls or [{"causal": False, "custom_mask": visible()}], shape, dtype, device, visible)
 
-    # Layers with compressed keys append columns to their mask, but only if it is a tensor.
-    compressed = any("compressed" in kind for kind in getattr(config, "layer_types", None) or ())
-    return mask.as_tensor() if compressed else mask
+    window_keys, compressed = None, any("compressed" in kind for kind in getattr(config, "layer_types", None) or ())
+    if compressed and fits and pattern is not None and pattern.window:
+        window_keys = _window_keys(mask_function, pattern.window, live, shape, q_offset, kv_offset, device)
+    return StepMask(calls or [{"causal": False, "custom_mask": visible()}], shape, dtype, device, visible, window_keys)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 _HONOURED = """
     block_indices cache cu_seq_lens_k cu_seq_lens_q indices is_causal max_length_k max_length_q max_seqlen_k
-    max_seqlen_q position_bias read_index sliding_window token_counts write_index
+    max_seqlen_q position_bias read_index sliding_window token_counts window_mask write_index
 """
 # A model hands on every keyword that none of its parts took. These are options and inputs of other parts.
 _FOR_OTHERS = """
@@ -43,3 +43,5 @@ def refuse_keywords(keywords: dict[str, Any], config: Any) -> None:
         refuse("never forms the attention weights", "leave output_attentions=True out of the call and the config")
     if (keywords.get("cu_seq_lens_q") is None) != (keywords.get("cu_seq_lens_k") is None):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k: expected both or neither")
+    if keywords.get("cu_seq_lens_q") is not None and keywords.get("window_mask") is not None:
+        refuse("cannot keep packed sequences apart in a model that compresses their keys together", "pad them")
