@@ -65,6 +65,19 @@ def test_sequences_packed_by_their_offsets(family, mask):
     assert_close(ours, torch.cat([alone(part) for part in tokens.split([8, 5], 1)], 1))
 
 
+@pytest.mark.parametrize(
+    "inputs", [{"use_cache": False}, {"use_cache": True}, {"attention_mask": PADDINGS["none"][:1]}]
+)
+def test_chunks_count_from_the_offsets_of_packed_sequences(inputs):
+    offsets, positions = torch.tensor([0, 2, 13], dtype=torch.int32), POSITIONS[1:2].clone()
+    positions[:, 2:] -= 2
+    ours = tiny("llama4_text")(
+        TOKENS[:1], position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **inputs
+    )
+    alone = [tiny("llama4_text", "eager")(part).logits for part in TOKENS[:1].split([2, 11], 1)]
+    assert_close(ours.logits, torch.cat(alone, 1))
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("heads", [1, 4])
 def test_a_mask_of_the_users_own(family, heads):

@@ -54,6 +54,12 @@ def test_calls_with_no_clear_meaning(arguments, error, message):
         attention_forward(torch.nn.Module(), *torch.randn(3, 1, 2, 6, 16, device=DEVICE), **arguments)
 
 
+def test_chunks_of_packed_sequences_beside_padding():
+    offsets = torch.tensor([0, 8, 13], dtype=torch.int32)
+    with pytest.raises(NotImplementedError, match="into chunks"):
+        tiny("llama4_text")(TOKENS[:1], PADDINGS["left"][2:], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
 def test_only_registering_needs_transformers():
     code = "import sys; sys.modules['transformers'] = None; import kernelcat.layers as l; l.register_transformers()"
     assert "register_transformers needs transformers" in python("-c", code).stderr

@@ -76,7 +76,7 @@ def causal_calls(
     call = rule(True, pattern.window, pattern.chunk)
     first = q_offset - kv_offset
     filled = not isinstance(first, Tensor) and first + queries == keys
-    if live is None and filled and not pattern.chunk:
+    if live is None and filled and (not pattern.chunk or kv_offset == 0):  # Only padding moves the first chunk.
         return [call]
 
     start = torch.zeros(batch, dtype=torch.long, device=device)
@@ -101,7 +101,7 @@ def causal_calls(
     if not unbroken:
         return [{**to_stop, "custom_mask": by_key(live, queries)}]
     if flush:
-        return [call if filled and whole and not pattern.chunk else to_stop]
+        return [call if filled and whole else to_stop]
 
     # Padding on the right sees the live keys too, and `generate` reads its first logits there.
     tokens = {**call, "kv_ranges": pairs(start, end), "q_ranges": pairs(row(start), row(end))}
@@ -121,4 +121,5 @@ def packed_calls(
     cuts = torch.cat([cuts.new_ones(batch, 1), cuts], 1)
     offsets = torch.cat([cuts.flatten(), cuts.new_ones(1)]).nonzero()[:, 0].int()
     packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": tokens}
-    return [{**rule(pattern.causal, pattern.window), **packing}]
+    # The chunk's size counts if a layer's own offsets take the place of these.
+    return [{**rule(pattern.causal, pattern.window, pattern.chunk), **packing}]

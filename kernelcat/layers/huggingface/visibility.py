@@ -13,7 +13,9 @@ from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords, pairs, rule
 from kernelcat.layers.huggingface.refusals import refuse
 
-_PACKABLE = frozenset({"causal", "window_left", "window_right", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"})
+_PACKABLE = frozenset(
+    {"causal", "window_left", "window_right", "chunk_size", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"}
+)
 
 
 def layer_calls(
@@ -43,6 +45,8 @@ def layer_calls(
             return [{**calls[0], "cu_seqlens_q": packing[0], "cu_seqlens_k": packing[1], "max_seqlen_q": longest}]
         if mask is None:
             refuse("cannot apply position_bias or indices to packed sequences without a mask", "pass a mask")
+        if "chunk_size" in calls[0]:  # It would count from the start of the row.
+            refuse("cannot cut packed sequences into chunks here", "pass neither an attention_mask nor a cache")
         start, end = _same_sequence(*packing, shape)
         calls = [_narrowed(call, start, end) for call in calls]
     if indices is not None:
