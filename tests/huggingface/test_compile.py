@@ -112,3 +112,12 @@ def test_one_graph_serves_compressed_keys(no_dense_mask):
             model(tokens, mask, use_cache=False).logits for model in (compiled, tiny("deepseek_v4", "eager"))
         )
         assert_close(ours, eager)
+
+
+def test_a_mask_of_fixed_size_fits_keys_of_symbolic_size():
+    def attend(q):
+        window, bias = torch.ones(1, 1, 6, 4, device=DEVICE).tril(), torch.zeros(1, 1, 6, 2, device=DEVICE)
+        return attention_forward(module, q, q, q, bias, window_mask=window)[0]
+
+    module, q = torch.nn.Module(), torch.randn(1, 2, 6, 16, device=DEVICE)
+    assert_close(whole(attend)(q), attend(q))

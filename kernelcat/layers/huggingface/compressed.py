@@ -14,12 +14,13 @@ from torch import Tensor
 from kernelcat.compiler import live_settings
 from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords
+from kernelcat.layers.huggingface.visibility import is_either
 
 
 def seen_entries(window: StepMask | Tensor, bias: Tensor, keys: int) -> Tensor:
     """`[batch, 1, queries, entries]`. Where all are seen, transformers 5.17 gives the bias the tokens' columns too."""
     entries = keys - window.shape[-1]
-    if entries < 0 or bias.shape[3] not in (entries, keys):
+    if entries < 0 or not is_either(bias.shape[3], entries, keys):
         raise ValueError(f"a mask of {window.shape[-1]} tokens and {bias.shape[3]} entries does not fit {keys} keys")
     return bias[..., bias.shape[3] - entries :] == 0
 

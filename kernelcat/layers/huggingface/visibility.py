@@ -76,10 +76,14 @@ def unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str
     return rule(bool(causal), window)
 
 
+def is_either(size: int, first: int, second: int) -> bool:
+    return size == first or size == second  # Dynamo's `in` does not find a fixed size among symbolic ones.
+
+
 def _table(table: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Broadcast as eager attention does, without a copy."""
     table = table[(None,) * (4 - table.ndim)]
-    if table.ndim != 4 or any(table.shape[axis] not in (1, shape[axis]) for axis in (0, 2, 3)):
+    if table.ndim != 4 or not all(is_either(table.shape[axis], 1, shape[axis]) for axis in (0, 2, 3)):
         batch, _, queries, keys = shape
         raise ValueError(
             f"a mask or bias of shape {list(table.shape)} does not fit [{batch}, heads, {queries}, {keys}]"
