@@ -13,7 +13,9 @@ from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords, pairs, rule
 from kernelcat.layers.huggingface.refusals import refuse
 
-_PACKABLE = frozenset({"causal", "window_left", "window_right", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"})
+_PACKABLE = frozenset(
+    {"causal", "window_left", "window_right", "chunk_size", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"}
+)
 
 
 def layer_calls(
@@ -43,6 +45,8 @@ def layer_calls(
             return [{**calls[0], "cu_seqlens_q": packing[0], "cu_seqlens_k": packing[1], "max_seqlen_q": longest}]
         if mask is None:
             refuse("cannot apply position_bias or indices to packed sequences without a mask", "pass a mask")
+        if "chunk_size" in calls[0]:  # It would count from the start of the row.
+            refuse("cannot cut packed sequences into chunks here", "pass neither an attention_mask nor a cache")
         start, end = _same_sequence(*packing, shape)
         calls = [_narrowed(call, start, end) for call in calls]
     if indices is not None:
@@ -72,10 +76,14 @@ def unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str
     return rule(bool(causal), window)
 
 
+def is_either(size: int, first: int, second: int) -> bool:
+    return size == first or size == second  # Dynamo's `in` does not find a fixed size among symbolic ones.
+
+
 def _table(table: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Broadcast as eager attention does, without a copy."""
     table = table[(None,) * (4 - table.ndim)]
-    if table.ndim != 4 or any(table.shape[axis] not in (1, shape[axis]) for axis in (0, 2, 3)):
+    if table.ndim != 4 or not all(is_either(table.shape[axis], 1, shape[axis]) for axis in (0, 2, 3)):
         batch, _, queries, keys = shape
         raise ValueError(
             f"a mask or bias of shape {list(table.shape)} does not fit [{batch}, heads, {queries}, {keys}]"
