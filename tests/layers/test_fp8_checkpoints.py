@@ -34,9 +34,18 @@ def quantised(weights, block, name="weight_scale_inv"):
 def test_matrices_are_dequantised(make, block, name):
     (layer, weights), (plain, _) = make(), make()
     stored, meant = quantised(weights, block, name)
-    layer.load_weights(stored | {"o_proj.input_scale": torch.tensor(0.1)})
+    unneeded = dict.fromkeys(("o_proj.input_scale", "o_proj.activation_scale"), torch.tensor(0.1))
+    layer.load_weights(stored | unneeded | dict.fromkeys(("k_zero_point", "o_proj.weight_zero_point"), torch.zeros(1)))
     plain.load_weights(meant)
     torch.testing.assert_close(layer.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_mxfp8s_scales_are_exponents():
+    layer, weights = standard()
+    exponents = torch.tensor([127, 124] * 4, dtype=torch.uint8).repeat(HIDDEN, 1)
+    stored = {"o_proj.weight": torch.full((HIDDEN, 256), 3.0).to(E4M3), "o_proj.weight_scale_inv": exponents}
+    layer.load_weights(weights | stored)
+    assert layer.o_proj.weight[0].tolist() == ([3.0] * 32 + [0.375] * 32) * 4
 
 
 def test_a_block_size_that_the_config_states_decides():
@@ -77,9 +86,19 @@ def test_an_fp8_cache_takes_the_checkpoints_scales_even_if_it_is_older(names):
     assert layer.new_cache(2, PAGE, E4M3, k_scale=3.0).k_scale == 3.0
 
 
+def test_the_kv_scales_of_a_fused_projection():
+    layer, weights = standard()
+    fused = torch.cat([weights.pop(f"{name}_proj.weight") for name in "qkv"])
+    scales = {f"qkv_proj.{name}_scale": torch.tensor(scale) for name, scale in zip("qkv", (1.0, 0.5, 2.0), strict=True)}
+    layer.load_weights(weights | scales | {"qkv_proj.weight": fused})
+    assert (layer.k_scale.item(), layer.v_scale.item()) == (0.5, 2.0)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"o_proj.weight_scale_inv": torch.ones(3)}, "for each row or for each block"),
+        ({"k_zero_point": torch.ones(1)}, "no place for k_zero_point"),
         ({"o_proj.weight_scale_inv": torch.ones(5, 8)}, "for each row or for each block"),
         ({"o_proj.weight_scale": torch.ones(())}, "an fp8 matrix and its scale"),
         ({"o_proj.weight": torch.zeros(HIDDEN, 256)}, "no place for o_proj.weight_scale_inv"),

@@ -11,8 +11,9 @@ FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # Whatever it is called, a weight's scale multiplies the stored values.
 WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale")
+INPUT_SCALES = ("input_scale", "activation_scale")
 # As compressed-tensors, ModelOpt and the first fp8 checkpoints name them.
-KV_SCALES = {"k_scale": ("k_scale", "k_proj.k_scale", "kv_scale"), "v_scale": ("v_scale", "v_proj.v_scale", "kv_scale")}
+KV_SCALES = {f"{x}_scale": (f"{x}_scale", f"{x}_proj.{x}_scale", f"qkv_proj.{x}_scale", "kv_scale") for x in "kv"}
 
 
 def dequantised(
@@ -24,7 +25,9 @@ def dequantised(
     columns: slice = slice(None),
 ) -> Tensor:
     """`weight[rows, columns]` in fp32. The scale `name` has one value, one for each row, or one for each block."""
-    grid = scale.reshape(-1, 1) if scale.dim() < 2 else scale
+    if scale.dtype == torch.uint8:  # MXFP8 keeps only the exponents.
+        scale = scale.view(torch.float8_e8m0fnu)
+    grid, block = (scale.reshape(-1, 1), (1, 1)) if scale.dim() < 2 else (scale, block)
     axes = zip(weight.shape, grid.shape, block or (None, None), strict=False)
     sizes = [size for axis in axes if (size := _block_size(*axis))]
     if grid.dim() != 2 or len(sizes) != 2 or not scale.is_floating_point():

@@ -14,7 +14,7 @@ from kernelcat.layers.attention.lora import AdapterSlots
 # Old checkpoints carry RoPE's frequencies, which follow from the config.
 _DERIVED = ("rotary_emb.inv_freq",)
 # The scales for fp8 queries and softmax weights, which here keep their precision.
-_UNNEEDED = ("q_scale", "q_proj.q_scale", "prob_scale")
+_UNNEEDED = ("q_scale", "q_proj.q_scale", "qkv_proj.q_scale", "prob_scale")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ class Checkpoint:
         self._weights, self._block = weights, block
         self.names = {name.removeprefix(self._prefix) for name in weights if name.startswith(self._prefix)}
         self._unread = self.names - {*_DERIVED, *_UNNEEDED}
+        # compressed-tensors may save a zero point beside each scale, although fp8 is symmetric.
+        points = [name for name in self.names if name.endswith("_zero_point")]
+        self._unread -= {name for name in points if not weights[self._prefix + name].float().any()}
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
@@ -66,7 +69,8 @@ class Checkpoint:
         if tensor.dtype not in fp8.FORMATS or tensor.dim() != 2 or len(scales) != 1:
             expected = "unquantised values, or an fp8 matrix and its scale"
             raise ValueError(f"weights: {self._prefix + name}: expected {expected}, got {tensor.dtype}")
-        self.take(module + "input_scale")  # A dequantised projection takes its input as it is.
+        # A dequantised projection takes its input as it is.
+        self.take(*(module + ending for ending in fp8.INPUT_SCALES))
         return fp8.dequantised(tensor, *next(iter(scales.items())), self._block, *cut)
 
     def take(self, *names: str) -> dict[str, Tensor]:
