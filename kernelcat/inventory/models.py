@@ -11,6 +11,7 @@ import torch
 from kernelcat.layers import Attention, Mixer, PagedBatch, PagedStep
 from kernelcat.layers.handover import HandoverError
 from kernelcat.layers.models.build import build_layer, sites_of
+from kernelcat.layers.models.reading import Config
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry.device import Device
 from kernelcat.registry.errors import NoKernelError
@@ -95,7 +96,7 @@ def new_cache(layer: Mixer, pages: int, page_size: int, dtype: torch.dtype | Non
 
 
 def report_layers(
-    config: Any, device: Device, dtype: torch.dtype, kv_dtype: torch.dtype | None, page_size: int
+    config: Config, device: Device, dtype: torch.dtype, kv_dtype: torch.dtype | None, page_size: int
 ) -> list[LayerReport]:
     """One report for each group of layers that are served alike. It raises if the config as a whole is refused."""
     pages_each = -(-(_PREFIX + _PROMPT) // page_size)

@@ -33,6 +33,8 @@ class Mixer(Projections):
 
     hidden_size: int
     module_name = "self_attn"
+    # One call must serve all of a model's layers, so there even one without RoPE accepts RoPE's positions.
+    _is_in_model = False
 
     def new_cache(
         self,

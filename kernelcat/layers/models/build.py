@@ -8,7 +8,7 @@ from typing import Any
 from kernelcat.layers.mixer import Mixer, check_sizes
 from kernelcat.layers.models.family import Family, Model, Site
 from kernelcat.layers.models.keys import refuse_foreign_keys
-from kernelcat.layers.models.reading import UnknownModelError, read_config
+from kernelcat.layers.models.reading import Config, UnknownModelError, read_config
 from kernelcat.layers.models.table import FAMILIES
 from kernelcat.layers.recurrent.base import RecurrentMixer
 
@@ -28,9 +28,9 @@ def family_of(whole: Any) -> Family:
     return family
 
 
-def sites_of(whole: Any, length: int | None, device: Any) -> list[Site]:
-    """The place of each of a config object's layers."""
-    model, config = Model(whole, family_of(whole), length, device), whole.get_text_config()
+def sites_of(read: Config, length: int | None, device: Any) -> list[Site]:
+    """The place of each of a config's layers."""
+    model, config = Model(read.whole, read.saved, family_of(read.whole), length, device), read.whole.get_text_config()
     check_sizes(num_hidden_layers=(count := config.num_hidden_layers))
     if len(kinds := model.family.kinds(config)) < count:
         raise ValueError(f"config: expected the kinds of {count} layers, got {len(kinds)}")
@@ -48,6 +48,7 @@ def build_layer(site: Site, arguments: Mapping[str, Any]) -> Mixer | None:
     given = {key: value for key, value in arguments.items() if key in _FOR_ALL or (key in _FOR_RECURRENT) == recurrent}
     layer = recipe.mixer(**recipe.arguments(site) | given)
     layer.module_name, layer._weight_block = recipe.module_name, _weight_block(site.model.whole)
+    layer._is_in_model = True
     return layer
 
 

@@ -115,7 +115,8 @@ def llama4(site: Site) -> dict[str, Any]:
         return own | {"query_temperature": temperature}
     if config.use_qk_norm:
         # The model's norm follows RoPE and ours precedes it, which is the same unless RoPE changes a head's length.
-        if (kind := rope_parameters(site.model.whole, None).get("rope_type")) in ("yarn", "longrope"):
+        parameters = rope_parameters(site.model.whole, site.model.saved, None)
+        if (kind := parameters.get("type") or parameters.get("rope_type")) in ("yarn", "longrope"):
             raise ValueError(f"config: use_qk_norm cannot be combined with the attention factor of {kind} RoPE")
         own["qk_norm"] = QKNorm(config.rms_norm_eps, weighted=False)
     return own | rope(site)
@@ -159,5 +160,5 @@ def latent_sizes(site: Site) -> dict[str, Any]:
 
 def latent_rope(site: Site) -> dict[str, Any]:
     """RoPE, and the part of YaRN that MLA puts on the scores."""
-    parameters = rope_parameters(site.model.whole, site.kind)
+    parameters = rope_parameters(site.model.whole, site.model.saved, site.kind)
     return {"rope": site.rope(), "q_scaling": yarn_on_scores(parameters, site.config) ** -2}

@@ -61,9 +61,10 @@ class Family:
 
 @dataclass(frozen=True)
 class Model:
-    """A config whose layers are being built, and what they share. `whole` may be a multimodal config."""
+    """A config whose layers are being built, and what they share. `whole` and `saved` are as in `Config`."""
 
     whole: Any
+    saved: Mapping[str, Any]
     family: Family
     length: int | None
     device: Any
@@ -95,7 +96,8 @@ class Site:
             if "rope_interleave" in family.heeds:
                 is_neox = not getattr(self.config, "rope_interleave", not is_neox)
         if (key := (layer_type, is_neox)) not in model.ropes:
-            model.ropes[key] = build_rope(model.whole, layer_type, is_neox, family.mrope, model.length, model.device)
+            form = layer_type, is_neox, family.mrope
+            model.ropes[key] = build_rope(model.whole, model.saved, *form, model.length, model.device)
         return model.ropes[key]
 
     def handover(self, source: int) -> Handover:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from kernelcat.layers.models.rope import BLOCKS
 from kernelcat.layers.models.selective import check_sparse_attention_config
 from kernelcat.layers.models.table import FAMILIES, READ_AS
 
@@ -22,29 +26,84 @@ class UnknownModelError(ValueError):
         return f"config: unknown model_type {self.args[0]!r}; the known ones are {known}"
 
 
-def read_config(source: Any) -> Any:
-    """`source` is a config object, a parsed `config.json`, that file or its folder, or a model's name on the Hub."""
-    if hasattr(source, "get_text_config"):
-        return _from_dict(source.to_dict()) if source.model_type in READ_AS else source
-    if isinstance(source, (str, os.PathLike)):
-        from transformers import PreTrainedConfig
+@dataclass(frozen=True)
+class Config:
+    """A model's config, which may be a multimodal one.
 
-        is_path = os.path.isabs(source) or str(source).endswith(".json")
-        if is_path and not os.path.exists(source):  # which transformers would call a bad name on the Hub
-            raise FileNotFoundError(f"config: {source} does not exist")
-        saved = PreTrainedConfig.get_config_dict(source)[0]
-        if "model_type" not in saved:
+    Attributes:
+        whole: as transformers' config class reads it.
+        saved: its keys as they were written. RoPE is read from these, since the classes drop some keys in silence,
+            such as the base of a `rope_parameters` that has a `rope_scaling` beside it.
+    """
+
+    whole: Any
+    saved: Mapping[str, Any]
+
+
+def read_config(source: Any) -> Config:
+    """`source` is a config object, a parsed `config.json`, that file or its folder, or a model's name on the Hub."""
+    if isinstance(source, Config):
+        return source
+    if hasattr(source, "get_text_config"):
+        return _from_dict(source.to_dict()) if source.model_type in READ_AS else Config(source, source.to_dict())
+    if isinstance(source, (str, os.PathLike)):
+        if not isinstance(saved := _saved_at(source), Mapping) or "model_type" not in saved:
             raise ValueError(f"config: expected a config.json with a model_type at {source}")
         return _from_dict(saved)
     if isinstance(source, Mapping) and "model_type" in source:
-        return _from_dict(copy.deepcopy(dict(source)))
+        return _from_dict(source)
     expected = "a transformers config object, a dict with a model_type, a path or a model's name"
     raise TypeError(f"config: expected {expected}, got {type(source).__name__}")
 
 
-def _from_dict(saved: dict[str, Any]) -> Any:
+def _saved_at(source: str | os.PathLike[str]) -> Any:
+    from transformers.utils import cached_file
+
+    if (path := Path(source)).is_dir():
+        return _parsed(path / "config.json") if (path / "config.json").exists() else None
+    if path.exists():
+        return _parsed(path)
+    if path.is_absolute() or path.suffix == ".json":  # which transformers would call a bad name on the Hub
+        raise FileNotFoundError(f"config: {source} does not exist")
+    return (fetched := cached_file(os.fspath(source), "config.json")) and _parsed(fetched)
+
+
+def _parsed(path: str | Path) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except (UnicodeError, json.JSONDecodeError) as error:
+        raise ValueError(f"config: {path} is not a valid JSON file: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that a user adds at the top of a file would otherwise lose to the file's own."""
+    values = dict(pairs)
+    for key, value in pairs:
+        if value is not values[key] and value != values[key]:
+            raise ValueError(f"config: {key} = {value!r} conflicts with a later {key} = {values[key]!r}")
+    return values
+
+
+def _decoded(value: Any) -> Any:
+    """A copy, with the infinities that transformers saves as `{"__float__": "Infinity"}`."""
+    if isinstance(value, Mapping):
+        return float(value["__float__"]) if set(value) == {"__float__"} else {k: _decoded(v) for k, v in value.items()}
+    return [_decoded(item) for item in value] if isinstance(value, list) else value
+
+
+def _without_overrides(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without the RoPE parameters that were added to the model's own, which the config classes cannot join."""
+    if isinstance(text := saved.get("text_config"), Mapping):
+        outer = {key: copy.deepcopy(value) for key, value in saved.items() if key not in BLOCKS}
+        return outer | {"text_config": _without_overrides(text)}
+    dropped = ["rope_scaling"] if saved.get("rope_parameters") else []
+    return {key: copy.deepcopy(value) for key, value in saved.items() if key not in dropped}
+
+
+def _from_dict(given: Mapping[str, Any]) -> Config:
     from transformers import CONFIG_MAPPING
 
+    saved = _decoded(given)
     if not isinstance(text := saved.get("text_config"), (Mapping, type(None))):
         raise ValueError(f"config: text_config: expected a dict, got {text!r}")
     check_sparse_attention_config(saved)
@@ -60,4 +119,7 @@ def _from_dict(saved: dict[str, Any]) -> Any:
     if "text_config" in kind.sub_configs and "text_config" not in saved and "num_hidden_layers" in saved:
         # Only the language model is described. Some multimodal classes would put their defaults in its place.
         kind = type(kind().get_text_config())
-    return kind.from_dict(saved)
+    whole = kind.from_dict(_without_overrides(saved))
+    if whole.get_text_config() is not whole and text is None:
+        saved["text_config"] = whole.get_text_config().to_dict()  # the multimodal class's own default
+    return Config(whole, saved | {"model_type": name})

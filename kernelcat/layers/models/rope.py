@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,20 +13,25 @@ from kernelcat.layers.attention.parts import Rope
 _build_table = get_kernel("attention.build_rope_table")
 
 _ORIGINAL = "original_max_position_embeddings"
+BLOCKS = ("rope_parameters", "rope_scaling")
 
 
-def rope_parameters(whole: Any, layer_type: str | None) -> dict[str, Any]:
-    """The language model's, with the overrides that users put beside a multimodal config's `text_config`."""
+def rope_parameters(whole: Any, saved: Mapping[str, Any], layer_type: str | None) -> dict[str, Any]:
+    """The language model's, with those that users add beside them or beside a multimodal config's `text_config`.
+
+    The table's builder refuses any that conflict.
+    """
     own = whole.get_text_config().rope_parameters
-    outer = {key: value for key, value in (getattr(whole, "rope_parameters", None) or {}).items() if value is not None}
-    return own.get(layer_type, own) | outer
+    blocks = [part.get(name) or {} for name in BLOCKS for part in (saved.get("text_config") or {}, saved)]
+    added = {key: value for block in blocks for key, value in block.items() if value is not None}
+    return own.get(layer_type, own) | added
 
 
 def yarn_on_scores(rope: Mapping[str, Any], config: Any) -> float:
     """MLA puts YaRN's factor for all features, squared, on the scores. The table holds the rest."""
     if not (weight := rope.get("mscale_all_dim")):
         return 1.0
-    factor = rope.get("factor") or config.max_position_embeddings / rope[_ORIGINAL]
+    factor = rope.get("factor") or (longest := config.max_position_embeddings) / rope.get(_ORIGINAL, longest)
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
@@ -48,16 +54,9 @@ def _llama_4_scaling(rope: Mapping[str, Any], whole: Any) -> tuple[float, int] |
     return scaling
 
 
-def _without_query_scaling(saved: Any) -> Any:
-    """The layer applies it, so the table's builder has nothing to warn of."""
-    if not isinstance(saved, Mapping):
-        return saved
-    dropped = ("llama_4_scaling", "llama_4_scaling_beta")
-    return {key: _without_query_scaling(value) for key, value in saved.items() if key not in dropped}
-
-
 def build_rope(
     whole: Any,
+    saved: Mapping[str, Any],
     layer_type: str | None,
     is_neox: bool,
     mrope: tuple[tuple[int, int, int], bool] | None,
@@ -65,8 +64,10 @@ def build_rope(
     device: Any,
 ) -> Rope:
     """`mrope` is the family's default sections of multimodal RoPE, and whether they are interleaved."""
-    table = _build_table(_without_query_scaling(whole.to_dict()), length=length, layer_type=layer_type, device=device)
-    config, rope = whole.get_text_config(), rope_parameters(whole, layer_type)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*llama_4_scaling")  # The layer applies it.
+        table = _build_table(saved, length=length, layer_type=layer_type, device=device)
+    config, rope = whole.get_text_config(), rope_parameters(whole, saved, layer_type)
     section, interleaved = mrope or (None, False)
     for key in ("mrope_interleaved", "interleaved"):
         if mrope and rope.get(key) not in (None, interleaved):

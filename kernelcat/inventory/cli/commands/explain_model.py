@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import typer
 
@@ -15,7 +14,7 @@ from kernelcat.inventory.cli.terminal import bullets, print_table, say
 from kernelcat.inventory.dtype_names import short_dtype
 from kernelcat.inventory.models import STEPS, LayerReport, report_layers
 from kernelcat.layers.models.build import family_of
-from kernelcat.layers.models.reading import UnknownModelError, read_config
+from kernelcat.layers.models.reading import Config, UnknownModelError, read_config
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.common.dtypes import FLOATS
 from kernelcat.ops.paged.quantised import FORMATS
@@ -26,7 +25,7 @@ _CARD_WITHOUT_GPU = "sm90"
 _MOST_RUNS = 4
 
 
-def config_at(source: str) -> Any:
+def config_at(source: str) -> Config:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("--model needs transformers; install kernelcat[transformers]")
     try:
@@ -79,7 +78,7 @@ def explain_model(source: str, sm: str | None, dtype: str | None, kv_dtype: str 
         raise UsageError(f"--kv-dtype: expected a dtype of --dtype, or e4m3, e5m2, int8 or nvfp4, got {kv_dtype}")
     try:
         config = config_at(source)
-        title, text = family_of(config).title, config.get_text_config()
+        title, text = family_of(config.whole).title, config.whole.get_text_config()
         reports = report_layers(config, device, activations, cached, page_size)
     except (ValueError, TypeError) as error:
         say(f"Missing: kernelcat cannot build this model's layers: {str(error).removeprefix('config: ')}")
