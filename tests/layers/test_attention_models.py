@@ -132,6 +132,15 @@ def test_multimodal_positions_in_prefill_and_an_offset_for_each_request_in_decod
     assert_same(serve(layer, inputs, call=call, by_token={"positions": positions}), outputs)
 
 
+@pytest.mark.parametrize("name", ["llama4", "kimi_linear"])
+def test_a_models_layers_without_rope_take_the_same_keywords_as_the_others(name):
+    model = random_model(tiny(name))
+    inputs, outputs = observe(model, [9])
+    for index, layer in loaded(model).items():
+        places = {"positions": torch.arange(2, 11, device=DEVICE), "position_deltas": [-2]}
+        assert_same(layer(inputs[index][0], **places), outputs[index][0])
+
+
 def test_scaling_beside_a_multimodal_models_text_config_reaches_the_layers():
     text = SIZES | NO_RECURRENCE | mrope([2, 1, 1], partial_rotary_factor=0.25)
     config = transformers.Qwen3_5Config(text_config=text)

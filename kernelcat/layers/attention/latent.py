@@ -24,8 +24,8 @@ _merge = get_kernel("attention.merge_state_triton")
 
 
 def _by_head(x: Tensor, weights: Tensor) -> Tensor:
-    """`x [T, H, A]` times each head's `weights [H, A, B]`. Under autocast too, it keeps the dtype of `x`."""
-    return torch.bmm(x.transpose(0, 1), weights).transpose(0, 1).to(x.dtype)
+    """`x [T, H, A]` times each head's `weights [H, A, B]`. It keeps the dtype of `x`, which is the cache's."""
+    return torch.bmm(x.transpose(0, 1).to(weights.dtype), weights).transpose(0, 1).to(x.dtype)
 
 
 class LatentAttention(Layer):
@@ -151,7 +151,8 @@ class LatentAttention(Layer):
 
     def _expanded(self, call: AttentionCall) -> Any:
         latent, rotary = call.k[:, 0].split([self.kv_lora_rank, self.qk_rope_head_dim], 1)
-        heads = nn.functional.linear(latent, self.kv_b_weight.flatten(0, 1)).unflatten(1, self.kv_b_weight.shape[:2])
+        weight = self.kv_b_weight
+        heads = nn.functional.linear(latent.to(weight.dtype), weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
         k, v = heads.to(latent.dtype).split([self.qk_nope_head_dim, self.v_head_dim], 2)
         return replace(call, k=torch.cat([k, rotary[:, None].expand(-1, k.shape[1], -1)], 2), v=v).run()
 

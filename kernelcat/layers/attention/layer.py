@@ -28,10 +28,10 @@ _move = get_kernel("attention.move_paged_kv")
 
 
 def _in_dtype_of(cache: KVCache | None, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Under autocast the projections give another dtype than the layer's, in which an unquantised cache was made."""
+    """Attention runs in the dtype of an unquantised cache, which need not be that of the projections."""
     if cache is None or cache.k.element_size() == 1 or cache.k.dtype == qkv[0].dtype:
         return qkv
-    return [x.to(cache.k.dtype) for x in qkv] if torch.is_autocast_enabled(qkv[0].device.type) else qkv
+    return [x.to(cache.k.dtype) for x in qkv]
 
 
 class Layer(Mixer):
@@ -171,10 +171,12 @@ class Layer(Mixer):
         with torch.no_grad():
             entered = scheme._enter(hidden, counts)
             qkv, gate = self._project_inputs(entered, slots)
-            qkv = scheme._to_attended(_in_dtype_of(cache, qkv), counts)
+            dtype, qkv = qkv[0].dtype, scheme._to_attended(_in_dtype_of(cache, qkv), counts)
             alone = gate is None and slots is None and self.hook is None and not scheme._exchanges
             out, block_scales = self._attend(entered, qkv, step, cache, rope, options, may_quantize=alone)
             out = scheme._to_output(out, counts)
+            if qkv[0].dtype != dtype and out.element_size() > 1:
+                out = out.to(dtype)
             if gate is not None:
                 out = out * gate.narrow(1, self.output_heads.start - self.heads.start, len(self.output_heads)).sigmoid()
             partial = self._project_output(out, block_scales, slots)
@@ -214,7 +216,7 @@ class Layer(Mixer):
 
     def _rope_arguments(self, step: PagedStep, positions: Tensor | None, deltas: Any) -> dict[str, Any]:
         if self.rope is None:
-            if positions is not None or deltas is not None:
+            if (positions is not None or deltas is not None) and not self._is_in_model:
                 raise ValueError("positions and position_deltas: expected None, since the layer has no RoPE")
             return {}
         positions = step.positions if positions is None else positions

@@ -181,8 +181,8 @@ class CompressedAttention(Mixer):
         """`page_size` is a multiple of the group size, or a divisor of it, which leaves most rows of `entries` unused.
 
         Args:
-            dtype: the layer's, or e4m3 for rows of 584 bytes, which carry their own scales.
-            index_dtype: that of the index keys: the layer's, e4m3, or uint8 for MXFP4. By default it is `dtype`.
+            dtype: a float type, which the queries then take, or e4m3 for rows of 584 bytes with their scales.
+            index_dtype: that of the index keys: the queries', e4m3, or uint8 for MXFP4. By default it is `dtype`.
         """
         check_sizes(pages=pages, page_size=page_size, state_slots=state_slots)
         if given := [
@@ -195,18 +195,22 @@ class CompressedAttention(Mixer):
         self, pages: int, page_size: int, dtype: torch.dtype, slots: int, index_dtype: torch.dtype | None = None
     ) -> CompressedCache:
         if dtype.itemsize == 1 and (dtype != E4M3 or self.head_dim != _ROW_DIM):
-            raise ValueError(f"dtype: expected the layer's, or e4m3 for heads of width {_ROW_DIM}, got {dtype}")
+            raise ValueError(f"dtype: expected a float type, or e4m3 for heads of width {_ROW_DIM}, got {dtype}")
         width, stored = (_ROW_BYTES, torch.uint8) if dtype == E4M3 else (self.head_dim, dtype)
         pools = {"tokens": self._like.new_empty(pages, page_size, 1, width, dtype=stored)}
         if self.group_size is not None:
             rows = self._entries_per_page(page_size)
             pools["entries"] = self._like.new_empty(pages, rows, 1, width, dtype=stored)
             pools["entry_states"] = self.kv_norm.new_empty(slots, 3, self.get_buffer("entry_bias").shape[1])
-            pools["draft_results"] = self._like.new_empty(slots, sum(self._result_widths))
+            plain = self._query_dtype(pools["tokens"])
+            pools["draft_results"] = self._like.new_empty(slots, sum(self._result_widths), dtype=plain)
             if self.index_top_k is not None:
                 pools["index_keys"] = index_pages(pages, rows, self.index_dim, index_dtype or dtype, self._like.device)
                 pools["index_states"] = self.kv_norm.new_empty(slots, 3, 2 * self.index_dim)
         return CompressedCache(**pools)
+
+    def _query_dtype(self, pages: Tensor) -> torch.dtype:
+        return self._like.dtype if pages.dtype == torch.uint8 else pages.dtype
 
     @property
     def _result_widths(self) -> list[int]:
@@ -302,14 +306,15 @@ class CompressedAttention(Mixer):
         with torch.no_grad():
             out = self._attend(hidden, step, cache, states, positions, slots)
             self._turn_back(out, positions)
+            out = out.to(self._like.dtype)
             grouped = out.flatten(1).unflatten(1, (len(self._groups), self.o_a_weight.shape[2])).transpose(0, 1)
             partial = self._project_output(torch.bmm(grouped, self.o_a_weight.mT).transpose(0, 1), None, slots)
             result = self.parallel._reduce(partial, None) if reduce else partial
         return self._without_backward(result, [hidden])
 
-    def _split(self, name: str, x: Tensor, adapters: Tensor | None) -> Sequence[Tensor]:
-        """A projection's parts. Under autocast too, they have the layer's dtype, in which the cache was made."""
-        return self._project(name, x, adapters).to(self._like.dtype).split([len(p.rows) for p in self._parts[name]], 1)
+    def _split(self, name: str, x: Tensor, adapters: Tensor | None, dtype: torch.dtype) -> Sequence[Tensor]:
+        """A projection's parts."""
+        return self._project(name, x, adapters).to(dtype).split([len(part.rows) for part in self._parts[name]], 1)
 
     def _attend(
         self,
@@ -321,8 +326,10 @@ class CompressedAttention(Mixer):
         adapters: Tensor | None,
     ) -> Tensor:
         """The heads' outputs `[T, heads, dim]`. `states` holds the keywords of `compress_kv` for the step."""
-        compressed_q, row, *inputs = self._split("qkv_proj", hidden, adapters)
-        q, *index_q = self._split("q_b_proj", _normalize(compressed_q, self.norm_eps, self.q_a_norm), adapters)
+        dtype = self._query_dtype(cache.tokens)
+        compressed_q, row, *inputs = self._split("qkv_proj", hidden, adapters, dtype)
+        normed = _normalize(compressed_q.to(self._like.dtype), self.norm_eps, self.q_a_norm)
+        q, *index_q = self._split("q_b_proj", normed, adapters, dtype)
         q = q.unflatten(1, (len(self.heads), self.head_dim))
         q = self._store(q, row, self.kv_norm, positions, cache.tokens, step.slots)
         if states is None or self.group_size is None or cache.entries is None:

@@ -67,8 +67,8 @@ class IndexedLayer(Layer):
         """As for the dense layer, with `dtype` a float type or fp8. Every rank holds all of the indexer's keys.
 
         Args:
-            index_dtype: that of the index keys: the layer's, e4m3, or uint8 for MXFP4. By default it is e4m3 if `dtype`
-                is fp8, and otherwise `dtype`.
+            index_dtype: that of the index keys: the queries', e4m3, or uint8 for MXFP4. By default it is e4m3 if
+                `dtype` is fp8, and otherwise `dtype`.
         """
         dtype = dtype or self._like.dtype
         if not dtype.is_floating_point:
