@@ -143,6 +143,21 @@ def sparse_batches(heads: int, kv_heads: int, width: int, sm_count: int) -> list
     return batches + [Batch([(4, 3000)], spare_rows=_LONG_PROMPT, bound=_LONG_PROMPT)] * bool(is_affordable)
 
 
+def block_table_cases(call: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """For `fill_block_tables`, the parameters of its cases' builder: a plain step, and one of drafts that branch."""
+    page = call["page_size"]
+    long = 130 * page + 1100  # more entries than a program fills at a time
+    form = {"lengths": (long, 0, page - 1, page), "page_size": page, "width": long + 2 * page + 16}
+    form["first_columns"] = None if call["first_columns"] is None else (7, 3, 0, 1)
+    form["maps"] = [name for name in ("slot_map", "page_map") if call[name] is not None]
+    return [form | {"added": added, "branches": n, "draft_steps": n} for added, n in ((0, 1), (1, 2))]
+
+
+def tree_mask_cases(call: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The same for `pack_tree_mask`. The last request is padding."""
+    return [{"count": call["count"], "whole_rows": call["prefix_lens"] is not None, "padding": 1}]
+
+
 def recurrent_batches(heads: int, sm_count: int) -> list[Batch]:
     """For a layer with states, whose cached tokens only say whether a request has one."""
     return [

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.registry import settings
 from kernelcat.registry.op import Op
@@ -23,7 +24,10 @@ from kernelcat.serving.warm_up import Stage, rehearse
 _RECURRENT = ("causal_conv1d", "gated_delta_rule", "mamba2")
 _SELECTING = ("select_keys", "select_blocks")
 _WRITING = ("write_paged_kv", "write_index_keys", "write_fp8_rows")
-_OPS = {f"attention.{op}" for op in ("paged_attention", "sparse_attention", *_RECURRENT, *_SELECTING, *_WRITING)}
+_ATTENDING = ("paged_attention", "sparse_attention")
+# These have no dims, so their own cases serve, with the call's options and dtypes.
+_METADATA = {"fill_block_tables": batches.block_table_cases, "pack_tree_mask": batches.tree_mask_cases}
+_OPS = {f"attention.{op}" for op in (*_ATTENDING, *_RECURRENT, *_SELECTING, *_WRITING, *_METADATA, "apply_rope")}
 
 # The arguments of these ops whose first axis counts pages or states, and those with a row of numbers for each token.
 _POOLS = ("k_cache", "v_cache", "k_block_scales", "v_block_scales", "cache", "states")
@@ -58,7 +62,7 @@ def batches_of(op: Op, call: Keywords, sm_count: int) -> list[Batch]:
         return batches.recurrent_batches(states.shape[1] if states.dim() == 4 else max(sm_count, 1), sm_count)
     if op.short_name in _SELECTING:
         return batches.choosing_batches(call)
-    if op.short_name not in ("paged_attention", "sparse_attention"):
+    if op.short_name not in _ATTENDING:
         return [ANY_BATCH]
     (_, heads, width), kv_heads = call["q"].shape, _page_and_heads(call)[1]
     if op.short_name == "sparse_attention":
@@ -76,10 +80,21 @@ class CallRehearsal:
     shared_kv: bool
 
     def __call__(self, stage: Stage) -> None:
-        for batch in batches_of(self.op, dict(self.like), stage.card.sm_count):
+        like, cases = dict(self.like), _METADATA.get(self.op.short_name)
+        for batch in cases(like) if cases else batches_of(self.op, like, stage.card.sm_count):
             if stage.wants(self.op):
                 with stage.if_it_fits():
-                    stage.check(self.op, _Rebatching(self, batch, stage.make).call())
+                    stage.check(self.op, self._call(batch, stage.make))
+
+    def _call(self, batch: Batch | Keywords, make: Values) -> Keywords:
+        if isinstance(batch, Batch):
+            return _Rebatching(self, batch, make).call()
+        cases = cases_of(self.op)
+        assert cases is not None
+        call = dict(self.like)
+        for name, value in cases.build(make, **batch).items():
+            call[name] = _laid_out(call[name], value.to(call[name].dtype)) if isinstance(value, Tensor) else value
+        return call
 
     def for_later(self) -> CallRehearsal:
         return self
@@ -109,6 +124,8 @@ class _Rebatching:
         if name in _ROWS or (name == "dt_bias" and self._like.get("dt_softplus") is False):
             shape = like.shape if name == "dt_bias" else (self._batch.rows, *like.shape[1:])
             return _laid_out(like, self._rows(name, shape, like.dtype))
+        if name == "table":
+            return _laid_out(like, self._make.cos_sin(self._given.angles, like.shape[1], like.dtype))
         if (indices := self._indices(name, like)) is not None:
             return _laid_out(like, self._make.ints(indices, like.dtype))
         return self._given.like(name, like)
@@ -193,7 +210,7 @@ def rehearse_once(op: Op, call: Keywords, workers: int | None) -> None:
         return
     keys, values, chosen = call.get("k_cache"), call.get("v_cache"), settings.current()
     shared_kv = keys is not None and values is not None and keys.data_ptr() == values.data_ptr() != 0
-    device = call["states" if "states" in call else "cache" if "cache" in call else "k_cache"].device
+    device = next(value.device for value in call.values() if isinstance(value, Tensor))
     situation = op.name, CATALOG.specs(op.name), device, chosen.preferred, chosen.batch_invariant, chosen.tuning
     if (key := (*situation, shared_kv, *(_form(*item) for item in call.items()))) not in _rehearsed:
         rehearse(CallRehearsal(op, mapped(call, layout_of, ()), shared_kv), device, workers, show=False)

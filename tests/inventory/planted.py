@@ -137,8 +137,26 @@ def unwritten_pair(call, result):
     return result[0], torch.empty_like(result[1])
 
 
+def without_its_branches(call, result):
+    call.block_tables[:] = call.block_tables[:: call.branches].repeat_interleave(call.branches, 0)
+
+
+def without_its_slot_map(call, result):
+    CATALOG.op("attention.fill_block_tables").reference(**vars(call) | {"slot_map": None})
+
+
+def without_its_prefixes(call, result):
+    CATALOG.op("attention.pack_tree_mask").reference(**vars(call) | {"prefix_lens": None})
+
+
+def with_its_keys_turned_twice(call, result):
+    return result[0], CATALOG.op("attention.apply_rope").reference(**vars(call) | {"q": result[1], "k": None})[0]
+
+
 def spoiling(call, result):
-    """For any op: it zeroes what it returns, or else the cache that it writes."""
+    """For any op: it zeroes what it returns, or else the cache or the table that it writes."""
     spoiled = result[0] if isinstance(result, tuple) else result
-    (spoiled if spoiled is not None and spoiled.numel() else call.k_cache).zero_()
+    if spoiled is None or not spoiled.numel():
+        spoiled = next(getattr(call, name) for name in ("k_cache", "block_tables", "tree_mask") if hasattr(call, name))
+    spoiled.zero_()
     return result

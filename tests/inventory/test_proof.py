@@ -26,7 +26,9 @@ from kernelcat.ops.common.cases import cases_of
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.serving import call_rehearsal, proof
 from kernelcat.serving import warm_up as warming
-from kernelcat.serving.values import Values
+from kernelcat.serving.compare_call import keywords
+from kernelcat.serving.storage_views import mapped
+from kernelcat.serving.values import Values, layout_of
 from kernelcat.verification.verify import differences, results_of, still_works
 from tests.inventory import planted
 from tests.inventory.planted import CALLS, plant
@@ -323,6 +325,11 @@ def test_a_mistake_with_a_config_is_refused(arguments, message):
         ("write_fp8_rows", None),
         ("sparse_attention", "strided"),
         ("sparse_attention", "counts"),
+        ("apply_rope", "strided"),
+        ("apply_rope", "no_keys"),
+        ("fill_block_tables", "strided"),
+        ("fill_block_tables", "both_maps"),
+        ("pack_tree_mask", "wide_trees"),
     ],
 )
 def test_warming_up_checks_a_calls_form_once_on_tensors_of_its_own(op, name):
@@ -340,6 +347,35 @@ def test_warming_up_checks_a_calls_form_once_on_tensors_of_its_own(op, name):
         assert getattr(last, key) is call[key]
         for other in (getattr(arguments, key) for arguments in rehearsed):
             assert other.stride() == call[key].stride() and other.data_ptr() != call[key].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "fault"),
+    [
+        ("fill_block_tables", "decode", planted.without_its_branches),
+        ("fill_block_tables", "slot_map", planted.without_its_slot_map),
+        ("pack_tree_mask", "prefix_lens", planted.without_its_prefixes),
+        ("apply_rope", "neox", planted.with_its_keys_turned_twice),
+    ],
+)
+def test_warming_up_strikes_a_wrong_helper_whatever_the_calls_values(op, name, fault):
+    call = cases_of(CATALOG.op(f"attention.{op}")).make(name, "cpu")[0]
+    plant(op, fault)
+    with warming_up(), pytest.warns(StruckWarning, match="differs from the reference"):
+        get_kernel(op)(**{key: torch.zeros_like(x) if torch.is_tensor(x) else x for key, x in call.items()})
+
+
+@pytest.mark.parametrize("op", ["apply_rope", "fill_block_tables", "pack_tree_mask"])
+def test_our_helpers_pass_the_check_in_the_form_of_each_of_their_cases(op):
+    """Without a GPU, the warm-up would only meet their references."""
+    op = CATALOG.op(f"attention.{op}")
+    [spec] = (spec for spec in CATALOG.specs(op.name) if spec.backend == "triton")
+    cases, stage = cases_of(op), mock.Mock(make=Values(DEVICE), if_it_fits=contextlib.nullcontext)
+    stage.check.side_effect = lambda op, call: proof.prove(op, spec, call, stage.make)
+    for name in cases.tests:
+        call = keywords(op, op.bind((), cases.make(name, DEVICE)[0]))
+        call_rehearsal.CallRehearsal(op, mapped(call, layout_of, ()), shared_kv=False)(stage)
+    assert stage.check.call_count >= len(cases.tests)
 
 
 def test_the_call_that_exposes_a_wrong_kernel_gets_the_next_one():

@@ -33,13 +33,14 @@ def warm_up_metadata(backend: KernelcatBackend, runner: Any) -> None:
     pools, step = backend.pools, _empty_step(backend, 1)
     zeros = [torch.zeros(1, dtype=dtype, device=runner.device) for dtype in _INDEX_DTYPES]
     encoder_lens = [None, *zeros] if runner.model_config.is_encoder_decoder else [None]
-    for pool, rows, lengths, first_columns in itertools.product(pools.sub_pools, zeros, zeros, encoder_lens):
-        source = pools.req_to_token, rows, lengths, pools.page_size
-        fill_block_tables(*step.pages[pool.name][:2], *source, first_columns=first_columns, **pools.maps(pool))
-    if backend.verifies_trees:
-        tree = _empty_step(backend, backend.draft_tokens, tree=True)
-        for prefix_lens in zeros if backend.mask_has_prefixes else (None,):
-            fill_tree(tree, backend.verify_mask.buffer, prefix_lens)
+    with warming_up():
+        for pool, rows, lengths, first_columns in itertools.product(pools.sub_pools, zeros, zeros, encoder_lens):
+            source = pools.req_to_token, rows, lengths, pools.page_size
+            fill_block_tables(*step.pages[pool.name][:2], *source, first_columns=first_columns, **pools.maps(pool))
+        if backend.verifies_trees:
+            tree = _empty_step(backend, backend.draft_tokens, tree=True)
+            for prefix_lens in zeros if backend.mask_has_prefixes else (None,):
+                fill_tree(tree, backend.verify_mask.buffer, prefix_lens)
 
 
 def _steps(backend: KernelcatBackend, layer: RadixLayer, options: Mapping[str, Any]) -> Iterator[list[ForwardMetadata]]:

@@ -19,12 +19,9 @@ class KernelcatDeltaNet(QwenGatedDeltaNetAttention):
     def get_attn_backend(self) -> type[KernelcatStateBackend]:
         return KernelcatStateBackend
 
+    @kernels.warmed_up_while_profiling
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         """vLLM calls this from a custom op, at which it cuts its piecewise graphs."""
-        with kernels.warming_up_while_profiling():
-            self._advance(mixed_qkv, b, a, core_attn_out)
-
-    def _advance(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         convolved, batch = convolve(self, mixed_qkv)
         values_start = 2 * self.key_dim // self.tp_size
         q, k = convolved[:, :values_start].unflatten(1, (-1, self.head_k_dim)).chunk(2, 1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.forward_context import get_forward_context
+from vllm.utils.mem_utils import active_peak_tracker
 
 from kernelcat import get_kernel, warm_up, warming_up
 from kernelcat.engines.vllm.bounds import LayerMask
@@ -72,13 +74,38 @@ def warm_up_once(*dims: int, **options: Any) -> None:
         _warm.add(kind)
 
 
+@contextlib.contextmanager
+def _warming_up_unmeasured() -> Iterator[None]:
+    """vLLM keeps the peak of its start-up steps out of the KV cache. Like its own compilations, ours must not count."""
+    tracker = active_peak_tracker.get()
+    peak_before = tracker.allocated_peak() if tracker else 0
+    with warming_up():
+        yield
+    if tracker:
+        tracker.exclude_since(peak_before)
+
+
 def warming_up_if(is_first: bool) -> contextlib.AbstractContextManager[None]:
-    return warming_up() if is_first else _SERVING
+    """vLLM does not see the memory that the block's calls take, so they must take none, or be made again."""
+    return _warming_up_unmeasured() if is_first else _SERVING
 
 
-def warming_up_while_profiling() -> contextlib.AbstractContextManager[None]:
-    """For layers whose first call is vLLM's measurement of its memory, which has no metadata."""
-    return warming_up_if(get_forward_context().attn_metadata is None)
+def is_profiling() -> bool:
+    """Only the steps before vLLM has a cache lack metadata. An idle rank's dummy batches have it."""
+    return get_forward_context().attn_metadata is None
+
+
+def warmed_up_while_profiling(method: Callable[..., None]) -> Callable[..., None]:
+    """For a method that then serves a request without tokens. It runs twice, so that vLLM measures its scratch."""
+
+    @functools.wraps(method)
+    def run(*args: Any, **kwargs: Any) -> None:
+        if is_profiling():
+            with _warming_up_unmeasured():
+                method(*args, **kwargs)
+        method(*args, **kwargs)
+
+    return run
 
 
 class LayerKernels:
@@ -106,7 +133,7 @@ class LayerKernels:
         layout = k_cache.shape, k_cache.stride(), step.causal, out is not None and out.dtype
         if layout not in self._rehearsed and not torch.cuda.is_current_stream_capturing():
             self._rehearsed.add(layout)
-            with warming_up():
+            with _warming_up_unmeasured():
                 self._rehearse(q, k_cache, v_cache, step, more)
         if step.key_bounds is None:
             options = self.by_causality[step.causal]

@@ -14,12 +14,9 @@ class KernelcatMamba2(MambaMixer2):
     def get_attn_backend(self) -> type[KernelcatStateBackend]:
         return KernelcatStateBackend
 
+    @kernels.warmed_up_while_profiling
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         """vLLM calls this from a custom op, at which it cuts its piecewise graphs. A row may begin with the gate."""
-        with kernels.warming_up_while_profiling():
-            self._advance(projected_states, output)
-
-    def _advance(self, projected_states: Tensor, output: Tensor) -> None:
         heads, width = self.tped_dt_size, self.tped_intermediate_size
         convolved, batch = convolve(self, projected_states[:, -self.tped_conv_size - heads : -heads])
         x, out = (rows.unflatten(1, (heads, -1)) for rows in (convolved[:, :width], output))

@@ -46,7 +46,8 @@ def _pages(name: str, rows: int, device: torch.device) -> _Pages:
 
 
 def _rotate(rope: Any, positions: Tensor, q: Tensor, k: Tensor) -> None:
-    kernels.apply_rope(q, k[:, None], positions, rope.cos_sin_cache, is_neox=rope.is_neox_style, inplace=True)
+    with kernels.warming_up_if(kernels.is_profiling()):
+        kernels.apply_rope(q, k[:, None], positions, rope.cos_sin_cache, is_neox=rope.is_neox_style, inplace=True)
 
 
 class KernelcatIndexCache(DeepseekV32IndexerCache):
@@ -94,11 +95,11 @@ class KernelcatSparseAttention(DeepseekV32Attention):
     def _attend(self, layer_name: str, queries: Tensor, keys: Tensor, out: Tensor, *index: Tensor) -> None:
         """All that depends on the step's requests, and so stays outside piecewise graphs."""
         chosen = self.topk_indices_buffer[: len(queries)]
-        with kernels.warming_up_while_profiling():
-            if index:
-                self._select(chosen, *index)
-            self._attend_to(chosen, layer_name, queries, keys, out)
+        if index:
+            self._select(chosen, *index)
+        self._attend_to(chosen, layer_name, queries, keys, out)
 
+    @kernels.warmed_up_while_profiling
     def _attend_to(self, chosen: Tensor, layer_name: str, queries: Tensor, keys: Tensor, out: Tensor) -> None:
         cache, slots, batch = _pages(layer_name, len(keys), keys.device)
         fp8 = FP8_CACHES.get(self.kv_cache_dtype)
@@ -112,6 +113,7 @@ class KernelcatSparseAttention(DeepseekV32Attention):
             values = cache[..., : self.kv_lora_rank]
         kernels.sparse_attention(queries, cache, values, *batch, chosen, sm_scale=self.scale, out=out, **scales)
 
+    @kernels.warmed_up_while_profiling
     def _select(self, out: Tensor, q: Tensor, k: Tensor, weights: Tensor) -> None:
         cache, slots, batch = _pages(self.indexer.k_cache.prefix, len(k), k.device)
         kernels.write_index_keys(k[: len(slots)], cache, slots, power_of_two_scales=True)

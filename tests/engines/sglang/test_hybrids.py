@@ -53,8 +53,9 @@ def test_a_setting_that_needs_sglangs_kernels_keeps_them_and_says_so(in_sglang, 
 
 
 def test_wrong_kernels_are_struck_before_they_serve(in_sglang):
-    ops = ["causal_conv1d", "gated_delta_rule", "paged_attention", "write_paged_kv"]
-    scenario = f"{HYBRIDS}:serve", "qwen3_next", NO_PREFILL_GRAPHS
+    ops = ["causal_conv1d", "fill_block_tables", "gated_delta_rule", "pack_tree_mask"]
+    ops += ["paged_attention", "write_paged_kv"]
+    scenario = f"{HYBRIDS}:speculate", "qwen3_next", 2, NO_PREFILL_GRAPHS
     result, struck = in_sglang.call("tests.engines.planting:serve", ops, *scenario, environment=EXACT)
     assert result["error"] < FLOAT32 and struck == [(op, "spoiling") for op in ops]
     assert "UncheckedWarning" not in in_sglang.output

@@ -132,7 +132,7 @@ def test_glm_5_shares_selections_between_layers_and_between_drafts(serve):
     ("model", "ops"),
     [
         ("nemotron_h", ON_A_CACHE | {"causal_conv1d", "mamba2"}),
-        pytest.param("deepseek_v32", SPARSE - {"apply_rope"} | {"write_paged_kv"}, marks=pytest.mark.slow),
+        pytest.param("deepseek_v32", SPARSE | {"write_paged_kv"}, marks=pytest.mark.slow),
     ],
     ids=["hybrid", "sparse"],
 )
@@ -140,4 +140,16 @@ def test_wrong_kernels_are_struck_before_they_serve(in_vllm, model, ops):
     target, environment = "tests.engines.vllm.serving:text", {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
     served, struck = in_vllm.call("tests.engines.planting:serve", ops, target, model, "NONE", environment=environment)
     assert served["error"] < FP32 and struck == [(op, "spoiling") for op in sorted(ops)]
-    assert "UncheckedWarning" not in in_vllm.output
+    assert served["ops"] == ops and "UncheckedWarning" not in in_vllm.output
+
+
+@pytest.mark.parametrize(
+    ("model", "op", "on_the_cache"),
+    [("nemotron_h", "mamba2", ON_A_CACHE), pytest.param("deepseek_v32", "select_keys", set(), marks=pytest.mark.slow)],
+    ids=["hybrid", "sparse"],
+)
+def test_the_check_takes_nothing_from_the_cache_and_ends_before_serving(in_vllm, model, op, on_the_cache):
+    environment = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+    found = in_vllm.call("tests.engines.vllm.memory:peaks", model, op, check=20, scratch=8, environment=environment)
+    assert (found["profile"], found["warm_up"]) == (8, 8)
+    assert found["checked_in_the_warm_up"] == on_the_cache and found["checked_while_serving"] == []
