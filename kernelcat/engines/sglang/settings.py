@@ -67,6 +67,8 @@ def adjust_to_model(server_args: Any, step: ResolutionStep) -> None:
     sparse = any(is_such(config) for is_such in (is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse, is_qwen_qsa))
     if sparse or architecture.startswith(_TIED_TO_A_BACKEND):
         refuse(f"the attention of {architecture}", _DEFAULT)
+    if architecture == "UnlimitedOCRForCausalLM":  # its layers state no window, yet their cache drops old tokens
+        refuse(f"the window of {architecture}, which always keeps the prompt", "--attention-backend fa3")
     if architecture.startswith(_LISTING_BACKENDS):
         as_triton(server_args, step)
     else:

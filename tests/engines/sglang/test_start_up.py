@@ -35,6 +35,7 @@ REFUSED = {
     "--use-ray": (LLAMA.config(), "--use-ray"),
     "prefill graphs": (LLAMA.config(), "--cuda-graph-backend-prefill full"),
     "Step5ForCausalLM": (named("Step5ForCausalLM"), ""),
+    "UnlimitedOCRForCausalLM": (named("UnlimitedOCRForCausalLM", sliding_window_size=128), ""),
     "DeepseekV3ForCausalLM": (DEEPSEEK_V3.changed(index_topk=2048, index_head_dim=128, index_n_heads=64).config(), ""),
     "--page-size 16": (WHISPER, "--page-size 16"),
 }

@@ -145,8 +145,12 @@ def test_wrong_kernels_are_struck_before_they_serve(in_vllm, model, ops):
 
 @pytest.mark.parametrize(
     ("model", "op", "on_the_cache"),
-    [("nemotron_h", "mamba2", ON_A_CACHE), pytest.param("deepseek_v32", "select_keys", set(), marks=pytest.mark.slow)],
-    ids=["hybrid", "sparse"],
+    [
+        ("nemotron_h", "mamba2", ON_A_CACHE),
+        pytest.param("qwen3_next", "gated_delta_rule", ON_A_CACHE, marks=pytest.mark.slow),
+        pytest.param("deepseek_v32", "select_keys", set(), marks=pytest.mark.slow),
+    ],
+    ids=["mamba", "delta", "sparse"],
 )
 def test_the_check_takes_nothing_from_the_cache_and_ends_before_serving(in_vllm, model, op, on_the_cache):
     environment = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
