@@ -22,7 +22,7 @@ from kernelcat.serving.shadow import shadow
 from kernelcat.serving.trace import trace
 from kernelcat.warming import warm_up, warming_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "BadIndexError",

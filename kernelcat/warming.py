@@ -112,10 +112,10 @@ def warming_up(workers: int | None = None) -> contextlib.AbstractContextManager[
     """Within the block, each new kind of call in this thread is warmed up as by `warm_up`, before it runs.
 
     It is for an engine's own layouts: the kernels are compiled and checked for the strides, dtypes and options of the
-    call, on tensors of the warm-up's own. That covers `paged_attention`, `write_paged_kv`, the recurrent ops
-    `causal_conv1d`, `gated_delta_rule` and `mamba2`, and the sparse ops `select_keys`, `select_blocks`,
-    `write_index_keys`, `write_fp8_rows` and `sparse_attention`. Other ops, pinned handles and calls in a CUDA graph's
-    capture just run.
+    call, on tensors of the warm-up's own. That covers `paged_attention`, `write_paged_kv`, `apply_rope`,
+    `fill_block_tables`, `pack_tree_mask`, the recurrent ops `causal_conv1d`, `gated_delta_rule` and `mamba2`, and the
+    sparse ops `select_keys`, `select_blocks`, `write_index_keys`, `write_fp8_rows` and `sparse_attention`. Other ops,
+    pinned handles and calls in a CUDA graph's capture just run.
     """
     _check_sizes(workers=1 if workers is None else workers)
     return preparing(lambda op, call: rehearse_once(op, call, workers))

@@ -14,7 +14,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for package in PACKAGES:
         copied(package, folder)
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
     for words in (["init"], ["add", "--all"], ["commit", "--message", "Release"]):
