@@ -52,7 +52,7 @@ def launches(monkeypatch):
     seen = []
 
     def launch(kernel, grid, device, *args, **options):
-        seen.append((kernel.fn.__name__, args[7]))
+        seen.append((kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)).get("min_q_len", 1)))
         return plain(kernel, grid, device, *args, **options)
 
     plain = plan.launch

@@ -99,3 +99,24 @@ def test_a_tail_of_zeros_does_not_turn_the_rows_of_sparse_attention_into_padding
     (out, lse), reported = run(spec, op, call)
     assert reported.startswith("attention.sparse_attention: cu_seqlens_q: ")
     assert out.isnan().all() and lse.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("op", "path", "sizes"),
+    [
+        ("flash_prefill_with_topk_index", "cu_seqlens", {"requests": each((9, 2))}),
+        ("flash_prefill_with_topk_index", "cu_seqblocks_q", {"requests": each((9, 2))}),
+        ("create_dcp_kv_indices", "kv_indptr", {"prefixes": each(3), "new": each(2)}),
+    ],
+)
+def test_offsets_that_zigzag_give_the_first_rows_to_nobody_although_the_lengths_agree(op, path, sizes):
+    declared, spec = CATALOG.op(f"attention.{op}"), spec_of(op)
+    call = guarded(declared, Case("strided", sizes=sizes)).call
+    size = int(call[path][1])
+    call[path][2:-1:2], call[path][3:-1:2] = 0, size
+    if path == "kv_indptr":
+        call["kv_indices_ptr"].fill_(-1)
+    returned, reported = run(spec, declared, call)
+    assert path in reported
+    assert (call["kv_indices_ptr"][:size] == -1).all() if returned is None else (returned[1][:, :size] == -1).all()
+    assert path != "cu_seqlens" or returned[0][:size].isnan().all()

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.common.checks import unsigned
+from kernelcat.kernels.triton.common.scans import read
 from kernelcat.kernels.triton.common.tensors import Vector
 
 UNTANGLED = tl.constexpr(2**31 - 1)
@@ -21,6 +22,18 @@ UNTANGLED = tl.constexpr(2**31 - 1)
 def _offset(offsets: Vector, index: tl.tensor, count: tl.tensor) -> tl.tensor:
     """The last one stands for any after it. Unsigned, a negative offset is a huge one."""
     return unsigned(tl.load(offsets.base + tl.minimum(index, count).to(tl.int64) * offsets.stride))
+
+
+@triton.jit
+def beside_a_fall(offsets: Vector, request: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Whether the offset before a request's two, or the one after them, is out of order. Either may be the wrong one.
+
+    A neighbour outside the `rows` is the wrong one for certain, and casts no doubt on the request.
+    """
+    live, has_next = request < count, request + 1 < count
+    before, begin = read(offsets, request - 1, live & (request > 0)), read(offsets, request, live)
+    end, after = read(offsets, request + 1, live), read(offsets, request + 2, has_next)
+    return ((before > begin) & (before <= rows)) | (has_next & (after < end) & (after >= 0))
 
 
 @triton.jit

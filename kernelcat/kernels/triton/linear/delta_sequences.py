@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelcat.kernels.triton.common.checks import outside, report_if
-from kernelcat.kernels.triton.common.offsets import first_tangled
+from kernelcat.kernels.triton.common.offsets import beside_a_fall, first_tangled
 from kernelcat.kernels.triton.common.scans import read
 from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import element, indices, tile
@@ -34,12 +34,10 @@ def _usable(bounds: Vector, count: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 @triton.jit
 def _packed_span(bounds: Vector, sequence: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """(first token, length, misplaced) of one sequence or a block of them. Those from `count` on are empty."""
-    live, has_next = sequence < count, sequence + 1 < count
-    before, begin = read(bounds, sequence - 1, live & (sequence > 0)), read(bounds, sequence, live)
-    end, after = read(bounds, sequence + 1, live), read(bounds, sequence + 2, has_next)
+    live = sequence < count
+    begin, end = read(bounds, sequence, live), read(bounds, sequence + 1, live)
     misplaced = (begin < 0) | (begin > end) | (end > tokens) | ((sequence == 0) & (begin != 0))
-    # A neighbour outside the tokens is the wrong one for certain, and casts no doubt on this sequence.
-    misplaced |= ((before > begin) & (before <= tokens)) | (has_next & (after < end) & (after >= 0))
+    misplaced |= beside_a_fall(bounds, sequence, count, tokens)
     return tl.where(misplaced, 0, begin), tl.where(misplaced, 0, end - begin), misplaced & live
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
-from kernelcat.kernels.triton.common.offsets import first_tangled
+from kernelcat.kernels.triton.common.offsets import beside_a_fall, first_tangled
 from kernelcat.kernels.triton.common.scans import read, row_splits, write
 from kernelcat.kernels.triton.common.tensors import Vector, vector
 from kernelcat.kernels.triton.runtime.launch import cdiv, launch
@@ -45,13 +45,12 @@ def _fill_indices(
     TILE: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
-    previous, offset, end = read(offsets, request - 1, request > 0), read(offsets, request), read(offsets, request + 1)
+    offset, end = read(offsets, request), read(offsets, request + 1)
     prefix, new = read(prefix_lens, request), read(new_lens, request)
     prefix_start, new_start = read(prefix_starts, request), read(new_starts, request)
     largest = tl.full([], (1 << (out.base.dtype.element_ty.primitive_bitwidth - 1)) - 1, tl.int64)
 
-    # Below the previous offset lie other requests' entries. If that one is beyond the tensor, it is the bad one.
-    misplaced = (offset < 0) | ((offset < previous) & (previous <= room))
+    misplaced = (offset < 0) | beside_a_fall(offsets, request, tl.num_programs(0), room)
     misplaced |= request >= first_tangled(offsets.base, offsets.stride, tl.num_programs(0), tl.arange(0, 128))
     fault = tl.maximum(fault_if(prefix < 0, "prefix_lens"), fault_if(new < 0, "new_lens"))
     cramped = (end < offset) | (prefix > end - offset - new)

@@ -17,7 +17,7 @@ from kernelcat.kernels.triton.attention.core.softmax import State, empty_state, 
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, outside
 from kernelcat.kernels.triton.common.fp8 import widen
 from kernelcat.kernels.triton.common.lse import LOG2E
-from kernelcat.kernels.triton.common.offsets import UNTANGLED, first_tangled
+from kernelcat.kernels.triton.common.offsets import UNTANGLED, beside_a_fall, first_tangled
 from kernelcat.kernels.triton.common.rows import load_columns, rows_at
 from kernelcat.kernels.triton.common.scans import cells, read
 from kernelcat.kernels.triton.common.tensors import Table, Vector, count_of
@@ -73,8 +73,11 @@ class Extent(NamedTuple):
 
 
 @triton.jit
-def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> Extent:
-    """Of one request or a block of them. For one with a fault, `position + tokens`, its number of keys, is 0."""
+def extent(p: Indexer, request: tl.tensor, live: tl.tensor, batch: tl.tensor = None) -> Extent:
+    """Of one request or a block of them. For one with a fault, `position + tokens`, its number of keys, is 0.
+
+    A request that has not been checked yet comes with the size of its `batch`.
+    """
     length, limits = read(p.lengths, request, live), p.limits
     if p.q_offsets is None:
         first_row, tokens, lost, used = request, live.to(tl.int32), request < 0, length != 0
@@ -84,6 +87,8 @@ def extent(p: Indexer, request: tl.tensor, live: tl.tensor) -> Extent:
         # The lengths say again how many tokens there are, so even an offset that is only a little off shows.
         lost = (begin < 0) | (begin > end) | (end > count_of(limits.q_rows))
         lost |= (prefix < 0) | (prefix > length) | (length - prefix != end - begin)
+        if batch is not None:
+            lost |= beside_a_fall(p.q_offsets, request, batch, count_of(limits.q_rows))
         first_row, tokens = tl.where(lost, 0, begin).to(tl.int32), tl.where(lost, 0, end - begin).to(tl.int32)
         used = tokens > 0
     fault = fault_if(outside(length, count_of(limits.longest) + 1), "contexts")
@@ -138,7 +143,7 @@ def _first_tangled(p: Valued, batch: tl.tensor, scan: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sizes(p: Valued, request: tl.tensor, batch: tl.tensor, C: tl.constexpr) -> Sizes:
-    first_row, tokens, position, fault, lost = extent(p.indexer, request, request < batch)
+    first_row, tokens, position, fault, lost = extent(p.indexer, request, request < batch, batch)
     fault = first_of(fault, too_long(p.guard, tokens))
     return Sizes(first_row, tokens, tl.cdiv(position + tokens, C.block_n), fault, lost)
 

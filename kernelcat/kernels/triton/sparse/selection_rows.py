@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
-from kernelcat.kernels.triton.common.offsets import first_tangled
+from kernelcat.kernels.triton.common.offsets import beside_a_fall, first_tangled
 from kernelcat.kernels.triton.common.scans import read
 from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.sparse.indexer import Indexer, extent, first_tangled_request
@@ -24,9 +24,10 @@ def _rows_of(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first selection row, the number of rows and the fault of one request or a block of them."""
     live = request < batch
-    own, first, end = extent(p, request, live), read(offsets, request, live), read(offsets, request + 1, live)
+    own, first, end = extent(p, request, live, batch), read(offsets, request, live), read(offsets, request + 1, live)
     rows = tl.cdiv(own.tokens, C.every)
-    fault = first_of(own.fault, fault_if((first < 0) | (first > end) | (end > count) | (end - first != rows), "layout"))
+    misplaced = (first < 0) | (end > count) | (end - first != rows) | beside_a_fall(offsets, request, batch, count)
+    fault = first_of(own.fault, fault_if(misplaced, "layout"))
     return first.to(tl.int32), tl.where(fault == 0, rows, 0), fault
 
 
@@ -74,8 +75,7 @@ def audit_rows(
     if fault != 0:
         report(p.limits.alarm, fault)
         done = 0
-        # Requests that claim more rows than there are overlap, and the grid may not have reached them all.
-        for request in range(tl.where(claimed > count, 0, _untangled(p, offsets, batch))):
+        for request in range(_untangled(p, offsets, batch)):
             first, rows, _ = _rows_of(p, offsets, batch, count, tl.cast(request, tl.int32), C)
             if rows > 0:
                 _clear(lengths, done, first)
