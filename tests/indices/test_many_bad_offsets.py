@@ -12,7 +12,7 @@ from kernelcat.verification.verify import refusal
 from tests.hardening.calls import mapped
 from tests.indices.corruptions import Corruption
 from tests.indices.judging import Case, faults_of, guarded, run
-from tests.support import spec_of
+from tests.support import ints, spec_of
 
 COUNT = 10
 
@@ -101,22 +101,21 @@ def test_a_tail_of_zeros_does_not_turn_the_rows_of_sparse_attention_into_padding
     assert out.isnan().all() and lse.isnan().all()
 
 
-@pytest.mark.parametrize(
-    ("op", "path", "sizes"),
-    [
-        ("flash_prefill_with_topk_index", "cu_seqlens", {"requests": each((9, 2))}),
-        ("flash_prefill_with_topk_index", "cu_seqblocks_q", {"requests": each((9, 2))}),
-        ("create_dcp_kv_indices", "kv_indptr", {"prefixes": each(3), "new": each(2)}),
-    ],
-)
-def test_offsets_that_zigzag_give_the_first_rows_to_nobody_although_the_lengths_agree(op, path, sizes):
-    declared, spec = CATALOG.op(f"attention.{op}"), spec_of(op)
-    call = guarded(declared, Case("strided", sizes=sizes)).call
+@pytest.mark.parametrize("path", ["cu_seqlens", "cu_seqblocks_q"])
+def test_offsets_that_zigzag_give_the_first_rows_to_nobody_although_the_lengths_agree(path):
+    op, spec = CATALOG.op("attention.flash_prefill_with_topk_index"), spec_of("flash_prefill_with_topk_index")
+    call = guarded(op, Case("strided", sizes={"requests": each((9, 2))})).call
     size = int(call[path][1])
     call[path][2:-1:2], call[path][3:-1:2] = 0, size
-    if path == "kv_indptr":
-        call["kv_indices_ptr"].fill_(-1)
-    returned, reported = run(spec, declared, call)
+    (out, selection), reported = run(spec, op, call)
     assert path in reported
-    assert (call["kv_indices_ptr"][:size] == -1).all() if returned is None else (returned[1][:, :size] == -1).all()
-    assert path != "cu_seqlens" or returned[0][:size].isnan().all()
+    assert (selection[:, :size] == -1).all()
+    assert path == "cu_seqblocks_q" or out[:size].isnan().all()
+
+
+def test_dcp_indices_that_two_requests_claim_are_minus_one():
+    op = CATALOG.op("attention.create_dcp_kv_indices")
+    call = guarded(op, Case(None, sizes={"prefixes": (3,) * 4, "new": (2,) * 4})).call
+    call["kv_indptr"].copy_(ints([0, 5, 0, 0, 5]))
+    assert "kv_indptr" in run(spec_of("create_dcp_kv_indices"), op, call)[1]
+    assert call["kv_indices_ptr"][:5].tolist() == [-1] * 5

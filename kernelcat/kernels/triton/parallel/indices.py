@@ -8,12 +8,13 @@ from torch import Tensor
 
 from kernelcat.alarms import Alarm
 from kernelcat.kernels.triton.common.checks import fault_if, first_of, report
-from kernelcat.kernels.triton.common.offsets import beside_a_fall, first_tangled
 from kernelcat.kernels.triton.common.scans import read, row_splits, write
 from kernelcat.kernels.triton.common.tensors import Vector, vector
 from kernelcat.kernels.triton.runtime.launch import cdiv, launch
 
 _FILL_TILE = 1024
+# Requests that a program compares with its own at a time.
+_RIVALS = tl.constexpr(128)
 _REQUEST_TILE = 128
 _INT32_MAX = tl.constexpr(2**31 - 1)
 
@@ -31,6 +32,30 @@ _DEAL_ALARM = Alarm(
 )
 
 
+@triton.jit
+def _claim(source: tl.tuple, room: tl.tensor, request: tl.tensor) -> tl.tuple:
+    """A request's two offsets, its size, whether its start is out of place, and whether its entries do not fit."""
+    offsets, prefix_lens, new_lens = source
+    live = request < tl.num_programs(0)
+    previous, offset = read(offsets, request - 1, live & (request > 0)), read(offsets, request, live)
+    end, prefix, new = read(offsets, request + 1, live), read(prefix_lens, request, live), read(new_lens, request, live)
+    # Below the previous offset lie other requests' entries. If that one is beyond the tensor, it is the bad one.
+    misplaced = (offset < 0) | ((offset < previous) & (previous <= room))
+    return offset, end, prefix + new, misplaced, (end < offset) | (prefix > end - offset - new)
+
+
+@triton.jit
+def _is_shared(source: tl.tuple, room: tl.tensor, request: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Whether another request that looks sound claims some of these entries, as after a run of bad offsets."""
+    shared = tl.zeros([_RIVALS], tl.int32)
+    for start in range(0, tl.num_programs(0), _RIVALS):
+        rival = start + tl.arange(0, _RIVALS)
+        offset, _, size, misplaced, cramped = _claim(source, room, rival)
+        overlaps = tl.maximum(offset, first) < tl.minimum(offset + size, end)
+        shared |= (overlaps & ~misplaced & ~cramped & (rival != request)).to(tl.int32)
+    return tl.max(shared) != 0
+
+
 @triton.jit(do_not_specialize=["all_prefixes", "room"])
 def _fill_indices(
     out: Vector,
@@ -44,18 +69,15 @@ def _fill_indices(
     alarm: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    request = tl.program_id(0)
-    offset, end = read(offsets, request), read(offsets, request + 1)
+    request, source = tl.program_id(0), (offsets, prefix_lens, new_lens)
+    offset, end, size, misplaced, cramped = _claim(source, room, request)
     prefix, new = read(prefix_lens, request), read(new_lens, request)
     prefix_start, new_start = read(prefix_starts, request), read(new_starts, request)
     largest = tl.full([], (1 << (out.base.dtype.element_ty.primitive_bitwidth - 1)) - 1, tl.int64)
 
-    misplaced = (offset < 0) | beside_a_fall(offsets, request, tl.num_programs(0), room)
-    misplaced |= request >= first_tangled(offsets.base, offsets.stride, tl.num_programs(0), tl.arange(0, 128))
     fault = tl.maximum(fault_if(prefix < 0, "prefix_lens"), fault_if(new < 0, "new_lens"))
-    cramped = (end < offset) | (prefix > end - offset - new)
-    fault = first_of(fault, fault_if(misplaced | cramped, "offsets"))
-    size = prefix + new
+    shared = _is_shared(source, room, request, offset, offset + size)
+    fault = first_of(fault, fault_if(misplaced | cramped | shared, "offsets"))
     fault = first_of(fault, fault_if((size > 0) & (size > room - offset), "out"))
     wraps = prefix_start > largest - (prefix - 1)
     fault = first_of(fault, fault_if((prefix > 0) & ((prefix_start < 0) | wraps), "prefix_starts"))
