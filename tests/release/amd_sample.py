@@ -22,6 +22,13 @@ def one_process_compiles_for_both_makers():
     assert 64 * amd.metadata.num_warps == max(32 * nvidia.metadata.num_warps, 64)
 
 
+def a_loaded_mask_compiles():
+    """With its loads pipelined, Triton 3.9 fails on this call."""
+    save_compile_time()
+    op = "extend_attention_fwd"
+    assert compiled_kernels(spec_of(op, "unsplit"), [case(op, "everything", device="meta")], "gfx942")
+
+
 if __name__ == "__main__":
     save_compile_time()
     fp32_products_keep_their_precision()

@@ -53,3 +53,7 @@ def test_a_gluon_kernel_and_a_portable_one_compile_with_those_between(version, t
 
 def test_the_portable_kernels_compile_for_amd_with_the_oldest_that_is_declared(tmp_path):
     under(BETWEEN["3.8.0"], "-m", "tests.release.amd_sample", TRITON_CACHE_DIR=str(tmp_path))
+
+
+def test_a_custom_mask_compiles_for_amd_with_the_newest():
+    under(NEWEST, "-c", "from tests.release.amd_sample import a_loaded_mask_compiles as check; check()")

@@ -9,7 +9,7 @@ from kernelcat.kernels.triton.attention.core.layout import Query, QueryRows, Spa
 from kernelcat.kernels.triton.attention.core.mask import Mask, column_of, key_range, local_keys, positions, visible
 from kernelcat.kernels.triton.attention.core.scores import Scoring, biased, score
 from kernelcat.kernels.triton.attention.core.softmax import State, accumulate, mma, operand
-from kernelcat.kernels.triton.common.assembly import untraced
+from kernelcat.kernels.triton.common.assembly import HAS_ASSEMBLY, untraced
 from kernelcat.kernels.triton.common.checks import nan_if, report
 from kernelcat.kernels.triton.common.lse import NEG_INF
 
@@ -95,10 +95,11 @@ def attend_span(
     """
     lo, hi, clear_lo, clear_hi = key_range(rows.first_token, rows.last_token, span, mask, CAUSAL)
     fixed = (query, rows, keys, Span(span.origin, span.position, lo, hi), mask, scale, scoring)
-    # Triton divides a loop's stages between the levels of its loads.
-    STAGES: tl.constexpr = C.prefetch * LEVELS + 1
     PATTERNED: tl.constexpr = C.patterned or mask.table is not None
     DRAFTS: tl.constexpr = mask.lowest is not None
+    # Triton divides a loop's stages between the levels of its loads. AMD's compiler may carry a loaded mask from stage
+    # to stage as booleans, which it then cannot pass through shared memory.
+    STAGES: tl.constexpr = 1 if (PATTERNED or DRAFTS) and not HAS_ASSEMBLY else C.prefetch * LEVELS + 1
     faults = tl.zeros([C.block_n], tl.int32)
     if C.aligned:
         for start in tl.range(
