@@ -19,7 +19,7 @@ class KernelcatDeltaNet(QwenGatedDeltaNetAttention):
     def get_attn_backend(self) -> type[KernelcatStateBackend]:
         return KernelcatStateBackend
 
-    @kernels.warmed_up_while_profiling
+    @kernels.warmed_up_at_start
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         """vLLM calls this from a custom op, at which it cuts its piecewise graphs."""
         convolved, batch = convolve(self, mixed_qkv)

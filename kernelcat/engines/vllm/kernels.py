@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ _OVERRIDING_LSE = 6e4
 
 Options = dict[str, Any]
 _warm: set[str] = set()
+_used_parts: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 _SERVING = contextlib.nullcontext()
 
 
@@ -90,20 +92,28 @@ def warming_up_if(is_first: bool) -> contextlib.AbstractContextManager[None]:
     return _warming_up_unmeasured() if is_first else _SERVING
 
 
-def is_profiling() -> bool:
+def _is_profiling() -> bool:
     """Only the steps before vLLM has a cache lack metadata. An idle rank's dummy batches have it."""
     return get_forward_context().attn_metadata is None
 
 
-def warmed_up_while_profiling(method: Callable[..., None]) -> Callable[..., None]:
-    """For a method that then serves a request without tokens. It runs twice, so that vLLM measures its scratch."""
+def warming_up_at_start(layer: Any, part: str) -> contextlib.AbstractContextManager[None]:
+    """While vLLM profiles, or at the part's first use: a worker that joins by elastic scaling never profiles."""
+    used = _used_parts.setdefault(layer, set())
+    is_first = part not in used
+    used.add(part)
+    return warming_up_if(is_first or _is_profiling())
+
+
+def warmed_up_at_start(method: Callable[..., None]) -> Callable[..., None]:
+    """For a layer's method. While vLLM profiles, it serves no tokens, and runs again to have its scratch measured."""
 
     @functools.wraps(method)
-    def run(*args: Any, **kwargs: Any) -> None:
-        if is_profiling():
-            with _warming_up_unmeasured():
-                method(*args, **kwargs)
-        method(*args, **kwargs)
+    def run(layer: Any, *args: Any, **kwargs: Any) -> None:
+        with warming_up_at_start(layer, method.__name__):
+            method(layer, *args, **kwargs)
+        if _is_profiling():
+            method(layer, *args, **kwargs)
 
     return run
 

@@ -14,7 +14,7 @@ class KernelcatMamba2(MambaMixer2):
     def get_attn_backend(self) -> type[KernelcatStateBackend]:
         return KernelcatStateBackend
 
-    @kernels.warmed_up_while_profiling
+    @kernels.warmed_up_at_start
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         """vLLM calls this from a custom op, at which it cuts its piecewise graphs. A row may begin with the gate."""
         heads, width = self.tped_dt_size, self.tped_intermediate_size

@@ -46,8 +46,7 @@ def _pages(name: str, rows: int, device: torch.device) -> _Pages:
 
 
 def _rotate(rope: Any, positions: Tensor, q: Tensor, k: Tensor) -> None:
-    with kernels.warming_up_if(kernels.is_profiling()):
-        kernels.apply_rope(q, k[:, None], positions, rope.cos_sin_cache, is_neox=rope.is_neox_style, inplace=True)
+    kernels.apply_rope(q, k[:, None], positions, rope.cos_sin_cache, is_neox=rope.is_neox_style, inplace=True)
 
 
 class KernelcatIndexCache(DeepseekV32IndexerCache):
@@ -68,7 +67,8 @@ class KernelcatSparseAttention(DeepseekV32Attention):
         torch.bmm(plain.transpose(0, 1), self.W_UK_T, out=queries[..., :rank].transpose(0, 1))
         queries[..., rank:] = q[..., self.qk_nope_head_dim :]
         keys = torch.cat([self.kv_a_layernorm(latent), rotary], 1)
-        _rotate(self.rotary_emb, positions, queries[..., rank:], keys[:, rank:])
+        with kernels.warming_up_at_start(self, "rotary_emb"):
+            _rotate(self.rotary_emb, positions, queries[..., rank:], keys[:, rank:])
 
         # A layer without an indexer takes the selection of an earlier layer, and `skip_topk` that of an earlier draft.
         index: tuple[Tensor, ...] = ()
@@ -76,7 +76,8 @@ class KernelcatSparseAttention(DeepseekV32Attention):
             both = self._project(indexer.wk_weights_proj, hidden_states, rows)
             index_q = indexer.wq_b(low_rank_q)[0].view(rows, indexer.n_head, -1)
             index_k = indexer.k_norm(both[:, : indexer.head_dim])
-            _rotate(self.indexer_rope_emb, positions, index_q, index_k)
+            with kernels.warming_up_at_start(self, "indexer_rope_emb"):
+                _rotate(self.indexer_rope_emb, positions, index_q, index_k)
             # The model's constant factors on the weights change no ranking.
             index = index_q, index_k, both[:, indexer.head_dim :]
 
@@ -99,7 +100,7 @@ class KernelcatSparseAttention(DeepseekV32Attention):
             self._select(chosen, *index)
         self._attend_to(chosen, layer_name, queries, keys, out)
 
-    @kernels.warmed_up_while_profiling
+    @kernels.warmed_up_at_start
     def _attend_to(self, chosen: Tensor, layer_name: str, queries: Tensor, keys: Tensor, out: Tensor) -> None:
         cache, slots, batch = _pages(layer_name, len(keys), keys.device)
         fp8 = FP8_CACHES.get(self.kv_cache_dtype)
@@ -113,7 +114,7 @@ class KernelcatSparseAttention(DeepseekV32Attention):
             values = cache[..., : self.kv_lora_rank]
         kernels.sparse_attention(queries, cache, values, *batch, chosen, sm_scale=self.scale, out=out, **scales)
 
-    @kernels.warmed_up_while_profiling
+    @kernels.warmed_up_at_start
     def _select(self, out: Tensor, q: Tensor, k: Tensor, weights: Tensor) -> None:
         cache, slots, batch = _pages(self.indexer.k_cache.prefix, len(k), k.device)
         kernels.write_index_keys(k[: len(slots)], cache, slots, power_of_two_scales=True)

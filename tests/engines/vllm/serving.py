@@ -210,6 +210,14 @@ def text(model, graphs, draft=None, prefix_chunk=None, to_the_end=False, last_st
     return facts | {"error": _error(results, lambda _, tokens: oracle(tokens))}
 
 
+def text_without_profiling(*args):
+    """As a worker starts when elastic scaling adds it to a running server."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    GPUModelRunner.profile_run = lambda *_, **__: None
+    return text(*args)
+
+
 def conversations(model, graphs, draft, **settings):
     """Two turns in a hybrid model, whose states vLLM caches every 64 tokens.
 

@@ -136,8 +136,9 @@ def test_glm_5_shares_selections_between_layers_and_between_drafts(serve):
     ],
     ids=["hybrid", "sparse"],
 )
-def test_wrong_kernels_are_struck_before_they_serve(in_vllm, model, ops):
-    target, environment = "tests.engines.vllm.serving:text", {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+@pytest.mark.parametrize("scenario", ["text", "text_without_profiling"])
+def test_wrong_kernels_are_struck_before_they_serve(in_vllm, model, ops, scenario):
+    target, environment = f"tests.engines.vllm.serving:{scenario}", {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
     served, struck = in_vllm.call("tests.engines.planting:serve", ops, target, model, "NONE", environment=environment)
     assert served["error"] < FP32 and struck == [(op, "spoiling") for op in sorted(ops)]
     assert served["ops"] == ops and "UncheckedWarning" not in in_vllm.output
