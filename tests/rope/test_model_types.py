@@ -101,6 +101,18 @@ def test_models_that_build_their_table_in_place(name, dim):
         assert_turns_as(build(config, length=ROWS), 10000.0 ** -(torch.arange(0, dim, 2) / dim))
 
 
+def test_mimos_scaled_rope_needs_its_share_stated():
+    def saved(**share):
+        plain = {"rope_type": "default", "rope_theta": 100.0}
+        kinds = {"full_attention": YARN | {"rope_theta": 500.0} | share, "sliding_attention": plain}
+        return {"model_type": "mimo_v2_flash", "rope_parameters": kinds}
+
+    stated = saved(partial_rotary_factor=0.334)
+    assert list(differences("mimo_v2_flash", stated, *made("mimo_v2_flash", **stated))) == []
+    with pytest.raises(ValueError, match=r"partial_rotary_factor.*needs for rope_type 'yarn'"):
+        build(saved(), length=ROWS, layer_type="full_attention")
+
+
 def test_a_model_whose_class_has_no_parameters_of_its_own():
     saved = {"rope_parameters": {"full_attention": YARN | {"rope_theta": 500.0}}}
     config, expected = made("cohere_compass_text", **saved)

@@ -231,6 +231,9 @@ class _Reader:
         kind, base = self.kind(), self.base()
         dim = self.head_dim()[0] if kind in ("proportional", "axial") else self.rotary_dim()
         parameters = self.parameters(kind, dim)
+        if self.name == "mimo_v2_flash" and kind != "default" and self.share()[1] is None:
+            # Only its unscaled RoPE assumes the model's share. With any other, transformers rotates the whole head.
+            fail("config: partial_rotary_factor", f"a number, which {self.name!r} needs for rope_type {kind!r}", None)
         if kind == "proportional":
             parameters["turning"] = int((self.share()[1] or 1) * dim // 2)
         elif kind == "axial" and self.name == "pixtral":
