@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -65,7 +67,8 @@ def without_values(value: Any) -> bytes:
 def compiling(calls: Mapping[str, LauncherCall], workers: int) -> Iterator[Iterator[str]]:
     """Start to compile kernels for the current card, each given by its key and a call that needs it.
 
-    The block gets an iterator, which waits for the process and gives each key that it has finished.
+    The block gets an iterator, which waits for the process and gives each key that it has finished. Leaving the block
+    ends the process, with its forks and their assemblers.
     """
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile() as order:
@@ -73,11 +76,13 @@ def compiling(calls: Mapping[str, LauncherCall], workers: int) -> Iterator[Itera
         order.seek(0)
         streams: dict[str, Any] = {"stdin": order, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         command = [sys.executable, "-c", _PROGRAM, *sys.path]
-        with subprocess.Popen(command, env=environment, errors="replace", **streams) as process:
+        with subprocess.Popen(command, env=environment, errors="replace", start_new_session=True, **streams) as process:
             try:
-                yield filter(calls.__contains__, map(str.strip, process.stdout or ()))
+                keys = filter(calls.__contains__, map(str.strip, process.stdout or ()))
+                yield itertools.islice(keys, len(calls))  # its exit would take most of a second more
             finally:
-                process.kill()
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def main() -> None:
