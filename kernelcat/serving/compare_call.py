@@ -33,7 +33,7 @@ from kernelcat.verification.verify import (
 
 # The tolerances fit a few rows of random numbers. The worst of millions of real rows is further off.
 _LEEWAY = 3.0
-# Of a larger span, a file keeps only the blocks that the reference touches.
+# Of a larger span, a file keeps only the blocks that the reference or the op's checks touch.
 WHOLE_UP_TO = 1 << 24
 _LARGEST_FILE = 1 << 32
 
@@ -91,7 +91,10 @@ def _spans_to_save(op: Op, call: dict[str, Any], twin: dict[str, Any]) -> dict[S
     if large := [span for span in kept if len(span) > WHOLE_UP_TO]:
         twins = dict(zip(map(id, tensors_of(op, call).values()), tensors_of(op, twin).values(), strict=True))
         watched = [spans_of(twins[id(tensor)] for tensor in span.tensors)[0] for span in large]
-        kept.update(zip(large, touched_blocks(lambda: run_reference(op, twin), watched), strict=True))
+        computed = touched_blocks(lambda: run_reference(op, twin), watched)
+        # A replay first checks the values, also some that the reference skips, such as those of a request without rows.
+        checked = touched_blocks(lambda: op.enforce(op.check_values, op.bind((), call)), large)
+        kept.update(zip(large, map(torch.logical_or, computed, checked), strict=True))
     return kept
 
 

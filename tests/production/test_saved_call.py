@@ -34,10 +34,24 @@ def test_only_what_the_reference_touches_is_needed_to_repeat_a_call(op, tmp_path
         call = cases_of(op).make(name, DEVICE)[0]
         loaded = round_trip(op, call, tmp_path)
         assert layout(op, loaded) == layout(op, call)
+        compare_call.check_saved(op, loaded)
         # What is left out of a written tensor is not the same before the call either.
         for path in tensors_of(op, call).keys() & set(op.writes):
             loaded[path].copy_(call[path])
         assert compare_call.faults_of(op, op.reference_spec, loaded, compare_call.run_reference(op, loaded), call) == []
+
+
+def test_a_long_list_of_slots_opens_again_though_the_reference_reads_little_of_it(tmp_path):
+    """It skips a request without new tokens, whose slots are checked all the same."""
+    op, call = CATALOG.op("attention.extend_attention_fwd"), case("extend_attention_fwd", "ragged")
+    slots, idle = call["kv_indices"], call["qo_indptr"].diff().tolist().index(0)
+    start, added = int(call["kv_indptr"][idle]), compare_call.WHOLE_UP_TO // slots.itemsize
+    call["kv_indices"] = torch.cat([slots[:start], slots[:1].expand(added), slots[start:]])
+    call["kv_indptr"][idle + 1 :] += added
+    compare_call.check_saved(op, call)
+    loaded = round_trip(op, call, tmp_path)
+    compare_call.check_saved(op, loaded)
+    assert compare_call.replay(op.reference_spec, loaded) == []
 
 
 def test_views_of_one_buffer_stay_views_of_one_buffer(tmp_path):
