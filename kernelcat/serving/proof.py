@@ -22,6 +22,7 @@ from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import map_parts
 from kernelcat.registry.spec import KernelSpec
 from kernelcat.serving.compare_call import faults_of, private
+from kernelcat.serving.forks import root_cause
 from kernelcat.serving.model_calls import JUDGED_REQUESTS, Keywords
 from kernelcat.serving.values import Values, laid_out_like
 from kernelcat.verification.verify import poisoned_allocations, still_works
@@ -62,16 +63,8 @@ def launch(spec: KernelSpec, call: Keywords, device: torch.device) -> Any:
         if not still_works(str(device)):
             advice = "no other kernel can take its place in this process"
             raise RuntimeError(f"{spec.op}: {spec.label} has left {device} unusable, so {advice}") from error
-        raise KernelFaultError(f"fails to compile, load or run: {_briefly(error)}") from None
+        raise KernelFaultError(f"fails to compile, load or run: {root_cause(error)}") from None
     return returned
-
-
-def _briefly(error: BaseException) -> str:
-    """A compiler's message may quote whole functions, and ends with what went wrong."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = cause(error)
-    return text if len(text) <= 400 else f"{text[:150]} ... {text[-245:]}"
 
 
 def prove(op: Op, spec: KernelSpec, call: Keywords, make: Values) -> None:
