@@ -40,14 +40,15 @@ def _spread(tasks: Sequence[Task]) -> list[Task]:
     return sorted(tasks, key=lambda task: (task.peer != "FLA", turns[task] / seen[task.op, task.peer]))
 
 
-def _compile(runner: Runner, tasks: Sequence[Task], jobs: int) -> dict[Task, str]:
-    """Return the tasks that hung or crashed, with the reasons."""
-    lost = {}
+def _compile(runner: Runner, tasks: Sequence[Task], jobs: int) -> tuple[dict[Task, str], bool]:
+    """Return the tasks that hung or crashed, with the reasons, and whether one of our own failed in any way."""
+    lost, ours_failed = {}, False
     for task, failure in runner.each("compile_once", _spread(tasks), jobs=jobs):
         if isinstance(failure, Lost):
             failure = lost[task] = failure.reason
         runner.report(task, failure or "ready")
-    return lost
+        ours_failed |= bool(failure) and task.peer == OURS
+    return lost, ours_failed
 
 
 def _time(runner: Runner, tasks: Sequence[Task], run: Run, file: Path | None) -> None:
@@ -84,11 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     runner = Runner("benchmarks.measure", options.timeout)
     tasks = runner.ask("list_tasks", options.patterns, options.case, options.ours_only)
 
-    lost = {}
+    lost: dict[Task, str] = {}
     if options.jobs > 0 or options.compile_only:
-        lost = _compile(runner, tasks, max(options.jobs, 1))
+        lost, ours_failed = _compile(runner, tasks, max(options.jobs, 1))
         if options.compile_only:
-            return 0
+            return int(ours_failed)
     run = runner.ask("describe_machine")
     run.seed = options.draw
     run.measurements += (Measurement.failed(task, reason) for task, reason in lost.items())

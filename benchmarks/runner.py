@@ -18,14 +18,15 @@ from benchmarks.workers import Lost, each_result, preload
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--json", type=_new_file, metavar="FILE", help="save the run here, after every measurement")
+    add("--json", type=new_file, metavar="FILE", help="save the run here, after every measurement")
     add("--ours-only", action="store_true", help="leave out the peers")
     add("--jobs", type=int, default=0, metavar="N", help="first compile everything in N processes")
     add("--compile-only", action="store_true", help="stop after compiling")
     add("--timeout", type=float, default=180, metavar="S", help="seconds for one task, after which it counts as failed")
 
 
-def _new_file(name: str) -> Path:
+def new_file(name: str) -> Path:
+    """For an option that names where a run is saved, which must not fail only after the run."""
     if not Path(name).parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {Path(name).parent}")
     return Path(name)

@@ -1,6 +1,6 @@
 """Worker processes that are replaced when a task crashes them, hangs, or spoils their CUDA context.
 
-The process that drives them imports neither PyTorch nor kernelcat, so this shares no code with `inventory.forks`.
+The process that drives them imports neither PyTorch nor kernelcat, so this shares no code with `serving.forks`.
 """
 
 from __future__ import annotations

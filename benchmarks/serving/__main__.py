@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.runner import new_file
 from benchmarks.serving import runs
 from benchmarks.serving.driver import ENGINES, driver_of
 from benchmarks.serving.launcher import Launcher
@@ -24,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     for command, processes in ((compare, 4), (chat, 2)):
         add = command.add_argument
         add("engine", choices=ENGINES)
-        add("--json", type=Path, metavar="FILE", help="save the results here")
+        add("--json", type=new_file, metavar="FILE", help="save the results here")
         add("--logs", type=Path, default=Path("build/serving"), metavar="DIR", help="gets a log for each job")
         add("--processes", type=int, default=processes, metavar="N", help="engines on the GPU at once")
         add("--timeout", type=float, default=3600, metavar="S", help="seconds for all jobs together")
@@ -41,7 +42,10 @@ def main() -> int:
     parser = _parser()
     args = parser.parse_args()
     if args.command == "show":
-        print(*(as_markdown(Report.load(path)) for path in args.files), sep="\n\n")
+        try:
+            print(*(as_markdown(Report.load(path)) for path in args.files), sep="\n\n")
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
         return 0
     if not importlib.util.find_spec(args.engine):
         parser.error(f"{args.engine} is not installed")
