@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @triton.jit
-def _output_gate(x: tl.tensor, gate: tl.tensor, out: tl.tensor, count: int, SWISH: tl.constexpr) -> None:
+def _output_gate(x: tl.tensor, gate: tl.tensor, out: tl.tensor, count: tl.int64, SWISH: tl.constexpr) -> None:
     i = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
     g = tl.load(gate + i, i < count).to(tl.float32)
     factor = tl.sigmoid(g)
