@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.results import NO_RESULT
 from kernelcat.ops.common.dtypes import FP8
 from kernelcat.verification.compare import relative_error, tolerance_for
 
@@ -31,7 +32,7 @@ def compare(theirs: dict[str, Any], ours: dict[str, Any], inputs: Collection[tor
     """The largest relative error of the results that both name (None if infinite), and which of them differ."""
     errors = {name: _error(theirs[name], ours[name]) for name in ours if name in theirs}
     if not errors:
-        return None, "no result could be compared"
+        return None, NO_RESULT
     faults = []
     for name, error in errors.items():
         tolerance = 0.0

@@ -18,7 +18,7 @@ from benchmarks.card import context_is_alive, empty_run, run_to_compile
 from benchmarks.draw import drawn
 from benchmarks.peers import PEERS, sglang_loader
 from benchmarks.peers.base import NotApplicable, Prepared
-from benchmarks.results import OURS, Measurement, Run, Task
+from benchmarks.results import NOT_COMPARED, OURS, Measurement, Run, Task
 from benchmarks.workers import Last, one_line
 from kernelcat import get_kernel
 from kernelcat.inventory import timing
@@ -132,7 +132,7 @@ def _fill(result: Measurement, task: Task) -> bool:
         dtypes = {tensor.dtype for tensor in tensors_of(op, call).values()}
         result.error, result.note = compare(theirs, _our_results(task.op, task.case), dtypes)
     except Exception as error:
-        result.note = f"not compared with ours: {one_line(error)}"
+        result.note = f"{NOT_COMPARED}: {one_line(error)}"
         if not context_is_alive():
             return False
     return _time(result, call, prepared)

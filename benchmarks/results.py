@@ -11,7 +11,10 @@ FORMAT = 1
 OURS = "kernelcat"
 # Our own kernels in the batch-invariant mode. They stand where a peer would, but never count as one.
 INVARIANT = "batch-invariant"
+# Words in the notes of stored runs, by which the tables tell the causes apart.
 NOT_BUILT = "its module is not built"
+NO_RESULT = "no result could be compared"
+NOT_COMPARED = "not compared with ours"
 
 
 class Task(NamedTuple):

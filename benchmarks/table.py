@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from benchmarks.markdown import bullets, markdown_table, paragraphs
-from benchmarks.results import INVARIANT, NOT_BUILT, OURS, Measurement, Run
+from benchmarks.notes import ABSENT, sentences
+from benchmarks.results import INVARIANT, OURS, Measurement, Run
 
-# How a note starts if the peer's kernel was not on the machine, which is no fault of the peer's.
-_ABSENT = ("ModuleNotFoundError", f"RuntimeError: {NOT_BUILT}")
 _LEGEND = (
     "Times are in µs, each peer in its fastest variant. A ratio above 1 means that we are faster. "
-    "* timed eagerly, since it cannot be captured. ! its output differs. † host time."
+    "A * marks a call that was timed eagerly because it cannot be captured, a † the host's time, "
+    "and a ! an output that differs from ours or was not compared."
 )
 
 
@@ -69,7 +69,7 @@ def time_cell(row: Row, peer: str) -> str:
         reasons = [m.note for m in row.measurements if m.peer == peer]
         if not reasons:
             return ""
-        return "absent" if all(reason.startswith(_ABSENT) for reason in reasons) else "fails"
+        return "absent" if all(reason.startswith(ABSENT) for reason in reasons) else "fails"
     micros = best.seconds * 1e6
     marks = {"eager": "*", "host": "†"}.get(best.timer, "") + "!" * bool(best.note)
     return f"{micros:.{0 if micros >= 100 else 1}f}{marks}" + (f" ({best.variant})" if best.variant else "")
@@ -91,13 +91,7 @@ def columns(run: Run, rows: Sequence[Row]) -> list[list[str]]:
 
 
 def notes(rows: Sequence[Row]) -> list[str]:
-    """Each failure or difference once, with the cases that it concerns."""
-    cases: dict[tuple[str, str, str], list[str]] = {}
-    for row in rows:
-        for m in row.measurements:
-            if note := m.note or ("ran the PyTorch reference" if m.kernel == "reference" else ""):
-                cases.setdefault((row.op, f"{m.peer} {m.variant}".strip(), note), []).append(row.case)
-    return [f"{op} ({', '.join(names)}), {who}: {note}" for (op, who, note), names in cases.items()]
+    return sentences([m for row in rows for m in row.measurements])
 
 
 def title(run: Run) -> str:

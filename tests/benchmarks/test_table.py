@@ -46,7 +46,7 @@ def test_the_text_marks_doubtful_times_and_gives_each_failure_once(run):
     assert "case ours SGLang FlashInfer vs SGLang vs best of limit" in lines
     assert "D1 200 500 (64) 100*! (fa2) 2.50 0.50 75% mem" in lines
     assert "D8 50.0 fails 50% mma" in lines
-    assert "decode_attention_fwd (D8, H1), SGLang 8: timed out" in lines
+    assert "SGLang (8) failed on `decode_attention_fwd` (D8, H1): timed out." in lines
 
 
 def test_a_saved_run_renders_as_markdown(run, tmp_path, capsys):
@@ -91,7 +91,7 @@ def test_the_headline_table_keeps_ops_with_equal_case_names_apart(run):
     assert f"| H1 | {WORK['H1']} | 20.0† | fails |" in text
     assert "SGLang, the geometric mean of 2 D and E rows is 5.00" in text
     assert "the fastest peer, the geometric mean of 2 D and E rows is 2.24" in text
-    assert "- decode_attention_fwd (D8, H1), SGLang 8: timed out" in text
+    assert "- SGLang (8) failed on `decode_attention_fwd` (D8, H1): timed out." in text
 
 
 def test_the_headline_table_needs_no_peer(run):
