@@ -95,10 +95,14 @@ def differences(
 def poisoned_allocations() -> Iterator[None]:
     """Within the block `torch.empty` gives NaN, which exposes results and scratch that a kernel fails to write."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    deterministic: Any = torch.utils.deterministic  # type checkers do not see its property
+    was_filling = deterministic.fill_uninitialized_memory
     pytorch.set_deterministic(True, warn_only=True)
+    deterministic.fill_uninitialized_memory = True
     try:
         yield
     finally:
+        deterministic.fill_uninitialized_memory = was_filling
         pytorch.set_deterministic(before[0], warn_only=before[1])
 
 

@@ -1,6 +1,7 @@
 """`kernelcat verify` passes right kernels, and fails each kind of wrong one."""
 
 import pytest
+import torch
 
 from kernelcat import Op, get_kernel, register_op
 from kernelcat.ops.common.cases import cases_of
@@ -53,6 +54,13 @@ def test_a_wrong_kernel_fails(kernelcat, toy_catalog, launcher, fault):
     assert f"cuda/{launcher} FAILED" in run.prose
     assert fault in run.prose
     assert run.prose.endswith("Kernels: 1 passed, 1 failed, 0 skipped.")
+
+
+def test_allocations_are_poisoned_also_where_a_program_has_turned_that_off(monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    with verify.poisoned_allocations():
+        assert torch.empty(1000).isnan().all()
+    assert not torch.utils.deterministic.fill_uninitialized_memory
 
 
 def test_a_recorded_launch_is_judged_on_other_tensors(toy_catalog, monkeypatch):
