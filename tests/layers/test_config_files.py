@@ -5,12 +5,14 @@ import math
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from kernelcat.layers import attention_layers
 from tests.layers import test_mamba2
-from tests.layers.oracle import check_mixers, random_model
+from tests.layers.oracle import SMALL, check_mixers, loaded, observe, random_model
+from tests.layers.serving import assert_same
 from tests.layers.test_attention_models import DEEPSEEK, NO_RECURRENCE, SIZES, mrope
+from tests.layers.test_selective_models import M3, minimax_m3
 
 PLAIN = {"rope_type": "default", "rope_theta": 500000.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -79,3 +81,49 @@ def test_a_file_as_windows_saves_it(encoding, tmp_path):
 def test_a_parsed_file_may_have_transformers_spelling_of_infinity():
     saved = test_mamba2.tiny().to_dict() | {"time_step_limit": [0.5, {"__float__": "Infinity"}]}
     assert attention_layers(saved)[0].dt_limit == (0.5, math.inf)
+
+
+NEMOTRON = SMALL | test_mamba2.SIZES | test_mamba2.MAMBA | {"hybrid_override_pattern": "M-*", "num_hidden_layers": 3}
+
+
+def class_of_its_own(model_type):
+    """As a model's own code or an engine defines it: it keeps the file's keys, and derives nothing from them."""
+    return type("OwnConfig", (PreTrainedConfig,), {"model_type": model_type})
+
+
+def assert_matches(config, meant):
+    inputs, outputs = observe(model := random_model(meant), [9])
+    layers = loaded(model, config)
+    assert layers.keys() == outputs.keys()
+    for index, layer in layers.items():
+        assert_same(layer(inputs[index][0]), outputs[index][0])
+
+
+def test_an_object_of_another_class_is_read_as_its_file():
+    assert_matches(class_of_its_own("nemotron_h")(**NEMOTRON), test_mamba2.tiny())
+    text = class_of_its_own("kimi_k2")(**SIZES | DEEPSEEK | {"q_lora_rank": 24})
+    meant = AutoConfig.for_model("deepseek_v3", **SIZES | DEEPSEEK | {"q_lora_rank": 24})
+    assert_matches(class_of_its_own("kimi_k25")(text_config=text), meant)
+
+
+def test_an_unknown_class_may_hold_a_known_language_model():
+    text = test_mamba2.tiny()
+    assert_matches(class_of_its_own("novel")(text_config=text), text)
+
+
+def test_a_class_that_an_engine_has_registered_does_not_read_the_file(monkeypatch):
+    monkeypatch.setitem(CONFIG_MAPPING._extra_content, "nemotron_h", class_of_its_own("nemotron_h"))
+    kinds = {index: type(x).__name__ for index, x in attention_layers(NEMOTRON | {"model_type": "nemotron_h"}).items()}
+    assert kinds == {0: "Mamba2", 2: "Attention"}
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_multimodal_class_outranks_the_type_in_its_text_config(as_object):
+    def given(model_type, text):
+        config = {"text_config": text}
+        return AutoConfig.for_model(model_type, **config) if as_object else config | {"model_type": model_type}
+
+    every_block = {"index_topk_blocks": 8}
+    assert_matches(given("minimax_m3_vl", M3 | every_block | {"model_type": "minimax_m2"}), minimax_m3(**every_block))
+    # The base that the file omits is that of the class too.
+    assert_matches(given("qwen3_vl", SIZES | {"model_type": "qwen3"}), AutoConfig.for_model("qwen3_vl_text", **SIZES))

@@ -45,7 +45,7 @@ def read_config(source: Any) -> Config:
     if isinstance(source, Config):
         return source
     if hasattr(source, "get_text_config"):
-        return _from_dict(source.to_dict()) if source.model_type in READ_AS else Config(source, source.to_dict())
+        return _from_object(source)
     if isinstance(source, (str, os.PathLike)):
         if not isinstance(saved := _saved_at(source), Mapping) or "model_type" not in saved:
             raise ValueError(f"config: expected a config.json with a model_type at {source}")
@@ -54,6 +54,30 @@ def read_config(source: Any) -> Config:
         return _from_dict(source)
     expected = "a transformers config object, a dict with a model_type, a path or a model's name"
     raise TypeError(f"config: expected {expected}, got {type(source).__name__}")
+
+
+def _class_of(model_type: Any) -> Any:
+    """transformers' own config class, or None. `CONFIG_MAPPING` gives another one once an engine has registered it."""
+    import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    return getattr(transformers, CONFIG_MAPPING_NAMES.get(model_type, ""), None)
+
+
+def _has_its_class(config: Any) -> bool:
+    return isinstance(config, _class_of(getattr(config, "model_type", None)) or ())
+
+
+def _from_object(source: Any) -> Config:
+    """The recipes need the attributes that transformers' classes derive, such as `layer_types`.
+
+    The classes of engines and of a model's own code lack these, so their objects are read as their files would be.
+    """
+    saved, name = source.to_dict(), type(source).model_type or source.model_type
+    only_holds_text = _class_of(name) is None and name not in READ_AS
+    if _has_its_class(source.get_text_config()) and (only_holds_text or _has_its_class(source)):
+        return Config(source, saved)
+    return _from_dict(saved | {"model_type": name})
 
 
 def _saved_at(source: str | os.PathLike[str]) -> Any:
@@ -115,11 +139,15 @@ def _from_dict(given: Mapping[str, Any]) -> Config:
             saved = {key: value for key, value in text.items() if key != "model_type"} | inherited
     if name not in CONFIG_MAPPING:
         raise UnknownModelError(name)
-    kind = CONFIG_MAPPING[name]
+    kind = _class_of(name) or CONFIG_MAPPING[name]
     if "text_config" in kind.sub_configs and "text_config" not in saved and "num_hidden_layers" in saved:
         # Only the language model is described. Some multimodal classes would put their defaults in its place.
         kind = type(kind().get_text_config())
     whole = kind.from_dict(_without_overrides(saved))
-    if whole.get_text_config() is not whole and text is None:
-        saved["text_config"] = whole.get_text_config().to_dict()  # the multimodal class's own default
+    if (language := whole.get_text_config()) is not whole:
+        # Most multimodal classes fix their language model's class, whatever type the file gives it. MiniMax-M3's
+        # says "minimax_m2".
+        language.model_type = type(language).model_type
+        stated = language.to_dict() if text is None else text  # without one, the multimodal class's own default
+        saved["text_config"] = {**stated, "model_type": language.model_type}
     return Config(whole, saved | {"model_type": name})
