@@ -28,6 +28,8 @@ from kernelcat.serving.warm_up import Stage
 # The options that go to `new_cache`, with their names there. Only a layer with an indexer gets the last two.
 _CACHE_FORM = {name: name for name in ("kv_layout", "k_scale", "v_scale", "fp8_rows")}
 _CACHE_FORM["index_key_dtype"] = "index_dtype"
+# The axes and dtypes of a multimodal model's positions, beside a step's own. `position_deltas` may give the last.
+_MULTIMODAL_POSITIONS = ((3, torch.int32), (3, torch.int64), (1, torch.int64))
 
 
 class _Kind(NamedTuple):
@@ -46,12 +48,20 @@ class _Kind(NamedTuple):
 class _Step(NamedTuple):
     """`kind` is "extend", "saving" for one that also saves states, or "chain" or "tree" for drafts.
 
-    `origin` is the batch of `batches_of` that it stands for.
+    `origin` is the batch of `batches_of` that it stands for. `positions` is an entry of `_MULTIMODAL_POSITIONS`.
     """
 
     batch: Batch
     kind: str
     origin: Batch = ANY_BATCH
+    positions: tuple[int, torch.dtype] | None = None
+
+    def keywords(self, step: PagedStep) -> dict[str, Tensor]:
+        """For the layer's call."""
+        if self.positions is None:
+            return {}
+        axes, dtype = self.positions
+        return {"positions": torch.stack([step.positions // (axis + 1) for axis in range(axes)]).squeeze(0).to(dtype)}
 
 
 class ModelRehearsal:
@@ -171,7 +181,7 @@ class ModelRehearsal:
             for layer in layers:
                 cache = self._cache(layer, pages, slots, make)
                 with intercepting(checked if layer is layers[-1] else run):
-                    layer(hidden, step, cache, reduce=False)
+                    layer(hidden, step, cache, reduce=False, **wanted.keywords(step))
                     if step.is_draft:
                         accepted = [1] if wanted.kind == "tree" else [0, 1]
                         layer.commit(step.accept([accepted] * len(wanted.batch.requests)), cache)
@@ -180,6 +190,8 @@ class ModelRehearsal:
             steps = list(self._steps(kind, stage.card.sm_count))
             positions = max(max(step.batch.lengths) for step in steps)
             layers = [weightless(layer, make, positions) for layer in self._layers(kind.layers)[0].values()]
+            if (rope := getattr(layers[-1], "rope", None)) is not None and rope.mrope_section is not None:
+                steps += [_Step(steps[0].batch, "extend", positions=form) for form in _MULTIMODAL_POSITIONS]
             for wanted in steps:
                 with stage.if_it_fits():
                     take(wanted, layers)

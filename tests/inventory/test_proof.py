@@ -283,6 +283,16 @@ def test_a_config_has_every_op_of_its_layers_checked(model, op, fault, options, 
     assert len(caught) == 1 and torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_multimodal_model_is_warmed_up_for_the_positions_of_images():
+    pytest.importorskip("transformers")
+    right = plant("write_paged_kv", planted.right)
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
+    assert warm_up({"model_type": "qwen3_vl_text", **_SIZES, "head_dim": 16, **rope}, device="cpu")[right.op] is right
+    forms = {(call.positions.dim(), call.positions.dtype, call.mrope_section) for call in CALLS["right"]}
+    dtypes = torch.int32, torch.int64
+    assert forms == {(dim, dtype, section) for dim, section in ((1, None), (2, (4, 2, 2))) for dtype in dtypes}
+
+
 def test_a_rank_is_warmed_up_for_its_share_of_the_heads_without_any_other_rank():
     pytest.importorskip("transformers")
     from tests.layers.test_mamba2 import RankOfTwo
