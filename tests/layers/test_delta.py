@@ -112,6 +112,13 @@ def test_a_compiled_layer_gives_the_same(model_type):
     assert_same(torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")(hidden), layer(hidden))
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "kimi_linear"])
+def test_a_layer_that_is_cast_has_the_weights_of_one_built_in_that_dtype(model_type):
+    model = random_model(tiny(model_type))
+    built, cast = (loaded(model, indices=[0], dtype=dtype)[0] for dtype in (torch.bfloat16, torch.float32))
+    torch.testing.assert_close(cast.to(torch.bfloat16).state_dict(), built.state_dict(), rtol=0, atol=0)
+
+
 def test_keys_that_only_the_engines_read_are_applied():
     layer = attention_layers(tiny("qwen3_5_text", mamba_ssm_dtype="bfloat16", linear_allow_neg_eigval=True))[0]
     assert (layer.new_cache(3, 4).state.dtype, layer.max_beta) == (torch.bfloat16, 2.0)

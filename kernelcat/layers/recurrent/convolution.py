@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelcat import get_kernel
+from kernelcat.layers.attention.buffers import PreciseBuffers
 from kernelcat.layers.attention.weights import Checkpoint, Part
 
 _causal_conv1d = get_kernel("attention.causal_conv1d")
@@ -46,3 +47,10 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor, states: Tensor, batch: dict[str, Any]) -> Tensor:
         return _causal_conv1d(x, self.weight, states, bias=self.bias, activation="silu", **batch)
+
+
+class PreciseConvolution(Convolution, PreciseBuffers):
+    """One whose weights are at least fp32, and which `to` does not round."""
+
+    def __init__(self, parts: Sequence[Part], like: Tensor) -> None:
+        super().__init__(parts, like.to(torch.promote_types(like.dtype, torch.float32)))

@@ -14,7 +14,7 @@ from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.mixer import check_sizes
 from kernelcat.layers.parallel.scheme import Scheme
 from kernelcat.layers.recurrent.base import RecurrentMixer, StateCache, sections
-from kernelcat.layers.recurrent.convolution import Convolution
+from kernelcat.layers.recurrent.convolution import Convolution, PreciseConvolution
 
 _gated_delta_rule = get_kernel("attention.gated_delta_rule")
 _gated_rms_norm = get_kernel("attention.gated_rms_norm")
@@ -180,8 +180,7 @@ class KimiDeltaAttention(_DeltaMixer):
         for name in ("f_b_proj",) if full_rank_gate else ("f_b_proj", "g_b_proj"):
             self._add_projection(name, [Part.of(name, size, head_dim, share)], False)
         # GLM5-next keeps its convolution in fp32.
-        precise = self._like.to(torch.promote_types(self._like.dtype, torch.float32))
-        conv1d = Convolution(sections("conv1d", conv_width, [size] * 3, [share] * 3), precise)
+        conv1d = PreciseConvolution(sections("conv1d", conv_width, [size] * 3, [share] * 3), self._like)
         self._separate_convolutions = [Part.of(f"{name}_conv1d", size, conv_width, share) for name in "qkv"]
         self._add_recurrence(conv1d, head_dim, head_dim, head_dim)
 
