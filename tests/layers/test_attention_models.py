@@ -226,6 +226,8 @@ def test_layers_share_their_rope_tables():
         (lambda: transformers.Olmo2Config(**SIZES), "unknown model_type 'olmo2'"),
         (lambda: transformers.Gemma3TextConfig(**SIZES, use_bidirectional_attention=True), "a causal model"),
         (lambda: transformers.LlamaConfig(**SIZES, sliding_window=5), "sliding_window asks for a window"),
+        (lambda: transformers.LlamaConfig(**SIZES, partial_rotary_factor=0.5), "16 features, but llama turns all 32"),
+        (lambda: SIZES | {"model_type": "gemma4_text", "partial_rotary_factor": 0.25}, "gemma4_text turns all 32"),
         (lambda: transformers.LlamaConfig(**SIZES, clip_qkv=8.0), "clip_qkv is set"),
         (lambda: transformers.LlamaConfig(**SIZES, rope_interleaved=True), "rope_interleaved is set"),
         (lambda: transformers.Gemma3TextConfig(**SIZES, attn_logit_softcapping=2.0), "attn_logit_softcapping is set"),

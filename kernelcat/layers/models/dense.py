@@ -55,6 +55,16 @@ def window(site: Site) -> dict[str, Any]:
 
 
 def rope(site: Site) -> dict[str, Any]:
+    """For a model that always turns whole heads. transformers ignores a key that says otherwise, and vLLM does not."""
+    config, turned = site.config, site.rope().table.shape[-1]
+    if turned != (dim := heads(site)["head_dim"] or config.hidden_size // config.num_attention_heads):
+        asked = f"partial_rotary_factor or a like key has RoPE turn {turned} features"
+        raise ValueError(f"config: {asked}, but {config.model_type} turns all {dim}; use Attention itself")
+    return partial_rope(site)
+
+
+def partial_rope(site: Site) -> dict[str, Any]:
+    """For a model whose config says how much of each head is turned."""
     return {"rope": site.rope()}
 
 

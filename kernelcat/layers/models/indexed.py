@@ -51,10 +51,8 @@ def _qwen4(site: Site) -> dict[str, Any]:
 DEEPSEEK_V32 = _latent(dense.latent_rope, lambda site: {"indexer": _indexer(site.config)})
 GLM5 = _latent(dense.latent_rope, lambda site: {"indexer": _indexer(site.config, is_neox=False)}, _shared)
 GLM5_NEXT = _latent(_glm5_next, _shared)
-QWEN4 = Recipe(
-    IndexedAttention,
-    combined(dense.heads, dense.window, dense.rope, dense.biases, dense.gemma_qk_norm, fixed(output_gate=True), _qwen4),
-)
+_QWEN4_TRAITS = dense.partial_rope, dense.biases, dense.gemma_qk_norm, fixed(output_gate=True), _qwen4
+QWEN4 = Recipe(IndexedAttention, combined(dense.heads, dense.window, *_QWEN4_TRAITS))
 
 
 def deepseek_v32_implied(config: Any) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def _compressed(site: Site) -> dict[str, Any]:
     return arguments
 
 
-_M3_TRAITS = dense.rope, dense.gemma_qk_norm
+_M3_TRAITS = dense.partial_rope, dense.gemma_qk_norm
 
 MINIMAX_M3 = Family(
     "MiniMax-M3",

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kernelcat.layers.models import dense, indexed, selective
 from kernelcat.layers.models.delta import GATED_DELTA_NET, KDA
-from kernelcat.layers.models.dense import attention, biases, fixed, latent, rope
+from kernelcat.layers.models.dense import attention, biases, fixed, latent, partial_rope, rope
 from kernelcat.layers.models.family import INDEXED, Family, Recipe
 from kernelcat.layers.models.keys import GATED, NORMED
 from kernelcat.layers.models.mamba import NEMOTRON_MAMBA
@@ -24,7 +24,7 @@ _QWEN2 = Family("Qwen2, Qwen2.5, MiMo-7B", _either(attention(rope, fixed(qkv_bia
 _QWEN2_VL = replace(_QWEN2, title="Qwen2-VL", mrope=((16, 24, 24), False))
 _QWEN3 = Family("Qwen3", _either(attention(rope, biases, dense.qk_norm)), slides="marks", heeds=NORMED)
 _QWEN3_VL = replace(_QWEN3, title="Qwen3-VL", slides="none", mrope=((24, 20, 20), True))
-_GATED_ATTENTION = attention(rope, biases, dense.gemma_qk_norm, fixed(output_gate=True))
+_GATED_ATTENTION = attention(partial_rope, biases, dense.gemma_qk_norm, fixed(output_gate=True))
 _QWEN3_NEXT = Family("Qwen3-Next", {FULL: _GATED_ATTENTION, LINEAR: GATED_DELTA_NET}, heeds=GATED)
 _QWEN3_5 = Family(
     "Qwen3.5, Qwen3.6", {FULL: _GATED_ATTENTION, LINEAR: GATED_DELTA_NET}, mrope=((11, 11, 10), True), heeds=GATED
@@ -39,7 +39,7 @@ _QWEN4 = Family(
 _DEEPSEEK = Family(
     "DeepSeek-V3, R1, Kimi K2, K2.5", {FULL: latent(dense.latent_rope)}, is_neox=False, heeds=("rope_interleave",)
 )
-_GLM4 = Family("GLM-4", _either(attention(rope, dense.qkv_biases)), is_neox=False)
+_GLM4 = Family("GLM-4", _either(attention(partial_rope, dense.qkv_biases)), is_neox=False)
 _GLM4V_SECTIONS = (8, 12, 12), False
 _GEMMA4 = Family(
     "Gemma 4",
@@ -79,12 +79,14 @@ FAMILIES: dict[str, Family] = {
     "glm": replace(_GLM4, title="GLM-4-9B"),
     "glm4": _GLM4,
     "glm4_moe": Family(
-        "GLM-4.5, 4.6, 4.7", _either(attention(rope, dense.qkv_biases, dense.optional_qk_norm)), switches=NORMED[:1]
+        "GLM-4.5, 4.6, 4.7",
+        _either(attention(partial_rope, dense.qkv_biases, dense.optional_qk_norm)),
+        switches=NORMED[:1],
     ),
     "glm4_moe_lite": replace(_DEEPSEEK, title="GLM-4.7-Flash"),
     "glm4v_moe_text": replace(_GLM4, title="GLM-4.5V, 4.6V", mrope=_GLM4V_SECTIONS, is_neox=True),
     "glm4v_text": Family(
-        "GLM-4.1V", _either(attention(rope, fixed(qkv_bias=True))), mrope=_GLM4V_SECTIONS, is_neox=False
+        "GLM-4.1V", _either(attention(partial_rope, fixed(qkv_bias=True))), mrope=_GLM4V_SECTIONS, is_neox=False
     ),
     "glm5_next_text": Family("GLM5-next", {INDEXED: indexed.GLM5_NEXT, LINEAR: KDA}, heeds=("index_topk",)),
     "glm_moe_dsa": Family(
@@ -107,14 +109,14 @@ FAMILIES: dict[str, Family] = {
     ),
     "mimo_v2_flash": Family(
         "MiMo-V2",
-        _either(attention(rope, dense.qkv_biases, dense.mimo)),
+        _either(attention(partial_rope, dense.qkv_biases, dense.mimo)),
         slides="marks",
         heeds=("attention_value_scale",),
         implied=dense.mimo_implied,
     ),
     "minimax_m2": Family(
         "MiniMax-M2",
-        _either(attention(rope, dense.qk_norm_across_heads)),
+        _either(attention(partial_rope, dense.qk_norm_across_heads)),
         heeds=NORMED,
         implied=lambda config: {"qk_norm_type": "per_layer", "attention_bias": False},
     ),
@@ -127,7 +129,7 @@ FAMILIES: dict[str, Family] = {
         "Nemotron-H, Nemotron 3",
         {FULL: attention(module_name="mixer"), LINEAR: NEMOTRON_MAMBA, "mlp": None, "moe": None},
     ),
-    "phi3": replace(_MISTRAL, title="Phi-3"),
+    "phi3": Family("Phi-3", _either(attention(partial_rope)), slides="all"),
     "qwen2": _QWEN2,
     "qwen2_5_vl_text": replace(_QWEN2_VL, title="Qwen2.5-VL"),
     "qwen2_moe": Family(
@@ -146,7 +148,7 @@ FAMILIES: dict[str, Family] = {
     "qwen4_text": _QWEN4,
     "step3p5": Family(
         "Step 3.5, Step 3.7",
-        _either(attention(rope, biases, dense.gemma_qk_norm, dense.step3)),
+        _either(attention(partial_rope, biases, dense.gemma_qk_norm, dense.step3)),
         slides="marks",
         heeds=("per_layer_config", "query_pre_attn_scalar", *NORMED),
     ),
