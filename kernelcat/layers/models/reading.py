@@ -147,7 +147,7 @@ def _from_dict(given: Mapping[str, Any]) -> Config:
     if (language := whole.get_text_config()) is not whole:
         # Most multimodal classes fix their language model's class, whatever type the file gives it. MiniMax-M3's
         # says "minimax_m2".
-        language.model_type = type(language).model_type
+        vars(language).pop("model_type", None)
         stated = language.to_dict() if text is None else text  # without one, the multimodal class's own default
         saved["text_config"] = {**stated, "model_type": language.model_type}
     return Config(whole, saved | {"model_type": name})
