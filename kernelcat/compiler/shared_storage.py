@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from kernelcat.compat import dynamo, pytorch
+from kernelcat.compiler import bases
 from kernelcat.guards import overlap
 from kernelcat.registry.errors import FallbackWarning
 
@@ -79,13 +80,17 @@ def written_inputs(graph: GraphModule, storages: Collection[Any]) -> list[int]:
     return [i for i, fake in enumerate(fakes) if _has_storage(fake) and fake.untyped_storage() in storages]
 
 
+def fake_inputs(graph: GraphModule) -> list[Tensor]:
+    """Those that are tensors."""
+    fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
+    return [fake for fake in fakes if _has_storage(fake)]
+
+
 def changed_pools(graph: GraphModule) -> set[Any]:
     """The storages of fake tensors that several inputs share, and that the graph changes in place."""
     by_storage = collections.defaultdict(list)
-    for node in _placeholders(graph):
-        fake: Any = node.meta.get("example_value")
-        if _has_storage(fake):
-            by_storage[fake.untyped_storage()].append(fake)
+    for fake in fake_inputs(graph):
+        by_storage[fake.untyped_storage()].append(fake)
     return {storage for storage, fakes in by_storage.items() if len(fakes) > 1 and any(map(pytorch.was_changed, fakes))}
 
 
@@ -133,16 +138,22 @@ def uncompiled(graph: GraphModule, reason: str) -> Callable[..., Any]:
 
 
 def compile_apart(
-    backend: Callable[..., Any], graph: GraphModule, inputs: list[Any], storages: Collection[Any]
+    backend: Callable[..., Any],
+    graph: GraphModule,
+    inputs: list[Any],
+    storages: Collection[Any],
+    calls: Sequence[Sequence[Tensor]],
 ) -> Callable[..., Any]:
-    """Compile a graph whose ops write those `storages` of its fake tensors."""
+    """Compile a graph that writes those `storages` of its fake tensors. `calls` has the tensors that each op writes."""
     fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
     tensors = [i for i, fake in enumerate(fakes) if _has_storage(fake) and isinstance(inputs[i], Tensor)]
     written = written_inputs(graph, storages)
+    groups = _groups(inputs, written)
+    if bases.lose_a_write(calls, fake_inputs(graph), {fakes[group[0][0]].untyped_storage() for group in groups}):
+        return uncompiled(graph, bases.REASON)
     if not written:
         return backend(graph, inputs)
     original = GraphModule(graph, copy.deepcopy(graph.graph))
-    groups = _groups(inputs, written)
     if any(len({inputs[i].dtype for i, _ in group}) > 1 for group in groups):
         return uncompiled(original, "a written input overlaps one of another dtype")
     if torch.is_grad_enabled() and any(inputs[i].requires_grad for i in written):

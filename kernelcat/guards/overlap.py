@@ -146,21 +146,25 @@ def check_for(op: Op, arguments: Arguments, given: Mapping[str, Any]) -> Callabl
     return check
 
 
-def check_traced(op: Op, arguments: Arguments, value_of: Callable[[Any], Any]) -> None:
-    """The same for the compiler's fake tensors, since it may hand the op copies of what it writes.
+def traced_layouts(first: Tensor, second: Tensor, value_of: Callable[[Any], Any]) -> tuple[Layout, Layout, int] | None:
+    """What `overlap` takes, for two of the compiler's fake tensors in one storage. None if a size depends on data.
 
     `value_of` gives a symbolic size's present value, or None if it has none.
     """
+    distance = value_of(second.storage_offset() * second.itemsize - first.storage_offset() * first.itemsize)
+    one, other = (
+        Layout(tuple(map(value_of, shape)), tuple(map(value_of, strides)), itemsize)
+        for shape, strides, itemsize in map(Layout.of, (first, second))
+    )
+    known = None not in (distance, *one.shape, *one.strides, *other.shape, *other.strides)
+    return (one, other, distance) if known else None
+
+
+def check_traced(op: Op, arguments: Arguments, value_of: Callable[[Any], Any]) -> None:
+    """The check for the compiler's fake tensors, since it may hand the op copies of what it writes."""
     tensors = _tensors(op, vars(arguments))
     paths = list(tensors)
     for i, j in _pairs(op, arguments, tensors):
-        pair = tensors[paths[i]], tensors[paths[j]]
-        if pair[0].untyped_storage() is not pair[1].untyped_storage():
-            continue
-        distance = value_of(pair[1].storage_offset() * pair[1].itemsize - pair[0].storage_offset() * pair[0].itemsize)
-        first, second = (
-            Layout(tuple(map(value_of, shape)), tuple(map(value_of, strides)), itemsize)
-            for shape, strides, itemsize in map(Layout.of, pair)
-        )
-        if None not in (distance, *first.shape, *first.strides, *second.shape, *second.strides):
-            _judge(op, _in_place(op, arguments), (paths[i], paths[j]), first, second, distance)
+        first, second = tensors[paths[i]], tensors[paths[j]]
+        if first.untyped_storage() is second.untyped_storage() and (placed := traced_layouts(first, second, value_of)):
+            _judge(op, _in_place(op, arguments), (paths[i], paths[j]), *placed)

@@ -160,6 +160,58 @@ def test_an_offset_into_the_storage_keeps_its_meaning():
     assert pool.flatten(1).sum(1).tolist() == [32, 0]
 
 
+def as_half(tensor):
+    return tensor.view(torch.int16).view(torch.float16)
+
+
+OVERLAPPING_BASES = {
+    "two casts": lambda layer: (as_half(layer)[:, 0], as_half(layer)[:, 1]),
+    "cast keys": lambda layer: (as_half(layer[:, 0]), layer[:, 1]),
+    "detached": lambda layer: (layer.detach()[:, 0], layer.detach()[:, 1]),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("form", OVERLAPPING_BASES)
+def test_views_whose_bases_overlap_keep_both_writes(form, mode):
+    with mode():
+        pool = zeros(2, 3, 2, 4, 2, 16)
+        function = compiled(lambda layer, *new: store(*OVERLAPPING_BASES[form](layer), *new), "aot_eager", True)[0]
+        with pytest.warns(FallbackWarning, match="take those views outside"):
+            function(pool[1], zeros(2, 2, 16) + 1, ints(5, 6))
+    assert pool.sum((1, 3, 4, 5)).tolist() == [[0, 0], [64, -64]]
+
+
+def test_a_cast_keeps_its_write_among_inputs_that_overlap():
+    def step(keys, values, latents, x, slots):
+        store(as_half(keys), values, x, slots)
+        return latents.sum()
+
+    pool = zeros(3, 2, 4, 2, 16)
+    with pytest.warns(FallbackWarning, match="take those views outside"):
+        total = compiled(step, "aot_eager")[0](*pool.unbind(1), pool[:, 1, ..., :8], zeros(2, 2, 16) + 1, ints(5, 6))
+    assert total == -32 and pool.sum((0, 2, 3, 4)).tolist() == [64, -64]
+
+
+def test_casts_that_do_not_overlap_are_compiled():
+    inside = compiled(lambda keys, values, *new: store(as_half(keys), values, *new), "aot_eager")[0]
+    assert_each_layer_has_its_own(inside, zeros(3, 3, 2, 4, 2, 16))
+    pool = zeros(3, 2, 4, 2, 16)
+    compiled(store, "aot_eager")[0](*OVERLAPPING_BASES["two casts"](pool), zeros(2, 2, 16) + 1, ints(5, 6))
+    halves = compiled(lambda layer, *new: store(*[as_half(half) for half in layer.unbind(1)], *new), "aot_eager")[0]
+    halves(pool, zeros(2, 2, 16) + 1, ints(0, 1))
+    assert pool.sum((0, 2, 3, 4)).tolist() == [128, -128]
+
+
+def test_views_whose_bases_overlap_are_refused_ahead_of_time():
+    def step(layer, x, slots):
+        store(layer.detach()[:, 0], layer.detach()[:, 1], x, slots)
+
+    call = zeros(3, 2, 4, 2, 16), zeros(2, 2, 16), ints(5, 6)
+    with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(Exception, match="those views outside"):
+        torch.compile(step, fullgraph=True).aot_compile((call, {}))
+
+
 @BACKENDS
 def test_an_output_inside_the_cache_raises_while_tracing(backend):
     cache = zeros(3, 4, 1, 48)
