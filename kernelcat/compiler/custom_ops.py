@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -156,4 +157,9 @@ def _outside_the_graph(reason: str, kernel: Kernel, args: tuple[Any, ...], kwarg
 
 @pytorch.never_compiled
 def _eagerly(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return kernel._run(args, kwargs)
+    return kernel._run(*pytorch.tree_map_only(numpy.ndarray, _as_number, (args, kwargs)))
+
+
+def _as_number(array: Any) -> Any:
+    """The compiler turns a NumPy scalar that it computed, such as `1 / numpy.sqrt(dim)`, into an array without axes."""
+    return array if array.ndim else array[()]

@@ -1,5 +1,6 @@
 """Handles inside `torch.compile`."""
 
+import numpy
 import pytest
 import torch
 from torch import Tensor
@@ -111,6 +112,15 @@ def test_a_call_that_fits_no_schema_breaks_the_graph_and_says_why():
     compiled(lambda: kernel(**call), fullgraph=False)[0]()
     kernel(**twin)
     assert torch.equal(call["o"], twin["o"])
+
+
+def test_numbers_that_numpy_computes_in_the_function_are_still_numbers():
+    def attend(x):
+        scale, block = 1 / numpy.sqrt(x.shape[-1]), numpy.gcd(x.shape[0], 4)
+        return get_kernel("attention.attention")(x, x, x, sm_scale=scale, block_sparse=(block, 1, 2, 1))
+
+    x = torch.randn(6, 2, 32, device=DEVICE)
+    torch.testing.assert_close(compiled(attend, fullgraph=False)[0](x), attend(x))
 
 
 def test_a_launch_grid_is_traced():

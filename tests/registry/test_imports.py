@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "attention_options.py": ["torch"],
     "registry": ["packaging"],
     "guards": ["kernelcat.alarms", "kernelcat.registry", "torch", "numpy"],
-    "compiler": ["kernelcat.guards", "kernelcat.registry", "torch"],
+    "compiler": ["kernelcat.guards", "kernelcat.registry", "torch", "numpy"],
     "ops": [
         "kernelcat.alarms",
         "kernelcat.attention_options",
