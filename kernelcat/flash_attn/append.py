@@ -30,6 +30,9 @@ class Rotary(NamedTuple):
         if self.cos.dim() != 2 or self.cos.shape != self.sin.shape or not self.cos.shape[0]:
             got = f"{list(self.cos.shape)} and {list(self.sin.shape)}"
             raise ValueError(f"rotary_cos, rotary_sin: expected one shape [positions, R / 2], got {got}")
+        if 2 * self.cos.shape[1] > (dim := keys.rows.shape[-1]):
+            wanted = f"a column for each pair of rotated features, so at most {dim // 2}"
+            raise ValueError(f"rotary_cos, rotary_sin: expected {wanted}, got {self.cos.shape[1]}")
         turned = torch.zeros_like(self.starts) + queries.counts()
         needed = (turned if in_order else turned.clamp_max(1)).clamp_min(keys.counts())
         return self._replace(starts=faults.checked(name, self.starts, self.cos.shape[0] - needed, used=needed > 0))
@@ -72,7 +75,7 @@ def appending(
         if new.dtype != old.dtype:
             raise ValueError(f"{name}: expected the dtype of its cache, {old.dtype}, got {new.dtype}")
     (tables, lengths), (request, token) = cache.paged(k.requests), k.places()
-    if tables.dim() != 2 or tables.shape[0] != k.requests:
+    if tables.shape[0] != k.requests:
         raise ValueError(f"{table_name}: expected a row for each of {k.requests} requests, got {list(tables.shape)}")
     page, counts = cache.k.shape[1], k.counts()
     # A token past its request's last page must not land in the next request's.

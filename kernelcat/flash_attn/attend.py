@@ -22,6 +22,8 @@ _Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 def masks(causal: bool, window_size: Sequence[int | None], chunk: int | None) -> dict[str, Any]:
     """The ops' keywords for what a query sees."""
+    if window_size is None or isinstance(window_size, int) or len(window_size) != 2:
+        raise ValueError(f"window_size: expected a pair (left, right), got {window_size}")
     left, right = (-1 if side is None else max(int(side), -1) for side in window_size)
     causal = bool(causal) or right == 0
     return {
@@ -106,7 +108,7 @@ def _packed(
         return _attention, (q, keys.k, keys.v), batch | options
 
     tables, lengths = keys.paged(queries.requests)
-    if keys.skipped is not None:
+    if keys.skipped is not None and queries.requests:
         options["key_bounds"] = _bounds(queries, lengths, keys.skipped, options.pop("chunk_size"))
     if split:
         tables, none = tables.repeat_interleave(3, 0), torch.zeros_like(lengths)

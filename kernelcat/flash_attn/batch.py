@@ -11,6 +11,8 @@ from torch import Tensor
 def check_per_request(count: int, **tensors: Tensor | None) -> None:
     """One entry for all requests would otherwise broadcast in silence."""
     for name, tensor in tensors.items():
+        if tensor is not None and not isinstance(tensor, Tensor):
+            raise ValueError(f"{name}: expected a tensor, got {type(tensor).__name__}")
         if tensor is not None and (tensor.shape != (count,) or tensor.dtype not in (torch.int32, torch.int64)):
             got = f"{tensor.dtype} {list(tensor.shape)}"
             raise ValueError(f"{name}: expected an int32 or int64 for each of {count} requests, got {got}")

@@ -27,7 +27,7 @@ class Faults:
 
     def marked(self, queries: Tokens, result: Tensor) -> Tensor:
         """`result` has a row for each of the queries."""
-        if self.requests is None:
+        if self.requests is None or not queries.requests:
             return result
         request, token = queries.places()
         rows = self.requests[request] & (token >= 0)

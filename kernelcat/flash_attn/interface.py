@@ -20,18 +20,28 @@ def _table(block_table: Tensor | None, page_table: Tensor | None) -> Tensor | No
     return page_table if block_table is None else block_table
 
 
+def _refuse_dropout(dropout_p: Any) -> None:
+    """FlashAttention 3 has `softmax_scale` or `seqused_q` in its place, and all later arguments would be misread."""
+    if dropout_p is None or getattr(dropout_p, "ndim", 0) or dropout_p:
+        hint = "pass FlashAttention 3's arguments as keywords"
+        raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {dropout_p}; {hint}")
+
+
+def _unstacked(name: str, stacked: Tensor, count: int) -> tuple[Tensor, ...]:
+    if stacked.dim() < 4 or stacked.shape[-3] != count:
+        raise ValueError(f"{name}: expected shape [..., {count}, heads, dim], got {list(stacked.shape)}")
+    return stacked.unbind(-3)
+
+
 def _forward(
     queries: Tokens,
     longest: int | None,
     used: Tensor | None,
     keys: Keys,
     options: dict[str, Any],
-    dropout_p: float,
     return_attn_probs: bool,
     return_softmax_lse: bool,
 ) -> Any:
-    if dropout_p:
-        raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {dropout_p}")
     faults = Faults("flash_attn_varlen_func")  # The padded functions take no indices.
     out, lse = attend(queries, longest, used, keys, options, bool(return_attn_probs or return_softmax_lse), faults)
     if return_attn_probs:
@@ -78,10 +88,11 @@ def flash_attn_func(
         return_softmax_lse: return the output and the LSE, which is +inf for a query that sees no key.
         deterministic, num_splits, pack_gqa, sm_margin: hints for flash-attn's own kernels, which have no effect.
     """
+    _refuse_dropout(dropout_p)
     options = masks(causal, window_size, attention_chunk)
     options |= scores(softmax_scale, softcap, alibi_slopes, sinks, s_aux, qv, q_descale, k_descale, v_descale)
     queries, keys = Tokens.checked("q", q), Keys(Tokens.checked("k", k).rows, dense_rows(v))
-    return _forward(queries, None, None, keys, options, dropout_p, return_attn_probs, return_softmax_lse)
+    return _forward(queries, None, None, keys, options, return_attn_probs, return_softmax_lse)
 
 
 def flash_attn_varlen_func(
@@ -125,6 +136,7 @@ def flash_attn_varlen_func(
         block_table, page_table: two names for `[B, pages]`. `k` and `v` are then `[pages, page, Hkv, D or Dv]`.
         seqused_q, seqused_k: `[B]`. Only so many of a request's first rows count, and its other queries get 0.
     """
+    _refuse_dropout(dropout_p)
     options = masks(causal, window_size, attention_chunk)
     options |= scores(softmax_scale, softcap, alibi_slopes, sinks, s_aux, qv, q_descale, k_descale, v_descale)
     tables = _table(block_table, page_table)
@@ -136,7 +148,7 @@ def flash_attn_varlen_func(
     else:
         lengths = cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
         keys = Keys(k, v, tables=tables, lengths=lengths)
-    return _forward(queries, max_seqlen_q, seqused_q, keys, options, dropout_p, return_attn_probs, return_softmax_lse)
+    return _forward(queries, max_seqlen_q, seqused_q, keys, options, return_attn_probs, return_softmax_lse)
 
 
 def flash_attn_with_kvcache(
@@ -197,11 +209,15 @@ def flash_attn_with_kvcache(
     queries = Tokens.checked("q", q, "cu_seqlens_q", cu_seqlens_q)
     requests = queries.requests
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        if isinstance(cache_seqlens, (float, list, tuple)) or getattr(cache_seqlens, "ndim", 0):
+            raise ValueError(f"cache_seqlens: expected an integer or a tensor, got {type(cache_seqlens).__name__}")
         cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=q.device)
     check_per_request(requests, cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx)
     check_per_request(requests, cache_leftpad=cache_leftpad, rotary_seqlens=rotary_seqlens)
     faults = Faults("flash_attn_with_kvcache")
     table_name = "block_table" if page_table is None else "page_table"
+    if tables is not None and tables.dim() != 2:
+        raise ValueError(f"{table_name}: expected shape [requests, pages], got {list(tables.shape)}")
     if cache_batch_idx is not None and tables is None:
         tables, table_name = cache_batch_idx[:, None], "cache_batch_idx"
     elif cache_batch_idx is not None and tables is not None:
@@ -218,7 +234,7 @@ def flash_attn_with_kvcache(
         if new.requests != requests or v.shape[:-1] != k.shape[:-1]:
             raise ValueError(f"k, v: expected the same tokens of {requests} requests, got {k.shape} and {v.shape}")
         new, rotary = with_checked_offsets(new, faults), None
-        if rotary_cos is not None and rotary_sin is not None:
+        if rotary_cos is not None and rotary_sin is not None and requests:
             starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
             name = "cache_seqlens" if rotary_seqlens is None else "rotary_seqlens"
             local = max(options["window_left"], options["window_right"], options["chunk_size"] - 1) >= 0
@@ -226,7 +242,8 @@ def flash_attn_with_kvcache(
             rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, starts)
             rotary = rotary.checked(name, queries, new, in_order, faults)
             queries = rotated(queries, rotary, in_order)
-        cache, write = appending(cache, new, v, rotary, table_name, faults)
+        if requests:  # otherwise any rows are padding
+            cache, write = appending(cache, new, v, rotary, table_name, faults)
     elif any(given is not None for given in (k, v, rotary_cos, cu_seqlens_k_new)):
         raise ValueError("k, v, cache_seqlens: expected all three, to append or to rotate")
     if tables is None and k_cache.shape[0] > requests:  # only for reading: the write above takes the whole caches
@@ -237,13 +254,13 @@ def flash_attn_with_kvcache(
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_func` on `qkv [B, tokens, 3, heads, D]`."""
-    q, k, v = qkv.unbind(-3)
+    q, k, v = _unstacked("qkv", qkv, 3)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_func` on `kv [B, keys, 2, Hkv, D]`."""
-    k, v = kv.unbind(-3)
+    k, v = _unstacked("kv", kv, 2)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
@@ -251,13 +268,13 @@ def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
 ) -> Any:
     """`flash_attn_varlen_func` on `qkv [tokens, 3, heads, D]`."""
-    q, k, v = qkv.unbind(-3)
+    q, k, v = _unstacked("qkv", qkv, 3)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_varlen_func` on `kv [keys, 2, Hkv, D]`."""
-    k, v = kv.unbind(-3)
+    k, v = _unstacked("kv", kv, 2)
     return flash_attn_varlen_func(q, k, v, *args, **kwargs)
 
 

@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 
+from kernelcat import flash_attn
 from kernelcat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.flash_attn.oracle import DIM, HEADS, KV_HEADS, offsets, randn
 from tests.support import ints
@@ -70,6 +71,36 @@ def test_dropout_raises(function, qkv):
         function(*qkv, 0.1)
 
 
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (flash_attn_func, (None, True)),  # softmax_scale, causal
+        (varlen, (None, None, 0.1)),  # seqused_q, seqused_k, softmax_scale
+        (varlen, (ints([3, 2]), None, None, True)),
+    ],
+)
+def test_flash_attention_3s_positional_arguments_are_not_taken_for_others(function, args, qkv):
+    with pytest.raises(ValueError, match=r"dropout_p: .* FlashAttention 3's arguments as keywords"):
+        function(*qkv, *args)
+
+
+def test_a_stacked_tensor_of_another_shape_is_named(qkv):
+    with pytest.raises(ValueError, match=r"qkv: expected shape \[\.\.\., 3, heads, dim\], got \[2, 5, 4, 3, 32\]"):
+        flash_attn.flash_attn_qkvpacked_func(randn(2, 5, HEADS, 3, DIM))
+    with pytest.raises(ValueError, match=r"kv: expected shape \[\.\.\., 2, heads, dim\]"):
+        flash_attn.flash_attn_kvpacked_func(*qkv[:2])
+
+
+def test_a_batch_of_no_requests_may_have_rows_of_padding(qkv):
+    (q, k_cache, v_cache), (k, v), table = qkv, randn(2, 3, KV_HEADS, DIM), randn(5, 8)
+    edges, none, before = offsets([]), offsets([])[:0], torch.stack([k_cache, v_cache])
+    out = flash_attn_varlen_func(q[0], k, v, edges, edges, 0, 0, seqused_q=none, seqused_k=none)
+    assert torch.equal(out, torch.zeros_like(q[0]))
+    packing = {"cu_seqlens_q": edges, "cu_seqlens_k_new": edges, "max_seqlen_q": 0, "cache_leftpad": none}
+    assert torch.equal(flash_attn_with_kvcache(q[0], k_cache, v_cache, k, v, table, table, none, **packing), out)
+    assert torch.equal(torch.stack([k_cache, v_cache]), before)
+
+
 @pytest.mark.parametrize("function", [flash_attn_func, varlen, flash_attn_with_kvcache])
 def test_tensors_that_require_gradients_work_until_backward(function, qkv):
     want, q = function(*qkv), qkv[0].requires_grad_()
@@ -85,7 +116,13 @@ def test_tensors_that_require_gradients_work_until_backward(function, qkv):
         (lambda call: {"v": None}, "k, v"),
         (lambda call: {"cache_seqlens": None}, "cache_seqlens"),
         (lambda call: {"cache_seqlens": ints([1])}, "cache_seqlens"),
+        (lambda call: {"cache_seqlens": [1, 2]}, "cache_seqlens"),
+        (lambda call: {"cache_seqlens": 1.5}, "cache_seqlens"),
         (lambda call: {"cache_leftpad": ints([1])}, "cache_leftpad"),
+        (lambda call: {"cache_leftpad": [0, 1]}, "cache_leftpad"),
+        (lambda call: {"cache_leftpad": ints([0, 1]), "block_table": ints([0, 1])}, "block_table"),
+        (lambda call: {"window_size": 4}, "window_size"),
+        (lambda call: dict.fromkeys(["rotary_cos", "rotary_sin"], randn(5, DIM)), "rotary_cos"),
         (lambda call: {"cache_batch_idx": ints([0, 1]).float()}, "cache_batch_idx"),
         (lambda call: {"rotary_cos": randn(5, 8)}, "rotary_sin"),
         (lambda call: {"k": call["k"].float()}, "k: expected"),
