@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelcat import Rule, TuningWarning, batch_invariant, get_kernel, trace, use_backend, use_tuning
+from kernelcat import FormatSignature, Rule, TuningWarning, batch_invariant, get_kernel, trace, use_backend, use_tuning
 from kernelcat.inventory import timing
 from kernelcat.inventory.cli import options
 from kernelcat.registry import tuning_file
@@ -78,6 +78,14 @@ def test_unknown_names_warn_and_the_rest_is_obeyed(chosen, tmp_path):
     path = written(tmp_path, TEXT.replace('["cuda/wide",', '["cuda/wdie", "triton/slow",'))
     with use_tuning(path), pytest.warns(TuningWarning, match="the spec 'cuda/wdie' in entry 1"):
         assert chosen() == "slow"
+
+
+def test_a_dtype_that_no_kernel_takes_warns(world, tmp_path):
+    world.device = H200
+    world.add(name="fast", format_signature=FormatSignature(["float32", "bfloat16"]))
+    path = written(tmp_path, TEXT.replace('"float32"', '"fp32"'))
+    with use_tuning(path), pytest.warns(TuningWarning, match="the dtype 'fp32' in entry 1"):
+        assert world.kernel().select(X).name == "fast"
 
 
 def test_a_short_entry_written_by_hand_applies_to_every_call(chosen, world, tmp_path):
