@@ -80,7 +80,7 @@ def written_inputs(graph: GraphModule, storages: Collection[Any]) -> list[int]:
     return [i for i, fake in enumerate(fakes) if _has_storage(fake) and fake.untyped_storage() in storages]
 
 
-def fake_inputs(graph: GraphModule) -> list[Tensor]:
+def _fake_inputs(graph: GraphModule) -> list[Tensor]:
     """Those that are tensors."""
     fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
     return [fake for fake in fakes if _has_storage(fake)]
@@ -89,7 +89,7 @@ def fake_inputs(graph: GraphModule) -> list[Tensor]:
 def changed_pools(graph: GraphModule) -> set[Any]:
     """The storages of fake tensors that several inputs share, and that the graph changes in place."""
     by_storage = collections.defaultdict(list)
-    for fake in fake_inputs(graph):
+    for fake in _fake_inputs(graph):
         by_storage[fake.untyped_storage()].append(fake)
     return {storage for storage, fakes in by_storage.items() if len(fakes) > 1 and any(map(pytorch.was_changed, fakes))}
 
@@ -127,6 +127,17 @@ def _views(graph: GraphModule, storages: Collection[Any]) -> Iterator[tuple[Node
             yield node, fake.untyped_storage()
 
 
+def obstacle(graph: GraphModule, calls: Sequence[Sequence[Tensor]], joined: Collection[Any] = ()) -> str | None:
+    """`bases.obstacle` for a graph."""
+    casts = []
+    for node, storage in _views(graph, {tensor.untyped_storage() for written in calls for tensor in written}):
+        view: Any = node.meta["example_value"]
+        sources: list[Any] = [source.meta.get("example_value") for source in node.all_input_nodes]
+        if any(_has_storage(x) and x.untyped_storage() is storage and x.itemsize != view.itemsize for x in sources):
+            casts.append(view)
+    return bases.obstacle(calls, _fake_inputs(graph), casts, joined)
+
+
 def uncompiled(graph: GraphModule, reason: str) -> Callable[..., Any]:
     """The graph's operations one by one, which is what an eager call does."""
 
@@ -149,8 +160,8 @@ def compile_apart(
     tensors = [i for i, fake in enumerate(fakes) if _has_storage(fake) and isinstance(inputs[i], Tensor)]
     written = written_inputs(graph, storages)
     groups = _groups(inputs, written)
-    if bases.lose_a_write(calls, fake_inputs(graph), {fakes[group[0][0]].untyped_storage() for group in groups}):
-        return uncompiled(graph, bases.REASON)
+    if reason := obstacle(graph, calls, {fakes[group[0][0]].untyped_storage() for group in groups}):
+        return uncompiled(graph, reason)
     if not written:
         return backend(graph, inputs)
     original = GraphModule(graph, copy.deepcopy(graph.graph))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from kernelcat.compat import dynamo, inductor
-from kernelcat.compiler import bases, shared_storage
+from kernelcat.compiler import shared_storage
 from kernelcat.guards import overlap
 from kernelcat.registry.host import tensors_in
 from kernelcat.registry.op import Arguments, Op
@@ -26,7 +26,7 @@ class _Backend:
     Attributes:
         written: the storages of the fake tensors that the graph's ops write.
         given: those of all the ops' arguments.
-        calls: for each call that writes, the fake tensors that its schema lets it write.
+        calls: for each call, the fake tensors that its schema lets it write.
         marking: an op that must mark tensors for autograd when the graph runs, which a compiled graph would not see.
     """
 
@@ -52,8 +52,8 @@ class _Backend:
                     "ahead of time, kernelcat's ops can write no input that is a view of a pool, and nothing that "
                     "requires gradients; pass the pool and take its views inside, under torch.no_grad()"
                 )
-            if bases.lose_a_write(self.calls, shared_storage.fake_inputs(graph)):
-                raise NotImplementedError(f"a graph cannot be compiled ahead of time, since {bases.REASON}")
+            if reason := shared_storage.obstacle(graph, self.calls):
+                raise NotImplementedError(f"a graph cannot be compiled ahead of time, since {reason}")
             return self._backend(graph, inputs)
         if self.marking:
             reason = f"{self.marking.name} writes from inputs that require gradients; call it under torch.no_grad()"
@@ -78,6 +78,5 @@ def note_call(op: Op, arguments: Arguments) -> None:
         return
     backend.written.update(tensor.untyped_storage() for tensor in written)
     backend.given.update(tensor.untyped_storage() for each in tensors.values() for tensor in each)
-    if op.written(arguments):
-        backend.calls.append(written)
+    backend.calls.append(written)
     backend.marking = op if marks else backend.marking

@@ -22,7 +22,7 @@ def _table(block_table: Tensor | None, page_table: Tensor | None) -> Tensor | No
 
 def _refuse_dropout(dropout_p: Any) -> None:
     """FlashAttention 3 has `softmax_scale` or `seqused_q` in its place, and all later arguments would be misread."""
-    if dropout_p is None or getattr(dropout_p, "ndim", 0) or dropout_p:
+    if dropout_p is None or (isinstance(dropout_p, Tensor) and dropout_p.dim()) or dropout_p:
         hint = "pass FlashAttention 3's arguments as keywords"
         raise ValueError(f"dropout_p: expected 0, since kernelcat is for inference, got {dropout_p}; {hint}")
 
@@ -209,7 +209,7 @@ def flash_attn_with_kvcache(
     queries = Tokens.checked("q", q, "cu_seqlens_q", cu_seqlens_q)
     requests = queries.requests
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        if isinstance(cache_seqlens, (float, list, tuple)) or getattr(cache_seqlens, "ndim", 0):
+        if not isinstance(cache_seqlens, int) and getattr(cache_seqlens, "ndim", None) != 0:  # 0 for NumPy's numbers
             raise ValueError(f"cache_seqlens: expected an integer or a tensor, got {type(cache_seqlens).__name__}")
         cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=q.device)
     check_per_request(requests, cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx)

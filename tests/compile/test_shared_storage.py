@@ -193,6 +193,27 @@ def test_a_cast_keeps_its_write_among_inputs_that_overlap():
     assert total == -32 and pool.sum((0, 2, 3, 4)).tolist() == [64, -64]
 
 
+BYTES = {
+    "after a header": lambda layer: layer.flatten()[128:1664].view(torch.float16).view(3, 2, 4, 2, 16).unbind(1),
+    "padded pages": lambda layer: layer[:, :512].view(torch.float16).view(3, 2, 4, 2, 16).unbind(1),
+    "halves": lambda layer: [
+        x.view(torch.int16).view(torch.float16).view(3, 4, 2, 16) for x in layer.view(-1).split(768)[:2]
+    ],
+}
+
+
+@pytest.mark.parametrize("form", BYTES)
+def test_a_pool_of_bytes_that_is_cast_inside(form):
+    def step(layer, x, slots):
+        WRITE(None, *BYTES[form](layer), slots, k=x, v=x)
+
+    pool, twin = zeros(2, 4, 3, 320).view(torch.uint8)
+    with pytest.warns(FallbackWarning, match="another element size"):
+        compiled(step, "inductor")[0](pool[1], zeros(2, 2, 16) + 1, ints(5, 6))
+    step(twin[1], zeros(2, 2, 16) + 1, ints(5, 6))
+    assert torch.equal(pool, twin) and pool.count_nonzero() == 128
+
+
 def test_casts_that_do_not_overlap_are_compiled():
     inside = compiled(lambda keys, values, *new: store(as_half(keys), values, *new), "aot_eager")[0]
     assert_each_layer_has_its_own(inside, zeros(3, 3, 2, 4, 2, 16))

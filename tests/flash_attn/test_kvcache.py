@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kernelcat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from kernelcat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.flash_attn.oracle import (
     DIM,
     FP8,
@@ -255,3 +255,15 @@ def test_torch_compile_traces_a_step_whole(page):
     step = Step([2] * 3, [2] * 3, page=page, leftpad=True, rotary=16)
     compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
     step.check(compiled(**step.call, causal=True), causal=True)
+
+
+def test_a_length_that_is_a_number_does_not_recompile():
+    def step(q, k_cache, v_cache, length, dropout_p):
+        out = flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens=length)
+        return out, flash_attn_func(q, k_cache, v_cache, dropout_p)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    call = randn(3, 1, HEADS, DIM), *randn(2, 3, CAPACITY, KV_HEADS, DIM)
+    compiled(*call, 7, 0.0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(*call, 11, 0.0), step(*call, 11, 0.0))
