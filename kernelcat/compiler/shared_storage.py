@@ -129,13 +129,12 @@ def _views(graph: GraphModule, storages: Collection[Any]) -> Iterator[tuple[Node
 
 def obstacle(graph: GraphModule, calls: Sequence[Sequence[Tensor]], joined: Collection[Any] = ()) -> str | None:
     """`bases.obstacle` for a graph."""
-    casts = []
+    views: list[Any] = []
     for node, storage in _views(graph, {tensor.untyped_storage() for written in calls for tensor in written}):
-        view: Any = node.meta["example_value"]
         sources: list[Any] = [source.meta.get("example_value") for source in node.all_input_nodes]
-        if any(_has_storage(x) and x.untyped_storage() is storage and x.itemsize != view.itemsize for x in sources):
-            casts.append(view)
-    return bases.obstacle(calls, _fake_inputs(graph), casts, joined)
+        viewed = [source for source in sources if _has_storage(source) and source.untyped_storage() is storage]
+        views += [(node.meta["example_value"], source) for source in viewed]
+    return bases.obstacle(calls, _fake_inputs(graph), views, joined)
 
 
 def uncompiled(graph: GraphModule, reason: str) -> Callable[..., Any]:

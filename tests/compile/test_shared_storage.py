@@ -168,6 +168,7 @@ OVERLAPPING_BASES = {
     "two casts": lambda layer: (as_half(layer)[:, 0], as_half(layer)[:, 1]),
     "cast keys": lambda layer: (as_half(layer[:, 0]), layer[:, 1]),
     "detached": lambda layer: (layer.detach()[:, 0], layer.detach()[:, 1]),
+    "data": lambda layer: (layer.data[:, 0], layer.data[:, 1]),
 }
 
 
@@ -212,6 +213,30 @@ def test_a_pool_of_bytes_that_is_cast_inside(form):
         compiled(step, "inductor")[0](pool[1], zeros(2, 2, 16) + 1, ints(5, 6))
     step(twin[1], zeros(2, 2, 16) + 1, ints(5, 6))
     assert torch.equal(pool, twin) and pool.count_nonzero() == 128
+
+
+def rotate(rows, positions, table):
+    return get_kernel("attention.apply_rope")(*rows.view(3, 4, 16).split(2, 1), positions, table)
+
+
+@pytest.mark.parametrize("compute", [lambda x: x * 2, lambda x: x.mul_(2)], ids=["new", "in place"])
+@pytest.mark.parametrize("set_apart", [torch.detach, as_half])
+def test_a_slice_of_a_result_that_is_set_apart(set_apart, compute):
+    def step(x, *rope):
+        return rotate(set_apart(compute(x)[1:, 64:]), *rope)
+
+    x, rope = zeros(4, 128).normal_(), (ints(0, 1, 2), torch.randn(3, 16, device=DEVICE))
+    with pytest.warns(FallbackWarning, match="before slicing"):
+        torch.testing.assert_close(compiled(step, "inductor")[0](x.clone(), *rope), step(x, *rope))
+
+
+@pytest.mark.parametrize("set_apart", [torch.detach, as_half])
+def test_a_whole_result_that_is_set_apart_is_compiled(set_apart):
+    def step(x, *rope):
+        return rotate(set_apart(x * 2)[1:, 64:], *rope)
+
+    call = zeros(4, 128).normal_(), ints(0, 1, 2), torch.randn(3, 16, device=DEVICE)
+    torch.testing.assert_close(compiled(step, "inductor", True)[0](*call), step(*call))
 
 
 def test_casts_that_do_not_overlap_are_compiled():
