@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelcat.registry.device import Device
 from kernelcat.registry.op import Call, Op
-from kernelcat.registry.spec import KernelBackend, KernelSpec
+from kernelcat.registry.spec import KernelSpec
 
 
 def sizes_of(call: Call) -> dict[str, list[int]]:
@@ -24,12 +24,6 @@ def sizes_of(call: Call) -> dict[str, list[int]]:
             if shape := list(value.shape[0 if whole else 1 :]):
                 sizes[name] = shape
     return sizes
-
-
-def _only_for_the_reference(specs: Sequence[KernelSpec], role: str, dtype: str) -> bool:
-    """Whether every kernel declines the dtype, as they do a misspelt one such as "bf16"."""
-    taken = [spec.format_signature.dtypes_for(role) for spec in specs if spec.backend is not KernelBackend.REFERENCE]
-    return bool(taken) and all(dtypes and dtype not in dtypes for dtypes in taken)
 
 
 @dataclass(frozen=True)
@@ -78,12 +72,11 @@ class Tuning:
             if (op := ops.get(entry.op)) is None:
                 yield f"the op {entry.op!r} in entry {place}"
                 continue
-            own, dtypes = specs[op.name], entry.dtypes or {}
+            own = specs[op.name]
             unknown = {
                 "spec": [word for word in entry.prefer if not any(spec.answers_to(word) for spec in own)],
                 "feature": [word for word in entry.features or () if word not in op.feature_names],
-                "role": [word for word in dtypes if word not in (op.roles or op.signature.parameters)],
-                "dtype": [word for role, word in dtypes.items() if _only_for_the_reference(own, role, word)],
+                "role": [word for word in entry.dtypes or () if word not in (op.roles or op.signature.parameters)],
                 "argument": [word for word in entry.sizes or () if word not in op.signature.parameters],
             }
             yield from (f"the {what} {word!r} in entry {place}" for what, words in unknown.items() for word in words)
