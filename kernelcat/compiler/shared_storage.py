@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from kernelcat.compat import dynamo, pytorch
+from kernelcat.compiler import bases
 from kernelcat.guards import overlap
 from kernelcat.registry.errors import FallbackWarning
 
@@ -79,13 +80,17 @@ def written_inputs(graph: GraphModule, storages: Collection[Any]) -> list[int]:
     return [i for i, fake in enumerate(fakes) if _has_storage(fake) and fake.untyped_storage() in storages]
 
 
+def _fake_inputs(graph: GraphModule) -> list[Tensor]:
+    """Those that are tensors."""
+    fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
+    return [fake for fake in fakes if _has_storage(fake)]
+
+
 def changed_pools(graph: GraphModule) -> set[Any]:
     """The storages of fake tensors that several inputs share, and that the graph changes in place."""
     by_storage = collections.defaultdict(list)
-    for node in _placeholders(graph):
-        fake: Any = node.meta.get("example_value")
-        if _has_storage(fake):
-            by_storage[fake.untyped_storage()].append(fake)
+    for fake in _fake_inputs(graph):
+        by_storage[fake.untyped_storage()].append(fake)
     return {storage for storage, fakes in by_storage.items() if len(fakes) > 1 and any(map(pytorch.was_changed, fakes))}
 
 
@@ -122,6 +127,16 @@ def _views(graph: GraphModule, storages: Collection[Any]) -> Iterator[tuple[Node
             yield node, fake.untyped_storage()
 
 
+def obstacle(graph: GraphModule, calls: Sequence[Sequence[Tensor]], joined: Collection[Any] = ()) -> str | None:
+    """`bases.obstacle` for a graph."""
+    views: list[Any] = []
+    for node, storage in _views(graph, {tensor.untyped_storage() for written in calls for tensor in written}):
+        sources: list[Any] = [source.meta.get("example_value") for source in node.all_input_nodes]
+        viewed = [source for source in sources if _has_storage(source) and source.untyped_storage() is storage]
+        views += [(node.meta["example_value"], source) for source in viewed]
+    return bases.obstacle(calls, _fake_inputs(graph), views, joined)
+
+
 def uncompiled(graph: GraphModule, reason: str) -> Callable[..., Any]:
     """The graph's operations one by one, which is what an eager call does."""
 
@@ -133,16 +148,22 @@ def uncompiled(graph: GraphModule, reason: str) -> Callable[..., Any]:
 
 
 def compile_apart(
-    backend: Callable[..., Any], graph: GraphModule, inputs: list[Any], storages: Collection[Any]
+    backend: Callable[..., Any],
+    graph: GraphModule,
+    inputs: list[Any],
+    storages: Collection[Any],
+    calls: Sequence[Sequence[Tensor]],
 ) -> Callable[..., Any]:
-    """Compile a graph whose ops write those `storages` of its fake tensors."""
+    """Compile a graph that writes those `storages` of its fake tensors. `calls` has the tensors that each op writes."""
     fakes: list[Any] = [node.meta.get("example_value") for node in _placeholders(graph)]
     tensors = [i for i, fake in enumerate(fakes) if _has_storage(fake) and isinstance(inputs[i], Tensor)]
     written = written_inputs(graph, storages)
+    groups = _groups(inputs, written)
+    if reason := obstacle(graph, calls, {fakes[group[0][0]].untyped_storage() for group in groups}):
+        return uncompiled(graph, reason)
     if not written:
         return backend(graph, inputs)
     original = GraphModule(graph, copy.deepcopy(graph.graph))
-    groups = _groups(inputs, written)
     if any(len({inputs[i].dtype for i, _ in group}) > 1 for group in groups):
         return uncompiled(original, "a written input overlaps one of another dtype")
     if torch.is_grad_enabled() and any(inputs[i].requires_grad for i in written):
