@@ -73,9 +73,10 @@ class Host:
     def fingerprint(self, values: Iterable[Any], attributes: Sequence[str]) -> tuple[Any, ...]:
         """All the metadata that a check or a rule can read. Equal fingerprints get equal decisions."""
         tensor: Any = self.tensor
+        # A lazily negated tensor is the imaginary part of a conjugate. It has no stride of 1, which is quicker to see.
         return tuple(
             [
-                (value.shape, value.stride(), value.dtype, value.device)
+                (value.shape, strides := value.stride(), value.dtype, value.device, 1 not in strides and value.is_neg())
                 if (kind := type(value)) is tensor
                 else (kind, value)
                 if kind in _PLAIN
@@ -88,7 +89,7 @@ class Host:
         kind = type(value)
         if isinstance(value, self.tensor):
             tensor: Any = value
-            return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+            return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg()
         if isinstance(value, (list, tuple)):
             return kind, self.fingerprint(value, attributes)
         if isinstance(value, Mapping):

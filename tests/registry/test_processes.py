@@ -125,5 +125,7 @@ def test_a_plain_tensor_whose_memory_does_not_hold_its_values_is_refused_by_name
     freed.untyped_storage().resize_(0)  # as offloading does
     with pytest.raises(ValueError, match=r"lses: .* whose storage was freed"):
         MERGE(outputs, freed)
+    numbers = torch.ones(2, 1, 3, dtype=torch.complex64)
+    MERGE(outputs, numbers.imag)  # the handle remembers these strides
     with pytest.raises(ValueError, match=r"lses: .* lazily negated"):
-        MERGE(outputs, torch.ones(2, 1, 3, dtype=torch.complex64).conj().imag)
+        MERGE(outputs, numbers.conj().imag)
