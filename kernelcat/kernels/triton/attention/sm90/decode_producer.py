@@ -104,7 +104,7 @@ def produce(
     wait_for_previous(C.pdl)
     share, window = take_share(p, batch, split, scratch.splits, whole, C)
     # Looked at after the shares, the offsets are in the L1 cache. A tangled request keeps its place on the line.
-    limit = gl.minimum(share.limit, tangled_from(p, batch.size, gl.arange(0, 64, EACH_WARP), C))
+    limit = gl.minimum(share.limit, tangled_from(p, batch.size, gl.arange(0, 32, EACH_WARP), C))
     mbarrier.wait(rings.ready, 0)
     n, n_work, request, start = 0, 0, share.request, share.start
     record = SplitRecord(0, 0, 0, 0)

@@ -20,7 +20,7 @@ from kernelcat.kernels.triton.attention.core.scheduler import (
     served_requests,
     take_range,
 )
-from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit
+from kernelcat.kernels.triton.attention.gluon.dialect import gl, jit, sync_warps
 from kernelcat.kernels.triton.attention.sm90.mla_pieces import piece_start, pieces_at, store_records, take_pieces
 from kernelcat.kernels.triton.attention.sm90.pipeline import SCAN
 from kernelcat.kernels.triton.common.pdl import wait_for_previous
@@ -52,6 +52,13 @@ class Position(NamedTuple):
 
 
 @jit
+def _start(WORK: tl.constexpr, p: tl.tuple, job: Job, rings: tl.tuple, C: tl.constexpr) -> None:
+    """The workers' arguments may take the shared memory of the last reduction, and Triton 3.6 adds no barrier."""
+    sync_warps()
+    WORK(p, job, rings, C)
+
+
+@jit
 def run_job(
     WORK: tl.constexpr,
     rings: tl.tuple,
@@ -71,13 +78,14 @@ def run_job(
     if C.invariant:
         served = served_requests(p, batch, 1, ANY_LENGTH, gl.arange(0, 256, SCAN), C)
         share = take_pieces(p, served, buffer, splits, rows, gl.arange(0, 256, SCAN), C)
-        WORK(p, Job(output, buffer, served, share), rings, C)
+        _start(WORK, p, Job(output, buffer, served, share), rings, C)
         # A small batch leaves the last programs idle, and the very last one audits.
         if gl.program_id(0) == gl.maximum(gl.num_programs(0) - 2, 0):
             store_records(p, served, buffer, share, gl.arange(0, 256, SCAN), C)
     else:
         served, scratch = Served(batch, 1, rows // C.group), Scratch(buffer, splits, rows)
-        WORK(p, Job(output, scratch, served, take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)), rings, C)
+        share = take_range(p, served, scratch, gl.arange(0, 256, SCAN), C)
+        _start(WORK, p, Job(output, scratch, served, share), rings, C)
     finish_rows(p, output, batch, gl.program_id(0) == gl.num_programs(0) - 1, gl.arange(0, 256, SCAN), C)
 
 
