@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kernelcat.guards.gradients import refusing_backward
 from kernelcat.layers.attention.projections import Projections
-from kernelcat.layers.paged_step import Accepted
+from kernelcat.layers.paged_step import Accepted, Moves
 
 
 def check_sizes(**sizes: int | None) -> None:
@@ -58,6 +58,13 @@ class Mixer(Projections):
     def commit(self, accepted: Accepted, cache: Any) -> None:
         """After a verification step, leave `cache` as if the step had held only the tokens of `step.accept(...)`."""
         raise NotImplementedError
+
+    def fork(self, moves: Moves, cache: Any) -> None:
+        """Before a draft's first step, give each branch its copy of the prefix's partial last page.
+
+        `moves` are those of `PagedBatch.fork_moves`. A layer with states refuses them, as it does the draft's steps.
+        """
+        raise ValueError(f"moves: {type(self).__name__} has states, and so takes no steps of PagedBatch.draft")
 
     def _check_hidden(self, hidden: Tensor) -> None:
         if hidden.dim() != 2 or hidden.shape[1] != self.hidden_size:

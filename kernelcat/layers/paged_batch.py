@@ -176,9 +176,9 @@ class PagedBatch:
         )
 
     def fork_moves(self, rows: Ints, prefix_lens: Ints, steps: int, branches: int) -> tuple[Tensor, Tensor]:
-        """The sources and destinations with which `move_paged_kv` gives each branch the prefix's partial last page.
+        """The sources and destinations that give each branch the prefix's partial last page.
 
-        Move them before the first step of `draft`.
+        Before the first step of `draft`, pass them to each layer's `fork`, or for your own caches to `move_paged_kv`.
         """
         page, device = self._page_size, self._device
         bounded("steps", steps, 1)
@@ -187,7 +187,7 @@ class PagedBatch:
             raise ValueError(f"branches: expected 1 with a cyclic cache, got {branches}")
         row, prefix = (x[:, None, None] for x in self._requests(rows, prefix_lens, steps, steps, branches))
         if branches == 1:
-            return row.new_empty(0, dtype=torch.int64), row.new_empty(0, dtype=torch.int64)
+            return row.new_empty(0, dtype=torch.int32), row.new_empty(0, dtype=torch.int32)
         branch, place = torch.arange(branches, device=device)[:, None], torch.arange(page - 1, device=device)
         live = (row >= 0) & (place < prefix % page)
         first = prefix - prefix % page + branch * _spread(prefix, steps, page)
@@ -196,7 +196,8 @@ class PagedBatch:
         live = live & ~report("PagedBatch.fork_moves", "rows", row, row >= rows_held)
         live = live & ~report("PagedBatch.fork_moves", "prefix_lens", prefix, (row >= 0) & cramped)
         first_slots = self._req_to_token[row * live, first * live]
-        slots = (first_slots + place).where(live & (first_slots >= 0), -1)
+        # In int32, as the moves of an accepted tree are, so that both take the same compiled kernels.
+        slots = (first_slots + place).where(live & (first_slots >= 0), -1).clamp_max(_INT32_MAX).int()
         # Copies, since a view's stride and alignment would follow the batch, and Triton compiles for each.
         sources = slots[:, :1].repeat(1, branches - 1, 1)
         return sources.view(-1), slots[:, 1:].clone(memory_format=torch.contiguous_format).view(-1)

@@ -169,6 +169,17 @@ def chosen_token_counts(scheme):
         assert_same(layer(own, token_counts=counts), out)
 
 
+def branches_of_a_draft(scheme):
+    layer = standard(rope=rope(), parallel=scheme())[0]
+    (batch, cache), call = paged(layer), on_all_tokens(layer)
+    prompt, drafts = prompts([7, 3])
+    call(prompt, batch.extend([1], [0], [7]), cache)
+    layer.fork(batch.fork_moves([1], [7], 2, 3), cache)
+    whole = standard(rope=rope())[0]
+    wanted = torch.stack([whole(torch.cat([prompt, token[None]]))[-1] for token in drafts])
+    assert_same(call(drafts, batch.draft([1], [7], 0, 2, 3), cache), wanted)
+
+
 def known_means(sinks):
     """q = 0 and V[j] = j, one token a step: the mean of the positions so far, with one more zero for a sink."""
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -220,6 +231,7 @@ def scenarios(size):
     for check, names in {
         options_by_head: ("tensor", "ulysses", "ulysses_tensor"),
         sum_left_to_the_caller: ("tensor", "helix", "helix_data", "helix_tensor"),
+        branches_of_a_draft: ("helix", "ulysses"),
         chosen_token_counts: ("helix_data", "ulysses"),
     }.items():
         found |= {f"{n}-{check.__name__}": functools.partial(check, schemes[n]) for n in names if n in schemes}

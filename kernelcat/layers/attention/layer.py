@@ -18,7 +18,7 @@ from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.mixer import Mixer
 from kernelcat.layers.options import for_heads
-from kernelcat.layers.paged_step import Accepted, PagedStep
+from kernelcat.layers.paged_step import Accepted, Moves, PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
 
 Hook = Callable[[AttentionCall], Any]
@@ -116,8 +116,17 @@ class Layer(Mixer):
     def commit(self, accepted: Accepted, cache: KVCache) -> None:
         check_part("cache", cache, KVCache)
         if accepted.kv_moves is not None:
-            form = {name: value for name, value in cache._format().items() if name not in ("k_scale", "v_scale")}
-            _move(cache.k, cache.v, *accepted.kv_moves, **form)
+            self._move_tokens(cache, *accepted.kv_moves)
+
+    def fork(self, moves: Moves, cache: KVCache) -> None:
+        check_part("cache", cache, KVCache)
+        # A token keeps its place in the page, so under Helix it stays on its rank.
+        self._move_tokens(cache, *(self.parallel._own_slots(slots) for slots in moves))
+
+    def _move_tokens(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
+        """Copy all that the cache holds of the tokens in the slots `sources`."""
+        form = {name: value for name, value in cache._format().items() if name not in ("k_scale", "v_scale")}
+        _move(cache.k, cache.v, sources, destinations, **form)
 
     def forward(
         self,

@@ -17,7 +17,7 @@ from kernelcat.layers.attention.parts import KVCache, QKNorm, Rope, check_part, 
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.handover import Handover
 from kernelcat.layers.mixer import check_sizes
-from kernelcat.layers.paged_step import Accepted, PagedStep
+from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
 
 _normalize = get_kernel("attention.rms_normalize_triton")
@@ -146,9 +146,9 @@ class Attention(Layer):
     ) -> KVCache:
         return super().new_cache(0 if self.kv_from else pages, page_size, dtype, **form)
 
-    def commit(self, accepted: Accepted, cache: KVCache) -> None:
+    def _move_tokens(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         if self.kv_from is None:
-            super().commit(accepted, cache)
+            super()._move_tokens(cache, sources, destinations)
 
     def _parts_in(self, checkpoint: Checkpoint, name: str) -> Sequence[Part]:
         """Some checkpoints, such as Phi-3's, have the three parts in one tensor."""

@@ -160,7 +160,8 @@ def state_arguments(step: PagedStep) -> dict[str, Any]:
         reason = "PagedBatch gives none if two of a step's requests would advance one state"
         raise ValueError(f"step: expected state_slots, which a recurrent layer needs; {reason}")
     if step.draft_slots is None and (step.is_draft or step.tree_mask is not None):
-        raise ValueError("step: expected draft_slots, since a recurrent layer cannot take a rejected token back")
+        reason = "PagedBatch.draft gives none, and verify needs them from you if it is given state_slots"
+        raise ValueError(f"step: expected draft_slots, with which a state takes a rejected token back; {reason}")
     optional = ("draft_slots", "tree_mask", "save_at", "save_slots")
     names = ["state_slots", "cu_seqlens_q", "seq_lens", "max_seqlen_q"]
     return {name: getattr(step, name) for name in (*names, *optional) if getattr(step, name) is not None}

@@ -15,7 +15,7 @@ from kernelcat.layers.attention.parts import Rope, check_part
 from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.mixer import Mixer, check_sizes
-from kernelcat.layers.paged_step import Accepted, PagedStep
+from kernelcat.layers.paged_step import Accepted, Moves, PagedStep
 from kernelcat.layers.parallel.scheme import Scheme
 from kernelcat.layers.recurrent.base import state_arguments
 from kernelcat.layers.sparse.indexed import on_own_pages
@@ -230,12 +230,14 @@ class CompressedAttention(Mixer):
             if accepted.kv_moves is not None:
                 self._commit_groups(accepted, cache, self.group_size)
             cache.copy(*accepted.state_moves)
-        if accepted.kv_moves is None:
-            return
-        if cache.tokens.dtype == torch.uint8:
-            move_scaled_rows(cache.tokens[:, :, 0], _SCALE_BYTES, *accepted.kv_moves)
-        else:
-            _move(cache.tokens, None, *accepted.kv_moves)
+        if accepted.kv_moves is not None:
+            _move_rows(cache.tokens, *accepted.kv_moves)
+
+    def fork(self, moves: Moves, cache: CompressedCache) -> None:
+        if self.group_size is not None:
+            return super().fork(moves, cache)
+        check_part("cache", cache, CompressedCache)
+        _move_rows(cache.tokens, *moves)
 
     def _commit_groups(self, accepted: Accepted, cache: CompressedCache, size: int) -> None:
         """Store the groups that the accepted drafts complete, except those that the verification has stored."""
@@ -464,6 +466,13 @@ def _check_rope(rope: Rope, narrowest: int) -> None:
         raise TypeError(f"rope: expected a Rope, got {type(rope).__name__}")
     if rope.mrope_section is not None or rope.llama_4_scaling is not None or rope.table.shape[1] > narrowest:
         raise ValueError(f"rope: expected a plain one that turns at most {narrowest} features")
+
+
+def _move_rows(pages: Tensor, sources: Tensor, destinations: Tensor) -> None:
+    if pages.dtype == torch.uint8:
+        move_scaled_rows(pages[:, :, 0], _SCALE_BYTES, sources, destinations)
+    else:
+        _move(pages, None, sources, destinations)
 
 
 def _batch_of_entries(step: PagedStep, tables: Tensor, group_size: int) -> tuple[Any, ...]:

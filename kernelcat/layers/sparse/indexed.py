@@ -15,7 +15,7 @@ from kernelcat.layers.attention.call import AttentionCall
 from kernelcat.layers.attention.layer import Layer
 from kernelcat.layers.attention.parts import KVCache, check_part
 from kernelcat.layers.handover import Handover
-from kernelcat.layers.paged_step import Accepted, PagedStep
+from kernelcat.layers.paged_step import PagedStep
 from kernelcat.layers.sparse.indexer import E4M3, IndexedCache, Indexer, index_pages, move_index_keys
 from kernelcat.layers.sparse.trees import Paths, select_groups, tokens_of
 
@@ -87,26 +87,27 @@ class IndexedLayer(Layer):
             unpooled = KVCache(k, v)
         return IndexedCache(**dense, index_keys=keys, unpooled=unpooled)
 
-    def commit(self, accepted: Accepted, cache: KVCache) -> None:
-        cache = self._checked(cache, accepted.step)
+    def _move_tokens(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
+        cache = self._checked(cache)
         # Rows of bytes would be taken for NVFP4.
-        super().commit(accepted, replace(cache, k=cache.k.view(E4M3)) if cache.k.dtype == torch.uint8 else cache)
-        if accepted.kv_moves is None or cache.index_keys is None:
+        dense = replace(cache, k=cache.k.view(E4M3)) if cache.k.dtype == torch.uint8 else cache
+        super()._move_tokens(dense, sources, destinations)
+        if cache.index_keys is None:
             return
         if cache.unpooled is None:
-            move_index_keys(cache.index_keys, *accepted.kv_moves)
+            move_index_keys(cache.index_keys, sources, destinations)
         else:
-            super().commit(accepted, cache.unpooled)
-            keys, slots = self._pool(cache.unpooled, accepted.kv_moves[1])
+            super()._move_tokens(cache.unpooled, sources, destinations)
+            keys, slots = self._pool(cache.unpooled, destinations)
             _write_keys(keys, cache.index_keys, slots)
 
-    def _checked(self, cache: KVCache, step: PagedStep) -> IndexedCache:
+    def _checked(self, cache: KVCache) -> IndexedCache:
         """It raises before anything is written."""
         if not isinstance(cache, IndexedCache):
             raise TypeError(f"cache: expected the IndexedCache of new_cache, got {type(cache).__name__}")
         if self.indexer is not None:
             keys, pooled = cache.index_keys, self.indexer.group_size is not None
-            fits = keys is not None and keys.shape[1] * self._group_size == step.page_size
+            fits = keys is not None and keys.shape[1] * self._group_size == cache._page_size()
             if not fits or pooled != (cache.unpooled is not None):
                 raise ValueError("cache: expected the indexer's pages, as this layer's new_cache makes them")
         return cache
@@ -127,7 +128,7 @@ class IndexedLayer(Layer):
         may_quantize: bool,
     ) -> tuple[Any, Tensor | None]:
         _refuse_options({name: value for name, value in options.items() if name not in _TREE_OPTIONS})
-        paged, cache = self._own_pages(step, qkv[0].dtype) if cache is None else (step, self._checked(cache, step))
+        paged, cache = self._own_pages(step, qkv[0].dtype) if cache is None else (step, self._checked(cache))
         if self.indexer is not None:
             selection = self._selection(self.indexer, qkv[self._dense_inputs :], paged, cache, rope)
             if self.handover is not None:
