@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -133,12 +134,16 @@ class PagedBatch:
 
         A branch sees the prefix and its own earlier tokens. With m = prefix mod page size, its token is at entry
         `prefix + step + branch * ceil((m + steps) / page size) * page size` of the pool row. See also `fork_moves`.
+
+        With a cyclic cache the step's `max_seqlen_q` is `steps`, so that attention insists on room for the whole draft.
+        Otherwise its later tokens could overwrite keys that are in sight again once it is rejected.
         """
         bounded("branches", branches, 1, self._max_requests)
         bounded("step", step, 0, steps - 1)
         drafting = {"draft_step": step, "draft_steps": steps, "branches": branches}
         states = {"state_slots": self._slots("state_slots", None, rows)}
-        return self._step(rows, prefix_lens, step + 1, pad_requests, None, 1, states, is_draft=True, **drafting)
+        built = self._step(rows, prefix_lens, step + 1, pad_requests, None, 1, states, is_draft=True, **drafting)
+        return replace(built, max_seqlen_q=steps) if built.cache_capacity else built
 
     def verify(
         self,

@@ -164,6 +164,21 @@ def test_each_draft_branch_sees_the_prefix_and_itself(page):
             server.check(got[None], torch.cat([prefixes[row // 3], drafts[row // 3, row % 3, : step + 1]]))
 
 
+def test_a_rejected_draft_overwrites_no_key_that_a_cyclic_cache_still_needs():
+    server = Server(4, 1, 8, window_left=5, longest=40, cache_capacity=8)
+    server.reserve(0, 8)
+    tokens = server.tokens(11)
+    for position in range(10):
+        server(tokens[position, None], server.batch.decode([0], [position]))
+    with pytest.raises(ValueError, match="cache_capacity"):
+        server(server.tokens(1), server.batch.draft([0], [10], 0, 4))
+    drafts = server.tokens(3)
+    for step in range(3):
+        out = server(drafts[step, None], server.batch.draft([0], [10], step, 3))
+        server.check(out, torch.cat([tokens[:10], drafts[: step + 1]]))
+    server.check(server(tokens[10:], server.batch.decode([0], [10])), tokens)
+
+
 @pytest.mark.parametrize("cyclic", [{}, {"cache_capacity": 14, "sink_tokens": 2, "window_left": 3, "longest": 40}])
 def test_decoding_goes_on_from_the_accepted_path_of_a_tree(cyclic):
     server, paths = Server(5, 2, cyclic.get("cache_capacity", 40), **cyclic), [[0, 2, 3, 5], [0, 1, 4]]
