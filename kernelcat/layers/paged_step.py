@@ -70,15 +70,15 @@ class PagedStep:
     def accept(self, accepted: Tensor | Sequence[Sequence[int]]) -> Accepted:
         """What every layer's `commit` needs, to keep only the `accepted` tokens. They are listed as in `accept_moves`.
 
-        Commit before the batch builds its next step.
+        A list that is not a path from a root counts as a bad index. Commit before the batch builds its next step.
         """
         tokens = self._accepted(accepted)
         sources, destinations = self._accepted_rows("PagedStep.accept", tokens)
+        astray = self._off_the_path(tokens, sources, destinations) & (_at(self.slots, sources) >= 0)
+        sources = sources.masked_fill(report("PagedStep.accept", "accepted", tokens, astray), -1)
         kv_moves = state_moves = None
         if self.tree_mask is not None:
             kv_moves = _at(self.slots, sources.flatten()), _at(self.slots, destinations.flatten())
-        else:
-            sources = sources.masked_fill(report("PagedStep.accept", "accepted", tokens, sources != destinations), -1)
         if self.draft_slots is not None and self.state_slots is not None:
             # A token comes after its ancestors, so the last accepted one has the highest row.
             last = torch.nn.functional.pad(sources, (0, 1), value=-1).amax(1)
@@ -98,6 +98,18 @@ class PagedStep:
         if accepted.dim() != 2 or len(accepted) > len(self.seq_lens):
             raise ValueError(f"accepted: expected at most {len(self.seq_lens)} rows, got shape {list(accepted.shape)}")
         return on_device(accepted, self.slots.device)
+
+    def _off_the_path(self, accepted: Tensor, rows: Tensor, in_order: Tensor) -> Tensor:
+        """Which accepted tokens are not a child of the one before, or in the first place not a root."""
+        before = torch.nn.functional.pad(accepted, (1, 0))[:, :-1]
+        if self.tree_mask is None:
+            return (before < 0) | (rows != in_order)
+        if self.position_offsets is None:
+            return before < 0
+        # The parent is the one ancestor that is one less deep.
+        depth, words = torch.arange(accepted.shape[1], device=accepted.device), self.tree_mask.shape[1]
+        unrelated = (self.tree_mask[rows, (before // 32).clamp(0, words - 1)] >> (before % 32)) & 1 == 0
+        return (before < 0) | (self.position_offsets[rows] != depth) | (unrelated & (depth > 0) & (before < 32 * words))
 
     def _accepted_rows(self, caller: str, accepted: Tensor) -> Tensor:
         """`[2, *accepted.shape]`: each accepted token's row in the step, and the row whose place it takes; or -1."""

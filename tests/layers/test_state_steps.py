@@ -36,10 +36,24 @@ def test_the_last_accepted_tokens_state_moves_to_the_requests_slot(batch):
     assert (sources.tolist(), destinations.tolist()) == ([2, 3, -1], [7, 8, 9])
 
 
-def test_a_chain_cannot_be_accepted_with_a_gap(batch):
+@pytest.mark.parametrize("path", [[0, 2], [0, -1, 2]])
+def test_a_chain_cannot_be_accepted_with_a_gap(batch, path):
     with pytest.raises(ValueError, match="accepted"):
-        batch.verify([0], [3], 3).accept([[0, 2]])
+        batch.verify([0], [3], 3).accept([path])
         check_indices(wait=True)
+
+
+@pytest.mark.parametrize("path", [[2, 3], [0, 1, 2], [0, 3], [0, -1, 3], [0, 0], [0, 1, 3]], ids=str)
+def test_only_a_path_from_a_root_of_the_tree_can_be_accepted(batch, path):
+    with pytest.raises(ValueError, match="accepted"):
+        batch.verify([0], [3], 4, [-1, 0, 0, 2]).accept([path])
+        check_indices(wait=True)
+
+
+def test_whatever_a_padding_request_accepts_moves_nothing(batch):
+    step = batch.verify([1], [3], 4, [-1, 0, 0, 2], pad_requests=2)
+    sources, destinations = step.accept([[0, 2, 3], [0, 0, 0]]).kv_moves
+    assert (sources.tolist(), destinations.tolist()) == ([19, 21, 22, -1, -1, -1], [19, 20, 21, -1, -1, -1])
 
 
 @pytest.mark.parametrize(
