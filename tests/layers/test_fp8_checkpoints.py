@@ -7,6 +7,7 @@ from torch import nn
 
 from kernelcat.layers import attention_layers
 from tests.layers.serving import DEVICE, HIDDEN, KV_HEADS, PAGE, assert_same, latent, prompts, randn, serve, standard
+from tests.layers.test_mamba2 import RankOfTwo
 
 E4M3 = torch.float8_e4m3fn
 
@@ -84,6 +85,13 @@ def test_an_fp8_cache_takes_the_checkpoints_scales_even_if_it_is_older(names):
     assert_same(serve(layer, prompts()), unquantised)
     assert (torch.cat(want) - torch.cat(unquantised)).norm() < 0.1 * torch.cat(unquantised).norm()
     assert layer.new_cache(2, PAGE, E4M3, k_scale=3.0).k_scale == 3.0
+
+
+def test_a_rank_takes_its_heads_of_the_scales_that_new_cache_is_given():
+    scales = torch.tensor([[0.01, 0.03], [0.05, 0.02]], device=DEVICE)
+    form = {"dtype": E4M3, "k_scale": scales[0], "v_scale": scales[1]}
+    cache = standard(parallel=RankOfTwo(1))[0].new_cache(2, PAGE, **form)
+    assert torch.equal(torch.stack([cache.k_scale, cache.v_scale]), scales[:, 1:])
 
 
 def test_the_kv_scales_of_a_fused_projection():

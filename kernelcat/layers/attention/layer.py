@@ -111,6 +111,10 @@ class Layer(Mixer):
             page = (heads, page_size // ranks) if form.get("kv_layout") == "HND" else (page_size // ranks, heads)
             stored = storage((pages, *page, dim), dtype or self._like.dtype, self._like.device)
             tensors[name], tensors[f"{name}_block_scales"] = stored
+        all_heads, own = self._cached_heads
+        for name in fp8.KV_SCALES:
+            if isinstance(scale := form.get(name), Tensor) and scale.shape == (all_heads,) and len(own) < all_heads:
+                form[name] = scale[own.start : own.stop]
         return self._with_scales(KVCache(**tensors, **form))
 
     def commit(self, accepted: Accepted, cache: KVCache) -> None:
