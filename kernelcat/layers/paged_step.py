@@ -121,6 +121,11 @@ class PagedStep:
         return (edges[:-1] + chosen).where((accepted >= 0) & ~bad, -1)
 
 
+def check_accepted(accepted: object) -> None:
+    if not isinstance(accepted, Accepted):
+        raise TypeError(f"accepted: expected what step.accept returns, got {type(accepted).__name__}")
+
+
 def _at(slots: Tensor, rows: Tensor) -> Tensor:
     """`slots[rows]`, and -1 for the row -1."""
     return torch.nn.functional.pad(slots, (0, 1), value=-1)[rows]

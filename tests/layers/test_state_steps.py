@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelcat import check_indices
-from kernelcat.layers import PagedBatch
+from kernelcat.layers import Attention, PagedBatch, StateCache
 from kernelcat.layers.paged_batch import _spoil_shared
 from kernelcat.layers.recurrent.base import state_arguments
 from tests.support import DEVICE, ints
@@ -69,6 +69,19 @@ def test_steps_that_would_corrupt_a_state_are_refused_by_recurrent_layers(batch,
     step = make(batch)
     with pytest.raises(ValueError, match=message):
         state_arguments(step)
+
+
+def test_commit_says_what_it_takes(batch):
+    layer, step = Attention(32, 2, device=DEVICE), batch.verify([0], [3], 2, [-1, -1])
+    with pytest.raises(TypeError, match=r"what step\.accept returns"):
+        layer.commit(step.accept_moves([[1]]), layer.new_cache(16, 4))
+
+
+@pytest.mark.parametrize("given", [list, ints], ids=["lists", "tensors"])
+def test_a_saved_state_is_copied(given):
+    pools = torch.arange(6.0, device=DEVICE).view(2, 3, 1, 1)
+    StateCache(*pools).copy(given([2]), given([0]))
+    assert pools.flatten().tolist() == [2, 1, 2, 5, 4, 5]
 
 
 def test_only_requests_with_tokens_contend_for_a_slot(batch):

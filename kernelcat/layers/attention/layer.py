@@ -18,7 +18,7 @@ from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.mixer import Mixer
 from kernelcat.layers.options import for_heads
-from kernelcat.layers.paged_step import Accepted, Moves, PagedStep
+from kernelcat.layers.paged_step import Accepted, Moves, PagedStep, check_accepted
 from kernelcat.layers.parallel.scheme import Scheme
 
 Hook = Callable[[AttentionCall], Any]
@@ -118,6 +118,7 @@ class Layer(Mixer):
         return self._with_scales(KVCache(**tensors, **form))
 
     def commit(self, accepted: Accepted, cache: KVCache) -> None:
+        check_accepted(accepted)
         check_part("cache", cache, KVCache)
         if accepted.kv_moves is not None:
             self._move_tokens(cache, *accepted.kv_moves)

@@ -15,8 +15,9 @@ from kernelcat.layers.attention.parts import check_part
 from kernelcat.layers.attention.steps import cacheless_step
 from kernelcat.layers.attention.weights import Part, features
 from kernelcat.layers.mixer import Mixer, check_sizes
-from kernelcat.layers.paged_step import Accepted, PagedStep
+from kernelcat.layers.paged_step import Accepted, PagedStep, check_accepted
 from kernelcat.layers.parallel.scheme import Scheme
+from kernelcat.layers.step_inputs import Ints, integers, on_device
 
 _KV_FORM = ("kv_layout", "k_scale", "v_scale")
 
@@ -33,10 +34,18 @@ class StateCache:
     conv: Tensor
     state: Tensor
 
-    def copy(self, sources: Tensor, destinations: Tensor) -> None:
+    def copy(self, sources: Ints, destinations: Ints) -> None:
         """Copy slot `sources[i]` to slot `destinations[i]`, such as a saved prefix to a new request. -1 skips one."""
-        for pool in (self.conv, self.state):
-            get_kernel("attention.copy_states")(pool, sources, destinations)
+        copy_slots([self.conv, self.state], sources, destinations)
+
+
+def copy_slots(pools: Sequence[Tensor], sources: Ints, destinations: Ints) -> None:
+    if not pools:
+        return
+    sources = on_device(integers("sources", sources), pools[0].device)
+    destinations = on_device(integers("destinations", destinations), pools[0].device)
+    for pool in pools:
+        get_kernel("attention.copy_states")(pool, sources, destinations)
 
 
 class RecurrentMixer(Mixer):
@@ -95,6 +104,7 @@ class RecurrentMixer(Mixer):
         return self._pools(state_slots or pages)
 
     def commit(self, accepted: Accepted, cache: StateCache) -> None:
+        check_accepted(accepted)
         check_part("cache", cache, StateCache)
         if accepted.state_moves is None:
             raise ValueError("accepted: expected the tokens of a step that has draft_slots")

@@ -15,16 +15,16 @@ from kernelcat.layers.attention.parts import Rope, check_part
 from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per_token, with_step_options
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.mixer import Mixer, check_sizes
-from kernelcat.layers.paged_step import Accepted, Moves, PagedStep
+from kernelcat.layers.paged_step import Accepted, Moves, PagedStep, check_accepted
 from kernelcat.layers.parallel.scheme import Scheme
-from kernelcat.layers.recurrent.base import state_arguments
+from kernelcat.layers.recurrent.base import copy_slots, state_arguments
 from kernelcat.layers.sparse.indexed import on_own_pages
 from kernelcat.layers.sparse.indexer import E4M3, index_pages, move_scaled_rows
 from kernelcat.layers.sparse.trees import Paths, select_groups
+from kernelcat.layers.step_inputs import Ints
 
 _apply_rope = get_kernel("attention.apply_rope")
 _compress = get_kernel("attention.compress_kv")
-_copy_states = get_kernel("attention.copy_states")
 _merge = get_kernel("attention.merge_state_triton")
 _move = get_kernel("attention.move_paged_kv")
 _normalize = get_kernel("attention.rms_normalize_triton")
@@ -62,11 +62,9 @@ class CompressedCache:
     index_states: Tensor | None = None
     draft_results: Tensor | None = None
 
-    def copy(self, sources: Tensor, destinations: Tensor) -> None:
+    def copy(self, sources: Ints, destinations: Ints) -> None:
         """Copy state slot `sources[i]` to `destinations[i]`, as `StateCache.copy` does."""
-        for pool in (self.entry_states, self.index_states):
-            if pool is not None:
-                _copy_states(pool, sources, destinations)
+        copy_slots([pool for pool in (self.entry_states, self.index_states) if pool is not None], sources, destinations)
 
 
 class CompressedAttention(Mixer):
@@ -223,6 +221,7 @@ class CompressedAttention(Mixer):
         return max(page_size // size, 1)
 
     def commit(self, accepted: Accepted, cache: CompressedCache) -> None:
+        check_accepted(accepted)
         self._check_cache(accepted.step, cache)
         if self.group_size is not None:
             if accepted.state_moves is None:
