@@ -37,6 +37,7 @@ from tests.support import ROOT
         ("explain scale --feature bias --case no_bias", "bias cannot be combined with case no_bias"),
         ("explain scale --shape 32", "--shape: expected names and numbers"),
         ("explain scale --shape tokens=many", "--shape: expected names and numbers"),
+        ("explain scale --shape layout=HND", "a word needs quotes"),
         ("explain scale --shape tokens=", "--shape: expected names and numbers"),
         ("explain scale --shape heads=32", "unknown parameter 'heads'; use one of tokens, head_dim"),
         ("explain scale --shape tokens=-1", "case plain cannot be built with these parameters"),

@@ -48,7 +48,8 @@ def _assigned(flag: str, text: str) -> dict[str, Any]:
             return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError):
         pass
-    raise UsageError(f"{flag}: expected names and numbers such as heads=32,head_dim=128, got {text!r}")
+    words = "a word needs quotes that the shell leaves alone, as in \"kv_layout='HND'\""
+    raise UsageError(f"{flag}: expected names and numbers such as heads=32,head_dim=128, got {text!r}; {words}")
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, Any]:
