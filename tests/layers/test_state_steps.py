@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelcat import check_indices
-from kernelcat.layers import PagedBatch
+from kernelcat.layers import Attention, PagedBatch, StateCache
 from kernelcat.layers.paged_batch import _spoil_shared
 from kernelcat.layers.recurrent.base import state_arguments
 from tests.support import DEVICE, ints
@@ -36,10 +36,24 @@ def test_the_last_accepted_tokens_state_moves_to_the_requests_slot(batch):
     assert (sources.tolist(), destinations.tolist()) == ([2, 3, -1], [7, 8, 9])
 
 
-def test_a_chain_cannot_be_accepted_with_a_gap(batch):
+@pytest.mark.parametrize("path", [[0, 2], [0, -1, 2]])
+def test_a_chain_cannot_be_accepted_with_a_gap(batch, path):
     with pytest.raises(ValueError, match="accepted"):
-        batch.verify([0], [3], 3).accept([[0, 2]])
+        batch.verify([0], [3], 3).accept([path])
         check_indices(wait=True)
+
+
+@pytest.mark.parametrize("path", [[2, 3], [0, 1, 2], [0, 3], [0, -1, 3], [0, 0], [0, 1, 3]], ids=str)
+def test_only_a_path_from_a_root_of_the_tree_can_be_accepted(batch, path):
+    with pytest.raises(ValueError, match="accepted"):
+        batch.verify([0], [3], 4, [-1, 0, 0, 2]).accept([path])
+        check_indices(wait=True)
+
+
+def test_whatever_a_padding_request_accepts_moves_nothing(batch):
+    step = batch.verify([1], [3], 4, [-1, 0, 0, 2], pad_requests=2)
+    sources, destinations = step.accept([[0, 2, 3], [0, 0, 0]]).kv_moves
+    assert (sources.tolist(), destinations.tolist()) == ([19, 21, 22, -1, -1, -1], [19, 20, 21, -1, -1, -1])
 
 
 @pytest.mark.parametrize(
@@ -55,6 +69,19 @@ def test_steps_that_would_corrupt_a_state_are_refused_by_recurrent_layers(batch,
     step = make(batch)
     with pytest.raises(ValueError, match=message):
         state_arguments(step)
+
+
+def test_commit_says_what_it_takes(batch):
+    layer, step = Attention(32, 2, device=DEVICE), batch.verify([0], [3], 2, [-1, -1])
+    with pytest.raises(TypeError, match=r"what step\.accept returns"):
+        layer.commit(step.accept_moves([[1]]), layer.new_cache(16, 4))
+
+
+@pytest.mark.parametrize("given", [list, ints], ids=["lists", "tensors"])
+def test_a_saved_state_is_copied(given):
+    pools = torch.arange(6.0, device=DEVICE).view(2, 3, 1, 1)
+    StateCache(*pools).copy(given([2]), given([0]))
+    assert pools.flatten().tolist() == [2, 1, 2, 5, 4, 5]
 
 
 def test_only_requests_with_tokens_contend_for_a_slot(batch):

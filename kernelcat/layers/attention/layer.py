@@ -18,7 +18,7 @@ from kernelcat.layers.attention.steps import cacheless_step, check_capacity, per
 from kernelcat.layers.attention.weights import Checkpoint, Part, features
 from kernelcat.layers.mixer import Mixer
 from kernelcat.layers.options import for_heads
-from kernelcat.layers.paged_step import Accepted, PagedStep
+from kernelcat.layers.paged_step import Accepted, Moves, PagedStep, check_accepted
 from kernelcat.layers.parallel.scheme import Scheme
 
 Hook = Callable[[AttentionCall], Any]
@@ -111,13 +111,27 @@ class Layer(Mixer):
             page = (heads, page_size // ranks) if form.get("kv_layout") == "HND" else (page_size // ranks, heads)
             stored = storage((pages, *page, dim), dtype or self._like.dtype, self._like.device)
             tensors[name], tensors[f"{name}_block_scales"] = stored
+        all_heads, own = self._cached_heads
+        for name in fp8.KV_SCALES:
+            if isinstance(scale := form.get(name), Tensor) and scale.shape == (all_heads,) and len(own) < all_heads:
+                form[name] = scale[own.start : own.stop]
         return self._with_scales(KVCache(**tensors, **form))
 
     def commit(self, accepted: Accepted, cache: KVCache) -> None:
+        check_accepted(accepted)
         check_part("cache", cache, KVCache)
         if accepted.kv_moves is not None:
-            form = {name: value for name, value in cache._format().items() if name not in ("k_scale", "v_scale")}
-            _move(cache.k, cache.v, *accepted.kv_moves, **form)
+            self._move_tokens(cache, *accepted.kv_moves)
+
+    def fork(self, moves: Moves, cache: KVCache) -> None:
+        check_part("cache", cache, KVCache)
+        # A token keeps its place in the page, so under Helix it stays on its rank.
+        self._move_tokens(cache, *(self.parallel._own_slots(slots) for slots in moves))
+
+    def _move_tokens(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
+        """Copy all that the cache holds of the tokens in the slots `sources`."""
+        form = {name: value for name, value in cache._format().items() if name not in ("k_scale", "v_scale")}
+        _move(cache.k, cache.v, sources, destinations, **form)
 
     def forward(
         self,

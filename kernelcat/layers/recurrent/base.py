@@ -15,8 +15,9 @@ from kernelcat.layers.attention.parts import check_part
 from kernelcat.layers.attention.steps import cacheless_step
 from kernelcat.layers.attention.weights import Part, features
 from kernelcat.layers.mixer import Mixer, check_sizes
-from kernelcat.layers.paged_step import Accepted, PagedStep
+from kernelcat.layers.paged_step import Accepted, PagedStep, check_accepted
 from kernelcat.layers.parallel.scheme import Scheme
+from kernelcat.layers.step_inputs import Ints, integers, on_device
 
 _KV_FORM = ("kv_layout", "k_scale", "v_scale")
 
@@ -33,10 +34,18 @@ class StateCache:
     conv: Tensor
     state: Tensor
 
-    def copy(self, sources: Tensor, destinations: Tensor) -> None:
+    def copy(self, sources: Ints, destinations: Ints) -> None:
         """Copy slot `sources[i]` to slot `destinations[i]`, such as a saved prefix to a new request. -1 skips one."""
-        for pool in (self.conv, self.state):
-            get_kernel("attention.copy_states")(pool, sources, destinations)
+        copy_slots([self.conv, self.state], sources, destinations)
+
+
+def copy_slots(pools: Sequence[Tensor], sources: Ints, destinations: Ints) -> None:
+    if not pools:
+        return
+    sources = on_device(integers("sources", sources), pools[0].device)
+    destinations = on_device(integers("destinations", destinations), pools[0].device)
+    for pool in pools:
+        get_kernel("attention.copy_states")(pool, sources, destinations)
 
 
 class RecurrentMixer(Mixer):
@@ -95,6 +104,7 @@ class RecurrentMixer(Mixer):
         return self._pools(state_slots or pages)
 
     def commit(self, accepted: Accepted, cache: StateCache) -> None:
+        check_accepted(accepted)
         check_part("cache", cache, StateCache)
         if accepted.state_moves is None:
             raise ValueError("accepted: expected the tokens of a step that has draft_slots")
@@ -160,7 +170,8 @@ def state_arguments(step: PagedStep) -> dict[str, Any]:
         reason = "PagedBatch gives none if two of a step's requests would advance one state"
         raise ValueError(f"step: expected state_slots, which a recurrent layer needs; {reason}")
     if step.draft_slots is None and (step.is_draft or step.tree_mask is not None):
-        raise ValueError("step: expected draft_slots, since a recurrent layer cannot take a rejected token back")
+        reason = "PagedBatch.draft gives none, and verify needs them from you if it is given state_slots"
+        raise ValueError(f"step: expected draft_slots, with which a state takes a rejected token back; {reason}")
     optional = ("draft_slots", "tree_mask", "save_at", "save_slots")
     names = ["state_slots", "cu_seqlens_q", "seq_lens", "max_seqlen_q"]
     return {name: getattr(step, name) for name in (*names, *optional) if getattr(step, name) is not None}
