@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 
 from kernelcat.engines.sglang import images, latent, refuse
-from kernelcat.engines.sglang.layers import RadixLayer, attention_modules
+from kernelcat.engines.sglang.layers import RadixLayer, attention_modules, find_writers
 from kernelcat.engines.sglang.pools import Pools
 from kernelcat.engines.sglang.steps import Buffers, ForwardMetadata, StepShape, fill_slots, fill_tables, fill_tree
 from kernelcat.engines.sizes import round_up
@@ -43,6 +43,7 @@ class KernelcatBackend(AttentionBackend):
             for module, parent in attention_modules(runner.model)
             if module.layer_id in stored and not (config.is_encoder_decoder and module.attn_type.name == "ENCODER_ONLY")
         }
+        find_writers(self.layers.values())
         self._has_images = images.mark_layers(runner, self.layers.values())
         self.deterministic = get_exec().deterministic.enable_deterministic_inference
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -56,11 +56,12 @@ class RadixLayer:
         expanded: whether it is MLA's prefill, which gets whole keys and values from the model and reads no cache.
         sees_images: whether the tokens of an image see each other in this layer.
         sinks: those that the model will pass, for the warm-up.
+        writer: the module that writes its cache, and so decides the scales.
     """
 
     def __init__(self, module: Any, parent: torch.nn.Module | None, runner: Any, pools: Pools) -> None:
         _refuse_unknown_scores(module)
-        self.module, self._pools, self.sees_images = module, pools, False
+        self.module, self.writer, self._pools, self.sees_images = module, module, pools, False
         parameters = () if parent is None else parent.named_parameters(recurse=False)
         self.sinks = next((value for name, value in parameters if "sink" in name and value.dim() == 1), None)
         stored = pools.router.layer(module.layer_id)
@@ -89,8 +90,8 @@ class RadixLayer:
         """A checkpoint's scales describe an fp8 cache, and no other."""
         if self.cache_dtype not in _FP8 or self.expanded:
             return {}
-        k_scale = checkpoint_scale(self.module, "k_scale")
-        return {"k_scale": k_scale, "v_scale": k_scale if self.latent else checkpoint_scale(self.module, "v_scale")}
+        k_scale = checkpoint_scale(self.writer, "k_scale")
+        return {"k_scale": k_scale, "v_scale": k_scale if self.latent else checkpoint_scale(self.writer, "v_scale")}
 
     def options(self, step: ForwardMetadata, tokens: int | None = None) -> dict[str, Any]:
         """The attention ops' keywords that follow from the layer and the step."""
@@ -140,3 +141,11 @@ class RadixLayer:
             options |= {"causal": False, "sinks": None}  # a sink counts once, with the new tokens
         batch = {"cu_seqlens_q": step.cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "max_seqlen_q": step.max_seqlen_q}
         return attention(q, k, v, **batch, **options)
+
+
+def find_writers(layers: Iterable[RadixLayer]) -> None:
+    """A layer that shares an earlier one's cache has its `layer_id`. So has cross attention, which keeps other keys."""
+    first: dict[tuple[int, bool], Any] = {}
+    for layer in layers:
+        if not layer.expanded:
+            layer.writer = first.setdefault((layer.module.layer_id, layer.cross), layer.module)

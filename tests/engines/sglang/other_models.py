@@ -14,6 +14,7 @@ from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAd
 from sglang.srt.multimodal.modality import Modality
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from benchmarks.serving.drivers.sglang import SCALED_LLAMA
 from benchmarks.serving.judgement import distance
 from benchmarks.serving.models import GEMMA3, LLAMA
 from tests.engines.sglang.scenarios import (
@@ -186,7 +187,7 @@ def serve_llama4():
     return probe(start(), oracle)
 
 
-def serve_gemma4(dtype="float32"):
+def _write_gemma4():
     """Its heads have two widths, and its last layer reads the cache of its second."""
     layers = {"layer_types": ["sliding_attention", "full_attention", "full_attention"], "num_hidden_layers": 3}
     settings = {
@@ -195,10 +196,26 @@ def serve_gemma4(dtype="float32"):
         "global_head_dim": 128,
         "hidden_size_per_layer_input": 0,
     }
-    oracle = write_random(transformers.Gemma4ForCausalLM, transformers.Gemma4TextConfig(**DECODER | layers | settings))
-    prompts = [list(range(3, 22))]
+    return write_random(transformers.Gemma4ForCausalLM, transformers.Gemma4TextConfig(**DECODER | layers | settings))
+
+
+def serve_gemma4(dtype="float32"):
+    oracle, prompts = _write_gemma4(), [list(range(3, 22))]
     engine = start(NO_GRAPHS, dtype)
     return {"error": worst_error(oracle, prompts, engine.generate(prompts, 2)), "compiled": engine.compiled}
+
+
+def serve_gemma4_in_fp8(scaled_layers):
+    """The logits, and the largest magnitude in the shared keys. So many of the first layers have scales of 1/8."""
+    _write_gemma4()
+    names = [f"model.layers.{layer}.self_attn.{part}_scale" for layer in range(scaled_layers) for part in "kv"]
+    rewrite_weights(read_weights() | {name: torch.tensor(1 / 8) for name in names})
+    config = json.loads((FOLDER / "config.json").read_text())
+    config["quantization_config"] = SCALED_LLAMA.changes["quantization_config"]
+    (FOLDER / "config.json").write_text(json.dumps(config))
+    engine = start(f"{NO_GRAPHS} --kv-cache-dtype fp8_e4m3", "float16")
+    [generation] = engine.generate([list(range(3, 22))], 2)
+    return generation.logits, engine.backend.pools.router.read(1).key().float().abs().max().item()
 
 
 def serve_hybrid():

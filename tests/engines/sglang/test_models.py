@@ -114,6 +114,13 @@ def test_gemma_4_shares_caches_between_layers(in_sglang):
     assert in_sglang.call(f"{OTHERS}:serve_gemma4")["error"] < FLOAT32
 
 
+def test_a_shared_fp8_cache_is_read_in_the_scales_of_the_layer_that_writes_it(in_sglang):
+    """A checkpoint need not repeat them for the last layer, which has no keys of its own."""
+    (found, largest), (repeated, _) = (in_sglang.call(f"{OTHERS}:serve_gemma4_in_fp8", layers) for layers in (2, 3))
+    assert 2 < largest / 8 < 10  # of normal numbers
+    assert found.equal(repeated)
+
+
 def test_a_hybrid_model_wraps_the_backend(in_sglang):
     result = in_sglang.call(f"{OTHERS}:serve_hybrid")
     assert result["error"] < FLOAT16 and result["wrapper"] == "ShortConvHybridAttnBackend"
