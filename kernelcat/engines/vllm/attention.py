@@ -58,6 +58,9 @@ class KernelcatImpl(AttentionImpl[KernelcatMetadata]):
         self.window_left = -1 if sliding_window is None else sliding_window - 1
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        # Some layers bypass vLLM's selector, as MiMo-V2's do, or settle on their cache's format after it.
+        if self._has_cache and (reason := refusals.of_cache(kv_cache_dtype, torch.get_default_dtype())):
+            raise ValueError(reason)
         self._fp8 = FP8_CACHES.get(kv_cache_dtype) if self._has_cache else None
         self._write_is_compiled = False
         # As with vLLM's own backends, an e4m3 cache then meets e4m3 queries in the card's fp8 instructions.

@@ -41,7 +41,7 @@ class _Backend(AttentionBackend):
 
 
 class KernelcatBackend(_Backend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(refusals.PLAIN_CACHES)
     forward_includes_kv_cache_update = False
     supports_attn_type = supports_sliding_window = supports_sink = _YES
     supports_mm_prefix = supports_per_head_quant_scales = _YES

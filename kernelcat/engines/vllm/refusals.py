@@ -15,6 +15,7 @@ log = init_logger("vllm.kernelcat")  # vLLM prints only the loggers under its ow
 
 # Beyond these widths of values only kernelcat's slow reference would run. MLA's keys add 64 rotary features.
 WIDEST_HEADS = {torch.float16: 512, torch.bfloat16: 512, torch.float32: 256}
+PLAIN_CACHES = "auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"
 DEFAULT = "vLLM's own choice, by dropping --attention-backend"
 OTHER_SPARSE_LAYERS = "sparse attention layers other than those of DeepSeek-V3.2 and GLM-5"
 _SPARSE_MODELS = "deepseek_v32", "glm_moe_dsa", "deepseek_mtp"  # the last is their draft
@@ -42,11 +43,20 @@ def _of_sparse_layer(layer: Any) -> str | None:
     return next((line(f"{name} in sparse layers", DEFAULT) for name, is_set in settings.items() if is_set), None)
 
 
+def of_cache(cache: str, model_dtype: torch.dtype, served: Collection[str] = PLAIN_CACHES) -> str | None:
+    dtype = str(model_dtype).removeprefix("torch.")
+    if cache not in served:
+        return line(f"--kv-cache-dtype {cache}", f"--kv-cache-dtype auto or fp8, or {DEFAULT}")
+    if cache in ("float16", "bfloat16") and cache != dtype:
+        return line(f"a {cache} cache under a {dtype} model", "--kv-cache-dtype auto")
+    return None
+
+
 def of_layer(cache_dtypes: Collection[str], **described: Any) -> str | None:
     """The first refusal of a layer, as vLLM's selector describes it."""
     layer = SimpleNamespace(**described)
     other = f"--attention-backend {'TRITON_MLA' if layer.use_mla else 'TRITON_ATTN'}"
-    cache, dtype = layer.kv_cache_dtype or "auto", str(layer.dtype).removeprefix("torch.")
+    dtype = str(layer.dtype).removeprefix("torch.")
     widest = WIDEST_HEADS.get(layer.dtype, 0) + 64 * layer.use_mla
 
     if not current_platform.is_cuda() or layer.device_capability.major < 8:
@@ -57,10 +67,8 @@ def of_layer(cache_dtypes: Collection[str], **described: Any) -> str | None:
         return line(f"--dtype {dtype}", "--dtype bfloat16")
     if layer.head_size > widest:
         return line(f"heads of {layer.head_size} in {dtype}", "--dtype bfloat16" if dtype == "float32" else other)
-    if cache not in cache_dtypes:
-        return line(f"--kv-cache-dtype {cache}", f"--kv-cache-dtype auto or fp8, or {DEFAULT}")
-    if cache in ("float16", "bfloat16") and cache != dtype:
-        return line(f"a {cache} cache under a {dtype} model", "--kv-cache-dtype auto")
+    if reason := of_cache(layer.kv_cache_dtype or "auto", layer.dtype, cache_dtypes):
+        return reason
     if layer.use_pcp:
         return line("prefill context parallelism", "--tensor-parallel-size or --decode-context-parallel-size")
     if layer.use_rswa:

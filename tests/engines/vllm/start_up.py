@@ -70,6 +70,17 @@ def refusals(selections, layers, sparse):
         return found | {name: refusal(_SPARSE | changes, "deepseek_v32") for name, changes in sparse.items()}
 
 
+def refusals_without_the_selector(cache_dtypes):
+    """MiMo-V2 hands its layers the class behind the flag, so vLLM does not validate them."""
+    config, found = _config("--attention-backend", "KERNELCAT"), {}
+    layer = {"cache_config": config.cache_config, "attn_backend": config.attention_config.backend.get_class()}
+    with set_current_vllm_config(config):
+        for name in cache_dtypes:
+            config.cache_config.cache_dtype = name
+            found[name] = _refusal(Attention, 4, 64, 1.0, prefix=name, head_size_v=32, **layer)
+    return found
+
+
 def taken_over(cases):
     """The recurrent layers that are ours once weights are loaded. A case is a backend, a draft's tag and flags."""
     found = {}

@@ -57,6 +57,13 @@ def test_a_refusal_is_one_line_that_names_the_setting_and_what_to_use(refusals, 
     assert "--" in instead and "\n" not in refusals[setting]
 
 
+def test_a_cache_is_refused_also_in_a_layer_that_bypasses_vllms_selector(in_vllm):
+    served, refused = ["auto", "fp8"], ["nvfp4", "int8_per_token_head", "fp8_per_token_head", "bfloat16"]
+    found = in_vllm.call("tests.engines.vllm.start_up:refusals_without_the_selector", served + refused)
+    assert [name for name, refusal in found.items() if refusal is None] == served
+    assert all(found[name].startswith("kernelcat does not serve") and name in found[name] for name in refused)
+
+
 def test_recurrent_layers_are_ours_only_if_the_target_chose_us_and_no_flag_asks_for_vllms_kernels(in_vllm):
     cases = {
         "chosen": ("KERNELCAT", None),
