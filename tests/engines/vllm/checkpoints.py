@@ -78,6 +78,14 @@ def nemotron_h():
     return _with_long_memory(transformers.NemotronHForCausalLM(config))
 
 
+def falcon_h1():
+    """Mamba-2 beside attention in one layer, with a factor on each part of its projection."""
+    heads = {"num_key_value_heads": 2, "head_dim": 64, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 1}
+    mamba = {"mamba_d_ssm": 128, "mamba_d_state": 32, "ssm_multipliers": [0.5, 1.5, 0.7, 1.2, 0.8]}
+    config = transformers.FalconH1Config(**_TEXT, **heads, **mamba, num_hidden_layers=1)
+    return _with_long_memory(transformers.FalconH1ForCausalLM(config))
+
+
 def qwen3_next():
     """Two Gated DeltaNet layers around an attention layer, without experts."""
     layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}

@@ -109,6 +109,11 @@ def test_nemotrons_mamba_2_in_graphs_of_mixed_batches(serve):
     assert served["replays"]
 
 
+def test_falcon_h1_has_the_same_mamba_2_layer(serve):
+    served = serve("text", "falcon_h1", "FULL_DECODE_ONLY")
+    assert served["error"] < FP32 and served["ops"] == ON_A_CACHE | {"causal_conv1d", "mamba2"}
+
+
 def test_deepseek_v32_attends_to_the_keys_that_our_indexer_chooses(serve):
     served = serve("text", "deepseek_v32", "FULL_AND_PIECEWISE", checked=True)
     assert served["error"] < FP32 and served["ops"] == SPARSE | {"write_paged_kv"}
