@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from kernelcat import get_kernel
-from tests.huggingface.models import PADDINGS, TOKENS, assert_close, assert_like_eager, generated, tiny
+from tests.huggingface.models import PADDINGS, TOKENS, VISION, assert_close, assert_like_eager, generated, tiny
 from tests.support import DEVICE
 
 DECODERS = ["llama", "qwen3", "mistral", "gemma2", "gpt_oss", "llama4_text", "deepseek_v3"]
@@ -89,15 +89,28 @@ def test_a_mask_of_the_users_own(family, heads):
     assert_like_eager(family, lambda model: model(TOKENS, graded).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_decoder_as_an_encoder(family):
-    mask = PADDINGS["left"]
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "stablelm"])
+def test_a_decoder_as_an_encoder(family, padding):
+    mask = PADDINGS[padding]
     assert_like_eager(family, lambda model: model(TOKENS, mask, is_causal=False).logits[mask.bool()])
 
 
 def test_a_vision_tower():
     pixels = torch.randn(2, 3, 8, 8, device=DEVICE)
     assert_like_eager("vit", lambda model: model(pixels).last_hidden_state)
+
+
+def test_a_vision_tower_whose_layers_call_themselves_causal():
+    from transformers.models.phi4_multimodal.modeling_phi4_multimodal import Phi4MultimodalVisionModel
+
+    torch.manual_seed(0)
+    model = Phi4MultimodalVisionModel(transformers.Phi4MultimodalVisionConfig(**VISION)).eval().to(DEVICE)
+    pixels, states = torch.randn(2, 3, 8, 8, device=DEVICE), []
+    for name in ("kernelcat", "eager"):
+        model.set_attn_implementation(name)
+        states.append(model(pixels).last_hidden_state)
+    assert_close(*states)
 
 
 def test_whisper():

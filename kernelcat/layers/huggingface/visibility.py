@@ -63,11 +63,20 @@ def _moves_keys(calls: list[Keywords], tables: bool, offsets: bool) -> bool:
     return (tables and "cu_seqlens_q" in calls[0]) or (reordered and (tables or offsets))
 
 
+def _is_causal(module: torch.nn.Module) -> bool:
+    """Eager attention never reads a module's flag, so some encoders have it set by mistake.
+
+    It counts only in a layer that has a place in the cache, and whose config does not say otherwise.
+    """
+    config = getattr(module, "config", None)
+    decodes = getattr(module, "layer_idx", None) is not None and getattr(config, "is_decoder", True)
+    return decodes and getattr(config, "is_causal", True) and getattr(module, "is_causal", False)
+
+
 def unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keywords:
     causal = keywords.get("is_causal")
     if causal is None:
-        # Eager attention never reads a module's flag, so some encoders have it set by mistake.
-        causal = getattr(module, "is_causal", False) and getattr(getattr(module, "config", None), "is_decoder", True)
+        causal = _is_causal(module)
     window = window_of(module) if "read_index" in keywords else keywords.get("sliding_window")
     if window and not causal:
         if window < max(shape[2:]):
