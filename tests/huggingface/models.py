@@ -33,6 +33,7 @@ PALIGEMMA = {
     "projection_dim": 64,
     "hidden_size": 64,
 }
+LLAVA = {"text_config": TEXT, "vision_config": VISION, "image_token_index": 2, "vision_feature_layer": -1}
 QWEN_VL = {
     "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
     "vision_config": {"depth": 2, "hidden_size": 64, "intermediate_size": 32, "num_heads": 4, "out_hidden_size": 64}
@@ -65,6 +66,7 @@ FAMILIES = {
     "paligemma": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": TEXT}),
     "paligemma2": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": GEMMA2}),
     "qwen2_5_vl": (transformers.AutoModelForImageTextToText, QWEN_VL),
+    "llava": (transformers.AutoModelForImageTextToText, LLAVA),
     "whisper": (BARE, WHISPER),
 }
 _MODEL_TYPES = {"embedding_gemma": "gemma3_text", "paligemma2": "paligemma"}

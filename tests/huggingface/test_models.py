@@ -113,6 +113,23 @@ def test_a_vision_tower_whose_layers_call_themselves_causal():
     assert_close(*states)
 
 
+def test_the_offsets_of_packed_text_do_not_cut_an_image():
+    """LLaVA hands them to its vision tower too."""
+    tokens = torch.cat([TOKENS[:1, :2], TOKENS.new_full((1, 32), 2)], 1)
+    offsets = torch.tensor([0, 2, 34], dtype=torch.int32)
+    inputs = {"pixel_values": torch.randn(2, 3, 8, 8, device=DEVICE)}
+    positions = torch.tensor([[*range(2), *range(32)]], device=DEVICE)
+    ours = tiny("llava")(tokens, position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **inputs)
+    eager = tiny("llava", "eager")
+    assert_close(ours.logits, torch.cat([eager(tokens[:, :2]).logits, eager(tokens[:, 2:], **inputs).logits], 1))
+
+
+def test_an_encoder_of_text_follows_the_offsets():
+    offsets = torch.tensor([0, 8, 13], dtype=torch.int32)
+    ours = tiny("bert")(TOKENS[:1], position_ids=POSITIONS[:1], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    assert_close(ours[0], torch.cat([tiny("bert", "eager")(part)[0] for part in TOKENS[:1].split([8, 5], 1)], 1))
+
+
 def test_whisper():
     sound = torch.randn(3, 8, 20, device=DEVICE)
     assert_like_eager("whisper", lambda model: model(sound, decoder_input_ids=TOKENS).last_hidden_state)

@@ -15,7 +15,7 @@ from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords
 from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
 from kernelcat.layers.huggingface.selections import attend_sparsely, sparse_call, tokens_of_blocks
-from kernelcat.layers.huggingface.visibility import layer_calls
+from kernelcat.layers.huggingface.visibility import is_in_tower, layer_calls
 
 _fastest = get_kernel("attention.attention")
 _for_any_mask = get_kernel("attention.attention", "triton", name="unsplit")
@@ -41,6 +41,8 @@ def attention_forward(
     `s_aux` has a sink for each head, and `sinks [batch, heads, tokens, 1]` one for each query.
     """
     refuse_keywords(keywords, getattr(module, "config", None))
+    if keywords.get("cu_seq_lens_q") is not None and is_in_tower(module):
+        del keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]
     if dropout or torch.is_grad_enabled():
         tables = attention_mask, keywords.get("position_bias"), keywords.get("window_mask")
         refuse_training(dropout, query, key, value, s_aux, sinks, *tables)

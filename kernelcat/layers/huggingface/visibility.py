@@ -73,6 +73,21 @@ def _is_causal(module: torch.nn.Module) -> bool:
     return decodes and getattr(config, "is_causal", True) and getattr(module, "is_causal", False)
 
 
+def _is_built_in(module: torch.nn.Module) -> bool:
+    """Whether the layer is transformers' own, whose habits are known, and not a checkpoint's or a user's."""
+    return type(module).__module__.startswith("transformers.")
+
+
+def is_in_tower(module: torch.nn.Module) -> bool:
+    """Whether the layer belongs to one of transformers' own encoders of images or sound.
+
+    Those pass their own offsets only to FlashAttention. Any that arrive here are the text's, handed on by the model.
+    """
+    if not _is_built_in(module) or _is_causal(module) or not hasattr(module, "config"):
+        return False
+    return not hasattr(type(module.config), "vocab_size")  # A checkpoint can give any config such an entry.
+
+
 def unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keywords:
     causal = keywords.get("is_causal")
     if causal is None:
