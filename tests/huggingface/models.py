@@ -40,6 +40,12 @@ QWEN_VL = {
     | {"patch_size": 2, "window_size": 4, "fullatt_block_indexes": [1], "initializer_range": 0.15},
     "image_token_id": 2,
 }
+CANVAS = {"global_head_dim": 16, "num_global_key_value_heads": 2, "num_experts": 2, "top_k_experts": 1}
+DIFFUSION = {
+    "text_config": TEXT | MIXED | CANVAS | {"moe_intermediate_size": 16},
+    "vision_config": TEXT | {"position_embedding_size": 16},
+    "canvas_length": 8,
+}
 WHISPER = BART | {"num_mel_bins": 8, "max_source_positions": 10, "pad_token_id": 0}
 
 CAUSAL, SEQ2SEQ, BARE = transformers.AutoModelForCausalLM, transformers.AutoModelForSeq2SeqLM, transformers.AutoModel
@@ -67,6 +73,7 @@ FAMILIES = {
     "paligemma2": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": GEMMA2}),
     "qwen2_5_vl": (transformers.AutoModelForImageTextToText, QWEN_VL),
     "llava": (transformers.AutoModelForImageTextToText, LLAVA),
+    "diffusion_gemma": (BARE, DIFFUSION),
     "whisper": (BARE, WHISPER),
 }
 _MODEL_TYPES = {"embedding_gemma": "gemma3_text", "paligemma2": "paligemma"}

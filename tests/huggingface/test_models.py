@@ -130,6 +130,14 @@ def test_an_encoder_of_text_follows_the_offsets():
     assert_close(ours[0], torch.cat([tiny("bert", "eager")(part)[0] for part in TOKENS[:1].split([8, 5], 1)], 1))
 
 
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_canvas_sees_past_the_window_of_its_layers(padding):
+    """DiffusionGemma's decoder names a window, but has no mask unless there is padding within it."""
+    mask = PADDINGS[padding]
+    inputs = {"decoder_input_ids": TOKENS[:, :8], "decoder_attention_mask": torch.cat([mask, mask.new_ones(3, 8)], 1)}
+    assert_like_eager("diffusion_gemma", lambda model: model(TOKENS, mask, **inputs).last_hidden_state)
+
+
 def test_whisper():
     sound = torch.randn(3, 8, 20, device=DEVICE)
     assert_like_eager("whisper", lambda model: model(sound, decoder_input_ids=TOKENS).last_hidden_state)

@@ -94,7 +94,8 @@ def unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str
         causal = _is_causal(module)
     window = window_of(module) if "read_index" in keywords else keywords.get("sliding_window")
     if window and not causal:
-        if window < max(shape[2:]):
+        # transformers' own models apply a two-sided window through the mask. Without one they mean every key.
+        if window < max(shape[2:]) and not _is_built_in(module):
             refuse(f"cannot tell what sliding_window={window} means with neither a mask nor causality", "pass a mask")
         window = None
     return rule(bool(causal), window)
