@@ -73,6 +73,7 @@ FAMILIES = {
     "paligemma2": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": GEMMA2}),
     "qwen2_5_vl": (transformers.AutoModelForImageTextToText, QWEN_VL),
     "llava": (transformers.AutoModelForImageTextToText, LLAVA),
+    "blip_2_qformer": (BARE, SIZES | {"initializer_range": 0.15, "encoder_hidden_size": 64}),
     "diffusion_gemma": (BARE, DIFFUSION),
     "whisper": (BARE, WHISPER),
 }

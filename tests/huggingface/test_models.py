@@ -130,6 +130,14 @@ def test_an_encoder_of_text_follows_the_offsets():
     assert_close(ours[0], torch.cat([tiny("bert", "eager")(part)[0] for part in TOKENS[:1].split([8, 5], 1)], 1))
 
 
+@pytest.mark.parametrize(("query_rows", "key_rows", "padding"), [(1, 3, None), (1, 3, "right"), (3, 1, None)])
+def test_one_row_serves_the_whole_batch(query_rows, key_rows, padding):
+    """Granite Speech's projector has one row of learned queries for all its windows of sound."""
+    queries, states = torch.randn(query_rows, 5, 64, device=DEVICE), torch.randn(key_rows, 13, 64, device=DEVICE)
+    inputs = {"encoder_hidden_states": states, "encoder_attention_mask": PADDINGS.get(padding)}
+    assert_like_eager("blip_2_qformer", lambda model: model(queries, **inputs).last_hidden_state)
+
+
 @pytest.mark.parametrize("padding", ["none", "left"])
 def test_a_canvas_sees_past_the_window_of_its_layers(padding):
     """DiffusionGemma's decoder names a window, but has no mask unless there is padding within it."""

@@ -47,6 +47,9 @@ def attention_forward(
         tables = attention_mask, keywords.get("position_bias"), keywords.get("window_mask")
         refuse_training(dropout, query, key, value, s_aux, sinks, *tables)
     q, k, v = _by_token(query, value.dtype), _by_token(key, value.dtype), _by_token(value, value.dtype)
+    if q.shape[0] != k.shape[0]:  # Eager attention lets one row, such as learned queries, serve the whole batch.
+        rows = max(q.shape[0], k.shape[0])
+        q, k, v = (x.repeat(rows, 1, 1, 1) if x.shape[0] == 1 else x for x in (q, k, v))
     scoring: Keywords = {"sm_scale": scaling}
     if softcap is not None:
         scoring["logit_cap"] = softcap
