@@ -42,6 +42,15 @@ def test_under_cuda_graphs(family):
     assert batched(tiny(family, "paged|kernelcat"), use_cuda_graph=True) == one_by_one(family)
 
 
+def test_a_model_that_computes_with_its_mask_is_refused():
+    """Doge gets no mask to start from, so its own would let a prompt's tokens see later ones."""
+    offsets = torch.tensor([0, 13], dtype=torch.int32)
+    step = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "read_index": [], "write_index": []}
+    with pytest.raises(NotImplementedError, match="own mask in continuous batching"):
+        tiny("doge")(TOKENS[:1], **step)
+    assert not any(batched(tiny("doge")).values())
+
+
 def test_the_plain_name_serves_too_and_is_never_replaced():
     model = tiny("llama")
     assert batched(model) == one_by_one("llama")

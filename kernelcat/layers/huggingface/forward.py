@@ -13,7 +13,7 @@ from kernelcat.layers.huggingface.batching import write_and_attend
 from kernelcat.layers.huggingface.compressed import joined_mask, listed_call, seen_entries
 from kernelcat.layers.huggingface.masks import StepMask
 from kernelcat.layers.huggingface.ranges import Keywords
-from kernelcat.layers.huggingface.refusals import refuse_keywords, refuse_training
+from kernelcat.layers.huggingface.refusals import refuse, refuse_keywords, refuse_training
 from kernelcat.layers.huggingface.selections import attend_sparsely, sparse_call, tokens_of_blocks
 from kernelcat.layers.huggingface.visibility import is_in_tower, layer_calls
 
@@ -43,6 +43,9 @@ def attention_forward(
     refuse_keywords(keywords, getattr(module, "config", None))
     if keywords.get("cu_seq_lens_q") is not None and is_in_tower(module):
         del keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]
+    if "read_index" in keywords and isinstance(attention_mask, Tensor):
+        # transformers builds no mask for such a step, so the model has made this one without causality or sequences.
+        refuse("cannot apply a model's own mask in continuous batching", "call generate")
     if dropout or torch.is_grad_enabled():
         tables = attention_mask, keywords.get("position_bias"), keywords.get("window_mask")
         refuse_training(dropout, query, key, value, s_aux, sinks, *tables)
