@@ -33,11 +33,18 @@ PALIGEMMA = {
     "projection_dim": 64,
     "hidden_size": 64,
 }
+LLAVA = {"text_config": TEXT, "vision_config": VISION, "image_token_index": 2, "vision_feature_layer": -1}
 QWEN_VL = {
     "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
     "vision_config": {"depth": 2, "hidden_size": 64, "intermediate_size": 32, "num_heads": 4, "out_hidden_size": 64}
     | {"patch_size": 2, "window_size": 4, "fullatt_block_indexes": [1], "initializer_range": 0.15},
     "image_token_id": 2,
+}
+CANVAS = {"global_head_dim": 16, "num_global_key_value_heads": 2, "num_experts": 2, "top_k_experts": 1}
+DIFFUSION = {
+    "text_config": TEXT | MIXED | CANVAS | {"moe_intermediate_size": 16},
+    "vision_config": TEXT | {"position_embedding_size": 16},
+    "canvas_length": 8,
 }
 WHISPER = BART | {"num_mel_bins": 8, "max_source_positions": 10, "pad_token_id": 0}
 
@@ -54,6 +61,7 @@ FAMILIES = {
     "deepseek_v4": (CAUSAL, TEXT | COMPRESSED),
     "minimax_m3_vl_text": (CAUSAL, TEXT | BLOCKS),
     "doge": (CAUSAL, TEXT),  # computes with its mask
+    "stablelm": (CAUSAL, TEXT),  # hands no keywords on
     "t5": (SEQ2SEQ, {"vocab_size": 64, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 4}),
     "bart": (SEQ2SEQ, BART),
     "bert": (BARE, SIZES | {"initializer_range": 0.15}),
@@ -64,6 +72,9 @@ FAMILIES = {
     "paligemma": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": TEXT}),
     "paligemma2": (transformers.AutoModelForImageTextToText, PALIGEMMA | {"text_config": GEMMA2}),
     "qwen2_5_vl": (transformers.AutoModelForImageTextToText, QWEN_VL),
+    "llava": (transformers.AutoModelForImageTextToText, LLAVA),
+    "blip_2_qformer": (BARE, SIZES | {"initializer_range": 0.15, "encoder_hidden_size": 64}),
+    "diffusion_gemma": (BARE, DIFFUSION),
     "whisper": (BARE, WHISPER),
 }
 _MODEL_TYPES = {"embedding_gemma": "gemma3_text", "paligemma2": "paligemma"}

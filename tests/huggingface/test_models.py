@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from kernelcat import get_kernel
-from tests.huggingface.models import PADDINGS, TOKENS, assert_close, assert_like_eager, generated, tiny
+from tests.huggingface.models import PADDINGS, TOKENS, VISION, assert_close, assert_like_eager, generated, tiny
 from tests.support import DEVICE
 
 DECODERS = ["llama", "qwen3", "mistral", "gemma2", "gpt_oss", "llama4_text", "deepseek_v3"]
@@ -89,15 +89,61 @@ def test_a_mask_of_the_users_own(family, heads):
     assert_like_eager(family, lambda model: model(TOKENS, graded).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_decoder_as_an_encoder(family):
-    mask = PADDINGS["left"]
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "stablelm"])
+def test_a_decoder_as_an_encoder(family, padding):
+    mask = PADDINGS[padding]
     assert_like_eager(family, lambda model: model(TOKENS, mask, is_causal=False).logits[mask.bool()])
 
 
 def test_a_vision_tower():
     pixels = torch.randn(2, 3, 8, 8, device=DEVICE)
     assert_like_eager("vit", lambda model: model(pixels).last_hidden_state)
+
+
+def test_a_vision_tower_whose_layers_call_themselves_causal():
+    from transformers.models.phi4_multimodal.modeling_phi4_multimodal import Phi4MultimodalVisionModel
+
+    torch.manual_seed(0)
+    model = Phi4MultimodalVisionModel(transformers.Phi4MultimodalVisionConfig(**VISION)).eval().to(DEVICE)
+    pixels, states = torch.randn(2, 3, 8, 8, device=DEVICE), []
+    for name in ("kernelcat", "eager"):
+        model.set_attn_implementation(name)
+        states.append(model(pixels).last_hidden_state)
+    assert_close(*states)
+
+
+def test_the_offsets_of_packed_text_do_not_cut_an_image():
+    """LLaVA hands them to its vision tower too."""
+    tokens = torch.cat([TOKENS[:1, :2], TOKENS.new_full((1, 32), 2)], 1)
+    offsets = torch.tensor([0, 2, 34], dtype=torch.int32)
+    inputs = {"pixel_values": torch.randn(2, 3, 8, 8, device=DEVICE)}
+    positions = torch.tensor([[*range(2), *range(32)]], device=DEVICE)
+    ours = tiny("llava")(tokens, position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **inputs)
+    eager = tiny("llava", "eager")
+    assert_close(ours.logits, torch.cat([eager(tokens[:, :2]).logits, eager(tokens[:, 2:], **inputs).logits], 1))
+
+
+def test_an_encoder_of_text_follows_the_offsets():
+    offsets = torch.tensor([0, 8, 13], dtype=torch.int32)
+    ours = tiny("bert")(TOKENS[:1], position_ids=POSITIONS[:1], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    assert_close(ours[0], torch.cat([tiny("bert", "eager")(part)[0] for part in TOKENS[:1].split([8, 5], 1)], 1))
+
+
+@pytest.mark.parametrize(("query_rows", "key_rows", "padding"), [(1, 3, None), (1, 3, "right"), (3, 1, None)])
+def test_one_row_serves_the_whole_batch(query_rows, key_rows, padding):
+    """Granite Speech's projector has one row of learned queries for all its windows of sound."""
+    queries, states = torch.randn(query_rows, 5, 64, device=DEVICE), torch.randn(key_rows, 13, 64, device=DEVICE)
+    inputs = {"encoder_hidden_states": states, "encoder_attention_mask": PADDINGS.get(padding)}
+    assert_like_eager("blip_2_qformer", lambda model: model(queries, **inputs).last_hidden_state)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_canvas_sees_past_the_window_of_its_layers(padding):
+    """DiffusionGemma's decoder names a window, but has no mask unless there is padding within it."""
+    mask = PADDINGS[padding]
+    inputs = {"decoder_input_ids": TOKENS[:, :8], "decoder_attention_mask": torch.cat([mask, mask.new_ones(3, 8)], 1)}
+    assert_like_eager("diffusion_gemma", lambda model: model(TOKENS, mask, **inputs).last_hidden_state)
 
 
 def test_whisper():

@@ -63,14 +63,39 @@ def _moves_keys(calls: list[Keywords], tables: bool, offsets: bool) -> bool:
     return (tables and "cu_seqlens_q" in calls[0]) or (reordered and (tables or offsets))
 
 
+def _is_causal(module: torch.nn.Module) -> bool:
+    """Eager attention never reads a module's flag, so some encoders have it set by mistake.
+
+    It counts only in a layer that has a place in the cache, and whose config does not say otherwise.
+    """
+    config = getattr(module, "config", None)
+    decodes = getattr(module, "layer_idx", None) is not None and getattr(config, "is_decoder", True)
+    return decodes and getattr(config, "is_causal", True) and getattr(module, "is_causal", False)
+
+
+def _is_built_in(module: torch.nn.Module) -> bool:
+    """Whether the layer is transformers' own, whose habits are known, and not a checkpoint's or a user's."""
+    return type(module).__module__.startswith("transformers.")
+
+
+def is_in_tower(module: torch.nn.Module) -> bool:
+    """Whether the layer belongs to one of transformers' own encoders of images or sound.
+
+    Those pass their own offsets only to FlashAttention. Any that arrive here are the text's, handed on by the model.
+    """
+    if not _is_built_in(module) or _is_causal(module) or not hasattr(module, "config"):
+        return False
+    return not hasattr(type(module.config), "vocab_size")  # A checkpoint can give any config such an entry.
+
+
 def unmasked(module: torch.nn.Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keywords:
     causal = keywords.get("is_causal")
     if causal is None:
-        # Eager attention never reads a module's flag, so some encoders have it set by mistake.
-        causal = getattr(module, "is_causal", False) and getattr(getattr(module, "config", None), "is_decoder", True)
+        causal = _is_causal(module)
     window = window_of(module) if "read_index" in keywords else keywords.get("sliding_window")
     if window and not causal:
-        if window < max(shape[2:]):
+        # transformers' own models apply a two-sided window through the mask. Without one they mean every key.
+        if window < max(shape[2:]) and not _is_built_in(module):
             refuse(f"cannot tell what sliding_window={window} means with neither a mask nor causality", "pass a mask")
         window = None
     return rule(bool(causal), window)
