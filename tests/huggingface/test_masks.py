@@ -142,11 +142,10 @@ def test_a_sink_for_each_query(padding):
     ("module", "keywords", "visible"),
     [
         ({}, {}, 6),
-        ({"is_causal": True, "layer_idx": 0}, {}, 3),
-        ({"is_causal": True}, {}, 6),
-        ({"is_causal": True, "layer_idx": 0}, {"is_causal": False}, 6),
-        ({"is_causal": True, "layer_idx": 0, "config": SimpleNamespace(is_decoder=False)}, {}, 6),
-        ({"is_causal": True, "layer_idx": 0, "config": SimpleNamespace(is_causal=False)}, {}, 6),
+        ({"is_causal": True}, {}, 3),
+        ({"is_causal": True}, {"is_causal": False}, 6),
+        ({"is_causal": True, "config": SimpleNamespace(is_decoder=False)}, {}, 6),
+        ({"is_causal": True, "config": SimpleNamespace(is_causal=False)}, {}, 6),
         ({}, {"is_causal": True, "sliding_window": 2}, 2),
     ],
 )

@@ -63,19 +63,20 @@ def _moves_keys(calls: list[Keywords], tables: bool, offsets: bool) -> bool:
     return (tables and "cu_seqlens_q" in calls[0]) or (reordered and (tables or offsets))
 
 
-def _is_causal(module: torch.nn.Module) -> bool:
-    """Eager attention never reads a module's flag, so some encoders have it set by mistake.
-
-    It counts only in a layer that has a place in the cache, and whose config does not say otherwise.
-    """
-    config = getattr(module, "config", None)
-    decodes = getattr(module, "layer_idx", None) is not None and getattr(config, "is_decoder", True)
-    return decodes and getattr(config, "is_causal", True) and getattr(module, "is_causal", False)
-
-
 def _is_built_in(module: torch.nn.Module) -> bool:
     """Whether the layer is transformers' own, whose habits are known, and not a checkpoint's or a user's."""
     return type(module).__module__.startswith("transformers.")
+
+
+def _is_causal(module: torch.nn.Module) -> bool:
+    """Eager attention never reads a module's flag, so some of transformers' encoders have it set by mistake.
+
+    In its own models the flag counts only in a layer that has a place in the cache. A config can always overrule it.
+    """
+    config = getattr(module, "config", None)
+    may_decode = getattr(module, "layer_idx", None) is not None or not _is_built_in(module)
+    is_allowed = getattr(config, "is_decoder", True) and getattr(config, "is_causal", True)
+    return may_decode and is_allowed and getattr(module, "is_causal", False)
 
 
 def is_in_tower(module: torch.nn.Module) -> bool:
