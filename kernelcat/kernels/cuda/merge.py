@@ -38,6 +38,8 @@ def merge_pair(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tens
 
 
 def _delivered(merged: Tensor, lse: Tensor, output: Tensor | None, output_lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    # FlashInfer gives a part whose LSE is NaN the weight 0, which would leave a row of zeros.
+    merged.masked_fill_(lse.isnan()[..., None], torch.nan)
     return merged if output is None else output.copy_(merged), lse if output_lse is None else output_lse.copy_(lse)
 
 
