@@ -9,7 +9,7 @@ import torch
 from kernelcat import list_kernels
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.merge.formula import merge_partials
-from tests.support import DEVICE
+from tests.support import DEVICE, case
 
 
 def launcher(op, name="flashinfer"):
@@ -37,3 +37,14 @@ def test_a_merge_does_not_hide_nan_in_an_lse(op, monkeypatch):
     merged, _ = launcher(op)(*arguments)
     want = merged.new_tensor([2, torch.nan, 0])[:, None, None].expand(3, 1, 64)
     torch.testing.assert_close(merged, want, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "values", [lambda k: k[..., 64:], lambda k: k[..., :512].clone(), lambda k: k.clone()[..., :512]]
+)
+def test_the_mla_launcher_refuses_values_that_it_would_not_read(values):
+    call = case("decode_attention_fwd", heads=16, kv_heads=1, head_dim=576, v_dim=512, shared=True)
+    call["o"].fill_(7)
+    with pytest.raises(ValueError, match=r"v_buffer: expected k_buffer\[\.\.\., :512\]"):
+        launcher("decode_attention_fwd", "flashinfer_mla")(**call | {"v_buffer": values(call["k_buffer"])})
+    assert (call["o"] == 7).all()

@@ -43,5 +43,6 @@ def test_declines(op, parameters, reason):
 def test_the_mla_kernel_needs_values_that_are_a_slice_of_the_keys():
     dims = {"kv_heads": 1, "head_dim": 576, "v_dim": 512}
     assert reasons(DECODE, "flashinfer_mla", **dims, shared=True) == ""
-    assert reasons(DECODE, "flashinfer_mla", **dims) == "needs has_mla and one KV head"
+    assert reasons(DECODE, "flashinfer_mla", **dims, shared=True, has_mla=False) == "needs has_mla and one KV head"
+    assert reasons(DECODE, "flashinfer_mla", **dims, has_mla=True) == "needs values that are a view of the keys"
     assert reasons(DECODE, "flashinfer_mla", **dims, shared=True, logit_cap=30.0) == "does not honour logit_cap"

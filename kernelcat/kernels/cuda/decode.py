@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,17 @@ def decode(
         lse = attend(q, torch.arange(batch + 1, dtype=torch.int32), keys, o, scale=sm_scale * k_scale, cap=logit_cap)
     finish(o, lse, v_scale, sinks)
     attn_lse[:batch, : q.shape[1], 0] = lse
+
+
+@functools.wraps(decode)
+def decode_latent(q: Tensor, k_buffer: Tensor, v_buffer: Tensor, *args: Any, **kwargs: Any) -> None:
+    """The MLA kernel reads the values out of the keys. Selection cannot see whether the two share an address."""
+    if (v_buffer.data_ptr(), v_buffer.stride(0)) != (k_buffer.data_ptr(), k_buffer.stride(0)):
+        raise ValueError(
+            f"attention.decode_attention_fwd: v_buffer: expected k_buffer[..., :{LATENT}], since has_mla is set, "
+            "got other memory"
+        )
+    decode(q, k_buffer, v_buffer, *args, **kwargs)
 
 
 def prepare(*args: Any, **kwargs: Any) -> None:

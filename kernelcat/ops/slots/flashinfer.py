@@ -83,7 +83,7 @@ for _op, _target, _prepare, _v in _CORE:
 
 register_flashinfer(
     DECODE,
-    "decode:decode",
+    "decode:decode_latent",
     HALVES,
     prepare="decode:prepare",
     capabilities=FROM_SM80,
@@ -93,6 +93,7 @@ register_flashinfer(
     can_use=(
         *limits(DECODE, "v_buffer", [(576, 512)]),
         Rule("has_mla and one KV head", lambda a: bool(a.has_mla) and a.k_buffer.shape[1] == 1),
+        Rule("values that are a view of the keys", lambda a: a.v_buffer.stride(0) == a.k_buffer.stride(0)),
     ),
 )
 
