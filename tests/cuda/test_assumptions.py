@@ -9,6 +9,7 @@ import torch
 from kernelcat import list_kernels
 from kernelcat.ops.common.catalog import CATALOG
 from kernelcat.ops.merge.formula import merge_partials
+from tests.paged import test_flashinfer as paged
 from tests.support import DEVICE, case
 
 
@@ -48,3 +49,19 @@ def test_the_mla_launcher_refuses_values_that_it_would_not_read(values):
     with pytest.raises(ValueError, match=r"v_buffer: expected k_buffer\[\.\.\., :512\]"):
         launcher("decode_attention_fwd", "flashinfer_mla")(**call | {"v_buffer": values(call["k_buffer"])})
     assert (call["o"] == 7).all()
+
+
+@pytest.mark.parametrize("paddings", [(0, 64), (8, 8)], ids=["unequal", "not_whole_heads"])
+def test_a_bound_xqa_launcher_serves_other_strides(paddings, monkeypatch):
+    def xqa(k_cache, v_cache, **arguments):
+        strides = [*(stride // 64 * 64 for stride in k_cache.stride()[:3]), 1]
+        k, v = (cache.as_strided(cache.shape, strides) for cache in (k_cache, v_cache))
+        paged._xqa(k_cache=k, v_cache=v, **arguments)
+
+    paged.stand_in_for_flashinfer(monkeypatch, xqa, None, None)
+    run, call = launcher("paged_attention", "xqa"), paged.three_decodes()
+    padded = {
+        name: torch.nn.functional.pad(call[name], (0, padding))[..., :64]
+        for name, padding in zip(("k_cache", "v_cache"), paddings, strict=True)
+    }
+    assert torch.equal(run(**call | padded), run(**call))

@@ -68,7 +68,9 @@ def _decode(a: Arguments) -> tuple[Tensor, None]:
     if not (a.k_cache.numel() and a.block_tables.numel()):
         return _by_row(a, bounds, a.q.new_zeros(batch, *a.q.shape[1:]), live, bad), None
     k, v = a.k_cache, a.v_cache
-    if not (is_vectorised(k) and is_vectorised(v)):
+    # XQA counts the keys' strides in heads, and takes them for the values. A bound launcher may be given any others.
+    in_heads = k.stride() == v.stride() and not any(stride % dim for stride in k.stride()[:-1])
+    if not (in_heads and is_vectorised(k) and is_vectorised(v)):
         k, v = (t.clone(memory_format=torch.contiguous_format) for t in (k, v))
     table, lengths, bad_pages = _within_reach(a, live)
     q = packed(a.q[bounds[:-1].clamp(0, rows - 1)])[:, None]
