@@ -12,7 +12,7 @@ from kernelcat.ops.common.rules import one_dtype
 from kernelcat.ops.common.specs import register_flashinfer
 from kernelcat.ops.paged.addressing import by_token
 from kernelcat.ops.paged.paged_attention import PAGED_ATTENTION
-from kernelcat.ops.slots.flashinfer import FROM_SM80, limits
+from kernelcat.ops.slots.flashinfer import FROM_SM80, limits, short_strides
 from kernelcat.registry.op import Arguments
 from kernelcat.registry.spec import CapabilityRequirement, Rule
 
@@ -57,7 +57,7 @@ def _register(name: str, target: str, prepare: str, q: Collection[Any], kv: Coll
 
 
 _FA2_FEATURES = {"window", "logit_cap", "kv_scales", "lse"}
-_FA2_RULES = (*limits(PAGED_ATTENTION, "v_cache"), _ONE_SCALE)
+_FA2_RULES = (*limits(PAGED_ATTENTION, "v_cache"), short_strides("v_cache"), _ONE_SCALE)
 
 _register(
     "flashinfer",

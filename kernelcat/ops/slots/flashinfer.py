@@ -48,6 +48,14 @@ def limits(op: Op, v: str, pairs: Dims = _DIMS) -> list[Rule]:
     ]
 
 
+def short_strides(*names: str) -> Rule:
+    """The fa2 kernel keeps 32 bits of a stride. `names` are the values, since keys with other strides are copied."""
+    return Rule(
+        "strides of keys and values below 2^31",
+        lambda a: all(stride < 2**31 for name in names for stride in getattr(a, name).stride()),
+    )
+
+
 def _register(op: Op, target: str, prepare: str, rules: list[Rule], **fields: Any) -> None:
     roles = {"kv": (*HALVES, torch.float8_e4m3fn)} if "kv" in op.roles else {}
     fields |= {"capabilities": FROM_SM80, "description": "FlashInfer's fa2 kernel; LSEs to the precision of q"}
@@ -58,15 +66,16 @@ _WINDOW_ALONE = Rule(
     "no cache scales and no skip_extend with a window",
     lambda a: a.sliding_window_size <= 0 or (a.k_scale == a.v_scale == 1 and not a.skip_extend),
 )
+_EXTEND_STRIDES = short_strides("v_buffer", "v_extend")
 _CORE = (
-    (EXTEND, "extend:extend", "extend:prepare", "v_buffer"),
-    (DECODE, "decode:decode", "decode:prepare", "v_buffer"),
-    (CONTEXT, "context:context_attention", "modules:load_for_qkv", "v"),
+    (EXTEND, "extend:extend", "extend:prepare", "v_buffer", _EXTEND_STRIDES),
+    (DECODE, "decode:decode", "decode:prepare", "v_buffer", short_strides("v_buffer")),
+    (CONTEXT, "context:context_attention", "modules:load_for_qkv", "v", short_strides("v")),
 )
 _HONOURED = {"kv_scales", "logit_cap", "lse", "sinks", "skip_extend", "skip_prefix", "window"}
 
-for _op, _target, _prepare, _v in _CORE:
-    _rules = limits(_op, _v) + [_WINDOW_ALONE] * (_op is EXTEND)
+for _op, _target, _prepare, _v, _strides in _CORE:
+    _rules = [*limits(_op, _v), _strides] + [_WINDOW_ALONE] * (_op is EXTEND)
     _register(_op, _target, _prepare, _rules, features=_HONOURED & _op.feature_names)
     # sm75 has no bf16, too little shared memory for the widest heads, and no Triton kernel.
     register_flashinfer(
@@ -78,7 +87,7 @@ for _op, _target, _prepare, _v in _CORE:
         name="flashinfer_sm75",
         priority=5,
         description="FlashInfer's fa2 kernel without options; never run on sm75",
-        can_use=limits(_op, _v, _NARROW_DIMS),
+        can_use=(*limits(_op, _v, _NARROW_DIMS), _strides),
     )
 
 register_flashinfer(
@@ -92,6 +101,7 @@ register_flashinfer(
     description="FlashInfer's MLA kernel: fa3 on sm90, and elsewhere fa2, which has never run",
     can_use=(
         *limits(DECODE, "v_buffer", [(576, 512)]),
+        short_strides("v_buffer"),
         Rule("has_mla and one KV head", lambda a: bool(a.has_mla) and a.k_buffer.shape[1] == 1),
         Rule("values that are a view of the keys", lambda a: a.v_buffer.stride(0) == a.k_buffer.stride(0)),
     ),
@@ -106,12 +116,14 @@ def _unless_turned_down(rule: Rule) -> Rule:
 _VERIFY_RULES = [
     Rule("a call that the op does not turn down", lambda a: not verify._declines(a)),
     *map(_unless_turned_down, limits(verify.VERIFY, "v_buffer")),
+    _EXTEND_STRIDES,
 ]
 _FLAT_PAGES = Rule(
     "pages that lie end to end", lambda a: all(t.stride(0) == t.shape[1] * t.stride(1) for t in (a.k, a.v))
 )
+_MTP_RULES = [*limits(MTP, "v"), short_strides("v"), _FLAT_PAGES]
 
 _register(verify.VERIFY, "variants:verify", "variants:prepare_verify", _VERIFY_RULES, features=("kv_scales",))
-_register(MTP, "variants:mtp", "modules:load_for_qkv", [*limits(MTP, "v"), _FLAT_PAGES], features=("kv_scales",))
-_register(QSA, "variants:qsa", "modules:load_for_qkv", limits(QSA, "v"))
-_register(SUFFIX, "variants:suffix", "variants:prepare_suffix", limits(SUFFIX, "v_cache"))
+_register(MTP, "variants:mtp", "modules:load_for_qkv", _MTP_RULES, features=("kv_scales",))
+_register(QSA, "variants:qsa", "modules:load_for_qkv", [*limits(QSA, "v"), short_strides("v")])
+_register(SUFFIX, "variants:suffix", "variants:prepare_suffix", [*limits(SUFFIX, "v_cache"), short_strides("v_cache")])
