@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kernelcat import get_kernel
-from tests.far_memory import far_apart, wait_for_memory
-from tests.support import DEVICE, case
+from tests.far_memory import arena_of, far_apart, wait_for_memory
+from tests.support import DEVICE, case, ints
 
 
 def triton(op):
@@ -48,6 +48,32 @@ def test_int32_slots_reach_past_two_gibibytes_of_cache():
     triton("store_fp4_index_k_cache")(**call | {"cache": far})
     get_kernel("attention.store_fp4_index_k_cache", "reference")(**call)
     assert torch.equal(far, call["cache"])
+
+
+def read_last_row(op, cache, q):
+    rows = cache.shape[1]
+    if op == "sparse_attention":
+        return triton(op)(q[:, None], cache, None, ints([[0]]), ints([0, 1]), ints([rows]), 1, ints([[rows - 1]]))[0]
+    return triton(op)(q=q[None, None], k_cache=cache, indices=ints([[[rows - 1]]]), head_dim_v=512)[0][0, 0]
+
+
+@pytest.mark.parametrize(
+    ("op", "width", "row_bytes"),
+    [
+        ("sparse_attention", 576, 656),
+        ("sparse_attention", 512, 584),
+        ("sparse_attention", 512, 528),
+        ("flash_mla_with_kvcache_sm120", 512, 584),
+    ],
+)
+def test_the_largest_page_of_fp8_rows_is_read_and_a_larger_one_is_refused(op, width, row_bytes):
+    most, row = (2**31 - 1) // row_bytes, (torch.arange(width, device=DEVICE)[None] % 7 - 3).bfloat16()
+    with arena_of((most + 1) * row_bytes) as memory:
+        larger = memory.view(1, most + 1, 1, row_bytes)
+        triton("write_fp8_rows")(row, larger[:, :most], ints([most - 1]))
+        assert torch.equal(read_last_row(op, larger[:, :most], row), row[:, :512])
+        with pytest.raises(ValueError, match="pages of less than 2 GiB"):
+            read_last_row(op, larger, row)
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS
 from kernelcat.ops.common.regions import live_slots
 from kernelcat.ops.common.specs import register_triton
-from kernelcat.ops.sparse.packed import sections
+from kernelcat.ops.sparse.packed import check_page_bytes, sections
 from kernelcat.registry.op import Arguments, Op
 
 VALUE_DIM = 512
@@ -61,6 +61,7 @@ def check_cache(c: Checker, name: str, written: bool = False) -> RowFormat:
         fail(name, "rows of 656, 584 or 528 bytes", c["bytes"])
     if c["page"] < 1 or (c["pages"] and c["page"] > 1 and cache.stride(1) != c["bytes"]):
         fail(name, "pages of one or more rows in consecutive bytes", f"{c['page']} rows, strides {cache.stride()}")
+    check_page_bytes(name, cache)
     return FORMATS[c["bytes"]]
 
 

@@ -67,11 +67,18 @@ def check_queries(c: Checker, dtypes: Sequence[torch.dtype], v_dim: str) -> None
     c.tensor("attn_sink", "H", FLOATS, optional=True)
 
 
+def check_page_bytes(name: str, cache: Tensor) -> None:
+    """The kernels that read fp8 rows find a row within its page in 32 bits."""
+    if (size := cache.shape[1] * cache.shape[3]) >= 2**31:
+        fail(name, "pages of less than 2 GiB each", f"{size} bytes")
+
+
 def check_scope(c: Checker, cache_name: str, indices_name: str, length_name: str) -> None:
     cache = c.tensor(cache_name, f"_ _ 1 {SLOT_BYTES}", (torch.uint8, torch.float8_e4m3fn), dense_rows=True)
     pages, size = cache.shape[:2]
     if size < 1 or (pages and size > 1 and cache.stride(1) != SLOT_BYTES):
         fail(cache_name, "pages of one or more slots in consecutive bytes", f"{size} slots, strides {cache.stride()}")
+    check_page_bytes(cache_name, cache)
     c.tensor(indices_name, "B S _", INDICES)
     c.tensor(length_name, "B", INDICES, optional=True)
 
