@@ -155,7 +155,7 @@ def test_flashinfer():
     write_paged_kv(None, *caches, slots, k=k, v=v)
 
     counts = indptr.diff()
-    lengths = (counts - 1).clamp_min(0) * page + last_page_len
+    lengths = torch.where(counts > 0, (counts - 1) * page + last_page_len, 0)
     tables = indices[(indptr[:-1, None] + torch.arange(int(counts.max()))).clamp_max(len(indices) - 1)]
     out, lse = paged_attention(
         q, *caches, tables, cu_seqlens_q, lengths, 7, causal=False, window_left=2, return_lse=True
