@@ -32,6 +32,11 @@ def test_two_generations_get_the_portable_kernels_from_triton_3_8_on(card, has_3
     assert reasons == ([reason] if reason else [])
 
 
+def test_the_kernel_that_crashes_gfx950s_compiler_is_declined_there():
+    spec, situation = spec_of("fused_qk_gemma_rmsnorm_rope_gate"), selector.Situation(Device.named("gfx950"))
+    assert selector.machine_reasons(spec, situation) == ["needs sm75+ or gfx942, but the device is gfx950 (hip)"]
+
+
 def test_no_kernel_for_amd_uses_our_shared_memory():
     """Without PTX it is one tensor for all programs, which is right only where they run one at a time.
 

@@ -15,7 +15,7 @@ Dtypes = Collection[Any]
 # Triton has no matrix instructions before sm80. Kernels in these folders need none.
 _WITHOUT_MATMULS = ("cache.", "merge.", "metadata.", "padding.", "parallel.", "rope.")
 # Triton 3.6 crashes on some of our kernels in its pass over AMD's pointers, and 3.7 has not been tried.
-_AMD = frozenset(CapabilityRequirement("hip", gfx=gfx, requires=("triton>=3.8",)) for gfx in ("gfx942", "gfx950"))
+AMD = {gfx: CapabilityRequirement("hip", gfx=gfx, requires=("triton>=3.8",)) for gfx in ("gfx942", "gfx950")}
 NVIDIA_ONLY = frozenset({CapabilityRequirement.cuda(min_sm=(8, 0))})
 """The capabilities of a portable kernel that does not suit AMD's cards."""
 
@@ -36,7 +36,7 @@ def register_triton(
     defaults = {
         "name": "portable",
         "priority": 10,
-        "capabilities": {nvidia, *_AMD},
+        "capabilities": {nvidia, *AMD.values()},
         "requires": ("triton>=3.6",),
         "prepare": "kernelcat.kernels.triton.runtime.launch:prepare",
         "graph_safe": True,

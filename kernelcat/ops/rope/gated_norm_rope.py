@@ -10,11 +10,12 @@ from torch import Tensor
 from kernelcat.ops.common.catalog import register_op
 from kernelcat.ops.common.checks import Checker, check_range, fail
 from kernelcat.ops.common.dtypes import FLOATS, INDICES, KERNEL_FLOATS, widen
-from kernelcat.ops.common.specs import register_triton
+from kernelcat.ops.common.specs import AMD, register_triton
 from kernelcat.ops.rope.contract import check_axis_map, check_eps, check_positions, check_rotary_dim, check_table
 from kernelcat.ops.rope.formula import cos_sin, rms, rotate
 from kernelcat.registry.op import Arguments, Op
 from kernelcat.registry.results import NewTensor, new_like
+from kernelcat.registry.spec import CapabilityRequirement
 
 
 def fused_qk_gemma_rmsnorm_rope_gate(
@@ -103,4 +104,6 @@ register_triton(
     KERNEL_FLOATS,
     description="Q, K and the gate in one launch",
     batch_invariant=True,
+    # For gfx950, the LLVM of Triton 3.8 and 3.9 ends the process on some shapes, such as heads of 72 in fp32.
+    capabilities={CapabilityRequirement.cuda(min_sm=(7, 5)), AMD["gfx942"]},
 )
