@@ -87,6 +87,14 @@ def test_a_repeated_key_recalls_its_latest_value(kernel, dtype, length):
 
 
 @each_chunked
+@pytest.mark.parametrize("query,scale", [(2.0**-12, 2.0**-10), (1.0, 2.0**-22)])
+def test_short_queries_and_small_scales_read_large_values(kernel, dtype, query, scale):
+    q, k, v = tokens([[query, 0]], dtype), tokens([[0.75, 0]], dtype), tokens([[2.0**15]], dtype)
+    o, _, _ = kernel(q, k, v, tokens([0]), tokens([0.75]), scale)
+    assert_values(o * 2**7, [0.75 * 0.75])
+
+
+@each_chunked
 def test_a_zero_key_stores_nothing_however_large_its_value(kernel, dtype):
     call = two_tokens(dtype) | {"k": tokens([[0, 0]] * 2, dtype), "v": tokens([[1000]] * 2, dtype)}
     kernel(**call, use_qk_l2norm_in_kernel=True)

@@ -10,7 +10,7 @@ from kernelcat import get_kernel
 from kernelcat.kernels.triton.recurrent.batch import batch_alarm, batch_of
 from kernelcat.kernels.triton.recurrent.chunks import list_chunks, new_chunk_list
 from kernelcat.kernels.triton.runtime.launch import launch
-from kernelcat.verification.compare import bits
+from kernelcat.verification.compare import TOLERANCES, bits, relative_error
 from tests.indices.reports import blaming
 from tests.support import DEVICE, case, faults_of, ints
 
@@ -66,6 +66,43 @@ def test_kda_on_either_side_of_a_mild_decay(total):
         call = case(OP, "kda_model_dims", bias=(-8.0, 0.0))
         call["A_log"].zero_()
         call["a"][..., 5], call["dt_bias"][..., 5] = 0, math.log(2 ** (total / 64) - 1)
+        return call
+
+    call = make()
+    assert faults_of(OP, call, kernel(**call), make()) == []
+
+
+def with_similar_keys(name, dtype, cosine, max_beta=1.0):
+    """A fresh prompt that hardly decays, so that its tokens' updates mostly cancel."""
+    shape = {"new": (150,), "fresh": (0,), "bias": (-8.0, 0.5), "key_mean": math.sqrt(cosine / (1 - cosine))}
+    return case(OP, name, dtype=dtype, max_beta=max_beta, **shape)
+
+
+@pytest.mark.parametrize("max_beta", [1.0, 2.0])
+@pytest.mark.parametrize(
+    "name,dtype", [("model_dims", torch.bfloat16), ("model_dims", torch.float16), ("kda_model_dims", torch.bfloat16)]
+)
+def test_similar_keys_keep_every_row_precise(name, dtype, max_beta):
+    call, fresh = (with_similar_keys(name, dtype, 0.95, max_beta) for _ in range(2))
+    assert faults_of(OP, call, kernel(**call), fresh) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["model_dims", "kda_model_dims"])
+def test_nearly_equal_keys_keep_the_state_precise(name, dtype):
+    """The state is then nearly of rank one, and some of its rows nearly zero, so it is judged as a whole."""
+    call, fresh = (with_similar_keys(name, dtype, 0.9999) for _ in range(2))
+    kernel(**call)
+    get_kernel(f"attention.{OP}", "reference")(**fresh)
+    got, want = (done["states"][int(call["state_slots"][0])].flatten() for done in (call, fresh))
+    assert relative_error(got, want) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("name", ["model_dims", "kda_model_dims"])
+def test_a_small_scale_costs_fp16_no_precision(name):
+    def make():
+        call = case(OP, name, dtype=torch.float16, fresh=(0, 1), scale=1e-5)
+        call["v"] *= 2000
         return call
 
     call = make()

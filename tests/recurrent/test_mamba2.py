@@ -21,6 +21,15 @@ def test_slow_decays_stay_precise_behind_tokens_that_wipe_the_state(dtype):
     assert_matches("mamba2", make)
 
 
+def test_a_decay_rate_beyond_fp32_forgets_each_earlier_token():
+    def make():
+        call = case("mamba2", "dt_bias", new=(60,), saves=(50,), dtype=torch.bfloat16)
+        call["A_log"].fill_(100.0)
+        return call
+
+    assert_matches("mamba2", make)
+
+
 @pytest.mark.parametrize("state_dim", [32, 256])
 def test_outputs_stay_precise_where_b_and_c_nearly_cancel(state_dim):
     """Only the first token adds to the state, and the two halves of its product with each C are nearly opposite."""

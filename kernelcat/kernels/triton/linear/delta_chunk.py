@@ -63,28 +63,28 @@ def solve_options(gpu: Gpu, width: int) -> dict[str, int]:
     return {"maxnreg": 168} if gpu.has_wgmma and width <= 128 else {}
 
 
-def _scan_options(gpu: Gpu, width: int, columns: int, rows: int) -> dict[str, int]:
-    # A buffer holds what is loaded for a chunk; the rest is for changes of layout.
-    buffers = (gpu.shared_bytes - 2 * rows * width) // (2 * _CHUNK * (columns + rows))
+def _scan_options(gpu: Gpu, width: int, rows: int, buffers_values: bool) -> dict[str, int]:
+    # A buffer holds a chunk's q, k, Z and P, and perhaps its values. The rest is for changes of layout.
+    buffers = (gpu.shared_bytes - 2 * rows * width) // (2 * _CHUNK * (3 * width + _CHUNK + rows * buffers_values))
     # Cards whose tensor cores read registers alone keep one stage there, and need more warps not to spill.
     from_registers = gpu.multiplies_from_registers
     warps = 8 if width > 128 or rows >= (64 if from_registers else 128) else 4
     return {"BV": rows, "STAGES": max(min(buffers + from_registers, 3), 1), "num_warps": warps}
 
 
-def scan_tilings(gpu: Gpu, states: int, width: int, value_dim: int, columns: int) -> list[dict[str, int]]:
-    """The options of a scan that loads `columns` for each token apart from v, and those for other numbers of `states`.
+def scan_tilings(gpu: Gpu, states: int, width: int, value_dim: int, buffers_values: bool) -> list[dict[str, int]]:
+    """The options of a scan of so many `states`, and those for other numbers.
 
     Wide programs share more of their loads; narrow ones finish sooner while each has an SM to itself.
     """
     narrow = min(dot_size(value_dim), 64 if width <= 128 else 32)
     wide = min(dot_size(value_dim), 128) if gpu.has_wgmma and width <= 128 else narrow
     order = (narrow, wide) if states * cdiv(value_dim, narrow) <= gpu.sm_count else (wide, narrow)
-    return [_scan_options(gpu, width, columns, rows) for rows in order]
+    return [_scan_options(gpu, width, rows, buffers_values) for rows in order]
 
 
 def _scan(device: torch.device, states: int, width: int, value_dim: int, *args: Any) -> None:
-    options, other = scan_tilings(gpu_of(device), states, width, value_dim, 2 * width + 2 * _CHUNK)
+    options, other = scan_tilings(gpu_of(device), states, width, value_dim, buffers_values=False)
     if launch(scan_chunks, (states * cdiv(value_dim, options["BV"]),), device, *args, **options):
         compile_ahead(scan_chunks, device, *args, **other)
 
@@ -110,7 +110,7 @@ def chunked(
     checkpoints = _Checkpoints(q, v, cu_seqlens)
     entries = batch * checkpoints.states.shape[1] * value_heads
     o = q.new_empty(v.shape)
-    matrices = q.new_empty((entries, 2, _CHUNK, _CHUNK))
+    solutions = q.new_empty((entries, _CHUNK, width + _CHUNK))
     factors = q.new_empty((entries, delta_solve.FACTORS.value), dtype=torch.float32)
     dims = constants(
         HV=value_heads,
@@ -119,8 +119,6 @@ def chunked(
         V=value_dim,
         BK=width,
         NORMALISE=bool(use_qk_l2norm_in_kernel),
-        # Folded into W, the 1 / |k| of a short key could take the updates out of fp16's range.
-        SCALES_KEYS=bool(use_qk_l2norm_in_kernel) and q.dtype == torch.float16,
     )
     launch(
         delta_solve.solve_chunks,
@@ -137,7 +135,7 @@ def chunked(
         sequences,
         tokens,
         key_dim**-0.5 if scale is None else float(scale),
-        matrices,
+        solutions,
         factors,
         o,
         dims,
@@ -160,7 +158,7 @@ def chunked(
         0 if initial_state is None else initial_state.shape[0],
         checkpoints.states.shape[1],
         alarm,
-        matrices,
+        solutions,
         factors,
         o,
         checkpoints.states,

@@ -14,25 +14,7 @@ from kernelcat.kernels.triton.common.checks import nan_if, report_if
 from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import state_at, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, first_chunk, mark_misplaced, slot_of, span
-from kernelcat.kernels.triton.linear.delta_solve import (
-    DIAGONAL,
-    FACTORS,
-    GROWS,
-    KEY_FACTOR,
-    KEY_NORM,
-    QUERY_FACTOR,
-    STATE_FACTOR,
-)
-
-
-@triton.jit
-def _grows(factors: tl.tensor, stride: tl.constexpr, chunks: tl.tensor) -> tl.tensor:
-    """Whether any of a sequence's chunks has a positive gate."""
-    found = tl.zeros((128,), tl.float32)
-    for start in range(0, chunks, 128):
-        chunk = start + tl.arange(0, 128)
-        found += tl.load(factors + chunk.to(tl.int64) * stride + GROWS, chunk < chunks, 0.0)
-    return tl.max(found) > 0
+from kernelcat.kernels.triton.linear.delta_solve import FACTORS, KEY_FACTOR, OUTPUT_FACTOR, QUERY_FACTOR, STATE_FACTOR
 
 
 @triton.jit
@@ -52,51 +34,40 @@ def plus_transposed(total: tl.tensor, values: tl.tensor, WGMMA: tl.constexpr) ->
 def advance_chunk(
     state: tl.tensor,
     tiles: tl.tuple,
-    factor: tl.tensor,
+    solutions: tl.tensor,
+    live: tl.tensor,
+    factors: tl.tensor,
     outputs: tl.tensor,
     in_values: tl.tensor,
-    C: tl.constexpr,
-    PRECISE: tl.constexpr,
     WGMMA: tl.constexpr,
 ) -> tl.tensor:
-    """Store one chunk's `outputs`, and return the state after it.
-
-    If `PRECISE`, the updates reach the state in two pieces instead of rounded.
-    """
-    queries, keys, values, solved, mixing = tiles
+    """Store one chunk's `outputs`, and return the state after it. `solutions` and `factors` are from `solve_chunk`."""
+    queries, keys, values = tiles
     dtype: tl.constexpr = keys.dtype
+    BK: tl.constexpr = state.shape[1]
     row = tl.arange(0, CHUNK)
+    solved_keys = tl.load(solutions + tl.arange(0, BK)[None, :], live, 0.0)
+    mixing = tl.load(solutions + BK + row[None, :], live, 0.0)
+
     rounded = state.to(dtype)
-    residual = tl.dot(rounded, tl.trans(keys)) * tl.load(factor + KEY_FACTOR + row)[None, :]
-    residual = plus_transposed(residual, values, WGMMA)
-    updates = residual * tl.load(factor + DIAGONAL + row)[None, :]
-    residual = residual.to(dtype)
-    updates = tl.dot(residual, tl.trans(solved), updates)
-
-    out = tl.dot(rounded, tl.trans(queries)) * tl.load(factor + QUERY_FACTOR + row)[None, :]
+    residual = tl.dot(rounded, tl.trans(keys)) * tl.load(factors + KEY_FACTOR + row)[None, :]
+    residual = plus_transposed(residual, values, WGMMA).to(dtype)
+    out = tl.dot(rounded, tl.trans(queries)) * tl.load(factors + QUERY_FACTOR + row)[None, :]
     out = tl.dot(residual, tl.trans(mixing), out)
+    if dtype.is_fp16():
+        out *= tl.load(factors + OUTPUT_FACTOR + row)[None, :]
     tl.store(outputs, tl.trans(out.to(dtype)), in_values)
-
-    if C.SCALES_KEYS:
-        keys = (keys * tl.load(factor + KEY_NORM + row)[:, None]).to(dtype)
-    high = updates.to(dtype)
-    state = tl.dot(high, keys, state * tl.load(factor + STATE_FACTOR))
-    if PRECISE:
-        state = tl.dot((updates - high.to(tl.float32)).to(dtype), keys, state)
-    return state
+    return tl.dot(residual, solved_keys, state * tl.load(factors + STATE_FACTOR))
 
 
 @triton.jit
-def _advance(
-    state: tl.tensor, tensors: tl.tuple, places: tl.tuple, C: tl.constexpr, STAGES: tl.constexpr, PRECISE: tl.constexpr
-) -> tl.tensor:
+def _advance(state: tl.tensor, tensors: tl.tuple, places: tl.tuple, C: tl.constexpr, STAGES: tl.constexpr) -> tl.tensor:
     """The state after a sequence's chunks."""
-    q, k, v, matrices, factors, o, checkpoints = tensors
+    q, k, v, solutions, factors, o, checkpoints = tensors
     batch, begin, length, tokens, first, kept, head, value = places
     row, channel = tl.arange(0, CHUNK), tl.arange(0, C.BK)
     has_channel, has_value = (channel < C.K) | (C.K == C.BK), (value < C.V) | (C.V % value.shape[0] == 0)
     in_state = has_value[:, None] & has_channel[None, :]
-    square = row[:, None] * CHUNK + row[None, :]
     for step in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
         entry, token = (first + step) * C.HV + head, begin + step * CHUNK
         live = row < length - step * CHUNK
@@ -104,17 +75,15 @@ def _advance(
         keys = tl.load(tile(tokens_at(k, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
         queries = tl.load(tile(tokens_at(q, batch, token, head // C.GROUP), row, channel), in_keys, 0.0)
         values = tl.load(tile(tokens_at(v, batch, token, head), row, value), in_values, 0.0)
-        solved = tl.load(matrices + entry * (2 * CHUNK * CHUNK) + square)
-        mixing = tl.load(matrices + (entry * 2 + 1) * (CHUNK * CHUNK) + square)
-        factor = factors + entry * FACTORS
+        rows = solutions + entry * (CHUNK * (C.BK + CHUNK)) + row[:, None] * (C.BK + CHUNK)
 
         checkpoint = checkpoints + entry * (C.V * C.K) + (value[:, None] * C.K + channel[None, :])
         tl.store(checkpoint, state.to(o.dtype.element_ty), in_state & kept)
         outputs = o + ((batch * tokens + token) * C.HV + head) * C.V
         outputs += row[:, None] * (C.HV * C.V) + value[None, :]
-        tiles = queries, keys, values, solved, mixing
+        tiles, factor = (queries, keys, values), factors + entry * FACTORS
         # Beside a checkpoint, shared memory has no room for the values.
-        state = advance_chunk(state, tiles, factor, outputs, in_values, C, PRECISE, WGMMA=False)
+        state = advance_chunk(state, tiles, rows, live[:, None], factor, outputs, in_values, WGMMA=False)
     return state
 
 
@@ -137,7 +106,7 @@ def scan_chunks(
     pool_size: tl.tensor,
     room: tl.tensor,
     alarm: tl.tensor,
-    matrices: tl.tensor,
+    solutions: tl.tensor,
     factors: tl.tensor,
     o: tl.tensor,
     checkpoints: tl.tensor,
@@ -165,13 +134,9 @@ def scan_chunks(
         state = tl.load(tile(state_at(pool, slot, head), value, channel), in_state & pooled, 0.0).to(tl.float32)
     state = nan_if(bad, state)
 
-    tensors = q, k, v, matrices, factors, o, checkpoints
+    tensors = q, k, v, solutions, factors, o, checkpoints
     places = batch, begin, length, tokens, first, kept, head, value
-    # Under positive gates the updates are large and mostly cancel, which would magnify their rounding errors.
-    if _grows(factors + (first * C.HV + head) * FACTORS, C.HV * FACTORS, tl.cdiv(length, CHUNK)):
-        state = _advance(state, tensors, places, C, 1, True)
-    else:
-        state = _advance(state, tensors, places, C, STAGES, False)
+    state = _advance(state, tensors, places, C, STAGES)
 
     if UPDATE:
         tl.store(tile(state_at(pool, slot, head), value, channel), state, in_state & pooled)

@@ -4,10 +4,12 @@ With G the running sum of a chunk's gates, S its start state, and q and k normal
 
     R = V - exp(G) K Sᵀ              D[i, j] = exp(G[i] - G[j]) for j <= i, else 0
     O = scale exp(G) Q Sᵀ + P R      P = scale (Q Kᵀ * D) T,  T = (I + tril(beta K Kᵀ * D, -1))⁻¹ diag(beta)
-    S = exp(G[-1]) S + (W R)ᵀ K      W = diag(exp(G[-1] - G)) T
+    S = exp(G[-1]) S + Rᵀ Z          Z = Tᵀ diag(exp(G[-1] - G)) K
 
-This kernel stores W, P and a few factors per token. The norms go into those, so q and k are never rewritten.
-W's diagonal, which carries most of an update, is kept apart in fp32.
+This kernel stores Z, P and a few factors per token. The norms go into those, so q and k are never rewritten.
+
+Among similar keys, the tokens' updates mostly cancel. Z lets them cancel in fp32, before anything is rounded to 16
+bits. Rounding T, or each token's update, would leave errors of several percent in a bf16 model's state.
 """
 
 from __future__ import annotations
@@ -20,13 +22,42 @@ from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import LOG2_E, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, span
 
-# Rows of a chunk's factors: on K Sᵀ with its sign, on Q Sᵀ, W's diagonal, 1 / |k|, and on the state.
-KEY_FACTOR, QUERY_FACTOR, DIAGONAL, KEY_NORM, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(5))
-FACTORS = tl.constexpr(5 * CHUNK.value)
-# The state has a single factor. The place after it holds 1 if the chunk has a positive gate.
-GROWS = tl.constexpr(STATE_FACTOR.value + 1)
+# Rows of a chunk's factors: on K Sᵀ with its sign, on Q Sᵀ, on O, and the single one on the state.
+KEY_FACTOR, QUERY_FACTOR, OUTPUT_FACTOR, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(4))
+FACTORS = tl.constexpr(4 * CHUNK.value)
 # exp() of anything lower is 0 in fp32. Stopping here keeps differences of running sums finite and accurate.
 LOWEST_GATE = tl.constexpr(-104.0)
+
+
+@triton.jit
+def in_two_pieces(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """fp32 `x` in a 16-bit `dtype`, and what that lacks of it."""
+    if dtype.is_bf16():
+        # Converting there and back would take one element at a time.
+        rounded = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        rounded = x.to(dtype).to(tl.float32)
+    return rounded.to(dtype), (x - rounded).to(dtype)
+
+
+@triton.jit
+def in_fp16(x: tl.tensor, FINE: tl.constexpr) -> tl.tuple:
+    """An operand of `dot_pieces`: one piece, or two if `FINE`, which keep about 22 bits."""
+    if FINE:
+        return in_two_pieces(x, tl.float16)
+    else:
+        return (x.to(tl.float16),)
+
+
+@triton.jit
+def dot_pieces(left: tl.tuple, right: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """The product of two matrices in pieces, the right one `TRANSPOSED` or not."""
+    high = tl.trans(right[0]) if TRANSPOSED else right[0]
+    if len(left) == 1:
+        return tl.dot(left[0], high)
+    else:
+        low = tl.trans(right[1]) if TRANSPOSED else right[1]
+        return tl.dot(left[0], high, tl.dot(left[0], low, tl.dot(left[1], high)))
 
 
 @triton.jit
@@ -34,7 +65,8 @@ def invert_unit_triangle(triangle: tl.tensor, REFINED: tl.constexpr) -> tl.tenso
     """(I + triangle)⁻¹ for a strictly lower or upper triangle, by doubling the inverted diagonal blocks.
 
     Unlike a power series, no intermediate is larger than the result. fp16 has tf32's precision at twice its rate.
-    A beta above 1 magnifies the rounding errors among similar keys. If `REFINED`, a Newton step removes them.
+    Among similar keys its rounding errors show in fp16's results, and in bf16's with a beta above 1. If `REFINED`, a
+    Newton step removes them.
     """
     index = tl.arange(0, CHUNK)
     row, column = index[:, None], index[None, :]
@@ -54,19 +86,15 @@ def invert_unit_triangle(triangle: tl.tensor, REFINED: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _decay(running: tl.tensor) -> tl.tensor:
-    """D, from the running sum of base-2 gates."""
-    index = tl.arange(0, CHUNK)
-    return tl.where(index[:, None] >= index[None, :], tl.exp2(running[:, None] - running[None, :]), 0.0)
+    """D below the diagonal and Dᵀ above it, from the running sum of base-2 gates."""
+    index, gaps = tl.arange(0, CHUNK), running[:, None] - running[None, :]
+    return tl.exp2(tl.where(index[:, None] >= index[None, :], gaps, -gaps))
 
 
 @triton.jit
-def _inverse_norms(gram: tl.tensor, NORMALISE: tl.constexpr) -> tl.tensor:
-    if NORMALISE:
-        index = tl.arange(0, CHUNK)
-        factors = tl.rsqrt(tl.sum(tl.where(index[:, None] == index[None, :], gram, 0.0), 1) + 1e-6)
-    else:
-        factors = tl.full((CHUNK,), 1.0, tl.float32)
-    return factors
+def _inverse_norms(gram: tl.tensor) -> tl.tensor:
+    index = tl.arange(0, CHUNK)
+    return tl.rsqrt(tl.sum(tl.where(index[:, None] == index[None, :], gram, 0.0), 1) + 1e-6)
 
 
 @triton.jit
@@ -76,57 +104,59 @@ def solve_chunk(
     gate: tl.tensor,
     rate: tl.tensor,
     scale: tl.tensor,
+    solutions: tl.tensor,
+    live: tl.tensor,
     factors: tl.tensor,
-    entry: tl.tensor,
     C: tl.constexpr,
     MAY_GROW: tl.constexpr,
     REFINED: tl.constexpr,
-) -> tl.tuple:
-    """Fill a chunk's `entry` of `factors`, and return what `store_matrices` takes. Positive gates need `MAY_GROW`."""
-    row = tl.arange(0, CHUNK)
-    query_norm = _inverse_norms(tl.dot(queries, tl.trans(queries)), C.NORMALISE) * scale
+) -> None:
+    """Store Z and P side by side in the `live` rows `solutions`, and fill `factors`. Positive gates need `MAY_GROW`."""
+    FINE: tl.constexpr = keys.dtype.is_fp16()
+    index = tl.arange(0, CHUNK)
+    row, column = index[:, None], index[None, :]
+    query_norm, key_norm = tl.full((CHUNK,), 1.0, tl.float32), tl.full((CHUNK,), 1.0, tl.float32)
+    if C.NORMALISE or FINE:
+        query_norm = _inverse_norms(tl.dot(queries, tl.trans(queries)))
     overlaps = tl.dot(keys, tl.trans(keys))
-    key_norm = _inverse_norms(overlaps, C.NORMALISE)
-    running = tl.cumsum(tl.where(gate < LOWEST_GATE, LOWEST_GATE, gate) * LOG2_E, 0)
-    total = tl.sum(tl.where(row == CHUNK - 1, running, 0.0))
-    factors += entry * FACTORS + row
-    tl.store(factors + KEY_FACTOR, -tl.exp2(running) * key_norm)
-    tl.store(factors + QUERY_FACTOR, tl.exp2(running) * query_norm)
-    remaining = tl.exp2(total - running)
-    if C.SCALES_KEYS:
-        tl.store(factors + KEY_NORM, key_norm)
+    if C.NORMALISE:
+        key_norm = _inverse_norms(overlaps)
+    if FINE:
+        # Short queries or a small scale would take P below fp16's range, so it is that of unit queries.
+        tl.store(factors + OUTPUT_FACTOR + index, scale if C.NORMALISE else scale / query_norm)
     else:
-        remaining *= key_norm
-    tl.store(factors + DIAGONAL, remaining * rate)
-    grows = tl.max(gate) > 0 if MAY_GROW else tl.full((), False, tl.int1)
-    tl.store(factors + STATE_FACTOR, tl.where(row == 0, tl.exp2(total), grows.to(tl.float32)))
+        query_norm *= scale
+    running = tl.cumsum(tl.where(gate < LOWEST_GATE, LOWEST_GATE, gate) * LOG2_E, 0)
+    total = tl.sum(tl.where(index == CHUNK - 1, running, 0.0))
+    tl.store(factors + KEY_FACTOR + index, -tl.exp2(running) * key_norm)
+    tl.store(factors + QUERY_FACTOR + index, tl.exp2(running) * query_norm)
+    tl.store(factors + STATE_FACTOR + index, tl.exp2(total))
+    remaining = tl.exp2(total - running) * key_norm
 
     # D commutes with the products and the inversion. What shrinks the entries is applied before them. Positive gates
     # could take them out of fp16's range, so their share is applied afterwards.
+    grows = tl.max(gate) > 0 if MAY_GROW else tl.full((), False, tl.int1)
     growth = tl.zeros_like(running)
     if grows:
         growth = tl.cumsum(tl.maximum(gate, 0.0) * LOG2_E, 0)
     before = _decay(running - growth) * key_norm[None, :]
-    lower = tl.where(row[:, None] > row[None, :], overlaps * before * (rate * key_norm)[:, None], 0.0)
-    scores = tl.dot(queries, tl.trans(keys)) * before
+    upper = tl.where(row < column, overlaps * before * rate[None, :] * key_norm[:, None], 0.0)
+    scores = tl.where(row >= column, tl.dot(queries, tl.trans(keys)) * before, 0.0)
     largest = tl.maximum(tl.max(tl.abs(scores), 1), 1e-30)
-    scores = (scores * (1 / largest)[:, None]).to(tl.float16)
-    inverse = invert_unit_triangle(lower, REFINED)
-    mixing = tl.dot(scores, inverse.to(tl.float16)) * (largest * query_norm)[:, None]
+    scores = in_fp16(scores * (1 / largest)[:, None], FINE)
+    inverse = invert_unit_triangle(upper, REFINED or FINE)  # transposed, as Z needs it
+    mixing = dot_pieces(scores, in_fp16(inverse, FINE), True) * (largest * query_norm)[:, None]
     if grows:
         after = _decay(growth)
         inverse, mixing = inverse * after, mixing * after
-    return inverse, mixing, remaining, rate
+    tl.store(solutions + C.BK + column, mixing * rate[None, :], live)
 
-
-@triton.jit
-def store_matrices(solution: tl.tuple, matrices: tl.tensor, live: tl.tensor, GAP: tl.constexpr) -> None:
-    """Store W at the `live` addresses `matrices`, and P `GAP` elements further on."""
-    inverse, mixing, remaining, rate = solution
-    row = tl.arange(0, CHUNK)
-    solved = tl.where(row[:, None] > row[None, :], inverse * remaining[:, None] * rate[None, :], 0.0)
-    tl.store(matrices, solved, live)
-    tl.store(matrices + GAP, mixing * rate[None, :], live)
+    if FINE and C.NORMALISE:
+        # 1 / |k| could take the weights out of fp16's range. Its power of two goes to the keys, which stay exact.
+        power = (key_norm.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
+        keys, remaining = (keys * power[:, None]).to(keys.dtype), remaining / power
+    high, low = in_two_pieces(inverse * remaining[None, :] * rate[:, None], keys.dtype)
+    tl.store(solutions + tl.arange(0, C.BK)[None, :], tl.dot(high, keys, tl.dot(low, keys)), live)
 
 
 @triton.jit
@@ -166,7 +196,7 @@ def solve_chunks(
     sequences: tl.tensor,
     tokens: tl.tensor,
     scale: tl.tensor,
-    matrices: tl.tensor,  # [chunks, HV, 2, CHUNK, CHUNK]: W, P
+    solutions: tl.tensor,  # [chunks, HV, CHUNK, BK + CHUNK]
     factors: tl.tensor,  # [chunks, HV, FACTORS]
     o: tl.tensor,
     C: tl.constexpr,
@@ -194,6 +224,5 @@ def solve_chunks(
     gate = tl.load(g + batch * g_batch + (begin + row) * g_token + head * g_head, live, 0.0).to(tl.float32)
     rate = tl.load(beta + batch * beta_batch + (begin + row) * beta_token + head * beta_head, live, 0.0).to(tl.float32)
 
-    solution = solve_chunk(queries, keys, gate, rate, scale, factors, program, C, MAY_GROW=True, REFINED=False)
-    matrices += program * (2 * CHUNK * CHUNK) + row[:, None] * CHUNK + row[None, :]
-    store_matrices(solution, matrices, None, CHUNK * CHUNK)
+    rows = solutions + program * (CHUNK * (C.BK + CHUNK)) + row[:, None] * (C.BK + CHUNK)
+    solve_chunk(queries, keys, gate, rate, scale, rows, None, factors + program * FACTORS, C, True, False)

@@ -22,7 +22,13 @@ import triton.language as tl
 from kernelcat.kernels.triton.linear.addressing import LOG2_E
 from kernelcat.kernels.triton.linear.delta_scan import plus_transposed
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
-from kernelcat.kernels.triton.linear.delta_solve import LOWEST_GATE, invert_unit_triangle
+from kernelcat.kernels.triton.linear.delta_solve import (
+    LOWEST_GATE,
+    dot_pieces,
+    in_fp16,
+    in_two_pieces,
+    invert_unit_triangle,
+)
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
 # A decay is mild if no channel's base-2 gates add up to less. Half of it leaves bf16 room for a unit row's elements.
@@ -102,23 +108,16 @@ def _overlaps(
 
 
 @triton.jit
-def _in_two_pieces(x: tl.tensor) -> tl.tuple:
-    """`x` in bf16, and what that lacks of it. Converting there and back would take one element at a time."""
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
-    return rounded.to(tl.bfloat16), (x - rounded).to(tl.bfloat16)
-
-
-@triton.jit
 def _mild_overlaps(queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, overlaps: tl.tensor) -> tl.tensor:
     """What `_overlaps` returns, for unit rows. The half of each product that is dropped may overflow."""
     index = tl.arange(0, CHUNK)
     row, column = index[:, None], index[None, :]
     # G - G[-1] / 2
     centred = tl.dot(_laid_out_like(overlaps, tl.where(column <= row, 0.5, -0.5).to(tl.float16)), gates)
-    earlier, earlier_rest = _in_two_pieces(keys * tl.exp2(centred * -1.0))
+    earlier, earlier_rest = in_two_pieces(keys * tl.exp2(centred * -1.0), tl.bfloat16)
     decay = tl.exp2(centred)
     later_keys = (keys * decay).to(tl.bfloat16)
-    later, later_rest = _in_two_pieces(queries * decay)
+    later, later_rest = in_two_pieces(queries * decay, tl.bfloat16)
     # An output may rest on a few of A(Q)'s entries that nearly cancel, so those need more bits than bf16 has.
     scores = tl.dot(later, tl.trans(earlier_rest), tl.dot(later_rest, tl.trans(earlier)))
     overlaps = tl.where(row > column, tl.dot(later, tl.trans(earlier), scores), overlaps)
@@ -166,11 +165,13 @@ def solve_chunk(
         overlaps = _mild_overlaps(queries, keys, gates, overlaps)
     else:
         overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps, FINE)
-    scores = tl.where(row >= column, overlaps, 0.0).to(tl.float16)
-    inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1).to(tl.float16)
-    tl.store(solutions + 3 * BK + column, tl.dot(scores, tl.trans(inverse)) * beta[None, :], live)
-    remaining = _decayed(keys, key_norm, _decay(gates, _ones_at(column > row), overlaps), FINE)
-    tl.store(solutions + 2 * BK + channel, tl.dot(inverse, remaining) * beta[:, None], live)
+    scores = in_fp16(tl.where(row >= column, overlaps, 0.0), FINE)
+    inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1 or FINE)
+    inverse = in_fp16(inverse, FINE)
+    tl.store(solutions + 3 * BK + column, dot_pieces(scores, inverse, True) * beta[None, :], live)
+    to_end = _decay(gates, _ones_at(column > row), overlaps)
+    remaining = keys * key_norm * to_end if FINE else _decayed(keys, key_norm, to_end, FINE)
+    tl.store(solutions + 2 * BK + channel, dot_pieces(inverse, in_fp16(remaining, FINE), False) * beta[:, None], live)
 
 
 @triton.jit

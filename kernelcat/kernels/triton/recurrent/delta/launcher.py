@@ -67,11 +67,10 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
         CHANNEL_GATES=channel_gates,
         MAX_BETA=float(max_beta),
         LOWER_BOUND=None if lower_bound is None else float(lower_bound),
-        COLUMNS=3 * width + _CHUNK if channel_gates else 2 * _CHUNK,
+        COLUMNS=(3 if channel_gates else 1) * width + _CHUNK,
         FACTORS=width if channel_gates else FACTORS.value,
         NORMALISE=True,
         PDL=gpu_of(q.device).has_pdl,
-        SCALES_KEYS=q.dtype == torch.float16,
     )
 
 
@@ -114,7 +113,7 @@ def _chunk_launches(call: _Call, work: ChunkList, rows: int, prompts: int) -> li
         _Launch(solve_listed, len(work.chunks) * heads, solve, {} if by_channel else solve_options(gpu, width)),
     ]
     tensors = call.batch, work, call.inputs, strided(call.states), strided(call.out), solutions, factors
-    for options in scan_tilings(gpu, prompts * heads, width, value_dim, columns if by_channel else columns + 2 * width):
+    for options in scan_tilings(gpu, prompts * heads, width, value_dim, buffers_values=True):
         options["WGMMA"] = gpu.has_wgmma and options["BV"] >= 64
         team = heads * cdiv(value_dim, options["BV"])
         teams = min(len(work.requests), max(prompts, cdiv(_SCAN_WAVES * gpu.sm_count, team)))

@@ -53,6 +53,7 @@ def solve_listed(
         return
     head, row = program % C.HV, tl.arange(0, CHUNK)
     live = row[:, None] < count
+    rows, factor = _rows_at(solutions, first, head, C), factors + program * C.FACTORS
     # q and k are loaded last, because a load that came after them would start only when they have arrived.
     weights = load_weights(inputs, head, C)
     if C.CHANNEL_GATES:
@@ -63,16 +64,12 @@ def solve_listed(
         queries, keys = _queries_and_keys(inputs, first, head, live, C)
         beta = tl.sum(tl.where(live, beta_of(b, C), 0.0), 1) * 0.5
         gates = rough_gate2_of(a, weights, C)
-        rows = _rows_at(solutions, first, head, C)
-        channel_gates.solve_chunk(queries, keys, gates, beta, rows, live, factors + program * C.FACTORS, C)
+        channel_gates.solve_chunk(queries, keys, gates, beta, rows, live, factor, C)
     else:
         b, a = load_b(inputs, first + row, head, row < count), load_a(inputs, first + row, head, row < count, C)
         queries, keys = _queries_and_keys(inputs, first, head, live, C)
         beta, gates = tl.where(row < count, beta_of(b, C), 0.0), tl.where(row < count, gate_of(a, weights, C), 0.0)
-        solution = delta_solve.solve_chunk(
-            queries, keys, gates, beta, scale, factors, program, C, False, C.MAX_BETA > 1
-        )
-        delta_solve.store_matrices(solution, _rows_at(solutions, first, head, C) + row[None, :], live, CHUNK)
+        delta_solve.solve_chunk(queries, keys, gates, beta, scale, rows, live, factor, C, False, C.MAX_BETA > 1)
 
 
 @triton.jit
@@ -102,10 +99,8 @@ def _advance(
             state = channel_gates.advance_chunk(state, values, rows, live, factor, outputs, in_values, scale, WGMMA)
         else:
             queries, keys = _queries_and_keys(inputs, first, head, live, C)
-            solved, mixing = tl.load(rows + row[None, :], live, 0.0), tl.load(rows + CHUNK + row[None, :], live, 0.0)
-            tiles = queries, keys, values, solved, mixing
-            # With a beta above 1, the updates of similar keys alternate in sign and mostly cancel.
-            state = delta_scan.advance_chunk(state, tiles, factor, outputs, in_values, C, C.MAX_BETA > 1, WGMMA)
+            tiles = queries, keys, values
+            state = delta_scan.advance_chunk(state, tiles, rows, live, factor, outputs, in_values, WGMMA)
     return state
 
 

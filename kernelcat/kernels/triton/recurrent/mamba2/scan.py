@@ -114,7 +114,7 @@ def _through_chunks(
         at, live = first + start + token, token < count - start
         size = tl.where(live, step_size(operands, part, upcoming, C), 0.0)
         upcoming = load_dt(operands, part, at + C.CHUNK, token + C.CHUNK < count - start)
-        own = size * part.rate
+        own = tl.where(live, size * part.rate, 0.0)  # the rate may be infinite
         own = tl.where(own < _WIPED, _WIPED, own)
         if operands.x.dtype.element_ty.is_fp32():
             # The difference of two sums is only as precise as the larger.
