@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+import importlib
+from collections.abc import Callable, Collection
 from typing import Any
 
 from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+_DROP_KEYWORDS = ("falcon", "nemotron", "stablelm")
 
 
 def admit(names: Collection[str]) -> None:
@@ -82,3 +85,26 @@ def pass_on_window_mask(names: Collection[str]) -> None:
 
     forward_with_window.admitted = names  # type: ignore[attr-defined]
     DeepseekV4Attention.forward = forward_with_window  # type: ignore[method-assign]
+
+
+def refuse_dropped_offsets(names: Collection[str]) -> None:
+    """Have the models that hand no keywords on to attention refuse `cu_seq_lens_q` under these implementations."""
+
+    def refusing(forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("cu_seq_lens_q") is not None and model.config._attn_implementation in names:
+                raise NotImplementedError(
+                    f"{type(model).__name__} does not hand cu_seq_lens_q on to attention: leave the offsets out, and "
+                    "mark the sequences in position_ids with use_cache=False"
+                )
+            return forward(model, *args, **kwargs)
+
+        checked.admitted = names  # type: ignore[attr-defined]
+        return checked
+
+    for model_type in _DROP_KEYWORDS:
+        module = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+        for owner in (getattr(module, name) for name in module.__all__):
+            if "forward" in vars(owner) and getattr(owner.forward, "admitted", None) != names:
+                owner.forward = refusing(owner.forward)

@@ -228,6 +228,15 @@ _PATCHES = (
         "kernelcat.compat.huggingface",
     ),
     Patch(
+        "dropped-offsets",
+        "transformers",
+        ">=5.17",
+        "`forward` of the models of Falcon, Nemotron and StableLM",
+        "In the whole process, from `register_transformers()`",
+        "They take `cu_seq_lens_q` and drop it, so packed sequences would attend to each other.",
+        "kernelcat.compat.huggingface",
+    ),
+    Patch(
         "vllm-name",
         "vllm",
         "==0.36.*",

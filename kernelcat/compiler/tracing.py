@@ -24,14 +24,12 @@ class _Backend:
     """Stands in front of the backend of one graph.
 
     Attributes:
-        written: the storages of the fake tensors that the graph's ops write.
-        given: those of all the ops' arguments.
+        given: the storages of the fake tensors that the graph's ops are given.
         calls: for each call, the fake tensors that its schema lets it write.
         marking: an op that must mark tensors for autograd when the graph runs, which a compiled graph would not see.
     """
 
     def __init__(self, backend: Callable[..., Any]) -> None:
-        self.written: set[torch.UntypedStorage] = set()
         self.given: set[torch.UntypedStorage] = set()
         self.calls: list[list[Tensor]] = []
         self.marking: Op | None = None
@@ -39,14 +37,15 @@ class _Backend:
         self._backend = backend
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        storages = {tensor.untyped_storage() for written in self.calls for tensor in written}
         # A cache may also be filled by PyTorch's own operations, and only read by ours.
-        self.written |= self.given & shared_storage.changed_pools(graph)
-        if not (self.written or self.marking):
+        storages |= self.given & shared_storage.changed_pools(graph)
+        if not (storages or self.marking):
             return self._backend(graph, inputs)
         inductor.mend()
         # A compilation ahead of time keeps only the graph, and drops what is returned here.
         if self.__name__ == "fullgraph_compiler":
-            written = [inputs[i] for i in shared_storage.written_inputs(graph, self.written)]
+            written = [inputs[i] for i in shared_storage.written_inputs(graph, storages)]
             if self.marking or any(tensor.storage_offset() for tensor in written) or _share_storage(written):
                 raise NotImplementedError(
                     "ahead of time, kernelcat's ops can write no input that is a view of a pool, and nothing that "
@@ -61,7 +60,7 @@ class _Backend:
         # The disk caches' keys hold no offsets, so they could serve a graph that was compiled without our repairs.
         config: Any = torch.compiler.config
         with config.patch(cache_key_tag=f"{config.cache_key_tag} kernelcat views 1"):
-            return shared_storage.compile_apart(self._backend, graph, inputs, self.written, self.calls)
+            return shared_storage.compile_apart(self._backend, graph, inputs, storages, self.calls)
 
 
 def note_call(op: Op, arguments: Arguments) -> None:
@@ -76,7 +75,6 @@ def note_call(op: Op, arguments: Arguments) -> None:
     # An exported program makes the calls as they were traced, on the tensors that it is given.
     if (backend := dynamo.wrap_backend(_Backend)) is None:
         return
-    backend.written.update(tensor.untyped_storage() for tensor in written)
     backend.given.update(tensor.untyped_storage() for each in tensors.values() for tensor in each)
     backend.calls.append(written)
     backend.marking = op if marks else backend.marking

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -126,16 +126,6 @@ def call_reasons(spec: KernelSpec, call: Call) -> list[str]:
     return reasons
 
 
-def _stray_dtypes(tuning: Tuning, specs: Mapping[str, Sequence[KernelSpec]]) -> Iterator[str]:
-    """The dtypes in a tuning that every kernel of their op declines, as they do a misspelt one such as "bf16"."""
-    for place, entry in enumerate(tuning.entries, 1):
-        kernels = [spec for spec in specs.get(entry.op, ()) if spec.backend is not KernelBackend.REFERENCE]
-        for role, dtype in (entry.dtypes or {}).items():
-            taken = [spec.format_signature.dtypes_for(role) for spec in kernels]
-            if taken and all(dtypes and dtype not in dtypes for dtypes in taken):
-                yield f"the dtype {dtype!r} in entry {place}"
-
-
 class Selector:
     """Decides calls among the `ops` and `specs` of a catalog, which goes on adding to them.
 
@@ -207,7 +197,7 @@ class Selector:
                 self.warn_once((misfit,), TuningWarning, lambda: f"{misfit}, so it is ignored; run `kernelcat tune`")
             return ()
         if tuning not in self._vetted:
-            if strays := [*tuning.strays(self._ops, self._specs), *_stray_dtypes(tuning, self._specs)]:
+            if strays := list(tuning.strays(self._ops, self._specs)):
                 message = f"the tuning file {tuning.path} names what is not in the catalog: {'; '.join(strays)}"
                 self.warn_once((message,), TuningWarning, lambda: message)
             self._vetted.add(tuning)

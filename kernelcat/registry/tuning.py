@@ -9,7 +9,13 @@ from typing import Any
 
 from kernelcat.registry.device import Device
 from kernelcat.registry.op import Call, Op
-from kernelcat.registry.spec import KernelSpec
+from kernelcat.registry.spec import KernelBackend, KernelSpec
+
+
+def _all_decline(specs: Sequence[KernelSpec], role: str, dtype: str) -> bool:
+    """Whether every kernel declines the dtype, as they do a misspelt one such as "bf16"."""
+    taken = [spec.format_signature.dtypes_for(role) for spec in specs if spec.backend is not KernelBackend.REFERENCE]
+    return bool(taken) and all(dtypes and dtype not in dtypes for dtypes in taken)
 
 
 def sizes_of(call: Call) -> dict[str, list[int]]:
@@ -77,6 +83,7 @@ class Tuning:
                 "spec": [word for word in entry.prefer if not any(spec.answers_to(word) for spec in own)],
                 "feature": [word for word in entry.features or () if word not in op.feature_names],
                 "role": [word for word in entry.dtypes or () if word not in (op.roles or op.signature.parameters)],
+                "dtype": [dtype for role, dtype in (entry.dtypes or {}).items() if _all_decline(own, role, dtype)],
                 "argument": [word for word in entry.sizes or () if word not in op.signature.parameters],
             }
             yield from (f"the {what} {word!r} in entry {place}" for what, words in unknown.items() for word in words)

@@ -119,6 +119,23 @@ def deepseek_v4_window():
     return any("indices" in name for name in names)
 
 
+def dropped_offsets():
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    from tests.huggingface.models import TOKENS, tiny
+
+    def attend(layer, q, k, v, mask, **keywords):
+        given.append("cu_seq_lens_q" in keywords)
+        return q.transpose(1, 2), None
+
+    given = []
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(ALL_ATTENTION_FUNCTIONS, "get_interface", lambda *_: attend)
+        for family in ("nemotron", "stablelm"):
+            tiny(family, "eager")(TOKENS, cu_seq_lens_q=torch.tensor([0, TOKENS.numel()]))
+    return any(given)
+
+
 @pytest.mark.parametrize("name", [p.name for p in PATCHES.values() if p.library in ("torch", "transformers")])
 def test_a_patch_is_needed_by_the_versions_that_it_declares(name):
     patch, probe = PATCHES[name], globals()[name.replace("-", "_")]

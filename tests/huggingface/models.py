@@ -61,7 +61,10 @@ FAMILIES = {
     "deepseek_v4": (CAUSAL, TEXT | COMPRESSED),
     "minimax_m3_vl_text": (CAUSAL, TEXT | BLOCKS),
     "doge": (CAUSAL, TEXT),  # computes with its mask
-    "stablelm": (CAUSAL, TEXT),  # hands no keywords on
+    # These three hand no keywords on.
+    "stablelm": (CAUSAL, TEXT),
+    "nemotron": (CAUSAL, TEXT),
+    "falcon": (CAUSAL, SIZES),
     "t5": (SEQ2SEQ, {"vocab_size": 64, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 4}),
     "bart": (SEQ2SEQ, BART),
     "bert": (BARE, SIZES | {"initializer_range": 0.15}),

@@ -7,7 +7,7 @@ import torch
 
 from kernelcat.layers.huggingface.forward import attention_forward
 from tests.huggingface.models import PADDINGS, TOKENS, assert_close, generated, tiny
-from tests.support import DEVICE, python
+from tests.support import DEVICE, needs_transformers_5_27, python
 
 
 def test_gradients():
@@ -19,6 +19,17 @@ def test_gradients():
         frozen.model.layers[1].self_attn.sinks.requires_grad_()
         with pytest.raises(NotImplementedError, match="no gradients"):
             frozen(TOKENS)
+
+
+@pytest.mark.parametrize("family", ["falcon", "nemotron", "stablelm"])
+def test_offsets_that_a_model_would_drop(family):
+    if family == "falcon":
+        needs_transformers_5_27("gives Falcon no attention function")
+    offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 8, 13]))
+    for model in (tiny(family), tiny(family).base_model):
+        with pytest.raises(NotImplementedError, match=r"does not hand cu_seq_lens_q on.*use_cache=False"):
+            model(TOKENS[:1], **offsets)
+    assert_close(tiny(family)(TOKENS[:1]).logits, tiny(family, "eager")(TOKENS[:1], **offsets).logits)
 
 
 def test_dropout():

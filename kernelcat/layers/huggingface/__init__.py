@@ -13,7 +13,7 @@ def register_transformers() -> None:
     except ImportError as error:
         raise ImportError("register_transformers needs transformers: pip install 'kernelcat[transformers]'") from error
 
-    from kernelcat.compat.huggingface import admit, pass_on_token_counts, pass_on_window_mask
+    from kernelcat.compat.huggingface import admit, pass_on_token_counts, pass_on_window_mask, refuse_dropped_offsets
     from kernelcat.layers.huggingface.forward import attention_forward
     from kernelcat.layers.huggingface.masks import make_mask
 
@@ -23,3 +23,4 @@ def register_transformers() -> None:
     admit(_NAMES)
     pass_on_token_counts(_NAMES)
     pass_on_window_mask(_NAMES)
+    refuse_dropped_offsets(_NAMES)
