@@ -14,6 +14,7 @@ DRAFTS = {"head_dim": 128, "kv_dtype": E4M3, "window_left": 500, "uses": ("tree_
 PATHS = {
     "tails": {"head_dim": 88},
     "two_passes": {"head_dim": 512},
+    "two_passes_gathered": {"head_dim": 512, "page": 8},
     "fp8_products": {"head_dim": 128, "dtype": E4M3},
     "widened_with_drafts": DRAFTS,
 }

@@ -22,10 +22,11 @@ class Buffering(NamedTuple):
     v_tail: int  # and in its tail, or 0
     v_step: int  # and in one instruction
     passes: int  # over the keys, each for `v_main` columns of the result
-    spare_values: int  # stages of values beyond those of the keys
+    spare_values: int  # stages of values beyond those of the keys, or -1 for one fewer
     key_step: int  # tiles begin at multiples of this, which keeps each box and run within a page
     speculative: bool  # the softmax is `weights.speculative_step`
     values_first: bool  # a step ends its product of values before it starts that of keys
+    key_parts: int = 1  # a tile of keys takes so many stages, each with some of its columns
     box: int = 0  # the rows of a page that TMA moves at once, or 0 if pages are gathered
     lead: int = 2  # the next ticket is drawn when so many tiles remain to be loaded
     run: int = 1  # the consecutive rows of a page that one thread gathers
@@ -35,13 +36,26 @@ class Buffering(NamedTuple):
     tree: bool = False  # and a tree mask
 
 
+def _parts_of_keys(setup: Setup) -> int:
+    """Beside queries of dim 512, shared memory holds two tiles of 32 keys, or the two halves of one tile of 64.
+
+    A product with 32 keys waits for shared memory, from which it reads twice as many queries as keys. But the taller
+    tile leaves the values a single stage, and `hidden_keys` needs a second. In the batch-invariant mode a call has the
+    same bits with and without key bounds, and so the same tile.
+    """
+    if not isinstance(setup.own, PagedConstants) or setup.dims.v_dim <= _WIDEST_VALUES:
+        return 1
+    _mask, _bias, _placed, tree, *_ = setup.own.extras
+    return 1 if tree or setup.variant.bounded or setup.variant.invariant else 2
+
+
 def prefill_tile(setup: Setup) -> Tile:
     dims, variant = setup.dims, setup.variant
     # The relay has the place of a third consumer.
     if variant.narrow and dims.head_dim <= 128 and dims.kv_bytes == 2:
         # A window wastes less of a short tile, and a third warpgroup hides the frequent starts and ends.
         return Tile(block_m=192, block_n=32, num_warps=4, prefetch=5)
-    block_n = 128 if dims.v_dim <= 128 else 64 if dims.v_dim <= 256 else 32
+    block_n = 128 if dims.v_dim <= 128 else 64 if dims.v_dim <= 256 else 32 * _parts_of_keys(setup)
     prefetch = 3 if dims.head_dim <= 64 else 2 if dims.head_dim <= 96 or dims.q_bytes == 1 else 1
     # Narrow heads are bound by the softmax, and a third consumer gains 10% where there is no diagonal to waste it on.
     # It cannot always speculate, so in the batch-invariant mode it would have other bits.
@@ -71,7 +85,10 @@ def for_pages(setup: Setup, tile: Tile) -> Buffering:
     _mask, _bias, placed, tree, *_ = setup.own.extras
     # A third consumer has the registers to speculate only on the narrowest heads, and with a simple mask.
     simple = box > 0 and dims.head_dim <= 64 and not (setup.variant.bounded or placed or tree)
+    parts = _parts_of_keys(setup)
     return plain._replace(
+        key_parts=parts,
+        spare_values=plain.spare_values - (parts - 1),
         # With four warpgroups the kernel starts with 128 registers, and ptxas refuses an instruction that needs more.
         v_step=min(plain.v_main, 128) if relayed else plain.v_main,
         speculative=plain.speculative or (plain.values_first and simple),

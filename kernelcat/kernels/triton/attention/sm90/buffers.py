@@ -91,12 +91,12 @@ def new_buffers(p: tl.tuple, TMA_WARPS: tl.constexpr, C: tl.constexpr) -> Buffer
     STORED: tl.constexpr = p.k.base.dtype.element_ty if C.paged else QUERIES
     VALUE_STAGES: tl.constexpr = C.prefetch + 1 + C.spare_values
     queries = _new_ring(CONSUMERS, 64, C.main_tile, C.tail_tile, QUERIES)
-    k = _new_key_rings(C.prefetch + 1, C.main_tile, C.tail_tile, STORED, STORED != QUERIES, C)
+    k = _new_key_rings(C.prefetch + 1, C.main_tile // C.key_parts, C.tail_tile, STORED, STORED != QUERIES, C)
     v = _new_key_rings(VALUE_STAGES, C.v_main, C.v_tail, STORED, STORED.is_fp8(), C)
     pipe = _new_pipeline(_QUEUED_WORKS)
     queue = WorkQueue(new_work_smem(_QUEUED_WORKS), pipe, Pipeline(blank_barriers(_QUEUED_WORKS), pipe.empty))
     buffers = Buffers(queries, (k[0], v[0]), (k[1], v[1]), queue, blank_barriers(1))
     # Between two stages of one array Triton makes the warps meet. So the arrays go side by side, stage by stage.
-    for stage in gl.static_range(max(VALUE_STAGES, CONSUMERS)):
+    for stage in gl.static_range(max(VALUE_STAGES, C.prefetch + 1, CONSUMERS)):
         _initialise_stage(buffers, stage, TMA_WARPS, C)
     return buffers

@@ -50,22 +50,11 @@ from kernelcat.kernels.triton.common.lse import NEG_INF
 
 
 @jit
-def _start_dots(q: Query, k_ring: Ring, stage: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    # The descriptors of wide queries would otherwise be computed before the loop, and spill.
-    own = pinned(stage * 0 + WARPGROUP) if C.main_tile + C.tail_tile > 128 else WARPGROUP
-    blank = gl.zeros([64, C.block_n], gl.float32, mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth))
-    dots = warpgroup_mma(
-        q.main.index(own), k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True
-    )
-    if C.tail_tile > 0:
-        dots = warpgroup_mma(q.tail.index(own), k_ring.tail.index(stage).permute((1, 0)), dots, is_async=True)
-    return dots
-
-
-@jit
 def _start_values(weights: tl.tensor, acc: tl.tuple, v_ring: Ring, stage: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """`acc` has the sums of the values' main part, and those of their tail if they have one."""
     DTYPE: tl.constexpr = v_ring.main.dtype
+    if v_ring.main.shape[0] == 1:  # see `_start_dots`
+        stage = pinned(stage)
     main = warpgroup_mma(operand(weights, DTYPE, C.v_step), v_ring.main.index(stage), acc[0], is_async=True)
     if C.v_tail > 0:
         return main, warpgroup_mma(operand(weights, DTYPE, C.v_tail), v_ring.tail.index(stage), acc[1], is_async=True)
@@ -117,9 +106,40 @@ def _await_tile(ring: Ring, n: tl.tensor, work: Work, tile: tl.tensor, GATHERED:
 
 
 @jit
-def _release_keys(buffers: Buffers, n: tl.tensor, last: tl.tensor, WARPGROUP: tl.constexpr) -> None:
+def _start_dots(
+    q: Query,
+    k_ring: Ring,
+    n: tl.tensor,
+    work: Work,
+    tile: tl.tensor,
+    WARPGROUP: tl.constexpr,
+    GATHERED: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Await the program's `n`-th tile of keys, and start to multiply it. A first of two parts is freed here."""
+    stage = _await_tile(k_ring, n * C.key_parts, work, tile, GATHERED)
+    # The descriptors of wide queries would otherwise be computed before the loop, and spill.
+    own = pinned(stage * 0 + WARPGROUP) if C.main_tile + C.tail_tile > 128 else WARPGROUP
+    if C.key_parts > 1:  # So would those of the keys, since each part always has the same stage.
+        stage = pinned(stage)
+    blank = gl.zeros([64, C.block_n], gl.float32, mma_layout(C.block_n, k_ring.main.dtype.primitive_bitwidth))
+    dots = warpgroup_mma(
+        q.main.index(own * C.key_parts), k_ring.main.index(stage).permute((1, 0)), blank, use_acc=False, is_async=True
+    )
+    if C.tail_tile > 0:
+        dots = warpgroup_mma(q.tail.index(own), k_ring.tail.index(stage).permute((1, 0)), dots, is_async=True)
+    if C.key_parts > 1:
+        stage = pinned(_await_tile(k_ring, 2 * n + 1, work, tile, GATHERED))
+        dots = warpgroup_mma(q.main.index(2 * own + 1), k_ring.main.index(stage).permute((1, 0)), dots, is_async=True)
+        warpgroup_mma_wait(1, [q.gain])
+        pipeline.consumer_release(k_ring.pipe, 2 * n)
+    return dots
+
+
+@jit
+def _release_keys(buffers: Buffers, n: tl.tensor, last: tl.tensor, WARPGROUP: tl.constexpr, C: tl.constexpr) -> None:
     """With the last keys go the queries."""
-    pipeline.consumer_release(buffers.ready[0].pipe, n)
+    pipeline.consumer_release(buffers.ready[0].pipe, n * C.key_parts + (C.key_parts - 1))
     if last:
         mbarrier.arrive(buffers.queries.pipe.empty.index(WARPGROUP))
 
@@ -158,8 +178,8 @@ def _main_loop(
     acc, row_max, sums = state
     work = fixed[0]
     move_nans(p, buffers.ready, work, 0, n, WARPGROUP, C)
-    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, _await_tile(k_ring, n, work, 0, GATHERED), WARPGROUP, C)])
-    _release_keys(buffers, n, closes & (work.tiles == 1), WARPGROUP)
+    dots = warpgroup_mma_wait(0, [_start_dots(q, k_ring, n, work, 0, WARPGROUP, GATHERED, C)])
+    _release_keys(buffers, n, closes & (work.tiles == 1), WARPGROUP, C)
     s, alpha, row_max, sums = softmax_step(*_scores(p, fixed, 0, dots, C), row_max, sums, DTYPE)
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
@@ -170,13 +190,13 @@ def _main_loop(
         elif GATHERED == "all":
             # These values were gathered before these keys, so one fence serves both and delays nothing.
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
-        pending = _start_dots(q, k_ring, _await_tile(k_ring, n + 1, work, tile, GATHERED), WARPGROUP, C)
+        pending = _start_dots(q, k_ring, n + 1, work, tile, WARPGROUP, GATHERED, C)
         if not C.values_first:
             if GATHERED != "all":
                 v_stage = _await_tile(v_ring, n, work, tile - 1, GATHERED)
             later = _start_values(weights, acc, v_ring, v_stage, C)
         dots = warpgroup_mma_wait(0 if C.values_first else len(acc), [pending])
-        _release_keys(buffers, n + 1, closes & (tile == work.tiles - 1), WARPGROUP)
+        _release_keys(buffers, n + 1, closes & (tile == work.tiles - 1), WARPGROUP, C)
         if C.speculative:
             if not C.values_first:
                 acc, dots = _end_values(later, v_ring, n, dots)
@@ -194,6 +214,16 @@ def _main_loop(
             weights = packed(s, DTYPE)
         n += 1
     return State(acc, row_max, sums), weights
+
+
+@jit
+def _in_parts(tiles: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Each tile of queries, cut by columns as the keys are. In shared memory those lie one after the other."""
+    if C.key_parts == 1:
+        return tiles
+    else:
+        WIDTH: tl.constexpr = C.main_tile // C.key_parts
+        return reinterpret(tiles, tiles.dtype, [tiles.shape[0] * C.key_parts, 64, WIDTH], swizzled(WIDTH, 16))
 
 
 @jit
@@ -234,7 +264,7 @@ def _attend(
         rows = at_offsets(p, work, rows)
     scale, v_scale = C.scales(p, rows, work.request, C)
     if queries.main.dtype == k_ring.main.dtype:
-        q = Query(queries.main, queries.tail, gl.full([64], 1.0, gl.float32, ROWS))
+        q = Query(_in_parts(queries.main, C), queries.tail, gl.full([64], 1.0, gl.float32, ROWS))
     else:
         q = _moved_to_fp16(queries, WARPGROUP, C)
     fixed = (work, rows, gl.convert_layout(q.gain, ROWS, assert_trivial=True) * scale)
@@ -263,8 +293,10 @@ def _let_pass(p: tl.tuple, rings: tl.tuple, work: Work, n: tl.tensor, WARPGROUP:
     for step in range(work.tiles * C.passes):
         move_nans(p, rings, work, tile_at(work, step, C)[0], n + step, WARPGROUP, C)
         for ring in gl.static_range(2):
-            pipeline.consumer_wait(rings[ring].pipe, n + step)
-            pipeline.consumer_release(rings[ring].pipe, n + step)
+            for part in gl.static_range(pipeline.stages_of_tile(ring, C)):
+                number = (n + step) * pipeline.stages_of_tile(ring, C) + part
+                pipeline.consumer_wait(rings[ring].pipe, number)
+                pipeline.consumer_release(rings[ring].pipe, number)
 
 
 @jit

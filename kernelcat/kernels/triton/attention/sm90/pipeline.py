@@ -178,6 +178,12 @@ class Ring(NamedTuple):
 
 
 @triton.constexpr_function
+def stages_of_tile(values: bool, C: Constants) -> int:
+    """Part `i` of the `n`-th tile passes through its ring as number `n * stages_of_tile + i`."""
+    return 1 if values else C.key_parts.value
+
+
+@triton.constexpr_function
 def tail_start(values: bool, C: Constants) -> int:
     return C.v_main.value if values else C.main_width.value + C.tail_width.value - C.tail_tile.value
 

@@ -42,9 +42,12 @@ _FEW_TILES = tl.constexpr(6)
 def _load_tile(
     p: tl.tuple, tma_descs: tl.tuple, ring: Ring, n: tl.tensor, what: tl.tuple, VALUES: tl.constexpr, C: tl.constexpr
 ) -> None:
-    stage = pipeline.producer_acquire(ring.pipe, n)
-    C.fetch(p, tma_descs, ring, stage, *what, VALUES, C)
-    pipeline.signal_copies(ring.pipe.full.index(stage))
+    """`what` ends with the first column."""
+    PARTS: tl.constexpr = pipeline.stages_of_tile(VALUES, C)
+    for part in gl.static_range(PARTS):
+        stage = pipeline.producer_acquire(ring.pipe, n * PARTS + part)
+        C.fetch(p, tma_descs, ring, stage, *what[:4], what[4] + part * ring.main.shape[2], VALUES, C)
+        pipeline.signal_copies(ring.pipe.full.index(stage))
 
 
 @jit
@@ -101,9 +104,11 @@ def _check_pages(p: tl.tuple, r: Request, work: Work, C: tl.constexpr) -> tl.ten
 def _skip_tile(rings: tl.tuple, n: tl.tensor, C: tl.constexpr) -> None:
     for step in gl.static_range(C.passes):
         for ring in gl.static_range(2):
-            full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, n * C.passes + step))
-            pipeline.signal_copies(full)
-            pipeline.signal(full)
+            for part in gl.static_range(pipeline.stages_of_tile(ring, C)):
+                number = (n * C.passes + step) * pipeline.stages_of_tile(ring, C) + part
+                full = rings[ring].pipe.full.index(pipeline.producer_acquire(rings[ring].pipe, number))
+                pipeline.signal_copies(full)
+                pipeline.signal(full)
 
 
 @jit

@@ -81,6 +81,7 @@ def issue_tma(p: PagedProblem, tma_descs: tl.tuple, buffers: Buffers, VALUES: tl
     ring, queue, landed = buffers.loaded[1 if VALUES else 0], buffers.queue, buffers.landed.index(0)
     # Each lane looks up one box's page. With all of them in every lane, a prefill takes up to 4% longer.
     starts = C.box * (spread(32) % (C.block_n // C.box))
+    PARTS: tl.constexpr = pipeline.stages_of_tile(VALUES, C)
     n, n_work, phase = 0, 0, 0
     work = take(queue, n_work)
     while work.tiles > 0:
@@ -97,15 +98,16 @@ def issue_tma(p: PagedProblem, tma_descs: tl.tuple, buffers: Buffers, VALUES: tl
             rows, column = tma_coordinates(tma_descs, pages, rows, work.kv_head, VALUES)
             # Before the descriptor's first row, TMA reads zeros.
             rows, column = pinned(gl.where(live & (first < r.end), rows, -C.box)), column + shift if VALUES else column
-            stage = pipeline.producer_acquire(ring.pipe, n + step)
-            full = ring.pipe.full.index(stage)
-            if VALUES and (first < r.oldest) | (first + C.block_n > r.end):
-                _load_boxes(ring, stage, tma_descs, (rows, column, landed), VALUES, C)
-                mbarrier.wait(landed, phase)
-                _clear_others(ring, stage, r, first, C)
-                pipeline.signal(full)
-                phase ^= 1
-            else:
-                _load_boxes(ring, stage, tma_descs, (rows, column, full), VALUES, C)
+            for part in gl.static_range(PARTS):
+                stage = pipeline.producer_acquire(ring.pipe, (n + step) * PARTS + part)
+                full = ring.pipe.full.index(stage)
+                if VALUES and (first < r.oldest) | (first + C.block_n > r.end):
+                    _load_boxes(ring, stage, tma_descs, (rows, column, landed), VALUES, C)
+                    mbarrier.wait(landed, phase)
+                    _clear_others(ring, stage, r, first, C)
+                    pipeline.signal(full)
+                    phase ^= 1
+                else:
+                    _load_boxes(ring, stage, tma_descs, (rows, column + part * ring.main.shape[2], full), VALUES, C)
         n, n_work = n + steps, n_work + 1
         work = take(queue, n_work)
