@@ -78,31 +78,33 @@ def with_similar_keys(name, dtype, cosine, max_beta=1.0):
     return case(OP, name, dtype=dtype, max_beta=max_beta, **shape)
 
 
-@pytest.mark.parametrize("max_beta", [1.0, 2.0])
 @pytest.mark.parametrize(
     "name,dtype", [("model_dims", torch.bfloat16), ("model_dims", torch.float16), ("kda_model_dims", torch.bfloat16)]
 )
-def test_similar_keys_keep_every_row_precise(name, dtype, max_beta):
-    call, fresh = (with_similar_keys(name, dtype, 0.95, max_beta) for _ in range(2))
+def test_similar_keys_keep_every_row_precise(name, dtype):
+    call, fresh = (with_similar_keys(name, dtype, 0.95) for _ in range(2))
     assert faults_of(OP, call, kernel(**call), fresh) == []
 
 
+@pytest.mark.parametrize("cosine,max_beta", [(0.9999, 1.0), (0.99, 2.0)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["model_dims", "kda_model_dims"])
-def test_nearly_equal_keys_keep_the_state_precise(name, dtype):
+def test_nearly_equal_keys_keep_the_state_precise(name, dtype, cosine, max_beta):
     """The state is then nearly of rank one, and some of its rows nearly zero, so it is judged as a whole."""
-    call, fresh = (with_similar_keys(name, dtype, 0.9999) for _ in range(2))
+    call, fresh = (with_similar_keys(name, dtype, cosine, max_beta) for _ in range(2))
     kernel(**call)
     get_kernel(f"attention.{OP}", "reference")(**fresh)
     got, want = (done["states"][int(call["state_slots"][0])].flatten() for done in (call, fresh))
     assert relative_error(got, want) < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("scale,b", [(1e-5, 0.0), (1.0, -12.0)])
 @pytest.mark.parametrize("name", ["model_dims", "kda_model_dims"])
-def test_a_small_scale_costs_fp16_no_precision(name):
+def test_a_small_scale_or_beta_costs_fp16_no_precision(name, scale, b):
     def make():
-        call = case(OP, name, dtype=torch.float16, fresh=(0, 1), scale=1e-5)
+        call = case(OP, name, dtype=torch.float16, fresh=(0, 1), scale=scale)
         call["v"] *= 2000
+        call["b"] += b
         return call
 
     call = make()

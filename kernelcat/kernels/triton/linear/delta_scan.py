@@ -14,20 +14,31 @@ from kernelcat.kernels.triton.common.checks import nan_if, report_if
 from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import state_at, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, first_chunk, mark_misplaced, slot_of, span
-from kernelcat.kernels.triton.linear.delta_solve import FACTORS, KEY_FACTOR, OUTPUT_FACTOR, QUERY_FACTOR, STATE_FACTOR
+from kernelcat.kernels.triton.linear.delta_solve import (
+    FACTORS,
+    KEY_FACTOR,
+    OUTPUT_FACTOR,
+    QUERY_FACTOR,
+    RESIDUAL_FACTOR,
+    STATE_FACTOR,
+)
 
 
 @triton.jit
-def plus_transposed(total: tl.tensor, values: tl.tensor, WGMMA: tl.constexpr) -> tl.tensor:
-    """`total + valuesᵀ`, which with `WGMMA` is a product with the identity.
+def residual_of(negated: tl.tensor, values: tl.tensor, factors: tl.tensor, WGMMA: tl.constexpr) -> tl.tensor:
+    """Rᵀ as an operand, from the `negated` values that the state recalls. `factors` are those of `share_of_beta`.
 
-    Only a product's operands are loaded ahead into shared memory. Other tiles wait in registers, which then spill.
+    With `WGMMA` the values are added as a product with the identity. Only a product's operands are loaded ahead into
+    shared memory. Other tiles wait in registers, which then spill.
     """
+    row = tl.arange(0, CHUNK)
     if WGMMA:
-        row = tl.arange(0, CHUNK)
-        return tl.dot(tl.trans(values), tl.where(row[:, None] == row[None, :], 1.0, 0.0).to(values.dtype), total)
+        total = tl.dot(tl.trans(values), tl.where(row[:, None] == row[None, :], 1.0, 0.0).to(values.dtype), negated)
     else:
-        return total + tl.trans(values).to(tl.float32)
+        total = negated + tl.trans(values).to(tl.float32)
+    if values.dtype.is_fp16():
+        total *= tl.load(factors + row)[None, :]
+    return total.to(values.dtype)
 
 
 @triton.jit
@@ -51,7 +62,7 @@ def advance_chunk(
 
     rounded = state.to(dtype)
     residual = tl.dot(rounded, tl.trans(keys)) * tl.load(factors + KEY_FACTOR + row)[None, :]
-    residual = plus_transposed(residual, values, WGMMA).to(dtype)
+    residual = residual_of(residual, values, factors + RESIDUAL_FACTOR, WGMMA)
     out = tl.dot(rounded, tl.trans(queries)) * tl.load(factors + QUERY_FACTOR + row)[None, :]
     out = tl.dot(residual, tl.trans(mixing), out)
     if dtype.is_fp16():

@@ -22,9 +22,11 @@ from kernelcat.kernels.triton.common.tensors import Vector
 from kernelcat.kernels.triton.linear.addressing import LOG2_E, tile, tokens_at
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK, span
 
-# Rows of a chunk's factors: on K Sᵀ with its sign, on Q Sᵀ, on O, and the single one on the state.
-KEY_FACTOR, QUERY_FACTOR, OUTPUT_FACTOR, STATE_FACTOR = (tl.constexpr(row * CHUNK.value) for row in range(4))
-FACTORS = tl.constexpr(4 * CHUNK.value)
+# Rows of a chunk's factors: on K Sᵀ with its sign, on Q Sᵀ, on R, on O, and the single one on the state.
+KEY_FACTOR, QUERY_FACTOR, RESIDUAL_FACTOR, OUTPUT_FACTOR, STATE_FACTOR = (
+    tl.constexpr(row * CHUNK.value) for row in range(5)
+)
+FACTORS = tl.constexpr(5 * CHUNK.value)
 # exp() of anything lower is 0 in fp32. Stopping here keeps differences of running sums finite and accurate.
 LOWEST_GATE = tl.constexpr(-104.0)
 
@@ -58,6 +60,16 @@ def dot_pieces(left: tl.tuple, right: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.
     else:
         low = tl.trans(right[1]) if TRANSPOSED else right[1]
         return tl.dot(left[0], high, tl.dot(left[0], low, tl.dot(left[1], high)))
+
+
+@triton.jit
+def share_of_beta(beta: tl.tensor, residual_factors: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+    """The factor on Z's rows and P's columns. A small beta would take them below fp16's range, so there R gets it."""
+    if FINE:
+        tl.store(residual_factors + tl.arange(0, CHUNK), beta)
+        return tl.full((CHUNK,), 1.0, tl.float32)
+    else:
+        return beta
 
 
 @triton.jit
@@ -149,6 +161,7 @@ def solve_chunk(
     if grows:
         after = _decay(growth)
         inverse, mixing = inverse * after, mixing * after
+    rate = share_of_beta(rate, factors + RESIDUAL_FACTOR, FINE)
     tl.store(solutions + C.BK + column, mixing * rate[None, :], live)
 
     if FINE and C.NORMALISE:

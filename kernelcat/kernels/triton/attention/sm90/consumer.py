@@ -170,11 +170,13 @@ def _main_loop(
 ) -> tuple[State, tl.tensor]:
     """Returns the last tile's weights too, which are yet to be multiplied by their values.
 
-    A step multiplies the last tile's weights and this tile's keys. With `C.values_first` it does one after the other,
+    A step multiplies the last tile's weights and this tile's keys. With `VALUES_FIRST` it does one after the other,
     and holds either scores or weights. A speculative softmax needs the weights' registers, so it awaits both.
     """
     k_ring, v_ring = buffers.ready
     DTYPE: tl.constexpr = v_ring.main.dtype
+    # A producer that gathers loads in order, so the next keys would wait behind a single stage of values.
+    VALUES_FIRST: tl.constexpr = C.values_first or (v_ring.main.shape[0] == 1 and GATHERED == "all")
     acc, row_max, sums = state
     work = fixed[0]
     move_nans(p, buffers.ready, work, 0, n, WARPGROUP, C)
@@ -184,27 +186,27 @@ def _main_loop(
     weights = packed(s, DTYPE)
     for tile in range(1, work.tiles):
         move_nans(p, buffers.ready, work, tile, n + 1, WARPGROUP, C)
-        if C.values_first:
+        if VALUES_FIRST:
             later = _start_values(weights, acc, v_ring, _await_tile(v_ring, n, work, tile - 1, GATHERED), C)
             acc, sums = _end_values(later, v_ring, n, sums)
         elif GATHERED == "all":
             # These values were gathered before these keys, so one fence serves both and delays nothing.
             v_stage = pipeline.consumer_wait(v_ring.pipe, n)
         pending = _start_dots(q, k_ring, n + 1, work, tile, WARPGROUP, GATHERED, C)
-        if not C.values_first:
+        if not VALUES_FIRST:
             if GATHERED != "all":
                 v_stage = _await_tile(v_ring, n, work, tile - 1, GATHERED)
             later = _start_values(weights, acc, v_ring, v_stage, C)
-        dots = warpgroup_mma_wait(0 if C.values_first else len(acc), [pending])
+        dots = warpgroup_mma_wait(0 if VALUES_FIRST else len(acc), [pending])
         _release_keys(buffers, n + 1, closes & (tile == work.tiles - 1), WARPGROUP, C)
         if C.speculative:
-            if not C.values_first:
+            if not VALUES_FIRST:
                 acc, dots = _end_values(later, v_ring, n, dots)
             s, factor = _scores(p, fixed, tile, dots, C)
             weights, acc, row_max, sums = speculative_step(s, factor, acc, row_max, sums, DTYPE)
         else:
             s, alpha, row_max, sums = softmax_step(*_scores(p, fixed, tile, dots, C), row_max, sums, DTYPE)
-            if not C.values_first:
+            if not VALUES_FIRST:
                 sums = anchored(sums)
                 # Long since filled. This ends a basic block, or ptxas would move the next wait above the exponentials.
                 pipeline.consumer_wait(v_ring.pipe, n)

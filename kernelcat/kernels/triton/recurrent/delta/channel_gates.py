@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from kernelcat.kernels.triton.linear.addressing import LOG2_E
-from kernelcat.kernels.triton.linear.delta_scan import plus_transposed
+from kernelcat.kernels.triton.linear.delta_scan import residual_of
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
 from kernelcat.kernels.triton.linear.delta_solve import (
     LOWEST_GATE,
@@ -28,6 +28,7 @@ from kernelcat.kernels.triton.linear.delta_solve import (
     in_fp16,
     in_two_pieces,
     invert_unit_triangle,
+    share_of_beta,
 )
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
@@ -135,9 +136,9 @@ def solve_chunk(
     factors: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Store -K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`. `factors` gets exp(G[-1]).
+    """Store -K * exp(G), Q * exp(G), Z and P side by side in the `live` rows `solutions`.
 
-    The `gates` are in base 2.
+    `factors` gets exp(G[-1]), and after it those on R. The `gates` are in base 2.
     """
     BK: tl.constexpr = C.BK
     FINE: tl.constexpr = keys.dtype.is_fp16()
@@ -167,7 +168,7 @@ def solve_chunk(
         overlaps = _overlaps(queries, keys, (query_norm, key_norm), gates, overlaps, FINE)
     scores = in_fp16(tl.where(row >= column, overlaps, 0.0), FINE)
     inverse = invert_unit_triangle(tl.where(row < column, overlaps * beta[None, :], 0.0), C.MAX_BETA > 1 or FINE)
-    inverse = in_fp16(inverse, FINE)
+    inverse, beta = in_fp16(inverse, FINE), share_of_beta(beta, factors + BK, FINE)
     tl.store(solutions + 3 * BK + column, dot_pieces(scores, inverse, True) * beta[None, :], live)
     to_end = _decay(gates, _ones_at(column > row), overlaps)
     remaining = keys * key_norm * to_end if FINE else _decayed(keys, key_norm, to_end, FINE)
@@ -195,7 +196,7 @@ def advance_chunk(
     decay = tl.load(factors + tl.arange(0, BK))
 
     rounded = state.to(values.dtype)
-    residual = plus_transposed(tl.dot(rounded, tl.trans(negated_keys)), values, WGMMA).to(values.dtype)
+    residual = residual_of(tl.dot(rounded, tl.trans(negated_keys)), values, factors + BK, WGMMA)
     out = tl.dot(residual, tl.trans(mixing), tl.dot(rounded, tl.trans(queries)))
     tl.store(outputs, tl.trans((out * scale).to(values.dtype)), in_values)
     return tl.dot(residual, solved_keys, state * decay[None, :])

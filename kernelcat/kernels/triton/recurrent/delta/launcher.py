@@ -68,7 +68,7 @@ def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: fl
         MAX_BETA=float(max_beta),
         LOWER_BOUND=None if lower_bound is None else float(lower_bound),
         COLUMNS=(3 if channel_gates else 1) * width + _CHUNK,
-        FACTORS=width if channel_gates else FACTORS.value,
+        FACTORS=width + _CHUNK if channel_gates else FACTORS.value,
         NORMALISE=True,
         PDL=gpu_of(q.device).has_pdl,
     )
