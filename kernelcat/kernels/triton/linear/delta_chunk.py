@@ -58,6 +58,11 @@ class _Checkpoints:
         return self.states[:, :total] if known == self.states.shape[1] else self.states
 
 
+def key_width(key_dim: int) -> int:
+    """The solve multiplies tiles of keys and of tokens, which ptxas may miscompile if their swizzles differ."""
+    return max(dot_size(key_dim), _CHUNK)
+
+
 def solve_options(gpu: Gpu, width: int) -> dict[str, int]:
     """On Hopper three programs fit on an SM at the price of a few spills, and hide each other's latency."""
     return {"maxnreg": 168} if gpu.has_wgmma and width <= 128 else {}
@@ -105,7 +110,7 @@ def chunked(
 ) -> tuple[Tensor, None, Tensor]:
     batch, tokens, heads, key_dim = q.shape
     _, _, value_heads, value_dim = v.shape
-    sequences, width, device = count_sequences(q, cu_seqlens), dot_size(key_dim), q.device
+    sequences, width, device = count_sequences(q, cu_seqlens), key_width(key_dim), q.device
     alarm = _ALARM.on(device)
     checkpoints = _Checkpoints(q, v, cu_seqlens)
     entries = batch * checkpoints.states.shape[1] * value_heads

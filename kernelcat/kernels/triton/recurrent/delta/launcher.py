@@ -9,8 +9,7 @@ from torch import Tensor
 
 from kernelcat.kernels.triton.common.rows import strided
 from kernelcat.kernels.triton.common.tensors import pack_count
-from kernelcat.kernels.triton.linear.addressing import dot_size
-from kernelcat.kernels.triton.linear.delta_chunk import scan_tilings, solve_options
+from kernelcat.kernels.triton.linear.delta_chunk import key_width, scan_tilings, solve_options
 from kernelcat.kernels.triton.linear.delta_sequences import CHUNK
 from kernelcat.kernels.triton.linear.delta_solve import FACTORS
 from kernelcat.kernels.triton.recurrent.batch import Batch, batch_alarm, batch_of
@@ -53,9 +52,7 @@ class _Launch(NamedTuple):
 
 def _dims(q: Tensor, a: Tensor, states: Tensor, max_beta: float, lower_bound: float | None) -> Constants:
     _, heads, value_dim, key_dim = states.shape
-    channel_gates = a.dim() == 3
-    # KDA's solve multiplies tiles of both widths in a loop, which ptxas may miscompile if their swizzles differ.
-    width = max(dot_size(key_dim), _CHUNK) if channel_gates else dot_size(key_dim)
+    channel_gates, width = a.dim() == 3, key_width(key_dim)
     return constants(
         HV=heads,
         GROUP=heads // q.shape[1],
