@@ -108,7 +108,8 @@ def _window_keys(
     rows = torch.arange(batch, device=device)[:, None, None]
     q = torch.arange(queries, device=device)[None, :, None] + q_offset
     places = q - kv_offset + torch.arange(1 - window, 1, device=device)
-    inside = places.clamp(0, keys - 1)
+    # Inductor would fold a `clamp` into the index of `live`, and fail on that where these lists are joined to others.
+    inside = places.where((places >= 0) & (places < keys), 0)
     seen = (places == inside) & mask_function(rows, rows.new_zeros(()), q, inside + kv_offset)
     if live is not None:
         seen = seen & live[rows, inside]
